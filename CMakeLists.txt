@@ -1,0 +1,16 @@
+cmake_minimum_required(VERSION 3.22)
+project(roundel VERSION 0.1.0 LANGUAGES C CXX)
+
+option(HVD_BUILD_TESTS "Build the C++ tests" OFF)
+set(HVD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+include(cmake/Toolchain.cmake)
+include(cmake/Layers.cmake)
+
+add_subdirectory(common)
+add_subdirectory(rendezvous)
+
+if(HVD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

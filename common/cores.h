@@ -1,0 +1,20 @@
+// How many cores this process may really use.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace hvd {
+
+// The ids in the calling thread's affinity mask, ascending.
+std::vector<int> allowed_cpus();
+
+// The tightest CPU quota (cgroup v1 or v2) over this process, in cores, rounded down but at
+// least 1. Tests pass a `root` that stands in for "/".
+std::optional<int> cgroup_core_quota(const std::string& root = "");
+
+// The smaller of the two.
+int usable_cores();
+
+}  // namespace hvd

@@ -1,0 +1,14 @@
+#include "common/error.h"
+
+#include <fmt/core.h>
+
+#include <system_error>
+
+namespace hvd {
+
+Error system_error(std::string_view action, int code) {
+  return {ErrorKind::kSystem,
+          fmt::format("cannot {}: {}", action, std::generic_category().message(code))};
+}
+
+}  // namespace hvd

@@ -1,0 +1,37 @@
+// The one exception type that crosses layers.
+#pragma once
+
+#include <cerrno>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+namespace hvd {
+
+enum class ErrorKind : std::uint8_t {
+  kInvalidArgument,  // The caller's own input is wrong; nothing was started.
+  kNotInitialized,
+  kMismatch,     // Ranks disagree on one operation; the job stays usable.
+  kShutDown,     // A rank left the job cleanly.
+  kJobFailed,    // The job cannot go on, and the message gives the first cause.
+  kInterrupted,  // The caller gave up a wait.
+  kTransport,    // A connection broke. The roster may know a better cause.
+  kProtocol,     // A peer sent bytes that make no sense.
+  kSystem,       // The operating system refused.
+};
+
+class Error : public std::runtime_error {
+ public:
+  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+
+  ErrorKind kind() const { return kind_; }
+
+ private:
+  ErrorKind kind_;
+};
+
+// Reads "cannot <action>: <the text of code>".
+Error system_error(std::string_view action, int code = errno);
+
+}  // namespace hvd

@@ -1,0 +1,26 @@
+// Background threads that stay out of the way of the user's signals.
+#pragma once
+
+#include <csignal>
+#include <functional>
+#include <thread>
+
+namespace hvd {
+
+// Blocks every signal in this thread while it lives, so that threads started meanwhile inherit
+// that mask. Signals then reach the user's threads, and a write to a dead peer raises no SIGPIPE.
+class SignalBlock {
+ public:
+  SignalBlock();
+  SignalBlock(const SignalBlock&) = delete;
+  SignalBlock& operator=(const SignalBlock&) = delete;
+  ~SignalBlock();
+
+ private:
+  sigset_t previous_{};
+};
+
+// Starts a thread with signals blocked. `name` shows in top and gdb: 15 characters at most.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+}  // namespace hvd

@@ -1,0 +1,25 @@
+// The variables through which the launcher tells a rank about its job.
+#pragma once
+
+#include <string_view>
+
+namespace hvd {
+
+// The largest job that the launcher plans and the runtime joins.
+inline constexpr int kMaxRanks = 65536;
+
+namespace variables {
+
+inline constexpr std::string_view kRank = "HOROVOD_RANK";
+inline constexpr std::string_view kSize = "HOROVOD_SIZE";
+inline constexpr std::string_view kHostname = "HOROVOD_HOSTNAME";
+inline constexpr std::string_view kRendezvousAddress = "HOROVOD_GLOO_RENDEZVOUS_ADDR";
+inline constexpr std::string_view kRendezvousPort = "HOROVOD_GLOO_RENDEZVOUS_PORT";
+inline constexpr std::string_view kSecret = "HOROVOD_SECRET";
+inline constexpr std::string_view kLogLevel = "HOROVOD_LOG_LEVEL";
+inline constexpr std::string_view kLogHideTime = "HOROVOD_LOG_HIDE_TIME";
+// Set by --verbose: the runtime says which backend it chose, and why.
+inline constexpr std::string_view kVerbose = "HOROVOD_VERBOSE";
+
+}  // namespace variables
+}  // namespace hvd

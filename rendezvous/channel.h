@@ -1,0 +1,52 @@
+// Frames in both directions over a socket or a pair of pipes, on an event loop.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "common/descriptor.h"
+
+namespace asio {
+class io_context;
+}
+
+namespace hvd {
+
+// Belongs to the thread that runs `loop`, which must block or ignore SIGPIPE. Handlers run from
+// the loop, never inside a call to the channel, and may destroy it. None runs after that.
+class Channel {
+ public:
+  struct Handlers {
+    // An Error thrown from here closes the channel, and becomes the reason.
+    std::function<void(std::string_view frame)> on_frame;
+    // Runs once, after every frame that arrived before the end.
+    std::function<void(const std::string& reason)> on_close;
+    // Optional. Runs when queued_bytes() has fallen to zero after a send had to wait.
+    std::function<void()> on_drained;
+  };
+
+  Channel(asio::io_context& loop, Descriptor input, Descriptor output, std::size_t max_frame,
+          Handlers handlers);
+  Channel(asio::io_context& loop, Descriptor socket, std::size_t max_frame, Handlers handlers);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  // Closes at once, and drops what is still queued.
+  ~Channel();
+
+  // Never blocks: what the kernel does not take now is queued. Lost if the peer is gone.
+  void send(std::string_view frame);
+  std::size_t queued_bytes() const;
+
+  // While paused, nothing more is read, though frames that were already read still arrive.
+  void pause_reading();
+  void resume_reading();
+
+ private:
+  class Stream;
+  std::shared_ptr<Stream> stream_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,43 @@
+// Socket addresses, and sockets that listen on them.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/descriptor.h"
+
+namespace hvd {
+
+class Endpoint {
+ public:
+  // Every IPv4 and IPv6 address of a name or a literal. Throws if there is none.
+  static std::vector<Endpoint> resolve(const std::string& host, std::uint16_t port);
+  // 127.0.0.1, on a port that the kernel picks.
+  static Endpoint loopback();
+  // A Unix socket outside the file system, which vanishes with its listener.
+  static Endpoint abstract(std::string_view name);
+  // The near end of a socket.
+  static Endpoint of(const Descriptor& socket);
+
+  // The numeric address, without the port.
+  std::string host() const;
+  std::uint16_t port() const;
+  std::string describe() const;
+
+  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage_); }
+  socklen_t length() const { return length_; }
+
+  // Both sockets are non-blocking and close-on-exec. The first is not yet connected.
+  Descriptor open_socket() const;
+  Descriptor listen() const;
+
+ private:
+  sockaddr_storage storage_{};
+  socklen_t length_ = sizeof(storage_);
+};
+
+}  // namespace hvd

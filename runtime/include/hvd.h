@@ -1,0 +1,199 @@
+/* The C interface of Roundel: collective operations between the ranks of one job.
+ *
+ * Threads. Every function may be called from any thread.
+ * Errors. A function that can fail returns a status, and hvd_last_error() says why. The library
+ *   never aborts or exits the process.
+ * Memory. Structs, shapes and names are copied before a call returns. Tensor data and allocator
+ *   contexts are borrowed until the operation has finished.
+ * Growth. A struct with a `struct_size` field may gain fields at its end. Start from its
+ *   HVD_..._INIT macro, and the program keeps working with later libraries.
+ */
+#ifndef HVD_H_
+#define HVD_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define HVD_API __attribute__((visibility("default")))
+
+/* ---- Errors ---- */
+
+typedef int32_t hvd_status;
+enum {
+  HVD_OK = 0,
+  HVD_PENDING = 1,                /* The operation has not finished yet. */
+  HVD_ERROR_INVALID_ARGUMENT = 2, /* Nothing was started. */
+  HVD_ERROR_NOT_INITIALIZED = 3,
+  HVD_ERROR_MISMATCH = 4,    /* Ranks disagree on this operation. The job stays usable. */
+  HVD_ERROR_SHUT_DOWN = 5,   /* A rank, maybe this one, left the job before the operation ran. */
+  HVD_ERROR_JOB_FAILED = 6,  /* The job cannot go on. The message gives the first cause. */
+  HVD_ERROR_INTERRUPTED = 7, /* The `interrupted` callback asked to stop. */
+  HVD_ERROR_SYSTEM = 8       /* The operating system refused something. */
+};
+
+/* The message of this thread's latest error. Valid until this thread's next call. */
+HVD_API const char* hvd_last_error(void);
+
+/* "0.28.1+roundel.X.Y.Z": the Horovod release whose interface is kept, then our own version. */
+HVD_API const char* hvd_version(void);
+
+/* ---- Life cycle ---- */
+
+typedef struct hvd_init_options {
+  size_t struct_size;
+  /* Optional. Called on the calling thread about ten times a second while hvd_init waits for
+   * other ranks. A non-zero result ends the wait. */
+  int (*interrupted)(void* context);
+  void* context;
+} hvd_init_options;
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL}
+
+/* Reads the HOROVOD_ variables, joins the job, and returns when every rank has. Without a
+ * launcher the process is rank 0 of 1. A repeated call does nothing. `options` may be NULL. */
+HVD_API hvd_status hvd_init(const hvd_init_options* options);
+
+/* Finishes the operations that all ranks have agreed on, and leaves the job. All others fail with
+ * HVD_ERROR_SHUT_DOWN, on every rank. Afterwards no buffer is in use, every request is stale, and
+ * hvd_init may be called again. Does nothing before hvd_init, or in a forked child. */
+HVD_API hvd_status hvd_shutdown(void);
+
+/* 1 between hvd_init and this process's own hvd_shutdown, else 0. */
+HVD_API int hvd_is_initialized(void);
+
+typedef struct hvd_layout {
+  size_t struct_size;
+  int32_t rank, size;
+  int32_t local_rank, local_size; /* Among the ranks of this host. */
+  int32_t cross_rank, cross_size; /* Among the ranks that have this local rank. */
+  int32_t is_homogeneous;         /* 1 if every host has as many ranks. */
+} hvd_layout;
+#define HVD_LAYOUT_INIT {sizeof(hvd_layout), 0, 0, 0, 0, 0, 0, 0}
+
+/* Works in a forked child too, where operations do not. */
+HVD_API hvd_status hvd_get_layout(hvd_layout* layout);
+
+/* ---- Tensors ---- */
+
+typedef int32_t hvd_dtype;
+enum {
+  HVD_BOOL = 0, /* One byte, 0 or 1. */
+  HVD_INT8 = 1,
+  HVD_UINT8 = 2,
+  HVD_INT16 = 3,
+  HVD_UINT16 = 4,
+  HVD_INT32 = 5,
+  HVD_UINT32 = 6,
+  HVD_INT64 = 7,
+  HVD_UINT64 = 8,
+  HVD_FLOAT16 = 9,
+  HVD_BFLOAT16 = 10,
+  HVD_FLOAT32 = 11,
+  HVD_FLOAT64 = 12
+};
+
+enum { HVD_DEVICE_CPU = 0 };
+enum { HVD_MAX_DIMENSIONS = 64, HVD_MAX_NAME_BYTES = 65536 };
+
+/* Dense, in row-major order. A "row" is one index of the first dimension. */
+typedef struct hvd_tensor {
+  const void* input;
+  /* Either `input` itself or memory that does not overlap it. Unused by allgather and alltoall,
+   * whose results come from the allocator. */
+  void* output;
+  const int64_t* shape; /* Of the input. */
+  int32_t ndim;
+  hvd_dtype dtype;
+  int32_t device_type;  /* HVD_DEVICE_CPU. */
+  int32_t device_index; /* 0 on the CPU. */
+  void* stream;         /* NULL on the CPU. */
+} hvd_tensor;
+
+/* ---- Operations ---- */
+
+/* The values are Horovod's; 2 is kept for Adasum. The result is postscale * op(prescale * input).
+ * Integers wrap, and each scaling step truncates toward zero. For HVD_BOOL, Sum and Max mean
+ * "any", and the others "all". Min and Max pass NaN on. */
+typedef int32_t hvd_reduce_op;
+enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_MIN = 3, HVD_MAX = 4, HVD_PRODUCT = 5 };
+
+/* Provides the result for tensor `index` of an operation, once its shape is known. It may run on
+ * a thread of the library, and must not call the library. Returning NULL for more than 0 bytes
+ * fails the job. The memory belongs to the caller, whether or not the operation succeeds. */
+typedef void* (*hvd_allocator)(void* context, size_t index, const int64_t* shape, int32_t ndim,
+                               size_t bytes);
+
+enum {
+  /* The caller goes straight on to hvd_wait, so no background thread is woken. Until that call
+   * the operation may make no progress. */
+  HVD_WAIT_FOLLOWS = 1
+};
+
+typedef struct hvd_options {
+  size_t struct_size;
+  /* Ranks match operations by name, in any order. A name is free again once its operation has
+   * finished. Operations with a NULL or empty name match by their order on each rank. */
+  const char* name;
+  /* Optional. Keeps equal names apart; messages show "scope.name". */
+  const char* scope;
+  uint32_t flags;
+  hvd_reduce_op op; /* These three are for allreduce and reducescatter. */
+  double prescale, postscale;
+  hvd_allocator allocate; /* For allgather and alltoall. */
+  void* allocator_context;
+} hvd_options;
+#define HVD_OPTIONS_INIT {sizeof(hvd_options), NULL, NULL, 0, HVD_AVERAGE, 1.0, 1.0, NULL, NULL}
+
+/* Names an operation in flight. Never 0, and never reused within a process. */
+typedef uint64_t hvd_request;
+
+/* Each function below starts one operation, which every rank must start too. With a NULL
+ * `request` it blocks until the result is there. Otherwise it returns at once, and hvd_wait
+ * collects the outcome. `options` may be NULL where the defaults do. Several tensors form a
+ * group: one operation, with one name. */
+
+/* Combines the tensors of all ranks, element by element. */
+HVD_API hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count,
+                                 const hvd_options* options, hvd_request* request);
+
+/* Joins the rows of all ranks in rank order. Their number may differ between ranks. */
+HVD_API hvd_status hvd_allgather(const hvd_tensor* tensors, size_t count,
+                                 const hvd_options* options, hvd_request* request);
+
+/* Copies the input of rank `root` to the output of every rank. */
+HVD_API hvd_status hvd_broadcast(const hvd_tensor* tensors, size_t count, int32_t root,
+                                 const hvd_options* options, hvd_request* request);
+
+/* Sends the next `send_rows[r]` rows to each rank r, or equal parts if `send_rows` is NULL. The
+ * result is in the order of the senders. `received_rows`, unless NULL, is borrowed and gets the
+ * number of rows from each. */
+HVD_API hvd_status hvd_alltoall(const hvd_tensor* tensor, const int64_t* send_rows,
+                                int64_t* received_rows, const hvd_options* options,
+                                hvd_request* request);
+
+/* Combines like allreduce, and leaves each rank its share of the rows in `output`, which must not
+ * overlap the input. Of d rows and n ranks, rank r gets d / n, and one more if r < d % n. */
+HVD_API hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count,
+                                     const hvd_options* options, hvd_request* request);
+
+/* Finishes once every rank has started it. It does not wait for other operations. */
+HVD_API hvd_status hvd_barrier(const hvd_options* options, hvd_request* request);
+
+/* Waits up to `timeout_ms`, or without limit if that is negative. HVD_PENDING leaves the request
+ * and its buffers in use. Any other status is the operation's outcome, and makes the request
+ * stale. A stale request gives HVD_ERROR_INVALID_ARGUMENT. The calling thread may move data
+ * itself, and then overruns the timeout by the length of that transfer. */
+HVD_API hvd_status hvd_wait(hvd_request request, int64_t timeout_ms);
+
+/* Sets `*finished` to 1 if the operation has succeeded or failed, else 0. Never waits, and leaves
+ * the request valid. */
+HVD_API hvd_status hvd_poll(hvd_request request, int* finished);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* HVD_H_ */
