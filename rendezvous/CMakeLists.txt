@@ -1,7 +1,9 @@
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_path(ASIO_INCLUDE_DIR asio/io_context.hpp REQUIRED)
 
-hvd_add_layer(rendezvous asio_library.cc)
+hvd_add_layer(rendezvous
+  asio_library.cc channel.cc dial.cc endpoint.cc frame.cc gate.cc handshake.cc messages.cc
+  roster.cc secret.cc server.cc session.cc store.cc)
 target_include_directories(hvd_rendezvous SYSTEM PUBLIC ${ASIO_INCLUDE_DIR})
 target_compile_definitions(hvd_rendezvous PUBLIC ASIO_SEPARATE_COMPILATION ASIO_NO_DEPRECATED)
 target_link_libraries(hvd_rendezvous PUBLIC hvd_common PRIVATE OpenSSL::Crypto)

@@ -1,0 +1,30 @@
+// How long a slow wait may last, and who may cut it short.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "common/deadline.h"
+
+namespace hvd {
+
+struct Patience {
+  // Short enough that Ctrl-C feels immediate. It delays nothing else: events end a wait at once.
+  static constexpr std::chrono::milliseconds kCheckPeriod{100};
+
+  Deadline deadline = Deadline::never();
+  // Optional. Called on the waiting thread once per period; it throws to end the wait.
+  std::function<void()> check;
+
+  Clock::duration next_nap() const {
+    return std::min<Clock::duration>(kCheckPeriod, deadline.remaining());
+  }
+
+  // For use after a nap: runs the check, and says whether time remains.
+  bool endures() const {
+    if (check) check();
+    return !deadline.has_passed();
+  }
+};
+
+}  // namespace hvd

@@ -1,0 +1,17 @@
+// The calling side of a Gate: connects, and proves the job's secret.
+#pragma once
+
+#include "common/descriptor.h"
+#include "common/patience.h"
+#include "rendezvous/endpoint.h"
+#include "rendezvous/secret.h"
+
+namespace hvd {
+
+// Blocks until both ends are authenticated, and returns the non-blocking socket.
+Descriptor dial(const Endpoint& endpoint, const Secret& secret, const Patience& patience);
+
+// Blocks until `socket` has one of the poll(2) `events`. Throws when patience runs out.
+void await_socket(const Descriptor& socket, short events, const Patience& patience);
+
+}  // namespace hvd

@@ -1,0 +1,99 @@
+#include "rendezvous/endpoint.h"
+
+#include <arpa/inet.h>
+#include <fmt/core.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+void enable(const Descriptor& socket, int level, int option) {
+  const int on = 1;
+  ::setsockopt(socket.get(), level, option, &on, sizeof(on));
+}
+
+}  // namespace
+
+std::vector<Endpoint> Endpoint::resolve(const std::string& host, std::uint16_t port) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int code = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found)) {
+    throw Error(ErrorKind::kSystem,
+                fmt::format("cannot resolve '{}': {}", host, ::gai_strerror(code)));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
+  std::vector<Endpoint> endpoints;
+  for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
+    Endpoint& endpoint = endpoints.emplace_back();
+    std::memcpy(&endpoint.storage_, entry->ai_addr, entry->ai_addrlen);
+    endpoint.length_ = entry->ai_addrlen;
+  }
+  return endpoints;
+}
+
+Endpoint Endpoint::loopback() { return resolve("127.0.0.1", 0).front(); }
+
+Endpoint Endpoint::abstract(std::string_view name) {
+  Endpoint endpoint;
+  sockaddr_un address{.sun_family = AF_UNIX};
+  const std::size_t copied = name.copy(address.sun_path + 1, sizeof(address.sun_path) - 1);
+  std::memcpy(&endpoint.storage_, &address, sizeof(address));
+  endpoint.length_ = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + copied);
+  return endpoint;
+}
+
+Endpoint Endpoint::of(const Descriptor& socket) {
+  Endpoint endpoint;
+  if (::getsockname(socket.get(), reinterpret_cast<sockaddr*>(&endpoint.storage_),
+                    &endpoint.length_) != 0) {
+    throw system_error("read a socket's address");
+  }
+  return endpoint;
+}
+
+std::string Endpoint::host() const {
+  std::array<char, NI_MAXHOST> text{};
+  ::getnameinfo(address(), length_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+std::uint16_t Endpoint::port() const {
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  sockaddr_in address{};
+  std::memcpy(&address, &storage_, sizeof(address));
+  return ntohs(address.sin_port);
+}
+
+std::string Endpoint::describe() const {
+  if (storage_.ss_family == AF_UNIX) return "an abstract Unix socket";
+  if (storage_.ss_family == AF_INET6) return fmt::format("[{}]:{}", host(), port());
+  return fmt::format("{}:{}", host(), port());
+}
+
+Descriptor Endpoint::open_socket() const {
+  Descriptor socket = Descriptor::checked(
+      ::socket(storage_.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket");
+  // Accepted sockets inherit this from their listener.
+  if (storage_.ss_family != AF_UNIX) enable(socket, IPPROTO_TCP, TCP_NODELAY);
+  return socket;
+}
+
+Descriptor Endpoint::listen() const {
+  Descriptor socket = open_socket();
+  enable(socket, SOL_SOCKET, SO_REUSEADDR);
+  if (::bind(socket.get(), address(), length_) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
+    const int code = errno;
+    throw system_error("listen on " + describe(), code);
+  }
+  return socket;
+}
+
+}  // namespace hvd

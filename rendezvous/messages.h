@@ -1,0 +1,79 @@
+// What a rank and the rendezvous server say to each other, one message per frame.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace hvd {
+
+// Far above the largest message, the welcome of a job with 65,536 hosts.
+inline constexpr std::size_t kMaxRendezvousFrame = std::size_t{32} << 20;
+
+// ---- From a rank ----
+
+struct Join {
+  int rank = 0;
+  int size = 1;
+  std::string host;
+  // Readable text, which must be the same on every rank.
+  std::string shared_settings;
+};
+struct Put {
+  std::string key;
+  std::string value;
+};
+// Answered by a Value, once the key is there.
+struct Get {
+  std::string key;
+};
+// After `quorum` votes the key appears. Its value is the first objection, or empty if all agreed.
+struct Vote {
+  std::string key;
+  int quorum = 1;
+  std::string objection;
+};
+struct ReportFailure {
+  std::string cause;
+};
+// Answered by a Farewell.
+struct Leave {
+  // How far the rank got, in the runtime's own encoding.
+  std::string progress;
+};
+using RankMessage = std::variant<Join, Put, Get, Vote, ReportFailure, Leave>;
+
+// ---- From the server ----
+
+// Sent to all when the last rank has joined.
+struct Welcome {
+  std::uint64_t generation = 0;
+  std::vector<std::string> host_names;  // In the order of their lowest ranks.
+  std::vector<int> host_of_rank;        // Indices into host_names.
+};
+struct Value {
+  std::string key;
+  std::string value;
+};
+// Only the first departure of a generation is passed on, since it ends the generation for all.
+struct PeerLeft {
+  int rank = 0;
+  std::string progress;
+};
+struct JobFailed {
+  std::string cause;
+};
+struct Farewell {};
+using ServerMessage = std::variant<Welcome, Value, PeerLeft, JobFailed, Farewell>;
+
+std::string encode(const RankMessage& message);
+std::string encode(const ServerMessage& message);
+RankMessage decode_rank_message(std::string_view frame);
+ServerMessage decode_server_message(std::string_view frame);
+
+// "rank 2 on node1"
+std::string describe_rank(int rank, std::string_view host);
+
+}  // namespace hvd

@@ -1,0 +1,43 @@
+#include "rendezvous/secret.h"
+
+#include <openssl/crypto.h>
+#include <openssl/evp.h>
+#include <openssl/hmac.h>
+#include <openssl/rand.h>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+unsigned char* bytes_of(std::string& text) { return reinterpret_cast<unsigned char*>(text.data()); }
+
+}  // namespace
+
+Secret Secret::generate() { return Secret(random_text(64)); }
+
+std::string Secret::sign(std::string_view message) const {
+  std::string signature(kSignatureBytes, '\0');
+  if (::HMAC(::EVP_sha256(), text_.data(), static_cast<int>(text_.size()),
+             reinterpret_cast<const unsigned char*>(message.data()), message.size(),
+             bytes_of(signature), nullptr) == nullptr) {
+    throw Error(ErrorKind::kSystem, "OpenSSL cannot compute HMAC-SHA-256");
+  }
+  return signature;
+}
+
+bool Secret::has_signed(std::string_view message, std::string_view signature) const {
+  return signature.size() == kSignatureBytes &&
+         ::CRYPTO_memcmp(sign(message).data(), signature.data(), kSignatureBytes) == 0;
+}
+
+std::string random_text(std::size_t length) {
+  std::string text(length, '\0');
+  if (::RAND_bytes(bytes_of(text), static_cast<int>(length)) != 1) {
+    throw Error(ErrorKind::kSystem, "OpenSSL has no source of randomness");
+  }
+  for (char& digit : text) digit = "0123456789abcdef"[digit & 0xf];
+  return text;
+}
+
+}  // namespace hvd

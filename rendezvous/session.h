@@ -1,0 +1,103 @@
+// One rank's membership of one generation: its connection to the rendezvous server.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <unordered_map>
+
+#include "common/error.h"
+#include "common/patience.h"
+#include "rendezvous/channel.h"
+#include "rendezvous/messages.h"
+#include "rendezvous/secret.h"
+
+namespace hvd {
+
+struct RendezvousAddress {
+  std::string host;
+  std::uint16_t port = 0;
+  Secret secret{""};
+};
+
+// Why a generation is over.
+struct Ending {
+  Error error;
+  // Set if a rank left cleanly: what it had finished, which the others may still finish too.
+  std::optional<std::string> progress;
+};
+
+// Its own thread owns the connection. Any thread may call it, until leave().
+class Session {
+ public:
+  using Watcher = std::function<void(const Ending&)>;
+  // Keeps a watcher registered. Once it is destroyed, the watcher is not running and never will.
+  using Watch = std::unique_ptr<void, std::function<void(void*)>>;
+
+  // Blocks until every rank has joined. The deadline bounds only reaching the server, since a late
+  // rank is waited for.
+  Session(RendezvousAddress address, const Join& join, const Patience& patience);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  // Without an earlier leave(), tells the others that this rank gave up.
+  ~Session();
+
+  const Welcome& welcome() const { return welcome_; }
+  const Secret& secret() const { return address_.secret; }
+  // Our own address on the route to the server.
+  const std::string& local_address() const { return local_address_; }
+  std::string describe(int rank) const;
+
+  void put(std::string key, std::string value);
+  // These two block until the key is there. They throw when the job fails or `check` does.
+  std::string get(const std::string& key, const std::function<void()>& check);
+  // Returns the first objection among `quorum` voters, or nothing if there was none.
+  std::string vote(const std::string& key, int quorum, std::string objection,
+                   const std::function<void()>& check);
+
+  // The watcher hears of a clean departure and of a failure, at most once each, even if they came
+  // earlier. It must be quick, and must not call watch().
+  Watch watch(Watcher watcher);
+
+  // `cause` continues the sentence "rank 2 on node1 ...".
+  void report_failure(std::string cause);
+
+  // Says goodbye and waits for the answer, so that the others hear it before they see our other
+  // connections close.
+  void leave(std::string progress);
+
+ private:
+  void connect(const Patience& patience);
+  void send(const RankMessage& message);
+  void receive(ServerMessage message);
+  void end(Ending ending);
+  void abandon();
+  void await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition,
+             const std::function<void()>& check);
+
+  RendezvousAddress address_;
+  std::string local_address_;
+  std::unique_ptr<asio::io_context> loop_;
+  std::unique_ptr<Channel> channel_;
+  std::thread thread_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Welcome welcome_;  // Constant once the constructor has returned.
+  std::unordered_map<std::string, std::string> values_;
+  std::optional<Error> failure_;
+  bool has_parted_ = false;
+
+  // Held while watchers run, and never together with mutex_.
+  std::mutex watch_mutex_;
+  std::list<Watcher> watchers_;
+  std::vector<Ending> endings_;
+};
+
+}  // namespace hvd
