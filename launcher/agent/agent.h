@@ -1,0 +1,61 @@
+// The daemon that runs one host's ranks on the launcher's orders.
+#pragma once
+
+#include <sys/resource.h>
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "launcher/agent/input_feed.h"
+#include "launcher/agent/output_relay.h"
+#include "launcher/agent/protocol.h"
+#include "launcher/system/event_loop.h"
+#include "launcher/system/signals.h"
+#include "rendezvous/channel.h"
+
+namespace hvd::launcher {
+
+// It leaves decisions and timers to the supervisor. The process must be a subreaper with a single
+// thread and no other children.
+class Agent {
+ public:
+  Agent(Descriptor orders, Descriptor reports);
+
+  // Returns when no process of the job is left: by itself, or because the launcher is gone.
+  void run();
+
+ private:
+  void on_frame(std::string_view frame);
+  void obey(const order::Start& start);
+  void obey(const order::Signal& order);
+  void obey(const order::KillAll& order);
+  void obey(const order::Input& input);
+  void obey(const order::Credit& credit);
+
+  void start_rank(const order::Start& start, const Placement& place, int cores);
+  Descriptor open_input_for(int rank);
+  void collect_children();
+  void on_exit(pid_t pid, const ExitStatus& status);
+  void dismiss_strays();
+  void finish(std::string error);
+  void send(const Report& report);
+
+  rlimit rank_descriptor_limit_;
+  EventLoop loop_;
+  Channel launcher_;
+  SignalWatch signals_;
+  OutputRelay output_;
+  std::optional<InputFeed> input_;
+
+  std::map<int, pid_t> running_;      // By rank. Each leads a process group of the same id.
+  std::set<pid_t> dismissed_groups_;  // Already told to end, and not to be told twice.
+  bool has_started_ = false;
+  bool has_dismissed_strays_ = false;
+  bool is_killing_ = false;
+  bool has_finished_ = false;
+};
+
+}  // namespace hvd::launcher

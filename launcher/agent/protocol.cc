@@ -1,0 +1,62 @@
+#include "launcher/agent/protocol.h"
+
+#include <tuple>
+
+#include "common/record.h"
+#include "common/wire.h"
+
+namespace hvd {
+
+// The two kinds of field that record.h does not know. It finds these through their first argument.
+void write(WireWriter& wire, const launcher::Stream& stream) {
+  wire.number(static_cast<std::uint64_t>(stream));
+}
+
+void read(WireReader& wire, launcher::Stream& stream) {
+  stream = wire.choice(launcher::Stream::kStderr);
+}
+
+void write(WireWriter& wire, const Environment::Variables& variables) {
+  wire.number(variables.size());
+  for (const auto& [name, value] : variables) wire.text(name).text(value);
+}
+
+void read(WireReader& wire, Environment::Variables& variables) {
+  for (std::size_t left = wire.count(); left > 0; --left) {
+    const std::string name(wire.text());
+    variables[name] = wire.text();
+  }
+}
+
+namespace launcher {
+
+auto fields_of(Placement& it) {
+  return std::tie(it.rank, it.local_rank, it.cross_rank, it.cross_size);
+}
+auto fields_of(HostLayout& it) { return std::tie(it.name, it.ranks); }
+auto fields_of(Program& it) {
+  return std::tie(it.command, it.directory, it.variables, it.assigned);
+}
+auto fields_of(ExitStatus& it) { return std::tie(it.code, it.signal, it.start_error); }
+
+namespace order {
+auto fields_of(Start& it) { return std::tie(it.program, it.host); }
+auto fields_of(Signal& it) { return std::tie(it.rank, it.signal, it.to_group); }
+auto fields_of(Input& it) { return std::tie(it.bytes); }
+auto fields_of(Credit& it) { return std::tie(it.stream, it.bytes); }
+}  // namespace order
+
+namespace report {
+auto fields_of(Started& it) { return std::tie(it.rank, it.pid); }
+auto fields_of(Output& it) { return std::tie(it.rank, it.stream, it.bytes); }
+auto fields_of(Exited& it) { return std::tie(it.rank, it.status); }
+auto fields_of(Finished& it) { return std::tie(it.error); }
+}  // namespace report
+
+std::string encode(const Order& order) { return encode_record(order); }
+std::string encode(const Report& report) { return encode_record(report); }
+Order decode_order(std::string_view frame) { return decode_record<Order>(frame); }
+Report decode_report(std::string_view frame) { return decode_record<Report>(frame); }
+
+}  // namespace launcher
+}  // namespace hvd

@@ -1,0 +1,18 @@
+// Horovod's ways to spell options, which CLI11 lacks: long names after one dash, abbreviations, and
+// a command that starts at the first positional word.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace hvd::launcher {
+
+struct SplitArguments {
+  std::vector<std::string> options;  // Full names, each followed by its value if it takes one.
+  std::vector<std::string> command;  // Untouched.
+};
+
+SplitArguments split_arguments(std::span<const std::string> arguments);
+
+}  // namespace hvd::launcher

@@ -1,0 +1,27 @@
+// Reads the launcher's standard input from a thread of its own, a chunk at a time.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "launcher/system/event_loop.h"
+
+namespace hvd::launcher {
+
+// The input is shared with the shell, so it must not be made non-blocking. Nothing interrupts a
+// blocked read, so the thread lasts until the input or the process ends.
+class InputReader {
+ public:
+  // `on_chunk` runs on the loop: once unasked, then once for each read_more(). No bytes mean the
+  // end of the input.
+  InputReader(EventLoop& loop, std::function<void(const std::string& bytes)> on_chunk);
+
+  void read_more();
+
+ private:
+  class Demand;
+  std::shared_ptr<Demand> demand_;
+};
+
+}  // namespace hvd::launcher

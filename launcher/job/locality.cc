@@ -1,0 +1,59 @@
+#include "launcher/job/locality.h"
+
+#include <ifaddrs.h>
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <memory>
+#include <string_view>
+
+#include "common/environment.h"
+#include "common/error.h"
+#include "rendezvous/endpoint.h"
+
+namespace hvd::launcher {
+namespace {
+
+std::string own_name() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  if (::gethostname(name.data(), name.size() - 1) != 0) throw system_error("read the host name");
+  return name.data();
+}
+
+// Without the port. Empty for anything but an IP address.
+std::string_view address_bytes(const sockaddr* address) {
+  if (address != nullptr && address->sa_family == AF_INET) {
+    const in_addr& ip = reinterpret_cast<const sockaddr_in*>(address)->sin_addr;
+    return {reinterpret_cast<const char*>(&ip), sizeof(ip)};
+  }
+  if (address != nullptr && address->sa_family == AF_INET6) {
+    const in6_addr& ip = reinterpret_cast<const sockaddr_in6*>(address)->sin6_addr;
+    return {reinterpret_cast<const char*>(&ip), sizeof(ip)};
+  }
+  return {};
+}
+
+bool is_own_address(const Endpoint& endpoint) {
+  if (endpoint.host().starts_with("127.")) return true;  // The interface lists only one of these.
+  ifaddrs* first = nullptr;
+  if (::getifaddrs(&first) != 0) throw system_error("list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, ::freeifaddrs);
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    if (address_bytes(entry->ifa_addr) == address_bytes(endpoint.address())) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+bool is_this_machine(const std::string& host) {
+  // These two need no name service, which may be slow or absent.
+  const std::string name = to_lower(host);
+  if (name == "localhost" || name == to_lower(own_name())) return true;
+  return std::ranges::any_of(Endpoint::resolve(host, 0), is_own_address);
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,71 @@
+// The entry point of horovodrun, as the launcher and as its agent.
+#include <csignal>
+#include <cstdio>
+#include <exception>
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "common/version.h"
+#include "launcher/agent/agent_main.h"
+#include "launcher/cli/check_build.h"
+#include "launcher/cli/command_line.h"
+#include "launcher/cli/help.h"
+#include "launcher/job/job.h"
+#include "launcher/system/descriptors.h"
+#include "launcher/system/signals.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+void complain(const char* text) {
+  static_cast<void>(std::fprintf(stderr, "horovodrun: %s\n", text));
+}
+
+int show(const std::string& text) {
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    throw system_error("write to stdout");
+  }
+  return 0;
+}
+
+int dispatch(const std::vector<std::string>& arguments) {
+  fill_standard_descriptors();
+  restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
+  if (arguments.size() == 1 && arguments[0] == kAgentArgument) return agent_main();
+
+  const Options options = parse_command_line(arguments);
+  for (const std::string& warning : options.warnings) complain(warning.c_str());
+  switch (options.mode) {
+    case Mode::kHelp:
+      return show(help_text());
+    case Mode::kVersion:
+      return show(std::string(version()) + '\n');
+    case Mode::kCheckBuild:
+      return show(build_report(inspect_installation(std::filesystem::canonical("/proc/self/exe"))));
+    case Mode::kRun:
+      break;
+  }
+  return run_job(options);
+}
+
+}  // namespace
+}  // namespace hvd::launcher
+
+int main(int argc, char** argv) {
+  namespace launcher = hvd::launcher;
+  try {
+    return launcher::dispatch({argv + (argc > 0 ? 1 : 0), argv + argc});
+  } catch (const hvd::Error& error) {
+    launcher::complain(error.what());
+    if (error.kind() != hvd::ErrorKind::kInvalidArgument) return launcher::kFailure;
+    launcher::complain("see horovodrun --help");
+    return launcher::kBadUsage;
+  } catch (const std::exception& error) {
+    launcher::complain(error.what());
+    return launcher::kFailure;
+  }
+}

@@ -1,0 +1,45 @@
+// The launcher's standard output and error while a job runs. No method blocks.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "launcher/output/line_merger.h"
+#include "launcher/output/writer.h"
+
+namespace hvd::launcher {
+
+class Console {
+ public:
+  // Runs on the loop after some output was written, or was lost to the errno `error`.
+  using ProgressHandler = std::function<void(Stream stream, int error)>;
+
+  Console(EventLoop& loop, int rank_count, bool timestamps, const ProgressHandler& on_progress);
+
+  void relay(Source source, std::string_view bytes);
+  // Writes the rank's unfinished lines.
+  void flush(int rank);
+  // The launcher's own words. A newline is added.
+  void say(Stream stream, std::string_view text);
+
+  // The console takes whatever it is given, so the caller bounds memory by heeding this.
+  bool has_room(Stream stream) const;
+  bool is_idle() const;
+
+ private:
+  struct Sink {
+    Sink(EventLoop& loop, Stream stream, int rank_count, const ProgressHandler& on_progress);
+
+    LineMerger merger;
+    Writer writer;
+  };
+
+  std::string stamp() const;
+
+  bool timestamps_;
+  PerStream<std::shared_ptr<Sink>> sinks_;
+};
+
+}  // namespace hvd::launcher

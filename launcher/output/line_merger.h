@@ -1,0 +1,45 @@
+// Merges the output of many ranks into one stream of tagged lines. It does no I/O.
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "launcher/output/stream.h"
+
+namespace hvd::launcher {
+
+struct Source {
+  int rank = 0;
+  Stream stream = Stream::kStdout;
+
+  auto operator<=>(const Source&) const = default;
+};
+
+// A line ends at \n, \r or \r\n, and is held until then, so that ranks never mix within one. Only
+// tags are added, and a newline where another source must interrupt an unfinished line.
+// Every method returns the bytes to write next. `stamp` goes before each tag.
+class LineMerger {
+ public:
+  // An unfinished line that grows past `hold_limit` is passed on in pieces.
+  explicit LineMerger(std::size_t hold_limit) : hold_limit_(hold_limit) {}
+
+  std::string add(Source source, std::string_view bytes, std::string_view stamp);
+  // Gives up the unfinished line of a source that has ended.
+  std::string flush(Source source, std::string_view stamp);
+  // The launcher's own text, untagged, on a line of its own.
+  std::string announce(std::string_view text);
+
+ private:
+  void emit(Source source, std::string_view tag, std::string_view piece, std::string& merged);
+
+  std::size_t hold_limit_;
+  std::map<Source, std::string> held_;
+  std::optional<Source> last_source_;
+  char last_byte_ = '\n';
+};
+
+}  // namespace hvd::launcher

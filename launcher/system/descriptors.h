@@ -1,0 +1,35 @@
+// Pipes, and the state of this process's descriptor table.
+#pragma once
+
+#include <sys/resource.h>
+
+#include <string>
+
+#include "common/descriptor.h"
+
+namespace hvd::launcher {
+
+// Both ends are close-on-exec.
+struct Pipe {
+  Descriptor reader;
+  Descriptor writer;
+
+  static Pipe open();
+};
+
+Descriptor open_null_device();
+
+// Blocks until the end of the input, or an error.
+std::string read_to_end(const Descriptor& input);
+
+// Puts /dev/null on any of 0, 1 and 2 that is closed, lest a socket be opened in its place.
+void fill_standard_descriptors();
+
+// Closes everything above 2. Call it before opening anything.
+void close_inherited_descriptors();
+
+// Raises the soft limit as far as it goes, since every rank costs descriptors. Returns the former
+// limit, which children should get back: programs that use select() break above it.
+rlimit raise_descriptor_limit();
+
+}  // namespace hvd::launcher

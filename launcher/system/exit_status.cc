@@ -1,0 +1,56 @@
+#include "launcher/system/exit_status.h"
+
+#include <fmt/core.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <string_view>
+#include <utility>
+
+namespace hvd::launcher {
+namespace {
+
+// The signals that end jobs in practice. sigabbrev_np would need glibc 2.32.
+constexpr auto kSignalNames = std::to_array<std::pair<int, std::string_view>>({
+    {SIGHUP, "HUP"},
+    {SIGINT, "INT"},
+    {SIGQUIT, "QUIT"},
+    {SIGILL, "ILL"},
+    {SIGTRAP, "TRAP"},
+    {SIGABRT, "ABRT"},
+    {SIGBUS, "BUS"},
+    {SIGFPE, "FPE"},
+    {SIGKILL, "KILL"},
+    {SIGUSR1, "USR1"},
+    {SIGSEGV, "SEGV"},
+    {SIGUSR2, "USR2"},
+    {SIGPIPE, "PIPE"},
+    {SIGALRM, "ALRM"},
+    {SIGTERM, "TERM"},
+    {SIGXCPU, "XCPU"},
+    {SIGXFSZ, "XFSZ"},
+    {SIGSYS, "SYS"},
+});
+
+}  // namespace
+
+ExitStatus ExitStatus::from_wait(int wait_status) {
+  if (WIFSIGNALED(wait_status)) return {.signal = WTERMSIG(wait_status)};
+  return {.code = WEXITSTATUS(wait_status)};
+}
+
+std::string ExitStatus::describe() const {
+  if (!start_error.empty()) return fmt::format("did not start (status {}): {}", code, start_error);
+  if (signal != 0) return "was killed by " + describe_signal(signal);
+  return fmt::format("exited with status {}", code);
+}
+
+std::string describe_signal(int signal) {
+  for (const auto& [number, name] : kSignalNames) {
+    if (number == signal) return fmt::format("signal {} (SIG{})", signal, name);
+  }
+  return fmt::format("signal {}", signal);
+}
+
+}  // namespace hvd::launcher

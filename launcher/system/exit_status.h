@@ -1,0 +1,27 @@
+// How a process ended.
+#pragma once
+
+#include <string>
+
+namespace hvd::launcher {
+
+struct ExitStatus {
+  int code = 0;
+  int signal = 0;           // Not 0 if a signal killed the process.
+  std::string start_error;  // Not empty if the program never ran.
+
+  static ExitStatus from_wait(int wait_status);
+
+  // What a shell puts in $?.
+  int shell_status() const { return signal != 0 ? 128 + signal : code; }
+  bool is_success() const { return shell_status() == 0; }
+  // Continues the sentence "rank 2 on node1 ...".
+  std::string describe() const;
+
+  bool operator==(const ExitStatus&) const = default;
+};
+
+// Reads "signal 9 (SIGKILL)".
+std::string describe_signal(int signal);
+
+}  // namespace hvd::launcher
