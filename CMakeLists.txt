@@ -9,6 +9,8 @@ include(cmake/Layers.cmake)
 
 add_subdirectory(common)
 add_subdirectory(rendezvous)
+add_subdirectory(launcher)
+add_subdirectory(backends)
 
 if(HVD_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,39 @@
+// Who talks to whom, so that every collective takes a logarithmic number of steps and connections.
+//
+// A power of two of the ranks are the corners of a hypercube. Each remaining rank is the guest of
+// the corner just before it, which acts for both. Sums therefore follow one fixed tree: a corner
+// with its guest, then neighbouring corners, then neighbouring pairs, and so on.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+namespace hvd {
+
+class Hypercube {
+ public:
+  explicit Hypercube(int size);
+
+  int corners() const { return 1 << dimensions_; }
+  int dimensions() const { return dimensions_; }
+
+  bool is_guest(int rank) const { return rank < 2 * guests_ && rank % 2 == 1; }
+  // For a guest, the corner of its host.
+  int corner_of(int rank) const { return rank < 2 * guests_ ? rank / 2 : rank - guests_; }
+  int rank_at(int corner) const { return corner < guests_ ? 2 * corner : corner + guests_; }
+  // The other of a guest and its host.
+  std::optional<int> companion(int rank) const;
+  int partner(int rank, int dimension) const { return rank_at(corner_of(rank) ^ (1 << dimension)); }
+  // Every rank that `rank` exchanges with, ascending.
+  std::vector<int> neighbours(int rank) const;
+
+  // Halving starts between neighbouring corners, which leaves each with the block at its number
+  // with the bits reversed. The mapping is its own inverse.
+  int block_of(int corner) const;
+
+ private:
+  int dimensions_;
+  int guests_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,96 @@
+// Gloo's TCP connections to the peers that we need, with waits that can be interrupted.
+// This is the only place that includes Gloo.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "backends/first_error.h"
+#include "backends/group.h"
+
+namespace gloo::transport {
+class Context;
+class Pair;
+class UnboundBuffer;
+}  // namespace gloo::transport
+
+namespace hvd {
+
+// Sends and receives match in order, per peer and lane.
+enum class Lane : std::uint8_t { kData, kRound, kRoundOverflow, kDoorbell };
+
+// A send or receive in flight. Once it is destroyed, its memory is no longer touched.
+class Transfer {
+ public:
+  Transfer();
+  Transfer(Transfer&&) noexcept;
+  Transfer& operator=(Transfer&&) noexcept;
+  ~Transfer();
+
+  explicit operator bool() const { return buffer_ != nullptr; }
+
+ private:
+  friend class Mesh;
+
+  std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
+  bool is_send_ = false;
+  int peer_ = -1;  // Negative for several.
+};
+
+// One driver at a time, which must block SIGPIPE; wake() and abort() may come from any thread.
+// Gloo's errors become Errors of kind kTransport.
+class Mesh {
+ public:
+  explicit Mesh(Group group);
+  Mesh(const Mesh&) = delete;
+  Mesh& operator=(const Mesh&) = delete;
+  ~Mesh();
+
+  const Group& group() const { return group_; }
+
+  // Connects to those of `peers` (ascending) that are new. Each of them must call it for us.
+  void connect(const std::vector<int>& peers, const InterruptCheck& check);
+
+  Transfer send(int peer, Lane lane, std::span<const std::byte> bytes);
+  // The message may be shorter than `room`.
+  Transfer receive(int peer, Lane lane, std::span<std::byte> room);
+  // A byte from each peer into `room`. Each arrival ends one wait, in no particular order.
+  Transfer receive_from_each(const std::vector<int>& peers, Lane lane, std::span<std::byte> room);
+
+  void await(const Transfer& transfer) { wait(transfer, false); }
+  // False if woken; the wait can then be resumed.
+  bool await_unless_woken(const Transfer& transfer) { return wait(transfer, true); }
+
+  // Blocking forms on the data lane. Empty spans are skipped, on both sides alike.
+  void exchange(int to, std::span<const std::byte> bytes, int from, std::span<std::byte> room);
+  void send_now(int peer, std::span<const std::byte> bytes) { exchange(peer, bytes, peer, {}); }
+  void receive_now(int peer, std::span<std::byte> room) { exchange(peer, {}, peer, room); }
+
+  void wake();
+  void abort(const Error& cause);
+
+ private:
+  template <typename Action>
+  auto guarded(int peer, Action action);
+  void open_context();
+  void connect_pair(int peer, const InterruptCheck& check);
+  std::string address_key(int from, int to) const;
+  Transfer prepare(int peer, std::span<const std::byte> memory, bool is_send);
+  bool wait(const Transfer& transfer, bool is_wakeable);
+  void interrupt_wait();
+
+  Group group_;
+  std::shared_ptr<gloo::transport::Context> context_;
+  FirstError aborted_;
+
+  std::mutex mutex_;  // For the rest: what the driver is blocked on.
+  const Transfer* awaited_ = nullptr;
+  gloo::transport::Pair* connecting_ = nullptr;
+  bool woken_ = false;
+};
+
+}  // namespace hvd

@@ -1,0 +1,31 @@
+// Element-wise reduction of arrays, with SIMD code chosen for this processor at run time.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "common/data_type.h"
+
+namespace hvd {
+
+// postscale * op(prescale * source, ...) / divisor
+struct Reduction {
+  DataType type = DataType::kFloat32;
+  ReduceOp op = ReduceOp::kSum;  // Average sums; the divisor does the rest.
+  double prescale = 1;
+  double postscale = 1;
+  int divisor = 1;
+
+  bool operator==(const Reduction&) const = default;
+
+  // For a reduction in several steps, of which only the first and the last scale.
+  Reduction without_prescale() const { return {type, op, 1, postscale, divisor}; }
+  Reduction without_postscale() const { return {type, op, prescale, 1, 1}; }
+};
+
+// Combines the sources from first to last; every instruction set gives the same bits. 16-bit floats
+// are widened to float32 and rounded once. Nothing need be aligned, and `result` may be a source.
+void reduce(std::byte* result, std::span<const std::byte* const> sources, std::size_t bytes,
+            const Reduction& reduction);
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+// Negotiation rounds: every member sends one message, and all receive the same result.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/deadline.h"
+
+namespace hvd {
+
+// Combines the messages of two groups of ranks into one, so that traffic grows only with the
+// logarithm of the job's size. Equal arguments must give equal bytes on every rank.
+using MergeMessages = std::function<std::string(std::string_view lower, std::string_view upper)>;
+
+struct RoundResult {
+  // Together they cover every member once, in rank order. Some may have been merged.
+  std::vector<std::string_view> messages;
+  // One per member if all of them carried cargo, else none.
+  std::vector<std::string_view> cargo;
+};
+
+// A round is resumable: it may be begun by one thread and ended by another, one at a time. Only
+// wake() may be called from other threads meanwhile. No transfer may run inside a round.
+class Rounds {
+ public:
+  Rounds() = default;
+  Rounds(const Rounds&) = delete;
+  Rounds& operator=(const Rounds&) = delete;
+  virtual ~Rounds() = default;
+
+  // Never waits. `cargo` is at most Traits::max_cargo bytes. `peers_may_sleep` is the same on every
+  // member, and true if any of them might be in await_peer().
+  virtual void begin(std::string_view message, std::string_view cargo, bool peers_may_sleep) = 0;
+
+  // The result is valid until the next round or transfer. Null if woken or past the deadline.
+  virtual const RoundResult* await_end(Deadline deadline) = 0;
+
+  // Between rounds: true when a peer has begun the next. False if woken or past the deadline.
+  virtual bool await_peer(Deadline deadline) = 0;
+
+  // Makes the current wait, or else the next one that would block, return early.
+  virtual void wake() = 0;
+};
+
+}  // namespace hvd

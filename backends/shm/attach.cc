@@ -1,0 +1,45 @@
+#include "backends/shm/attach.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "backends/shm/handover.h"
+#include "common/cores.h"
+
+namespace hvd {
+
+ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
+                                const InterruptCheck& check) {
+  Session& session = *group.session;
+  const std::string socket_key = group.name + "/shm/socket";
+  std::shared_ptr<const Segment> segment;
+  std::optional<Handover> handover;
+  std::string objection;
+  try {
+    if (group.rank == 0) {
+      Descriptor file = Segment::create_file(shape);
+      segment = std::make_shared<Segment>(file, shape);
+      handover.emplace(std::move(file), session.secret(), group.log);
+    } else if (const std::string name = session.get(socket_key, check); !name.empty()) {
+      const Patience patience{Deadline::after(group.silence_limit), check};
+      segment = std::make_shared<Segment>(fetch_file(name, session.secret(), patience), shape);
+    }
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kInterrupted || error.kind() == ErrorKind::kJobFailed) throw;
+    objection = fmt::format("{} has no access to this host's segment: {}",
+                            group.describe(group.rank), error.what());
+  }
+  if (group.rank == 0) session.put(socket_key, handover ? handover->socket_name() : "");
+  if (segment) segment->add_cpus(allowed_cpus());
+
+  std::string refusal = session.vote(group.name + "/shm/attached", group.size(), objection, check);
+  if (!refusal.empty()) return {.refusal = std::move(refusal)};
+  // Ranks that are bound to different cores have more between them than each can see.
+  const int cpus = segment->count_cpus();
+  const int cores = std::min(cpus, cgroup_core_quota().value_or(cpus));
+  return {.backend = std::make_unique<ShmBackend>(segment, group.rank, cores)};
+}
+
+}  // namespace hvd

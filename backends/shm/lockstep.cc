@@ -1,0 +1,118 @@
+#include "backends/shm/lockstep.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace hvd {
+namespace {
+
+// Several times what a futex wake-up costs in a virtual machine. Any shorter, and a rank that slept
+// is so late for the next step that its peer sleeps in turn.
+constexpr std::chrono::microseconds kSpinLimit{250};
+// A few microseconds' worth.
+constexpr int kPollsBetweenYields = 128;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+template <typename Condition>
+bool poll_briefly(Condition condition) {
+  for (int poll = 0; poll < kPollsBetweenYields; ++poll) {
+    if (condition()) return true;
+    relax();
+  }
+  return false;
+}
+
+template <typename Condition>
+void spin(Condition condition) {
+  if (poll_briefly(condition)) return;
+  const Deadline limit = Deadline::after(kSpinLimit);
+  // The yield is for a peer that the scheduler has put on this very core.
+  while (!poll_briefly(condition) && !limit.has_passed()) ::sched_yield();
+}
+
+}  // namespace
+
+Lockstep::Lockstep(std::shared_ptr<const Segment> segment, int rank)
+    : segment_(std::move(segment)), rank_(rank) {}
+
+void Lockstep::post() {
+  ++step_;
+  first_missing_ = 0;
+  stamp(rank_, step_) = step_;
+  Segment::Header& header = segment_->header();
+  header.step_begun.ring();
+  // Only the last to post rings, or every rank would wake once for each of its peers.
+  if (header.step_complete.has_sleepers() && all_posted()) header.step_complete.ring();
+}
+
+bool Lockstep::await_all(Deadline deadline) {
+  return await(segment_->header().step_complete, [this] { return all_posted(); }, deadline, true);
+}
+
+bool Lockstep::await_any_next(Deadline deadline) {
+  return await(segment_->header().step_begun, [this] { return any_posted_next(); }, deadline, true);
+}
+
+void Lockstep::exchange() {
+  post();
+  await(
+      segment_->header().step_complete, [this] { return all_posted(); }, Deadline::never(), false);
+}
+
+void Lockstep::wake() {
+  woken_ = true;
+  ring_bells();
+}
+
+void Lockstep::abort(const Error& cause) {
+  aborted_.raise(cause);
+  ring_bells();
+}
+
+std::atomic<std::uint32_t>& Lockstep::stamp(int peer, std::uint32_t step) const {
+  return reinterpret_cast<Segment::SlotHead*>(segment_->slot(peer, step))->stamp;
+}
+
+bool Lockstep::all_posted() {
+  while (first_missing_ < size() && stamp(first_missing_, step_) == step_) ++first_missing_;
+  return first_missing_ == size();
+}
+
+bool Lockstep::any_posted_next() const {
+  for (int peer = 0; peer < size(); ++peer) {
+    if (stamp(peer, step_ + 1) == step_ + 1) return true;
+  }
+  return false;
+}
+
+template <typename Condition>
+bool Lockstep::await(Bell& bell, Condition condition, Deadline deadline, bool is_wakeable) {
+  const auto should_stop = [&] {
+    return condition() || aborted_.is_raised() || (is_wakeable && woken_);
+  };
+  if (spins_) spin(should_stop);
+  // The condition comes first: a step that a peer completed before it died still counts.
+  while (!condition()) {
+    aborted_.throw_if_raised();
+    if ((is_wakeable && woken_.exchange(false)) || deadline.has_passed()) return false;
+    bell.sleep_unless(should_stop, deadline);
+  }
+  return true;
+}
+
+// Our driver shares the bells with other ranks, which just look around and sleep again.
+void Lockstep::ring_bells() {
+  segment_->header().step_begun.ring();
+  segment_->header().step_complete.ring();
+}
+
+}  // namespace hvd

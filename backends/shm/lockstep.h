@@ -1,0 +1,64 @@
+// The one primitive under every shared-memory collective. In each step a rank fills its outbox,
+// posts it, waits until all have posted, and may then read everybody's until it posts again.
+//
+// Two slots per rank suffice, and no collective needs a closing barrier: when all have posted step
+// t, none still reads step t - 1, whose slot is the outbox of step t + 1.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "backends/first_error.h"
+#include "backends/shm/segment.h"
+#include "common/deadline.h"
+
+namespace hvd {
+
+// One driver at a time; wake() and abort() may come from any thread.
+class Lockstep {
+ public:
+  static constexpr std::size_t kNoteBytes = sizeof(Segment::SlotHead::note);
+
+  Lockstep(std::shared_ptr<const Segment> segment, int rank);
+
+  int rank() const { return rank_; }
+  int size() const { return segment_->shape().ranks; }
+  std::size_t capacity() const { return segment_->shape().slot_capacity; }
+
+  // Each has capacity() bytes, and another kNoteBytes just before it.
+  std::byte* outbox() const { return segment_->slot(rank_, step_ + 1) + sizeof(Segment::SlotHead); }
+  const std::byte* inbox(int peer) const {
+    return segment_->slot(peer, step_) + sizeof(Segment::SlotHead);
+  }
+
+  void post();
+  // Both return false if woken or past the deadline.
+  bool await_all(Deadline deadline);
+  bool await_any_next(Deadline deadline);
+  // Posts and waits for all, deaf to wake().
+  void exchange();
+
+  void set_spinning(bool spins) { spins_ = spins; }
+  void wake();
+  void abort(const Error& cause);
+
+ private:
+  std::atomic<std::uint32_t>& stamp(int peer, std::uint32_t step) const;
+  bool all_posted();
+  bool any_posted_next() const;
+  template <typename Condition>
+  bool await(Bell& bell, Condition condition, Deadline deadline, bool is_wakeable);
+  void ring_bells();
+
+  std::shared_ptr<const Segment> segment_;
+  int rank_;
+  std::uint32_t step_ = 0;  // The last that we posted.
+  int first_missing_ = 0;   // All peers before this one have posted it too.
+  bool spins_ = false;
+  std::atomic<bool> woken_ = false;
+  FirstError aborted_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,70 @@
+#include "backends/shm/segment.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+// A step then stays within a core's L2 cache, and is long enough to hide its one wait.
+constexpr std::size_t kBestSlotCapacity = std::size_t{256} << 10;
+// With many ranks the slots shrink, since every rank maps them all.
+constexpr std::size_t kSegmentBudget = std::size_t{16} << 20;
+
+}  // namespace
+
+Segment::Shape Segment::Shape::for_ranks(int ranks) {
+  const std::size_t affordable = whole_lines(kSegmentBudget / 2 / ranks);
+  return {ranks, std::max(std::min(kBestSlotCapacity, affordable), smallest(ranks).slot_capacity)};
+}
+
+Descriptor Segment::create_file(Shape shape) {
+  // Growing a file past this limit would raise SIGXFSZ, and kill the user's process.
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < total_bytes(shape)) {
+    throw system_error("create shared memory under this `ulimit -f`", EFBIG);
+  }
+  Descriptor file = Descriptor::checked(::memfd_create("hvd", MFD_CLOEXEC), "create a memfd");
+  if (::ftruncate(file.get(), static_cast<off_t>(total_bytes(shape))) != 0) {
+    throw system_error("size a memfd");
+  }
+  return file;
+}
+
+Segment::Segment(const Descriptor& file, Shape shape) : shape_(shape) {
+  map(MAP_SHARED, file.get());
+}
+
+Segment::Segment(Shape shape) : shape_(shape) { map(MAP_PRIVATE | MAP_ANONYMOUS, -1); }
+
+Segment::~Segment() { ::munmap(base_, total_bytes(shape_)); }
+
+void Segment::add_cpus(const std::vector<int>& cpus) const {
+  for (const int cpu : cpus) header().cpus.at(cpu / 64) |= std::uint64_t{1} << (cpu % 64);
+}
+
+int Segment::count_cpus() const {
+  int count = 0;
+  for (const auto& word : header().cpus) count += std::popcount(word.load());
+  return count;
+}
+
+std::size_t Segment::total_bytes(Shape shape) {
+  return sizeof(Header) + 2 * slot_bytes(shape) * shape.ranks;
+}
+
+void Segment::map(int flags, int file) {
+  void* base = ::mmap(nullptr, total_bytes(shape_), PROT_READ | PROT_WRITE, flags, file, 0);
+  if (base == MAP_FAILED) throw system_error("map shared memory");
+  base_ = static_cast<std::byte*>(base);
+  // A forked data loader that outlives the job should not keep the segment alive.
+  ::madvise(base, total_bytes(shape_), MADV_DONTFORK);
+}
+
+}  // namespace hvd

@@ -1,0 +1,69 @@
+// The memory that the ranks of one host share: a header, then two slots per rank.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "backends/partition.h"
+#include "backends/shm/bell.h"
+#include "common/descriptor.h"
+
+namespace hvd {
+
+class Segment {
+ public:
+  struct Shape {
+    int ranks = 1;
+    std::size_t slot_capacity = 0;  // A multiple of the cache line.
+
+    static Shape for_ranks(int ranks);
+    // The least that lets every collective give each rank a cache line per step.
+    static Shape smallest(int ranks) { return {ranks, kCacheLine * ranks}; }
+  };
+
+  struct Header {
+    alignas(kCacheLine) Bell step_begun;
+    Bell step_complete;
+    // The union of the ranks' affinity masks.
+    alignas(kCacheLine) std::array<std::atomic<std::uint64_t>, 128> cpus;
+  };
+
+  // Written by one rank only. Its data follows directly, so a short message that starts in `note`
+  // arrives in the same cache line as the stamp that announces it.
+  struct alignas(kCacheLine) SlotHead {
+    std::atomic<std::uint32_t> stamp;
+    alignas(8) std::array<std::byte, kCacheLine - 8> note;
+  };
+
+  // A memfd has no name, so nothing is left behind, and the size of /dev/shm does not matter.
+  static Descriptor create_file(Shape shape);
+
+  Segment(const Descriptor& file, Shape shape);
+  // Private to this process, for ranks that are its threads.
+  explicit Segment(Shape shape);
+  Segment(const Segment&) = delete;
+  Segment& operator=(const Segment&) = delete;
+  ~Segment();
+
+  const Shape& shape() const { return shape_; }
+  Header& header() const { return *reinterpret_cast<Header*>(base_); }
+  std::byte* slot(int rank, std::uint32_t step) const {
+    return base_ + sizeof(Header) + (2 * std::size_t(rank) + step % 2) * slot_bytes(shape_);
+  }
+
+  void add_cpus(const std::vector<int>& cpus) const;
+  int count_cpus() const;
+
+ private:
+  static std::size_t slot_bytes(Shape shape) { return sizeof(SlotHead) + shape.slot_capacity; }
+  static std::size_t total_bytes(Shape shape);
+  void map(int flags, int file);
+
+  Shape shape_;
+  std::byte* base_ = nullptr;
+};
+
+}  // namespace hvd

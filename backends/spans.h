@@ -1,0 +1,70 @@
+// Scattered tensors seen as one run of bytes, so that a fused batch needs no fusion buffer.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+namespace hvd {
+
+struct Range {
+  std::size_t offset = 0;
+  std::size_t size = 0;
+};
+
+template <typename Byte>
+class Spans {
+ public:
+  Spans() = default;
+  Spans(Byte* data, std::size_t size) { add(data, size); }
+
+  void add(Byte* data, std::size_t size) {
+    if (size > 0) pieces_.push_back({data, this->size() + size, size});
+  }
+  void clear() { pieces_.clear(); }
+  std::size_t size() const { return pieces_.empty() ? 0 : pieces_.back().end; }
+
+  // Calls visit(data, part) for each contiguous part of `range`. Offsets count from its start.
+  template <typename Visit>
+  void for_each(Range range, Visit visit) const {
+    auto piece = find(range.offset);
+    for (std::size_t done = 0; done < range.size; ++piece) {
+      const std::size_t left_in_piece = piece->end - (range.offset + done);
+      const std::size_t size = std::min(left_in_piece, range.size - done);
+      visit(piece->data + (piece->size - left_in_piece), Range{done, size});
+      done += size;
+    }
+  }
+
+  // Null unless `range` is not empty and lies within one piece.
+  Byte* contiguous(Range range) const {
+    if (range.size == 0) return nullptr;
+    const auto piece = find(range.offset);
+    const std::size_t left_in_piece = piece->end - range.offset;
+    return range.size <= left_in_piece ? piece->data + (piece->size - left_in_piece) : nullptr;
+  }
+
+ private:
+  struct Piece {
+    Byte* data;
+    std::size_t end;
+    std::size_t size;
+  };
+
+  auto find(std::size_t offset) const {
+    return std::partition_point(pieces_.begin(), pieces_.end(),
+                                [&](const Piece& piece) { return piece.end <= offset; });
+  }
+
+  std::vector<Piece> pieces_;
+};
+
+using InputSpans = Spans<const std::byte>;
+using OutputSpans = Spans<std::byte>;
+
+// All three skip bytes that are already in place.
+void pack(const InputSpans& input, Range range, std::byte* to);
+void unpack(const std::byte* from, const OutputSpans& output, Range range);
+void copy(const InputSpans& input, Range range, const OutputSpans& output, std::size_t offset);
+
+}  // namespace hvd

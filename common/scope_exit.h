@@ -1,0 +1,20 @@
+// Runs a function when its scope ends, whichever way.
+#pragma once
+
+#include <utility>
+
+namespace hvd {
+
+template <typename Action>
+class ScopeExit {
+ public:
+  explicit ScopeExit(Action action) : action_(std::move(action)) {}
+  ScopeExit(const ScopeExit&) = delete;
+  ScopeExit& operator=(const ScopeExit&) = delete;
+  ~ScopeExit() { action_(); }
+
+ private:
+  Action action_;
+};
+
+}  // namespace hvd
