@@ -9,3 +9,5 @@ function(hvd_add_tests layer)
   add_test(NAME ${layer} COMMAND ${layer}_tests)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endfunction()
+
+add_subdirectory(launcher)

@@ -1,0 +1,73 @@
+#include <catch2/catch.hpp>
+
+#include "launcher/plan/hosts.h"
+#include "launcher/plan/layout.h"
+#include "launcher/plan/program.h"
+
+namespace hvd::launcher {
+namespace {
+
+using Catch::Contains;
+using Variables = Environment::Variables;
+
+// The variables of the last rank of three on one host.
+Environment environment_with(Options options, Variables inherited, int cores = 8) {
+  options.process_count = 3;
+  const HostLayout host = place_ranks({}, 3).front();
+  const Program program = plan_program(options, Environment(std::move(inherited)), "/",
+                                       {"127.0.0.1", 4000, "lo", "secret"});
+  return rank_environment(program, host, host.ranks.back(), cores);
+}
+
+TEST_CASE("a host list may have blanks, bare names, IPv6 and repeated names") {
+  CHECK(parse_host_list(" a:2 , b-1.lan,[::1]:3,,a:1,[fd00::2],") ==
+        std::vector<Host>{{"a", 3}, {"b-1.lan", 1}, {"::1", 3}, {"fd00::2", 1}});
+}
+
+TEST_CASE("a malformed host list is refused") {
+  const std::string list = GENERATE("", ",", "a:", ":2", "a:x", "a:0", "a:-1", "a:2:3", "a b:1",
+                                    "::1", "[]:1", "-o:1", "a:65537", "a:65536,a:1");
+  CHECK_THROWS_WITH(parse_host_list(list), Contains("Invalid host input"));
+}
+
+TEST_CASE("hosts fill in order, and cross ranks count those with the same local rank") {
+  CHECK(place_ranks(parse_host_list("a:1,b:3,c:2"), 6) ==
+        Layout{{"a", {{0, 0, 0, 3}}},
+               {"b", {{1, 0, 1, 3}, {2, 1, 0, 2}, {3, 2, 0, 1}}},
+               {"c", {{4, 0, 2, 3}, {5, 1, 1, 2}}}});
+}
+
+TEST_CASE("spare slots and hosts stay unused") {
+  CHECK(place_ranks(parse_host_list("a:4,b:4"), 2) == Layout{{"a", {{0, 0, 0, 1}, {1, 1, 0, 1}}}});
+}
+
+TEST_CASE("too few slots is an error with both counts") {
+  CHECK_THROWS_WITH(place_ranks(parse_host_list("a:1,b:2"), 5),
+                    Contains("more processes (5)") && Contains("(3)"));
+}
+
+TEST_CASE("stale job variables are replaced, but the user's NCCL interface is kept") {
+  const Environment environment = environment_with(
+      {}, {{"HOROVOD_RANK", "9"}, {"HOROVOD_SECRET", "old"}, {"NCCL_SOCKET_IFNAME", "ib0"}});
+  CHECK(environment.text("HOROVOD_RANK") == "2");
+  CHECK(environment.text("HOROVOD_SECRET") == "secret");
+  CHECK(environment.text("NCCL_SOCKET_IFNAME") == "ib0");
+}
+
+TEST_CASE("an option beats the environment, and an assignment beats everything") {
+  const Options options{.exported = {{"A", "option"}, {"B", "option"}},
+                        .assigned = {{"B", "assigned"}, {"HOROVOD_LOCAL_RANK", "7"}}};
+  const Environment environment = environment_with(options, {{"A", "old"}, {"B", "old"}});
+  CHECK(environment.text("A") == "option");
+  CHECK(environment.text("B") == "assigned");
+  CHECK(environment.text("HOROVOD_LOCAL_RANK") == "7");
+}
+
+TEST_CASE("the ranks of a host share its cores, unless the user chose a thread count") {
+  CHECK(environment_with({}, {}, 32).text("OMP_NUM_THREADS") == "10");
+  CHECK(environment_with({}, {}, 2).text("OMP_NUM_THREADS") == "1");
+  CHECK(environment_with({}, {{"OMP_NUM_THREADS", "4,2"}}).text("OMP_NUM_THREADS") == "4,2");
+}
+
+}  // namespace
+}  // namespace hvd::launcher
