@@ -1,0 +1,15 @@
+find_package(Python 3.8 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(dlpack REQUIRED)
+
+add_library(hvd_python MODULE
+  extension/arguments.cc extension/collectives.cc extension/errors.cc extension/life_cycle.cc
+  extension/module.cc extension/operations.cc extension/result.cc)
+target_link_libraries(hvd_python PRIVATE hvd dlpack::dlpack Python::Module)
+# The limited API of Python 3.8, so that one file serves every later version.
+target_compile_definitions(hvd_python PRIVATE Py_LIMITED_API=0x03080000 PY_SSIZE_T_CLEAN)
+set_target_properties(hvd_python PROPERTIES
+  PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so INSTALL_RPATH $ORIGIN)
+
+install(TARGETS hvd_python LIBRARY DESTINATION horovod)
+# A wheel holds no symbolic links, so the library goes in under the name that the loader asks for.
+install(PROGRAMS $<TARGET_FILE:hvd> DESTINATION horovod RENAME $<TARGET_SONAME_FILE_NAME:hvd>)

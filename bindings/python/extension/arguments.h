@@ -1,0 +1,34 @@
+// Reads the Python descriptions of an operation's tensors into the structs of hvd.h.
+#pragma once
+
+#include "python.h"
+
+#include <hvd.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory_resource>
+#include <span>
+#include <vector>
+
+namespace hvd::python {
+
+class Tensors {
+ public:
+  // `buffers` is a tuple of (owner, input address, output address, shape, dtype) tuples.
+  explicit Tensors(PyObject* buffers);
+
+  std::span<const hvd_tensor> all() const { return tensors_; }
+
+ private:
+  hvd_tensor read_tensor(PyObject* buffer);
+  std::span<const std::int64_t> read_shape(PyObject* sizes);
+
+  // Keeps the usual case, one tensor, off the heap.
+  std::array<std::byte, 256> storage_;
+  std::pmr::monotonic_buffer_resource memory_{storage_.data(), storage_.size()};
+  std::pmr::vector<hvd_tensor> tensors_{&memory_};
+};
+
+}  // namespace hvd::python

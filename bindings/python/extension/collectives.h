@@ -1,0 +1,16 @@
+// The module's functions that start and finish operations. _native.pyi describes their arguments.
+#pragma once
+
+#include "python.h"
+
+namespace hvd::python {
+
+Reference allreduce(PyObject* arguments);
+Reference allgather(PyObject* arguments);
+Reference broadcast(PyObject* arguments);
+Reference barrier(PyObject* arguments);
+
+Reference poll(PyObject* handle);
+Reference wait(PyObject* handle);
+
+}  // namespace hvd::python

@@ -1,0 +1,51 @@
+#include "life_cycle.h"
+
+#include "errors.h"
+#include "operations.h"
+
+#include <hvd.h>
+
+namespace hvd::python {
+namespace {
+
+// Runs on the thread that called hvd_init. An exception stays set until that call returns.
+int signal_handler_raised(void* /*context*/) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+  PyGILState_Release(state);
+  return raised ? 1 : 0;
+}
+
+}  // namespace
+
+Reference version() { return own(PyUnicode_FromString(hvd_version())); }
+
+Reference init() {
+  hvd_init_options options = HVD_INIT_OPTIONS_INIT;
+  options.interrupted = signal_handler_raised;
+  const hvd_status status = without_gil([&options] { return hvd_init(&options); });
+  if (PyErr_Occurred() != nullptr) throw PythonError{};
+  if (status != HVD_OK) {
+    raise(PyExc_ValueError, hvd_last_error(), "Horovod initialization failed: ");
+  }
+  return none();
+}
+
+Reference shutdown() {
+  // Listed beforehand: by the time the GIL is back, another thread may be in the next job.
+  const std::vector<hvd_request> requests = Operations::instance().requests();
+  check(without_gil(hvd_shutdown));
+  Operations::instance().forget(requests);
+  return none();
+}
+
+Reference is_initialized() { return share(hvd_is_initialized() != 0 ? Py_True : Py_False); }
+
+Reference layout() {
+  hvd_layout place = HVD_LAYOUT_INIT;
+  if (hvd_get_layout(&place) != HVD_OK) raise(PyExc_ValueError, hvd_last_error());
+  return own(Py_BuildValue("(iiiiiii)", place.rank, place.size, place.local_rank, place.local_size,
+                           place.cross_rank, place.cross_size, place.is_homogeneous));
+}
+
+}  // namespace hvd::python

@@ -1,0 +1,78 @@
+// Defines horovod._native, the one way from Python to hvd.h. It knows no framework.
+#include "collectives.h"
+#include "life_cycle.h"
+#include "python.h"
+#include "result.h"
+
+#include <hvd.h>
+
+#include <initializer_list>
+#include <new>
+#include <type_traits>
+#include <utility>
+
+namespace hvd::python {
+namespace {
+
+// Gives `Function` Python's calling convention, in which errors are a null result.
+template <auto Function>
+PyObject* entry(PyObject* /*module*/, [[maybe_unused]] PyObject* arguments) {
+  try {
+    if constexpr (std::is_invocable_v<decltype(Function)>) {
+      return Function().release();
+    } else {
+      return Function(arguments).release();
+    }
+  } catch (const PythonError&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+PyMethodDef methods[] = {
+    {"version", entry<version>, METH_NOARGS},
+    {"init", entry<init>, METH_NOARGS},
+    {"shutdown", entry<shutdown>, METH_NOARGS},
+    {"is_initialized", entry<is_initialized>, METH_NOARGS},
+    {"layout", entry<layout>, METH_NOARGS},
+    {"allreduce", entry<allreduce>, METH_VARARGS},
+    {"allgather", entry<allgather>, METH_VARARGS},
+    {"broadcast", entry<broadcast>, METH_VARARGS},
+    {"barrier", entry<barrier>, METH_VARARGS},
+    {"poll", entry<poll>, METH_O},
+    {"wait", entry<wait>, METH_O},
+    {"to_bytes", entry<Result::to_bytes>, METH_O},
+    {},
+};
+
+PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "horovod._native",
+    .m_size = -1,  // A process is one rank, so the state is the process's.
+    .m_methods = methods,
+};
+
+Reference create_module() {
+  const std::initializer_list<std::pair<const char*, hvd_dtype>> dtypes = {
+      {"bool", HVD_BOOL},       {"int8", HVD_INT8},         {"uint8", HVD_UINT8},
+      {"int16", HVD_INT16},     {"uint16", HVD_UINT16},     {"int32", HVD_INT32},
+      {"uint32", HVD_UINT32},   {"int64", HVD_INT64},       {"uint64", HVD_UINT64},
+      {"float16", HVD_FLOAT16}, {"bfloat16", HVD_BFLOAT16}, {"float32", HVD_FLOAT32},
+      {"float64", HVD_FLOAT64}};
+  const Reference codes = own(PyDict_New());
+  for (const auto& [name, code] : dtypes) {
+    const Reference number = own(PyLong_FromLong(code));
+    if (PyDict_SetItemString(codes.get(), name, number.get()) != 0) throw PythonError{};
+  }
+  Reference module = own(PyModule_Create(&definition));
+  if (PyObject_SetAttrString(module.get(), "DTYPES", codes.get()) != 0) throw PythonError{};
+  return module;
+}
+
+}  // namespace
+}  // namespace hvd::python
+
+PyMODINIT_FUNC PyInit__native() {
+  return hvd::python::entry<hvd::python::create_module>(nullptr, nullptr);
+}

@@ -1,0 +1,106 @@
+#include "operations.h"
+
+#include "errors.h"
+
+#include <utility>
+
+namespace hvd::python {
+namespace {
+
+// How long a Ctrl-C can go unnoticed.
+constexpr std::int64_t kWaitSliceMs = 100;
+
+// Returns HVD_PENDING, with an exception set, if a signal handler raised.
+hvd_status wait_for_outcome_or_signal(hvd_request request) {
+  for (;;) {
+    const hvd_status status = without_gil([request] { return hvd_wait(request, kWaitSliceMs); });
+    if (status != HVD_PENDING || PyErr_CheckSignals() != 0) return status;
+  }
+}
+
+Reference value_of(Operation& operation) {
+  const auto count = static_cast<Py_ssize_t>(operation.results.size());
+  Reference capsules = own(PyTuple_New(count));
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    Reference capsule = Result::to_capsule(std::move(operation.results[i]));
+    PyTuple_SetItem(capsules.get(), i, capsule.release());
+  }
+  if (!operation.finish) return capsules;
+  return own(PyTuple_Pack(2, operation.finish.get(), capsules.get()));
+}
+
+}  // namespace
+
+void* Operation::allocate(void* context, std::size_t index, const std::int64_t* shape,
+                          std::int32_t ndim, std::size_t bytes) noexcept {
+  Result& result = *static_cast<Operation*>(context)->results[index];
+  return result.allocate({shape, static_cast<std::size_t>(ndim)}, bytes);
+}
+
+Operations& Operations::instance() {
+  // Never destroyed: static destructors run when the interpreter is gone.
+  static auto* operations = new Operations;
+  return *operations;
+}
+
+Reference Operations::wait(hvd_request request) {
+  const auto entry = table_.find(request);
+  if (entry == table_.end() || entry->second.awaited) return none();
+
+  entry->second.awaited = true;
+  const hvd_status status = wait_for_outcome_or_signal(request);
+  entry->second.awaited = false;
+  if (status == HVD_PENDING) {
+    if (!entry->second.finish) abandoned_.push_back(request);
+    throw PythonError{};
+  }
+
+  // Out of the table before it is dropped, since dropping it may run code that comes back here.
+  const Table::node_type finished = table_.extract(entry);
+  // The request was ours alone, so only a shutdown can have made it stale.
+  if (status == HVD_ERROR_INVALID_ARGUMENT) {
+    raise_internal_error("Horovod has been shut down while this operation was waited for");
+  }
+  check(status);
+  return value_of(finished.mapped());
+}
+
+bool Operations::is_finished(hvd_request request) const {
+  if (!table_.contains(request)) {
+    raise(PyExc_ValueError, "the handle is unknown: it was synchronized, or forgotten at shutdown");
+  }
+  int finished = 0;
+  check(hvd_poll(request, &finished));
+  return finished != 0;
+}
+
+std::vector<hvd_request> Operations::requests() const {
+  std::vector<hvd_request> requests;
+  requests.reserve(table_.size());
+  for (const auto& [request, operation] : table_) requests.push_back(request);
+  return requests;
+}
+
+void Operations::forget(const std::vector<hvd_request>& requests) {
+  Table forgotten;  // Dropped last, when the table is in order again.
+  for (const hvd_request request : requests) {
+    const auto entry = table_.find(request);
+    if (entry != table_.end() && !entry->second.awaited) forgotten.insert(table_.extract(entry));
+  }
+}
+
+void Operations::release_abandoned() {
+  std::vector<hvd_request> released;
+  std::erase_if(abandoned_, [&released](hvd_request request) {
+    int finished = 0;
+    if (hvd_poll(request, &finished) == HVD_OK) {
+      if (finished == 0) return false;
+      hvd_wait(request, 0);  // Only to end the request: nobody wants its outcome.
+      released.push_back(request);
+    }
+    return true;  // A stale request is left to the shutdown that made it so.
+  });
+  forget(released);
+}
+
+}  // namespace hvd::python

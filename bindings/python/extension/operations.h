@@ -1,0 +1,70 @@
+// The operations in flight, and everything that has to outlive them.
+//
+// The references live here and not in Python, where a KeyboardInterrupt between two bytecodes could
+// drop a buffer that the library is still using. The GIL guards the table.
+#pragma once
+
+#include "python.h"
+#include "result.h"
+
+#include <hvd.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <vector>
+
+namespace hvd::python {
+
+struct Operation {
+  // An hvd_allocator, whose context is the Operation.
+  static void* allocate(void* context, std::size_t index, const std::int64_t* shape,
+                        std::int32_t ndim, std::size_t bytes) noexcept;
+
+  Reference buffers;
+  // Makes the caller's value from the results. Null for a blocking call, which has no handle.
+  Reference finish;
+  // One for each tensor, where the library chooses the shapes.
+  std::vector<std::unique_ptr<Result>> results;
+  // A thread is waiting, and only that thread may remove the operation.
+  bool awaited = false;
+};
+
+class Operations {
+ public:
+  static Operations& instance();
+
+  // Records the operation that `submit(operation)` starts, which returns its request or throws.
+  template <typename Submit>
+  hvd_request start(Submit submit) {
+    if (!abandoned_.empty()) release_abandoned();
+    // The entry is made first, because nothing may fail once the library has the buffers.
+    Table staging;
+    Table::node_type entry = staging.extract(staging.try_emplace(0).first);
+    entry.key() = submit(entry.mapped());
+    return table_.insert(std::move(entry)).position->first;
+  }
+
+  // Waits, and returns the tuple of result capsules, paired with `finish` if there is one. Returns
+  // None for an unknown request. If a signal handler raises, the operation goes on.
+  Reference wait(hvd_request request);
+
+  bool is_finished(hvd_request request) const;
+
+  std::vector<hvd_request> requests() const;
+
+  // Drops operations whose buffers the library no longer uses.
+  void forget(const std::vector<hvd_request>& requests);
+
+ private:
+  using Table = std::map<hvd_request, Operation>;
+
+  void release_abandoned();
+
+  Table table_;
+  // Blocking calls that were interrupted. Nobody will wait for them again.
+  std::vector<hvd_request> abandoned_;
+};
+
+}  // namespace hvd::python

@@ -1,0 +1,77 @@
+#include "result.h"
+
+#include <new>
+
+namespace hvd::python {
+namespace {
+
+// DLPack's own name for a capsule that nobody has taken yet. The taker renames it.
+constexpr const char* kCapsuleName = "dltensor";
+// What DLPack promises to its consumers.
+constexpr std::size_t kAlignment = 256;
+
+std::uint8_t bits_of(hvd_dtype dtype) {
+  switch (dtype) {
+    case HVD_INT16:
+    case HVD_UINT16:
+    case HVD_FLOAT16:
+    case HVD_BFLOAT16:
+      return 16;
+    case HVD_INT32:
+    case HVD_UINT32:
+    case HVD_FLOAT32:
+      return 32;
+    case HVD_INT64:
+    case HVD_UINT64:
+    case HVD_FLOAT64:
+      return 64;
+    default:
+      return 8;
+  }
+}
+
+void free_unless_taken(PyObject* capsule) {
+  if (PyCapsule_IsValid(capsule, kCapsuleName) == 0) return;
+  auto* tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+  tensor->deleter(tensor);
+}
+
+}  // namespace
+
+Result::Result(hvd_dtype dtype) : element_bits_(bits_of(dtype)) {}
+
+void* Result::allocate(std::span<const std::int64_t> shape, std::size_t bytes) noexcept {
+  try {
+    shape_.assign(shape.begin(), shape.end());
+  } catch (const std::bad_alloc&) {
+    return nullptr;
+  }
+  bytes_ = bytes;
+  // A whole number of blocks, and never none: PyTorch skips the deleter of a null pointer.
+  data_.reset(std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment));
+  return data_.get();
+}
+
+Reference Result::to_capsule(std::unique_ptr<Result> result) {
+  result->exported_ = {
+      .dl_tensor = {.data = result->data_.get(),
+                    .device = {kDLCPU, 0},
+                    .ndim = static_cast<int>(result->shape_.size()),
+                    .dtype = {kDLInt, result->element_bits_, 1},
+                    .shape = result->shape_.data()},
+      .deleter = [](DLManagedTensor* self) { delete static_cast<Result*>(self->manager_ctx); }};
+  DLManagedTensor& exported = result->exported_;
+  Reference capsule = own(PyCapsule_New(&exported, kCapsuleName, free_unless_taken));
+  exported.manager_ctx = result.release();
+  return capsule;
+}
+
+Reference Result::to_bytes(PyObject* capsule) {
+  const auto* tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+  if (tensor == nullptr) throw PythonError{};
+  const auto& result = *static_cast<const Result*>(tensor->manager_ctx);
+  return own(PyBytes_FromStringAndSize(static_cast<const char*>(result.data_.get()),
+                                       static_cast<Py_ssize_t>(result.bytes_)));
+}
+
+}  // namespace hvd::python

@@ -1,0 +1,46 @@
+// The memory of a result whose shape only the library knows, and its way to a framework.
+#pragma once
+
+#include "python.h"
+
+#include <dlpack/dlpack.h>
+#include <hvd.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace hvd::python {
+
+// Only the functions that deal in capsules need the GIL, so a library thread can allocate a
+// result, and a framework can free it anywhere.
+class Result {
+ public:
+  explicit Result(hvd_dtype dtype);
+
+  // Returns nullptr if memory has run out.
+  void* allocate(std::span<const std::int64_t> shape, std::size_t bytes) noexcept;
+
+  // Makes a DLPack capsule of signed integers as wide as the elements. Old frameworks know those,
+  // where they lack bool or uint16; the caller views them as the real type.
+  static Reference to_capsule(std::unique_ptr<Result> result);
+
+  // Copies the contents of such a capsule into a bytes object.
+  static Reference to_bytes(PyObject* capsule);
+
+ private:
+  struct Free {
+    void operator()(void* memory) const { std::free(memory); }
+  };
+
+  std::uint8_t element_bits_;
+  std::vector<std::int64_t> shape_;
+  std::unique_ptr<void, Free> data_;
+  std::size_t bytes_ = 0;
+  DLManagedTensor exported_{};
+};
+
+}  // namespace hvd::python

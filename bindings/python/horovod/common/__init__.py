@@ -1,0 +1,1 @@
+"""What every framework module shares. Nothing here imports a framework."""

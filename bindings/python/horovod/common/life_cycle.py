@@ -1,0 +1,56 @@
+"""Joining and leaving the job."""
+
+from __future__ import annotations
+
+import atexit
+from typing import Sequence
+
+from horovod import _native
+from horovod.common.layout import size
+from horovod.common.process_sets import ProcessSet, global_process_set
+
+
+def init(
+    comm: Sequence[int] | None = None, process_sets: Sequence[ProcessSet] | str | None = None
+) -> None:
+    """Join the job, and wait until every rank has.
+
+    Without a launcher this process is rank 0 of 1. A repeated call does nothing, and a call after
+    `shutdown` joins again. `shutdown` runs by itself when the interpreter exits.
+
+    Args:
+        comm: None or an empty list, for all ranks. Subsets are not supported.
+        process_sets: None or an empty list. Only the global set is supported.
+
+    Raises:
+        ValueError: The job could not be joined. The message says why.
+    """
+    if comm is not None and not isinstance(comm, (list, tuple)):
+        raise ValueError(
+            f"comm must be None or a list of ranks, not {type(comm).__name__}: "
+            "this build does not use MPI"
+        )
+    if comm:
+        raise NotImplementedError("comm= with a subset of ranks is not supported; leave it out")
+    if process_sets:
+        raise NotImplementedError("process_sets= is not supported; use hvd.global_process_set")
+
+    # Before joining, so that an interrupt cannot leave a member that never says goodbye.
+    atexit.unregister(shutdown)
+    atexit.register(shutdown)
+    _native.init()
+    global_process_set.ranks = list(range(size()))
+
+
+def shutdown() -> None:
+    """Leave the job, and forget all handles.
+
+    Operations that not every rank has started fail, here and on the other ranks. It is safe to
+    call this before `init`, or twice.
+    """
+    _native.shutdown()
+
+
+def is_initialized() -> bool:
+    """Return True between `init` and this process's own `shutdown`."""
+    return _native.is_initialized()

@@ -1,0 +1,94 @@
+"""Presents tensors to the library, which knows only dense row-major memory."""
+
+from __future__ import annotations
+
+from typing import Any, Tuple
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from horovod import _native
+
+Buffer = Tuple[object, int, int, Tuple[int, ...], int]
+
+# Old versions of PyTorch lack some of the unsigned types.
+_DTYPES = {
+    getattr(torch, name): code for name, code in _native.DTYPES.items() if hasattr(torch, name)
+}
+
+
+def needs_gradient(tensor: object) -> bool:
+    """Return whether autograd has to see an operation on `tensor`."""
+    return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Return `tensor` if the library can read its memory, and else a copy that it can read.
+
+    Even a tensor without gaps is copied unless it is in row-major order, because another rank may
+    hold the same values under other strides.
+    """
+    if not (
+        isinstance(tensor, Tensor)
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and tensor.dtype in _DTYPES
+    ):
+        raise _refusal(tensor)
+    if tensor.is_contiguous() and not tensor.is_neg():
+        return tensor
+    return tensor.detach().resolve_neg().contiguous()
+
+
+def new_output(tensor: Tensor, source: Tensor) -> Tensor:
+    """Return memory for a result shaped like `tensor`, where `source` is `dense(tensor)`."""
+    return torch.empty_like(source) if source is tensor else source
+
+
+def describe(source: Tensor, output: Tensor) -> Buffer:
+    """Describe a dense input and output for a blocking call."""
+    return (
+        (source, output),
+        source.data_ptr(),
+        output.data_ptr(),
+        source.shape,
+        _DTYPES[source.dtype],
+    )
+
+
+def describe_async(source: Tensor, output: Tensor) -> Buffer:
+    """Describe them for a call that returns first.
+
+    The caller may then point its tensors at other memory, as `Module.to` does, so aliases of our
+    own keep the present memory alive.
+    """
+    alias = source.detach()
+    return describe(alias, alias if output is source else output)
+
+
+def write_back(tensor: Tensor, result: Tensor) -> Tensor:
+    """End an in-place operation that worked on `result`, which is `dense(tensor)`."""
+    if result is not tensor:
+        tensor.data.copy_(result)  # Through .data, which autograd does not watch.
+    return tensor
+
+
+def adopt(result: Any, dtype: torch.dtype) -> Tensor:
+    """Make a tensor of memory that the library allocated, without a copy."""
+    return from_dlpack(result).view(dtype)
+
+
+def _refusal(tensor: object) -> Exception:
+    if not isinstance(tensor, Tensor):
+        return TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}")
+    if not tensor.is_cpu:
+        return NotImplementedError(
+            f"Tensors on the device '{tensor.device}' are not supported; pass tensor.cpu()"
+        )
+    if tensor.layout is not torch.strided:
+        return NotImplementedError(
+            f"Tensors of layout {tensor.layout} are not supported; pass tensor.to_dense()"
+        )
+    remedy = "; pass torch.view_as_real(tensor)" if tensor.is_complex() else ""
+    return ValueError(f"Tensor type {tensor.dtype} is not supported{remedy}")

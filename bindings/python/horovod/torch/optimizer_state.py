@@ -1,0 +1,122 @@
+"""Gives every rank the root's optimizer state and options."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from horovod.common.exceptions import HorovodInternalError
+from horovod.common.objects import allgather_object, broadcast_object
+from horovod.torch.model_state import broadcast_parameters
+
+_NAME = "broadcast_optimizer_state"
+
+
+class _TensorOutline(NamedTuple):
+    """Stands for a tensor in the pickled state. The values follow, without a copy."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def broadcast_optimizer_state(
+    optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
+) -> None:
+    """Copy the root's optimizer state, and its options such as the learning rate, to every rank.
+
+    Only the root needs to have state, as after loading a checkpoint. No step is taken. A trainable
+    parameter without a gradient gets one of zeros.
+
+    Args:
+        optimizer: Plain or distributed. It has the same parameter groups on every rank.
+        root_rank: The rank whose values everybody gets.
+        model: Its sparse embeddings are not given that dense gradient.
+
+    Raises:
+        ValueError: The optimizer is LBFGS.
+        HorovodInternalError: The ranks' parameter groups differ.
+    """
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("The state of torch.optim.LBFGS cannot be broadcast")
+    _check_same_groups(optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    own_options = [_options_of(group) for group in optimizer.param_groups]
+    own_outlines = [_outline(optimizer.state.get(parameter, {})) for parameter in parameters]
+    options, outlines = broadcast_object((own_options, own_outlines), root_rank, _NAME)
+
+    for group, group_options in zip(optimizer.param_groups, options):
+        group.update(group_options)
+    tensors = {}
+    for index, (parameter, outline) in enumerate(zip(parameters, outlines)):
+        state = _conform(optimizer, parameter, outline)
+        for key, value in outline.items():
+            if isinstance(value, _TensorOutline):
+                tensors[f"optimizer.state.{index}.{key}"] = state[key]
+    broadcast_parameters(tensors, root_rank)
+
+    if not isinstance(optimizer, torch.optim.SparseAdam):
+        _add_zero_gradients(parameters, model)
+
+
+def _check_same_groups(optimizer: Optimizer) -> None:
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    first, *rest = allgather_object(sizes, _NAME)
+    for rank, theirs in enumerate(rest, start=1):
+        if theirs != first:
+            raise HorovodInternalError(
+                f"Mismatched optimizers in {_NAME}: the parameter groups have sizes {first} on "
+                f"rank 0, but {theirs} on rank {rank}"
+            )
+
+
+def _options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _outline(state: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _outline_of(value) if isinstance(value, Tensor) else value
+        for key, value in state.items()
+    }
+
+
+def _outline_of(tensor: Tensor) -> _TensorOutline:
+    return _TensorOutline(tuple(tensor.shape), tensor.dtype)
+
+
+def _conform(optimizer: Optimizer, parameter: Tensor, outline: dict[str, Any]) -> dict[str, Any]:
+    """Give a parameter's state the entries of `outline`, keeping the tensors that fit."""
+    if not outline:
+        optimizer.state.pop(parameter, None)
+        return {}
+    old = optimizer.state.get(parameter, {})
+    optimizer.state[parameter] = state = {
+        key: _room_for(value, old.get(key), parameter)
+        if isinstance(value, _TensorOutline)
+        else value
+        for key, value in outline.items()
+    }
+    return state
+
+
+def _room_for(outline: _TensorOutline, present: object, parameter: Tensor) -> Tensor:
+    if isinstance(present, Tensor) and _outline_of(present) == outline:
+        return present
+    if outline.shape == parameter.shape:
+        # Fused optimizers count on state that has the parameter's strides.
+        return torch.empty_like(parameter, dtype=outline.dtype)
+    return torch.empty(outline.shape, dtype=outline.dtype, device=parameter.device)
+
+
+def _add_zero_gradients(parameters: list[Tensor], model: nn.Module | None) -> None:
+    sparse = {
+        module.weight
+        for module in (model.modules() if model is not None else ())
+        if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+    }
+    for parameter in parameters:
+        if parameter.requires_grad and parameter.grad is None and parameter not in sparse:
+            parameter.grad = torch.zeros_like(parameter)

@@ -1,0 +1,44 @@
+# What every script shares. Source it first: it also moves to the root of the checkout.
+# shellcheck shell=bash disable=SC2034 # The scripts use the variables.
+set -euo pipefail
+
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+root=$(pwd -P)
+cd "$root"
+venv=$root/.venv
+# The package, the C++ tests and clang-tidy all use this one tree.
+release_build=$root/build/release
+
+# Caches are outside the checkout and blind to its path, so that a fresh clone starts warm.
+if [[ $EUID == 0 ]]; then
+  cache=${ROUNDEL_CACHE_DIR:-/var/cache/roundel}
+else
+  cache=${ROUNDEL_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/roundel}
+fi
+export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+export UV_CACHE_DIR=${UV_CACHE_DIR:-$cache/uv}
+# Trust what the system trusts, as pip and apt do behind a site's proxy.
+export UV_SYSTEM_CERTS=1
+uv=$cache/uv-program/bin/uv
+
+# A compiler per core: Ninja's default of two more only adds pressure on memory.
+export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+
+say() { printf '==> %s\n' "$*"; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+# install_torch <python> <requirement>: the CPU build, a tenth of the size, unless there is a GPU.
+install_torch() {
+  if [[ ! -e /dev/nvidiactl ]]; then
+    say "Installing $2, the CPU build"
+    UV_HTTP_RETRIES=0 "$uv" pip install --quiet --python "$1" --torch-backend=cpu "$2" \
+      2>/dev/null && return
+    say "The CPU build cannot be had from here"
+  fi
+  say "Installing $2, the default build (a few GB)"
+  "$uv" pip install --quiet --python "$1" "$2"
+}
