@@ -18,8 +18,8 @@ namespace hvd {
 //  - A call that has returned or thrown no longer touches its buffers.
 //  - The first error sticks. After it the backend can only be destroyed.
 //
-// All members make the same calls in the same order, and each call blocks until it is done. An
-// output either is its input or does not overlap it.
+// All members make the same calls in the same order, and each call blocks until it is done. The
+// output of an allreduce or a broadcast may be its input. Otherwise the two must not overlap.
 class Backend {
  public:
   struct Traits {
@@ -60,7 +60,8 @@ class Backend {
   // Whether the current driver may burn its core for a moment before it sleeps.
   virtual void allow_spinning(bool /*allowed*/) {}
 
-  // Makes the current wait, and every later one, throw `cause`.
+  // Makes the current wait, and every later one, throw `cause`. A call that finds all of its peers
+  // there already has no wait, and may still succeed.
   virtual void abort(const Error& cause) = 0;
 };
 

@@ -19,7 +19,7 @@ struct Group {
   int rank = 0;              // Our index in `members`.
   // How long a peer that is known to be there may take to answer.
   std::chrono::seconds silence_limit{30};
-  Log log;
+  Log log{LogLevel::kWarning};
 
   int size() const { return static_cast<int>(members.size()); }
   std::string describe(int member) const { return session->describe(members.at(member)); }

@@ -10,4 +10,5 @@ function(hvd_add_tests layer)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(backends)
 add_subdirectory(launcher)

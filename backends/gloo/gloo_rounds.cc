@@ -72,8 +72,8 @@ void GlooRounds::open_inboxes() {
 }
 
 void GlooRounds::open_doorbell() {
-  if (!doorbell_)
-    doorbell_ = mesh_->receive_from_each(neighbours_, Lane::kDoorbell, doorbell_room_);
+  if (doorbell_) return;
+  doorbell_ = mesh_->receive_from_each(neighbours_, Lane::kDoorbell, doorbell_room_);
 }
 
 void GlooRounds::send(Hop& hop) {
@@ -113,7 +113,7 @@ void GlooRounds::finish() {
       if (transfer) mesh_->await(std::exchange(transfer, {}));
     }
   }
-  if (doorbell_) {
+  if (!rings_sent_.empty()) {
     for (const Transfer& ring : rings_sent_) mesh_->await(ring);
     for (; rings_heard_ < neighbours_.size(); ++rings_heard_) mesh_->await(doorbell_);
     rings_sent_.clear();

@@ -61,10 +61,11 @@ std::string Mesh::address_key(int from, int to) const {
 }
 
 void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
+  // Even without peers, since a wait that only wake() can end needs a buffer too.
+  if (!context_) guarded(-1, [this] { open_context(); });
   std::vector<int> new_peers;
   for (const int peer : peers) {
     guarded(peer, [&] {
-      if (!context_) open_context();
       if (context_->getPair(peer)) return;
       const std::vector<char> address = context_->createPair(peer)->address().bytes();
       group_.session->put(address_key(group_.rank, peer), {address.begin(), address.end()});

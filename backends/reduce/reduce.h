@@ -23,8 +23,9 @@ struct Reduction {
   Reduction without_postscale() const { return {type, op, prescale, 1, 1}; }
 };
 
-// Combines the sources from first to last; every instruction set gives the same bits. 16-bit floats
-// are widened to float32 and rounded once. Nothing need be aligned, and `result` may be a source.
+// Combines the sources from first to last. Every instruction set gives the same bits, except for
+// which NaN results where two meet. 16-bit floats are widened to float32 and rounded once. Nothing
+// need be aligned, and `result` may be a source.
 void reduce(std::byte* result, std::span<const std::byte* const> sources, std::size_t bytes,
             const Reduction& reduction);
 

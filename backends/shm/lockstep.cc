@@ -32,9 +32,10 @@ bool poll_briefly(Condition condition) {
 }
 
 template <typename Condition>
-void spin(Condition condition) {
+void spin(Condition condition, Deadline deadline) {
   if (poll_briefly(condition)) return;
-  const Deadline limit = Deadline::after(kSpinLimit);
+  const Deadline limit =
+      Deadline::after(std::min<Clock::duration>(kSpinLimit, deadline.remaining()));
   // The yield is for a peer that the scheduler has put on this very core.
   while (!poll_briefly(condition) && !limit.has_passed()) ::sched_yield();
 }
@@ -99,7 +100,7 @@ bool Lockstep::await(Bell& bell, Condition condition, Deadline deadline, bool is
   const auto should_stop = [&] {
     return condition() || aborted_.is_raised() || (is_wakeable && woken_);
   };
-  if (spins_) spin(should_stop);
+  if (spins_) spin(should_stop, deadline);
   // The condition comes first: a step that a peer completed before it died still counts.
   while (!condition()) {
     aborted_.throw_if_raised();

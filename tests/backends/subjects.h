@@ -1,0 +1,37 @@
+// The backends that the conformance suite runs against. A new backend joins in subjects.cc.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "backends/backend.h"
+#include "backends/group.h"
+
+namespace hvd::testing {
+
+// One kind of backend, for one number of ranks.
+struct Subject {
+  std::string name;
+  int size = 1;
+  // The most that one pass moves: a slot or a chunk.
+  std::size_t pass_bytes = 0;
+  // Called once per team. The result is then called by every rank at once.
+  using Make = std::function<std::unique_ptr<Backend>(const Group& group)>;
+  std::function<Make()> prepare;
+};
+
+Subject gloo_subject(int size, std::size_t chunk_bytes);
+
+// With buffers so small that a few hundred bytes take several passes.
+std::vector<Subject> small_subjects(const std::vector<int>& sizes = {1, 2, 3, 7});
+// As a job gets them.
+std::vector<Subject> real_subjects(const std::vector<int>& sizes);
+
+// The merge function of every subject. Any grouping of the ranks gives the same text.
+std::string concatenate(std::string_view lower, std::string_view upper);
+
+}  // namespace hvd::testing
