@@ -9,8 +9,13 @@ include(cmake/Layers.cmake)
 
 add_subdirectory(common)
 add_subdirectory(rendezvous)
-add_subdirectory(launcher)
 add_subdirectory(backends)
+add_subdirectory(runtime)
+add_subdirectory(launcher)
+
+if(SKBUILD)
+  add_subdirectory(bindings/python)
+endif()
 
 if(HVD_BUILD_TESTS)
   enable_testing()

@@ -1,0 +1,18 @@
+add_library(hvd_header INTERFACE)
+target_include_directories(hvd_header INTERFACE include)
+
+hvd_add_layer(runtime
+  description.cc engine.cc executor.cc fusion.cc layout.cc pending_operations.cc pipeline.cc
+  runtime.cc settings.cc
+  api/arguments.cc
+  negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc
+  negotiation/rank_tally.cc negotiation/round_message.cc)
+target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header)
+
+# What bindings link. They see hvd.h and nothing else.
+add_library(hvd SHARED api/functions.cc api/process.cc)
+target_link_libraries(hvd PUBLIC hvd_header PRIVATE hvd_runtime)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+# It cannot be unloaded: its fork and exit handlers, and perhaps its threads, outlive a dlclose.
+target_link_options(hvd PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
+set_target_properties(hvd PROPERTIES SOVERSION 1 LINK_DEPENDS ${exports})

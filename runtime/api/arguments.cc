@@ -1,0 +1,193 @@
+#include "runtime/api/arguments.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+#include "runtime/executor.h"
+
+namespace hvd {
+namespace {
+
+template <typename... Values>
+[[noreturn]] void reject(fmt::format_string<Values...> format, Values&&... values) {
+  throw Error(ErrorKind::kInvalidArgument, fmt::format(format, std::forward<Values>(values)...));
+}
+
+std::string read_name(const char* text, std::string_view what) {
+  if (text == nullptr) return {};
+  const std::size_t length = ::strnlen(text, HVD_MAX_NAME_BYTES + 1);
+  if (length > HVD_MAX_NAME_BYTES)
+    reject("the {} has more than {} bytes", what, +HVD_MAX_NAME_BYTES);
+  return {text, length};
+}
+
+ReduceOp read_op(hvd_reduce_op op) {
+  switch (op) {
+    case HVD_AVERAGE:
+      return ReduceOp::kAverage;
+    case HVD_SUM:
+      return ReduceOp::kSum;
+    case HVD_MIN:
+      return ReduceOp::kMin;
+    case HVD_MAX:
+      return ReduceOp::kMax;
+    case HVD_PRODUCT:
+      return ReduceOp::kProduct;
+    default:
+      reject("reduction {} is none of Average, Sum, Min, Max and Product", op);
+  }
+}
+
+void read_reduction(const hvd_options& options, Description& description) {
+  if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
+    reject("the scale factors must be finite, but are {} and {}", options.prescale,
+           options.postscale);
+  }
+  description.op = read_op(options.op);
+  description.prescale = options.prescale;
+  description.postscale = options.postscale;
+  for (const TensorType& tensor : description.tensors) {
+    if (tensor.type == DataType::kBool && (options.prescale != 1 || options.postscale != 1)) {
+      reject("a bool tensor cannot be scaled");
+    }
+  }
+}
+
+TensorType read_type(const hvd_tensor& tensor) {
+  if (tensor.device_type != HVD_DEVICE_CPU) {
+    reject("device type {} is not supported; the tensor must be on the CPU", tensor.device_type);
+  }
+  if (tensor.dtype < 0 || tensor.dtype >= kDataTypeCount)
+    reject("{} is no data type", tensor.dtype);
+  if (tensor.ndim < 0 || tensor.ndim > HVD_MAX_DIMENSIONS) {
+    reject("a tensor has {} dimensions, but 0 to {} are allowed", tensor.ndim, +HVD_MAX_DIMENSIONS);
+  }
+  if (tensor.ndim > 0 && tensor.shape == nullptr) reject("a tensor's shape is NULL");
+  return {static_cast<DataType>(tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
+}
+
+Buffers read_buffers(const hvd_tensor& tensor, const TensorType& type) {
+  auto bytes = static_cast<std::int64_t>(size_of(type.type));
+  std::int64_t row_bytes = bytes;
+  for (auto extent = type.shape.rbegin(); extent != type.shape.rend(); ++extent) {
+    row_bytes = bytes;
+    if (*extent < 0 || __builtin_mul_overflow(row_bytes, *extent, &bytes)) {
+      reject("the shape [{}] is negative or too large", fmt::join(type.shape, ", "));
+    }
+  }
+  if (bytes > 0 && tensor.input == nullptr) reject("a tensor's input is NULL");
+  return {static_cast<const std::byte*>(tensor.input), static_cast<std::byte*>(tensor.output),
+          static_cast<std::size_t>(bytes), static_cast<std::size_t>(row_bytes)};
+}
+
+void check_output(const Buffers& buffers, std::size_t output_bytes, bool may_be_input) {
+  if (output_bytes == 0) return;
+  if (buffers.output == nullptr) reject("a tensor's output is NULL");
+  const auto input = reinterpret_cast<std::uintptr_t>(buffers.input);
+  const auto output = reinterpret_cast<std::uintptr_t>(buffers.output);
+  if (may_be_input && input == output) return;
+  if (input < output + output_bytes && output < input + buffers.bytes) {
+    reject("a tensor's output overlaps its input");
+  }
+}
+
+void read_tensors(const Call& call, const Layout& layout, Operation& operation) {
+  if (call.count == 0 || call.tensors == nullptr) reject("there is no tensor");
+  for (const hvd_tensor& tensor : std::span(call.tensors, call.count)) {
+    const TensorType& type = operation.description.tensors.emplace_back(read_type(tensor));
+    const Buffers& buffers = operation.buffers.emplace_back(read_buffers(tensor, type));
+    if (call.kind == Collective::kReducescatter) {
+      if (type.shape.empty()) reject("it does not support scalar inputs, which have no rows");
+      const Range own_rows = share_of_rows(type.shape.front(), layout.rank, layout.size);
+      check_output(buffers, own_rows.size * buffers.row_bytes, false);
+    } else if (!has_free_rows(call.kind)) {
+      check_output(buffers, buffers.bytes, true);
+    }
+  }
+}
+
+Allocator read_allocator(const hvd_options& options) {
+  if (options.allocate == nullptr) reject("the options have no allocator for the result");
+  return [allocate = options.allocate, context = options.allocator_context](
+             std::size_t tensor, std::span<const std::int64_t> shape, std::size_t bytes) {
+    return allocate(context, tensor, shape.data(), static_cast<std::int32_t>(shape.size()), bytes);
+  };
+}
+
+std::vector<std::int64_t> read_splits(const std::int64_t* splits, std::int64_t rows, int size) {
+  if (splits == nullptr) {
+    if (rows % size != 0) {
+      reject(
+          "the first dimension, {}, is not an even multiple of the number of workers, {}; "
+          "give splits",
+          rows, size);
+    }
+    return std::vector<std::int64_t>(size, rows / size);
+  }
+  std::int64_t unsent = rows;
+  for (const std::int64_t split : std::span(splits, size)) {
+    if (split < 0) reject("a split is negative: {}", split);
+    if (split > unsent)
+      reject("Sum of splits entries is greater than the first dimension, {}", rows);
+    unsent -= split;
+  }
+  return {splits, splits + size};
+}
+
+void read_details(const Call& call, const hvd_options& options, const Layout& layout,
+                  Operation& operation) {
+  Description& description = operation.description;
+  if ((options.flags & ~std::uint32_t{HVD_WAIT_FOLLOWS}) != 0) {
+    reject("the flags {:#x} are unknown", options.flags);
+  }
+  if (call.kind != Collective::kBarrier) read_tensors(call, layout, operation);
+  if (has_free_rows(call.kind)) operation.allocate = read_allocator(options);
+
+  if (call.kind == Collective::kAllreduce || call.kind == Collective::kReducescatter) {
+    read_reduction(options, description);
+  } else if (call.kind == Collective::kBroadcast) {
+    if (call.root < 0 || call.root >= layout.size) {
+      reject("{} is an invalid root rank in a job of {} ranks", call.root, layout.size);
+    }
+    description.root = call.root;
+  } else if (call.kind == Collective::kAlltoall && !description.tensors.front().shape.empty()) {
+    const std::int64_t rows = description.tensors.front().shape.front();
+    operation.send_rows = read_splits(call.send_rows, rows, layout.size);
+    operation.received_rows = call.received_rows;
+  }
+}
+
+}  // namespace
+
+void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type) {
+  if (struct_size == known_size) return;
+  reject(
+      "{}.struct_size is {}, but this library knows only {}. Start from the struct's _INIT "
+      "macro, and use a library that is no older than hvd.h",
+      type, struct_size, known_size);
+}
+
+Operation make_operation(const Call& call, const Layout& layout) {
+  constexpr hvd_options kDefaults = HVD_OPTIONS_INIT;
+  const hvd_options& options = call.options != nullptr ? *call.options : kDefaults;
+  check_struct_size(options.struct_size, sizeof(options), "hvd_options");
+
+  Operation operation;
+  operation.is_blocking = (options.flags & HVD_WAIT_FOLLOWS) != 0;
+  Description& description = operation.description;
+  description.kind = call.kind;
+  description.name = read_name(options.name, "name");
+  if (!description.name.empty()) description.scope = read_name(options.scope, "scope");
+  try {
+    read_details(call, options, layout, operation);
+  } catch (const Error& fault) {
+    reject("cannot start {} of {}: {}", name_of(call.kind),
+           description.name.empty() ? "an unnamed tensor" : operation.label(), fault.what());
+  }
+  return operation;
+}
+
+}  // namespace hvd

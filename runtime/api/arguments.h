@@ -1,0 +1,32 @@
+// Checks what a C caller passed, and turns it into an Operation.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include <hvd.h>
+
+#include "runtime/layout.h"
+#include "runtime/operation.h"
+
+namespace hvd {
+
+// The arguments of any collective's C function.
+struct Call {
+  Collective kind = Collective::kBarrier;
+  const hvd_tensor* tensors = nullptr;
+  std::size_t count = 0;
+  const hvd_options* options = nullptr;
+  std::int32_t root = 0;
+  const std::int64_t* send_rows = nullptr;
+  std::int64_t* received_rows = nullptr;
+};
+
+// Throws an Error of kind kInvalidArgument that names the fault.
+Operation make_operation(const Call& call, const Layout& layout);
+
+// Throws the same unless `struct_size` is that of a version of the struct that this library knows.
+void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type);
+
+}  // namespace hvd

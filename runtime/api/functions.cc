@@ -1,0 +1,179 @@
+// The functions of hvd.h. They turn exceptions into a status and a message, and nothing else.
+#include <hvd.h>
+
+#include <new>
+#include <string>
+
+#include "common/version.h"
+#include "runtime/api/process.h"
+
+namespace hvd {
+namespace {
+
+static_assert(static_cast<int>(DataType::kFloat64) == HVD_FLOAT64);
+
+// A Deadline cannot hold much more, and no program will notice the difference.
+constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
+
+thread_local std::string last_error;
+
+hvd_status status_of(ErrorKind kind) {
+  switch (kind) {
+    case ErrorKind::kInvalidArgument:
+      return HVD_ERROR_INVALID_ARGUMENT;
+    case ErrorKind::kNotInitialized:
+      return HVD_ERROR_NOT_INITIALIZED;
+    case ErrorKind::kMismatch:
+      return HVD_ERROR_MISMATCH;
+    case ErrorKind::kShutDown:
+      return HVD_ERROR_SHUT_DOWN;
+    case ErrorKind::kInterrupted:
+      return HVD_ERROR_INTERRUPTED;
+    case ErrorKind::kSystem:
+      return HVD_ERROR_SYSTEM;
+    case ErrorKind::kJobFailed:
+    case ErrorKind::kTransport:
+    case ErrorKind::kProtocol:
+      break;
+  }
+  return HVD_ERROR_JOB_FAILED;
+}
+
+hvd_status report(hvd_status status, const char* message) {
+  try {
+    last_error = message;
+  } catch (const std::bad_alloc&) {
+    last_error = "out of memory";  // Short enough to need none.
+  }
+  return status;
+}
+
+template <typename Action>
+hvd_status guarded(Action action) {
+  try {
+    action();
+    return HVD_OK;
+  } catch (const Error& error) {
+    return report(status_of(error.kind()), error.what());
+  } catch (const std::exception& error) {
+    return report(HVD_ERROR_SYSTEM, error.what());
+  }
+}
+
+template <typename T>
+T& required(T* pointer, const char* name) {
+  if (pointer == nullptr) throw Error(ErrorKind::kInvalidArgument, std::string(name) + " is NULL");
+  return *pointer;
+}
+
+hvd_status launch(const Call& call, hvd_request* request) {
+  return guarded([&] {
+    if (request == nullptr) {
+      Process::current().run(call);
+    } else {
+      *request = Process::current().start(call);
+    }
+  });
+}
+
+InterruptCheck interrupt_check(const hvd_init_options* options) {
+  if (options == nullptr) return nullptr;
+  check_struct_size(options->struct_size, sizeof(*options), "hvd_init_options");
+  if (options->interrupted == nullptr) return nullptr;
+  return [options] {
+    if (options->interrupted(options->context) != 0) {
+      throw Error(ErrorKind::kInterrupted, "init was interrupted");
+    }
+  };
+}
+
+Deadline deadline_after(std::chrono::milliseconds timeout) {
+  const bool is_unlimited = timeout.count() < 0 || timeout > kLongestTimeout;
+  return is_unlimited ? Deadline::never() : Deadline::after(timeout);
+}
+
+}  // namespace
+}  // namespace hvd
+
+using hvd::Collective;
+using hvd::Process;
+
+const char* hvd_last_error() { return hvd::last_error.c_str(); }
+
+const char* hvd_version() { return hvd::version(); }
+
+hvd_status hvd_init(const hvd_init_options* options) {
+  return hvd::guarded([&] { Process::current().init(hvd::interrupt_check(options)); });
+}
+
+hvd_status hvd_shutdown() {
+  return hvd::guarded([] { Process::current().shut_down(); });
+}
+
+int hvd_is_initialized() {
+  bool is_initialized = false;
+  hvd::guarded([&] { is_initialized = Process::current().is_initialized(); });
+  return is_initialized ? 1 : 0;
+}
+
+hvd_status hvd_get_layout(hvd_layout* layout) {
+  return hvd::guarded([&] {
+    hvd::check_struct_size(hvd::required(layout, "layout").struct_size, sizeof(*layout),
+                           "hvd_layout");
+    const hvd::Layout own = Process::current().layout();
+    *layout = {.struct_size = sizeof(*layout),
+               .rank = own.rank,
+               .size = own.size,
+               .local_rank = own.local_rank,
+               .local_size = own.local_size,
+               .cross_rank = own.cross_rank,
+               .cross_size = own.cross_size,
+               .is_homogeneous = own.is_homogeneous ? 1 : 0};
+  });
+}
+
+hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                         hvd_request* request) {
+  return hvd::launch({Collective::kAllreduce, tensors, count, options}, request);
+}
+
+hvd_status hvd_allgather(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                         hvd_request* request) {
+  return hvd::launch({Collective::kAllgather, tensors, count, options}, request);
+}
+
+hvd_status hvd_broadcast(const hvd_tensor* tensors, size_t count, int32_t root,
+                         const hvd_options* options, hvd_request* request) {
+  return hvd::launch({Collective::kBroadcast, tensors, count, options, root}, request);
+}
+
+hvd_status hvd_alltoall(const hvd_tensor* tensor, const int64_t* send_rows, int64_t* received_rows,
+                        const hvd_options* options, hvd_request* request) {
+  return hvd::launch({Collective::kAlltoall, tensor, 1, options, 0, send_rows, received_rows},
+                     request);
+}
+
+hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count, const hvd_options* options,
+                             hvd_request* request) {
+  return hvd::launch({Collective::kReducescatter, tensors, count, options}, request);
+}
+
+hvd_status hvd_barrier(const hvd_options* options, hvd_request* request) {
+  return hvd::launch({.kind = Collective::kBarrier, .options = options}, request);
+}
+
+hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {
+  bool is_finished = true;
+  const hvd_status status = hvd::guarded([&] {
+    const hvd::Deadline deadline = hvd::deadline_after(std::chrono::milliseconds(timeout_ms));
+    is_finished = Process::current().wait(request, deadline);
+  });
+  return is_finished ? status : HVD_PENDING;
+}
+
+hvd_status hvd_poll(hvd_request request, int* finished) {
+  return hvd::guarded([&] {
+    int& answer = hvd::required(finished, "finished");
+    answer = Process::current().poll(request) ? 1 : 0;
+  });
+}

@@ -1,0 +1,55 @@
+// The state behind the C interface: this process's runtime and its requests. The only global.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "runtime/api/arguments.h"
+#include "runtime/runtime.h"
+
+namespace hvd {
+
+// Any thread may call it.
+class Process {
+ public:
+  static Process& current();
+
+  void init(const InterruptCheck& check);
+  void shut_down();
+  bool is_initialized();
+  Layout layout();
+
+  // Blocks until the operation has finished, and throws its error.
+  void run(const Call& call);
+  hvd_request start(const Call& call);
+  // False at the deadline. Otherwise ends the request, and throws the operation's error.
+  bool wait(hvd_request request, Deadline deadline);
+  bool poll(hvd_request request);
+
+ private:
+  // Keeps both alive while a thread waits, even through a shutdown.
+  struct Request {
+    std::shared_ptr<Runtime> runtime;
+    std::shared_ptr<Operation> operation;
+  };
+
+  static Process*& instance();
+  static void install_hooks();
+  std::shared_ptr<Runtime> runtime();
+  const std::shared_ptr<Runtime>& runtime_locked() const;
+  Request find(hvd_request request);
+
+  std::mutex life_cycle_mutex_;  // Held throughout init and shutdown, which may take long.
+
+  std::mutex mutex_;  // For the rest, and never held while waiting.
+  std::shared_ptr<Runtime> runtime_;
+  // A forked child keeps its parent's layout, but has no runtime.
+  std::optional<Layout> layout_;
+  std::unordered_map<hvd_request, std::shared_ptr<Operation>> operations_;
+  hvd_request last_request_ = 0;
+};
+
+}  // namespace hvd

@@ -1,0 +1,57 @@
+// What ranks must agree on before an operation may run.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/data_type.h"
+
+namespace hvd {
+
+enum class Collective : std::uint8_t {
+  kAllreduce,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kReducescatter,
+  kBarrier,
+};
+
+// In capitals, as in Horovod's messages.
+std::string_view name_of(Collective kind);
+
+// Whether ranks may bring different numbers of rows.
+constexpr bool has_free_rows(Collective kind) {
+  return kind == Collective::kAllgather || kind == Collective::kAlltoall;
+}
+
+struct TensorType {
+  DataType type = DataType::kFloat32;
+  std::vector<std::int64_t> shape;
+};
+
+// Fields that do not apply to the kind keep their defaults.
+struct Description {
+  std::string scope;
+  std::string name;  // If empty, so is the scope.
+  Collective kind = Collective::kBarrier;
+  ReduceOp op = ReduceOp::kSum;
+  double prescale = 1;
+  double postscale = 1;
+  int root = 0;
+  std::vector<TensorType> tensors;
+};
+
+// Two descriptions match exactly if their encodings are equal, so free row counts are left out.
+std::string encode(const Description& description);
+Description decode_description(std::string_view encoded);
+
+// The start of an encoding, which holds its scope and name.
+std::string_view full_name_in(std::string_view encoded);
+
+// For messages: "'scope.name'", or "unnamed operation 3".
+std::string label_of(const Description& description, std::uint64_t sequence);
+
+}  // namespace hvd

@@ -1,0 +1,216 @@
+#include "runtime/engine.h"
+
+#include <utility>
+
+#include "common/scope_exit.h"
+#include "common/thread.h"
+
+namespace hvd {
+namespace {
+
+// Without a spare core, our thread can only take time from training. So work waits this long for a
+// caller, and is fused meanwhile. It is short enough to overlap with a backward pass that matters.
+constexpr std::chrono::milliseconds kGraceForCaller{5};
+
+// A broken connection is usually a symptom. The roster learns of the cause within this time.
+constexpr std::chrono::seconds kVerdictLimit{2};
+
+template <typename Action>
+auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
+  lock.unlock();
+  const ScopeExit relock([&] { lock.lock(); });
+  return action();
+}
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Backend> backend, int rank, int size, const Tuning& tuning,
+               ReportFailure report_failure)
+    : traits_(backend->traits()),
+      report_failure_(std::move(report_failure)),
+      backend_(std::move(backend)),
+      pipeline_(*backend_, rank, size, tuning),
+      own_thread_(start_thread("hvd-engine", [this] { run_own_thread(); })) {}
+
+Engine::~Engine() { stop(); }
+
+void Engine::submit(Operation& operation) {
+  const Lock lock(mutex_);
+  if (failure_) throw Error(*failure_);
+  pending_.add(operation);
+  if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
+  if (!operation.is_blocking || !traits_.callers_may_drive) summon_own_thread();
+}
+
+bool Engine::wait(const Operation& operation, Deadline deadline) {
+  Lock lock(mutex_);
+  if (operation.is_finished) return true;
+  ++waiting_callers_;
+  do {
+    if (traits_.callers_may_drive && driver_ == Driver::kNobody) {
+      drive_while(lock, Driver::kCaller, deadline,
+                  [&] { return !operation.is_finished && !deadline.has_passed(); });
+      continue;
+    }
+    // We take over from our own thread: unlike it we may spin, and need no wake-up afterwards.
+    if (traits_.callers_may_drive && driver_ == Driver::kOwnThread) backend_->rounds().wake();
+    if (deadline.is_never()) {
+      changed_.wait(lock);
+    } else {
+      changed_.wait_until(lock, deadline.time());
+    }
+  } while (!operation.is_finished && !deadline.has_passed());
+  --waiting_callers_;
+  summon_own_thread();
+  return operation.is_finished;
+}
+
+bool Engine::poll(const Operation& operation) {
+  const Lock lock(mutex_);
+  if (!operation.is_finished) summon_own_thread_now();
+  return operation.is_finished;
+}
+
+void Engine::fail(const Error& cause) {
+  const Lock lock(mutex_);
+  fail_locked(cause);
+}
+
+void Engine::fail_after(std::uint64_t rounds, const Error& cause) {
+  const Lock lock(mutex_);
+  departure_ = Departure{rounds, cause};
+  heed_departure();
+  changed_.notify_all();
+}
+
+std::uint64_t Engine::stop() {
+  Lock lock(mutex_);
+  is_stopping_ = true;
+  if (!failure_) failure_.emplace(ErrorKind::kShutDown, "Horovod has been shut down on this rank");
+  if (backend_) backend_->rounds().wake();
+  settle();
+  if (own_thread_.joinable()) unlocked(lock, [this] { own_thread_.join(); });
+  return finished_rounds_;
+}
+
+void Engine::close() {
+  std::unique_ptr<Backend> closing;  // Destroyed after the mutex is released.
+  const Lock lock(mutex_);
+  closing = std::move(backend_);
+}
+
+void Engine::run_own_thread() {
+  Lock lock(mutex_);
+  while (!failure_ || driver_ != Driver::kNobody) {
+    if (!own_thread_due_) {
+      own_thread_summoned_.wait(lock);
+    } else if (const Clock::time_point due = *own_thread_due_; Clock::now() < due) {
+      own_thread_has_alarm_ = true;
+      own_thread_summoned_.wait_until(lock, due);
+      own_thread_has_alarm_ = false;
+    } else {
+      drive_while(lock, Driver::kOwnThread, Deadline::never(), [this] {
+        return !pending_.empty() && !(traits_.callers_may_drive && waiting_callers_ > 0);
+      });
+    }
+  }
+  // Gloo's thread would spin on data that nobody receives any more.
+  if (!is_stopping_) unlocked(lock, [this] { close(); });
+}
+
+// A driver sees to the pending work itself, and summons us when it stops short of the end.
+void Engine::summon_own_thread() {
+  if (traits_.has_spare_core) return summon_own_thread_now();
+  if (driver_ != Driver::kNobody || pending_.empty() || own_thread_due_) return;
+  own_thread_due_ = Clock::now() + kGraceForCaller;
+  // An alarm that is still set is an earlier one, so a loop of quick calls wakes nobody.
+  if (!own_thread_has_alarm_) own_thread_summoned_.notify_one();
+}
+
+void Engine::summon_own_thread_now() {
+  if (driver_ != Driver::kNobody || pending_.empty()) return;
+  own_thread_due_ = Clock::time_point::min();
+  own_thread_summoned_.notify_one();
+}
+
+template <typename Condition>
+void Engine::drive_while(Lock& lock, Driver driver, Deadline deadline, Condition condition) {
+  driver_ = driver;
+  own_thread_due_.reset();
+  backend_->allow_spinning(driver == Driver::kCaller || traits_.has_spare_core);
+  try {
+    do {
+      take_turn(lock, deadline);
+    } while (!failure_ && condition());
+  } catch (const Error& fault) {
+    handle_fault(lock, fault);
+  } catch (const std::exception& fault) {
+    handle_fault(lock, Error(ErrorKind::kSystem, fault.what()));
+  }
+  driver_ = Driver::kNobody;
+  settle();
+}
+
+// Takes the pending operations one round further, unless woken or past the deadline.
+void Engine::take_turn(Lock& lock, Deadline deadline) {
+  const bool begins = !pipeline_.is_in_round();
+  if (begins) {
+    if (!pending_.has_unannounced() && !await_peer(lock, deadline)) return;
+    pending_.take_unannounced(announcing_);
+  }
+  const bool has_no_others = announcing_.size() == pending_.size();
+  const Verdicts* verdicts = unlocked(lock, [&] {
+    if (begins) pipeline_.begin_round(announcing_, has_no_others);
+    return pipeline_.finish_round(deadline);
+  });
+  if (verdicts == nullptr) return;
+
+  for (Operation* operation : verdicts->agreed) pending_.finish(*operation);
+  for (Operation* operation : verdicts->refused) pending_.finish(*operation);
+  ++finished_rounds_;
+  heed_departure();
+  changed_.notify_all();
+}
+
+// All that we have is announced and unmatched. A peer's next round may match it, and needs us.
+bool Engine::await_peer(Lock& lock, Deadline deadline) {
+  driver_awaits_peer_ = true;
+  const ScopeExit reset([this] { driver_awaits_peer_ = false; });
+  return unlocked(lock, [&] { return backend_->rounds().await_peer(deadline); });
+}
+
+void Engine::handle_fault(Lock& lock, const Error& fault) {
+  if (fault.kind() == ErrorKind::kTransport) {
+    changed_.wait_for(lock, kVerdictLimit, [this] { return failure_ || departure_; });
+  }
+  if (departure_) return fail_locked(departure_->cause);
+  if (failure_) return fail_locked(*failure_);
+  if (report_failure_) {
+    unlocked(lock, [&] { report_failure_(fault.what()); });
+    // Another rank may have failed first, and all should name the same cause.
+    changed_.wait_for(lock, kVerdictLimit, [this] { return failure_.has_value(); });
+  }
+  fail_locked(Error(ErrorKind::kJobFailed, std::string("this rank ") + fault.what()));
+}
+
+void Engine::fail_locked(const Error& cause) {
+  if (!failure_) failure_ = cause;
+  if (backend_) backend_->abort(cause);
+  settle();
+}
+
+void Engine::heed_departure() {
+  if (departure_ && finished_rounds_ >= departure_->rounds) fail_locked(departure_->cause);
+}
+
+// Acts on a change of driver or a failure. Operations fail only once no driver uses their buffers.
+void Engine::settle() {
+  if (failure_ && driver_ == Driver::kNobody) {
+    pending_.fail_all(*failure_);
+    own_thread_due_.reset();
+    own_thread_summoned_.notify_one();
+  }
+  changed_.notify_all();
+}
+
+}  // namespace hvd

@@ -1,0 +1,99 @@
+// Runs one process set's operations, and decides which thread does the work.
+//
+// The pipeline has one driver at a time. Where the backend allows it, a thread that waits for a
+// result drives, so that a blocking call involves no other thread. The engine's own thread drives
+// whenever work is pending and nobody waits. With nothing pending, nothing runs: there is no timer.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "backends/backend.h"
+#include "runtime/pending_operations.h"
+#include "runtime/pipeline.h"
+
+namespace hvd {
+
+// Any thread may call it. Every submitted operation finishes, and only once its buffers are free.
+// The first failure sticks.
+class Engine {
+ public:
+  // Tells the job why this rank cannot go on. The job's verdict comes back through fail().
+  using ReportFailure = std::function<void(const std::string& cause)>;
+
+  Engine(std::unique_ptr<Backend> backend, int rank, int size, const Tuning& tuning,
+         ReportFailure report_failure);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
+
+  // Never waits. If it throws, the operation was not taken.
+  void submit(Operation& operation);
+  // Both return whether the operation has finished.
+  bool wait(const Operation& operation, Deadline deadline);
+  bool poll(const Operation& operation);
+
+  // Interrupts every wait, and fails what is pending and what comes later.
+  void fail(const Error& cause);
+  // The same, once we too have finished the rounds that a departing peer had.
+  void fail_after(std::uint64_t rounds, const Error& cause);
+
+  // Lets a running transfer end, fails the rest, and returns the number of finished rounds.
+  // Connections stay open until close(), so that peers can hear of the departure first.
+  std::uint64_t stop();
+  void close();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  enum class Driver : std::uint8_t { kNobody, kCaller, kOwnThread };
+  struct Departure {
+    std::uint64_t rounds;
+    Error cause;
+  };
+
+  void run_own_thread();
+  void summon_own_thread();
+  void summon_own_thread_now();
+
+  template <typename Condition>
+  void drive_while(Lock& lock, Driver driver, Deadline deadline, Condition condition);
+  void take_turn(Lock& lock, Deadline deadline);
+  bool await_peer(Lock& lock, Deadline deadline);
+  void handle_fault(Lock& lock, const Error& fault);
+  void fail_locked(const Error& cause);
+  void heed_departure();
+  void settle();
+
+  const Backend::Traits traits_;
+  const ReportFailure report_failure_;
+
+  // The driver's own.
+  std::unique_ptr<Backend> backend_;  // Others may wake or abort it, under the mutex.
+  Pipeline pipeline_;
+  std::vector<Operation*> announcing_;
+
+  std::mutex mutex_;  // For all below, and for the operations' is_finished.
+  PendingOperations pending_;
+  Driver driver_ = Driver::kNobody;
+  bool driver_awaits_peer_ = false;
+  int waiting_callers_ = 0;
+  std::uint64_t finished_rounds_ = 0;
+  std::optional<Departure> departure_;
+  std::optional<Error> failure_;
+  bool is_stopping_ = false;
+  std::condition_variable changed_;  // For all but the idle own thread.
+
+  std::optional<Clock::time_point> own_thread_due_;
+  bool own_thread_has_alarm_ = false;
+  std::condition_variable own_thread_summoned_;
+  std::thread own_thread_;
+};
+
+}  // namespace hvd

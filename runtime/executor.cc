@@ -1,0 +1,178 @@
+#include "runtime/executor.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace hvd {
+namespace {
+
+using RowCounts = std::vector<std::int64_t>;
+
+InputSpans as_input(const RowCounts& rows) {
+  return {std::as_bytes(std::span(rows)).data(), std::span(rows).size_bytes()};
+}
+
+OutputSpans as_output(RowCounts& rows) {
+  return {std::as_writable_bytes(std::span(rows)).data(), std::span(rows).size_bytes()};
+}
+
+Partition in_bytes(const RowCounts& rows, std::size_t row_bytes) {
+  Partition parts;
+  for (const std::int64_t count : rows) parts.add(count * row_bytes);
+  return parts;
+}
+
+Partition counts_per_rank(std::size_t counts, int size) {
+  return in_bytes(RowCounts(size, static_cast<std::int64_t>(counts)), sizeof(std::int64_t));
+}
+
+// Horovod reports this on completion and not on submission, and scripts catch it accordingly.
+void refuse_if_without_rows(Operation& operation) {
+  const Description& description = operation.description;
+  const auto is_scalar = [](const TensorType& tensor) { return tensor.shape.empty(); };
+  if (has_free_rows(description.kind) &&
+      std::any_of(description.tensors.begin(), description.tensors.end(), is_scalar)) {
+    operation.error.emplace(
+        ErrorKind::kMismatch,
+        fmt::format("{} of {} got a rank-zero tensor, which has no rows; give it the shape [1]",
+                    name_of(description.kind), operation.label()));
+  }
+}
+
+// Gives the piece an output with room for all of `rows`.
+void allocate_output(const Piece& piece, const RowCounts& rows) {
+  Buffers& buffers = piece.buffers();
+  std::vector<std::int64_t> shape = piece.tensor().shape;
+  shape.front() = 0;
+  std::int64_t bytes = 0;
+  bool overflows = false;
+  for (const std::int64_t count : rows) {
+    overflows |= __builtin_add_overflow(shape.front(), count, &shape.front());
+  }
+  overflows |= __builtin_mul_overflow(shape.front(), buffers.row_bytes, &bytes);
+  void* memory = overflows ? nullptr : piece.operation->allocate(piece.index, shape, bytes);
+  if (overflows || (memory == nullptr && bytes > 0)) {
+    throw Error(ErrorKind::kSystem,
+                fmt::format("cannot allocate the result of {}: {} rows of {} bytes",
+                            piece.operation->label(), shape.front(), buffers.row_bytes));
+  }
+  buffers.output = static_cast<std::byte*>(memory);
+}
+
+}  // namespace
+
+Range share_of_rows(std::size_t rows, int rank, int size) {
+  const std::size_t each = rows / size;
+  const std::size_t extra = rows % size;
+  const auto index = static_cast<std::size_t>(rank);
+  return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
+}
+
+Executor::Executor(Backend& backend, int rank, int size, std::size_t fusion_threshold)
+    : backend_(&backend), rank_(rank), size_(size), fusion_threshold_(fusion_threshold) {}
+
+// A barrier has no tensors and needs no transfer: that all ranks announced it is all that it says.
+void Executor::run(std::span<Operation* const> operations) {
+  for (Operation* operation : operations) refuse_if_without_rows(*operation);
+  for (const Batch& batch : fuse(operations, fusion_threshold_)) transfer(batch);
+}
+
+void Executor::run_from_cargo(Operation& operation, std::span<const std::string_view> inputs) {
+  const Piece piece{&operation, 0};
+  sources_.clear();
+  for (const std::string_view input : inputs) {
+    sources_.push_back(reinterpret_cast<const std::byte*>(input.data()));
+  }
+  reduce(piece.buffers().output, sources_, piece.buffers().bytes, reduction_of(piece));
+}
+
+void Executor::transfer(const Batch& batch) {
+  input_.clear();
+  output_.clear();
+  const Description& first = batch.front().operation->description;
+  if (first.kind == Collective::kReducescatter) return reducescatter(batch);
+  if (first.kind == Collective::kAllgather) return allgather(batch);
+  if (first.kind == Collective::kAlltoall) return alltoall(batch.front());
+
+  for (const Piece& piece : batch) {
+    input_.add(piece.buffers().input, piece.buffers().bytes);
+    output_.add(piece.buffers().output, piece.buffers().bytes);
+  }
+  if (first.kind == Collective::kBroadcast) {
+    backend_->broadcast(input_, output_, first.root);
+  } else {
+    backend_->allreduce(input_, output_, reduction_of(batch.front()));
+  }
+}
+
+void Executor::reducescatter(const Batch& batch) {
+  Partition parts;
+  for (int rank = 0; rank < size_; ++rank) {
+    for (const Piece& piece : batch) {
+      const Buffers& buffers = piece.buffers();
+      const Range rows = share_of_rows(piece.tensor().shape.front(), rank, size_);
+      const std::size_t bytes = rows.size * buffers.row_bytes;
+      input_.add(buffers.input + rows.offset * buffers.row_bytes, bytes);
+      if (rank == rank_) output_.add(buffers.output, bytes);
+    }
+    parts.add(input_.size() - parts.total());
+  }
+  backend_->reducescatter(input_, parts, output_, reduction_of(batch.front()));
+}
+
+// Row counts are traded here and not announced, so that changing ones do not defeat the cache.
+void Executor::allgather(const Batch& batch) {
+  RowCounts own_rows;
+  for (const Piece& piece : batch) own_rows.push_back(piece.tensor().shape.front());
+  RowCounts all_rows(batch.size() * size_);
+  backend_->allgather(as_input(own_rows), as_output(all_rows),
+                      counts_per_rank(batch.size(), size_));
+
+  std::vector<Partition> parts_of_piece;
+  for (std::size_t index = 0; index < batch.size(); ++index) {
+    RowCounts rows(size_);
+    for (int rank = 0; rank < size_; ++rank) rows[rank] = all_rows[rank * batch.size() + index];
+    allocate_output(batch[index], rows);
+    const Buffers& buffers = batch[index].buffers();
+    parts_of_piece.push_back(in_bytes(rows, buffers.row_bytes));
+    input_.add(buffers.input, buffers.bytes);
+  }
+  Partition parts;
+  for (int rank = 0; rank < size_; ++rank) {
+    for (std::size_t index = 0; index < batch.size(); ++index) {
+      const Range part = parts_of_piece[index].part(rank);
+      output_.add(batch[index].buffers().output + part.offset, part.size);
+    }
+    parts.add(output_.size() - parts.total());
+  }
+  backend_->allgather(input_, output_, parts);
+}
+
+void Executor::alltoall(const Piece& piece) {
+  const Operation& operation = *piece.operation;
+  RowCounts received_rows(size_);
+  const Partition one_each = counts_per_rank(1, size_);
+  backend_->alltoall(as_input(operation.send_rows), one_each, as_output(received_rows), one_each);
+  allocate_output(piece, received_rows);
+
+  const Buffers& buffers = piece.buffers();
+  const Partition sent = in_bytes(operation.send_rows, buffers.row_bytes);
+  const Partition received = in_bytes(received_rows, buffers.row_bytes);
+  backend_->alltoall({buffers.input, sent.total()}, sent, {buffers.output, received.total()},
+                     received);
+  if (operation.received_rows != nullptr) {
+    std::copy(received_rows.begin(), received_rows.end(), operation.received_rows);
+  }
+}
+
+Reduction Executor::reduction_of(const Piece& piece) const {
+  const Description& description = piece.operation->description;
+  return {.type = piece.tensor().type,
+          .op = description.op,
+          .prescale = description.prescale,
+          .postscale = description.postscale,
+          .divisor = description.op == ReduceOp::kAverage ? size_ : 1};
+}
+
+}  // namespace hvd

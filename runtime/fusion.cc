@@ -1,0 +1,58 @@
+#include "runtime/fusion.h"
+
+#include <map>
+#include <tuple>
+
+namespace hvd {
+namespace {
+
+// Equal for pieces that may share a transfer.
+using Family = std::tuple<Collective, DataType, ReduceOp, double, double, int>;
+
+Family family_of(const Piece& piece) {
+  const Description& description = piece.operation->description;
+  const bool reduces =
+      description.kind == Collective::kAllreduce || description.kind == Collective::kReducescatter;
+  return {description.kind,      reduces ? piece.tensor().type : DataType::kUint8,
+          description.op,        description.prescale,
+          description.postscale, description.root};
+}
+
+// Where the number of rows differs between ranks, it must not steer the plan.
+std::size_t agreed_bytes(const Piece& piece) {
+  const Buffers& buffers = piece.buffers();
+  return has_free_rows(piece.operation->description.kind) ? buffers.row_bytes : buffers.bytes;
+}
+
+}  // namespace
+
+std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold) {
+  struct OpenBatch {
+    std::size_t index;
+    std::size_t room;
+  };
+  std::vector<Batch> batches;
+  std::map<Family, OpenBatch> open;
+  for (Operation* operation : operations) {
+    if (operation->error) continue;
+    for (std::size_t index = 0; index < operation->buffers.size(); ++index) {
+      const Piece piece{operation, index};
+      const std::size_t bytes = agreed_bytes(piece);
+      if (bytes >= threshold || operation->description.kind == Collective::kAlltoall) {
+        batches.push_back({piece});
+        continue;
+      }
+      auto [entry, is_new] = open.try_emplace(family_of(piece));
+      OpenBatch& batch = entry->second;
+      if (is_new || bytes > batch.room) {
+        batch = {batches.size(), threshold};
+        batches.emplace_back();
+      }
+      batches[batch.index].push_back(piece);
+      batch.room -= bytes;
+    }
+  }
+  return batches;
+}
+
+}  // namespace hvd

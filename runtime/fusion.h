@@ -1,0 +1,28 @@
+// Packs the tensors of agreed operations into as few transfers as possible.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "runtime/operation.h"
+
+namespace hvd {
+
+// One tensor of an operation.
+struct Piece {
+  Operation* operation = nullptr;
+  std::size_t index = 0;
+
+  Buffers& buffers() const { return operation->buffers[index]; }
+  const TensorType& tensor() const { return operation->description.tensors[index]; }
+};
+
+// Pieces that one call of the backend can serve. Never empty.
+using Batch = std::vector<Piece>;
+
+// Depends only on what ranks have agreed on, so all get the same batches. A tensor above
+// `threshold` bytes travels alone. Operations that have failed are left out.
+std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold);
+
+}  // namespace hvd

@@ -1,0 +1,68 @@
+// Decides which operations every rank has submitted, as a state machine without I/O.
+//
+// In each round every rank announces what it has newly submitted, and hears what all announced.
+// All ranks thus keep the same table of unmatched operations and the same cache, and reach the
+// same verdicts in the same order, with no coordinator.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "runtime/negotiation/description_cache.h"
+#include "runtime/negotiation/mismatch.h"
+#include "runtime/negotiation/round_message.h"
+#include "runtime/operation.h"
+
+namespace hvd {
+
+struct Verdicts {
+  std::vector<Operation*> agreed;
+  std::vector<Operation*> refused;  // Each has its error set.
+  // Every rank announced exactly the agreed operations, in this very round.
+  bool is_unanimous = false;
+};
+
+class Negotiator {
+ public:
+  Negotiator(int rank, int size, std::size_t cache_capacity);
+
+  // Opens a round, and returns our message. `has_no_others` tells that these are all the
+  // operations that this rank has pending.
+  std::string_view announce(std::span<Operation* const> operations, bool has_no_others);
+
+  // Closes it, given every rank's message, merged or not. Valid until the next round.
+  const Verdicts& conclude(std::span<const std::string_view> messages);
+
+  // Whether any rank has announced an operation that others have not.
+  bool has_unmatched() const { return !unmatched_.empty(); }
+
+ private:
+  struct Entry {
+    std::vector<Variant> variants;
+    std::uint64_t sequence = 0;
+    int ranks = 0;
+    int blocked_ranks = 0;
+    Operation* own = nullptr;
+  };
+
+  bool is_unanimous(std::span<const std::string_view> messages) const;
+  void count(const Announcement& announcement, const RankTally& senders);
+  void refuse_deadlock();
+  void refuse(Operation& operation, std::vector<Variant> variants);
+
+  int size_;
+  DescriptionCache cache_;
+  std::unordered_map<std::string, Entry> unmatched_;
+
+  // The current round.
+  std::string message_;
+  std::size_t header_bytes_;
+  std::vector<Operation*> announced_;
+  Verdicts verdicts_;
+};
+
+}  // namespace hvd

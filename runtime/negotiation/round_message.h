@@ -1,0 +1,42 @@
+// What ranks say in a negotiation round, and how the messages of many ranks become one.
+//
+//   message = senders, body       body = announcement...
+//
+// Ranks that run the same program mostly send the same body, which then stands once for all its
+// senders. Only where bodies differ are the senders left empty, and each announcement is followed
+// by its own.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "runtime/negotiation/rank_tally.h"
+
+namespace hvd {
+
+// "This rank has submitted that operation."
+struct Announcement {
+  std::optional<std::uint32_t> cached_id;
+  std::string_view description;  // Encoded; absent if cached.
+  std::uint64_t sequence = 0;
+  // The rank waits for this operation, and has no other.
+  bool is_blocked_on = false;
+};
+
+// What each message of `rank` starts with.
+std::string message_header(int rank);
+void append_announcement(std::string& message, const Announcement& announcement);
+
+// Nothing if the message's senders said different things.
+std::optional<std::string_view> common_body(std::string_view message);
+
+using AnnouncementVisitor = std::function<void(const Announcement&, const RankTally& senders)>;
+void for_each_announcement(std::string_view message, const AnnouncementVisitor& visit);
+
+// A MergeMessages function for the backends.
+std::string merge_messages(std::string_view lower, std::string_view upper);
+
+}  // namespace hvd

@@ -1,0 +1,48 @@
+// One collective operation on this rank, from its submission to its outcome.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/error.h"
+#include "runtime/description.h"
+
+namespace hvd {
+
+struct Buffers {
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  std::size_t bytes = 0;      // Of the input.
+  std::size_t row_bytes = 0;  // Known even when there are no rows.
+};
+
+// Provides the result for one tensor of an operation, or null if it cannot.
+using Allocator = std::function<void*(std::size_t tensor, std::span<const std::int64_t> shape,
+                                      std::size_t bytes)>;
+
+// Its owner keeps it in place, and leaves it alone, from Engine::submit until it has finished.
+struct Operation {
+  Description description;
+  std::vector<Buffers> buffers;  // One for each tensor.
+  Allocator allocate;
+  std::vector<std::int64_t> send_rows;  // For alltoall, one for each rank.
+  std::int64_t* received_rows = nullptr;
+  // The submitter goes straight on to wait for it.
+  bool is_blocking = false;
+
+  // ---- Set by the engine ----
+  std::string encoded;         // The description.
+  std::uint64_t sequence = 0;  // Counts unnamed operations from 1; 0 for a named one.
+  std::size_t place = 0;       // Among the pending ones.
+  bool is_finished = false;
+  std::optional<Error> error;  // Only the driver touches it until is_finished is set.
+
+  std::string label() const { return label_of(description, sequence); }
+};
+
+}  // namespace hvd

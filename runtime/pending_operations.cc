@@ -1,0 +1,54 @@
+#include "runtime/pending_operations.h"
+
+#include <fmt/core.h>
+
+namespace hvd {
+namespace {
+
+// So that the push_back which follows cannot fail.
+void make_room(std::vector<Operation*>& operations) {
+  if (operations.size() == operations.capacity()) operations.reserve(2 * operations.size() + 1);
+}
+
+}  // namespace
+
+void PendingOperations::add(Operation& operation) {
+  make_room(all_);
+  make_room(unannounced_);
+  operation.encoded = encode(operation.description);
+  if (operation.description.name.empty()) {
+    operation.sequence = ++unnamed_count_;
+  } else if (!names_.insert(full_name_in(operation.encoded)).second) {
+    throw Error(ErrorKind::kInvalidArgument,
+                fmt::format("{} has the same name as another tensor that is still in flight on "
+                            "this rank; wait for that one first, or choose another name",
+                            operation.label()));
+  }
+  operation.place = all_.size();
+  all_.push_back(&operation);
+  unannounced_.push_back(&operation);
+}
+
+void PendingOperations::take_unannounced(std::vector<Operation*>& operations) {
+  operations.clear();
+  operations.swap(unannounced_);
+}
+
+void PendingOperations::finish(Operation& operation) {
+  if (operation.sequence == 0) names_.erase(full_name_in(operation.encoded));
+  all_.back()->place = operation.place;
+  all_[operation.place] = all_.back();
+  all_.pop_back();
+  operation.is_finished = true;
+}
+
+void PendingOperations::fail_all(const Error& error) {
+  unannounced_.clear();
+  while (!all_.empty()) {
+    Operation& operation = *all_.back();
+    if (!operation.error) operation.error = error;
+    finish(operation);
+  }
+}
+
+}  // namespace hvd

@@ -1,0 +1,37 @@
+// The operations that one rank has submitted to a process set, and that have not yet finished.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+#include "runtime/operation.h"
+
+namespace hvd {
+
+class PendingOperations {
+ public:
+  std::size_t size() const { return all_.size(); }
+  bool empty() const { return all_.empty(); }
+  bool has_unannounced() const { return !unannounced_.empty(); }
+
+  // Numbers an unnamed operation. Throws, and changes nothing, if the name is in use.
+  void add(Operation& operation);
+
+  // Replaces the contents of `operations`.
+  void take_unannounced(std::vector<Operation*>& operations);
+
+  // After these the operations belong to their owners again.
+  void finish(Operation& operation);
+  void fail_all(const Error& error);
+
+ private:
+  std::vector<Operation*> all_;
+  std::vector<Operation*> unannounced_;
+  std::unordered_set<std::string_view> names_;
+  std::uint64_t unnamed_count_ = 0;
+};
+
+}  // namespace hvd

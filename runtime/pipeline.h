@@ -1,0 +1,38 @@
+// One process set's way from announcement to result: a round of negotiation, then its transfers.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "backends/backend.h"
+#include "runtime/executor.h"
+#include "runtime/negotiation/negotiator.h"
+#include "runtime/settings.h"
+
+namespace hvd {
+
+// One thread at a time drives it. A round may be begun by one thread and finished by another.
+class Pipeline {
+ public:
+  Pipeline(Backend& backend, int rank, int size, const Tuning& tuning);
+
+  bool is_in_round() const { return is_in_round_; }
+
+  // Never waits. `has_no_others` tells that the rank has nothing else pending.
+  void begin_round(std::span<Operation* const> operations, bool has_no_others);
+
+  // Waits for the other ranks, and runs what all have agreed on. Returns the operations that have
+  // finished, or null if woken or past the deadline; the round then stays open.
+  const Verdicts* finish_round(Deadline deadline);
+
+ private:
+  std::string_view cargo_for(std::span<Operation* const> operations) const;
+
+  Rounds* rounds_;
+  std::size_t max_cargo_;
+  Negotiator negotiator_;
+  Executor executor_;
+  bool is_in_round_ = false;
+};
+
+}  // namespace hvd

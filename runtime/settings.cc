@@ -1,0 +1,78 @@
+#include "runtime/settings.h"
+
+#include <fmt/core.h>
+
+#include <limits>
+
+#include "common/variables.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::string_view kSharedMemory = "HOROVOD_SHM";
+constexpr std::string_view kFusionThreshold = "HOROVOD_FUSION_THRESHOLD";
+constexpr std::string_view kCacheCapacity = "HOROVOD_CACHE_CAPACITY";
+constexpr std::string_view kSilenceLimit = "HOROVOD_GLOO_TIMEOUT_SECONDS";
+
+constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
+constexpr std::int64_t kMaxInt64 = std::numeric_limits<std::int64_t>::max();
+
+template <typename T>
+T required(std::optional<T> value, std::string_view name) {
+  if (value) return *value;
+  throw Error(ErrorKind::kInvalidArgument,
+              fmt::format("{} is not set, though other variables make this process a rank of a "
+                          "job. Start it with horovodrun and keep its HOROVOD_ variables, or "
+                          "unset them all to run alone",
+                          name));
+}
+
+void read_membership(const Environment& environment, Settings& settings) {
+  using namespace variables;
+  settings.size = static_cast<int>(environment.integer(kSize, 1, kMaxRanks).value_or(1));
+  settings.rank = static_cast<int>(environment.integer(kRank, 0, settings.size - 1).value_or(0));
+  settings.host = environment.text(kHostname).value_or(settings.host);
+  const auto address = environment.text(kRendezvousAddress);
+  if (!address && settings.size == 1) return;
+  RendezvousAddress& rendezvous = settings.rendezvous.emplace();
+  rendezvous.host = required(address, kRendezvousAddress);
+  rendezvous.port = static_cast<std::uint16_t>(
+      required(environment.integer(kRendezvousPort, 1, 65535), kRendezvousPort));
+  rendezvous.secret = Secret(required(environment.text(kSecret), kSecret));
+}
+
+Tuning read_tuning(const Environment& environment) {
+  Tuning tuning;
+  tuning.allow_shared_memory = environment.toggle(kSharedMemory).value_or(true);
+  if (const auto bytes = environment.integer(kFusionThreshold, 0, kMaxInt64)) {
+    tuning.fusion_threshold = *bytes;
+  }
+  if (const auto entries = environment.integer(kCacheCapacity, 0, kMaxInt32)) {
+    tuning.cache_capacity = *entries;
+  }
+  return tuning;
+}
+
+}  // namespace
+
+std::string Tuning::describe() const {
+  return fmt::format("{}={:d} {}={} {}={}", kSharedMemory, allow_shared_memory, kFusionThreshold,
+                     fusion_threshold, kCacheCapacity, cache_capacity);
+}
+
+Settings Settings::read(const Environment& environment) {
+  Settings settings;
+  read_membership(environment, settings);
+  settings.tuning = read_tuning(environment);
+  if (const auto seconds = environment.integer(kSilenceLimit, 1, kMaxInt32)) {
+    settings.silence_limit = std::chrono::seconds(*seconds);
+  }
+  // Horovod takes an unknown level for the default, and job scripts carry such values.
+  settings.log_level = parse_log_level(environment.text(variables::kLogLevel).value_or(""))
+                           .value_or(settings.log_level);
+  settings.log_shows_time = !environment.toggle(variables::kLogHideTime).value_or(false);
+  settings.is_verbose = environment.toggle(variables::kVerbose).value_or(false);
+  return settings;
+}
+
+}  // namespace hvd

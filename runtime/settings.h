@@ -1,0 +1,39 @@
+// Everything that the runtime takes from the environment, read once and checked.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "common/environment.h"
+#include "common/log.h"
+#include "rendezvous/session.h"
+
+namespace hvd {
+
+// Ranks would fall out of step if these differed, so the roster compares them.
+struct Tuning {
+  bool allow_shared_memory = true;
+  std::size_t fusion_threshold = std::size_t{128} << 20;
+  std::size_t cache_capacity = 1024;
+
+  std::string describe() const;
+};
+
+struct Settings {
+  // Throws an Error of kind kInvalidArgument that names the variable at fault.
+  static Settings read(const Environment& environment);
+
+  int rank = 0;
+  int size = 1;
+  std::string host = "localhost";
+  std::optional<RendezvousAddress> rendezvous;  // Absent for a process on its own.
+  Tuning tuning;
+  std::chrono::seconds silence_limit{30};
+  LogLevel log_level = LogLevel::kWarning;
+  bool log_shows_time = true;
+  bool is_verbose = false;
+};
+
+}  // namespace hvd
