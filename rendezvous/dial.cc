@@ -28,9 +28,10 @@ Descriptor connect_to(const Endpoint& endpoint, const Patience& patience) {
   return socket;
 }
 
-// Returns nothing if the other end hangs up first.
+// Returns nothing if the other end hangs up first. `inspect` sees the bytes so far, and may throw.
 std::optional<std::string> receive(const Descriptor& socket, std::size_t size,
-                                   const Patience& patience) {
+                                   const Patience& patience,
+                                   void (*inspect)(std::string_view) = nullptr) {
   std::string bytes(size, '\0');
   for (std::size_t received = 0; received < size;) {
     await_socket(socket, POLLIN, patience);
@@ -38,14 +39,15 @@ std::optional<std::string> receive(const Descriptor& socket, std::size_t size,
     if (count < 0 && (errno == EAGAIN || errno == EINTR)) continue;
     if (count <= 0) return std::nullopt;
     received += count;
+    if (inspect != nullptr) inspect({bytes.data(), received});
   }
   return bytes;
 }
 
 bool shake_hands(const Descriptor& socket, const Secret& secret, const Patience& patience) {
-  const auto greeting = receive(socket, kGreetingBytes, patience);
+  // Another kind of server may send less than a greeting, and then wait for us.
+  const auto greeting = receive(socket, kGreetingBytes, patience, check_greeting);
   if (!greeting) return false;
-  check_greeting(*greeting);
   const std::string answer = make_answer(secret, *greeting);
   ::send(socket.get(), answer.data(), answer.size(), MSG_NOSIGNAL);
   const auto verdict = receive(socket, kVerdictBytes, patience);

@@ -53,6 +53,7 @@ void Roster::rank_exited(int rank, const std::string& host, const std::string& h
 }
 
 void Roster::apply(ConnectionId from, const Join& join) {
+  if (claimed_rank_.contains(from)) throw Error(ErrorKind::kProtocol, "it joined twice");
   if (const auto objection = objection_to(join)) {
     send_(from, JobFailed{*objection});
     return;
@@ -60,6 +61,7 @@ void Roster::apply(ConnectionId from, const Join& join) {
   // A rank that comes back for the next generation is not on its way out.
   if (first_to_leave_ == join.rank) first_to_leave_.reset();
   applicants_.emplace(join.rank, Applicant{from, join});
+  claimed_rank_.emplace(from, join.rank);
   if (std::cmp_equal(applicants_.size(), size_)) form_generation();
 }
 
@@ -94,7 +96,7 @@ void Roster::form_generation() {
   Welcome welcome{.generation = generations_formed_++};
   std::unordered_map<std::string, int> host_index;
   members_.clear();
-  for (const auto& [rank, applicant] : std::exchange(applicants_, {})) {
+  for (const auto& [rank, applicant] : take_applicants()) {
     const std::string& host = applicant.join.host;
     const auto [known, is_new] = host_index.emplace(host, static_cast<int>(host_index.size()));
     if (is_new) welcome.host_names.push_back(host);
@@ -111,14 +113,18 @@ void Roster::form_generation() {
 }
 
 void Roster::refuse_applicants(const std::string& cause) {
-  for (const auto& [rank, applicant] : std::exchange(applicants_, {})) {
+  for (const auto& [rank, applicant] : take_applicants()) {
     send_(applicant.connection, JobFailed{cause});
   }
 }
 
+std::map<int, Roster::Applicant> Roster::take_applicants() {
+  claimed_rank_.clear();
+  return std::exchange(applicants_, {});
+}
+
 void Roster::withdraw(ConnectionId connection) {
-  std::erase_if(applicants_,
-                [&](const auto& entry) { return entry.second.connection == connection; });
+  if (const auto claim = claimed_rank_.extract(connection)) applicants_.erase(claim.mapped());
 }
 
 void Roster::serve(int rank, const RankMessage& message) {

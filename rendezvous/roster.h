@@ -54,6 +54,7 @@ class Roster {
   std::optional<std::string> objection_to(const Join& join) const;
   void form_generation();
   void refuse_applicants(const std::string& cause);
+  std::map<int, Applicant> take_applicants();
   void withdraw(ConnectionId connection);
 
   void serve(int rank, const RankMessage& message);
@@ -64,7 +65,8 @@ class Roster {
 
   int size_;
   Send send_;
-  std::map<int, Applicant> applicants_;  // By rank.
+  std::map<int, Applicant> applicants_;                 // By rank.
+  std::unordered_map<ConnectionId, int> claimed_rank_;  // Of each applicant.
   std::optional<std::string> first_exit_;
 
   // The current generation.

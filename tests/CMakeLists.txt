@@ -10,5 +10,8 @@ function(hvd_add_tests layer)
   set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
 endfunction()
 
+add_subdirectory(common)
+add_subdirectory(rendezvous)
 add_subdirectory(backends)
+add_subdirectory(runtime)
 add_subdirectory(launcher)

@@ -1,0 +1,2 @@
+hvd_add_tests(rendezvous
+  channel_test.cc protocol_test.cc roster_test.cc session_test.cc stranger_test.cc)

@@ -1,0 +1,202 @@
+// Callers that are no members, and servers that are not the job's. All are on loopback.
+#include <poll.h>
+
+#include <catch2/catch.hpp>
+
+#include "rendezvous/dial.h"
+#include "rendezvous/frame.h"
+#include "rendezvous/gate.h"
+#include "rendezvous/handshake.h"
+#include "support/local_job.h"
+
+namespace hvd::testing {
+namespace {
+
+using Catch::Matchers::Contains;
+
+// Generous, since it only tells "soon" from "never".
+Patience a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
+
+void write(const Descriptor& socket, std::string_view bytes) {
+  await_socket(socket, POLLOUT, a_while());
+  ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+}
+
+// Returns less if the other end hangs up first, and throws if it does neither.
+std::string read(const Descriptor& socket, std::size_t size) {
+  std::string bytes;
+  while (bytes.size() < size) {
+    await_socket(socket, POLLIN, a_while());
+    char byte = 0;
+    if (::recv(socket.get(), &byte, 1, 0) <= 0) break;
+    bytes += byte;
+  }
+  return bytes;
+}
+
+std::string read_to_end(const Descriptor& socket) { return read(socket, std::string::npos); }
+
+std::string frame_of(std::string_view payload) {
+  std::string frame;
+  append_frame(frame, payload);
+  return frame;
+}
+
+class RunningJob {
+ protected:
+  RunningJob() {
+    run_ranks(2, [&](int rank) {
+      sessions_.at(rank) = std::make_unique<Session>(address(), Join{rank, 2, "n"}, Patience{});
+    });
+  }
+
+  RendezvousAddress address() const { return job_.address(); }
+  Endpoint endpoint() const { return Endpoint::resolve(address().host, address().port)[0]; }
+
+  // Its greeting is still unread.
+  Descriptor connect() const {
+    const Endpoint server = endpoint();
+    Descriptor socket = server.open_socket();
+    const bool is_connected = ::connect(socket.get(), server.address(), server.length()) == 0;
+    REQUIRE((is_connected || errno == EINPROGRESS));
+    return socket;
+  }
+
+  void check_undisturbed() {
+    const std::string key = random_text(8);
+    sessions_[0]->put(key, "value");
+    CHECK(sessions_[1]->get(key, nullptr) == "value");
+    // The server answers in order, so an ending would have come before that value.
+    bool has_ended = false;
+    sessions_[1]->watch([&](const Ending&) { has_ended = true; }).reset();
+    CHECK_FALSE(has_ended);
+  }
+
+ private:
+  LocalJob job_{2};
+  std::array<std::unique_ptr<Session>, 2> sessions_;
+};
+
+TEST_CASE_METHOD(RunningJob, "a wrong secret is refused, and the caller is told why") {
+  RendezvousAddress stale = address();
+  stale.secret = Secret::generate();
+  const Error error = error_of([&] { const Session session(stale, {0, 2, "n"}, a_while()); });
+  CHECK(error.kind() == ErrorKind::kJobFailed);
+  CHECK_THAT(error.what(), Contains("127.0.0.1") && Contains("HOROVOD_SECRET"));
+  check_undisturbed();
+}
+
+TEST_CASE_METHOD(RunningJob, "nothing that follows a wrong secret is heard") {
+  const Descriptor socket = connect();
+  const std::string answer = make_answer(Secret::generate(), read(socket, kGreetingBytes));
+  write(socket, answer + frame_of(encode(Leave{})));
+  CHECK(read_to_end(socket) == make_refusal());
+  check_undisturbed();
+}
+
+TEST_CASE_METHOD(RunningJob, "another protocol or version is dropped without a verdict") {
+  const Descriptor socket = connect();
+  std::string answer = make_answer(address().secret, read(socket, kGreetingBytes));
+  SECTION("another version") { answer[4] = kProtocolVersion + 1; }
+  SECTION("HTTP") { answer = "GET / HTTP/1.1\r\n\r\n"; }
+  SECTION("much garbage") { answer = random_text(10000); }
+  write(socket, answer);
+  CHECK(read_to_end(socket).empty());
+  check_undisturbed();
+}
+
+TEST_CASE_METHOD(RunningJob, "a caller that knows the secret is dropped for a bad frame") {
+  const Descriptor socket = dial(endpoint(), address().secret, a_while());
+  SECTION("oversized") { write(socket, "\xff\xff\xff\x7f"); }
+  SECTION("empty") { write(socket, frame_of("")); }
+  SECTION("malformed") { write(socket, frame_of("\x7f garbage")); }
+  SECTION("out of turn") { write(socket, frame_of(encode(Put{"key", "value"}))); }
+  CHECK(read_to_end(socket).empty());
+  check_undisturbed();
+}
+
+TEST_CASE_METHOD(RunningJob, "silent and stalled callers are dropped, and delay nobody meanwhile") {
+  const Descriptor silent = connect();
+  const Descriptor stalled = connect();
+  write(stalled, make_greeting());
+  check_undisturbed();
+  CHECK(dial(endpoint(), address().secret, a_while()));
+  CHECK(read_to_end(silent).size() == kGreetingBytes);
+  CHECK(read_to_end(stalled).size() == kGreetingBytes);
+  check_undisturbed();
+}
+
+TEST_CASE_METHOD(RunningJob, "a crowd of silent callers cannot keep a member out") {
+  std::vector<Descriptor> crowd(Gate::kMaxHandshakes + 20);
+  for (Descriptor& socket : crowd) socket = connect();
+  CHECK(dial(endpoint(), address().secret, a_while()));
+  CHECK(read_to_end(crowd.front()).size() == kGreetingBytes);
+  check_undisturbed();
+}
+
+// Lets a rank join a server that runs `serve` for each connection, and returns the rank's error.
+Error join_impostor(int connections, const Patience& patience,
+                    const std::function<void(const Descriptor&)>& serve) {
+  const Descriptor listener = Endpoint::loopback().listen();
+  const RendezvousAddress address{"127.0.0.1", Endpoint::of(listener).port(), Secret::generate()};
+  std::optional<Error> error;
+  run_ranks(2, [&](int role) {
+    if (role == 0) {
+      error = error_of([&] { const Session session(address, {0, 1, "n"}, patience); });
+      return;
+    }
+    for (int count = 0; count < connections; ++count) {
+      await_socket(listener, POLLIN, a_while());
+      serve(Descriptor::checked(::accept(listener.get(), nullptr, nullptr), "accept"));
+    }
+  });
+  return error.value();
+}
+
+void accept_without_the_secret(const Descriptor& socket) {
+  const std::string greeting = make_greeting();
+  write(socket, greeting);
+  write(socket, make_acceptance(Secret::generate(), greeting, read(socket, kAnswerBytes)));
+  expect(read_to_end(socket).empty(), "the rank spoke to an impostor");
+}
+
+TEST_CASE("a server that does not know the secret is refused, and told nothing") {
+  const Error error = join_impostor(1, a_while(), accept_without_the_secret);
+  CHECK(error.kind() == ErrorKind::kJobFailed);
+  CHECK_THAT(error.what(), Contains("does not know this job's secret"));
+}
+
+TEST_CASE("a server of another protocol or version gets no answer, and the error says which") {
+  std::string greeting = make_greeting();
+  std::string cause;
+  SECTION("another version") {
+    greeting[4] = 99;
+    cause = "protocol version 99";
+  }
+  SECTION("a banner that is shorter than a greeting") {
+    greeting = "SSH-2.0-Other\r\n";
+    cause = "does not speak Roundel's protocol";
+  }
+  const Error error = join_impostor(1, a_while(), [&](const Descriptor& socket) {
+    write(socket, greeting);
+    expect(read_to_end(socket).empty(), "the rank answered");
+  });
+  CHECK_THAT(error.what(), Contains(cause));
+}
+
+TEST_CASE("a rank dials again when the server hangs up during the handshake") {
+  int calls = 0;
+  const Error error = join_impostor(3, a_while(), [&](const Descriptor& socket) {
+    if (++calls == 2) write(socket, make_greeting());
+    if (calls == 3) accept_without_the_secret(socket);
+  });
+  CHECK_THAT(error.what(), Contains("does not know this job's secret"));
+}
+
+TEST_CASE("a silent server is given up at the deadline") {
+  const Patience brief{Deadline::after(std::chrono::milliseconds(50))};
+  CHECK_THAT(join_impostor(0, brief, nullptr).what(), Contains("did not answer in time"));
+}
+
+}  // namespace
+}  // namespace hvd::testing
