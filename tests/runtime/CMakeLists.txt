@@ -1,0 +1,15 @@
+hvd_add_tests(runtime
+  collectives_test.cc engine_test.cc fusion_test.cc negotiation_test.cc settings_test.cc
+  simulation_test.cc threaded_job.cc simulator/script.cc simulator/simulation.cc)
+target_include_directories(runtime_tests PRIVATE .)
+
+add_executable(c_interface_test c_interface_test.c ../support/tsan_suppressions.cc)
+target_link_libraries(c_interface_test PRIVATE hvd)
+target_compile_options(c_interface_test PRIVATE -pedantic-errors)
+set_target_properties(c_interface_test PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+
+add_test(NAME c_interface_alone COMMAND c_interface_test)
+add_test(NAME c_interface_shm COMMAND horovodrun -np 3 $<TARGET_FILE:c_interface_test>)
+add_test(NAME c_interface_gloo
+         COMMAND horovodrun -np 3 HOROVOD_SHM=0 $<TARGET_FILE:c_interface_test>)
+set_tests_properties(c_interface_alone c_interface_shm c_interface_gloo PROPERTIES TIMEOUT 120)

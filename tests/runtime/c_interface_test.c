@@ -1,0 +1,197 @@
+/* Uses hvd.h as a C99 program does: alone, or as any number of ranks under horovodrun. */
+#define _POSIX_C_SOURCE 200809L /* NOLINT(readability-identifier-naming) */
+
+#include <hvd.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { kMaxRanks = 8 };
+
+static int rank;
+static int size;
+
+static void check(int holds, const char* condition, int line) {
+  if (holds) return;
+  fprintf(stderr, "line %d: %s is false; last error: %s\n", line, condition, hvd_last_error());
+  _exit(1);
+}
+
+#define CHECK(condition) check(condition, #condition, __LINE__)
+#define CHECK_FAILS(call, status, words) \
+  CHECK((call) == (status) && strstr(hvd_last_error(), words) != NULL)
+#define CHECK_INVALID(call, words) CHECK_FAILS(call, HVD_ERROR_INVALID_ARGUMENT, words)
+
+static hvd_tensor vector_of(const int32_t* input, int32_t* output, const int64_t* rows) {
+  const hvd_tensor tensor = {
+      .input = input, .output = output, .shape = rows, .ndim = 1, .dtype = HVD_INT32};
+  return tensor;
+}
+
+static void* allocate(void* context, size_t index, const int64_t* shape, int32_t ndim,
+                      size_t bytes) {
+  CHECK(index == 0 && ndim == 1 && bytes == (size_t)shape[0] * sizeof(int32_t));
+  return *(void**)context = malloc(bytes);
+}
+
+static void nothing_works_outside_a_job(void) {
+  hvd_layout layout = HVD_LAYOUT_INIT;
+  CHECK(!hvd_is_initialized());
+  CHECK_FAILS(hvd_get_layout(&layout), HVD_ERROR_NOT_INITIALIZED, "has not been initialized");
+  CHECK_FAILS(hvd_barrier(NULL, NULL), HVD_ERROR_NOT_INITIALIZED, "has not been initialized");
+  CHECK(hvd_shutdown() == HVD_OK);
+}
+
+static void join(void) {
+  hvd_layout layout = HVD_LAYOUT_INIT;
+  CHECK(hvd_init(NULL) == HVD_OK && hvd_init(NULL) == HVD_OK && hvd_is_initialized());
+  CHECK(hvd_get_layout(&layout) == HVD_OK && layout.size <= kMaxRanks);
+  rank = layout.rank;
+  size = layout.size;
+  CHECK(layout.local_rank == rank && layout.cross_size == 1 && layout.is_homogeneous);
+}
+
+static void a_group_is_reduced_and_its_request_then_goes_stale(void) {
+  const int64_t one = 1;
+  int32_t in_place = rank + 1;
+  const double scalar = rank;
+  double scaled = -1;
+  const hvd_tensor group[] = {vector_of(&in_place, &in_place, &one),
+                              {.input = &scalar, .output = &scaled, .dtype = HVD_FLOAT64}};
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.op = HVD_MAX;
+  options.postscale = 2;
+  hvd_request request = 0;
+  int finished = 0;
+  CHECK(hvd_allreduce(group, 2, &options, &request) == HVD_OK && request != 0);
+  while (!finished) CHECK(hvd_poll(request, &finished) == HVD_OK);
+  CHECK(hvd_wait(request, 0) == HVD_OK && in_place == 2 * size && scaled == 2 * (size - 1));
+  CHECK_INVALID(hvd_wait(request, 0), "stale");
+  CHECK_INVALID(hvd_poll(request, &finished), "stale");
+}
+
+static void each_rank_sends_as_many_rows_as_the_receiver_has_rank(void) {
+  int64_t rows = 0;
+  int64_t send_rows[kMaxRanks];
+  int64_t received_rows[kMaxRanks];
+  int32_t input[kMaxRanks * kMaxRanks];
+  int32_t* result = NULL;
+  for (int to = 0; to < size; ++to) {
+    send_rows[to] = to;
+    for (int row = 0; row < to; ++row) input[rows++] = 10 * rank + to;
+  }
+  const hvd_tensor tensor = vector_of(input, NULL, &rows);
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.allocate = allocate;
+  options.allocator_context = (void*)&result;
+  CHECK(hvd_alltoall(&tensor, send_rows, received_rows, &options, NULL) == HVD_OK);
+  for (int from = 0; from < size; ++from) CHECK(received_rows[from] == rank);
+  for (int row = 0; row < size * rank; ++row) CHECK(result[row] == 10 * (row / rank) + rank);
+  free(result);
+
+  ++send_rows[0];
+  CHECK_INVALID(hvd_alltoall(&tensor, send_rows, NULL, &options, NULL), "Sum of splits entries");
+  send_rows[0] = -1;
+  CHECK_INVALID(hvd_alltoall(&tensor, send_rows, NULL, &options, NULL), "negative");
+  rows = size + 1;
+  if (size > 1) CHECK_INVALID(hvd_alltoall(&tensor, NULL, NULL, &options, NULL), "even multiple");
+}
+
+static void bad_tensors_are_refused(void) {
+  int32_t data[4] = {0};
+  const int64_t shape[] = {2, INT64_MAX, -1};
+  const hvd_tensor good = vector_of(data, data, shape);
+  hvd_tensor bad = good;
+  CHECK_INVALID(hvd_allreduce(NULL, 1, NULL, NULL), "no tensor");
+  CHECK_INVALID(hvd_allreduce(&good, 0, NULL, NULL), "no tensor");
+  if (rank < 2) CHECK_INVALID(hvd_reducescatter(&good, 1, NULL, NULL), "overlaps");
+  bad.ndim = 2;
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "too large");
+  bad.ndim = 3;
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "negative");
+  bad.ndim = HVD_MAX_DIMENSIONS + 1;
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "dimensions");
+  bad.ndim = 0;
+  CHECK_INVALID(hvd_reducescatter(&bad, 1, NULL, NULL), "does not support scalar inputs");
+  bad.dtype = 13;
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "no data type");
+  bad.device_type = 9;
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "device type 9");
+  bad = vector_of(data, data + 1, shape);
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "overlaps");
+  bad = vector_of(NULL, data, shape);
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "input is NULL");
+  bad = vector_of(data, NULL, shape);
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "output is NULL");
+  bad = vector_of(data, data, NULL);
+  CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "shape is NULL");
+}
+
+static void bad_options_are_refused(void) {
+  static char long_name[HVD_MAX_NAME_BYTES + 2];
+  int32_t data = 0;
+  const hvd_tensor good = {.input = &data, .output = &data, .dtype = HVD_INT32};
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.name = "weights";
+  CHECK_INVALID(hvd_broadcast(&good, 1, size, &options, NULL), "of 'weights'");
+  CHECK_INVALID(hvd_broadcast(&good, 1, -1, NULL, NULL), "invalid root rank");
+  CHECK_INVALID(hvd_allgather(&good, 1, NULL, NULL), "no allocator");
+  options.op = 2;
+  CHECK_INVALID(hvd_allreduce(&good, 1, &options, NULL), "reduction 2");
+  options.prescale = NAN;
+  CHECK_INVALID(hvd_allreduce(&good, 1, &options, NULL), "finite");
+  options.flags = 6;
+  CHECK_INVALID(hvd_barrier(&options, NULL), "flags");
+  options.name = memset(long_name, 'n', HVD_MAX_NAME_BYTES + 1);
+  CHECK_INVALID(hvd_barrier(&options, NULL), "more than 65536 bytes");
+  options.struct_size = 0;
+  CHECK_INVALID(hvd_barrier(&options, NULL), "struct_size");
+  CHECK_INVALID(hvd_get_layout(NULL), "NULL");
+}
+
+static void a_forked_child_knows_its_rank_but_never_speaks_for_it(void) {
+  int status = -1;
+  const pid_t child = fork();
+  if (child == 0) {
+    hvd_layout layout = HVD_LAYOUT_INIT;
+    CHECK(hvd_get_layout(&layout) == HVD_OK && layout.rank == rank);
+    CHECK_FAILS(hvd_barrier(NULL, NULL), HVD_ERROR_NOT_INITIALIZED, "forked child");
+    CHECK(hvd_init(NULL) == HVD_OK && hvd_shutdown() == HVD_OK);
+    _exit(0);
+  }
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+  CHECK(hvd_barrier(NULL, NULL) == HVD_OK);
+}
+
+static void a_shutdown_makes_requests_stale(void) {
+  char own_name[16];
+  hvd_options options = HVD_OPTIONS_INIT;
+  hvd_request request = 0;
+  snprintf(own_name, sizeof(own_name), "rank%d", rank);
+  options.name = own_name;
+  CHECK(hvd_barrier(&options, &request) == HVD_OK);
+  if (size > 1) CHECK(hvd_wait(request, 1) == HVD_PENDING);
+  CHECK(hvd_barrier(NULL, NULL) == HVD_OK && hvd_shutdown() == HVD_OK);
+  CHECK_INVALID(hvd_wait(request, -1), "stale");
+}
+
+int main(void) {
+  CHECK(strncmp(hvd_version(), "0.28.1+roundel.", 15) == 0);
+  nothing_works_outside_a_job();
+  join();
+  bad_tensors_are_refused();
+  bad_options_are_refused();
+  a_group_is_reduced_and_its_request_then_goes_stale();
+  each_rank_sends_as_many_rows_as_the_receiver_has_rank();
+  a_forked_child_knows_its_rank_but_never_speaks_for_it();
+  a_shutdown_makes_requests_stale();
+  nothing_works_outside_a_job();
+
+  /* A program that just ends leaves the job cleanly, so slower ranks still get their result. */
+  join();
+  CHECK(hvd_barrier(NULL, NULL) == HVD_OK);
+  return 0;
+}

@@ -1,0 +1,53 @@
+// Whole runtimes as threads of the test, and operations that own their data.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "runtime/runtime.h"
+#include "support/local_job.h"
+
+namespace hvd::testing {
+
+using Values = std::vector<std::int32_t>;
+
+Settings settings_for(const LocalJob& job, int rank, int size, const Tuning& tuning);
+
+// Gives each of `size` threads a runtime, and shuts it down after `body`.
+void run_job(int size, const Tuning& tuning, const std::function<void(Runtime&, int rank)>& body);
+
+// An operation on one int32 tensor of one dimension.
+class Exchange {
+ public:
+  Exchange(Runtime& runtime, Collective kind, const std::string& name, Values input);
+  Exchange(const Exchange&) = delete;
+  Exchange& operator=(const Exchange&) = delete;
+  // Waits, so that the engine is never left with freed buffers.
+  ~Exchange();
+
+  // To be changed before start().
+  Operation& operation() { return operation_; }
+
+  Exchange& start();
+  bool wait(Deadline deadline) { return engine_->wait(operation_, deadline); }
+  bool poll() { return engine_->poll(operation_); }
+  // Starts it as a blocking call if need be, waits, and throws its error.
+  const Values& result();
+
+ private:
+  Engine* engine_;
+  Values input_;
+  Values output_;
+  Operation operation_;
+  bool is_started_ = false;
+};
+
+// A blocking allreduce of one number.
+std::int32_t sum(Runtime& runtime, std::int32_t value, const std::string& name = "");
+
+// Throws unless `action` throws an Error of this kind whose message holds `words`.
+void expect_error(const std::function<void()>& action, ErrorKind kind, std::string_view words);
+
+}  // namespace hvd::testing
