@@ -19,6 +19,8 @@ export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHAS
 export UV_CACHE_DIR=${UV_CACHE_DIR:-$cache/uv}
 # Trust what the system trusts, as pip and apt do behind a site's proxy.
 export UV_SYSTEM_CERTS=1
+# Otherwise every rank compiles PyTorch's modules anew wherever it cannot write the result.
+export UV_COMPILE_BYTECODE=1
 uv=$cache/uv-program/bin/uv
 
 # A compiler per core: Ninja's default of two more only adds pressure on memory.
