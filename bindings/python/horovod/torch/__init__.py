@@ -9,6 +9,8 @@ A script changes in a few lines:
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 """
 
+from typing import TYPE_CHECKING
+
 from horovod.common.capabilities import (
     ccl_built,
     cuda_built,
@@ -107,3 +109,7 @@ __all__ = [
     "size",
     "synchronize",
 ]
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+    from horovod.torch.unsupported import explain_missing_name as __getattr__  # noqa: F401
