@@ -1,0 +1,50 @@
+"""A model and data that any rank can make for any other, and training by plain PyTorch."""
+
+import torch
+from torch import nn
+
+import horovod.torch as hvd
+
+
+def make_model(seed=0):
+    """In float64, so that the order of a sum hardly shows."""
+    torch.manual_seed(seed)
+    layers = nn.Conv2d(2, 3, 3), nn.Tanh(), nn.Flatten(), nn.Linear(12, 2)
+    return nn.Sequential(*layers).double()
+
+
+def loss_on(model, step, ranks):
+    """The mean loss on the batches that these ranks have in this step, combined."""
+    inputs, targets = [], []
+    for rank in ranks:
+        generator = torch.Generator().manual_seed(100 * step + rank)
+        inputs.append(torch.randn(4, 2, 4, 4, generator=generator, dtype=torch.float64))
+        targets.append(torch.randn(4, 2, generator=generator, dtype=torch.float64))
+    return nn.functional.mse_loss(model(torch.cat(inputs)), torch.cat(targets))
+
+
+def own_loss(model, step):
+    return loss_on(model, step, [hvd.rank()])
+
+
+def combined_loss(model, step):
+    return loss_on(model, step, range(hvd.size()))
+
+
+def train(model, optimizer, loss_of, steps=range(5)):
+    for step in steps:
+        optimizer.zero_grad()
+        loss_of(model, step).backward()
+        optimizer.step()
+
+
+def gradients_of(model):
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-11)
+
+
+def assert_same_weights(model, reference):
+    assert_close(model.state_dict(), reference.state_dict())

@@ -1,0 +1,32 @@
+"""A rank of a SharedJob: answers each function with None, or with the traceback of its failure."""
+
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+import horovod.torch as hvd
+
+
+def failure_of(function):
+    try:
+        function()
+    except BaseException:  # pytest's own failures are no Exceptions.
+        return traceback.format_exc()
+    return None
+
+
+def main():
+    hvd.init()
+    with Client(sys.argv[1]) as connection:
+        connection.send(hvd.rank())
+        sys.path[:] = connection.recv()  # The tests import their helpers.
+        while True:
+            try:
+                function = connection.recv()
+            except EOFError:
+                return
+            connection.send(failure_of(function))
+
+
+if __name__ == "__main__":
+    main()
