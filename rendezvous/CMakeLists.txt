@@ -6,4 +6,8 @@ hvd_add_layer(rendezvous
   roster.cc secret.cc server.cc session.cc store.cc)
 target_include_directories(hvd_rendezvous SYSTEM PUBLIC ${ASIO_INCLUDE_DIR})
 target_compile_definitions(hvd_rendezvous PUBLIC ASIO_SEPARATE_COMPILATION ASIO_NO_DEPRECATED)
+if(HVD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC warns at each of Asio's fences. The sanitizer needs none of them: it sees Asio's mutexes.
+  target_compile_options(hvd_rendezvous PUBLIC -Wno-tsan)
+endif()
 target_link_libraries(hvd_rendezvous PUBLIC hvd_common PRIVATE OpenSSL::Crypto)

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <utility>
 
@@ -21,6 +22,27 @@ std::string_view without_source_location(std::string_view message) {
   return message.starts_with('[') && end != std::string_view::npos ? message.substr(end + 2)
                                                                    : message;
 }
+
+// Threads that start while this lives do not preempt others when they wake. Gloo's thread
+// busy-waits for a pair's lock, so if it preempts the holder, each message costs a whole time
+// slice.
+class BatchScheduling {
+ public:
+  BatchScheduling() : is_on_(::sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
+  BatchScheduling(const BatchScheduling&) = delete;
+  BatchScheduling& operator=(const BatchScheduling&) = delete;
+  ~BatchScheduling() {
+    if (is_on_) use(SCHED_OTHER);
+  }
+
+ private:
+  static bool use(int policy) {
+    const sched_param no_priority{};
+    return ::sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool is_on_;
+};
 
 }  // namespace
 
@@ -50,7 +72,9 @@ auto Mesh::guarded(int peer, Action action) {
 }
 
 void Mesh::open_context() {
-  const SignalBlock block;  // For the thread that the device starts.
+  // Both are for the thread that the device starts.
+  const SignalBlock block;
+  const BatchScheduling batch;
   const gloo::transport::tcp::attr address(group_.session->local_address().c_str());
   context_ = gloo::transport::tcp::CreateDevice(address)->createContext(group_.rank, group_.size());
   context_->setTimeout(group_.silence_limit);

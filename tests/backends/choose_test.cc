@@ -1,9 +1,11 @@
 // How a group agrees on its backend, and hands shared memory over.
 #include "backends/choose.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 
 #include <catch2/catch.hpp>
+#include <filesystem>
 
 #include "backends/shm/attach.h"
 #include "backends/shm/handover.h"
@@ -108,6 +110,23 @@ TEST_CASE("the caller's check or a failure of the job ends the wait for an absen
     CHECK(error.kind() == ErrorKind::kJobFailed);
     CHECK_THAT(error.what(), Contains("was killed"));
   }
+}
+
+int count_batch_threads() {
+  int count = 0;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    count += ::sched_getscheduler(std::stoi(task.path().filename())) == SCHED_BATCH ? 1 : 0;
+  }
+  return count;
+}
+
+TEST_CASE("Gloo's thread preempts nobody, and the caller keeps its own scheduling") {
+  const int policy = ::sched_getscheduler(0);
+  JoinedRanks ranks(1);
+  const BackendChoice choice = choose_backend(ranks.world(0), false, concatenate, nullptr);
+  CHECK(::sched_getscheduler(0) == policy);
+  // A policy that the user chose is left alone.
+  if (policy == SCHED_OTHER) CHECK(count_batch_threads() >= 1);
 }
 
 TEST_CASE("the solo backend needs no job") { CHECK(sum_over(*make_solo_backend(), 41) == 41); }

@@ -1,6 +1,12 @@
 // What ThreadSanitizer must not report. It lives in the test programs, so they run by hand too.
 
-// Debian's libgloo is not instrumented, so the atomics that order its own accesses are invisible.
+// When a transfer is abandoned, Gloo's buffer waits on a reference count until Gloo's thread has
+// let go of it. Debian's libgloo is not instrumented, so that order is invisible. These are the
+// places where the thread holds such a reference. AddressSanitizer still checks them.
 extern "C" __attribute__((visibility("default"))) const char* __tsan_default_suppressions() {
-  return "race:libgloo.so\n";
+  return "race:^gloo::transport::tcp::Pair::read()\n"
+         "race:^gloo::transport::tcp::Pair::write(\n"
+         "race:^gloo::transport::tcp::UnboundBuffer::handleRecvCompletion(\n"
+         "race:^gloo::transport::tcp::UnboundBuffer::handleSendCompletion(\n"
+         "race:^gloo::transport::tcp::UnboundBuffer::signalException(\n";
 }
