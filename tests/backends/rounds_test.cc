@@ -176,6 +176,21 @@ TEST_CASE("wake ends one wait, whether it comes before or during it, and the rou
   }
 }
 
+TEST_CASE("an abandoned wait for a peer does not hold up a round without sleepers") {
+  for (const Subject& subject : small_subjects({3})) {
+    INFO(subject.name);
+    Team team(subject);
+    team.run([](int, Backend& backend) {
+      backend.rounds().wake();
+      expect(!backend.rounds().await_peer(Deadline::never()), "no peer has begun");
+    });
+    CHECK_NOTHROW(team.run([](int rank, Backend& backend) {
+      expect_round(backend.rounds(), 0, rank, 3, false);
+      expect_round(backend.rounds(), 1, rank, 3, true);
+    }));
+  }
+}
+
 TEST_CASE("a member without peers sleeps until it is woken") {
   for (const Subject& subject : small_subjects({1})) {
     INFO(subject.name);

@@ -64,7 +64,9 @@ def read_until(fd, pattern):
 
 def hear(launcher, count):
     """The next `count` lines that ranks print, as sorted (rank, text) pairs."""
-    lines = (read_until(launcher.stdout.fileno(), rb"\[(\d+)]<stdout>:(.*)\n") for _ in range(count))
+    lines = (
+        read_until(launcher.stdout.fileno(), rb"\[(\d+)]<stdout>:(.*)\n") for _ in range(count)
+    )
     return sorted((int(line[1]), line[2].decode()) for line in lines)
 
 

@@ -153,7 +153,9 @@ def test_ctrl_z_suspends_the_ranks_with_the_launcher():
         os.setpgrp()
         signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
-    with started("-np", "2", *shell("echo $$; exec sleep 300"), preexec_fn=become_a_job) as launcher:
+    with started(
+        "-np", "2", *shell("echo $$; exec sleep 300"), preexec_fn=become_a_job
+    ) as launcher:
         pids = [launcher.pid, *hear_pids(launcher, 2)]
         launcher.send_signal(signal.SIGTSTP)
         assert eventually(lambda: states() == {"T"})

@@ -1,12 +1,10 @@
 """Output from the ranks, and input to rank 0."""
 
-import fcntl
 import os
 import pty
 import re
 import signal
 import subprocess
-import termios
 
 import pytest
 from launcher_harness import (
@@ -70,7 +68,9 @@ def test_lines_from_many_ranks_and_both_streams_keep_whole_and_in_order():
 
 def test_a_timestamp_stands_directly_before_the_tag():
     result = run("-np", "1", "-prefix-timestamp", "echo", "hi")
-    assert re.fullmatch(rb"\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}\[0]<stdout>:hi\n", result.stdout)
+    assert re.fullmatch(
+        rb"\w{3} \w{3} [ \d]\d \d\d:\d\d:\d\d \d{4}\[0]<stdout>:hi\n", result.stdout
+    )
 
 
 def test_verbose_says_which_process_each_rank_is():
@@ -147,12 +147,10 @@ def test_a_background_job_leaves_the_terminal_alone_until_it_is_in_the_foregroun
     """
     master, terminal = pty.openpty()
     with subprocess.Popen(
-        ["bash", "-c", script, HOROVODRUN],
+        ["setsid", "--ctty", "bash", "-c", script, HOROVODRUN],
         stdin=terminal,
         stdout=terminal,
         stderr=terminal,
-        start_new_session=True,
-        preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
     ) as session:
         os.close(terminal)
         try:
