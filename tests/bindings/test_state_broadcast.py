@@ -49,6 +49,13 @@ def test_a_tensor_that_only_some_ranks_have_is_an_error_and_no_hang():
         hvd.broadcast_parameters(entries, root_rank=0)
 
 
+def test_a_tensor_that_cannot_be_overwritten_leaves_no_other_unfinished():
+    entries = {"expanded": torch.ones(3).expand(2, 3), "strided": sample(hvd.rank(), (2, 3)).t()}
+    with pytest.raises(RuntimeError, match="single memory location"):
+        hvd.broadcast_parameters(entries, root_rank=1)
+    assert_same(entries["strided"], sample(1, (2, 3)).t())
+
+
 def test_a_module_is_no_list_of_parameters():
     with pytest.raises(ValueError, match="invalid params of type Sequential"):
         hvd.broadcast_parameters(make_model(), root_rank=0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, Iterable
 
 from horovod import _native
-from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
 
 
@@ -39,7 +38,7 @@ def synchronize_all(handles: Iterable[int]) -> None:
     for handle in handles:
         try:
             synchronize(handle)
-        except HorovodInternalError as error:
+        except Exception as error:
             errors.append(error)
     if errors:
         raise errors[0]
