@@ -107,8 +107,11 @@ def test_a_job_that_never_calls_shutdown_ends_in_silence(environment):
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, "SIGKILL"),
     ],
 )
-def test_the_launcher_blames_the_rank_that_failed_first(environment, failure, status, verdict):
-    # The others fail too, and may exit first. They ignore SIGTERM so as to get to their error.
+def test_the_launcher_blames_the_rank_that_failed_first(
+    environment, failure, status, verdict, tmp_path
+):
+    # The others fail too, and may exit first. They ignore SIGTERM so as to get to their error, and
+    # wait for each other's, or one's exit could cut off the operation that the other is finishing.
     program = python(f"""
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         init()
@@ -119,9 +122,12 @@ def test_the_launcher_blames_the_rank_that_failed_first(environment, failure, st
             allgather_object(0)
         except HorovodInternalError as error:
             print(error)
+            open(str(rank()), "w").close()
+            while not (os.path.exists("0") and os.path.exists("2")):
+                time.sleep(0.001)
             os._exit(3)
     """)
-    result = run("-np", "3", *program, env=environment)
+    result = run("-np", "3", *program, env=environment, cwd=tmp_path)
     assert result.returncode == status, result.stderr
     assert last_line(result.stderr).startswith("horovodrun: rank 1 on localhost ")
     assert verdict in last_line(result.stderr)
