@@ -31,7 +31,7 @@ def ours(path):
 for name in "tensorflow", "torch", "mxnet":
     if ours(name + "/__init__.py") and package(name):
         print("found:" + name)
-if ours("libhvd.so"):
+if ours("libhvd.so.1"):
     print("found:library")
 )";
 
@@ -68,8 +68,8 @@ std::string run_probe(const std::string& python) {
 bool has_plain_library(const fs::path& executable) {
   const fs::path prefix = executable.parent_path().parent_path();
   std::error_code unreadable;
-  return fs::is_regular_file(prefix / "lib/libhvd.so", unreadable) ||
-         fs::is_regular_file(prefix / "lib64/libhvd.so", unreadable);
+  return fs::is_regular_file(prefix / "lib/libhvd.so.1", unreadable) ||
+         fs::is_regular_file(prefix / "lib64/libhvd.so.1", unreadable);
 }
 
 std::string box(bool ticked, std::string_view label) {

@@ -61,7 +61,7 @@ def ticked(report):
 
 
 def test_check_build_has_horovods_layout_and_imports_nothing(tmp_path):
-    ours = ["horovod/__init__.py", "horovod/torch/__init__.py", "horovod/libhvd.so"]
+    ours = ["horovod/__init__.py", "horovod/torch/__init__.py", "horovod/libhvd.so.1"]
     report = check_build(tmp_path, [*ours, "torch/__init__.py", "tensorflow/__init__.py"])
     assert report.split("\n") == [
         f"Horovod v{run('-v').stdout.decode().strip()}:",
@@ -92,5 +92,9 @@ def test_check_build_is_not_fooled_by_the_working_directory(tmp_path):
 
 def test_check_build_finds_the_library_of_a_plain_install(tmp_path):
     (tmp_path / "lib").mkdir()
-    (tmp_path / "lib/libhvd.so").touch()
+    (tmp_path / "lib/libhvd.so.1").touch()
     assert ticked(check_build(tmp_path, ["torch/__init__.py"])) == ["Gloo", "Gloo"]
+
+
+def test_check_build_finds_what_this_checkout_installs():
+    assert ticked(run("--check-build").stdout.decode()) == ["PyTorch", "Gloo", "Gloo"]
