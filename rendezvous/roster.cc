@@ -18,8 +18,10 @@ void Roster::receive(ConnectionId from, const RankMessage& message) {
   } else if (std::holds_alternative<Leave>(message)) {
     withdraw(from);
     send_(from, Farewell{});
-  } else if (!std::holds_alternative<ReportFailure>(message)) {
-    // A rank that gives up in init reports that, since its welcome may be on the way.
+  } else if (std::holds_alternative<ReportFailure>(message)) {
+    // It has given up. If it were welcomed now, its goodbye would pass for a clean departure.
+    withdraw(from);
+  } else {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");
   }
 }

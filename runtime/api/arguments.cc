@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/api/library_call.h"
 #include "runtime/executor.h"
 
 namespace hvd {
@@ -113,6 +114,7 @@ Allocator read_allocator(const hvd_options& options) {
   if (options.allocate == nullptr) reject("the options have no allocator for the result");
   return [allocate = options.allocate, context = options.allocator_context](
              std::size_t tensor, std::span<const std::int64_t> shape, std::size_t bytes) {
+    const LibraryCall call;
     return allocate(context, tensor, shape.data(), static_cast<std::int32_t>(shape.size()), bytes);
   };
 }

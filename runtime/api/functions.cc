@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/version.h"
+#include "runtime/api/library_call.h"
 #include "runtime/api/process.h"
 
 namespace hvd {
@@ -50,6 +51,7 @@ hvd_status report(hvd_status status, const char* message) {
 
 template <typename Action>
 hvd_status guarded(Action action) {
+  const LibraryCall call;
   try {
     action();
     return HVD_OK;

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "runtime/api/library_call.h"
+
 namespace hvd {
 namespace {
 
@@ -44,7 +46,9 @@ void Process::init(const InterruptCheck& check) {
   if (is_initialized()) return;
   auto runtime = std::make_shared<Runtime>(Settings::read(Environment::current()), check);
   // Registered only now, so that it runs before the exit handlers of the libraries just used.
-  [[maybe_unused]] static const int once = std::atexit([] { current().shut_down(); });
+  [[maybe_unused]] static const int once = std::atexit([] {
+    if (!LibraryCall::is_on_this_thread()) current().shut_down();
+  });
   const std::scoped_lock lock(mutex_);
   layout_ = runtime->layout();
   runtime_ = std::move(runtime);

@@ -3,7 +3,7 @@
 import os
 import random
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 import torch
@@ -11,6 +11,7 @@ from launcher_harness import eventually, process_field
 from sample_tensors import assert_same, sample, samples
 
 import horovod.torch as hvd
+from horovod.common.waiting import synchronize_all
 
 pytestmark = pytest.mark.usefixtures("on_every_rank")
 
@@ -128,3 +129,66 @@ def test_ctrl_c_abandons_the_wait_but_not_the_operation(form, tmp_path):
         assert hvd.synchronize(handle) is tensor
     assert eventually(lambda: tensor.tolist() == [hvd.size()] * 3)
     hvd.barrier()
+
+
+def test_an_interrupt_as_the_operation_finishes_loses_nothing(tmp_path):
+    def interrupt(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGUSR1, interrupt)
+    pid = hvd.broadcast_object(os.getpid())
+    about_to_wait = tmp_path / "about-to-wait"
+    tensor = torch.ones(2, 3).T  # The result has to be copied back.
+
+    if hvd.rank() == 0:
+        handle = hvd.allreduce_async_(tensor, op=hvd.Sum)
+
+        def wait():
+            about_to_wait.touch()
+            synchronize_all([handle])
+
+        with pytest.raises(TimeoutError):
+            wait()
+        assert hvd.synchronize(handle) is tensor
+    else:
+        if hvd.rank() == 1:
+            assert eventually(lambda: about_to_wait.exists() and process_field(pid, "State") == "S")
+            os.kill(pid, signal.SIGUSR1)
+        hvd.allreduce_(tensor, op=hvd.Sum)
+    assert tensor.unique().tolist() == [hvd.size()]
+
+
+def test_the_memory_of_an_interrupted_call_outlives_the_callers_hold_on_it(tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    pid = hvd.broadcast_object(os.getpid())
+    about_to_wait = tmp_path / "about-to-wait"
+    tensor = torch.ones(10_000_000)
+
+    def reduce():
+        return hvd.allreduce_(tensor, name="orphan", op=hvd.Sum)
+
+    if hvd.rank() == 0:
+        with pytest.raises(KeyboardInterrupt):
+            about_to_wait.touch() or reduce()
+        tensor.data = torch.zeros(1)
+    elif hvd.rank() == 1:
+        assert eventually(lambda: about_to_wait.exists() and process_field(pid, "State") == "S")
+        os.kill(pid, signal.SIGINT)
+    hvd.barrier()
+    if hvd.rank() != 0:
+        assert reduce().unique().tolist() == [hvd.size()]
+    hvd.barrier()
+
+
+def test_two_threads_cannot_wait_for_one_handle():
+    if hvd.rank() == 0:
+        handle = hvd.allreduce_async(torch.ones(()), name="contested", op=hvd.Sum)
+        with ThreadPoolExecutor(2) as pool:
+            waits = as_completed([pool.submit(hvd.synchronize, handle) for _ in range(2)])
+            refused = next(waits).exception()
+            hvd.barrier()
+            assert "another thread is waiting" in str(refused)
+            assert next(waits).result().item() == hvd.size()
+    else:
+        hvd.barrier()
+        hvd.allreduce(torch.ones(()), name="contested", op=hvd.Sum)

@@ -54,6 +54,16 @@ TEST_CASE_METHOD(RosterFixture, "the last to join welcomes all, with hosts in th
   for (const ConnectionId each : {0, 1, 2}) CHECK(news(each) == "welcome 0 to z,a as 0,1,0");
 }
 
+TEST_CASE_METHOD(RosterFixture, "a rank that has given up is not welcomed before its goodbye") {
+  join(0, 0);
+  join(1, 1);
+  roster().receive(1, ReportFailure{"gave up"});
+  join(2, 2);
+  roster().receive(1, Leave{});
+  CHECK(news(0).empty());
+  CHECK(news(1) == "farewell");
+}
+
 TEST_CASE_METHOD(RosterFixture, "a false claim is refused, and costs the others nothing") {
   join(0, 0);
   roster().receive(7, Join{1, 4, "n"});

@@ -13,3 +13,12 @@ add_test(NAME c_interface_shm COMMAND horovodrun -np 3 $<TARGET_FILE:c_interface
 add_test(NAME c_interface_gloo
          COMMAND horovodrun -np 3 HOROVOD_SHM=0 $<TARGET_FILE:c_interface_test>)
 set_tests_properties(c_interface_alone c_interface_shm c_interface_gloo PROPERTIES TIMEOUT 120)
+
+# The caller runs the allocator on shared memory, and the engine's thread does on Gloo.
+add_executable(exit_in_allocator_test exit_in_allocator_test.c ../support/tsan_suppressions.cc)
+target_link_libraries(exit_in_allocator_test PRIVATE hvd)
+foreach(shm 1 0)
+  add_test(NAME exit_in_allocator_shm_${shm}
+           COMMAND horovodrun -np 1 HOROVOD_SHM=${shm} $<TARGET_FILE:exit_in_allocator_test>)
+  set_tests_properties(exit_in_allocator_shm_${shm} PROPERTIES TIMEOUT 120)
+endforeach()

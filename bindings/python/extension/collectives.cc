@@ -100,4 +100,9 @@ Reference poll(PyObject* handle) {
 
 Reference wait(PyObject* handle) { return Operations::instance().wait(to_request(handle)); }
 
+Reference release(PyObject* handle) {
+  Operations::instance().release(to_request(handle));
+  return none();
+}
+
 }  // namespace hvd::python

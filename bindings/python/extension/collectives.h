@@ -12,5 +12,6 @@ Reference barrier(PyObject* arguments);
 
 Reference poll(PyObject* handle);
 Reference wait(PyObject* handle);
+Reference release(PyObject* handle);
 
 }  // namespace hvd::python

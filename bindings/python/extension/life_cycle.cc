@@ -9,10 +9,11 @@ namespace hvd::python {
 namespace {
 
 // Runs on the thread that called hvd_init. An exception stays set until that call returns.
-int signal_handler_raised(void* /*context*/) {
-  const PyGILState_STATE state = PyGILState_Ensure();
+// PyGILState_Ensure would crash in a daemon thread that outlives the interpreter.
+int signal_handler_raised(void* thread) {
+  PyEval_RestoreThread(static_cast<PyThreadState*>(thread));
   const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
-  PyGILState_Release(state);
+  PyEval_SaveThread();
   return raised ? 1 : 0;
 }
 
@@ -23,6 +24,7 @@ Reference version() { return own(PyUnicode_FromString(hvd_version())); }
 Reference init() {
   hvd_init_options options = HVD_INIT_OPTIONS_INIT;
   options.interrupted = signal_handler_raised;
+  options.context = PyThreadState_Get();
   const hvd_status status = without_gil([&options] { return hvd_init(&options); });
   if (PyErr_Occurred() != nullptr) throw PythonError{};
   if (status != HVD_OK) {

@@ -42,6 +42,7 @@ PyMethodDef methods[] = {
     {"barrier", entry<barrier>, METH_VARARGS},
     {"poll", entry<poll>, METH_O},
     {"wait", entry<wait>, METH_O},
+    {"release", entry<release>, METH_O},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
     {},
 };

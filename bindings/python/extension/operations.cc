@@ -29,6 +29,19 @@ Reference value_of(Operation& operation) {
   return own(PyTuple_Pack(2, operation.finish.get(), capsules.get()));
 }
 
+const char* explain(hvd_status status) {
+  // The request was ours alone, so only a shutdown can have made it stale.
+  return status == HVD_ERROR_INVALID_ARGUMENT
+             ? "Horovod has been shut down while this operation was waited for"
+             : hvd_last_error();
+}
+
+Reference outcome_of(Operation& operation) {
+  if (operation.status != HVD_OK) raise_internal_error(operation.error.c_str());
+  if (!operation.value) operation.value = value_of(operation);
+  return share(operation.value.get());
+}
+
 }  // namespace
 
 void* Operation::allocate(void* context, std::size_t index, const std::int64_t* shape,
@@ -45,30 +58,37 @@ Operations& Operations::instance() {
 
 Reference Operations::wait(hvd_request request) {
   const auto entry = table_.find(request);
-  if (entry == table_.end() || entry->second.awaited) return none();
+  if (entry == table_.end()) return none();
+  Operation& operation = entry->second;
+  if (operation.awaited) raise(PyExc_ValueError, "another thread is waiting for this handle");
 
-  entry->second.awaited = true;
-  const hvd_status status = wait_for_outcome_or_signal(request);
-  entry->second.awaited = false;
-  if (status == HVD_PENDING) {
-    if (!entry->second.finish) abandoned_.push_back(request);
-    throw PythonError{};
+  if (operation.status == HVD_PENDING) {
+    operation.awaited = true;
+    operation.status = wait_for_outcome_or_signal(request);
+    operation.awaited = false;
+    if (operation.status == HVD_PENDING) {
+      if (!operation.finish) abandoned_.push_back(request);
+      throw PythonError{};
+    }
+    if (operation.status != HVD_OK) operation.error = explain(operation.status);
   }
-
+  if (operation.finish) return outcome_of(operation);
   // Out of the table before it is dropped, since dropping it may run code that comes back here.
   const Table::node_type finished = table_.extract(entry);
-  // The request was ours alone, so only a shutdown can have made it stale.
-  if (status == HVD_ERROR_INVALID_ARGUMENT) {
-    raise_internal_error("Horovod has been shut down while this operation was waited for");
-  }
-  check(status);
-  return value_of(finished.mapped());
+  return outcome_of(finished.mapped());
+}
+
+void Operations::release(hvd_request request) {
+  const auto entry = table_.find(request);
+  if (entry != table_.end() && entry->second.status != HVD_PENDING) forget({request});
 }
 
 bool Operations::is_finished(hvd_request request) const {
-  if (!table_.contains(request)) {
+  const auto entry = table_.find(request);
+  if (entry == table_.end()) {
     raise(PyExc_ValueError, "the handle is unknown: it was synchronized, or forgotten at shutdown");
   }
+  if (entry->second.status != HVD_PENDING) return true;
   int finished = 0;
   check(hvd_poll(request, &finished));
   return finished != 0;

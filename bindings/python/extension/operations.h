@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace hvd::python {
@@ -27,6 +28,10 @@ struct Operation {
   Reference finish;
   // One for each tensor, where the library chooses the shapes.
   std::vector<std::unique_ptr<Result>> results;
+  // The outcome stays here until it is released, so that an interrupt cannot lose it.
+  hvd_status status = HVD_PENDING;
+  std::string error;
+  Reference value;
   // A thread is waiting, and only that thread may remove the operation.
   bool awaited = false;
 };
@@ -47,8 +52,10 @@ class Operations {
   }
 
   // Waits, and returns the tuple of result capsules, paired with `finish` if there is one. Returns
-  // None for an unknown request. If a signal handler raises, the operation goes on.
+  // None for an unknown request. If a signal handler raises, the operation goes on. One that has a
+  // `finish` gives the same outcome again until it is released.
   Reference wait(hvd_request request);
+  void release(hvd_request request);
 
   bool is_finished(hvd_request request) const;
 

@@ -9,6 +9,8 @@ from horovod import _native
 from horovod.common.layout import size
 from horovod.common.process_sets import ProcessSet, global_process_set
 
+_shutdowns = 0
+
 
 def init(
     comm: Sequence[int] | None = None, process_sets: Sequence[ProcessSet] | str | None = None
@@ -48,7 +50,14 @@ def shutdown() -> None:
     Operations that not every rank has started fail, here and on the other ranks. It is safe to
     call this before `init`, or twice.
     """
+    global _shutdowns  # noqa: PLW0603
+    _shutdowns += 1
     _native.shutdown()
+
+
+def count_shutdowns() -> int:
+    """Return a number that changes whenever all handles are forgotten."""
+    return _shutdowns
 
 
 def is_initialized() -> bool:

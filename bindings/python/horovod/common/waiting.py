@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterable
+import contextlib
+from typing import Any, Sequence
 
 from horovod import _native
+from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
 
 
@@ -24,16 +26,27 @@ def synchronize(handle: int) -> Any:
 
     Raises:
         HorovodInternalError: The operation failed.
+        ValueError: Another thread is waiting for this handle.
     """
-    outcome = _native.wait(handle)
+    try:
+        outcome = _native.wait(handle)
+    except HorovodInternalError:
+        _native.release(handle)
+        raise
     if outcome is None:
         return None
     finish, results = outcome
-    return finish(*results)
+    output = finish(*results)
+    _native.release(handle)  # Last, so that a call that was interrupted can be repeated.
+    return output
 
 
-def synchronize_all(handles: Iterable[int]) -> None:
+def synchronize_all(handles: Sequence[int]) -> None:
     """Wait for every handle, and only then raise the first error: no buffer is left in use."""
+    # The waits come first, so that what a signal handler raises in them is not held back.
+    for handle in handles:
+        with contextlib.suppress(HorovodInternalError):
+            _native.wait(handle)
     errors = []
     for handle in handles:
         try:

@@ -16,6 +16,8 @@ Buffer = Tuple[object, int, int, Tuple[int, ...], int]
 _DTYPES = {
     getattr(torch, name): code for name, code in _native.DTYPES.items() if hasattr(torch, name)
 }
+# PyTorch 1.13 has only the slower way.
+_hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)
 
 
 def needs_gradient(tensor: object) -> bool:
@@ -47,24 +49,18 @@ def new_output(tensor: Tensor, source: Tensor) -> Tensor:
 
 
 def describe(source: Tensor, output: Tensor) -> Buffer:
-    """Describe a dense input and output for a blocking call."""
+    """Describe a dense input, and an output that is either the input or the library's own.
+
+    The caller may point its tensor at other memory, as `Module.to` does, while the operation runs:
+    after an asynchronous call, or an interrupted one. So it is the storage that is kept alive.
+    """
     return (
-        (source, output),
+        (_hold_storage(source), output),
         source.data_ptr(),
         output.data_ptr(),
         source.shape,
         _DTYPES[source.dtype],
     )
-
-
-def describe_async(source: Tensor, output: Tensor) -> Buffer:
-    """Describe them for a call that returns first.
-
-    The caller may then point its tensors at other memory, as `Module.to` does, so aliases of our
-    own keep the present memory alive.
-    """
-    alias = source.detach()
-    return describe(alias, alias if output is source else output)
 
 
 def write_back(tensor: Tensor, result: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from horovod.common.exceptions import HorovodInternalError
-from horovod.common.waiting import poll, synchronize_all
+from horovod.common.life_cycle import count_shutdowns
+from horovod.common.waiting import synchronize_all
 from horovod.torch.collectives.allreduce import allreduce_async_
 from horovod.torch.compression import Compressor
 
@@ -34,6 +35,7 @@ class _InFlight(NamedTuple):
     handle: int
     compressed: Tensor
     context: Any
+    shutdowns: int
 
 
 class GradientReducer:
@@ -73,7 +75,7 @@ class GradientReducer:
             return
         in_flight = self._complete()
         with torch.no_grad():
-            for parameter, (_, compressed, context) in in_flight.items():
+            for parameter, (_, compressed, context, _) in in_flight.items():
                 _store(parameter, self._reduction.compression.decompress(compressed, context))
         self.is_reduced = True
 
@@ -113,7 +115,7 @@ class GradientReducer:
         compression, op, factor = self._reduction
         compressed, context = compression.compress(parameter.grad)
         handle = allreduce_async_(compressed, None, name, op, 1 / factor, factor)
-        self._in_flight[parameter] = _InFlight(handle, compressed, context)
+        self._in_flight[parameter] = _InFlight(handle, compressed, context, count_shutdowns())
 
     def _complete(self) -> dict[Tensor, _InFlight]:
         """Run the round to its end, and return its reductions. An interrupt leaves it open."""
@@ -123,11 +125,17 @@ class GradientReducer:
                 is_due = parameter.requires_grad or parameter in self._passes
                 if is_due and parameter not in self._in_flight:
                     self._start(parameter)
-            synchronize_all(reduction.handle for reduction in self._in_flight.values())
+            self._await_all()
         except HorovodInternalError:
+            # The job has ended, or all have been waited for, so this does not take long.
+            with contextlib.suppress(HorovodInternalError):
+                self._await_all()
             self._close()
             raise
         return self._close()
+
+    def _await_all(self) -> None:
+        synchronize_all([reduction.handle for reduction in self._in_flight.values()])
 
     def _close(self) -> dict[Tensor, _InFlight]:
         in_flight, self._in_flight = self._in_flight, {}
@@ -135,16 +143,10 @@ class GradientReducer:
         return in_flight
 
     def _check_same_job(self) -> None:
-        if not self._in_flight:
-            return
-        # Handles are consumed in order, so only a shutdown can have taken the last one.
-        newest = next(reversed(self._in_flight.values()))
-        try:
-            poll(newest.handle)
-        except ValueError:
+        if any(reduction.shutdowns != count_shutdowns() for reduction in self._in_flight.values()):
             raise HorovodInternalError(
                 "Horovod has been shut down since backward, so the gradients were not reduced"
-            ) from None
+            )
 
 
 class _Hook:

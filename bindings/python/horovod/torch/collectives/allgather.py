@@ -10,7 +10,7 @@ from torch import Tensor
 from horovod import _native
 from horovod.common.layout import rank
 from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
-from horovod.torch.buffers import adopt, dense, describe, describe_async, needs_gradient
+from horovod.torch.buffers import adopt, dense, describe, needs_gradient
 from horovod.torch.collectives.allreduce import allreduce
 
 _SCOPE = "allgather"
@@ -50,7 +50,7 @@ def allgather_async(
     check_process_set(process_set)
     source = dense(tensor)
     dtype = source.dtype
-    buffers = (describe_async(source, source),)
+    buffers = (describe(source, source),)
     return _native.allgather(buffers, lambda result: adopt(result, dtype), _SCOPE, name)
 
 

@@ -10,14 +10,7 @@ from torch import Tensor
 from horovod import _native
 from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
 from horovod.common.reduce_ops import choose_op
-from horovod.torch.buffers import (
-    dense,
-    describe,
-    describe_async,
-    needs_gradient,
-    new_output,
-    write_back,
-)
+from horovod.torch.buffers import dense, describe, needs_gradient, new_output, write_back
 from horovod.torch.compression import Compression, Compressor, NoneCompressor
 
 _SCOPE = "allreduce"
@@ -91,7 +84,7 @@ def allreduce_async(
     op = choose_op(op, average)
     source = dense(tensor)
     output = new_output(tensor, source)
-    buffers = (describe_async(source, output),)
+    buffers = (describe(source, output),)
     return _native.allreduce(
         buffers, lambda: output, _SCOPE, name, op, prescale_factor, postscale_factor
     )
@@ -110,7 +103,7 @@ def allreduce_async_(
     check_process_set(process_set)
     op = choose_op(op, average)
     source = dense(tensor)
-    buffers = (describe_async(source, source),)
+    buffers = (describe(source, source),)
     return _native.allreduce(
         buffers,
         lambda: write_back(tensor, source),

@@ -10,14 +10,7 @@ from torch import Tensor
 from horovod import _native
 from horovod.common.layout import rank
 from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
-from horovod.torch.buffers import (
-    dense,
-    describe,
-    describe_async,
-    needs_gradient,
-    new_output,
-    write_back,
-)
+from horovod.torch.buffers import dense, describe, needs_gradient, new_output, write_back
 from horovod.torch.collectives.allreduce import allreduce
 
 _SCOPE = "broadcast"
@@ -75,7 +68,7 @@ def broadcast_async(
     check_process_set(process_set)
     source = dense(tensor)
     output = new_output(tensor, source)
-    buffers = (describe_async(source, output),)
+    buffers = (describe(source, output),)
     return _native.broadcast(buffers, lambda: output, _SCOPE, name, root_rank)
 
 
@@ -88,7 +81,7 @@ def broadcast_async_(
     """Start a `broadcast_` and return its handle. Leave `tensor` alone until `synchronize`."""
     check_process_set(process_set)
     source = dense(tensor)
-    buffers = (describe_async(source, source),)
+    buffers = (describe(source, source),)
     return _native.broadcast(buffers, lambda: write_back(tensor, source), _SCOPE, name, root_rank)
 
 
