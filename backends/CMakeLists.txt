@@ -3,7 +3,7 @@ find_package(hwy REQUIRED)
 
 hvd_add_layer(backends
   choose.cc partition.cc spans.cc
-  gloo/gloo_backend.cc gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc
+  gloo/gloo_backend.cc gloo/gloo_device.cc gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc
   reduce/integers.cc reduce/reduce.cc
   shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/segment.cc shm/shm_backend.cc
   shm/shm_rounds.cc)

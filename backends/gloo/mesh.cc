@@ -1,13 +1,11 @@
 #include "backends/gloo/mesh.h"
 
 #include <fmt/core.h>
-#include <gloo/transport/tcp/device.h>
-#include <sched.h>
+#include <gloo/transport/context.h>
 
 #include <utility>
 
 #include "common/scope_exit.h"
-#include "common/thread.h"
 
 namespace hvd {
 namespace {
@@ -23,27 +21,6 @@ std::string_view without_source_location(std::string_view message) {
                                                                    : message;
 }
 
-// Threads that start while this lives do not preempt others when they wake. Gloo's thread
-// busy-waits for a pair's lock, so if it preempts the holder, each message costs a whole time
-// slice.
-class BatchScheduling {
- public:
-  BatchScheduling() : is_on_(::sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
-  BatchScheduling(const BatchScheduling&) = delete;
-  BatchScheduling& operator=(const BatchScheduling&) = delete;
-  ~BatchScheduling() {
-    if (is_on_) use(SCHED_OTHER);
-  }
-
- private:
-  static bool use(int policy) {
-    const sched_param no_priority{};
-    return ::sched_setscheduler(0, policy, &no_priority) == 0;
-  }
-
-  bool is_on_;
-};
-
 }  // namespace
 
 Transfer::Transfer() = default;
@@ -55,7 +32,9 @@ Mesh::Mesh(Group group) : group_(std::move(group)) {}
 
 // Destroying a pair closes it gracefully. Its close() would reset the connection instead, and
 // discard what a slower peer has yet to receive.
-Mesh::~Mesh() = default;
+Mesh::~Mesh() {
+  if (device_) device_->set_brisk(true);
+}
 
 template <typename Action>
 auto Mesh::guarded(int peer, Action action) {
@@ -72,11 +51,8 @@ auto Mesh::guarded(int peer, Action action) {
 }
 
 void Mesh::open_context() {
-  // Both are for the thread that the device starts.
-  const SignalBlock block;
-  const BatchScheduling batch;
-  const gloo::transport::tcp::attr address(group_.session->local_address().c_str());
-  context_ = gloo::transport::tcp::CreateDevice(address)->createContext(group_.rank, group_.size());
+  device_ = std::make_unique<GlooDevice>(group_.session->local_address());
+  context_ = device_->create_context(group_.rank, group_.size());
   context_->setTimeout(group_.silence_limit);
 }
 
@@ -101,6 +77,8 @@ void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
   const Session::Watch watch = group_.session->watch([this](const Ending& ending) {
     if (!ending.progress) abort(ending.error);
   });
+  device_->set_brisk(true);
+  const ScopeExit rest([this] { device_->set_brisk(false); });
   // Everybody takes its peers in ascending order, so no cycle of waiting can form.
   for (const int peer : new_peers) guarded(peer, [&] { connect_pair(peer, check); });
 }

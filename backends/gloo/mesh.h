@@ -1,5 +1,5 @@
 // Gloo's TCP connections to the peers that we need, with waits that can be interrupted.
-// This is the only place that includes Gloo.
+// Only this and GlooDevice include Gloo.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "backends/first_error.h"
+#include "backends/gloo/gloo_device.h"
 #include "backends/group.h"
 
 namespace gloo::transport {
-class Context;
 class Pair;
 class UnboundBuffer;
 }  // namespace gloo::transport
@@ -84,6 +84,7 @@ class Mesh {
   void interrupt_wait();
 
   Group group_;
+  std::unique_ptr<GlooDevice> device_;
   std::shared_ptr<gloo::transport::Context> context_;
   FirstError aborted_;
 

@@ -2,6 +2,7 @@
 #include "backends/choose.h"
 
 #include <sched.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <catch2/catch.hpp>
@@ -122,9 +123,11 @@ int count_batch_threads() {
 
 TEST_CASE("Gloo's thread preempts nobody, and the caller keeps its own scheduling") {
   const int policy = ::sched_getscheduler(0);
+  const int slack = ::prctl(PR_GET_TIMERSLACK);
   JoinedRanks ranks(1);
   const BackendChoice choice = choose_backend(ranks.world(0), false, concatenate, nullptr);
   CHECK(::sched_getscheduler(0) == policy);
+  CHECK(::prctl(PR_GET_TIMERSLACK) == slack);
   // A policy that the user chose is left alone.
   if (policy == SCHED_OTHER) CHECK(count_batch_threads() >= 1);
 }

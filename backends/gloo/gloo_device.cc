@@ -1,0 +1,99 @@
+#include "backends/gloo/gloo_device.h"
+
+#include <gloo/transport/tcp/device.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdint>
+
+#include "common/descriptor.h"
+#include "common/thread.h"
+
+namespace hvd {
+namespace {
+
+// Gloo's thread wakes every 10 ms, which in a virtual machine costs over 0.5% of a core. Its
+// timeouts may be this late; events wake it at once.
+constexpr std::chrono::nanoseconds kTimerSlack = std::chrono::milliseconds(200);
+constexpr std::chrono::nanoseconds kBriskPeriod = std::chrono::milliseconds(2);
+
+// Threads that start while this lives do not preempt others when they wake. Gloo's thread
+// busy-waits for a pair's lock, so if it preempts the holder, each message costs a whole time
+// slice.
+class BatchScheduling {
+ public:
+  BatchScheduling() : is_on_(::sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
+  BatchScheduling(const BatchScheduling&) = delete;
+  BatchScheduling& operator=(const BatchScheduling&) = delete;
+  ~BatchScheduling() {
+    if (is_on_) use(SCHED_OTHER);
+  }
+
+ private:
+  static bool use(int policy) {
+    const sched_param no_priority{};
+    return ::sched_setscheduler(0, policy, &no_priority) == 0;
+  }
+
+  bool is_on_;
+};
+
+// Threads that start while this lives inherit the slack.
+class SlackTimers {
+ public:
+  SlackTimers() { ::prctl(PR_SET_TIMERSLACK, kTimerSlack.count()); }
+  SlackTimers(const SlackTimers&) = delete;
+  SlackTimers& operator=(const SlackTimers&) = delete;
+  ~SlackTimers() { ::prctl(PR_SET_TIMERSLACK, static_cast<long>(previous_)); }
+
+ private:
+  int previous_ = ::prctl(PR_GET_TIMERSLACK);
+};
+
+}  // namespace
+
+class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
+ public:
+  int descriptor() const { return timer_.get(); }
+
+  void set_period(std::chrono::nanoseconds period) const {
+    const timespec time{.tv_nsec = period.count()};
+    const itimerspec setting{.it_interval = time, .it_value = time};
+    ::timerfd_settime(timer_.get(), 0, &setting, nullptr);
+  }
+
+  void handleEvents(int /*events*/) override {
+    std::uint64_t ticks = 0;
+    [[maybe_unused]] const ssize_t count = ::read(timer_.get(), &ticks, sizeof(ticks));
+  }
+
+ private:
+  Descriptor timer_ = Descriptor::checked(
+      ::timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "create a timer");
+};
+
+GlooDevice::GlooDevice(const std::string& address) : ticker_(std::make_unique<Ticker>()) {
+  namespace tcp = gloo::transport::tcp;
+  // All three are for the thread that the device starts.
+  const SignalBlock block;
+  const BatchScheduling batch;
+  const SlackTimers slack;
+  device_ = tcp::CreateDevice(tcp::attr(address.c_str()));
+  static_cast<tcp::Device&>(*device_).registerDescriptor(ticker_->descriptor(), EPOLLIN,
+                                                         ticker_.get());
+}
+
+GlooDevice::~GlooDevice() = default;
+
+std::shared_ptr<gloo::transport::Context> GlooDevice::create_context(int rank, int size) {
+  return device_->createContext(rank, size);
+}
+
+void GlooDevice::set_brisk(bool is_brisk) {
+  ticker_->set_period(is_brisk ? kBriskPeriod : std::chrono::nanoseconds::zero());
+}
+
+}  // namespace hvd
