@@ -33,6 +33,15 @@ die() {
   exit 1
 }
 
+as_root() {
+  if [[ $EUID == 0 ]]; then
+    "$@"
+  else
+    command -v sudo >/dev/null || die "there is no sudo. Have root run: $*"
+    sudo "$@"
+  fi
+}
+
 # install_torch <python> <requirement>: the CPU build, a tenth of the size, unless there is a GPU.
 install_torch() {
   if [[ ! -e /dev/nvidiactl ]]; then

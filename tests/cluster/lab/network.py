@@ -1,0 +1,52 @@
+"""Switches and cables. They are in a namespace of their own, so no packet leaves the cluster."""
+
+from __future__ import annotations
+
+import subprocess
+from typing import Sequence
+
+from lab.host import Host
+
+
+def address_of(number: int, network: int = 0, ipv6: bool = False) -> str:
+    """Return the address of host h<number>."""
+    return f"fd0{network}::{number}" if ipv6 else f"10.77.{network}.{number}"
+
+
+class Switches:
+    def __init__(self) -> None:
+        self._count = 0
+        self._holder = subprocess.Popen(
+            ["unshare", "--net", "sh", "-c", "echo; exec cat"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert self._holder.stdout is not None
+        if not self._holder.stdout.readline():
+            raise RuntimeError("this machine allows no network namespaces")
+
+    def connect(self, hosts: Sequence[Host], names: Sequence[str], ipv6: bool) -> int:
+        """Join the hosts by a new switch, through interfaces of these names. Return its number."""
+        network, self._count = self._count, self._count + 1
+        commands = [f"link add switch{network} up type bridge mcast_snooping 0"]
+        for host, name in zip(hosts, names):
+            port = f"{host.name}-{network}"
+            commands += [
+                f"link add {port} type veth peer name {name} netns {host.pid}",
+                f"link set {port} addrgenmode none master switch{network} up",
+            ]
+        _configure(self._holder.pid, commands)
+        for host, name in zip(hosts, names):
+            address = address_of(int(host.name[1:]), network, ipv6)
+            prefix = "64 nodad" if ipv6 else "24"
+            _configure(host.pid, [f"address add {address}/{prefix} dev {name}", f"link set {name} up"])
+        return network
+
+    def shut_down(self) -> None:
+        self._holder.communicate()
+
+
+def _configure(pid: int, commands: Sequence[str]) -> None:
+    ip = ["nsenter", f"--target={pid}", "--net", "ip", "-batch", "-"]
+    subprocess.run(ip, input="\n".join(commands), text=True, check=True)
