@@ -71,6 +71,17 @@ std::string to_lower(std::string_view text) {
   return lowered;
 }
 
+std::vector<std::string> split_list(std::string_view list) {
+  std::vector<std::string> items;
+  for (std::size_t begin = 0; begin < list.size();) {
+    const std::size_t end = std::min(list.find(',', begin), list.size());
+    const std::string_view item = trim(list.substr(begin, end - begin));
+    if (!item.empty()) items.emplace_back(item);
+    begin = end + 1;
+  }
+  return items;
+}
+
 std::optional<std::int64_t> parse_integer(std::string_view text) {
   const std::string_view digits = trim(text);
   if (digits.empty()) return std::nullopt;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace hvd {
 
@@ -37,6 +38,9 @@ class Environment {
 
 // ASCII only, whatever the locale.
 std::string to_lower(std::string_view text);
+
+// The items of "a, b,,c", without blanks or empty ones.
+std::vector<std::string> split_list(std::string_view list);
 
 // A whole decimal number, with optional blanks around it.
 std::optional<std::int64_t> parse_integer(std::string_view text);

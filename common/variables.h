@@ -16,6 +16,10 @@ inline constexpr std::string_view kHostname = "HOROVOD_HOSTNAME";
 inline constexpr std::string_view kRendezvousAddress = "HOROVOD_GLOO_RENDEZVOUS_ADDR";
 inline constexpr std::string_view kRendezvousPort = "HOROVOD_GLOO_RENDEZVOUS_PORT";
 inline constexpr std::string_view kSecret = "HOROVOD_SECRET";
+// A comma-separated list: the only interfaces that may carry tensors between hosts.
+inline constexpr std::string_view kInterfaces = "HOROVOD_GLOO_IFACE";
+inline constexpr std::string_view kStartTimeout = "HOROVOD_START_TIMEOUT";
+inline constexpr std::string_view kSilenceLimit = "HOROVOD_GLOO_TIMEOUT_SECONDS";
 inline constexpr std::string_view kLogLevel = "HOROVOD_LOG_LEVEL";
 inline constexpr std::string_view kLogHideTime = "HOROVOD_LOG_HIDE_TIME";
 // Set by --verbose: the runtime says which backend it chose, and why.

@@ -3,7 +3,9 @@ find_path(ASIO_INCLUDE_DIR asio/io_context.hpp REQUIRED)
 
 hvd_add_layer(rendezvous
   asio_library.cc channel.cc dial.cc endpoint.cc frame.cc gate.cc handshake.cc messages.cc
-  roster.cc secret.cc server.cc session.cc store.cc)
+  roster.cc rosters.cc secret.cc server.cc session.cc store.cc
+  network/address_choice.cc network/address_ranking.cc network/interfaces.cc network/link_probe.cc
+  network/parallel_dial.cc)
 target_include_directories(hvd_rendezvous SYSTEM PUBLIC ${ASIO_INCLUDE_DIR})
 target_compile_definitions(hvd_rendezvous PUBLIC ASIO_SEPARATE_COMPILATION ASIO_NO_DEPRECATED)
 if(HVD_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)

@@ -15,9 +15,8 @@
 namespace hvd {
 namespace {
 
-void enable(const Descriptor& socket, int level, int option) {
-  const int on = 1;
-  ::setsockopt(socket.get(), level, option, &on, sizeof(on));
+void set_option(const Descriptor& socket, int level, int option, int value) {
+  ::setsockopt(socket.get(), level, option, &value, sizeof(value));
 }
 
 }  // namespace
@@ -40,6 +39,11 @@ std::vector<Endpoint> Endpoint::resolve(const std::string& host, std::uint16_t p
 }
 
 Endpoint Endpoint::loopback() { return resolve("127.0.0.1", 0).front(); }
+
+Endpoint Endpoint::any(std::uint16_t port) {
+  const Descriptor trial(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  return resolve(trial ? "::" : "0.0.0.0", port).front();
+}
 
 Endpoint Endpoint::abstract(std::string_view name) {
   Endpoint endpoint;
@@ -82,13 +86,14 @@ Descriptor Endpoint::open_socket() const {
   Descriptor socket = Descriptor::checked(
       ::socket(storage_.ss_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "open a socket");
   // Accepted sockets inherit this from their listener.
-  if (storage_.ss_family != AF_UNIX) enable(socket, IPPROTO_TCP, TCP_NODELAY);
+  if (storage_.ss_family != AF_UNIX) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   return socket;
 }
 
 Descriptor Endpoint::listen() const {
   Descriptor socket = open_socket();
-  enable(socket, SOL_SOCKET, SO_REUSEADDR);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (storage_.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
   if (::bind(socket.get(), address(), length_) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
     const int code = errno;
     throw system_error("listen on " + describe(), code);

@@ -18,6 +18,8 @@ class Endpoint {
   static std::vector<Endpoint> resolve(const std::string& host, std::uint16_t port);
   // 127.0.0.1, on a port that the kernel picks.
   static Endpoint loopback();
+  // Every address of this host, IPv4 and, where it exists, IPv6.
+  static Endpoint any(std::uint16_t port = 0);
   // A Unix socket outside the file system, which vanishes with its listener.
   static Endpoint abstract(std::string_view name);
   // The near end of a socket.

@@ -6,7 +6,10 @@
 
 namespace hvd {
 
-static auto fields_of(Join& m) { return std::tie(m.rank, m.size, m.host, m.shared_settings); }
+static auto fields_of(Join& m) {
+  return std::tie(m.rank, m.size, m.host, m.shared_settings, m.members);
+}
+static auto fields_of(TimeOut& m) { return std::tie(m.seconds); }
 static auto fields_of(Put& m) { return std::tie(m.key, m.value); }
 static auto fields_of(Get& m) { return std::tie(m.key); }
 static auto fields_of(Vote& m) { return std::tie(m.key, m.quorum, m.objection); }

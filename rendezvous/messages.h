@@ -20,6 +20,12 @@ struct Join {
   std::string host;
   // Readable text, which must be the same on every rank.
   std::string shared_settings;
+  // For a job within the launch: which of the launched ranks form it, in order. Else empty.
+  std::vector<int> members;
+};
+// The sender has waited this long for its Welcome. All who wait are told who is missing.
+struct TimeOut {
+  int seconds = 0;
 };
 struct Put {
   std::string key;
@@ -29,7 +35,7 @@ struct Put {
 struct Get {
   std::string key;
 };
-// After `quorum` votes the key appears. Its value is the first objection, or empty if all agreed.
+// Answered by a Value after `quorum` votes: the first objection, or nothing if all agreed.
 struct Vote {
   std::string key;
   int quorum = 1;
@@ -43,7 +49,7 @@ struct Leave {
   // How far the rank got, in the runtime's own encoding.
   std::string progress;
 };
-using RankMessage = std::variant<Join, Put, Get, Vote, ReportFailure, Leave>;
+using RankMessage = std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave>;
 
 // ---- From the server ----
 
@@ -57,7 +63,7 @@ struct Value {
   std::string key;
   std::string value;
 };
-// Only the first departure of a generation is passed on, since it ends the generation for all.
+// The first departure ends the generation. A later one is passed on only if its progress is news.
 struct PeerLeft {
   int rank = 0;
   std::string progress;

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "common/error.h"
+#include "common/rank_tally.h"
+#include "common/variables.h"
 
 namespace hvd {
 
@@ -15,6 +17,8 @@ void Roster::receive(ConnectionId from, const RankMessage& message) {
     serve(member->second, message);
   } else if (const auto* join = std::get_if<Join>(&message)) {
     apply(from, *join);
+  } else if (const auto* timeout = std::get_if<TimeOut>(&message)) {
+    name_the_missing(*timeout);
   } else if (std::holds_alternative<Leave>(message)) {
     withdraw(from);
     send_(from, Farewell{});
@@ -111,7 +115,20 @@ void Roster::form_generation() {
   });
   first_to_leave_ = vanished_ = std::nullopt;
   has_ended_ = has_failed_ = false;
+  progress_told_.clear();
   send_to_members(welcome);
+}
+
+void Roster::name_the_missing(const TimeOut& timeout) {
+  if (applicants_.empty()) return;
+  RankTally missing;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!applicants_.contains(rank)) missing.add(RankTally(rank));
+  }
+  refuse_applicants(
+      fmt::format("timed out after {} s waiting for {} to call init. To wait longer, raise or "
+                  "drop --start-timeout or {}",
+                  timeout.seconds, missing.describe(), variables::kStartTimeout));
 }
 
 void Roster::refuse_applicants(const std::string& cause) {
@@ -135,24 +152,27 @@ void Roster::serve(int rank, const RankMessage& message) {
   } else if (const auto* get = std::get_if<Get>(&message)) {
     store_.get(rank, *get);
   } else if (const auto* vote = std::get_if<Vote>(&message)) {
-    store_.vote(*vote);
+    store_.vote(rank, *vote);
   } else if (const auto* report = std::get_if<ReportFailure>(&message)) {
     fail(rank, fmt::format("{} {}", describe_rank(rank, members_[rank].host), report->cause));
   } else if (const auto* goodbye = std::get_if<Leave>(&message)) {
     leave(rank, *goodbye);
-  } else {
+  } else if (std::holds_alternative<Join>(message)) {  // A TimeOut has crossed its Welcome.
     throw Error(ErrorKind::kProtocol, "it joined twice");
   }
 }
 
 void Roster::leave(int rank, const Leave& goodbye) {
   Member& member = members_[rank];
-  if (member.connection) send_(*member.connection, Farewell{});
+  const auto connection = member.connection;
   member.said_goodbye = true;
   disconnect(rank);
-  if (std::exchange(has_ended_, true)) return;
-  first_to_leave_ = first_to_leave_.value_or(rank);
-  send_to_members(PeerLeft{rank, goodbye.progress});
+  if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
+  if (!has_failed_ && progress_told_.insert(goodbye.progress).second) {
+    send_to_members(PeerLeft{rank, goodbye.progress});
+  }
+  // Last, since a rank that hosts this server may exit as soon as it has the answer.
+  if (connection) send_(*connection, Farewell{});
 }
 
 // A failure is passed on even after a clean departure: agreed batches may still be running.

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -53,6 +54,7 @@ class Roster {
   void apply(ConnectionId from, const Join& join);
   std::optional<std::string> objection_to(const Join& join) const;
   void form_generation();
+  void name_the_missing(const TimeOut& timeout);
   void refuse_applicants(const std::string& cause);
   std::map<int, Applicant> take_applicants();
   void withdraw(ConnectionId connection);
@@ -76,6 +78,7 @@ class Roster {
   Store store_;
   std::optional<int> first_to_leave_;
   std::optional<int> vanished_;
+  std::set<std::string> progress_told_;
   bool has_ended_ = false;
   bool has_failed_ = false;
 };

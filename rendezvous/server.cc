@@ -8,7 +8,7 @@
 
 #include "rendezvous/channel.h"
 #include "rendezvous/gate.h"
-#include "rendezvous/roster.h"
+#include "rendezvous/rosters.h"
 
 namespace hvd {
 namespace {
@@ -25,16 +25,16 @@ class Server::State : public std::enable_shared_from_this<State> {
       : loop_(&loop),
         log_(log),
         port_(Endpoint::of(listener).port()),
-        roster_(job_size,
-                [this](ConnectionId to, const ServerMessage& message) {
-                  channels_.at(to)->send(encode(message));
-                }),
+        rosters_(job_size,
+                 [this](ConnectionId to, const ServerMessage& message) {
+                   channels_.at(to)->send(encode(message));
+                 }),
         exit_status_timer_(loop),
         gate_(loop, std::move(listener), secret, log,
               [this](Descriptor socket) { admit(std::move(socket)); }) {}
 
   std::uint16_t port() const { return port_; }
-  Roster& roster() { return roster_; }
+  Rosters& rosters() { return rosters_; }
 
  private:
   void admit(Descriptor socket) {
@@ -44,7 +44,7 @@ class Server::State : public std::enable_shared_from_this<State> {
         Channel::Handlers{
             .on_frame =
                 [this, id](std::string_view frame) {
-                  roster_.receive(id, decode_rank_message(frame));
+                  rosters_.receive(id, decode_rank_message(frame));
                 },
             .on_close = [this, id](const std::string& reason) { forget(id, reason); }});
   }
@@ -52,11 +52,11 @@ class Server::State : public std::enable_shared_from_this<State> {
   void forget(ConnectionId id, const std::string& reason) {
     log_.write(LogLevel::kTrace, "a rendezvous connection ended: " + reason);
     channels_.erase(id);
-    if (!roster_.connection_lost(id)) return;
+    if (!rosters_.connection_lost(id)) return;
     exit_status_timer_.expires_after(kExitStatusGrace);
     exit_status_timer_.async_wait([weak = weak_from_this()](asio::error_code cancelled) {
       const auto self = weak.lock();
-      if (self && !cancelled) self->roster_.blame_vanished();
+      if (self && !cancelled) self->rosters_.blame_vanished();
     });
   }
 
@@ -65,7 +65,7 @@ class Server::State : public std::enable_shared_from_this<State> {
   std::uint16_t port_;
   std::unordered_map<ConnectionId, std::unique_ptr<Channel>> channels_;
   ConnectionId next_id_ = 0;
-  Roster roster_;
+  Rosters rosters_;
   asio::steady_timer exit_status_timer_;
   Gate gate_;
 };
@@ -79,9 +79,9 @@ Server::~Server() = default;
 std::uint16_t Server::port() const { return state_->port(); }
 
 void Server::rank_exited(int rank, const std::string& host, const std::string& how) {
-  state_->roster().rank_exited(rank, host, how);
+  state_->rosters().rank_exited(rank, host, how);
 }
 
-std::optional<int> Server::first_to_leave() const { return state_->roster().first_to_leave(); }
+std::optional<int> Server::first_to_leave() const { return state_->rosters().first_to_leave(); }
 
 }  // namespace hvd

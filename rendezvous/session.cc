@@ -7,8 +7,9 @@
 #include <asio/io_context.hpp>
 #include <asio/post.hpp>
 
+#include "common/environment.h"
 #include "common/thread.h"
-#include "rendezvous/dial.h"
+#include "rendezvous/network/parallel_dial.h"
 
 namespace hvd {
 namespace {
@@ -16,30 +17,33 @@ namespace {
 // The goodbye is a courtesy: a launcher that is stopped must not keep its ranks from exiting.
 constexpr std::chrono::seconds kFarewellLimit{5};
 
-Descriptor dial_any(const RendezvousAddress& address, const Patience& patience) {
-  std::string reason;
-  for (const Endpoint& endpoint : Endpoint::resolve(address.host, address.port)) {
-    try {
-      return dial(endpoint, address.secret, patience);
-    } catch (const Error& error) {
-      if (error.kind() == ErrorKind::kInterrupted) throw;
-      reason = error.what();
-    }
+Descriptor reach(const RendezvousAddress& address, const Patience& patience) {
+  try {
+    return dial_first(split_list(address.host), address.port, address.secret, patience).socket;
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kInterrupted) throw;
+    throw Error(ErrorKind::kJobFailed,
+                fmt::format("cannot join the job, whose rendezvous server is at {}", error.what()));
   }
-  throw Error(ErrorKind::kJobFailed,
-              fmt::format("cannot join the job whose rendezvous server is at {} port {}: {}",
-                          address.host, address.port, reason));
 }
 
 }  // namespace
 
-Session::Session(RendezvousAddress address, const Join& join, const Patience& patience)
+Session::Session(RendezvousAddress address, const Join& join, const Patience& patience,
+                 std::optional<std::chrono::seconds> start_limit)
     : address_(std::move(address)), loop_(std::make_unique<asio::io_context>(1)) {
   connect(patience);
   try {
     send(join);
+    Deadline limit = start_limit ? Deadline::after(*start_limit) : Deadline::never();
+    const auto check = [&] {
+      if (patience.check) patience.check();
+      if (!limit.has_passed()) return;
+      send(TimeOut{static_cast<int>(start_limit->count())});
+      limit = Deadline::never();
+    };
     std::unique_lock lock(mutex_);
-    await(lock, [this] { return !welcome_.host_of_rank.empty(); }, patience.check);
+    await(lock, [this] { return !welcome_.host_of_rank.empty(); }, check);
   } catch (...) {
     abandon();
     throw;
@@ -49,15 +53,10 @@ Session::Session(RendezvousAddress address, const Join& join, const Patience& pa
 Session::~Session() { abandon(); }
 
 void Session::connect(const Patience& patience) {
-  Descriptor socket = dial_any(address_, patience);
+  Descriptor socket = reach(address_, patience);
   local_address_ = Endpoint::of(socket).host();
   const auto on_frame = [this](std::string_view frame) { receive(decode_server_message(frame)); };
-  const auto on_close = [this](const std::string& reason) {
-    end({Error(ErrorKind::kJobFailed,
-               fmt::format("the connection to the launcher's rendezvous server at {} ended: {}",
-                           address_.host, reason))});
-    receive(Farewell{});
-  };
+  const auto on_close = [this](const std::string& reason) { on_connection_end(reason); };
   channel_ = std::make_unique<Channel>(*loop_, std::move(socket), kMaxRendezvousFrame,
                                        Channel::Handlers{on_frame, on_close});
   thread_ = start_thread("hvd-session", [this] { loop_->run(); });
@@ -73,15 +72,19 @@ void Session::put(std::string key, std::string value) {
 
 std::string Session::get(const std::string& key, const std::function<void()>& check) {
   send(Get{key});
-  std::unique_lock lock(mutex_);
-  await(lock, [&] { return values_.contains(key); }, check);
-  return values_.at(key);
+  return await_value(key, check);
 }
 
 std::string Session::vote(const std::string& key, int quorum, std::string objection,
                           const std::function<void()>& check) {
   send(Vote{key, quorum, std::move(objection)});
-  return get(key, check);
+  return await_value(key, check);
+}
+
+std::string Session::await_value(const std::string& key, const std::function<void()>& check) {
+  std::unique_lock lock(mutex_);
+  await(lock, [&] { return values_.contains(key); }, check);
+  return values_.at(key);
 }
 
 Session::Watch Session::watch(Watcher watcher) {
@@ -120,6 +123,7 @@ void Session::send(const RankMessage& message) {
 
 void Session::receive(ServerMessage message) {
   if (auto* left = std::get_if<PeerLeft>(&message)) {
+    has_heard_departure_ = true;
     end({Error(ErrorKind::kShutDown,
                fmt::format("Horovod has been shut down: {} called shutdown() or reached the end of "
                            "its program. If it raised an exception, that is the cause",
@@ -142,13 +146,31 @@ void Session::receive(ServerMessage message) {
   changed_.notify_all();
 }
 
-void Session::end(Ending ending) {
-  if (!ending.progress) {
-    const std::scoped_lock lock(mutex_);
-    if (failure_) return;
-    failure_ = ending.error;
-    changed_.notify_all();
+void Session::on_connection_end(const std::string& reason) {
+  const Error error(ErrorKind::kJobFailed,
+                    fmt::format("the connection to the rendezvous server at {} ended: {}. The "
+                                "server is part of horovodrun, or else of rank 0",
+                                address_.host, reason));
+  // The server may have left with the rank that hosts it, and what all had agreed on still counts.
+  if (has_heard_departure_) {
+    keep_failure(error);
+  } else {
+    end({error});
   }
+  receive(Farewell{});
+}
+
+// Ends the waits for the store. Returns whether this failure is the first.
+bool Session::keep_failure(const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  if (failure_) return false;
+  failure_ = error;
+  changed_.notify_all();
+  return true;
+}
+
+void Session::end(Ending ending) {
+  if (!ending.progress && !keep_failure(ending.error)) return;
   const std::scoped_lock lock(watch_mutex_);
   for (const Watcher& watcher : watchers_) watcher(ending);
   endings_.push_back(std::move(ending));

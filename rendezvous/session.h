@@ -21,7 +21,7 @@
 namespace hvd {
 
 struct RendezvousAddress {
-  std::string host;
+  std::string host;  // Or several with commas between, of which the first to answer is used.
   std::uint16_t port = 0;
   Secret secret{""};
 };
@@ -41,8 +41,9 @@ class Session {
   using Watch = std::unique_ptr<void, std::function<void(void*)>>;
 
   // Blocks until every rank has joined. The deadline bounds only reaching the server, since a late
-  // rank is waited for.
-  Session(RendezvousAddress address, const Join& join, const Patience& patience);
+  // rank is waited for: without limit, or else for `start_limit`.
+  Session(RendezvousAddress address, const Join& join, const Patience& patience,
+          std::optional<std::chrono::seconds> start_limit = std::nullopt);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   // Without an earlier leave(), tells the others that this rank gave up.
@@ -61,7 +62,7 @@ class Session {
   std::string vote(const std::string& key, int quorum, std::string objection,
                    const std::function<void()>& check);
 
-  // The watcher hears of a clean departure and of a failure, at most once each, even if they came
+  // The watcher hears of clean departures, and of the first failure, even if they came
   // earlier. It must be quick, and must not call watch().
   Watch watch(Watcher watcher);
 
@@ -76,8 +77,11 @@ class Session {
   void connect(const Patience& patience);
   void send(const RankMessage& message);
   void receive(ServerMessage message);
+  void on_connection_end(const std::string& reason);
+  bool keep_failure(const Error& error);
   void end(Ending ending);
   void abandon();
+  std::string await_value(const std::string& key, const std::function<void()>& check);
   void await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition,
              const std::function<void()>& check);
 
@@ -85,6 +89,7 @@ class Session {
   std::string local_address_;
   std::unique_ptr<asio::io_context> loop_;
   std::unique_ptr<Channel> channel_;
+  bool has_heard_departure_ = false;
   std::thread thread_;
 
   std::mutex mutex_;

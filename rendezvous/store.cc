@@ -16,8 +16,9 @@ void Store::get(int rank, const Get& request) {
   if (entry.present) publish(request.key, entry);
 }
 
-void Store::vote(const Vote& request) {
+void Store::vote(int rank, const Vote& request) {
   Entry& entry = entries_[request.key];
+  entry.readers.push_back(rank);
   if (entry.value.empty()) entry.value = request.objection;
   if (++entry.votes == request.quorum) publish(request.key, entry);
 }

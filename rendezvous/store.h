@@ -18,7 +18,7 @@ class Store {
 
   void put(const Put& request);
   void get(int rank, const Get& request);
-  void vote(const Vote& request);
+  void vote(int rank, const Vote& request);
 
  private:
   struct Entry {

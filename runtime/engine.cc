@@ -1,5 +1,6 @@
 #include "runtime/engine.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/scope_exit.h"
@@ -78,7 +79,8 @@ void Engine::fail(const Error& cause) {
 
 void Engine::fail_after(std::uint64_t rounds, const Error& cause) {
   const Lock lock(mutex_);
-  departure_ = Departure{rounds, cause};
+  if (!departure_) departure_ = Departure{rounds, cause};
+  departure_->rounds = std::min(departure_->rounds, rounds);
   heed_departure();
   changed_.notify_all();
 }

@@ -42,7 +42,7 @@ class Engine {
 
   // Interrupts every wait, and fails what is pending and what comes later.
   void fail(const Error& cause);
-  // The same, once we too have finished the rounds that a departing peer had.
+  // The same, once we too have finished the rounds that every departed peer had.
   void fail_after(std::uint64_t rounds, const Error& cause);
 
   // Lets a running transfer end, fails the rest, and returns the number of finished rounds.

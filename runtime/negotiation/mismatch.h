@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/negotiation/rank_tally.h"
+#include "common/rank_tally.h"
 
 namespace hvd {
 

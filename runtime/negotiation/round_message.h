@@ -13,7 +13,7 @@
 #include <string>
 #include <string_view>
 
-#include "runtime/negotiation/rank_tally.h"
+#include "common/rank_tally.h"
 
 namespace hvd {
 

@@ -129,6 +129,21 @@ TEST_CASE_METHOD(RosterFixture, "a rank that exits before joining fails earlier 
   }
 }
 
+TEST_CASE_METHOD(RosterFixture, "one rank's timeout tells all who wait which ranks are missing") {
+  join(0, 0);
+  join(2, 2);
+  roster().receive(2, TimeOut{5});
+  for (const ConnectionId each : {0, 2}) {
+    CHECK_THAT(news(each), Contains("timed out after 5 s waiting for rank 1 to call init"));
+  }
+}
+
+TEST_CASE_METHOD(RosterFixture, "a timeout that crosses its welcome is void") {
+  join_all();
+  roster().receive(2, TimeOut{5});
+  CHECK(news(2).empty());
+}
+
 TEST_CASE_METHOD(RosterFixture, "a reader gets a value whether it asks before or after the put") {
   join_all();
   roster().receive(1, Get{"key"});
@@ -145,10 +160,10 @@ TEST_CASE_METHOD(RosterFixture, "a vote ends at its quorum, with the first objec
   join_all();
   roster().receive(0, Vote{"v", 3, ""});
   roster().receive(1, Vote{"v", 3, "first"});
-  roster().receive(0, Get{"v"});
   CHECK(news(0).empty());
   roster().receive(2, Vote{"v", 3, "second"});
   CHECK(news(0) == "v=first");
+  CHECK(news(1) == "v=first");
 }
 
 TEST_CASE_METHOD(RosterFixture, "nothing is sent to a reader that has gone") {
@@ -160,15 +175,16 @@ TEST_CASE_METHOD(RosterFixture, "nothing is sent to a reader that has gone") {
 }
 
 TEST_CASE_METHOD(RosterFixture,
-                 "only the first departure is passed on, and its exit is no failure") {
+                 "a departure is passed on if its progress is news, and its exit is no failure") {
   join_all();
   roster().receive(1, Leave{"7"});
   CHECK_FALSE(roster().connection_lost(1));
   roster().rank_exited(1, "n", "exited with status 0");
-  roster().receive(2, Leave{"8"});
+  const bool is_news = GENERATE(true, false);
+  roster().receive(2, Leave{is_news ? "6" : "7"});
   CHECK(news(1) == "farewell");
   CHECK(news(2) == "1 left at 7; farewell");
-  CHECK(news(0) == "1 left at 7");
+  CHECK(news(0) == (is_news ? "1 left at 7; 2 left at 6" : "1 left at 7"));
   CHECK(roster().first_to_leave() == 1);
 }
 

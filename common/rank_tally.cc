@@ -1,4 +1,4 @@
-#include "runtime/negotiation/rank_tally.h"
+#include "common/rank_tally.h"
 
 #include <fmt/core.h>
 
