@@ -2,8 +2,11 @@ find_package(Gloo REQUIRED)
 find_package(hwy REQUIRED)
 
 hvd_add_layer(backends
-  choose.cc partition.cc spans.cc
+  choose.cc group.cc partition.cc spans.cc
+  composed/composed_backend.cc composed/composed_rounds.cc composed/side_thread.cc
+  composed/topology.cc
   gloo/gloo_backend.cc gloo/gloo_device.cc gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc
+  gloo/pairwise.cc
   reduce/integers.cc reduce/reduce.cc
   shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/segment.cc shm/shm_backend.cc
   shm/shm_rounds.cc)

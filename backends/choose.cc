@@ -1,37 +1,43 @@
 #include "backends/choose.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "backends/gloo/gloo_backend.h"
+#include "backends/composed/composed_backend.h"
 #include "backends/shm/attach.h"
 #include "common/cores.h"
 
 namespace hvd {
 namespace {
 
-bool is_on_one_host(const Group& group) {
-  const std::vector<int>& hosts = group.session->welcome().host_of_rank;
-  return std::all_of(group.members.begin(), group.members.end(),
-                     [&](int member) { return hosts[member] == hosts[group.members.front()]; });
+ShmAttempt attach(const Group& group, const InterruptCheck& check) {
+  return attach_shared_memory(group, Segment::Shape::for_ranks(group.size()), check);
+}
+
+BackendChoice try_shared_memory(const Group& group, const MergeMessages& merge,
+                                const InterruptCheck& check) {
+  const Topology topology(group);
+  if (topology.hosts().size() == 1) {
+    ShmAttempt attempt = attach(group, check);
+    return {std::move(attempt.backend), std::move(attempt.refusal)};
+  }
+  if (std::ssize(topology.hosts()) == group.size()) return {.refusal = "no two ranks share a host"};
+
+  ShmAttempt attempt = attach(topology.host_group(group), check);
+  std::string refusal =
+      group.session->vote(group.name + "/composed", group.size(), attempt.refusal, check);
+  if (!refusal.empty()) return {.refusal = std::move(refusal)};
+  return {std::make_unique<ComposedBackend>(group, std::move(attempt.backend), merge, check)};
 }
 
 }  // namespace
 
 BackendChoice choose_backend(const Group& group, bool allow_shared_memory, MergeMessages merge,
                              const InterruptCheck& check) {
-  std::string refusal;
-  if (!allow_shared_memory) {
-    refusal = "HOROVOD_SHM turns shared memory off";
-  } else if (!is_on_one_host(group)) {
-    refusal = "the ranks are on several hosts";
-  } else {
-    ShmAttempt attempt =
-        attach_shared_memory(group, Segment::Shape::for_ranks(group.size()), check);
-    if (attempt.backend) return {.backend = std::move(attempt.backend)};
-    refusal = std::move(attempt.refusal);
-  }
-  return {std::make_unique<GlooBackend>(group, std::move(merge), check), std::move(refusal)};
+  BackendChoice choice{.refusal = "HOROVOD_SHM turns shared memory off"};
+  if (allow_shared_memory) choice = try_shared_memory(group, merge, check);
+  if (!choice.backend)
+    choice.backend = std::make_unique<GlooBackend>(group, std::move(merge), check);
+  return choice;
 }
 
 std::unique_ptr<Backend> make_solo_backend() {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/log.h"
@@ -15,14 +16,18 @@ struct Group {
   Session* session = nullptr;
   // Keeps this group's keys apart from all others in the store.
   std::string name;
-  std::vector<int> members;  // Their ranks in the job.
-  int rank = 0;              // Our index in `members`.
+  std::vector<int> members;           // Their ranks in the job.
+  int rank = 0;                       // Our index in `members`.
+  std::string address = "127.0.0.1";  // Where the other members reach us.
   // How long a peer that is known to be there may take to answer.
   std::chrono::seconds silence_limit{30};
   Log log{LogLevel::kWarning};
 
   int size() const { return static_cast<int>(members.size()); }
   std::string describe(int member) const { return session->describe(members.at(member)); }
+
+  // Those of our members that `chosen` lists by index. We must be among them.
+  Group subgroup(std::string_view label, const std::vector<int>& chosen) const;
 };
 
 // Called now and then during set-up; it throws to end the wait.

@@ -15,7 +15,7 @@ namespace hvd {
 using MergeMessages = std::function<std::string(std::string_view lower, std::string_view upper)>;
 
 struct RoundResult {
-  // Together they cover every member once, in rank order. Some may have been merged.
+  // Together they cover every member once: host by host, in rank order. Some may have been merged.
   std::vector<std::string_view> messages;
   // One per member if all of them carried cargo, else none.
   std::vector<std::string_view> cargo;

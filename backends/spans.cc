@@ -22,4 +22,9 @@ void copy(const InputSpans& input, Range range, const OutputSpans& output, std::
   });
 }
 
+std::span<std::byte> borrow(std::vector<std::byte>& buffer, std::size_t size) {
+  if (buffer.size() < size) buffer.resize(size);
+  return {buffer.data(), size};
+}
+
 }  // namespace hvd

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <span>
 #include <vector>
 
 namespace hvd {
@@ -17,9 +18,18 @@ class Spans {
  public:
   Spans() = default;
   Spans(Byte* data, std::size_t size) { add(data, size); }
+  template <typename Other>
+  Spans(const Spans<Other>& other, Range range) {
+    add(other, range);
+  }
 
   void add(Byte* data, std::size_t size) {
     if (size > 0) pieces_.push_back({data, this->size() + size, size});
+  }
+  // Adds a range of other spans, which may be writable where these are not.
+  template <typename Other>
+  void add(const Spans<Other>& other, Range range) {
+    other.for_each(range, [this](Other* data, Range part) { add(data, part.size); });
   }
   void clear() { pieces_.clear(); }
   std::size_t size() const { return pieces_.empty() ? 0 : pieces_.back().end; }
@@ -66,5 +76,8 @@ using OutputSpans = Spans<std::byte>;
 void pack(const InputSpans& input, Range range, std::byte* to);
 void unpack(const std::byte* from, const OutputSpans& output, Range range);
 void copy(const InputSpans& input, Range range, const OutputSpans& output, std::size_t offset);
+
+// The first `size` bytes of a buffer that only ever grows.
+std::span<std::byte> borrow(std::vector<std::byte>& buffer, std::size_t size);
 
 }  // namespace hvd

@@ -15,11 +15,6 @@ std::span<std::byte> cut(std::span<std::byte> bytes, Range range) {
   return bytes.subspan(range.offset, range.size);
 }
 
-std::span<std::byte> borrow(std::vector<std::byte>& buffer, std::size_t size) {
-  if (buffer.size() < size) buffer.resize(size);
-  return {buffer.data(), size};
-}
-
 }  // namespace
 
 GlooBackend::GlooBackend(const Group& group, MergeMessages merge, const InterruptCheck& check,
@@ -29,7 +24,8 @@ GlooBackend::GlooBackend(const Group& group, MergeMessages merge, const Interrup
       chunk_bytes_(chunk_bytes),
       cube_(size_),
       mesh_(group),
-      rounds_(mesh_, cube_, std::move(merge)) {
+      rounds_(mesh_, cube_, std::move(merge)),
+      pairwise_(mesh_, {rank_}, chunk_bytes) {
   mesh_.connect(cube_.neighbours(rank_), check);
   // Without this a quick rank could be gone again while its peer is still connecting.
   group.session->vote(group.name + "/gloo/connected", size_, "", check);
@@ -111,33 +107,9 @@ void GlooBackend::broadcast(const InputSpans& input, const OutputSpans& output, 
 
 void GlooBackend::alltoall(const InputSpans& input, const Partition& sent,
                            const OutputSpans& output, const Partition& received) {
-  // Only alltoall needs every pair, so only its users pay for them.
-  if (!std::exchange(is_fully_connected_, true)) {
-    std::vector<int> peers;
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) peers.push_back(peer);
-    }
-    mesh_.connect(peers, nullptr);
-    barrier();  // As in the constructor.
-  }
+  if (pairwise_.connect()) barrier();  // As in the constructor.
   copy(input, sent.part(rank_), output, received.part(rank_).offset);
-  for (int distance = 1; distance < size_; ++distance) {
-    const int to = (rank_ + distance) % size_;
-    const int from = (rank_ + size_ - distance) % size_;
-    const std::size_t longer = std::max(sent.part(to).size, received.part(from).size);
-    for (std::size_t pass = 0; pass < count_passes(longer, chunk_bytes_); ++pass) {
-      const Range outgoing = window(sent.part(to), pass, chunk_bytes_);
-      const Range incoming = window(received.part(from), pass, chunk_bytes_);
-      const std::byte* bytes = input.contiguous(outgoing);
-      if (bytes == nullptr) {
-        pack(input, outgoing, borrow(scratch_, outgoing.size).data());
-        bytes = scratch_.data();
-      }
-      const Bytes room = workspace(output, incoming);
-      mesh_.exchange(to, {bytes, outgoing.size}, from, room);
-      unpack(room.data(), output, incoming);
-    }
-  }
+  pairwise_.exchange(input, sent, output, received);
 }
 
 void GlooBackend::barrier() {

@@ -12,13 +12,14 @@
 #include "backends/gloo/gloo_rounds.h"
 #include "backends/gloo/hypercube.h"
 #include "backends/gloo/mesh.h"
+#include "backends/gloo/pairwise.h"
 #include "backends/group.h"
 
 namespace hvd {
 
 class GlooBackend final : public Backend {
  public:
-  // Large enough to amortise a pass's round trips; two such buffers are all the memory we take.
+  // Large enough to amortise a pass's round trips; a few such buffers are all that we take.
   static constexpr std::size_t kChunkBytes = std::size_t{4} << 20;
 
   // Blocks until every member is connected.
@@ -32,6 +33,7 @@ class GlooBackend final : public Backend {
                  const Reduction& reduction) override;
   void reducescatter(const InputSpans& input, const Partition& parts, const OutputSpans& output,
                      const Reduction& reduction) override;
+  // The input may be our own part of the output.
   void allgather(const InputSpans& input, const OutputSpans& output,
                  const Partition& parts) override;
   void broadcast(const InputSpans& input, const OutputSpans& output, int root) override;
@@ -72,9 +74,9 @@ class GlooBackend final : public Backend {
   Hypercube cube_;
   Mesh mesh_;
   GlooRounds rounds_;
+  Pairwise pairwise_;
   std::vector<std::byte> work_;
   std::vector<std::byte> scratch_;
-  bool is_fully_connected_ = false;
 };
 
 }  // namespace hvd

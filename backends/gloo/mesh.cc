@@ -51,7 +51,7 @@ auto Mesh::guarded(int peer, Action action) {
 }
 
 void Mesh::open_context() {
-  device_ = std::make_unique<GlooDevice>(group_.session->local_address());
+  device_ = std::make_unique<GlooDevice>(group_.address);
   context_ = device_->create_context(group_.rank, group_.size());
   context_->setTimeout(group_.silence_limit);
 }

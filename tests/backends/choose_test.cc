@@ -50,19 +50,24 @@ TEST_CASE("with shared memory turned off, ranks use Gloo") {
   CHECK_THAT(choose(ranks, size, false, "Gloo"), Contains("HOROVOD_SHM"));
 }
 
-TEST_CASE("ranks of several hosts use Gloo") {
-  JoinedRanks ranks({"a", "a", "b"});
-  CHECK_THAT(choose(ranks, 3, true, "Gloo"), Contains("several hosts"));
+TEST_CASE("ranks of several hosts use shared memory within each") {
+  JoinedRanks ranks({"a", "b", "a", "c", "b"});
+  CHECK(choose(ranks, 5, true, "shared memory and Gloo").empty());
+}
+
+TEST_CASE("ranks that each have a host use Gloo") {
+  JoinedRanks ranks({"a", "b", "c"});
+  CHECK_THAT(choose(ranks, 3, true, "Gloo"), Contains("no two ranks share a host"));
 }
 
 TEST_CASE("when the segment cannot be created, all ranks use Gloo and know why") {
-  JoinedRanks ranks(3);
+  JoinedRanks ranks({"localhost", "localhost", GENERATE("localhost", "other")});
   rlimit usual{};
   REQUIRE(::getrlimit(RLIMIT_FSIZE, &usual) == 0);
   const rlimit tight{.rlim_cur = 1 << 20, .rlim_max = usual.rlim_max};
   REQUIRE(::setrlimit(RLIMIT_FSIZE, &tight) == 0);
   const ScopeExit restore([&] { ::setrlimit(RLIMIT_FSIZE, &usual); });
-  CHECK_THAT(choose(ranks, 3, true, "Gloo"), Contains("rank 0 on localhost") && Contains("ulimit"));
+  CHECK_THAT(choose(ranks, 3, true, "Gloo"), Contains("has no access") && Contains("ulimit"));
 }
 
 TEST_CASE("a rank that cannot reach the segment votes against it") {

@@ -279,7 +279,7 @@ TEST_CASE("different collectives may follow each other in any order") {
 }
 
 TEST_CASE("every collective is right with the buffer sizes of a real job") {
-  for (const Subject& subject : real_subjects({2, 3})) {
+  for (const Subject& subject : real_subjects({2, 3, 4})) {
     const int size = subject.size;
     const Reduction average{DataType::kFloat64, ReduceOp::kAverage, 1, 1, size};
     std::vector<Call> calls;

@@ -26,9 +26,9 @@ std::string text_of(std::size_t length, int round, int rank) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
-std::string text_of_all(std::size_t length, int round, int size) {
+std::string text_of_all(std::size_t length, int round, const Subject& subject) {
   std::string whole;
-  for (int rank = 0; rank < size; ++rank) whole += text_of(length, round, rank);
+  for (const int rank : subject.ranks_by_host()) whole += text_of(length, round, rank);
   return whole;
 }
 
@@ -38,9 +38,10 @@ const RoundResult& finish(Rounds& rounds) {
   return *result;
 }
 
-void expect_round(Rounds& rounds, int round, int rank, int size, bool peers_may_sleep) {
+void expect_round(Rounds& rounds, int round, int rank, const Subject& subject,
+                  bool peers_may_sleep) {
   rounds.begin(text_of(5, round, rank), "", peers_may_sleep);
-  expect(joined(finish(rounds).messages) == text_of_all(5, round, size), "wrong messages");
+  expect(joined(finish(rounds).messages) == text_of_all(5, round, subject), "wrong messages");
 }
 
 void expect_sum_of_ones(Backend& backend, int size) {
@@ -49,13 +50,13 @@ void expect_sum_of_ones(Backend& backend, int size) {
   expect(std::to_integer<int>(value) == size, "wrong sum");
 }
 
-TEST_CASE("a round gives every member all messages in rank order, with transfers between") {
+TEST_CASE("a round gives every member all messages in one order, with transfers between") {
   for (const Subject& subject : small_subjects({1, 2, 3, 4, 7})) {
     INFO(subject.name);
     Team team(subject);
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
       for (int round = 0; round < 30; ++round) {
-        expect_round(backend.rounds(), round, rank, subject.size, round % 4 < 2);
+        expect_round(backend.rounds(), round, rank, subject, round % 4 < 2);
         if (round % 3 == 0) expect_sum_of_ones(backend, subject.size);
       }
     }));
@@ -79,7 +80,7 @@ TEST_CASE("messages of any length arrive whole, beside empty ones") {
           return text_of(lengths[(round + shift) % lengths.size()], round, member);
         };
         std::string expected;
-        for (int member = 0; member < subject.size; ++member) expected += message_of(member);
+        for (const int member : subject.ranks_by_host()) expected += message_of(member);
         backend.rounds().begin(message_of(rank), "", false);
         expect(joined(finish(backend.rounds()).messages) == expected,
                fmt::format("round {}", round));
@@ -103,13 +104,13 @@ TEST_CASE("cargo arrives only if every member carried it and no message displace
         backend.rounds().begin(text_of(message_bytes, 0, rank), text_of(cargo_bytes, 1, rank),
                                false);
         const RoundResult& result = finish(backend.rounds());
-        expect(joined(result.messages) == text_of_all(message_bytes, 0, subject.size), "messages");
+        expect(joined(result.messages) == text_of_all(message_bytes, 0, subject), "messages");
         return result.cargo;
       };
       for (const std::size_t bytes : {std::size_t{1}, most}) {
         const auto cargo = carry(9, bytes);
         expect(std::ssize(cargo) == subject.size, "cargo was lost");
-        expect(joined(cargo) == text_of_all(bytes, 1, subject.size), "wrong cargo");
+        expect(joined(cargo) == text_of_all(bytes, 1, subject), "wrong cargo");
       }
       expect(carry(9, rank == subject.size - 1 ? 0 : 4).empty(), "partial cargo counted");
       expect(carry(2 * subject.pass_bytes, most).empty(), "overwritten cargo counted");
@@ -133,7 +134,7 @@ TEST_CASE("members that wait for a peer are woken by whoever begins the round") 
           expect(backend.rounds().await_peer(Deadline::never()), "woken by nobody");
           expect(last_begun == round, "no peer has begun this round");
         }
-        expect_round(backend.rounds(), round, rank, subject.size, true);
+        expect_round(backend.rounds(), round, rank, subject, true);
         if (round % 2 == 0) expect_sum_of_ones(backend, subject.size);
       }
     }));
@@ -150,7 +151,7 @@ TEST_CASE("wake ends one wait, whether it comes before or during it, and the rou
         Rounds& rounds = backend.rounds();
         if (rank > 0) {
           others_may_begin.wait();
-          expect_round(rounds, 0, rank, subject.size, true);
+          expect_round(rounds, 0, rank, subject, true);
           return;
         }
         const auto is_woken = [&](const std::function<bool()>& wait) {
@@ -170,7 +171,7 @@ TEST_CASE("wake ends one wait, whether it comes before or during it, and the rou
         }
         const RoundResult* result = rounds.await_end(Deadline::never());
         expect(result != nullptr, "one wake ended two waits");
-        expect(joined(result->messages) == text_of_all(5, 0, subject.size), "wrong messages");
+        expect(joined(result->messages) == text_of_all(5, 0, subject), "wrong messages");
       }));
     }
   }
@@ -184,9 +185,9 @@ TEST_CASE("an abandoned wait for a peer does not hold up a round without sleeper
       backend.rounds().wake();
       expect(!backend.rounds().await_peer(Deadline::never()), "no peer has begun");
     });
-    CHECK_NOTHROW(team.run([](int rank, Backend& backend) {
-      expect_round(backend.rounds(), 0, rank, 3, false);
-      expect_round(backend.rounds(), 1, rank, 3, true);
+    CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
+      expect_round(backend.rounds(), 0, rank, subject, false);
+      expect_round(backend.rounds(), 1, rank, subject, true);
     }));
   }
 }
@@ -198,13 +199,13 @@ TEST_CASE("a member without peers sleeps until it is woken") {
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
       const std::jthread waker([&] { backend.rounds().wake(); });
       expect(!backend.rounds().await_peer(Deadline::never()), "there is no peer");
-      expect_round(backend.rounds(), 0, rank, 1, true);
+      expect_round(backend.rounds(), 0, rank, subject, true);
     }));
   }
 }
 
 TEST_CASE("a storm of wake-ups loses no round and disturbs no transfer") {
-  for (const Subject& subject : small_subjects({2, 3})) {
+  for (const Subject& subject : small_subjects({2, 3, 4})) {
     INFO(subject.name);
     Team team(subject);
     const std::jthread storm([&](const std::stop_token& stop) {
@@ -218,7 +219,7 @@ TEST_CASE("a storm of wake-ups loses no round and disturbs no transfer") {
         backend.allow_spinning(round % 16 < 8);
         while (round % subject.size != rank && !backend.rounds().await_peer(Deadline::never())) {
         }
-        expect_round(backend.rounds(), round, rank, subject.size, true);
+        expect_round(backend.rounds(), round, rank, subject, true);
         if (round % 5 == 0) expect_sum_of_ones(backend, subject.size);
       }
     }));
@@ -226,7 +227,7 @@ TEST_CASE("a storm of wake-ups loses no round and disturbs no transfer") {
 }
 
 TEST_CASE("no wake-up is lost to a wait that is just beginning") {
-  for (const Subject& subject : small_subjects({2})) {
+  for (const Subject& subject : small_subjects({2, 3})) {
     INFO(subject.name);
     Team team(subject);
     // Rank 1 begins no round, so only its wake() can end each wait of rank 0.
@@ -237,7 +238,7 @@ TEST_CASE("no wake-up is lost to a wait that is just beginning") {
         if (rank == 0) {
           if (!backend.rounds().await_peer(Deadline::never())) ++ended;
           ended.notify_one();
-        } else {
+        } else if (rank == 1) {
           team.backend(0).rounds().wake();
           ended.wait(wait);
         }
@@ -253,8 +254,9 @@ TEST_CASE("one thread may begin a round and another end it") {
     Team team(subject);
     team.run(
         [](int rank, Backend& backend) { backend.rounds().begin(text_of(5, 0, rank), "", true); });
-    CHECK_NOTHROW(team.run([](int, Backend& backend) {
-      expect(joined(finish(backend.rounds()).messages) == text_of_all(5, 0, 3), "wrong messages");
+    CHECK_NOTHROW(team.run([&](int, Backend& backend) {
+      expect(joined(finish(backend.rounds()).messages) == text_of_all(5, 0, subject),
+             "wrong messages");
     }));
   }
 }

@@ -22,6 +22,11 @@ struct Subject {
   // Called once per team. The result is then called by every rank at once.
   using Make = std::function<std::unique_ptr<Backend>(const Group& group)>;
   std::function<Make()> prepare;
+  // A letter for each rank's host. Empty if all share one.
+  std::string hosts;
+
+  // All ranks, host by host.
+  std::vector<int> ranks_by_host() const;
 };
 
 Subject gloo_subject(int size, std::size_t chunk_bytes);

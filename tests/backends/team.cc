@@ -6,6 +6,15 @@
 #include <utility>
 
 namespace hvd::testing {
+namespace {
+
+std::vector<std::string> host_names(const Subject& subject) {
+  std::vector<std::string> names(subject.size, "localhost");
+  for (std::size_t rank = 0; rank < subject.hosts.size(); ++rank) names[rank] = subject.hosts[rank];
+  return names;
+}
+
+}  // namespace
 
 JoinedRanks::JoinedRanks(const std::vector<std::string>& hosts)
     : job_(static_cast<int>(hosts.size())), sessions_(hosts.size()) {
@@ -22,7 +31,8 @@ Group JoinedRanks::world(int rank) const {
   return {.session = sessions_[rank].get(), .name = "world", .members = members, .rank = rank};
 }
 
-Team::Team(const Subject& subject) : size_(subject.size), ranks_(size_), backends_(size_) {
+Team::Team(const Subject& subject)
+    : size_(subject.size), ranks_(host_names(subject)), backends_(size_) {
   const Subject::Make make = subject.prepare();
   run_ranks(size_, [&](int rank) { backends_[rank] = make(ranks_.world(rank)); });
 }

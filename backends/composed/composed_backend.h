@@ -1,0 +1,72 @@
+// Shared memory within each host and Gloo between hosts, so that data crosses each link once per
+// host and not once per rank.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "backends/composed/composed_rounds.h"
+#include "backends/composed/topology.h"
+#include "backends/gloo/gloo_backend.h"
+#include "backends/shm/shm_backend.h"
+
+namespace hvd {
+
+// Sums run in rank order within a host, and then by Gloo's tree over the hosts.
+class ComposedBackend final : public Backend {
+ public:
+  // What one lane has on the network while the host works on the next and the last. It stays in
+  // the cache, and is a millisecond's worth of a 10 Gbit/s link.
+  static constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
+
+  // Blocks until every member is connected. `host` is the backend of Topology::host_group().
+  ComposedBackend(const Group& group, std::unique_ptr<ShmBackend> host, const MergeMessages& merge,
+                  const InterruptCheck& check, std::size_t chunk_bytes = kChunkBytes);
+
+  Traits traits() const override { return {.name = "shared memory and Gloo"}; }
+  Rounds& rounds() override { return rounds_; }
+
+  void allreduce(const InputSpans& input, const OutputSpans& output,
+                 const Reduction& reduction) override;
+  void reducescatter(const InputSpans& input, const Partition& parts, const OutputSpans& output,
+                     const Reduction& reduction) override;
+  void allgather(const InputSpans& input, const OutputSpans& output,
+                 const Partition& parts) override;
+  void broadcast(const InputSpans& input, const OutputSpans& output, int root) override;
+  void alltoall(const InputSpans& input, const Partition& sent, const OutputSpans& output,
+                const Partition& received) override;
+  void barrier() override;
+
+  void allow_spinning(bool allowed) override;
+  void abort(const Error& cause) override;
+
+ private:
+  // One stretch of an allreduce, on its way through the three stages.
+  struct Chunk {
+    Range range;
+    Partition shares;  // By local rank.
+    std::span<std::byte> own_share;
+    std::vector<std::byte> buffer;
+  };
+
+  bool is_leader() const { return topology_.local_rank() == 0; }
+  // A part for each rank of this host, of which the first `takers` share `bytes`.
+  Partition share_out(std::size_t bytes, int takers) const;
+  void reduce_within_host(const InputSpans& input, Range range, const Reduction& reduction,
+                          Chunk& chunk);
+
+  Topology topology_;
+  std::size_t chunk_bytes_;
+  std::unique_ptr<ShmBackend> host_;
+  std::unique_ptr<GlooBackend> lane_;  // Null for a member that is in no lane.
+  Mesh direct_;                        // For alltoall alone.
+  Pairwise pairwise_;
+  SideThread side_;
+  ComposedRounds rounds_;
+  std::array<Chunk, 2> chunks_;
+};
+
+}  // namespace hvd

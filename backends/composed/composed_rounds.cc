@@ -1,0 +1,92 @@
+#include "backends/composed/composed_rounds.h"
+
+#include <utility>
+
+#include "common/scope_exit.h"
+
+namespace hvd {
+
+ComposedRounds::ComposedRounds(Rounds& within_host, Rounds* between_hosts, bool is_alone_on_host,
+                               SideThread& side, MergeMessages merge)
+    : within_(&within_host),
+      between_(between_hosts),
+      is_alone_(is_alone_on_host),
+      side_(&side),
+      merge_(std::move(merge)) {}
+
+void ComposedRounds::begin(std::string_view message, std::string_view /*cargo*/,
+                           bool peers_may_sleep) {
+  stage_ = Stage::kGathering;
+  peers_may_sleep_ = peers_may_sleep;
+  within_->begin(message, "", peers_may_sleep);
+}
+
+const RoundResult* ComposedRounds::await_end(Deadline /*deadline*/) {
+  while (!woken_.exchange(false)) {
+    if (advance()) return &result_;
+  }
+  return nullptr;
+}
+
+// Waits for the present stage, and begins the next. True when the round is over.
+bool ComposedRounds::advance() {
+  const RoundResult* ended =
+      (stage_ == Stage::kTrading ? between_ : within_)->await_end(Deadline::never());
+  if (ended == nullptr) return false;
+  const std::vector<std::string_view>& messages = ended->messages;
+  if (stage_ == Stage::kSharing) {
+    result_.messages.assign(1, messages.front());
+    return true;
+  }
+  if (stage_ == Stage::kGathering && between_ != nullptr) {
+    // Other hosts hear of the round only now, but it could not have ended any sooner.
+    std::string merged(messages.front());
+    for (std::size_t next = 1; next < messages.size(); ++next) {
+      merged = merge_(merged, messages[next]);
+    }
+    between_->begin(merged, "", peers_may_sleep_);
+    stage_ = Stage::kTrading;
+  } else {
+    within_->begin(between_ != nullptr ? messages.front() : "", "", false);
+    stage_ = Stage::kSharing;
+  }
+  return false;
+}
+
+bool ComposedRounds::await_peer(Deadline /*deadline*/) {
+  while (!woken_.exchange(false)) {
+    if (await_peer_once()) return true;
+  }
+  return false;
+}
+
+// Its leader wakes the rest of a host, by beginning the round.
+bool ComposedRounds::await_peer_once() {
+  if (between_ == nullptr) return within_->await_peer(Deadline::never());
+  if (is_alone_) return between_->await_peer(Deadline::never());
+
+  // Whichever wait ends first ends the other. Each side drains its stale wake-ups by itself, or the
+  // two would keep waking each other.
+  std::atomic<bool> is_over = false;
+  std::atomic<bool> has_begun = false;
+  const auto watch = [&](Rounds& watched, Rounds& other) {
+    const ScopeExit end([&] {
+      if (!is_over.exchange(true)) other.wake();
+    });
+    while (!is_over && !woken_) {
+      if (!watched.await_peer(Deadline::never())) continue;
+      has_begun = true;
+      return;
+    }
+  };
+  side_->run_both([&] { watch(*within_, *between_); }, [&] { watch(*between_, *within_); });
+  return has_begun;
+}
+
+void ComposedRounds::wake() {
+  woken_ = true;
+  within_->wake();
+  if (between_ != nullptr) between_->wake();
+}
+
+}  // namespace hvd

@@ -1,0 +1,43 @@
+// Negotiation rounds in three stages: within each host, between the leaders, and back.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "backends/composed/side_thread.h"
+#include "backends/rounds.h"
+
+namespace hvd {
+
+// Waits have no deadline, and cargo is not carried.
+class ComposedRounds final : public Rounds {
+ public:
+  // Only a host's leader has `between_hosts`.
+  ComposedRounds(Rounds& within_host, Rounds* between_hosts, bool is_alone_on_host,
+                 SideThread& side, MergeMessages merge);
+
+  void begin(std::string_view message, std::string_view cargo, bool peers_may_sleep) override;
+  const RoundResult* await_end(Deadline deadline) override;
+  bool await_peer(Deadline deadline) override;
+  void wake() override;
+
+ private:
+  enum class Stage : std::uint8_t { kGathering, kTrading, kSharing };
+
+  bool advance();
+  bool await_peer_once();
+
+  Rounds* within_;
+  Rounds* between_;
+  bool is_alone_;
+  SideThread* side_;
+  MergeMessages merge_;
+
+  Stage stage_ = Stage::kGathering;
+  bool peers_may_sleep_ = false;
+  RoundResult result_;
+  // A wake-up goes to both stages, and stays in one of them. Only this says that it is for us.
+  std::atomic<bool> woken_ = false;
+};
+
+}  // namespace hvd
