@@ -4,10 +4,13 @@ target_include_directories(hvd_header INTERFACE include)
 hvd_add_layer(runtime
   description.cc engine.cc executor.cc fusion.cc layout.cc pending_operations.cc pipeline.cc
   runtime.cc settings.cc
-  api/arguments.cc
+  api/arguments.cc api/init_options.cc
+  bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
+  bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/mpi_library.cc
+  bootstrap/subset.cc
   negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc
-  negotiation/rank_tally.cc negotiation/round_message.cc)
-target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header)
+  negotiation/round_message.cc)
+target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header PRIVATE ${CMAKE_DL_LIBS})
 
 # What bindings link. They see hvd.h and nothing else.
 add_library(hvd SHARED api/functions.cc api/process.cc)

@@ -7,18 +7,17 @@
 
 #include "backends/choose.h"
 #include "common/record.h"
+#include "rendezvous/network/address_choice.h"
 #include "runtime/negotiation/round_message.h"
 
 namespace hvd {
 namespace {
 
-void log_choice(const Settings& settings, const BackendChoice& choice) {
-  // With --verbose one rank speaks for all, since all have made the same choice.
-  const bool speaks = settings.is_verbose && settings.rank == 0;
+// With --verbose one rank speaks for all who have made the same choice.
+void narrate(const Settings& settings, bool is_speaker, const std::string& text) {
+  const bool speaks = settings.is_verbose && is_speaker;
   const Log log(speaks ? LogLevel::kDebug : settings.log_level, settings.log_shows_time);
-  log.write(LogLevel::kInfo,
-            fmt::format("CPU tensors go through {}{}{}", choice.backend->traits().name,
-                        choice.refusal.empty() ? "" : ", because ", choice.refusal));
+  log.write(LogLevel::kInfo, text);
 }
 
 }  // namespace
@@ -34,21 +33,33 @@ Runtime::Runtime(const Settings& settings, const InterruptCheck& check) {
 Runtime::~Runtime() { shut_down(); }
 
 void Runtime::join(const Settings& settings, const InterruptCheck& check) {
-  session_.emplace(*settings.rendezvous,
-                   Join{settings.rank, settings.size, settings.host, settings.tuning.describe()},
-                   Patience{Deadline::after(settings.silence_limit), check});
+  const Join join{settings.rank, settings.size, settings.host, settings.tuning.describe(),
+                  settings.members};
+  session_.emplace(*settings.rendezvous, join,
+                   Patience{Deadline::after(settings.silence_limit), check}, settings.start_limit);
   layout_ = Layout::of(settings.rank, session_->welcome().host_of_rank);
 
+  const Interface interface = choose_address(
+      *session_,
+      {settings.rank, settings.interfaces, settings.silence_limit, check, settings.log()});
+  if (layout_.local_size < layout_.size) {
+    narrate(settings, layout_.local_rank == 0,
+            fmt::format("other hosts reach {} through {} ({})", settings.host, interface.name,
+                        interface.address));
+  }
   Group everybody{.session = &*session_,
                   .name = "world",
                   .members = std::vector<int>(settings.size),
                   .rank = settings.rank,
+                  .address = interface.address,
                   .silence_limit = settings.silence_limit,
-                  .log = Log(settings.log_level, settings.log_shows_time)};
+                  .log = settings.log()};
   std::iota(everybody.members.begin(), everybody.members.end(), 0);
   BackendChoice choice =
       choose_backend(everybody, settings.tuning.allow_shared_memory, merge_messages, check);
-  log_choice(settings, choice);
+  narrate(settings, settings.rank == 0,
+          fmt::format("CPU tensors go through {}{}{}", choice.backend->traits().name,
+                      choice.refusal.empty() ? "" : ", because ", choice.refusal));
 
   engine_.emplace(std::move(choice.backend), settings.rank, settings.size, settings.tuning,
                   [this](const std::string& cause) { session_->report_failure(cause); });

@@ -12,7 +12,6 @@ namespace {
 constexpr std::string_view kSharedMemory = "HOROVOD_SHM";
 constexpr std::string_view kFusionThreshold = "HOROVOD_FUSION_THRESHOLD";
 constexpr std::string_view kCacheCapacity = "HOROVOD_CACHE_CAPACITY";
-constexpr std::string_view kSilenceLimit = "HOROVOD_GLOO_TIMEOUT_SECONDS";
 
 constexpr std::int64_t kMaxInt32 = std::numeric_limits<std::int32_t>::max();
 constexpr std::int64_t kMaxInt64 = std::numeric_limits<std::int64_t>::max();
@@ -64,7 +63,11 @@ Settings Settings::read(const Environment& environment) {
   Settings settings;
   read_membership(environment, settings);
   settings.tuning = read_tuning(environment);
-  if (const auto seconds = environment.integer(kSilenceLimit, 1, kMaxInt32)) {
+  settings.interfaces = split_list(environment.text(variables::kInterfaces).value_or(""));
+  if (const auto seconds = environment.integer(variables::kStartTimeout, 1, kMaxInt32)) {
+    settings.start_limit = std::chrono::seconds(*seconds);
+  }
+  if (const auto seconds = environment.integer(variables::kSilenceLimit, 1, kMaxInt32)) {
     settings.silence_limit = std::chrono::seconds(*seconds);
   }
   // Horovod takes an unknown level for the default, and job scripts carry such values.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/environment.h"
 #include "common/log.h"
@@ -25,10 +26,16 @@ struct Settings {
   // Throws an Error of kind kInvalidArgument that names the variable at fault.
   static Settings read(const Environment& environment);
 
+  Log log() const { return Log(log_level, log_shows_time); }
+
   int rank = 0;
   int size = 1;
   std::string host = "localhost";
   std::optional<RendezvousAddress> rendezvous;  // Absent for a process on its own.
+  // For a job within a launch: which of the launched ranks form it, in order. Else empty.
+  std::vector<int> members;
+  std::vector<std::string> interfaces;  // The only ones to use between hosts, unless empty.
+  std::optional<std::chrono::seconds> start_limit;
   Tuning tuning;
   std::chrono::seconds silence_limit{30};
   LogLevel log_level = LogLevel::kWarning;

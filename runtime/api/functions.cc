@@ -5,6 +5,7 @@
 #include <string>
 
 #include "common/version.h"
+#include "runtime/api/init_options.h"
 #include "runtime/api/library_call.h"
 #include "runtime/api/process.h"
 
@@ -78,17 +79,6 @@ hvd_status launch(const Call& call, hvd_request* request) {
   });
 }
 
-InterruptCheck interrupt_check(const hvd_init_options* options) {
-  if (options == nullptr) return nullptr;
-  check_struct_size(options->struct_size, sizeof(*options), "hvd_init_options");
-  if (options->interrupted == nullptr) return nullptr;
-  return [options] {
-    if (options->interrupted(options->context) != 0) {
-      throw Error(ErrorKind::kInterrupted, "init was interrupted");
-    }
-  };
-}
-
 Deadline deadline_after(std::chrono::milliseconds timeout) {
   const bool is_unlimited = timeout.count() < 0 || timeout > kLongestTimeout;
   return is_unlimited ? Deadline::never() : Deadline::after(timeout);
@@ -105,7 +95,7 @@ const char* hvd_last_error() { return hvd::last_error.c_str(); }
 const char* hvd_version() { return hvd::version(); }
 
 hvd_status hvd_init(const hvd_init_options* options) {
-  return hvd::guarded([&] { Process::current().init(hvd::interrupt_check(options)); });
+  return hvd::guarded([&] { Process::current().init(hvd::read_init_options(options)); });
 }
 
 hvd_status hvd_shutdown() {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <utility>
 
+#include "common/scope_exit.h"
 #include "runtime/api/library_call.h"
 
 namespace hvd {
@@ -41,10 +42,15 @@ void Process::install_hooks() {
                    });
 }
 
-void Process::init(const InterruptCheck& check) {
+void Process::init(const JoinRequest& request) {
   const std::scoped_lock life_cycle(life_cycle_mutex_);
   if (is_initialized()) return;
-  auto runtime = std::make_shared<Runtime>(Settings::read(Environment::current()), check);
+  std::shared_ptr<Runtime> runtime;
+  {
+    const Settings settings = bootstrap_.prepare(Environment::current(), request);
+    const ScopeExit conclude([&] { bootstrap_.conclude(runtime != nullptr); });
+    runtime = std::make_shared<Runtime>(settings, request.check);
+  }
   // Registered only now, so that it runs before the exit handlers of the libraries just used.
   [[maybe_unused]] static const int once = std::atexit([] {
     if (!LibraryCall::is_on_this_thread()) current().shut_down();

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "runtime/api/arguments.h"
+#include "runtime/bootstrap/bootstrap.h"
 #include "runtime/runtime.h"
 
 namespace hvd {
@@ -17,7 +18,7 @@ class Process {
  public:
   static Process& current();
 
-  void init(const InterruptCheck& check);
+  void init(const JoinRequest& request);
   void shut_down();
   bool is_initialized();
   Layout layout();
@@ -43,6 +44,7 @@ class Process {
   Request find(hvd_request request);
 
   std::mutex life_cycle_mutex_;  // Held throughout init and shutdown, which may take long.
+  Bootstrap bootstrap_;          // Under that mutex.
 
   std::mutex mutex_;  // For the rest, and never held while waiting.
   std::shared_ptr<Runtime> runtime_;

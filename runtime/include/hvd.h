@@ -43,17 +43,34 @@ HVD_API const char* hvd_version(void);
 
 /* ---- Life cycle ---- */
 
+/* A group of processes that the program has formed by its own means, such as an MPI communicator.
+ */
+typedef struct hvd_communicator {
+  int32_t rank, size;
+  /* Overwrites the bytes with those of rank 0, as MPI_Bcast does, and returns 0 on success.
+   * hvd_init calls it once, on the calling thread, unless the size is 1. */
+  int (*broadcast)(void* context, void* bytes, size_t count);
+  void* context;
+} hvd_communicator;
+
 typedef struct hvd_init_options {
   size_t struct_size;
   /* Optional. Called on the calling thread about ten times a second while hvd_init waits for
    * other ranks. A non-zero result ends the wait. */
   int (*interrupted)(void* context);
   void* context;
+  /* Optional. Only these of the launched ranks form the job, numbered in this order. Callers that
+   * are not listed get a warning, and form a job of all the ranks that are not. */
+  const int32_t* ranks;
+  size_t rank_count;
+  /* Optional, and not together with `ranks`. Its members form the job, whatever launched them. */
+  const hvd_communicator* communicator;
 } hvd_init_options;
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL}
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, NULL}
 
-/* Reads the HOROVOD_ variables, joins the job, and returns when every rank has. Without a
- * launcher the process is rank 0 of 1. A repeated call does nothing. `options` may be NULL. */
+/* Joins the job that horovodrun, srun, mpirun or torchrun has started, and returns when every rank
+ * has. Without a launcher the process is rank 0 of 1. A repeated call does nothing. `options` may
+ * be NULL. */
 HVD_API hvd_status hvd_init(const hvd_init_options* options);
 
 /* Finishes the operations that all ranks have agreed on, and leaves the job. All others fail with

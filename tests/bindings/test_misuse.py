@@ -93,7 +93,7 @@ REFUSALS = {
     "Adasum": (lambda: hvd.allreduce(torch.ones(1), op=hvd.Adasum), NotImplementedError, "Adasum"),
     "name": (lambda: hvd.allreduce(torch.ones(1), name=5), TypeError, "must be str"),
     "process set": (lambda: hvd.barrier(hvd.ProcessSet([0])), ValueError, "not been registered"),
-    "subset": (lambda: hvd.init(comm=[0]), NotImplementedError, "comm="),
+    "no rank": (lambda: hvd.init(comm=[0, "1"]), ValueError, "no rank"),
     "process sets": (lambda: hvd.init(process_sets="dynamic"), NotImplementedError, "process_sets"),
     "missing feature": (lambda: hvd.join, AttributeError, "join is not supported"),
     "misspelt name": (lambda: hvd.all_reduce, AttributeError, "no attribute 'all_reduce'"),

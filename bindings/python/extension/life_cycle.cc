@@ -5,6 +5,10 @@
 
 #include <hvd.h>
 
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
 namespace hvd::python {
 namespace {
 
@@ -17,12 +21,45 @@ int signal_handler_raised(void* thread) {
   return raised ? 1 : 0;
 }
 
+struct PythonBroadcast {
+  PyThreadState* thread;
+  PyObject* function;  // From bytes to rank 0's bytes.
+
+  // As above, an exception stays set.
+  static int call(void* context, void* bytes, std::size_t count) {
+    const auto& self = *static_cast<PythonBroadcast*>(context);
+    PyEval_RestoreThread(self.thread);
+    const auto length = static_cast<Py_ssize_t>(count);
+    PyObject* result = PyObject_CallFunction(self.function, "y#", bytes, length);
+    const bool is_whole = result != nullptr && PyBytes_Size(result) == length;
+    if (is_whole) std::memcpy(bytes, PyBytes_AsString(result), count);
+    Py_DecRef(result);
+    PyEval_SaveThread();
+    return is_whole ? 0 : 1;
+  }
+};
+
 }  // namespace
 
 Reference version() { return own(PyUnicode_FromString(hvd_version())); }
 
-Reference init() {
+Reference init(PyObject* arguments) {
+  const char* packed_ranks = nullptr;
+  Py_ssize_t packed_bytes = 0;
+  PythonBroadcast broadcast{.thread = PyThreadState_Get(), .function = nullptr};
+  hvd_communicator communicator{.broadcast = PythonBroadcast::call, .context = &broadcast};
+  if (PyArg_ParseTuple(arguments, "y#|iiO:init", &packed_ranks, &packed_bytes, &communicator.rank,
+                       &communicator.size, &broadcast.function) == 0) {
+    throw PythonError{};
+  }
+  std::vector<std::int32_t> ranks(packed_bytes / sizeof(std::int32_t));
+  std::copy_n(packed_ranks, ranks.size() * sizeof(std::int32_t),
+              reinterpret_cast<char*>(ranks.data()));
+
   hvd_init_options options = HVD_INIT_OPTIONS_INIT;
+  options.ranks = ranks.data();
+  options.rank_count = ranks.size();
+  if (broadcast.function != nullptr) options.communicator = &communicator;
   options.interrupted = signal_handler_raised;
   options.context = PyThreadState_Get();
   const hvd_status status = without_gil([&options] { return hvd_init(&options); });

@@ -6,7 +6,7 @@
 namespace hvd::python {
 
 Reference version();
-Reference init();
+Reference init(PyObject* arguments);
 Reference shutdown();
 Reference is_initialized();
 Reference layout();

@@ -32,7 +32,7 @@ PyObject* entry(PyObject* /*module*/, [[maybe_unused]] PyObject* arguments) {
 
 PyMethodDef methods[] = {
     {"version", entry<version>, METH_NOARGS},
-    {"init", entry<init>, METH_NOARGS},
+    {"init", entry<init>, METH_VARARGS},
     {"shutdown", entry<shutdown>, METH_NOARGS},
     {"is_initialized", entry<is_initialized>, METH_NOARGS},
     {"layout", entry<layout>, METH_NOARGS},

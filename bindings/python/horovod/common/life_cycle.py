@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import atexit
-from typing import Sequence
+from typing import Any, Sequence
 
 from horovod import _native
 from horovod.common.layout import size
+from horovod.common.membership import read_comm
 from horovod.common.process_sets import ProcessSet, global_process_set
 
 _shutdowns = 0
 
 
 def init(
-    comm: Sequence[int] | None = None, process_sets: Sequence[ProcessSet] | str | None = None
+    comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None
 ) -> None:
     """Join the job, and wait until every rank has.
 
@@ -21,26 +22,22 @@ def init(
     `shutdown` joins again. `shutdown` runs by itself when the interpreter exits.
 
     Args:
-        comm: None or an empty list, for all ranks. Subsets are not supported.
+        comm: Who forms the job. None or an empty list: all launched ranks. A list: those ranks,
+            numbered in its order; the ranks that are not in it get a warning, and form a job of
+            their own. An mpi4py communicator: its members.
         process_sets: None or an empty list. Only the global set is supported.
 
     Raises:
         ValueError: The job could not be joined. The message says why.
     """
-    if comm is not None and not isinstance(comm, (list, tuple)):
-        raise ValueError(
-            f"comm must be None or a list of ranks, not {type(comm).__name__}: "
-            "this build does not use MPI"
-        )
-    if comm:
-        raise NotImplementedError("comm= with a subset of ranks is not supported; leave it out")
+    membership = read_comm(comm)
     if process_sets:
         raise NotImplementedError("process_sets= is not supported; use hvd.global_process_set")
 
     # Before joining, so that an interrupt cannot leave a member that never says goodbye.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
-    _native.init()
+    _native.init(*membership)
     global_process_set.ranks = list(range(size()))
 
 

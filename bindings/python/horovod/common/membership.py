@@ -1,0 +1,35 @@
+"""Reads the `comm` argument of `init`, which says who forms the job."""
+
+from __future__ import annotations
+
+import array
+import os
+import sys
+from typing import Any
+
+
+def read_comm(comm: Any) -> tuple[Any, ...]:
+    """Return the arguments for the extension's `init`."""
+    # Whoever has a communicator has imported this, and importing it ourselves would start MPI.
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is not None and isinstance(comm, mpi.Comm):
+        _check_communicator(comm, mpi)
+        return b"", comm.Get_rank(), comm.Get_size(), comm.bcast
+    if comm is not None and not isinstance(comm, (list, tuple, range)):
+        raise ValueError(
+            f"comm must be a list of ranks or an mpi4py communicator, not {type(comm).__name__}"
+        )
+    try:
+        return (array.array("i", comm or ()).tobytes(),)
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"comm holds something that is no rank: {error}") from None
+
+
+def _check_communicator(comm: Any, mpi: Any) -> None:
+    if comm == mpi.COMM_NULL or comm.Is_inter():
+        raise ValueError("comm must be an intracommunicator that this process is a member of")
+    if mpi.COMM_WORLD.Get_size() == 1 and os.environ.get("HOROVOD_SIZE", "1") not in ("", "1"):
+        raise ValueError(
+            "comm is an MPI communicator, but to MPI this process is alone, since mpirun did not "
+            "start it. Use `horovodrun --mpi`, or pass a list of ranks"
+        )

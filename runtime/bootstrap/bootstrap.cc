@@ -1,0 +1,223 @@
+#include "runtime/bootstrap/bootstrap.h"
+
+#include <fmt/format.h>
+
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "common/variables.h"
+#include "rendezvous/network/interfaces.h"
+#include "rendezvous/network/parallel_dial.h"
+#include "runtime/bootstrap/invitation.h"
+#include "runtime/bootstrap/subset.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::string_view kDirectory = "HOROVOD_RENDEZVOUS_DIR";
+constexpr std::string_view kNoMpiThreads = "HOROVOD_MPI_THREADS_DISABLE";
+
+// Without horovodrun, nobody reports a rank that died before init, so that wait needs an end.
+constexpr std::chrono::seconds kDefaultStartLimit{600};
+// Another host's file gives no event. The pause grows, to spare the file server of a large job.
+constexpr std::chrono::milliseconds kFirstPause{5};
+
+std::string remedy() {
+  return fmt::format(
+      "Start the job with horovodrun; or set {} to a directory that all hosts share; or set {} to "
+      "rank 0's host, {} to a free port, and {} to a random text",
+      kDirectory, variables::kRendezvousAddress, variables::kRendezvousPort, variables::kSecret);
+}
+
+}  // namespace
+
+// Brings the ranks of one job to their first meeting.
+class Bootstrap::Arranger {
+ public:
+  Arranger(const Environment& environment, const Settings& settings, InterruptCheck check)
+      : environment_(&environment), settings_(&settings), check_(std::move(check)) {}
+
+  Meeting arrange(const ForeignLaunch& launch) const {
+    if (settings_->rendezvous) return by_variables(launch);
+    std::string refusal;
+    if (launch.mpi != MpiFamily::kNone && !environment_->text(kDirectory)) {
+      Broadcast broadcast;
+      try {
+        broadcast = open_mpi_broadcast(launch, launched_ranks(),
+                                       !environment_->toggle(kNoMpiThreads).value_or(false));
+      } catch (const Error& error) {
+        if (error.kind() != ErrorKind::kSystem) throw;
+        refusal = fmt::format("MPI is of no use, since {}. ", error.what());
+      }
+      if (broadcast) return by_broadcast(broadcast, launch.is_on_one_host);
+    }
+    try {
+      return by_file(launch, refusal);
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kSystem) throw;
+      throw Error(ErrorKind::kSystem,
+                  fmt::format("the ranks that {} started cannot find each other: {}. {}{}",
+                              launch.launcher, error.what(), refusal, remedy()));
+    }
+  }
+
+  Meeting by_broadcast(const Broadcast& broadcast, bool is_on_one_host) const {
+    Meeting meeting = settings_->rank == 0 ? host(is_on_one_host) : Meeting();
+    std::string invitation = write_invitation(meeting.address);
+    broadcast(invitation);
+    meeting.address = accept(invitation);
+    return meeting;
+  }
+
+ private:
+  Meeting by_variables(const ForeignLaunch& launch) const {
+    Meeting meeting{*settings_->rendezvous};
+    if (!settings_->members.empty()) {
+      throw Error(
+          ErrorKind::kInvalidArgument,
+          fmt::format("{} names one port, so it cannot serve a list of ranks; set {} instead",
+                      variables::kRendezvousPort, kDirectory));
+    }
+    if (settings_->rank == 0) {
+      meeting.server =
+          std::make_unique<HostedServer>(Endpoint::any(meeting.address.port),
+                                         meeting.address.secret, launch.size, settings_->log());
+    } else {
+      await_server([&] { return meeting.address; }, "");
+    }
+    return meeting;
+  }
+
+  Meeting by_file(const ForeignLaunch& launch, const std::string& refusal) const {
+    const InvitationFile file = file_for(launch);
+    if (settings_->rank != 0) {
+      return {await_server([&] { return accept(file.read()); }, refusal + remedy())};
+    }
+    Meeting meeting = host(launch.is_on_one_host);
+    file.write(write_invitation(meeting.address));
+    meeting.file = file;
+    return meeting;
+  }
+
+  InvitationFile file_for(const ForeignLaunch& launch) const {
+    auto directory = environment_->text(kDirectory);
+    if (!directory && launch.identity.empty()) {
+      throw Error(ErrorKind::kSystem, "it gives the job no name by which to tell it from others");
+    }
+    if (const auto home = environment_->text("HOME"); !directory && home) {
+      directory = *home + "/.horovod/rendezvous";
+    }
+    if (!directory) throw Error(ErrorKind::kSystem, "HOME is not set");
+    // On one host torchrun says 127.0.0.1:29500, as it does on every other that shares this home.
+    return {*directory, fmt::format("{}host={} ranks={}", launch.identity,
+                                    launch.is_on_one_host ? own_host_name() : "",
+                                    fmt::join(launched_ranks(), ","))};
+  }
+
+  Meeting host(bool is_on_one_host) const {
+    Meeting meeting{{.host = "127.0.0.1", .secret = Secret::generate()}};
+    if (!is_on_one_host) {
+      meeting.address.host =
+          fmt::format("{}", fmt::join(list_addresses(settings_->interfaces), ","));
+    }
+    meeting.server =
+        std::make_unique<HostedServer>(is_on_one_host ? Endpoint::loopback() : Endpoint::any(),
+                                       meeting.address.secret, settings_->size, settings_->log());
+    meeting.address.port = meeting.server->port();
+    return meeting;
+  }
+
+  static RendezvousAddress accept(std::string_view invitation) {
+    if (const auto address = read_invitation(invitation)) return *address;
+    throw Error(ErrorKind::kSystem, "what came from rank 0 is no invitation");
+  }
+
+  // Rank 0 may be late, and a file may be left from an earlier run, so only an answer counts.
+  RendezvousAddress await_server(const std::function<RendezvousAddress()>& find,
+                                 const std::string& advice) const {
+    const std::chrono::seconds limit = settings_->start_limit.value_or(kDefaultStartLimit);
+    const Patience patience{Deadline::after(limit), check_};
+    Deadline notice = Deadline::after(settings_->silence_limit);
+    for (Clock::duration pause = kFirstPause;; pause = std::min(2 * pause, patience.next_nap())) {
+      try {
+        RendezvousAddress address = find();
+        const Clock::duration time = std::min<Clock::duration>(settings_->silence_limit, limit);
+        dial_first(split_list(address.host), address.port, address.secret,
+                   {Deadline::after(time), check_});
+        return address;
+      } catch (const Error& error) {
+        if (error.kind() == ErrorKind::kInterrupted) throw;
+        if (!patience.endures()) {
+          throw Error(ErrorKind::kSystem,
+                      fmt::format("rank 0 did not answer within {} s, the limit of {}: {}",
+                                  limit.count(), variables::kStartTimeout, error.what()));
+        }
+        if (notice.has_passed() && settings_->rank == 1) {
+          notice = Deadline::never();
+          settings_->log().write(LogLevel::kWarning,
+                                 fmt::format("still waiting for rank 0: {}. If it has called init, "
+                                             "the ranks cannot find each other. {}",
+                                             error.what(), advice));
+        }
+      }
+      std::this_thread::sleep_for(pause);
+    }
+  }
+
+  std::vector<int> launched_ranks() const {
+    if (!settings_->members.empty()) return settings_->members;
+    std::vector<int> ranks(settings_->size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    return ranks;
+  }
+
+  const Environment* environment_;
+  const Settings* settings_;
+  InterruptCheck check_;
+};
+
+Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& request) {
+  Settings settings = Settings::read(environment);
+  const bool has_horovodrun = environment.text(variables::kRank).has_value();
+  const auto launch = has_horovodrun ? std::nullopt : find_foreign_launch(environment);
+  if (!launch && !request.communicator) {
+    narrow_to_subset(settings, request.ranks);
+    return settings;
+  }
+
+  settings.rank = request.communicator ? request.communicator->rank : launch->rank;
+  settings.size = request.communicator ? request.communicator->size : launch->size;
+  settings.host = environment.text(variables::kHostname).value_or(own_host_name());
+  settings.start_limit = settings.start_limit.value_or(kDefaultStartLimit);
+  narrow_to_subset(settings, request.ranks);
+  const Arranger arranger(environment, settings, request.check);
+  // A job of one under mpirun still needs MPI, since the other ranks' MPI_Init waits for ours.
+  const bool is_alone = request.communicator ? settings.size == 1 : launch->size == 1;
+  if (is_alone) {
+    settings.rendezvous.reset();
+  } else if (request.communicator) {
+    // The same number may be another group each time, so nothing is kept for the next init.
+    communicator_meeting_ =
+        arranger.by_broadcast(request.communicator->broadcast, launch && launch->is_on_one_host);
+    settings.rendezvous = communicator_meeting_.address;
+  } else {
+    if (!meetings_.contains(settings.members)) {
+      meetings_.emplace(settings.members, arranger.arrange(*launch));
+      untried_ = settings.members;
+    }
+    settings.rendezvous = meetings_.at(settings.members).address;
+  }
+  settings.members.clear();  // This server knows no other ranks.
+  return settings;
+}
+
+void Bootstrap::conclude(bool has_joined) {
+  const auto members = std::exchange(untried_, std::nullopt);
+  if (!members) return;
+  if (const auto file = std::exchange(meetings_.at(*members).file, std::nullopt)) file->remove();
+  // Some may never have been invited, so another attempt starts afresh.
+  if (!has_joined) meetings_.erase(*members);
+}
+
+}  // namespace hvd

@@ -1,0 +1,38 @@
+#include "runtime/bootstrap/hosted_server.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <asio/io_context.hpp>
+
+#include "common/thread.h"
+
+namespace hvd {
+namespace {
+
+// The usual soft limit, which the rank's own program may expect to have left.
+constexpr rlim_t kSpareDescriptors = 1024;
+
+void make_room_for_connections(int count) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::clamp(kSpareDescriptors + count, limit.rlim_cur, limit.rlim_max);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+}  // namespace
+
+HostedServer::HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size,
+                           const Log& log)
+    : loop_(std::make_unique<asio::io_context>(1)),
+      server_(*loop_, endpoint, secret, job_size, log) {
+  make_room_for_connections(job_size);
+  thread_ = start_thread("hvd-server", [this] { loop_->run(); });
+}
+
+HostedServer::~HostedServer() {
+  loop_->stop();
+  thread_.join();
+}
+
+}  // namespace hvd

@@ -1,0 +1,27 @@
+// The rendezvous server of a job that has no horovodrun, on a thread of its rank 0.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <thread>
+
+#include "rendezvous/server.h"
+
+namespace hvd {
+
+class HostedServer {
+ public:
+  HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size, const Log& log);
+  HostedServer(const HostedServer&) = delete;
+  HostedServer& operator=(const HostedServer&) = delete;
+  ~HostedServer();
+
+  std::uint16_t port() const { return server_.port(); }
+
+ private:
+  std::unique_ptr<asio::io_context> loop_;
+  Server server_;
+  std::thread thread_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,20 @@
+// A rendezvous address and its secret as text, for rank 0 to pass to the others.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "rendezvous/session.h"
+
+namespace hvd {
+
+// Every invitation has this size, so that one broadcast carries it.
+inline constexpr std::size_t kInvitationBytes = 4096;
+
+// "<port> <secret> <address>,<address>", and blanks. Addresses that do not fit are left out.
+std::string write_invitation(const RendezvousAddress& address);
+std::optional<RendezvousAddress> read_invitation(std::string_view text);
+
+}  // namespace hvd

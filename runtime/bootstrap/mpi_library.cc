@@ -1,0 +1,133 @@
+#include "runtime/bootstrap/mpi_library.h"
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+// The same in both families.
+constexpr int kThreadSingle = 0;
+constexpr int kThreadMultiple = 3;
+// The highest that every MPI allows, and so unlikely to be the program's own.
+constexpr int kTag = 32767;
+
+// From the MPICH ABI, which Intel MPI, MVAPICH and Cray share.
+constexpr int kMpichWorld = 0x44000000;
+constexpr int kMpichByte = 0x4c00010d;
+
+// It is never closed: MPI loads plug-ins that need its symbols, and registers exit handlers.
+class Library {
+ public:
+  explicit Library(MpiFamily family) {
+    const std::vector<const char*> names = family == MpiFamily::kOpenMpi
+                                               ? std::vector{"libmpi.so.40", "libmpi_ibm.so.3"}
+                                               : std::vector{"libmpi.so.12", "libmpich.so.12"};
+    // One that the program has loaded comes first.
+    for (const int loaded_only : {RTLD_NOLOAD, 0}) {
+      for (const char* name : names) {
+        handle_ = ::dlopen(name, RTLD_NOW | RTLD_GLOBAL | loaded_only);
+        if (handle_ != nullptr) return;
+      }
+    }
+    throw Error(ErrorKind::kSystem,
+                fmt::format("neither {} can be loaded", fmt::join(names, " nor ")));
+  }
+
+  void* address_of(const char* name) const {
+    void* address = ::dlsym(handle_, name);
+    if (address == nullptr)
+      throw Error(ErrorKind::kSystem, fmt::format("its library lacks {}", name));
+    return address;
+  }
+
+  // The arguments' types must be exactly those of the function.
+  template <typename... Arguments>
+  void call(const char* name, Arguments... arguments) const {
+    const int code = reinterpret_cast<int (*)(Arguments...)>(address_of(name))(arguments...);
+    if (code != 0)
+      throw Error(ErrorKind::kSystem, fmt::format("{} failed with code {}", name, code));
+  }
+
+  bool says(const char* question) const {
+    int answer = 0;
+    call(question, &answer);
+    return answer != 0;
+  }
+
+ private:
+  void* handle_ = nullptr;
+};
+
+// mpirun fails a job whose ranks do not finalise. But finalising waits for all of them, so a rank
+// that has failed must not, or nobody would end the others.
+void finalize_at_exit(const Library& library) {
+  static const Library kLibrary = library;
+  static const pid_t kOwner = ::getpid();
+  const auto finalize = [](int status, void* /*context*/) {
+    try {
+      if (status != 0 || ::getpid() != kOwner || kLibrary.says("MPI_Finalized")) return;
+      kLibrary.call("MPI_Finalize");
+    } catch (const Error&) {
+      // mpirun reports it.
+    }
+  };
+  ::on_exit(finalize, nullptr);
+}
+
+void initialize(const Library& library, bool wants_threads) {
+  if (library.says("MPI_Finalized"))
+    throw Error(ErrorKind::kSystem, "the program has finalised it");
+  if (library.says("MPI_Initialized")) return;
+  int provided = 0;
+  library.call("MPI_Init_thread", static_cast<int*>(nullptr), static_cast<char***>(nullptr),
+               wants_threads ? kThreadMultiple : kThreadSingle, &provided);
+  finalize_at_exit(library);
+}
+
+// By sends along a binary tree, since MPI_Bcast would need the ranks that are no members too.
+template <typename Handle>
+Broadcast broadcast_in(const Library& library, Handle world, Handle byte,
+                       const ForeignLaunch& launch, const std::vector<int>& members) {
+  int size = 0;
+  library.call("MPI_Comm_size", world, &size);
+  if (size != launch.size) {
+    throw Error(ErrorKind::kSystem, "the library that was found does not belong to this mpirun");
+  }
+  const std::size_t own = std::ranges::find(members, launch.rank) - members.begin();
+  return [=](std::string& bytes) {
+    const auto count = static_cast<int>(bytes.size());
+    std::array<std::uint64_t, 8> status{};  // More than either family's MPI_Status.
+    if (own > 0) {
+      library.call("MPI_Recv", static_cast<void*>(bytes.data()), count, byte,
+                   members[(own - 1) / 2], kTag, world, static_cast<void*>(status.data()));
+    }
+    for (const std::size_t child : {2 * own + 1, 2 * own + 2}) {
+      if (child >= members.size()) break;
+      library.call("MPI_Send", static_cast<const void*>(bytes.data()), count, byte, members[child],
+                   kTag, world);
+    }
+  };
+}
+
+}  // namespace
+
+Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
+                             bool wants_threads) {
+  const Library library(launch.mpi);
+  initialize(library, wants_threads);
+  if (launch.mpi == MpiFamily::kMpich) {
+    return broadcast_in(library, kMpichWorld, kMpichByte, launch, members);
+  }
+  return broadcast_in(library, library.address_of("ompi_mpi_comm_world"),
+                      library.address_of("ompi_mpi_byte"), launch, members);
+}
+
+}  // namespace hvd
