@@ -46,6 +46,8 @@ int dispatch(const std::vector<std::string>& arguments) {
       return show(std::string(version()) + '\n');
     case Mode::kCheckBuild:
       return show(build_report(inspect_installation(std::filesystem::canonical("/proc/self/exe"))));
+    case Mode::kCheckHosts:
+    case Mode::kDryRun:
     case Mode::kRun:
       break;
   }

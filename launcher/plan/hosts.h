@@ -11,6 +11,7 @@ namespace hvd::launcher {
 struct Host {
   std::string name;
   int slots = 1;
+  std::string user;  // To log in as. Empty: whom the remote shell chooses.
 
   bool operator==(const Host&) const = default;
 };

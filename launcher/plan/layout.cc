@@ -15,7 +15,7 @@ Layout fill_hosts(const std::vector<Host>& hosts, int process_count) {
   for (const Host& host : hosts) {
     const int count = std::min(host.slots, process_count - rank);
     if (count == 0) break;
-    HostLayout& filled = layout.emplace_back(HostLayout{.name = host.name});
+    HostLayout& filled = layout.emplace_back(HostLayout{.name = host.name, .user = host.user});
     for (int local = 0; local < count; ++local) {
       filled.ranks.push_back({.rank = rank++, .local_rank = local});
     }

@@ -21,6 +21,7 @@ struct Placement {
 struct HostLayout {
   std::string name;
   std::vector<Placement> ranks;
+  std::string user;
 
   bool operator==(const HostLayout&) const = default;
 };

@@ -1,7 +1,9 @@
 // What the user asked for, wherever it was said.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,14 +12,33 @@
 
 namespace hvd::launcher {
 
-enum class Mode : std::uint8_t { kRun, kHelp, kVersion, kCheckBuild };
+enum class Mode : std::uint8_t { kRun, kHelp, kVersion, kCheckBuild, kCheckHosts, kDryRun };
+
+// Who starts the ranks. With kGloo, horovodrun does.
+enum class Controller : std::uint8_t { kGloo, kMpi, kJsrun };
+
+enum class Binding : std::uint8_t { kNone, kCore, kNuma };
+
+// How to start the agents of other hosts.
+struct RemoteOptions {
+  std::optional<int> ssh_port;
+  std::string ssh_identity_file;
+  std::string shell;          // --rsh: shell text, to which a host and a command are added.
+  std::string agent_command;  // Shell text for other hosts. Empty: this executable's own path.
+};
 
 struct Options {
   Mode mode = Mode::kRun;
+  Controller controller = Controller::kGloo;
   int process_count = 0;
   std::vector<Host> hosts;  // Empty: this host, with a slot for every process.
   bool verbose = false;
   bool timestamps = false;
+  std::string output_directory;
+
+  RemoteOptions remote;
+  std::optional<Binding> binding;  // Unless given, it depends on OMP_PROC_BIND.
+  std::chrono::seconds grace_period{5};
 
   Environment::Variables exported;  // Set by options, for the ranks.
   Environment::Variables assigned;  // NAME=value words before the command.
