@@ -117,7 +117,7 @@ Job::Job(const Options& options, Layout layout)
       signals_(loop_, signals_to_watch(), [this](int signal) { on_signal(signal); }),
       server_(loop_.context(), endpoint_, secret_, options.process_count,
               log_for(user_environment(options, Environment::current()))),
-      console_(loop_, options.process_count, options.timestamps,
+      console_(loop_, options,
                [this](Stream stream, int error) { on_console_progress(stream, error); }),
       input_(loop_, [this](const std::string& bytes) { agent_of(0).send(order::Input{bytes}); }) {}
 

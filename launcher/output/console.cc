@@ -34,9 +34,9 @@ Console::Sink::Sink(EventLoop& loop, Stream stream, int rank_count,
       writer(loop, stream == Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO,
              [stream, on_progress](int error) { on_progress(stream, error); }) {}
 
-Console::Console(EventLoop& loop, int rank_count, bool timestamps,
-                 const ProgressHandler& on_progress)
-    : timestamps_(timestamps) {
+Console::Console(EventLoop& loop, const Options& options, const ProgressHandler& on_progress)
+    : timestamps_(options.timestamps) {
+  const int rank_count = options.process_count;
   sinks_[Stream::kStdout] = std::make_shared<Sink>(loop, Stream::kStdout, rank_count, on_progress);
   // On a terminal or after 2>&1, two writers would cut into each other's lines.
   sinks_[Stream::kStderr] =

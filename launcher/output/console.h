@@ -8,6 +8,7 @@
 
 #include "launcher/output/line_merger.h"
 #include "launcher/output/writer.h"
+#include "launcher/plan/options.h"
 
 namespace hvd::launcher {
 
@@ -16,7 +17,7 @@ class Console {
   // Runs on the loop after some output was written, or was lost to the errno `error`.
   using ProgressHandler = std::function<void(Stream stream, int error)>;
 
-  Console(EventLoop& loop, int rank_count, bool timestamps, const ProgressHandler& on_progress);
+  Console(EventLoop& loop, const Options& options, const ProgressHandler& on_progress);
 
   void relay(Source source, std::string_view bytes);
   // Writes the rank's unfinished lines.

@@ -17,6 +17,9 @@ enum class Mode : std::uint8_t { kRun, kHelp, kVersion, kCheckBuild, kCheckHosts
 // Who starts the ranks. With kGloo, horovodrun does.
 enum class Controller : std::uint8_t { kGloo, kMpi, kJsrun };
 
+// Whose allocation horovodrun runs in: from a batch script or salloc, or as one of srun's tasks.
+enum class Scheduler : std::uint8_t { kNone, kSlurmJob, kSlurmTask, kPbs, kLsf };
+
 enum class Binding : std::uint8_t { kNone, kCore, kNuma };
 
 // How to start the agents of other hosts.
@@ -32,6 +35,8 @@ struct Options {
   Controller controller = Controller::kGloo;
   int process_count = 0;
   std::vector<Host> hosts;  // Empty: this host, with a slot for every process.
+  Scheduler scheduler = Scheduler::kNone;
+  std::vector<Host> allocated_hosts;  // The scheduler's, whether or not the user named others.
   bool verbose = false;
   bool timestamps = false;
   std::string output_directory;

@@ -1,3 +1,2 @@
-hvd_add_tests(launcher
-  command_line_test.cc line_merger_test.cc plan_test.cc protocol_test.cc supervisor_test.cc
-  system_test.cc)
+file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
+hvd_add_tests(launcher ${sources})

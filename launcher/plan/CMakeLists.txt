@@ -1,0 +1,2 @@
+target_sources(hvd_launcher PRIVATE
+  hosts.cc layout.cc program.cc)
