@@ -37,7 +37,7 @@ int dispatch(const std::vector<std::string>& arguments) {
   restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
   if (arguments.size() == 1 && arguments[0] == kAgentArgument) return agent_main();
 
-  const Options options = parse_command_line(arguments);
+  const Options options = parse_command_line(arguments, Environment::current());
   for (const std::string& warning : options.warnings) complain(warning.c_str());
   switch (options.mode) {
     case Mode::kHelp:
@@ -48,6 +48,7 @@ int dispatch(const std::vector<std::string>& arguments) {
       return show(build_report(inspect_installation(std::filesystem::canonical("/proc/self/exe"))));
     case Mode::kCheckHosts:
     case Mode::kDryRun:
+    case Mode::kPrintAddress:
     case Mode::kRun:
       break;
   }

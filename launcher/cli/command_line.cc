@@ -1,95 +1,17 @@
 #include "launcher/cli/command_line.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
-#include <CLI/App.hpp>
-#include <CLI/Config.hpp>
-#include <CLI/Formatter.hpp>
 #include <algorithm>
-#include <map>
 
-#include "common/error.h"
-#include "launcher/cli/option_table.h"
+#include "common/variables.h"
+#include "launcher/cli/config_file.h"
+#include "launcher/cli/flags.h"
 #include "launcher/cli/spelling.h"
+#include "launcher/plan/host_choice.h"
 
 namespace hvd::launcher {
 namespace {
-
-Error usage_error(const std::string& message) { return {ErrorKind::kInvalidArgument, message}; }
-
-// CLI11's own conversion would read 010 as eight.
-std::int64_t checked_integer(const OptionSpec& option, const IntegerValue& range,
-                             const std::string& text) {
-  const auto number = parse_integer(text);
-  if (number && *number >= range.min && *number <= range.max) return *number;
-  throw usage_error(fmt::format("{}={} must be >= {} and <= {}{}", option.names.front(), text,
-                                range.min, range.max, number ? "" : ", and a whole number"));
-}
-
-std::string checked_choice(const OptionSpec& option, const ChoiceValue& choice,
-                           const std::string& text) {
-  const auto word = std::ranges::find(choice.words, to_lower(text), to_lower);
-  if (word != choice.words.end()) return *word;
-  throw usage_error(fmt::format("{}={} must be one of {}", option.names.front(), text,
-                                fmt::join(choice.words, ", ")));
-}
-
-// The value as the option's store and its variable get it.
-std::string checked_value(const OptionSpec& option, const std::string& text) {
-  if (const auto* range = std::get_if<IntegerValue>(&option.value)) {
-    return std::to_string(checked_integer(option, *range, text) * option.exports.unit);
-  }
-  if (const auto* choice = std::get_if<ChoiceValue>(&option.value)) {
-    return checked_choice(option, *choice, text);
-  }
-  return option.takes_value() ? text : std::string(option.exports.constant);
-}
-
-void apply_option(const OptionSpec& option, const std::string& text, Options& options) {
-  const std::string value = checked_value(option, text);
-  if (option.store != nullptr) option.store(options, value);
-  if (!option.exports.variable.empty()) {
-    options.exported.insert_or_assign(std::string(option.exports.variable), value);
-  }
-  if (!option.replaced_by.empty()) {
-    options.warnings.push_back(
-        fmt::format("DeprecationWarning: {} is now spelled {}", option.name(), option.replaced_by));
-  }
-}
-
-CLI::Option* declare(CLI::App& parser, const OptionSpec& option, Options& options) {
-  const std::string name(option.name());
-  if (!option.takes_value()) {
-    return parser.add_flag_callback(name, [&] { apply_option(option, "", options); });
-  }
-  const auto on_value = [&](const std::string& text) { apply_option(option, text, options); };
-  return parser.add_option_function<std::string>(name, on_value)->take_last();
-}
-
-void declare_table(CLI::App& parser, Options& options) {
-  std::map<std::string_view, std::vector<CLI::Option*>> rivals;
-  for (const OptionGroup& group : option_table()) {
-    for (const OptionSpec& option : group.options) {
-      CLI::Option* declared = declare(parser, option, options);
-      if (option.exclusive_label.empty()) continue;
-      for (CLI::Option* rival : rivals[option.exclusive_label]) declared->excludes(rival);
-      rivals[option.exclusive_label].push_back(declared);
-    }
-  }
-}
-
-Options parse_options(const std::vector<std::string>& words) {
-  Options options;
-  CLI::App parser;
-  parser.set_help_flag();  // The table has its own.
-  declare_table(parser, options);
-  try {
-    parser.parse(std::vector<std::string>(words.rbegin(), words.rend()));
-  } catch (const CLI::ParseError& error) {
-    throw usage_error(error.what());
-  }
-  return options;
-}
 
 // Like env(1), except that a path such as runs/lr=0.1/train is a command.
 bool is_assignment(const std::string& word) {
@@ -106,18 +28,64 @@ void store_command(const std::vector<std::string>& words, Options& options) {
   options.command.assign(word, words.end());
 }
 
+void apply_config_file(const std::vector<Setting>& flags, const FileReader& read,
+                       Options& options) {
+  const auto path = std::ranges::find(flags, "--config-file", &Setting::origin);
+  if (path == flags.end()) return;
+  const ConfigFile file = read_config_file(path->text, read);
+  options.warnings.insert(options.warnings.end(), file.warnings.begin(), file.warnings.end());
+  for (const Setting& setting : file.settings) {
+    const bool is_overridden = std::ranges::any_of(flags, [&](const Setting& flag) {
+      return flag.option->config.path == setting.option->config.path;
+    });
+    if (!is_overridden) apply_setting(setting, options);
+  }
+}
+
+void settle_exports(const Environment& environment, Options& options) {
+  Environment::Variables& exported = options.exported;
+  for (const OptionSpec* option : all_options()) {
+    const Export& exports = option->exports;
+    if (!exports.only_with.empty() && !exported.contains(exports.only_with)) {
+      exported.erase(std::string(exports.variable));
+    }
+  }
+  const auto interfaces = exported.find(variables::kInterfaces);
+  if (interfaces != exported.end() && !environment.text("NCCL_SOCKET_IFNAME")) {
+    exported.emplace("NCCL_SOCKET_IFNAME", interfaces->second);
+  }
+}
+
+// Better to learn it now than after the run.
+void warn_of_missing_files(Options& options) {
+  const Environment exported(options.exported);
+  const auto warn = [&](std::string_view feature, const std::string& path) {
+    options.warnings.push_back(
+        fmt::format("this version has no {}, so {} will not be written", feature, excerpt(path)));
+  };
+  const auto timeline = exported.text("HOROVOD_TIMELINE");
+  if (timeline && *timeline != "DYNAMIC") warn("timeline", *timeline);
+  if (const auto log = exported.text("HOROVOD_AUTOTUNE_LOG")) warn("autotuning", *log);
+}
+
 }  // namespace
 
-Options parse_command_line(std::span<const std::string> arguments) {
+Options parse_command_line(std::span<const std::string> arguments, const Environment& environment,
+                           const FileReader& read) {
   const SplitArguments split = split_arguments(arguments);
-  Options options = parse_options(split.options);
+  const std::vector<Setting> flags = read_flags(split.options);
+  Options options;
+  for (const Setting& flag : flags) apply_setting(flag, options);
+  const Mode mode = options.mode;
+  if (mode == Mode::kHelp || mode == Mode::kVersion || mode == Mode::kCheckBuild) return options;
+
   store_command(split.command, options);
-  if (options.mode != Mode::kRun) return options;
-  if (options.process_count == 0) {
-    throw usage_error("-np is required, before the command: horovodrun -np 4 python train.py");
-  }
-  if (options.command.empty()) {
-    throw usage_error("no command to run: write it last, as in horovodrun -np 4 python train.py");
+  apply_config_file(flags, read, options);
+  settle_exports(environment, options);
+  warn_of_missing_files(options);
+  choose_hosts(options, environment, read);
+  if (options.command.empty() && (mode == Mode::kRun || mode == Mode::kDryRun)) {
+    throw input_error("no command to run: write it last, as in horovodrun -np 4 python train.py");
   }
   return options;
 }

@@ -1,14 +1,17 @@
-// Turns the command line into options.
+// Turns the command line, and the files and allocation that it refers to, into options.
 #pragma once
 
 #include <span>
 #include <string>
 
+#include "common/environment.h"
+#include "launcher/plan/input_text.h"
 #include "launcher/plan/options.h"
 
 namespace hvd::launcher {
 
 // `arguments` excludes the program's name. Throws an Error of kind kInvalidArgument.
-Options parse_command_line(std::span<const std::string> arguments);
+Options parse_command_line(std::span<const std::string> arguments,
+                           const Environment& environment = {}, const FileReader& read = read_file);
 
 }  // namespace hvd::launcher

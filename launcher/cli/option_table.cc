@@ -1,15 +1,23 @@
 #include "launcher/cli/option_table.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <array>
 #include <limits>
 
 #include "common/variables.h"
+#include "launcher/plan/input_text.h"
 
 namespace hvd::launcher {
 namespace {
 
 constexpr std::int64_t kMebibyte = std::int64_t{1} << 20;
 constexpr std::int64_t kMaxInt = std::numeric_limits<int>::max();
+constexpr std::string_view kAutotune = "HOROVOD_AUTOTUNE";
+constexpr std::string_view kTimeline = "HOROVOD_TIMELINE";
+constexpr std::string_view kHostSource = "hosts";
+constexpr std::string_view kAction = "action";
 
 template <auto member, auto constant>
 void set(Options& options, const std::string& /*value*/) {
@@ -17,12 +25,37 @@ void set(Options& options, const std::string& /*value*/) {
 }
 
 template <auto member>
-void set_integer(Options& options, const std::string& value) {
-  options.*member = std::stoi(value);
+void set_text(Options& options, const std::string& value) {
+  options.*member = value;
 }
 
-void set_hosts(Options& options, const std::string& value) {
-  options.hosts = parse_host_list(value);
+template <auto part, auto member>
+void set_text_in(Options& options, const std::string& value) {
+  options.*part.*member = value;
+}
+
+void set_binding(Options& options, const std::string& value) {
+  options.binding = Binding::kNone;
+  if (value == "core") options.binding = Binding::kCore;
+  if (value == "numa") options.binding = Binding::kNuma;
+}
+
+void add_interfaces(Options& options, const std::string& value) {
+  std::string& list = options.exported[std::string(variables::kInterfaces)];
+  std::vector<std::string> names = split_list(list);
+  if (split_list(value).empty()) throw input_error("--network-interfaces names no interface");
+  for (const std::string& name : split_list(value)) {
+    if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+  }
+  list = fmt::format("{}", fmt::join(names, ","));
+}
+
+void add_one_interface(Options& options, const std::string& value) {
+  if (split_list(value).size() > 1) {
+    options.warnings.emplace_back(
+        "DeprecationWarning: give a list to --network-interfaces, not --network-interface");
+  }
+  add_interfaces(options, value);
 }
 
 std::vector<OptionSpec> placement_options() {
@@ -30,21 +63,138 @@ std::vector<OptionSpec> placement_options() {
       {.names = {"-np", "--num-proc"},
        .value = IntegerValue{1, kMaxRanks},
        .placeholder = "N",
-       .help = "How many processes (ranks) to start. Required.",
-       .store = set_integer<&Options::process_count>},
+       .help = "How many processes (ranks) to start. Under Slurm, PBS or LSF the default is one "
+               "for each slot; elsewhere it is required.",
+       .store = [](Options& options,
+                   const std::string& value) { options.process_count = std::stoi(value); }},
       {.names = {"-H", "--hosts"},
-       .value = TextValue{},
+       .value = TextValue{.may_be_empty = true},
        .placeholder = "HOST:SLOTS,...",
-       .help = "Where to start them, filling each host before the next. Every host must be this "
-               "machine. Default: localhost:N.",
-       .store = set_hosts},
+       .help = "Where to start them, filling each host before the next. Default: the scheduler's "
+               "allocation, or else localhost:N.",
+       .store = [](Options& options,
+                   const std::string& value) { options.hosts = parse_host_list(value); },
+       .exclusive_label = kHostSource},
+      {.names = {"-hostfile", "--hostfile"},
+       .value = TextValue{},
+       .placeholder = "FILE",
+       .help = "Read the hosts from lines such as 'node1 slots=4'.",
+       .store = set_text<&Options::hostfile>,
+       .exclusive_label = kHostSource},
+      {.names = {"--bind-to"},
+       .value = ChoiceValue{{"core", "numa", "none"}},
+       .placeholder = "UNIT",
+       .help = "Give the ranks of a host separate cores or NUMA nodes.",
+       .store = set_binding,
+       .is_ours = true},
+      {.names = {"--start-timeout"},
+       .value = IntegerValue{1, kMaxInt},
+       .placeholder = "SECONDS",
+       .help = "How long hosts may take to answer, and ranks to call init.",
+       .exports = {variables::kStartTimeout}},
+      {.names = {"--grace-period"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "SECONDS",
+       .help = "How long ranks get between being asked to end and SIGKILL. Default: 5.",
+       .store =
+           [](Options& options, const std::string& value) {
+             options.grace_period = std::chrono::seconds(std::stoi(value));
+           },
+       .is_ours = true},
+      {.names = {"--config-file"},
+       .value = TextValue{},
+       .placeholder = "FILE",
+       .help = "Read options from YAML. Those on the command line win."},
+  };
+}
+
+std::vector<OptionSpec> remote_options() {
+  return {
+      {.names = {"-p", "--ssh-port"},
+       .value = IntegerValue{1, 65535},
+       .placeholder = "PORT",
+       .help = "The SSH port of every host.",
+       .store = [](Options& options,
+                   const std::string& value) { options.remote.ssh_port = std::stoi(value); }},
+      {.names = {"-i", "--ssh-identity-file"},
+       .value = TextValue{},
+       .placeholder = "FILE",
+       .help = "The private key to log in with.",
+       .store = set_text_in<&Options::remote, &RemoteOptions::ssh_identity_file>},
+      {.names = {"--rsh"},
+       .value = TextValue{},
+       .placeholder = "CMD",
+       .help = "Reach other hosts by CMD HOST COMMAND, instead of SSH.",
+       .store = set_text_in<&Options::remote, &RemoteOptions::shell>,
+       .is_ours = true},
+      {.names = {"--agent-command"},
+       .value = TextValue{},
+       .placeholder = "CMD",
+       .help = "How to run horovodrun on other hosts. Default: by the path that it has here.",
+       .store = set_text_in<&Options::remote, &RemoteOptions::agent_command>,
+       .is_ours = true},
+      {.names = {"--network-interfaces"},
+       .value = TextValue{},
+       .placeholder = "A,B",
+       .help = "The only interfaces to use between hosts. Sets HOROVOD_GLOO_IFACE, and "
+               "NCCL_SOCKET_IFNAME unless that is set.",
+       .store = add_interfaces,
+       .is_repeatable = true},
+      {.names = {"--network-interface"},
+       .value = TextValue{},
+       .placeholder = "NAME",
+       .help = "Add one interface to that list.",
+       .store = add_one_interface,
+       .is_repeatable = true},
+      {.names = {"--gloo-timeout-seconds"},
+       .value = IntegerValue{1, kMaxInt},
+       .placeholder = "SECONDS",
+       .help = "How long a peer may stay silent. A rank that is merely slow is not. Default: 30.",
+       .exports = {variables::kSilenceLimit},
+       .config = {"library_options.gloo_timeout_seconds"}},
+  };
+}
+
+std::vector<OptionSpec> controller_options() {
+  constexpr std::string_view kNoThreads = "HOROVOD_MPI_THREADS_DISABLE";
+  return {
       {.names = {"--gloo"},
-       .help = "Let horovodrun start the ranks itself, without MPI. This is the default."},
+       .help = "Let horovodrun start the ranks itself. This is the default.",
+       .config = {"controller", "gloo"}},
+      {.names = {"--mpi"},
+       .help = "Hand the job over to mpirun.",
+       .config = {"controller", "mpi"},
+       .store = set<&Options::controller, Controller::kMpi>},
+      {.names = {"--jsrun"},
+       .help = "Hand the job over to LSF's jsrun.",
+       .config = {"controller"},
+       .store = set<&Options::controller, Controller::kJsrun>},
+      {.names = {"--mpi-args"},
+       .value = TextValue{.may_be_empty = true},
+       .placeholder = "WORDS",
+       .help = "More arguments for mpirun, as in --mpi-args='-mca pml ucx'.",
+       .store = set_text_in<&Options::mpi, &MpiOptions::arguments>},
+      {.names = {"--binding-args"},
+       .value = TextValue{.may_be_empty = true},
+       .placeholder = "WORDS",
+       .help = "Arguments for mpirun or jsrun, in place of the default binding.",
+       .store = set_text_in<&Options::mpi, &MpiOptions::binding_arguments>},
+      {.names = {"--tcp"},
+       .help = "Keep NCCL and Spectrum MPI off InfiniBand.",
+       .exports = {"NCCL_IB_DISABLE", "1"},
+       .store = [](Options& options, const std::string& /*value*/) { options.mpi.use_tcp = true; }},
+      {.names = {"--mpi-threads-disable"},
+       .help = "Start MPI without support for threads.",
+       .exports = {kNoThreads, "1"},
+       .config = {"library_options.mpi_threads_disable", "true"}},
+      {.names = {"--no-mpi-threads-disable"},
+       .exports = {kNoThreads, "0"},
+       .config = {"library_options.mpi_threads_disable", "false"}},
   };
 }
 
 std::vector<OptionSpec> output_options() {
-  constexpr std::string_view kLogTime = "log time";
+  constexpr std::string_view kLogTime = "logging.with_timestamp";
   return {
       {.names = {"--verbose"},
        .help = "Say what is started where, and which backend the ranks choose.",
@@ -53,26 +203,32 @@ std::vector<OptionSpec> output_options() {
       {.names = {"-prefix-timestamp", "--prefix-output-with-timestamp"},
        .help = "Put the time before every line that a rank prints.",
        .store = set<&Options::timestamps, true>},
+      {.names = {"--output-filename"},
+       .value = TextValue{},
+       .placeholder = "DIR",
+       .help = "Also write each rank's output to DIR/rank.R/stdout and stderr.",
+       .store = set_text<&Options::output_directory>},
       {.names = {"--log-level"},
        .value = ChoiceValue{{"TRACE", "DEBUG", "INFO", "WARNING", "ERROR", "FATAL"}},
        .placeholder = "LEVEL",
        .help = "The least severe log lines to show. Default: WARNING.",
-       .exports = {variables::kLogLevel}},
+       .exports = {variables::kLogLevel},
+       .config = {"logging.level"}},
       {.names = {"--log-with-timestamp"},
        .help = "Show the time in log lines. This is the default.",
        .exports = {variables::kLogHideTime, "0"},
-       .exclusive_label = kLogTime},
+       .config = {kLogTime, "true"}},
       {.names = {"--log-without-timestamp"},
        .help = "Leave the time out of log lines.",
        .exports = {variables::kLogHideTime, "1"},
-       .exclusive_label = kLogTime},
+       .config = {kLogTime, "false"}},
       {.names = {"--no-log-hide-timestamp"},
        .exports = {variables::kLogHideTime, "0"},
-       .exclusive_label = kLogTime,
+       .config = {kLogTime, "true"},
        .replaced_by = "--log-with-timestamp"},
       {.names = {"--log-hide-timestamp"},
        .exports = {variables::kLogHideTime, "1"},
-       .exclusive_label = kLogTime,
+       .config = {kLogTime, "false"},
        .replaced_by = "--log-without-timestamp"},
   };
 }
@@ -83,49 +239,168 @@ std::vector<OptionSpec> tuning_options() {
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "MIB",
        .help = "The most data to fuse into one transfer; 0 turns fusion off.",
-       .exports = {.variable = "HOROVOD_FUSION_THRESHOLD", .unit = kMebibyte}},
+       .exports = {.variable = "HOROVOD_FUSION_THRESHOLD", .unit = kMebibyte},
+       .config = {"params.fusion_threshold_mb"}},
       {.names = {"--cache-capacity"},
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "N",
        .help = "How many repeated operations to remember, so that they are agreed on faster; 0 "
                "turns the cache off.",
-       .exports = {"HOROVOD_CACHE_CAPACITY"}},
+       .exports = {"HOROVOD_CACHE_CAPACITY"},
+       .config = {"params.cache_capacity"}},
+  };
+}
+
+std::vector<OptionSpec> engine_options() {
+  return {
+      {.names = {"--disable-cache"}, .help = "Nothing is remembered between runs anyway."},
+      {.names = {"--cycle-time-ms"},
+       .value = RealValue{0, kMaxInt},
+       .placeholder = "MS",
+       .exports = {"HOROVOD_CYCLE_TIME"},
+       .config = {"params.cycle_time_ms"}},
+      {.names = {"--hierarchical-allreduce"},
+       .exports = {"HOROVOD_HIERARCHICAL_ALLREDUCE", "1"},
+       .config = {"params.hierarchical_allreduce", "true"}},
+      {.names = {"--no-hierarchical-allreduce"},
+       .exports = {"HOROVOD_HIERARCHICAL_ALLREDUCE", "0"},
+       .config = {"params.hierarchical_allreduce", "false"}},
+      {.names = {"--hierarchical-allgather"},
+       .exports = {"HOROVOD_HIERARCHICAL_ALLGATHER", "1"},
+       .config = {"params.hierarchical_allgather", "true"}},
+      {.names = {"--no-hierarchical-allgather"},
+       .exports = {"HOROVOD_HIERARCHICAL_ALLGATHER", "0"},
+       .config = {"params.hierarchical_allgather", "false"}},
+      {.names = {"--torus-allreduce"},
+       .exports = {"HOROVOD_TORUS_ALLREDUCE", "1"},
+       .config = {"params.torus_allreduce", "true"}},
+      {.names = {"--no-torus-allreduce"},
+       .exports = {"HOROVOD_TORUS_ALLREDUCE", "0"},
+       .config = {"params.torus_allreduce", "false"}},
+      {.names = {"--num-nccl-streams"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "N",
+       .exports = {"HOROVOD_NUM_NCCL_STREAMS"},
+       .config = {"library_options.num_nccl_streams"}},
+      {.names = {"--thread-affinity"},
+       .value = CoreListValue{},
+       .placeholder = "CORE,...",
+       .exports = {"HOROVOD_THREAD_AFFINITY"},
+       .config = {"library_options.thread_affinity"}},
+  };
+}
+
+std::vector<OptionSpec> autotune_options() {
+  return {
+      {.names = {"--autotune"},
+       .exports = {kAutotune, "1"},
+       .config = {"autotune.enabled", "true"}},
+      {.names = {"--no-autotune"},
+       .help = "Sets nothing.",
+       .config = {"autotune.enabled", "false"}},
+      {.names = {"--autotune-log-file"},
+       .value = TextValue{},
+       .placeholder = "FILE",
+       .exports = {.variable = "HOROVOD_AUTOTUNE_LOG", .only_with = kAutotune},
+       .config = {"autotune.log_file"}},
+      {.names = {"--autotune-warmup-samples"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "N",
+       .exports = {.variable = "HOROVOD_AUTOTUNE_WARMUP_SAMPLES", .only_with = kAutotune},
+       .config = {"autotune.warmup_samples"}},
+      {.names = {"--autotune-steps-per-sample"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "N",
+       .exports = {.variable = "HOROVOD_AUTOTUNE_STEPS_PER_SAMPLE", .only_with = kAutotune},
+       .config = {"autotune.steps_per_sample"}},
+      {.names = {"--autotune-bayes-opt-max-samples"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "N",
+       .exports = {.variable = "HOROVOD_AUTOTUNE_BAYES_OPT_MAX_SAMPLES", .only_with = kAutotune},
+       .config = {"autotune.bayes_opt_max_samples"}},
+      {.names = {"--autotune-gaussian-process-noise"},
+       .value = RealValue{0, 1},
+       .placeholder = "X",
+       .exports = {.variable = "HOROVOD_AUTOTUNE_GAUSSIAN_PROCESS_NOISE", .only_with = kAutotune},
+       .config = {"autotune.gaussian_process_noise"}},
+  };
+}
+
+std::vector<OptionSpec> timeline_options() {
+  return {
+      {.names = {"--timeline-filename"},
+       .value = TextValue{},
+       .placeholder = "FILE",
+       .exports = {kTimeline},
+       .config = {"timeline.filename"}},
+      {.names = {"--timeline-mark-cycles"},
+       .exports = {.variable = "HOROVOD_TIMELINE_MARK_CYCLES",
+                   .constant = "1",
+                   .only_with = kTimeline},
+       .config = {"timeline.mark_cycles", "true"}},
+      {.names = {"--no-timeline-mark-cycles"},
+       .exports = {.variable = "HOROVOD_TIMELINE_MARK_CYCLES",
+                   .constant = "0",
+                   .only_with = kTimeline},
+       .config = {"timeline.mark_cycles", "false"}},
+  };
+}
+
+std::vector<OptionSpec> stall_options() {
+  return {
+      {.names = {"--stall-check"},
+       .exports = {"HOROVOD_STALL_CHECK_DISABLE", "0"},
+       .config = {"stall_check.enabled", "true"}},
+      {.names = {"--no-stall-check"},
+       .exports = {"HOROVOD_STALL_CHECK_DISABLE", "1"},
+       .config = {"stall_check.enabled", "false"}},
+      {.names = {"--stall-check-warning-time-seconds"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "SECONDS",
+       .exports = {"HOROVOD_STALL_CHECK_TIME_SECONDS"},
+       .config = {"stall_check.warning_time_seconds"}},
+      {.names = {"--stall-check-shutdown-time-seconds"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "SECONDS",
+       .exports = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"},
+       .config = {"stall_check.shutdown_time_seconds"}},
   };
 }
 
 std::vector<OptionSpec> information_options() {
   return {
-      {.names = {"-h", "--help"},
-       .help = "Show this text.",
-       .store = set<&Options::mode, Mode::kHelp>},
+      {.names = {"-cb", "--check-build"},
+       .help = "Show which frameworks and backends are installed. With --verbose, try each one.",
+       .store = set<&Options::mode, Mode::kCheckBuild>,
+       .exclusive_label = kAction},
+      {.names = {"--check-hosts"},
+       .help = "Try every host, and show what works. It needs neither -np nor a command.",
+       .store = set<&Options::mode, Mode::kCheckHosts>,
+       .exclusive_label = kAction,
+       .is_ours = true},
+      {.names = {"--dry-run"},
+       .help = "Show the plan, and start nothing.",
+       .store = set<&Options::mode, Mode::kDryRun>,
+       .exclusive_label = kAction,
+       .is_ours = true},
+      {.names = {"--print-address"},
+       .help = "Show the addresses at which the ranks could reach this machine, and start nothing.",
+       .store = set<&Options::mode, Mode::kPrintAddress>,
+       .exclusive_label = kAction,
+       .is_ours = true},
       {.names = {"-v", "--version"},
        .help = "Show the version.",
        .store = set<&Options::mode, Mode::kVersion>},
-      {.names = {"-cb", "--check-build"},
-       .help = "Show which frameworks and backends are installed.",
-       .store = set<&Options::mode, Mode::kCheckBuild>},
+      {.names = {"-h", "--help"},
+       .help = "Show this text.",
+       .store = set<&Options::mode, Mode::kHelp>},
   };
 }
 
 // clang-format off
 constexpr auto kUnsupported = std::to_array<std::string_view>({
-    "-hostfile", "--hostfile", "--config-file", "--output-filename", "--disable-cache",
-    "--start-timeout", "--network-interface", "--network-interfaces",
-    "-p", "--ssh-port", "-i", "--ssh-identity-file",
-    "--mpi", "--jsrun", "--mpi-args", "--binding-args", "--tcp",
-    "--mpi-threads-disable", "--no-mpi-threads-disable",
     "--host-discovery-script", "--min-np", "--min-num-proc", "--max-np", "--max-num-proc",
     "--slots-per-host", "--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range",
-    "--cycle-time-ms", "--num-nccl-streams", "--thread-affinity", "--gloo-timeout-seconds",
-    "--hierarchical-allreduce", "--no-hierarchical-allreduce",
-    "--hierarchical-allgather", "--no-hierarchical-allgather",
-    "--torus-allreduce", "--no-torus-allreduce",
-    "--autotune", "--no-autotune", "--autotune-log-file", "--autotune-warmup-samples",
-    "--autotune-steps-per-sample", "--autotune-bayes-opt-max-samples",
-    "--autotune-gaussian-process-noise",
-    "--timeline-filename", "--timeline-mark-cycles", "--no-timeline-mark-cycles",
-    "--stall-check", "--no-stall-check", "--stall-check-warning-time-seconds",
-    "--stall-check-shutdown-time-seconds",
 });
 // clang-format on
 
@@ -134,11 +409,28 @@ constexpr auto kUnsupported = std::to_array<std::string_view>({
 const std::vector<OptionGroup>& option_table() {
   static const std::vector<OptionGroup> table{
       {"Processes and hosts", placement_options()},
+      {"Reaching other hosts", remote_options()},
+      {"Who starts the ranks", controller_options()},
       {"Output", output_options()},
       {"Tuning", tuning_options()},
       {"Information", information_options()},
+      {"Horovod's engine (no effect in this version)", engine_options()},
+      {"Autotuning (no effect in this version)", autotune_options()},
+      {"Timeline (no effect in this version)", timeline_options()},
+      {"Stall check (no effect in this version)", stall_options()},
   };
   return table;
+}
+
+const std::vector<const OptionSpec*>& all_options() {
+  static const std::vector<const OptionSpec*> options = [] {
+    std::vector<const OptionSpec*> found;
+    for (const OptionGroup& group : option_table()) {
+      for (const OptionSpec& option : group.options) found.push_back(&option);
+    }
+    return found;
+  }();
+  return options;
 }
 
 std::span<const std::string_view> unsupported_options() { return kUnsupported; }

@@ -14,7 +14,14 @@ namespace hvd::launcher {
 
 // What an option takes.
 struct NoValue {};
-struct TextValue {};
+struct TextValue {
+  bool may_be_empty = false;
+};
+struct RealValue {
+  double min = 0;
+  double max = 0;
+};
+struct CoreListValue {};
 struct IntegerValue {
   std::int64_t min = 0;
   std::int64_t max = 0;
@@ -22,13 +29,21 @@ struct IntegerValue {
 struct ChoiceValue {
   std::vector<std::string> words;  // Matched in any case, and passed on as spelled here.
 };
-using ValueSpec = std::variant<NoValue, TextValue, IntegerValue, ChoiceValue>;
+using ValueSpec =
+    std::variant<NoValue, TextValue, IntegerValue, RealValue, CoreListValue, ChoiceValue>;
 
 // A variable that an option sets for the ranks.
 struct Export {
   std::string_view variable;
-  std::string_view constant;  // The value, for an option that takes none.
-  std::int64_t unit = 1;      // What an integer is multiplied by.
+  std::string_view constant;   // The value, for an option that takes none.
+  std::int64_t unit = 1;       // What an integer is multiplied by.
+  std::string_view only_with;  // Another variable, without which this one is not set.
+};
+
+// How the file of --config-file says the same as an option.
+struct ConfigKey {
+  std::string_view path;  // "section.key". Options that share one cannot be combined.
+  std::string_view word;  // For an option that takes no value: the key's value that means it.
 };
 
 struct OptionSpec {
@@ -37,12 +52,17 @@ struct OptionSpec {
   std::string_view placeholder;
   std::string_view help;
   Export exports;
+  ConfigKey config;
   // Gets a value that has passed `value`'s checks.
   void (*store)(Options&, const std::string& value) = nullptr;
   // Options with the same label cannot be combined.
   std::string_view exclusive_label;
   // Marks a deprecated option, which --help leaves out.
   std::string_view replaced_by;
+  // Otherwise only the last use counts.
+  bool is_repeatable = false;
+  // Horovod lacks it, so it yields any abbreviation that also fits one of Horovod's.
+  bool is_ours = false;
 
   std::string_view name() const { return names.back(); }
   bool takes_value() const { return !std::holds_alternative<NoValue>(value); }
@@ -54,9 +74,11 @@ struct OptionGroup {
 };
 
 const std::vector<OptionGroup>& option_table();
+// The same options, without their groups.
+const std::vector<const OptionSpec*>& all_options();
 
 // Horovod's options that we refuse. Knowing them keeps an abbreviation from meaning something else
-// here: -p is not short for -prefix-timestamp.
+// here: --r is not short for --rsh.
 std::span<const std::string_view> unsupported_options();
 
 }  // namespace hvd::launcher

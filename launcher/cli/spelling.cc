@@ -6,8 +6,8 @@
 #include <optional>
 #include <string_view>
 
-#include "common/error.h"
 #include "launcher/cli/option_table.h"
+#include "launcher/plan/input_text.h"
 
 namespace hvd::launcher {
 namespace {
@@ -18,8 +18,6 @@ struct Match {
   std::optional<std::string_view> attached_value;
 };
 
-Error usage_error(const std::string& message) { return {ErrorKind::kInvalidArgument, message}; }
-
 // A negative number is a value, and gets a better error from the range check.
 bool looks_like_option(std::string_view word) {
   return word.size() > 1 && word[0] == '-' && (word[1] < '0' || word[1] > '9');
@@ -29,11 +27,9 @@ bool looks_like_option(std::string_view word) {
 template <typename Predicate>
 std::vector<Match> names_where(Predicate fits, std::optional<std::string_view> value) {
   std::vector<Match> matches;
-  for (const OptionGroup& group : option_table()) {
-    for (const OptionSpec& option : group.options) {
-      const auto name = std::ranges::find_if(option.names, fits);
-      if (name != option.names.end()) matches.push_back({*name, &option, value});
-    }
+  for (const OptionSpec* option : all_options()) {
+    const auto name = std::ranges::find_if(option->names, fits);
+    if (name != option->names.end()) matches.push_back({*name, option, value});
   }
   for (const std::string_view name : unsupported_options()) {
     if (fits(name)) matches.push_back({name, nullptr, value});
@@ -52,6 +48,10 @@ std::vector<Match> candidates_for(std::string_view word) {
   auto matches = names_where([&](std::string_view name) { return name == typed; }, value);
   if (!matches.empty()) return matches;
   matches = names_where([&](std::string_view name) { return name.starts_with(typed); }, value);
+  const auto is_ours = [](const Match& match) {
+    return match.option != nullptr && match.option->is_ours;
+  };
+  if (!std::ranges::all_of(matches, is_ours)) std::erase_if(matches, is_ours);
   if (!matches.empty()) return matches;
   matches =
       names_where([&](std::string_view name) { return name == word.substr(0, 2); }, word.substr(2));
@@ -63,15 +63,16 @@ std::vector<Match> candidates_for(std::string_view word) {
 
 Match identify(std::string_view word) {
   const std::vector<Match> matches = candidates_for(word);
-  if (matches.empty()) throw usage_error(fmt::format("unknown option '{}'", word));
+  if (matches.empty()) throw input_error(fmt::format("unknown option '{}'", word));
   if (matches.size() > 1) {
     std::vector<std::string_view> names(matches.size());
     std::ranges::transform(matches, names.begin(), &Match::name);
-    throw usage_error(
+    throw input_error(
         fmt::format("ambiguous option '{}': it could be {}", word, fmt::join(names, ", ")));
   }
   if (matches[0].option == nullptr) {
-    throw usage_error(fmt::format("this version does not support Horovod's {}", matches[0].name));
+    throw input_error(fmt::format(
+        "this version does not support Horovod's {}: it runs no elastic jobs", matches[0].name));
   }
   return matches[0];
 }
@@ -82,15 +83,17 @@ std::span<const std::string> take_option(std::span<const std::string> arguments,
   const Match match = identify(arguments[0]);
   options.emplace_back(match.option->name());
   if (!match.option->takes_value()) {
-    if (match.attached_value) throw usage_error(fmt::format("{} takes no value", match.name));
+    if (match.attached_value) throw input_error(fmt::format("{} takes no value", match.name));
     return arguments.subspan(1);
   }
   if (match.attached_value) {
     options.emplace_back(*match.attached_value);
     return arguments.subspan(1);
   }
-  if (arguments.size() < 2 || looks_like_option(arguments[1])) {
-    throw usage_error(
+  // No option has a blank in its name, so --mpi-args "-x A" needs no equals sign.
+  if (arguments.size() < 2 ||
+      (looks_like_option(arguments[1]) && arguments[1].find(' ') == std::string::npos)) {
+    throw input_error(
         fmt::format("{0} needs a value: {0} {1}", match.name, match.option->placeholder));
   }
   options.push_back(arguments[1]);

@@ -1,83 +1,135 @@
 #include "launcher/plan/hosts.h"
 
+#include <arpa/inet.h>
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <map>
+#include <iterator>
 
 #include "common/environment.h"
-#include "common/error.h"
 #include "common/variables.h"
+#include "launcher/plan/host_ranges.h"
+#include "launcher/plan/input_text.h"
 
 namespace hvd::launcher {
 namespace {
 
-constexpr std::size_t kMaxNameLength = 253;  // The longest name in DNS.
-
-Error invalid_host(std::string_view entry, std::string_view reason) {
-  return {ErrorKind::kInvalidArgument, fmt::format("Invalid host input '{}': {}", entry, reason)};
-}
-
-std::string_view trim(std::string_view text) {
-  constexpr std::string_view kBlanks = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kBlanks), text.size()));
-  return text.substr(0, text.find_last_not_of(kBlanks) + 1);
-}
+constexpr std::size_t kNone = std::string_view::npos;
+// Counting repeats, since a node file has a line for each core.
+constexpr std::size_t kMaxNames = std::size_t{1} << 20;
 
 // A leading dash would read as an option to a remote shell.
-bool is_name(std::string_view name, std::string_view punctuation) {
-  const auto is_allowed = [&](char letter) {
+bool is_name(std::string_view name) {
+  constexpr std::size_t kMaxLength = 253;
+  const auto is_allowed = [](char letter) {
     return (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z') ||
-           (letter >= '0' && letter <= '9') || punctuation.find(letter) != std::string_view::npos;
+           (letter >= '0' && letter <= '9') || letter == '.' || letter == '_' || letter == '-';
   };
-  return !name.empty() && name.size() <= kMaxNameLength && name.front() != '-' &&
+  return !name.empty() && name.size() <= kMaxLength && name.front() != '-' &&
          std::ranges::all_of(name, is_allowed);
 }
 
-Host parse_host(std::string_view entry) {
-  const std::size_t colon = entry.ends_with(']') ? std::string_view::npos : entry.rfind(':');
-  std::string_view name = entry.substr(0, colon);
-  const bool is_ipv6 = name.starts_with('[') && name.ends_with(']');
-  if (is_ipv6) name = name.substr(1, name.size() - 2);
-  if (!is_name(name, is_ipv6 ? "._-:%" : "._-")) {
-    throw invalid_host(entry, "write NAME:SLOTS, as in node1:4 or [::1]:4");
-  }
-  if (colon == std::string_view::npos) return {.name = std::string(name)};
-
-  const auto slots = parse_integer(entry.substr(colon + 1));
-  if (!slots || *slots < 1 || *slots > kMaxRanks) {
-    throw invalid_host(entry, fmt::format("slots must be a whole number from 1 to {}", kMaxRanks));
-  }
-  return {.name = std::string(name), .slots = static_cast<int>(*slots)};
+bool is_ipv6(std::string_view text) {
+  const std::size_t zone = text.find('%');
+  if (zone != kNone && !is_name(text.substr(zone + 1))) return false;
+  in6_addr address{};
+  return ::inet_pton(AF_INET6, std::string(text.substr(0, zone)).c_str(), &address) == 1;
 }
 
-std::vector<Host> merge_repeated(const std::vector<Host>& entries) {
-  std::vector<Host> hosts;
-  std::map<std::string_view, std::size_t> positions;
-  for (const Host& entry : entries) {
-    const auto [position, is_new] = positions.emplace(entry.name, hosts.size());
-    if (is_new) hosts.push_back({.name = entry.name, .slots = 0});
-    int& slots = hosts[position->second].slots;
-    slots += entry.slots;
-    if (slots > kMaxRanks) {
-      throw invalid_host(entry.name, fmt::format("its slots add up to over {}", kMaxRanks));
-    }
+// Where the colon before the slots is, if there is one.
+std::size_t find_slots(std::string_view text, bool has_slots_beside) {
+  if (text.ends_with(']')) return kNone;
+  const std::size_t colon = text.rfind(':');
+  if (!is_ipv6(text)) return colon;
+  if (has_slots_beside || !is_ipv6(text.substr(0, colon))) return kNone;
+  throw input_error("its last number may be slots; put the address in brackets, as in [::1]:4");
+}
+
+std::vector<std::string> names_of(std::string_view pattern) {
+  if (is_ipv6(pattern)) return {std::string(pattern)};
+  if (pattern.starts_with('[') && pattern.ends_with(']')) {
+    const std::string_view inside = pattern.substr(1, pattern.size() - 2);
+    if (is_ipv6(inside)) return {std::string(inside)};
   }
-  return hosts;
+  if (pattern.find(':') == kNone) {
+    std::vector<std::string> names = expand_ranges(pattern);
+    if (std::ranges::all_of(names, is_name)) return names;
+  }
+  throw input_error("write NAME:SLOTS, as in node1:4, node[01-04]:4 or [::1]:4");
+}
+
+// A directory's user names may hold an @ themselves.
+std::string checked_user(std::string_view user) {
+  if (std::ranges::all_of(split_at(user, '@'), is_name)) return std::string(user);
+  throw input_error("a user name has letters, digits, '.', '_' and '-', and no '-' in front");
 }
 
 }  // namespace
 
-std::vector<Host> parse_host_list(std::string_view list) {
-  std::vector<Host> entries;
-  for (std::size_t begin = 0; begin < list.size();) {
-    const std::size_t end = std::min(list.find(',', begin), list.size());
-    const std::string_view entry = trim(list.substr(begin, end - begin));
-    if (!entry.empty()) entries.push_back(parse_host(entry));
-    begin = end + 1;
+void HostList::add(std::string_view entry, std::optional<int> slots) try {
+  Host host;
+  std::string_view rest = entry;
+  if (const std::size_t at = rest.rfind('@'); at != kNone) {
+    host.user = checked_user(rest.substr(0, at));
+    rest.remove_prefix(at + 1);
   }
-  if (entries.empty()) throw invalid_host(list, "the list names no host");
-  return merge_repeated(entries);
+  const std::size_t colon = find_slots(rest, slots.has_value());
+  const std::vector<std::string> names = names_of(trim_blanks(rest.substr(0, colon)));
+  host.slots = colon == kNone ? slots.value_or(1) : parse_slots(rest.substr(colon + 1));
+  if (slots && *slots != host.slots) throw input_error("it has two different counts of slots");
+  for (const std::string& name : names) {
+    host.name = name;
+    merge(host);
+  }
+} catch (const Error& error) {
+  throw input_error(fmt::format("Invalid host input {}: {}", excerpt(entry), error.what()));
+}
+
+void HostList::merge(const Host& host) {
+  if (++names_seen_ > kMaxNames) {
+    throw input_error(fmt::format("the list is longer than the limit of {} names", kMaxNames));
+  }
+  const auto [position, is_new] = positions_.try_emplace(host.name, hosts_.size());
+  if (is_new) hosts_.push_back({.name = host.name, .slots = 0});
+  if (std::ssize(hosts_) > kMaxHosts) {
+    throw input_error(fmt::format("the list has more than the limit of {} hosts", kMaxHosts));
+  }
+  Host& known = hosts_[position->second];
+  if (known.user.empty()) known.user = host.user;
+  if (!host.user.empty() && host.user != known.user) {
+    throw input_error(fmt::format("{} was listed before with the user {}", host.name, known.user));
+  }
+  known.slots += host.slots;
+  if (known.slots > kMaxRanks) {
+    throw input_error(fmt::format("its slots add up to over {}", kMaxRanks));
+  }
+}
+
+std::vector<Host> HostList::hosts() const {
+  std::vector<Host> usable;
+  std::ranges::copy_if(hosts_, std::back_inserter(usable),
+                       [](const Host& host) { return host.slots > 0; });
+  return usable;
+}
+
+std::vector<Host> parse_host_list(std::string_view list) {
+  HostList hosts;
+  for (const std::string_view entry : split_entries(list)) hosts.add(entry);
+  if (!hosts.hosts().empty()) return hosts.hosts();
+  throw input_error(fmt::format("Invalid host input {}: the list names no host", excerpt(list)));
+}
+
+int parse_slots(std::string_view text, int min) {
+  const auto slots = parse_integer(text);
+  if (slots && *slots >= min && *slots <= kMaxRanks) return static_cast<int>(*slots);
+  throw input_error(fmt::format("slots must be a whole number from {} to {}, not {}", min,
+                                kMaxRanks, excerpt(text)));
+}
+
+std::int64_t total_slots(const std::vector<Host>& hosts) {
+  std::int64_t total = 0;
+  for (const Host& host : hosts) total += host.slots;
+  return total;
 }
 
 }  // namespace hvd::launcher

@@ -1,13 +1,18 @@
 // Host lists, as people write them.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 namespace hvd::launcher {
 
-// Hosts are told apart by their names as typed, so one machine can stand in for several.
+// Hosts are told apart by their names as typed, so one machine can stand in for several. Neither a
+// name nor a user starts with a dash, or holds a character that a shell would act on.
 struct Host {
   std::string name;
   int slots = 1;
@@ -16,7 +21,30 @@ struct Host {
   bool operator==(const Host&) const = default;
 };
 
-// Reads "a:2,b,[::1]:4". A bare name has one slot, and a repeated name adds to its first entry.
+// Collects hosts in order. A repeated name adds its slots to its first entry.
+class HostList {
+ public:
+  // `entry` is [USER@]NAME[:SLOTS], where NAME may hold ranges or be an IPv6 address. `slots` is a
+  // count that was given beside it; with none at all, each name has one.
+  void add(std::string_view entry, std::optional<int> slots = std::nullopt);
+
+  // Without those that have no slot.
+  std::vector<Host> hosts() const;
+
+ private:
+  void merge(const Host& host);
+
+  std::vector<Host> hosts_;
+  std::unordered_map<std::string, std::size_t> positions_;
+  std::size_t names_seen_ = 0;
+};
+
+// Reads "a:2,b,me@[::1]:4,node[01-04]:8".
 std::vector<Host> parse_host_list(std::string_view list);
+
+// A whole number from `min` to the most ranks that a job can have.
+int parse_slots(std::string_view text, int min = 1);
+
+std::int64_t total_slots(const std::vector<Host>& hosts);
 
 }  // namespace hvd::launcher

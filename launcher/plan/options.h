@@ -12,7 +12,15 @@
 
 namespace hvd::launcher {
 
-enum class Mode : std::uint8_t { kRun, kHelp, kVersion, kCheckBuild, kCheckHosts, kDryRun };
+enum class Mode : std::uint8_t {
+  kRun,
+  kHelp,
+  kVersion,
+  kCheckBuild,
+  kCheckHosts,
+  kDryRun,
+  kPrintAddress
+};
 
 // Who starts the ranks. With kGloo, horovodrun does.
 enum class Controller : std::uint8_t { kGloo, kMpi, kJsrun };
@@ -28,6 +36,13 @@ struct RemoteOptions {
   std::string ssh_identity_file;
   std::string shell;          // --rsh: shell text, to which a host and a command are added.
   std::string agent_command;  // Shell text for other hosts. Empty: this executable's own path.
+};
+
+// For mpirun or jsrun.
+struct MpiOptions {
+  std::string arguments;          // Shell words.
+  std::string binding_arguments;  // Shell words, in place of the default binding.
+  bool use_tcp = false;
 };
 
 struct Options {
@@ -48,6 +63,9 @@ struct Options {
   Environment::Variables exported;  // Set by options, for the ranks.
   Environment::Variables assigned;  // NAME=value words before the command.
   std::vector<std::string> command;
+
+  MpiOptions mpi;
+  std::string hostfile;  // Where `hosts` came from, if from a file.
 
   std::vector<std::string> warnings;
 };

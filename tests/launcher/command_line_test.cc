@@ -92,7 +92,7 @@ TEST_CASE("bad usage gets an error that names the cause") {
       {"-np 2 -verbose train", "unknown option '-verbose'"},
       {"-np 2 --host a:2 train", "ambiguous option '--host'"},
       {"--num 2 train", "--num-proc, --num-nccl-streams"},
-      {"-np 2 -p 22 train", "does not support Horovod's -p"},
+      {"-np 2 --min-np 1 train", "does not support Horovod's --min-np"},
       {"-np 2 --verbose=1 train", "--verbose takes no value"},
       {"-np 2 --cache-capacity -1 train", "--cache-capacity=-1 must be >= 0"},
       {"-np 2 --log-level LOUD train", "must be one of TRACE, DEBUG"},

@@ -26,7 +26,7 @@ TEST_CASE("a host list may have blanks, bare names, IPv6 and repeated names") {
 
 TEST_CASE("a malformed host list is refused") {
   const std::string list = GENERATE("", ",", "a:", ":2", "a:x", "a:0", "a:-1", "a:2:3", "a b:1",
-                                    "::1", "[]:1", "-o:1", "a:65537", "a:65536,a:1");
+                                    "::1:2", "[]:1", "-o:1", "a:65537", "a:65536,a:1");
   CHECK_THROWS_WITH(parse_host_list(list), Contains("Invalid host input"));
 }
 

@@ -1,0 +1,19 @@
+// The file of --config-file, as uses of options.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/cli/setting.h"
+#include "launcher/plan/input_text.h"
+
+namespace hvd::launcher {
+
+struct ConfigFile {
+  std::vector<Setting> settings;
+  std::vector<std::string> warnings;  // About unknown keys.
+};
+
+ConfigFile read_config_file(const std::string& path, const FileReader& read);
+
+}  // namespace hvd::launcher

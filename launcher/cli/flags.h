@@ -1,0 +1,14 @@
+// Reads the options of the command line. Its source is the only one that includes CLI11.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "launcher/cli/setting.h"
+
+namespace hvd::launcher {
+
+// `words` are full names and their values. Throws if two of the options exclude each other.
+std::vector<Setting> read_flags(const std::vector<std::string>& words);
+
+}  // namespace hvd::launcher

@@ -1,0 +1,23 @@
+// A YAML file of sections and keys, as a flat list. Its source is the only one that uses yaml-cpp.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace hvd::launcher {
+
+struct YamlEntry {
+  enum class Kind : std::uint8_t { kEmpty, kScalar, kList, kMapping };
+
+  std::string path;  // "key" or "section.key". What lies deeper is left out.
+  Kind kind = Kind::kEmpty;
+  std::string text;  // A list's items are joined by commas.
+  int line = 0;
+};
+
+// A section comes before its keys. Aliases and merge keys are resolved, and of two keys with one
+// name the later counts. Errors start with `file` and the line.
+std::vector<YamlEntry> parse_yaml_entries(const std::string& text, const std::string& file);
+
+}  // namespace hvd::launcher

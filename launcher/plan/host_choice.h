@@ -1,0 +1,13 @@
+// Settles a job's hosts and size, from what the user said and what a scheduler allocated.
+#pragma once
+
+#include "common/environment.h"
+#include "launcher/plan/input_text.h"
+#include "launcher/plan/options.h"
+
+namespace hvd::launcher {
+
+// Afterwards hosts, process_count, scheduler and allocated_hosts are final.
+void choose_hosts(Options& options, const Environment& environment, const FileReader& read);
+
+}  // namespace hvd::launcher

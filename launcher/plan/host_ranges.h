@@ -1,0 +1,18 @@
+// Slurm's short form for many names: node[01-04,07].
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace hvd::launcher {
+
+inline constexpr int kMaxHosts = 65536;
+
+// Splits at the commas outside brackets, and drops blanks and empty entries.
+std::vector<std::string_view> split_entries(std::string_view list);
+
+// With several brackets, the last counts fastest. Throws before making more than kMaxHosts names.
+std::vector<std::string> expand_ranges(std::string_view pattern);
+
+}  // namespace hvd::launcher
