@@ -6,7 +6,7 @@ hvd_add_layer(runtime
   runtime.cc settings.cc
   api/arguments.cc api/init_options.cc
   bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
-  bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/mpi_library.cc
+  bootstrap/hydra.cc bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/open_mpi.cc
   bootstrap/subset.cc
   negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc
   negotiation/round_message.cc)

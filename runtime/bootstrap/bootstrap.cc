@@ -9,7 +9,8 @@
 #include "common/variables.h"
 #include "rendezvous/network/interfaces.h"
 #include "rendezvous/network/parallel_dial.h"
-#include "runtime/bootstrap/invitation.h"
+#include "runtime/bootstrap/hydra.h"
+#include "runtime/bootstrap/open_mpi.h"
 #include "runtime/bootstrap/subset.h"
 
 namespace hvd {
@@ -44,11 +45,10 @@ class Bootstrap::Arranger {
     if (launch.mpi != MpiFamily::kNone && !environment_->text(kDirectory)) {
       Broadcast broadcast;
       try {
-        broadcast = open_mpi_broadcast(launch, launched_ranks(),
-                                       !environment_->toggle(kNoMpiThreads).value_or(false));
+        broadcast = broadcast_of(launch);
       } catch (const Error& error) {
         if (error.kind() != ErrorKind::kSystem) throw;
-        refusal = fmt::format("MPI is of no use, since {}. ", error.what());
+        refusal = fmt::format("mpirun cannot pass the address on, since {}. ", error.what());
       }
       if (broadcast) return by_broadcast(broadcast, launch.is_on_one_host);
     }
@@ -71,6 +71,14 @@ class Bootstrap::Arranger {
   }
 
  private:
+  Broadcast broadcast_of(const ForeignLaunch& launch) const {
+    if (launch.mpi == MpiFamily::kHydra) {
+      return hydra_broadcast(*environment_, launch.rank, launched_ranks().front(), check_);
+    }
+    return open_mpi_broadcast(launch, launched_ranks(),
+                              !environment_->toggle(kNoMpiThreads).value_or(false));
+  }
+
   Meeting by_variables(const ForeignLaunch& launch) const {
     Meeting meeting{*settings_->rendezvous};
     if (!settings_->members.empty()) {
@@ -192,7 +200,7 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
   settings.start_limit = settings.start_limit.value_or(kDefaultStartLimit);
   narrow_to_subset(settings, request.ranks);
   const Arranger arranger(environment, settings, request.check);
-  // A job of one under mpirun still needs MPI, since the other ranks' MPI_Init waits for ours.
+  // A job of one under mpirun still takes part, since the launch's other ranks wait for that.
   const bool is_alone = request.communicator ? settings.size == 1 : launch->size == 1;
   if (is_alone) {
     settings.rendezvous.reset();

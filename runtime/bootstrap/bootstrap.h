@@ -11,7 +11,7 @@
 #include "backends/group.h"
 #include "runtime/bootstrap/hosted_server.h"
 #include "runtime/bootstrap/invitation_file.h"
-#include "runtime/bootstrap/mpi_library.h"
+#include "runtime/bootstrap/invitation.h"
 #include "runtime/settings.h"
 
 namespace hvd {

@@ -46,7 +46,7 @@ std::array<Convention, 4> conventions() {
        "PMI_RANK",
        "PMI_SIZE",
        "MPI_LOCALNRANKS",
-       MpiFamily::kMpich,
+       MpiFamily::kHydra,
        {}},
       // A batch script has SLURM_PROCID too, but no step. One node's tasks read as a plain number.
       {"srun",

@@ -10,7 +10,7 @@
 
 namespace hvd {
 
-enum class MpiFamily : std::uint8_t { kNone, kOpenMpi, kMpich };
+enum class MpiFamily : std::uint8_t { kNone, kOpenMpi, kHydra };
 
 struct ForeignLaunch {
   std::string_view launcher;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,7 +12,10 @@
 namespace hvd {
 
 // Every invitation has this size, so that one broadcast carries it.
-inline constexpr std::size_t kInvitationBytes = 4096;
+inline constexpr std::size_t kInvitationBytes = 1024;
+
+// Overwrites every rank's bytes with those of rank 0. All have the same length.
+using Broadcast = std::function<void(std::string& bytes)>;
 
 // "<port> <secret> <address>,<address>", and blanks. Addresses that do not fit are left out.
 std::string write_invitation(const RendezvousAddress& address);

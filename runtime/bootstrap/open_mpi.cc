@@ -1,11 +1,10 @@
-#include "runtime/bootstrap/mpi_library.h"
+#include "runtime/bootstrap/open_mpi.h"
 
 #include <dlfcn.h>
-#include <fmt/format.h>
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "common/error.h"
@@ -13,32 +12,21 @@
 namespace hvd {
 namespace {
 
-// The same in both families.
 constexpr int kThreadSingle = 0;
 constexpr int kThreadMultiple = 3;
 // The highest that every MPI allows, and so unlikely to be the program's own.
 constexpr int kTag = 32767;
 
-// From the MPICH ABI, which Intel MPI, MVAPICH and Cray share.
-constexpr int kMpichWorld = 0x44000000;
-constexpr int kMpichByte = 0x4c00010d;
-
 // It is never closed: MPI loads plug-ins that need its symbols, and registers exit handlers.
 class Library {
  public:
-  explicit Library(MpiFamily family) {
-    const std::vector<const char*> names = family == MpiFamily::kOpenMpi
-                                               ? std::vector{"libmpi.so.40", "libmpi_ibm.so.3"}
-                                               : std::vector{"libmpi.so.12", "libmpich.so.12"};
-    // One that the program has loaded comes first.
-    for (const int loaded_only : {RTLD_NOLOAD, 0}) {
-      for (const char* name : names) {
-        handle_ = ::dlopen(name, RTLD_NOW | RTLD_GLOBAL | loaded_only);
-        if (handle_ != nullptr) return;
-      }
+  Library() {
+    // The second is that of Spectrum MPI.
+    for (const char* name : {"libmpi.so.40", "libmpi_ibm.so.3"}) {
+      handle_ = ::dlopen(name, RTLD_NOW | RTLD_GLOBAL);
+      if (handle_ != nullptr) return;
     }
-    throw Error(ErrorKind::kSystem,
-                fmt::format("neither {} can be loaded", fmt::join(names, " nor ")));
+    throw Error(ErrorKind::kSystem, "libmpi.so.40 cannot be loaded");
   }
 
   void* address_of(const char* name) const {
@@ -92,10 +80,15 @@ void initialize(const Library& library, bool wants_threads) {
   finalize_at_exit(library);
 }
 
+}  // namespace
+
 // By sends along a binary tree, since MPI_Bcast would need the ranks that are no members too.
-template <typename Handle>
-Broadcast broadcast_in(const Library& library, Handle world, Handle byte,
-                       const ForeignLaunch& launch, const std::vector<int>& members) {
+Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
+                             bool wants_threads) {
+  const Library library;
+  void* world = library.address_of("ompi_mpi_comm_world");
+  void* byte = library.address_of("ompi_mpi_byte");
+  initialize(library, wants_threads);
   int size = 0;
   library.call("MPI_Comm_size", world, &size);
   if (size != launch.size) {
@@ -104,10 +97,10 @@ Broadcast broadcast_in(const Library& library, Handle world, Handle byte,
   const std::size_t own = std::ranges::find(members, launch.rank) - members.begin();
   return [=](std::string& bytes) {
     const auto count = static_cast<int>(bytes.size());
-    std::array<std::uint64_t, 8> status{};  // More than either family's MPI_Status.
+    void* const no_status = nullptr;
     if (own > 0) {
       library.call("MPI_Recv", static_cast<void*>(bytes.data()), count, byte,
-                   members[(own - 1) / 2], kTag, world, static_cast<void*>(status.data()));
+                   members[(own - 1) / 2], kTag, world, no_status);
     }
     for (const std::size_t child : {2 * own + 1, 2 * own + 2}) {
       if (child >= members.size()) break;
@@ -115,19 +108,6 @@ Broadcast broadcast_in(const Library& library, Handle world, Handle byte,
                    kTag, world);
     }
   };
-}
-
-}  // namespace
-
-Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
-                             bool wants_threads) {
-  const Library library(launch.mpi);
-  initialize(library, wants_threads);
-  if (launch.mpi == MpiFamily::kMpich) {
-    return broadcast_in(library, kMpichWorld, kMpichByte, launch, members);
-  }
-  return broadcast_in(library, library.address_of("ompi_mpi_comm_world"),
-                      library.address_of("ompi_mpi_byte"), launch, members);
 }
 
 }  // namespace hvd

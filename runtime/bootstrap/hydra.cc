@@ -1,0 +1,132 @@
+#include "runtime/bootstrap/hydra.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <charconv>
+#include <climits>
+#include <cstdlib>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "rendezvous/dial.h"
+
+namespace hvd {
+namespace {
+
+// Twice this, as hexadecimal digits, is well within the length that PMI allows a value.
+constexpr std::size_t kPieceBytes = 256;
+constexpr std::chrono::seconds kGoodbyeLimit{5};
+
+// 0 unless `fd` is an open socket.
+ino_t identify_socket(int fd) {
+  struct stat status {};
+  return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+class Connection {
+ public:
+  Connection(int fd, Patience patience)
+      : socket_(Descriptor::checked(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "use PMI_FD")),
+        patience_(std::move(patience)) {}
+
+  // Returns the answer's `field`. Both are lines of name=value words.
+  std::string ask(const std::string& request, std::string_view field = "cmd") const {
+    const std::string line = request + '\n';
+    if (::send(socket_.get(), line.data(), line.size(), MSG_NOSIGNAL) != std::ssize(line)) {
+      throw system_error("write to PMI_FD");
+    }
+    const std::string answer = ' ' + read_line() + ' ';
+    const std::size_t name = answer.find(fmt::format(" {}=", field));
+    const bool has_failed =
+        answer.find(" rc=") != std::string::npos && answer.find(" rc=0 ") == std::string::npos;
+    if (name == std::string::npos || has_failed) {
+      throw Error(ErrorKind::kSystem, fmt::format("mpirun answered '{}'", answer));
+    }
+    const std::size_t value = name + field.size() + 2;
+    return answer.substr(value, answer.find(' ', value) - value);
+  }
+
+ private:
+  std::string read_line() const {
+    std::string line;
+    std::string bytes(2 * kPieceBytes, '\0');
+    while (!line.ends_with('\n')) {
+      await_socket(socket_, POLLIN, patience_);
+      const ssize_t count = ::recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+      if (count < 0 && (errno == EAGAIN || errno == EINTR)) continue;
+      if (count <= 0) throw Error(ErrorKind::kSystem, "mpirun has closed PMI_FD");
+      line.append(bytes, 0, count);
+    }
+    line.pop_back();
+    return line;
+  }
+
+  Descriptor socket_;
+  Patience patience_;
+};
+
+// Hydra ends the job when a rank that has spoken exits without a goodbye. That is right for a
+// failure only. The program's own MPI_Finalize says goodbye too, and closes the socket.
+void say_goodbye_at_exit(int fd) {
+  static const int kFd = fd;
+  static const ino_t kSocket = identify_socket(fd);
+  static const pid_t kOwner = ::getpid();
+  const auto say_goodbye = [](int status, void* /*context*/) {
+    try {
+      if (status != 0 || ::getpid() != kOwner || identify_socket(kFd) != kSocket) return;
+      Connection(kFd, {Deadline::after(kGoodbyeLimit)}).ask("cmd=finalize");
+    } catch (const Error&) {
+      // mpirun reports it.
+    }
+  };
+  [[maybe_unused]] static const int kOnce = ::on_exit(say_goodbye, nullptr);
+}
+
+void decode_hex(std::string_view digits, std::span<char> bytes) {
+  if (digits.size() != 2 * bytes.size()) throw Error(ErrorKind::kSystem, "mpirun cut a value short");
+  for (std::size_t index = 0; index < bytes.size(); ++index) {
+    unsigned value = 0;
+    std::from_chars(&digits[2 * index], &digits[2 * index] + 2, value, 16);
+    bytes[index] = static_cast<char>(value);
+  }
+}
+
+}  // namespace
+
+Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
+                          std::function<void()> check) {
+  const auto fd = static_cast<int>(environment.integer("PMI_FD", 0, INT_MAX).value_or(-1));
+  if (identify_socket(fd) == 0) throw Error(ErrorKind::kSystem, "PMI_FD names no open socket");
+  const auto hydra = std::make_shared<Connection>(fd, Patience{.check = std::move(check)});
+  hydra->ask("cmd=init pmi_version=1 pmi_subversion=1");
+  say_goodbye_at_exit(fd);
+  const std::string store = hydra->ask("cmd=get_my_kvsname", "kvsname");
+
+  return [=](std::string& bytes) {
+    static int broadcasts = 0;  // A key can be set only once, and all ranks count alike.
+    ++broadcasts;
+    const auto for_each_piece = [&](auto use) {
+      for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
+        use(fmt::format("kvsname={} key=hvd-{}-{}-{}", store, broadcasts, root, start),
+            std::span(bytes).subspan(start, std::min(kPieceBytes, bytes.size() - start)));
+      }
+    };
+    if (rank == root) {
+      for_each_piece([&](const std::string& place, std::span<char> piece) {
+        hydra->ask(fmt::format("cmd=put {} value={:02x}", place, fmt::join(std::as_bytes(piece), "")));
+      });
+    }
+    hydra->ask("cmd=barrier_in");
+    for_each_piece([&](const std::string& place, std::span<char> piece) {
+      decode_hex(hydra->ask("cmd=get " + place, "value"), piece);
+    });
+  };
+}
+
+}  // namespace hvd
