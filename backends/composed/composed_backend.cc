@@ -44,7 +44,10 @@ ComposedBackend::ComposedBackend(const Group& group, std::unique_ptr<ShmBackend>
       direct_(group),
       pairwise_(direct_, topology_.nearby(), GlooBackend::kChunkBytes),
       rounds_(host_->rounds(), is_leader() ? &lane_->rounds() : nullptr,
-              topology_.nearby().size() == 1, side_, merge) {}
+              topology_.nearby().size() == 1, side_, merge) {
+  // Or a quick rank could be gone, and the server with it, while another lane is still connecting.
+  group.session->vote(group.name + "/composed/connected", group.size(), "", check);
+}
 
 // While chunk n crosses the network, the host shares chunk n - 1 and then reduces chunk n + 1.
 void ComposedBackend::allreduce(const InputSpans& input, const OutputSpans& output,

@@ -10,8 +10,8 @@
 
 #include "backends/group.h"
 #include "runtime/bootstrap/hosted_server.h"
-#include "runtime/bootstrap/invitation_file.h"
 #include "runtime/bootstrap/invitation.h"
+#include "runtime/bootstrap/invitation_file.h"
 #include "runtime/settings.h"
 
 namespace hvd {

@@ -9,6 +9,7 @@
 
 #include <charconv>
 #include <climits>
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <span>
@@ -25,7 +26,7 @@ constexpr std::chrono::seconds kGoodbyeLimit{5};
 
 // 0 unless `fd` is an open socket.
 ino_t identify_socket(int fd) {
-  struct stat status {};
+  struct stat status{};
   return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
 }
 
@@ -35,12 +36,16 @@ class Connection {
       : socket_(Descriptor::checked(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "use PMI_FD")),
         patience_(std::move(patience)) {}
 
-  // Returns the answer's `field`. Both are lines of name=value words.
-  std::string ask(const std::string& request, std::string_view field = "cmd") const {
+  void tell(const std::string& request) const {
     const std::string line = request + '\n';
     if (::send(socket_.get(), line.data(), line.size(), MSG_NOSIGNAL) != std::ssize(line)) {
       throw system_error("write to PMI_FD");
     }
+  }
+
+  // Returns the answer's `field`. Both are lines of name=value words.
+  std::string ask(const std::string& request, std::string_view field = "cmd") const {
+    tell(request);
     const std::string answer = ' ' + read_line() + ' ';
     const std::size_t name = answer.find(fmt::format(" {}=", field));
     const bool has_failed =
@@ -71,16 +76,22 @@ class Connection {
   Patience patience_;
 };
 
-// Hydra ends the job when a rank that has spoken exits without a goodbye. That is right for a
-// failure only. The program's own MPI_Finalize says goodbye too, and closes the socket.
+// A rank that has spoken must say goodbye, or Hydra kills the others of its host. The program's own
+// MPI_Finalize says it too, and closes the socket. A failure ends the job, as MPI_Abort would.
 void say_goodbye_at_exit(int fd) {
   static const int kFd = fd;
   static const ino_t kSocket = identify_socket(fd);
   static const pid_t kOwner = ::getpid();
   const auto say_goodbye = [](int status, void* /*context*/) {
     try {
-      if (status != 0 || ::getpid() != kOwner || identify_socket(kFd) != kSocket) return;
-      Connection(kFd, {Deadline::after(kGoodbyeLimit)}).ask("cmd=finalize");
+      if (::getpid() != kOwner || identify_socket(kFd) != kSocket) return;
+      const Connection hydra(kFd, {Deadline::after(kGoodbyeLimit)});
+      if (status == 0) {
+        hydra.ask("cmd=finalize");
+      } else {
+        static_cast<void>(std::fflush(nullptr));  // We too are about to be killed.
+        hydra.tell(fmt::format("cmd=abort exitcode={}", status));
+      }
     } catch (const Error&) {
       // mpirun reports it.
     }
@@ -89,7 +100,8 @@ void say_goodbye_at_exit(int fd) {
 }
 
 void decode_hex(std::string_view digits, std::span<char> bytes) {
-  if (digits.size() != 2 * bytes.size()) throw Error(ErrorKind::kSystem, "mpirun cut a value short");
+  if (digits.size() != 2 * bytes.size())
+    throw Error(ErrorKind::kSystem, "mpirun cut a value short");
   for (std::size_t index = 0; index < bytes.size(); ++index) {
     unsigned value = 0;
     std::from_chars(&digits[2 * index], &digits[2 * index] + 2, value, 16);
@@ -119,7 +131,8 @@ Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
     };
     if (rank == root) {
       for_each_piece([&](const std::string& place, std::span<char> piece) {
-        hydra->ask(fmt::format("cmd=put {} value={:02x}", place, fmt::join(std::as_bytes(piece), "")));
+        hydra->ask(
+            fmt::format("cmd=put {} value={:02x}", place, fmt::join(std::as_bytes(piece), "")));
       });
     }
     hydra->ask("cmd=barrier_in");

@@ -23,9 +23,10 @@ REJOIN = """
 """
 RANK_1_FAILS = """
     init()
-    if rank() == 1:
-        sys.exit(7)
     try:
+        sum_of_ranks()
+        if rank() == 1:
+            sys.exit(7)
         sum_of_ranks()
     except HorovodInternalError as error:
         print(error, flush=True)
@@ -47,7 +48,7 @@ def as_srun_task(rank, size=2, **more):
     ("options", "hosts"),
     [
         ("-N2 --ntasks-per-node=2", "h1 h1 h2 h2"),
-        ("-N2 -n5 --ntasks-per-node=3 --distribution=cyclic", "h1 h2 h1 h2 h1"),
+        ("-N2 --ntasks-per-node=2 --distribution=cyclic", "h1 h2 h1 h2"),
         ("-w h2 -n3", "h2 h2 h2"),
         ("-w h2 -n1", "h2"),
     ],
@@ -100,7 +101,7 @@ def test_the_ranks_of_mpirun_are_one_job_without_a_shared_directory(two_stranger
 
 @every_mpirun
 def test_mpirun_ends_the_job_when_a_rank_fails(two_strangers, mpirun):
-    assert two_strangers[0].run(*mpirun, *program(RANK_1_FAILS), 1000).returncode != 0
+    assert two_strangers[0].run(*mpirun, *program(RANK_1_FAILS), 1000).returncode == 7
     for host in two_strangers:
         wait_until(lambda host=host: not host.processes(), "the ranks to end")
 

@@ -1,5 +1,5 @@
 hvd_add_tests(runtime
-  collectives_test.cc engine_test.cc fusion_test.cc negotiation_test.cc settings_test.cc
+  bootstrap_test.cc collectives_test.cc engine_test.cc fusion_test.cc negotiation_test.cc settings_test.cc
   simulation_test.cc threaded_job.cc simulator/script.cc simulator/simulation.cc)
 target_include_directories(runtime_tests PRIVATE .)
 

@@ -15,7 +15,7 @@ DAEMONS = Path(sys.prefix) / "cluster-daemons"
 USER = "trainer"
 UID = 4242
 HOME = f"/home/{USER}"
-HANG_GUARD = 120
+HANG_GUARD = 60
 
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _NAMESPACES = ("--net", "--uts", "--mount", "--ipc", "--pid")
