@@ -85,6 +85,8 @@ TEST_CASE("a transfer that is aborted at any moment leaves its buffers alone") {
       if (entry.first.starts_with("await")) continue;
       INFO(subject.name << ", " << entry.first);
       Team team(subject);
+      // Connections come first: one rank's abort would break them before its peer has its own.
+      team.run([&](int, Backend& backend) { entry.second(backend, Buffers(3, 1)); });
       std::latch running(subject.size);
       const std::jthread aborter([&] {
         running.wait();

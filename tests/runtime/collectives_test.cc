@@ -76,8 +76,10 @@ TEST_CASE("named operations of every kind match in any order, whatever the fusio
   const int size = GENERATE(1, 2, 3);
   const Tuning tuning = GENERATE(Tuning{}, Tuning{true, 40, 5}, Tuning{true, 0, 0}, Tuning{false},
                                  Tuning{false, 40, 5});
-  CAPTURE(size, tuning.describe());
-  CHECK_NOTHROW(run_job(size, tuning, [&](Runtime& runtime, int rank) {
+  const bool spans_hosts = GENERATE(false, true);
+  if (spans_hosts && (size < 3 || !tuning.allow_shared_memory)) return;
+  CAPTURE(size, tuning.describe(), spans_hosts);
+  CHECK_NOTHROW(run_job(size, {tuning, spans_hosts}, [&](Runtime& runtime, int rank) {
     std::vector<int> order(40);
     std::iota(order.begin(), order.end(), 0);
     std::mt19937 random(rank);
@@ -111,7 +113,7 @@ TEST_CASE("a small allreduce gives the same whether one rank blocks, or all, or 
 
 TEST_CASE("a mismatch reaches every rank, and the job stays usable") {
   const Tuning tuning{.allow_shared_memory = GENERATE(true, false)};
-  CHECK_NOTHROW(run_job(3, tuning, [](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(3, {tuning}, [](Runtime& runtime, int rank) {
     expect(sum(runtime, 1, "x") == 3, "before");
     Exchange good(runtime, Collective::kAllreduce, "good", {rank});
     Exchange bad(runtime, Collective::kAllreduce, "x", Values(rank == 1 ? 2 : 1));

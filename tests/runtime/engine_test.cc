@@ -11,11 +11,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Tuning either_backend() { return {.allow_shared_memory = GENERATE(true, false)}; }
+Setup any_backend() {
+  return GENERATE(Setup{}, Setup{.tuning = {false}}, Setup{.spans_hosts = true});
+}
 
 TEST_CASE("an operation makes progress while its rank does not call the library") {
   std::latch peer_has_result(1);
-  CHECK_NOTHROW(run_job(2, either_backend(), [&](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(2, any_backend(), [&](Runtime& runtime, int rank) {
     Exchange exchange(runtime, Collective::kAllreduce, "x", Values(100000, 1));
     exchange.start();
     if (rank == 0) peer_has_result.wait();
@@ -25,7 +27,7 @@ TEST_CASE("an operation makes progress while its rank does not call the library"
 }
 
 TEST_CASE("a rank that sleeps on unmatched work wakes when a peer matches it") {
-  CHECK_NOTHROW(run_job(3, either_backend(), [](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(3, any_backend(), [](Runtime& runtime, int rank) {
     Exchange late(runtime, Collective::kAllreduce, "late", {1});
     if (rank != 2) late.start();
     expect(sum(runtime, 1) == 3, "wrong sum");
@@ -37,7 +39,7 @@ TEST_CASE("a rank that sleeps on unmatched work wakes when a peer matches it") {
 TEST_CASE("a wait that times out leaves the operation running") {
   std::latch has_timed_out(1);
   std::latch peer_has_result(1);
-  CHECK_NOTHROW(run_job(2, either_backend(), [&](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(2, any_backend(), [&](Runtime& runtime, int rank) {
     Exchange exchange(runtime, Collective::kAllgather, "x", {rank});
     if (rank == 0) {
       exchange.operation().is_blocking = true;
@@ -53,7 +55,7 @@ TEST_CASE("a wait that times out leaves the operation running") {
 }
 
 TEST_CASE("many threads of each rank may call at once, in every style") {
-  CHECK_NOTHROW(run_job(2, either_backend(), [](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(2, any_backend(), [](Runtime& runtime, int rank) {
     run_ranks(4, [&](int thread) {
       for (int step = 0; step < 150; ++step) {
         const std::size_t length = step % 10 == 0 ? 20000 : 1;
@@ -70,11 +72,11 @@ TEST_CASE("many threads of each rank may call at once, in every style") {
 }
 
 TEST_CASE("a rank that leaves at once spoils nothing that all had agreed on") {
-  const Tuning tuning = either_backend();
+  const Setup setup = any_backend();
   const LocalJob job(3);
   CHECK_NOTHROW(run_ranks(3, [&](int rank) {
     for (int generation = 0; generation < 15; ++generation) {
-      Runtime runtime(settings_for(job, rank, 3, tuning));
+      Runtime runtime(settings_for(job, rank, 3, setup));
       const std::size_t length = generation % 2 == 0 ? 1 : 300000;
       Exchange last(runtime, Collective::kBroadcast, "", Values(length, rank + 1));
       last.operation().description.root = generation % 3;
@@ -85,7 +87,7 @@ TEST_CASE("a rank that leaves at once spoils nothing that all had agreed on") {
 
 TEST_CASE("a peer's shutdown fails pending and later operations, and names the peer") {
   std::latch are_pending(2);
-  CHECK_NOTHROW(run_job(3, either_backend(), [&](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(3, any_backend(), [&](Runtime& runtime, int rank) {
     if (rank == 2) return are_pending.wait();
     Exchange pending(runtime, Collective::kAllreduce, "x", {1});
     pending.start();
@@ -98,7 +100,7 @@ TEST_CASE("a peer's shutdown fails pending and later operations, and names the p
 
 TEST_CASE("a shutdown ends the wait of another thread of the same rank") {
   std::latch has_left(1);
-  CHECK_NOTHROW(run_job(2, either_backend(), [&](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(2, any_backend(), [&](Runtime& runtime, int rank) {
     if (rank == 1) return has_left.wait();
     run_ranks(2, [&](int thread) {
       if (thread == 0) {
@@ -113,12 +115,12 @@ TEST_CASE("a shutdown ends the wait of another thread of the same rank") {
 }
 
 TEST_CASE("the death of a rank ends every wait with its cause") {
-  const Tuning tuning = either_backend();
+  const Setup setup = any_backend();
   LocalJob job(3);
   std::latch are_ready(3);
   std::latch have_failed(2);
   CHECK_NOTHROW(run_ranks(3, [&](int rank) {
-    Runtime runtime(settings_for(job, rank, 3, tuning));
+    Runtime runtime(settings_for(job, rank, 3, setup));
     are_ready.arrive_and_wait();
     if (rank == 1) {
       job.rank_exited(1, "was killed by signal 9");
@@ -131,7 +133,7 @@ TEST_CASE("the death of a rank ends every wait with its cause") {
 }
 
 TEST_CASE("a result that cannot be allocated fails the job, with one cause for all") {
-  CHECK_NOTHROW(run_job(3, either_backend(), [](Runtime& runtime, int rank) {
+  CHECK_NOTHROW(run_job(3, any_backend(), [](Runtime& runtime, int rank) {
     Exchange gather(runtime, Collective::kAllgather, "big", {1, 2});
     if (rank == 1) gather.operation().allocate = [](auto...) -> void* { return nullptr; };
     expect_error([&] { gather.result(); }, ErrorKind::kJobFailed,
@@ -142,7 +144,7 @@ TEST_CASE("a result that cannot be allocated fails the job, with one cause for a
 TEST_CASE("ranks whose tuning differs are refused at init") {
   const LocalJob job(2);
   CHECK_NOTHROW(run_ranks(2, [&](int rank) {
-    const Settings settings = settings_for(job, rank, 2, {.cache_capacity = 10U + rank});
+    const Settings settings = settings_for(job, rank, 2, {{.cache_capacity = 10U + rank}});
     expect_error([&] { const Runtime runtime(settings); }, ErrorKind::kJobFailed,
                  "HOROVOD_CACHE_CAPACITY=11");
   }));

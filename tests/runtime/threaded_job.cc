@@ -6,14 +6,18 @@
 
 namespace hvd::testing {
 
-Settings settings_for(const LocalJob& job, int rank, int size, const Tuning& tuning) {
-  return {.rank = rank, .size = size, .rendezvous = job.address(), .tuning = tuning};
+Settings settings_for(const LocalJob& job, int rank, int size, const Setup& setup) {
+  return {.rank = rank,
+          .size = size,
+          .host = setup.spans_hosts && rank == 0 ? "other" : "localhost",
+          .rendezvous = job.address(),
+          .tuning = setup.tuning};
 }
 
-void run_job(int size, const Tuning& tuning, const std::function<void(Runtime&, int rank)>& body) {
+void run_job(int size, const Setup& setup, const std::function<void(Runtime&, int rank)>& body) {
   const LocalJob job(size);
   run_ranks(size, [&](int rank) {
-    Runtime runtime(settings_for(job, rank, size, tuning));
+    Runtime runtime(settings_for(job, rank, size, setup));
     body(runtime, rank);
   });
 }

@@ -13,10 +13,15 @@ namespace hvd::testing {
 
 using Values = std::vector<std::int32_t>;
 
-Settings settings_for(const LocalJob& job, int rank, int size, const Tuning& tuning);
+struct Setup {
+  Tuning tuning;
+  bool spans_hosts = false;  // Rank 0 then has a host of its own.
+};
+
+Settings settings_for(const LocalJob& job, int rank, int size, const Setup& setup);
 
 // Gives each of `size` threads a runtime, and shuts it down after `body`.
-void run_job(int size, const Tuning& tuning, const std::function<void(Runtime&, int rank)>& body);
+void run_job(int size, const Setup& setup, const std::function<void(Runtime&, int rank)>& body);
 
 // An operation on one int32 tensor of one dimension.
 class Exchange {
