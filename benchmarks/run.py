@@ -15,18 +15,14 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from report import Row, describe_times, print_table
 from workloads import WORKLOADS
 
 HOROVODRUN = Path(sys.executable).parent / "horovodrun"
 IDLE_TARGET = 0.005
 HEADINGS = ("Case", "Ranks", "Roundel", "torch.distributed", "Speed-up", "Target", "Met")
-
-
-class Row(NamedTuple):
-    cells: tuple[str, ...]
-    is_met: bool
 
 
 def run_job(script: str, ranks: int, argument: float, **variables: str) -> Any:
@@ -66,22 +62,6 @@ def measure_idleness(seconds: float) -> list[Row]:
     return rows
 
 
-def describe_times(seconds: list[float]) -> str:
-    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
-    scale, unit = (1e6, "us") if median < 1e-3 else (1e3, "ms")
-    digits = max(0, 2 - math.floor(math.log10(median * scale)))
-    return (
-        f"{median * scale:.{digits}f} {unit} ({low * scale:.{digits}f}-{high * scale:.{digits}f})"
-    )
-
-
-def print_table(rows: list[Row]) -> None:
-    lines = [HEADINGS, *((*row.cells, "yes" if row.is_met else "NO") for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=21, help="per case; default: %(default)s")
@@ -100,7 +80,7 @@ def main() -> int:
         f"{len(os.sched_getaffinity(0))} cores. Time of one float32 sum over all ranks: "
         f"median (quartiles) of {args.samples} samples.\n"
     )
-    print_table(rows)
+    print_table(HEADINGS, rows)
     return 0 if all(row.is_met for row in rows) else 1
 
 

@@ -42,6 +42,9 @@ as_root() {
   fi
 }
 
+# The test cluster takes root to bring up, though its jobs run as a normal user.
+lab_python() { as_root env PYTHONPATH=tests/cluster PYTHONDONTWRITEBYTECODE=1 "$venv/bin/python" "$@"; }
+
 # install_torch <python> <requirement>: the CPU build, a tenth of the size, unless there is a GPU.
 install_torch() {
   if [[ ! -e /dev/nvidiactl ]]; then

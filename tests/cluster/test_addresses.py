@@ -101,4 +101,4 @@ def test_five_hosts_with_uneven_slots():
     with Cluster(5) as cluster:
         hosts = "h1:1,h2:3,h3:2,h4:1,h5:2"
         output = cluster.hosts[0].check("horovodrun", "-np", 9, "-H", hosts, *program())
-    assert answers(output) == one_job(*"h1 h2 h2 h2 h3 h3 h4 h5 h5".split())
+    assert answers(output) == one_job(*["h1", "h2", "h2", "h2", "h3", "h3", "h4", "h5", "h5"])

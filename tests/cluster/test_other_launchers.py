@@ -112,7 +112,9 @@ def test_under_mpirun_lists_of_ranks_are_jobs_of_their_own(two_strangers, mpirun
     assert answers(output) == sorted(one_job("h2", "h1") + one_job("h1"))
 
 
-@pytest.mark.parametrize("order", ["from mpi4py import MPI; init()", "init(); from mpi4py import MPI"])
+@pytest.mark.parametrize(
+    "order", ["from mpi4py import MPI; init()", "init(); from mpi4py import MPI"]
+)
 def test_a_program_may_use_mpi_itself(two_strangers, order):
     body = f"{order}; answer(MPI.COMM_WORLD.allreduce(10))"
     output = two_strangers[0].check(*MPIRUNS["Open MPI"], *program(body))

@@ -40,7 +40,9 @@ class Switches:
         for host, name in zip(hosts, names):
             address = address_of(int(host.name[1:]), network, ipv6)
             prefix = "64 nodad" if ipv6 else "24"
-            _configure(host.pid, [f"address add {address}/{prefix} dev {name}", f"link set {name} up"])
+            _configure(
+                host.pid, [f"address add {address}/{prefix} dev {name}", f"link set {name} up"]
+            )
         return network
 
     def shut_down(self) -> None:

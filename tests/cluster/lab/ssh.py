@@ -38,5 +38,7 @@ def start_sshd(host: Host, port: int = 22, options: Sequence[str] = ()) -> None:
 
 
 def _generate(path: Path) -> str:
-    subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", path], check=True)
+    subprocess.run(
+        ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", path], check=True
+    )
     return path.with_suffix(".pub").read_text()

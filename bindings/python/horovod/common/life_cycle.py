@@ -13,9 +13,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 _shutdowns = 0
 
 
-def init(
-    comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None
-) -> None:
+def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
     """Join the job, and wait until every rank has.
 
     Without a launcher this process is rank 0 of 1. A repeated call does nothing, and a call after

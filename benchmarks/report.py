@@ -1,0 +1,28 @@
+"""Prints measurements beside their targets."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    cells: tuple[str, ...]
+    is_met: bool
+
+
+def describe_times(seconds: list[float]) -> str:
+    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+    scale, unit = (1e6, "us") if median < 1e-3 else (1e3, "ms")
+    digits = max(0, 2 - math.floor(math.log10(median * scale)))
+    return (
+        f"{median * scale:.{digits}f} {unit} ({low * scale:.{digits}f}-{high * scale:.{digits}f})"
+    )
+
+
+def print_table(headings: tuple[str, ...], rows: list[Row]) -> None:
+    lines = [headings, *((*row.cells, "yes" if row.is_met else "NO") for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())
