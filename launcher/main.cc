@@ -35,7 +35,9 @@ int show(const std::string& text) {
 int dispatch(const std::vector<std::string>& arguments) {
   fill_standard_descriptors();
   restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
-  if (arguments.size() == 1 && arguments[0] == kAgentArgument) return agent_main();
+  if (!arguments.empty() && arguments[0] == kAgentArgument) {
+    return agent_main({arguments.begin() + 1, arguments.end()});
+  }
 
   const Options options = parse_command_line(arguments, Environment::current());
   for (const std::string& warning : options.warnings) complain(warning.c_str());

@@ -1,34 +1,25 @@
 #include "launcher/agent/agent.h"
 
-#include <fmt/core.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
-#include <filesystem>
 #include <utility>
 
 #include "common/cores.h"
+#include "launcher/agent/agent_main.h"
+#include "launcher/agent/inspection.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/spawn.h"
+#include "rendezvous/network/parallel_dial.h"
 
 namespace hvd::launcher {
-namespace {
-
-// A process may be in a directory that it has no right to enter, as after sudo -u.
-void enter_directory(const std::string& directory) {
-  std::error_code unknown;
-  if (std::filesystem::current_path(unknown) == directory) return;
-  if (::chdir(directory.c_str()) != 0) {
-    throw system_error(fmt::format("enter the directory '{}'", directory));
-  }
-}
-
-}  // namespace
 
 Agent::Agent(Descriptor orders, Descriptor reports)
     : rank_descriptor_limit_(raise_descriptor_limit()),
+      orders_fd_(orders.get()),
       launcher_(loop_.context(), std::move(orders), std::move(reports), kMaxAgentFrame,
                 {.on_frame = [this](std::string_view frame) { on_frame(frame); },
                  .on_close = [this](const std::string& /*reason*/) { loop_.stop(); },
@@ -36,8 +27,16 @@ Agent::Agent(Descriptor orders, Descriptor reports)
                      [this] {
                        if (has_finished_) loop_.stop();
                      }}),
-      signals_(loop_, {SIGCHLD}, [this](int /*signal*/) { collect_children(); }),
+      signals_(loop_, signals_to_watch(), [this](int signal) { on_signal(signal); }),
       output_(loop_, [this](report::Output output) { send(std::move(output)); }) {}
+
+std::vector<int> Agent::signals_to_watch() {
+  std::vector<int> signals{SIGCHLD};
+  for (std::size_t index = 0; index < kRelayedSignals.size(); ++index) {
+    signals.insert(signals.end(), {kRelayedSignals[index], keeper_signal(index)});
+  }
+  return signals;
+}
 
 void Agent::run() {
   loop_.run();
@@ -56,13 +55,37 @@ void Agent::on_frame(std::string_view frame) {
   }
 }
 
+void Agent::obey(const order::Meet& meet) {
+  const Patience patience{Deadline::after(std::chrono::milliseconds(meet.limit_milliseconds)),
+                          [this] { require_launcher(); }};
+  try {
+    send(report::Ready{
+        dial_first(meet.addresses, meet.port, Secret(meet.secret), patience).address});
+  } catch (const Error& error) {
+    send(report::Ready{.error = error.what()});
+  }
+}
+
+void Agent::obey(const order::Inspect& inspect) {
+  send(inspect_program(on_this_host(inspect.program, own_environment_)));
+  send(measure_network(inspect, [this] { require_launcher(); }));
+  finish("");
+}
+
 void Agent::obey(const order::Start& start) {
   if (std::exchange(has_started_, true) || start.program.command.empty()) {
     throw Error(ErrorKind::kProtocol, "the order to start makes no sense");
   }
-  enter_directory(start.program.directory);
+  is_scheduled_ = start.is_scheduled;
+  const Program program = on_this_host(start.program, own_environment_);
+  enter_directory(program.directory);
   const int cores = usable_cores();
-  for (const Placement& place : start.host.ranks) start_rank(start, place, cores);
+  const Machine machine = start.binding == Binding::kNone ? Machine() : survey_machine();
+  const std::vector<Cpus> shares = divide_machine(machine, start.binding, start.share_count);
+  for (const Placement& place : start.host.ranks) {
+    start_rank(program, place.rank, rank_environment(program, start.host, place, cores),
+               shares.at(start.first_share + place.local_rank));
+  }
   collect_children();  // If none could start, no SIGCHLD is due.
 }
 
@@ -70,7 +93,7 @@ void Agent::obey(const order::Signal& order) {
   const auto found = running_.find(order.rank);
   if (found == running_.end()) return;
   const pid_t pid = found->second;
-  ::kill(order.to_group ? -pid : pid, order.signal);
+  if (!was_swept(order.rank, order.signal)) ::kill(order.to_group ? -pid : pid, order.signal);
   if (order.to_group && order.signal != SIGSTOP && order.signal != SIGCONT) {
     dismissed_groups_.insert(pid);
     ::kill(-pid, SIGCONT);  // A stopped process handles no signal.
@@ -88,24 +111,47 @@ void Agent::obey(const order::Input& input) {
 
 void Agent::obey(const order::Credit& credit) { output_.grant(credit.stream, credit.bytes); }
 
-void Agent::start_rank(const order::Start& start, const Placement& place, int cores) {
-  const Descriptor input = open_input_for(place.rank);
+void Agent::on_signal(int signal) {
+  if (signal == SIGCHLD && has_started_) collect_children();
+  for (std::size_t index = 0; index < kRelayedSignals.size(); ++index) {
+    if (signal == keeper_signal(index)) send(report::Signalled{kRelayedSignals[index]});
+    if (signal != kRelayedSignals[index] || !is_scheduled_) continue;
+    Sweep& sweep = sweeps_[signal] = {Clock::now()};
+    for (const auto& [rank, pid] : running_) sweep.ranks.insert(rank);
+  }
+}
+
+bool Agent::was_swept(int rank, int signal) {
+  const auto found = sweeps_.find(signal);
+  return found != sweeps_.end() && found->second.ranks.erase(rank) > 0 &&
+         Clock::now() < found->second.time + kSignalCopyWindow;
+}
+
+// For the waits that block the loop. No order comes during those, so any event is the end.
+void Agent::require_launcher() const {
+  pollfd orders{.fd = orders_fd_, .events = POLLIN};
+  if (::poll(&orders, 1, 0) > 0) throw Error(ErrorKind::kInterrupted, "horovodrun has gone");
+}
+
+void Agent::start_rank(const Program& program, int rank, Environment environment, Cpus cpus) {
+  const Descriptor input = open_input_for(rank);
   Pipe out = Pipe::open();
   Pipe err = Pipe::open();
   try {
     const pid_t pid =
-        spawn({.program = start.program.command.front(),
-               .arguments = start.program.command,
-               .environment = rank_environment(start.program, start.host, place, cores),
+        spawn({.program = program.command.front(),
+               .arguments = program.command,
+               .environment = std::move(environment),
                .standard_descriptors = {input.get(), out.writer.get(), err.writer.get()},
                .descriptor_limit = rank_descriptor_limit_,
-               .dies_with_parent = true});
-    running_.emplace(place.rank, pid);
-    output_.add({place.rank, Stream::kStdout}, std::move(out.reader));
-    output_.add({place.rank, Stream::kStderr}, std::move(err.reader));
-    send(report::Started{place.rank, pid});
+               .dies_with_parent = true,
+               .cpus = std::move(cpus)});
+    running_.emplace(rank, pid);
+    output_.add({rank, Stream::kStdout}, std::move(out.reader));
+    output_.add({rank, Stream::kStderr}, std::move(err.reader));
+    send(report::Started{rank, pid});
   } catch (const StartError& error) {
-    send(report::Exited{place.rank, error.exit_status()});
+    send(report::Exited{rank, error.exit_status()});
   }
 }
 

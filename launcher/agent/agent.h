@@ -8,7 +8,9 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
+#include "launcher/agent/binding.h"
 #include "launcher/agent/input_feed.h"
 #include "launcher/agent/output_relay.h"
 #include "launcher/agent/protocol.h"
@@ -24,18 +26,31 @@ class Agent {
  public:
   Agent(Descriptor orders, Descriptor reports);
 
+  static std::vector<int> signals_to_watch();
+
   // Returns when no process of the job is left: by itself, or because the launcher is gone.
   void run();
 
  private:
+  // A signal that came from outside, and the ranks that have had it but no order to match.
+  struct Sweep {
+    Clock::time_point time;
+    std::set<int> ranks;
+  };
+
   void on_frame(std::string_view frame);
+  void obey(const order::Meet& meet);
+  void obey(const order::Inspect& inspect);
   void obey(const order::Start& start);
   void obey(const order::Signal& order);
   void obey(const order::KillAll& order);
   void obey(const order::Input& input);
   void obey(const order::Credit& credit);
 
-  void start_rank(const order::Start& start, const Placement& place, int cores);
+  void on_signal(int signal);
+  bool was_swept(int rank, int signal);
+  void require_launcher() const;
+  void start_rank(const Program& program, int rank, Environment environment, Cpus cpus);
   Descriptor open_input_for(int rank);
   void collect_children();
   void on_exit(pid_t pid, const ExitStatus& status);
@@ -44,6 +59,8 @@ class Agent {
   void send(const Report& report);
 
   rlimit rank_descriptor_limit_;
+  Environment own_environment_ = Environment::current();
+  int orders_fd_;  // Owned by launcher_.
   EventLoop loop_;
   Channel launcher_;
   SignalWatch signals_;
@@ -52,6 +69,8 @@ class Agent {
 
   std::map<int, pid_t> running_;      // By rank. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Already told to end, and not to be told twice.
+  std::map<int, Sweep> sweeps_;       // By signal.
+  bool is_scheduled_ = false;
   bool has_started_ = false;
   bool has_dismissed_strays_ = false;
   bool is_killing_ = false;

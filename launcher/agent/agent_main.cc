@@ -3,9 +3,8 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
-#include <csignal>
-
 #include "launcher/agent/agent.h"
+#include "launcher/agent/contact.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/spawn.h"
@@ -15,15 +14,24 @@ namespace {
 
 // The keeper is the agent's parent. If the agent is killed, the kernel kills the ranks but not
 // their children; those pass to the keeper. It holds the connection open meanwhile, so the launcher
-// sees the end only when the host is clean.
+// sees the end only when the host is clean. To a scheduler it is the task, and gets its signals.
 int keep(pid_t agent) {
   ::prctl(PR_SET_NAME, "hvd-keeper");
-  const ExitStatus status = wait_for(agent);
-  exterminate_descendants();
-  return status.shell_status();
+  for (;;) {
+    if (const auto status = try_wait_for(agent)) {
+      exterminate_descendants();
+      return status->shell_status();
+    }
+    const int signal = await_signal(Agent::signals_to_watch());
+    for (std::size_t index = 0; index < kRelayedSignals.size(); ++index) {
+      if (signal == kRelayedSignals[index]) ::kill(agent, keeper_signal(index));
+    }
+  }
 }
 
 int serve() {
+  // Outside the keeper's group, it gets a scheduler's signal only if the ranks get it too.
+  ::setsid();
   adopt_orphans();
   Agent agent(Descriptor{STDIN_FILENO}, Descriptor{STDOUT_FILENO});
   agent.run();
@@ -32,14 +40,14 @@ int serve() {
 
 }  // namespace
 
-int agent_main() {
+int agent_main(const std::vector<std::string>& arguments) {
   ::prctl(PR_SET_NAME, kAgentName);
   close_inherited_descriptors();
   // A scheduler signals every process of a job. The launcher decides what that means, and the agent
   // must stay to carry it out.
-  for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGPIPE}) {
-    ignore_signal(signal);
-  }
+  for (const int signal : {SIGHUP, SIGQUIT, SIGPIPE}) ignore_signal(signal);
+  block_signals(Agent::signals_to_watch());
+  contact_launcher(arguments);
   adopt_orphans();
   const pid_t agent = ::fork();
   if (agent < 0) throw system_error("start the agent");

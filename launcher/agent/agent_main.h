@@ -1,16 +1,25 @@
 // The entry point of horovodrun when it runs as an agent.
 #pragma once
 
+#include <array>
+#include <csignal>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace hvd::launcher {
 
-// The only argument of an agent. All else comes as frames on its standard input.
+// An agent's first argument. The job comes as frames, and never as arguments.
 inline constexpr std::string_view kAgentArgument = "--run-as-agent";
 // Unlike the launcher's, so that killing horovodrun by name leaves the agents to clean up.
 inline constexpr const char* kAgentName = "hvd-agent";
 
-// Returns the exit status.
-int agent_main();
+// Each of these reaches every rank once, whichever processes of the job a scheduler sends it to.
+inline constexpr std::array kRelayedSignals{SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+// How the keeper tells the agent that it got kRelayedSignals[index].
+inline int keeper_signal(std::size_t index) { return SIGRTMIN + static_cast<int>(index); }
+
+// Takes the arguments after kAgentArgument, and returns the exit status.
+int agent_main(const std::vector<std::string>& arguments);
 
 }  // namespace hvd::launcher

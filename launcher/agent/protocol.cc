@@ -7,13 +7,21 @@
 
 namespace hvd {
 
-// The two kinds of field that record.h does not know. It finds these through their first argument.
+// The kinds of field that record.h does not know. It finds these through their first argument.
 void write(WireWriter& wire, const launcher::Stream& stream) {
   wire.number(static_cast<std::uint64_t>(stream));
 }
 
 void read(WireReader& wire, launcher::Stream& stream) {
   stream = wire.choice(launcher::Stream::kStderr);
+}
+
+void write(WireWriter& wire, const launcher::Binding& binding) {
+  wire.number(static_cast<std::uint64_t>(binding));
+}
+
+void read(WireReader& wire, launcher::Binding& binding) {
+  binding = wire.choice(launcher::Binding::kNuma);
 }
 
 void write(WireWriter& wire, const Environment::Variables& variables) {
@@ -35,21 +43,39 @@ auto fields_of(Placement& it) {
 }
 auto fields_of(HostLayout& it) { return std::tie(it.name, it.ranks); }
 auto fields_of(Program& it) {
-  return std::tie(it.command, it.directory, it.variables, it.assigned);
+  return std::tie(it.command, it.directory, it.variables, it.assigned, it.is_remote);
 }
 auto fields_of(ExitStatus& it) { return std::tie(it.code, it.signal, it.start_error); }
 
 namespace order {
-auto fields_of(Start& it) { return std::tie(it.program, it.host); }
+auto fields_of(Meet& it) {
+  return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds);
+}
+auto fields_of(Start& it) {
+  return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled);
+}
+auto fields_of(Inspect& it) {
+  return std::tie(it.program, it.host_name, it.position, it.host_count, it.address, it.port,
+                  it.secret, it.limit_seconds);
+}
 auto fields_of(Signal& it) { return std::tie(it.rank, it.signal, it.to_group); }
 auto fields_of(Input& it) { return std::tie(it.bytes); }
 auto fields_of(Credit& it) { return std::tie(it.stream, it.bytes); }
 }  // namespace order
 
 namespace report {
+auto fields_of(Ready& it) { return std::tie(it.address, it.error); }
 auto fields_of(Started& it) { return std::tie(it.rank, it.pid); }
 auto fields_of(Output& it) { return std::tie(it.rank, it.stream, it.bytes); }
 auto fields_of(Exited& it) { return std::tie(it.rank, it.status); }
+auto fields_of(Signalled& it) { return std::tie(it.signal); }
+auto fields_of(Inspected& it) {
+  return std::tie(it.directory_error, it.command_path, it.command_error);
+}
+auto fields_of(Measured& it) {
+  return std::tie(it.interface, it.address, it.round_trip_nanoseconds, it.bits_per_second,
+                  it.error);
+}
 auto fields_of(Finished& it) { return std::tie(it.error); }
 }  // namespace report
 

@@ -4,10 +4,13 @@
 // permission instead: output by Credit, and input by InputTaken.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "launcher/output/stream.h"
 #include "launcher/plan/program.h"
@@ -21,13 +24,38 @@ inline constexpr std::size_t kMaxAgentFrame = std::size_t{64} << 20;
 inline constexpr std::size_t kChunkBytes = std::size_t{64} << 10;
 // The credit that an agent starts with, for each stream.
 inline constexpr int kOutputWindow = 512 << 10;
+// A scheduler's copies of one signal reach all hosts within this time.
+inline constexpr std::chrono::seconds kSignalCopyWindow{3};
 
 namespace order {
 
-// Comes first, and once.
+// Comes first. Nothing follows until the agent is Ready.
+struct Meet {
+  std::vector<std::string> addresses;  // Of the rendezvous server.
+  std::uint16_t port = 0;
+  std::string secret;
+  std::uint64_t limit_milliseconds = 0;
+};
+// Comes second, and once.
 struct Start {
   Program program;
   HostLayout host;
+  Binding binding = Binding::kNone;
+  // Into how many shares the machine's cores are divided, and which is that of local rank 0.
+  int share_count = 0;
+  int first_share = 0;
+  bool is_scheduled = false;  // Then a signal that the agent gets has reached its ranks too.
+};
+// Comes instead of Start, for --check-hosts. The hosts form a job, each as one rank.
+struct Inspect {
+  Program program;
+  std::string host_name;
+  int position = 0;
+  int host_count = 0;
+  std::string address;
+  std::uint16_t port = 0;
+  std::string secret;
+  int limit_seconds = 0;  // For each wait.
 };
 struct Signal {
   int rank = 0;
@@ -49,6 +77,10 @@ struct Credit {
 
 namespace report {
 
+struct Ready {
+  std::string address;  // The one of Meet that works from this host.
+  std::string error;    // If none does, what was tried.
+};
 struct Started {
   int rank = 0;
   int pid = 0;
@@ -65,6 +97,24 @@ struct Exited {
   int rank = 0;
   ExitStatus status;
 };
+// Somebody, such as a scheduler, sent this to the keeper.
+struct Signalled {
+  int signal = 0;
+};
+// These two answer Inspect.
+struct Inspected {
+  std::string directory_error;
+  std::string command_path;
+  std::string command_error;
+};
+struct Measured {
+  std::string interface;
+  std::string address;
+  // To the next host. 0 if there is no other.
+  std::uint64_t round_trip_nanoseconds = 0;
+  std::uint64_t bits_per_second = 0;
+  std::string error;
+};
 // The last message: no process of the job is left on the host.
 struct Finished {
   std::string error;  // Why the agent gave up, if it did.
@@ -72,10 +122,11 @@ struct Finished {
 
 }  // namespace report
 
-using Order =
-    std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit>;
+using Order = std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
+                           order::Meet, order::Inspect>;
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
-                            report::Finished>;
+                            report::Finished, report::Ready, report::Signalled, report::Inspected,
+                            report::Measured>;
 
 std::string encode(const Order& order);
 std::string encode(const Report& report);

@@ -1,0 +1,2 @@
+target_sources(hvd_launcher PRIVATE
+  check_hosts.cc host_table.cc)

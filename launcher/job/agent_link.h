@@ -1,40 +1,56 @@
-// The launcher's end of the connection to one host's agent.
+// The launcher's end of the connection to one host's agent, from starting it until it is gone.
 #pragma once
 
 #include <sys/resource.h>
-#include <sys/types.h>
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
+#include "launcher/agent/contact.h"
 #include "launcher/agent/protocol.h"
-#include "launcher/system/event_loop.h"
+#include "launcher/job/shell_output.h"
+#include "launcher/remote/call_back.h"
+#include "launcher/remote/carrier.h"
 #include "rendezvous/channel.h"
 
 namespace hvd::launcher {
 
-// A child process whose standard input and output lead to an agent.
-struct AgentProcess {
-  pid_t pid = 0;
-  Descriptor socket;
+// What all links of a job have in common.
+struct LinkSettings {
+  std::vector<std::string> addresses;  // At which agents may reach this machine.
+  std::uint16_t port = 0;              // The rendezvous server's.
+  std::string secret;
+  std::chrono::seconds start_limit{};
+  rlimit descriptor_limit{};
 };
 
-AgentProcess start_local_agent(const rlimit& descriptor_limit);
-
-// Destroying the link makes the agent kill its ranks, just as the launcher's death does.
+// Nothing blocks, so all hosts start side by side. Destroying the link makes the agent kill its
+// ranks, just as the launcher's death does.
 class AgentLink {
  public:
   struct Handlers {
-    // Gets all but report::Finished. An Error thrown from here ends the link.
+    std::function<void(const std::string& text)> on_note;  // For --verbose.
+    // The agent has reached the rendezvous server at `address`, and takes orders from now on.
+    std::function<void(const std::string& address)> on_ready;
+    // Runs instead of all that follows, if it did not get that far.
+    std::function<void(const StartFailure& failure)> on_start_failure;
+    // An Error thrown from here ends the link.
     std::function<void(const Report&)> on_report;
-    // Runs once, last, when the process is gone. `error` is empty if the agent finished its work.
+    // Runs once, last, when the agent is gone. `error` is empty if it finished its work.
     std::function<void(const std::string& error)> on_end;
   };
 
-  AgentLink(EventLoop& loop, AgentProcess process, Handlers handlers);
+  AgentLink(EventLoop& loop, Route route, LinkSettings settings, Handlers handlers);
 
+  bool is_starting() const { return !is_ready_ && !has_ended_; }
+  // Gives up on an agent that is starting. No handler runs after this.
+  void call_off();
+
+  // An order for an agent that is starting waits, and follows those that on_ready sends.
   void send(const Order& order);
   // Lets the agent send as much output again as it has sent. Small amounts are saved up.
   void renew_credit(Stream stream);
@@ -42,15 +58,46 @@ class AgentLink {
   void check_process();
 
  private:
+  void start();
+  void await_hello(Descriptor stream);
+  void on_hello(const Hello& hello);
+  void on_call(Descriptor socket);
   void on_frame(std::string_view frame);
+  void on_ready(const report::Ready& ready);
   void on_close(const std::string& reason);
+  void on_carrier_exit(const ExitStatus& status);
+  void on_start_timeout();
 
-  pid_t pid_;
+  void end_when_settled();
+  void end();
+  void fail_to_start(const StartFailure& failure);
+  std::string explain_loss() const;
+  std::string shell_output() const;
+  Clock::duration time_for_a_step() const;
+
+  EventLoop* loop_;
+  Route route_;
+  LinkSettings settings_;
   Handlers handlers_;
+  Deadline start_deadline_;
+  Timer start_timer_{*loop_};
+  Timer end_timer_{*loop_};
+
+  std::optional<Carrier> carrier_;
+  std::optional<CallBack> call_back_;
+  std::unique_ptr<ShellOutput> output_;  // Until the hello.
+  std::unique_ptr<ShellOutput> replaced_output_;
+  std::unique_ptr<ShellOutput> errors_;
   std::unique_ptr<Channel> channel_;
+
+  std::vector<Order> waiting_orders_;
   PerStream<int> used_credit_;
+  std::optional<ExitStatus> carrier_status_;
   std::optional<report::Finished> finished_;
   std::string close_reason_;
+  bool has_greeted_ = false;
+  bool has_called_back_ = false;
+  bool is_ready_ = false;
   bool has_ended_ = false;
 };
 

@@ -2,17 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <csignal>
+#include <cstdio>
 #include <deque>
-#include <filesystem>
 #include <utility>
 
 #include "common/error.h"
-#include "common/log.h"
-#include "common/variables.h"
+#include "launcher/check/check_hosts.h"
 #include "launcher/job/agent_link.h"
+#include "launcher/job/dry_run.h"
 #include "launcher/job/input_reader.h"
-#include "launcher/job/locality.h"
+#include "launcher/job/launch_plan.h"
+#include "launcher/job/signal_merger.h"
 #include "launcher/job/supervisor.h"
 #include "launcher/output/console.h"
 #include "launcher/system/descriptors.h"
@@ -24,6 +26,8 @@ namespace {
 
 // How long an interrupted launcher still waits for its output to be read.
 constexpr std::chrono::seconds kLastOutputWait{2};
+// How long a scheduler may take to bring one signal to every host.
+constexpr std::chrono::milliseconds kSchedulerSignalDelay{500};
 
 std::vector<int> signals_to_watch() {
   std::vector<int> signals{SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2};
@@ -33,41 +37,24 @@ std::vector<int> signals_to_watch() {
   return signals;
 }
 
-Log log_for(const Environment& environment) {
-  const auto level = parse_log_level(environment.text(variables::kLogLevel).value_or(""));
-  return Log(level.value_or(LogLevel::kWarning),
-             !environment.toggle(variables::kLogHideTime).value_or(false));
-}
-
-std::string working_directory() {
-  std::error_code error;
-  std::string directory = std::filesystem::current_path(error);
-  if (error) throw system_error("find the working directory", error.value());
-  return directory;
-}
-
-void require_this_machine(const std::string& host) {
-  std::string finding = "it is another machine";
-  try {
-    if (is_this_machine(host)) return;
-  } catch (const Error& error) {
-    finding = error.what();
-  }
-  throw Error(ErrorKind::kInvalidArgument,
-              fmt::format("cannot use host '{}': {}. This version starts ranks only on the machine "
-                          "that runs horovodrun",
-                          host, finding));
+Timeouts timeouts_for(const Options& options) {
+  Timeouts timeouts{.grace = options.grace_period};
+  // A suspect must still get its signal before the SIGKILL.
+  timeouts.suspect = std::min(timeouts.suspect, timeouts.grace * 4 / 5);
+  return timeouts;
 }
 
 class Job {
  public:
-  Job(const Options& options, Layout layout);
+  explicit Job(const LaunchPlan& plan);
 
   int run();
 
  private:
-  void start_agent(int host, const Program& program);
+  void start_agent(int host, const LinkSettings& settings);
 
+  void on_agent_ready(int host, const std::string& address);
+  void on_start_failure(int host, const std::string& error);
   void on_report(int host, const Report& report);
   void on(const report::Started& started);
   void on(const report::Output& output);
@@ -75,6 +62,7 @@ class Job {
   void on(const report::Exited& exited);
   void on_agent_end(int host, const std::string& error);
   void on_signal(int signal);
+  void act_on_signal(int signal);
   void on_console_progress(Stream stream, int error);
 
   void supervise(const Event& event);
@@ -86,17 +74,16 @@ class Job {
   void signal_ranks(int signal, bool to_group);
   void narrate(const std::string& text);
   AgentLink& agent_of(int rank) { return agents_[supervisor_.host_of(rank)]; }
-  const std::string& host_name_of(int rank) { return layout_[supervisor_.host_of(rank)].name; }
+  const std::string& host_name_of(int rank) { return plan_.layout[supervisor_.host_of(rank)].name; }
 
-  Options options_;
-  Layout layout_;
+  LaunchPlan plan_;
   Supervisor supervisor_;
   rlimit agent_descriptor_limit_ = raise_descriptor_limit();
   Secret secret_ = Secret::generate();
-  Endpoint endpoint_ = Endpoint::loopback();
 
   EventLoop loop_;
   SignalWatch signals_;
+  SignalMerger signal_merger_;
   Server server_;
   Console console_;
   std::deque<AgentLink> agents_;  // By host.
@@ -110,42 +97,71 @@ class Job {
   bool is_leaving_ = false;
 };
 
-Job::Job(const Options& options, Layout layout)
-    : options_(options),
-      layout_(std::move(layout)),
-      supervisor_(layout_),
+Job::Job(const LaunchPlan& plan)
+    : plan_(plan),
+      supervisor_(plan.layout, timeouts_for(plan.options)),
       signals_(loop_, signals_to_watch(), [this](int signal) { on_signal(signal); }),
-      server_(loop_.context(), endpoint_, secret_, options.process_count,
-              log_for(user_environment(options, Environment::current()))),
-      console_(loop_, options,
+      signal_merger_(loop_,
+                     plan.options.scheduler == Scheduler::kNone ? Clock::duration::zero()
+                                                                : kSchedulerSignalDelay,
+                     [this](int signal) { act_on_signal(signal); }),
+      server_(loop_.context(), plan.server_endpoint(), secret_, plan.options.process_count,
+              plan.log),
+      console_(loop_, plan.options,
                [this](Stream stream, int error) { on_console_progress(stream, error); }),
       input_(loop_, [this](const std::string& bytes) { agent_of(0).send(order::Input{bytes}); }) {}
 
 int Job::run() {
-  const Meeting meeting{endpoint_.host(), server_.port(), "lo", secret_.text()};
-  const Program program =
-      plan_program(options_, Environment::current(), working_directory(), meeting);
-  narrate(fmt::format("running '{}' in {}", fmt::join(program.command, "' '"), program.directory));
-  narrate(fmt::format("the ranks meet at {}:{}", meeting.address, meeting.port));
-  for (int host = 0; std::cmp_less(host, layout_.size()); ++host) start_agent(host, program);
+  const LinkSettings settings{plan_.server_addresses(), server_.port(), secret_.text(),
+                              plan_.start_limit, agent_descriptor_limit_};
+  narrate(
+      fmt::format("running '{}' in {}", fmt::join(plan_.options.command, "' '"), plan_.directory));
+  narrate(
+      fmt::format("the ranks meet at {}:{}", fmt::join(settings.addresses, " or "), settings.port));
+  for (int host = 0; std::cmp_less(host, plan_.layout.size()); ++host) start_agent(host, settings);
 
   loop_.run();
   const int status = supervisor_.verdict().status;
   return status == 0 && has_lost_output_ ? 1 : status;
 }
 
-void Job::start_agent(int host, const Program& program) {
+void Job::start_agent(int host, const LinkSettings& settings) {
+  const Route& route = plan_.routes[host];
+  const auto note = [this, &route](const std::string& text) { narrate(route.host + ": " + text); };
+  if (!route.is_local()) note("starting its agent " + route.describe());
   AgentLink::Handlers handlers{
+      .on_note = note,
+      .on_ready = [this, host](const std::string& address) { on_agent_ready(host, address); },
+      .on_start_failure =
+          [this, host](const StartFailure& failure) { on_start_failure(host, failure.describe()); },
       .on_report = [this, host](const Report& report) { on_report(host, report); },
       .on_end = [this, host](const std::string& error) { on_agent_end(host, error); }};
-  agents_.emplace_back(loop_, start_local_agent(agent_descriptor_limit_), std::move(handlers))
-      .send(order::Start{program, layout_[host]});
+  agents_.emplace_back(loop_, route, settings, std::move(handlers));
+}
+
+void Job::on_agent_ready(int host, const std::string& address) {
+  const Route& route = plan_.routes[host];
+  if (!route.is_local())
+    narrate(fmt::format("{}: it reaches this host at {}", route.host, address));
+  agents_[host].send(
+      plan_.start_order(host, plan_.program_for(host, address, server_.port(), secret_.text())));
+}
+
+void Job::on_start_failure(int host, const std::string& error) {
+  for (const Placement& place : plan_.layout[host].ranks) {
+    server_.rank_exited(place.rank, plan_.layout[host].name, "was never started");
+  }
+  supervise(event::StartFailed{host, error});
 }
 
 void Job::on_report(int host, const Report& report) {
+  if (const auto* signalled = std::get_if<report::Signalled>(&report)) {
+    signal_merger_.add(signalled->signal, host);
+  }
   const auto dispatch = [this, host](const auto& message) {
     if constexpr (requires { message.rank; }) {
-      if (message.rank >= options_.process_count || supervisor_.host_of(message.rank) != host) {
+      if (message.rank >= plan_.options.process_count ||
+          supervisor_.host_of(message.rank) != host) {
         throw Error(ErrorKind::kProtocol, "it reported on a rank that is not its own");
       }
     }
@@ -169,16 +185,17 @@ void Job::on(const report::InputTaken& /*taken*/) { input_.read_more(); }
 void Job::on(const report::Exited& exited) {
   const std::string& host = host_name_of(exited.rank);
   console_.flush(exited.rank);
+  signal_merger_.hurry(exited.status.signal);  // It is the cause, and the rank is not.
   narrate(fmt::format("rank {} on {} {}", exited.rank, host, exited.status.describe()));
   server_.rank_exited(exited.rank, host, exited.status.describe());
   supervise(event::RankExited{exited.rank, exited.status, server_.first_to_leave()});
 }
 
 void Job::on_agent_end(int host, const std::string& error) {
-  for (const Placement& place : layout_[host].ranks) {
+  for (const Placement& place : plan_.layout[host].ranks) {
     console_.flush(place.rank);
     if (supervisor_.is_running(place.rank)) {
-      server_.rank_exited(place.rank, layout_[host].name, "was lost with its agent");
+      server_.rank_exited(place.rank, plan_.layout[host].name, "was lost with its agent");
     }
   }
   supervise(event::AgentEnded{host, error});
@@ -189,11 +206,6 @@ void Job::on_signal(int signal) {
     case SIGCHLD:
       for (AgentLink& agent : agents_) agent.check_process();
       break;
-    case SIGUSR1:
-    case SIGUSR2:
-      // These would kill a rank's helpers, such as data loaders, which do not expect them.
-      signal_ranks(signal, /*to_group=*/false);
-      break;
     case SIGTSTP:
       // The ranks have no terminal, so the kernel would discard a SIGTSTP.
       signal_ranks(SIGSTOP, /*to_group=*/true);
@@ -201,8 +213,17 @@ void Job::on_signal(int signal) {
       signal_ranks(SIGCONT, /*to_group=*/true);
       break;
     default:
-      was_interrupted_ = true;
-      supervise(event::Interrupted{signal});
+      signal_merger_.add(signal, SignalMerger::kLauncher);
+  }
+}
+
+void Job::act_on_signal(int signal) {
+  if (signal == SIGUSR1 || signal == SIGUSR2) {
+    // These would kill a rank's helpers, such as data loaders, which do not expect them.
+    signal_ranks(signal, /*to_group=*/false);
+  } else {
+    was_interrupted_ = true;
+    supervise(event::Interrupted{signal});
   }
 }
 
@@ -235,7 +256,13 @@ void Job::supervise(const Event& event) {
 }
 
 void Job::perform(const action::EndRank& end) {
-  agent_of(end.rank).send(order::Signal{.rank = end.rank, .signal = end.signal, .to_group = true});
+  AgentLink& agent = agent_of(end.rank);
+  if (agent.is_starting()) {
+    agent.call_off();
+    loop_.poster()([this, host = supervisor_.host_of(end.rank)] { on_start_failure(host, ""); });
+  } else {
+    agent.send(order::Signal{.rank = end.rank, .signal = end.signal, .to_group = true});
+  }
 }
 
 void Job::perform(const action::KillHost& kill) { agents_[kill.host].send(order::KillAll{}); }
@@ -257,22 +284,35 @@ void Job::leave_if_done() {
 }
 
 void Job::signal_ranks(int signal, bool to_group) {
-  for (int rank = 0; rank < options_.process_count; ++rank) {
+  for (int rank = 0; rank < plan_.options.process_count; ++rank) {
     agent_of(rank).send(order::Signal{rank, signal, to_group});
   }
 }
 
 void Job::narrate(const std::string& text) {
-  if (options_.verbose) console_.say(Stream::kStdout, "horovodrun: " + text);
+  if (plan_.options.verbose) console_.say(Stream::kStdout, "horovodrun: " + text);
+}
+
+void show(const std::string& text) {
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    throw system_error("write to stdout");
+  }
 }
 
 }  // namespace
 
 int run_job(const Options& options) {
-  Layout layout = place_ranks(options.hosts, options.process_count);
-  for (const HostLayout& host : layout) require_this_machine(host.name);
+  const LaunchPlan plan = LaunchPlan::make(options);
+  if (options.mode == Mode::kDryRun) {
+    show(describe_plan(plan));
+    return 0;
+  }
   ignore_signal(SIGPIPE);
-  return Job(options, std::move(layout)).run();
+  if (options.mode != Mode::kCheckHosts) return Job(plan).run();
+  const std::vector<HostFinding> findings = check_hosts(plan);
+  show(format_host_table(findings));
+  return std::ranges::all_of(findings, [](const auto& it) { return it.problems().empty(); }) ? 0
+                                                                                             : 1;
 }
 
 }  // namespace hvd::launcher

@@ -87,6 +87,16 @@ void Supervisor::on(const event::AgentEnded& ended, Time now) {
   }
 }
 
+void Supervisor::on(const event::StartFailed& failed, Time now) {
+  if (live_hosts_.erase(failed.host) == 0) return;
+  const HostLayout& host = layout_[failed.host];
+  for (const Placement& place : host.ranks) running_ranks_.erase(place.rank);
+  if (failed.error.empty()) return;
+  end_job({kLauncherFailure,
+           {line(fmt::format("cannot start ranks on {}: {}", host.name, failed.error))}},
+          SIGTERM, now);
+}
+
 // Only Ctrl-C means more when repeated: tools such as timeout(1) send their one SIGTERM twice.
 void Supervisor::on(const event::Interrupted& interrupt, Time now) {
   const bool is_repeat = std::exchange(was_interrupted_, true);

@@ -28,6 +28,11 @@ struct AgentEnded {
   int host = 0;
   std::string error;  // Empty if it finished its work.
 };
+// No rank was started on this host, and none will be.
+struct StartFailed {
+  int host = 0;
+  std::string error;  // Empty if we gave it up because the job is ending.
+};
 // The launcher was told to end the job.
 struct Interrupted {
   int signal = 0;
@@ -62,8 +67,8 @@ struct Announce {
 
 }  // namespace action
 
-using Event = std::variant<event::RankExited, event::AgentEnded, event::Interrupted,
-                           event::OutputClosed, event::TimePassed>;
+using Event = std::variant<event::RankExited, event::AgentEnded, event::StartFailed,
+                           event::Interrupted, event::OutputClosed, event::TimePassed>;
 using Action = std::variant<action::EndRank, action::KillHost, action::Announce>;
 
 struct Verdict {
@@ -110,6 +115,7 @@ class Supervisor {
 
   void on(const event::RankExited& exit, Time now);
   void on(const event::AgentEnded& ended, Time now);
+  void on(const event::StartFailed& failed, Time now);
   void on(const event::Interrupted& interrupt, Time now);
   void on(const event::OutputClosed& closed, Time now);
   void on(const event::TimePassed& passed, Time now);

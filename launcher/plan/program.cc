@@ -1,11 +1,25 @@
 #include "launcher/plan/program.h"
 
 #include <algorithm>
+#include <array>
 
 #include "common/variables.h"
 
 namespace hvd::launcher {
 namespace {
+
+constexpr auto kHostPrefixes = std::to_array<std::string_view>(
+    {"BASH_FUNC_", "OLDPWD", "_HOROVOD_SECRET_KEY", "SLURM_TOPOLOGY_ADDR"});
+constexpr auto kHostNames = std::to_array<std::string_view>(
+    {"HOSTNAME", "SSH_AUTH_SOCK", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
+     "SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS",
+     "SLURM_STEP_GPUS", "SLURM_TASK_PID"});
+
+// Then each process puts its first thread on the first CPU of its mask.
+bool openmp_binds(const Environment& environment) {
+  if (const auto policy = environment.text("OMP_PROC_BIND")) return to_lower(*policy) != "false";
+  return environment.text("OMP_PLACES").has_value();
+}
 
 void set_all(Environment& environment, const Environment::Variables& values) {
   for (const auto& [name, value] : values) environment.set(name, value);
@@ -32,13 +46,45 @@ Program plan_program(const Options& options, const Environment& inherited, std::
   environment.set(variables::kSecret, meeting.secret);
   environment.set("HOROVOD_CONTROLLER", "gloo");
   environment.set("HOROVOD_CPU_OPERATIONS", "gloo");
-  environment.set("HOROVOD_GLOO_IFACE", meeting.interface);
-  set_default(environment, "NCCL_SOCKET_IFNAME", meeting.interface);
+  if (!meeting.interface.empty()) {
+    set_default(environment, variables::kInterfaces, meeting.interface);
+    set_default(environment, "NCCL_SOCKET_IFNAME", meeting.interface);
+  } else if (const auto named = environment.text(variables::kInterfaces)) {
+    set_default(environment, "NCCL_SOCKET_IFNAME", *named);
+  }
+  // With equal masks, OpenMP would put every rank on the same core.
+  if (options.binding == Binding::kNone && openmp_binds(environment)) {
+    environment.set("OMP_PROC_BIND", "false");
+  }
   environment.set("PYTHONUNBUFFERED", "1");  // Output goes to a pipe, where Python would hold it.
   return {.command = options.command,
           .directory = std::move(directory),
           .variables = environment.variables(),
           .assigned = options.assigned};
+}
+
+bool stays_on_its_host(std::string_view name) {
+  return name.find("CUDA_VISIBLE_DEVICES") != std::string_view::npos ||
+         std::ranges::count(kHostNames, name) > 0 ||
+         std::ranges::any_of(kHostPrefixes,
+                             [name](std::string_view prefix) { return name.starts_with(prefix); });
+}
+
+Program for_another_host(Program program) {
+  std::erase_if(program.variables, [&](const auto& variable) {
+    return stays_on_its_host(variable.first) && !program.assigned.contains(variable.first);
+  });
+  program.is_remote = true;
+  return program;
+}
+
+Program on_this_host(Program program, const Environment& own) {
+  if (program.is_remote) program.variables.insert(own.variables().begin(), own.variables().end());
+  return program;
+}
+
+Binding choose_binding(const Options& options, const Environment& environment) {
+  return options.binding.value_or(openmp_binds(environment) ? Binding::kCore : Binding::kNone);
 }
 
 Environment rank_environment(const Program& program, const HostLayout& host, const Placement& place,

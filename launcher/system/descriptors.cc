@@ -35,6 +35,20 @@ std::string read_to_end(const Descriptor& input) {
   }
 }
 
+std::string read_file(const std::string& path) {
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return file ? read_to_end(file) : "";
+}
+
+bool write_all(const Descriptor& output, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(output.get(), bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) return false;
+    if (count > 0) bytes.remove_prefix(static_cast<std::size_t>(count));
+  }
+  return true;
+}
+
 void fill_standard_descriptors() {
   for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     // open() takes the lowest free number, which is this one.

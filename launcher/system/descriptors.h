@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 
 #include <string>
+#include <string_view>
 
 #include "common/descriptor.h"
 
@@ -21,6 +22,10 @@ Descriptor open_null_device();
 
 // Blocks until the end of the input, or an error.
 std::string read_to_end(const Descriptor& input);
+// Empty if it cannot be read.
+std::string read_file(const std::string& path);
+// Blocks until all is written. Returns false, with errno set, on an error.
+bool write_all(const Descriptor& output, std::string_view bytes);
 
 // Puts /dev/null on any of 0, 1 and 2 that is closed, lest a socket be opened in its place.
 void fill_standard_descriptors();

@@ -53,4 +53,11 @@ std::string describe_signal(int signal) {
   return fmt::format("signal {}", signal);
 }
 
+int signal_named(std::string_view name) {
+  for (const auto& [number, known] : kSignalNames) {
+    if (known == name) return number;
+  }
+  return 0;
+}
+
 }  // namespace hvd::launcher

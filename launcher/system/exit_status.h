@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 namespace hvd::launcher {
 
@@ -23,5 +24,7 @@ struct ExitStatus {
 
 // Reads "signal 9 (SIGKILL)".
 std::string describe_signal(int signal);
+// Takes "KILL". Returns 0 for a name that it does not know.
+int signal_named(std::string_view name);
 
 }  // namespace hvd::launcher

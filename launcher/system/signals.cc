@@ -16,8 +16,8 @@ sigset_t set_of(const std::vector<int>& signals) {
 }
 
 Descriptor divert_to_descriptor(const std::vector<int>& signals) {
+  block_signals(signals);
   const sigset_t set = set_of(signals);
-  ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
   return Descriptor::checked(::signalfd(-1, &set, SFD_CLOEXEC), "watch for signals");
 }
 
@@ -35,6 +35,16 @@ void SignalWatch::deliver_pending() {
     handler_(static_cast<int>(received.ssi_signo));
   }
   watch_.when_readable([this] { deliver_pending(); });
+}
+
+void block_signals(const std::vector<int>& signals) {
+  const sigset_t set = set_of(signals);
+  ::pthread_sigmask(SIG_BLOCK, &set, nullptr);
+}
+
+int await_signal(const std::vector<int>& signals) {
+  const sigset_t set = set_of(signals);
+  return ::sigwaitinfo(&set, nullptr);
 }
 
 bool is_ignored(int signal) {

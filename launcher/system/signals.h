@@ -21,6 +21,10 @@ class SignalWatch {
   std::function<void(int)> handler_;
 };
 
+void block_signals(const std::vector<int>& signals);
+// Waits for one of `signals`, which must be blocked. It may also return -1 for no reason.
+int await_signal(const std::vector<int>& signals);
+
 bool is_ignored(int signal);
 void ignore_signal(int signal);
 void restore_default_action(int signal);

@@ -1,12 +1,16 @@
 #include "launcher/system/spawn.h"
 
 #include <fmt/core.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
+#include <sstream>
 #include <system_error>
 
 #include "launcher/system/descriptors.h"
@@ -45,15 +49,24 @@ std::vector<std::string> assignments_of(const Environment& environment) {
   return assignments;
 }
 
-void reset_signals() {
+// One cpu_set_t ends at CPU 1023, and several in a row make a longer mask.
+std::vector<cpu_set_t> mask_of(const std::vector<int>& cpus) {
+  std::vector<cpu_set_t> mask(cpus.empty() ? 0 : std::ranges::max(cpus) / CPU_SETSIZE + 1);
+  for (const int cpu : cpus) CPU_SET_S(cpu, mask.size() * sizeof(cpu_set_t), mask.data());
+  return mask;
+}
+
+void reset_signals(const std::vector<int>& ignored) {
   for (int signal = 1; signal < NSIG; ++signal) static_cast<void>(std::signal(signal, SIG_DFL));
+  for (const int signal : ignored) static_cast<void>(std::signal(signal, SIG_IGN));
   sigset_t none;
   ::sigemptyset(&none);
   ::pthread_sigmask(SIG_SETMASK, &none, nullptr);
 }
 
 // Runs between fork and exec, so it must not allocate. Returns only on failure, with errno set.
-void become_program(const SpawnRequest& request, pid_t parent, char** arguments, char** variables) {
+void become_program(const SpawnRequest& request, pid_t parent, const std::vector<cpu_set_t>& mask,
+                    char** arguments, char** variables) {
   if (::setsid() < 0) return;
   if (request.dies_with_parent) {
     if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return;
@@ -63,7 +76,10 @@ void become_program(const SpawnRequest& request, pid_t parent, char** arguments,
     if (::dup2(source, target++) < 0) return;
   }
   if (request.descriptor_limit) ::setrlimit(RLIMIT_NOFILE, &*request.descriptor_limit);
-  reset_signals();
+  if (!mask.empty() && ::sched_setaffinity(0, mask.size() * sizeof(cpu_set_t), mask.data()) != 0) {
+    return;
+  }
+  reset_signals(request.ignored_signals);
   environ = variables;  // execvpe would search our PATH instead of the child's.
   ::execvp(request.program.c_str(), arguments);
 }
@@ -90,13 +106,14 @@ pid_t spawn(const SpawnRequest& request) {
   std::vector<std::string> assignments = assignments_of(request.environment);
   std::vector<char*> arguments = pointers_to(words);
   std::vector<char*> variables = pointers_to(assignments);
+  const std::vector<cpu_set_t> mask = mask_of(request.cpus);
   Pipe failure = Pipe::open();  // A successful exec closes it unwritten.
   const pid_t parent = ::getpid();
 
   const pid_t child = ::fork();
   if (child < 0) throw system_error("start a process");
   if (child == 0) {
-    become_program(request, parent, arguments.data(), variables.data());
+    become_program(request, parent, mask, arguments.data(), variables.data());
     const int code = errno;
     ::_exit(::write(failure.writer.get(), &code, sizeof(code)) < 0 ? kNotExecutableStatus : 1);
   }
@@ -108,6 +125,38 @@ pid_t spawn(const SpawnRequest& request) {
   std::memcpy(&code, report.data(), sizeof(code));
   wait_for(child);
   throw StartError(request.program, code);
+}
+
+std::string find_program(const std::string& program, const Environment& environment) {
+  std::vector<std::filesystem::path> candidates;
+  if (program.find('/') != std::string::npos) {
+    candidates.emplace_back(program);
+  } else {
+    std::istringstream path(environment.text("PATH").value_or("/bin:/usr/bin") + ":");
+    for (std::string folder; std::getline(path, folder, ':');) {
+      candidates.push_back(std::filesystem::path(folder) / program);
+    }
+  }
+  int code = ENOENT;
+  for (const std::filesystem::path& file : candidates) {
+    std::error_code missing;
+    if (!std::filesystem::is_regular_file(file, missing)) continue;
+    if (::access(file.c_str(), X_OK) == 0) return file;
+    code = EACCES;
+  }
+  throw StartError(program, code);
+}
+
+// A process may be in a directory that it has no right to enter, as after sudo -u.
+void enter_directory(const std::string& directory) {
+  std::error_code unknown;
+  if (std::filesystem::current_path(unknown) == directory) return;
+  if (::chdir(directory.c_str()) == 0) return;
+  const std::string reason = std::generic_category().message(errno);
+  throw Error(ErrorKind::kSystem,
+              fmt::format("cannot enter the directory '{}': {}. Start horovodrun in a directory "
+                          "that every host has",
+                          directory, reason));
 }
 
 ExitStatus wait_for(pid_t child) { return collect(child, 0).value_or(ExitStatus{}); }

@@ -21,7 +21,9 @@ struct SpawnRequest {
   Environment environment;
   std::array<int, 3> standard_descriptors{0, 1, 2};
   std::optional<rlimit> descriptor_limit;
-  bool dies_with_parent = false;
+  bool dies_with_parent = false;  // To the kernel, the parent is the calling thread.
+  std::vector<int> ignored_signals;
+  std::vector<int> cpus;  // Its affinity mask. Empty: ours.
 };
 
 // The program itself is at fault: it is missing, or cannot be executed.
@@ -36,8 +38,15 @@ class StartError : public Error {
   int status_;
 };
 
-// Returns once the program runs: in a session of its own, with no signal blocked or ignored.
+// Returns once the program runs: in a session of its own, with no signal blocked or, unless asked
+// for, ignored.
 pid_t spawn(const SpawnRequest& request);
+
+// The file that spawn() would run. Throws a StartError if there is none.
+std::string find_program(const std::string& program, const Environment& environment);
+
+// Makes it the working directory, and so that of the children.
+void enter_directory(const std::string& directory);
 
 ExitStatus wait_for(pid_t child);
 // Nothing while the child runs.

@@ -5,7 +5,7 @@
 
 namespace hvd::launcher {
 
-// May ask the name service. Throws if the name is unknown.
+// May ask the name service. A name that it does not know, such as an ssh alias, is elsewhere.
 bool is_this_machine(const std::string& host);
 
 }  // namespace hvd::launcher

@@ -1,27 +1,19 @@
-#include "launcher/job/locality.h"
+#include "launcher/remote/locality.h"
 
 #include <ifaddrs.h>
 #include <netinet/in.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <memory>
 #include <string_view>
 
 #include "common/environment.h"
 #include "common/error.h"
 #include "rendezvous/endpoint.h"
+#include "rendezvous/network/interfaces.h"
 
 namespace hvd::launcher {
 namespace {
-
-std::string own_name() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  if (::gethostname(name.data(), name.size() - 1) != 0) throw system_error("read the host name");
-  return name.data();
-}
 
 // Without the port. Empty for anything but an IP address.
 std::string_view address_bytes(const sockaddr* address) {
@@ -52,8 +44,14 @@ bool is_own_address(const Endpoint& endpoint) {
 bool is_this_machine(const std::string& host) {
   // These two need no name service, which may be slow or absent.
   const std::string name = to_lower(host);
-  if (name == "localhost" || name == to_lower(own_name())) return true;
-  return std::ranges::any_of(Endpoint::resolve(host, 0), is_own_address);
+  if (name == "localhost" || name == to_lower(own_host_name())) return true;
+  std::vector<Endpoint> endpoints;
+  try {
+    endpoints = Endpoint::resolve(host, 0);
+  } catch (const Error&) {
+    return false;
+  }
+  return std::ranges::any_of(endpoints, is_own_address);
 }
 
 }  // namespace hvd::launcher

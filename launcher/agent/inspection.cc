@@ -1,0 +1,90 @@
+#include "launcher/agent/inspection.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+
+#include "common/variables.h"
+#include "launcher/system/spawn.h"
+#include "rendezvous/dial.h"
+#include "rendezvous/network/address_choice.h"
+#include "rendezvous/network/link_probe.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr int kRoundTrips = 50;
+// Long enough to fill a fast link, and over in two seconds at 100 Mbit/s.
+constexpr std::size_t kBurstBytes = std::size_t{8} << 20;
+constexpr int kBursts = 3;
+
+std::uint64_t nanoseconds(Clock::duration time) { return std::chrono::nanoseconds(time).count(); }
+
+void measure_next_host(Session& session, const order::Inspect& order, const Patience& patience,
+                       report::Measured& measured) {
+  const ProbeTarget target(session.secret(), Log());
+  session.put(fmt::format("check/address/{}", order.position), measured.address);
+  session.put(fmt::format("check/port/{}", order.position), std::to_string(target.port()));
+  const int next = (order.position + 1) % order.host_count;
+  const std::string address = session.get(fmt::format("check/address/{}", next), patience.check);
+  const auto port = parse_integer(session.get(fmt::format("check/port/{}", next), patience.check));
+  // Bursts would disturb the round trips of other hosts, and the target must stay until the end.
+  const auto await_all = [&](const char* key) {
+    session.vote(key, order.host_count, "", patience.check);
+  };
+  const Descriptor socket =
+      dial(Endpoint::resolve(address, static_cast<std::uint16_t>(port.value_or(0))).front(),
+           session.secret(), patience);
+  measured.round_trip_nanoseconds = nanoseconds(time_probe(socket, 1, kRoundTrips, patience));
+  await_all("check/timed");
+  const std::uint64_t burst = nanoseconds(time_probe(socket, kBurstBytes, kBursts, patience));
+  measured.bits_per_second = kBurstBytes * 8 * std::nano::den / burst;
+  await_all("check/measured");
+}
+
+}  // namespace
+
+report::Inspected inspect_program(const Program& program) {
+  report::Inspected found;
+  try {
+    enter_directory(program.directory);
+  } catch (const Error& error) {
+    found.directory_error = error.what();
+  }
+  if (program.command.empty()) return found;
+  try {
+    found.command_path = find_program(program.command.front(), Environment(program.variables));
+  } catch (const StartError& error) {
+    found.command_error = error.what();
+  }
+  return found;
+}
+
+report::Measured measure_network(const order::Inspect& order, const std::function<void()>& check) {
+  const Environment environment(order.program.variables);
+  const std::chrono::seconds limit(order.limit_seconds);
+  report::Measured measured;
+  try {
+    Session session({order.address, order.port, Secret(order.secret)},
+                    {.rank = order.position, .size = order.host_count, .host = order.host_name},
+                    {Deadline::after(limit), check}, limit);
+    const Interface chosen = choose_address(
+        session,
+        {.rank = order.position,
+         .interface_names = split_list(environment.text(variables::kInterfaces).value_or("")),
+         .silence_limit = limit,
+         .check = check,
+         .log = Log()});
+    measured.interface = chosen.name;
+    measured.address = chosen.address;
+    if (order.host_count > 1) {
+      measure_next_host(session, order, {Deadline::after(limit), check}, measured);
+    }
+    session.leave("");
+  } catch (const Error& error) {
+    measured.error = error.what();
+  }
+  return measured;
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,143 @@
+#include "launcher/check/check_hosts.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <deque>
+#include <set>
+#include <utility>
+
+#include "launcher/job/agent_link.h"
+#include "launcher/system/descriptors.h"
+#include "launcher/system/signals.h"
+#include "rendezvous/server.h"
+
+namespace hvd::launcher {
+namespace {
+
+// Choosing addresses waits up to the limit once for each of a logarithmic number of peers, and
+// measuring once more. Only an agent that hangs needs this many.
+constexpr int kLimitsPerInspection = 16;
+
+class HostCheck {
+ public:
+  explicit HostCheck(const LaunchPlan& plan)
+      : plan_(&plan),
+        signals_(loop_, {SIGCHLD},
+                 [this](int /*signal*/) {
+                   for (AgentLink& agent : agents_) agent.check_process();
+                 }),
+        first_server_(loop_.context(), plan.server_endpoint(), secret_, 1, plan.log) {}
+
+  std::vector<HostFinding> run() {
+    const LinkSettings settings{plan_->server_addresses(), first_server_.port(), secret_.text(),
+                                plan_->start_limit, raise_descriptor_limit()};
+    for (int host = 0; std::cmp_less(host, plan_->routes.size()); ++host) {
+      findings_.push_back({.route = plan_->routes[host]});
+      awaited_.insert(host);
+      agents_.emplace_back(loop_, plan_->routes[host], settings, handlers_for(host));
+    }
+    loop_.run();
+    return findings_;
+  }
+
+ private:
+  AgentLink::Handlers handlers_for(int host) {
+    return {.on_note =
+                [this, host](const std::string& text) {
+                  if (!plan_->options.verbose) return;
+                  fmt::print("horovodrun: {}: {}\n", plan_->layout[host].name, text);
+                },
+            .on_ready =
+                [this, host](const std::string& address) {
+                  server_addresses_[host] = address;
+                  settle(host);
+                },
+            .on_start_failure =
+                [this, host](const StartFailure& failure) {
+                  findings_[host].start_failure = failure;
+                  settle(host);
+                },
+            .on_report = [this, host](const Report& report) { on_report(host, report); },
+            .on_end = [this, host](const std::string& error) { on_end(host, error); }};
+  }
+
+  void on_report(int host, const Report& report) {
+    if (const auto* inspected = std::get_if<report::Inspected>(&report)) {
+      findings_[host].inspected = *inspected;
+    } else if (const auto* measured = std::get_if<report::Measured>(&report)) {
+      findings_[host].measured = *measured;
+    }
+  }
+
+  void on_end(int host, const std::string& error) {
+    if (!findings_[host].measured) {
+      findings_[host].start_failure = {Stage::kAgent, "its agent was lost: " + error,
+                                       "Look at the host's system log"};
+      const auto position = std::ranges::find(ring_, host) - ring_.begin();
+      if (server_) {
+        server_->rank_exited(static_cast<int>(position), plan_->layout[host].name, "was lost");
+      }
+      server_addresses_.erase(host);
+    }
+    settle(host);
+  }
+
+  void settle(int host) {
+    if (awaited_.erase(host) == 0 || !awaited_.empty()) return;
+    if (server_ || server_addresses_.empty()) {
+      loop_.stop();
+    } else {
+      inspect();
+    }
+  }
+
+  // The hosts that got this far form a job, whose size was not known before.
+  void inspect() {
+    for (const auto& [host, address] : server_addresses_) ring_.push_back(host);
+    const int count = static_cast<int>(ring_.size());
+    server_.emplace(loop_.context(), plan_->server_endpoint(), secret_, count, plan_->log);
+    for (int position = 0; position < count; ++position) {
+      const int host = ring_[position];
+      const std::string& address = server_addresses_[host];
+      findings_[host].next_host = plan_->layout[ring_[(position + 1) % count]].name;
+      awaited_.insert(host);
+      agents_[host].send(order::Inspect{
+          .program = plan_->program_for(host, address, server_->port(), secret_.text()),
+          .host_name = plan_->layout[host].name,
+          .position = position,
+          .host_count = count,
+          .address = address,
+          .port = server_->port(),
+          .secret = secret_.text(),
+          .limit_seconds = static_cast<int>(plan_->start_limit.count())});
+    }
+    const auto limit = std::min<std::chrono::seconds>(plan_->start_limit * kLimitsPerInspection,
+                                                      std::chrono::hours(1));
+    timer_.set(Clock::now() + limit, [this] {
+      for (const int host : std::set(awaited_)) on_end(host, "it stopped answering");
+    });
+  }
+
+  const LaunchPlan* plan_;
+  Secret secret_ = Secret::generate();
+  EventLoop loop_;
+  SignalWatch signals_;
+  Server first_server_;  // Only for the agents to find their way to this machine.
+  std::optional<Server> server_;
+  std::deque<AgentLink> agents_;
+  Timer timer_{loop_};
+
+  std::vector<HostFinding> findings_;
+  std::set<int> awaited_;
+  std::map<int, std::string> server_addresses_;  // Of the hosts that are ready.
+  std::vector<int> ring_;
+};
+
+}  // namespace
+
+std::vector<HostFinding> check_hosts(const LaunchPlan& plan) { return HostCheck(plan).run(); }
+
+}  // namespace hvd::launcher

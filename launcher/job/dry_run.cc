@@ -1,0 +1,78 @@
+#include "launcher/job/dry_run.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "launcher/remote/commands.h"
+
+namespace hvd::launcher {
+namespace {
+
+std::string describe_ranks(const HostLayout& host) {
+  if (host.ranks.size() == 1) return fmt::format("rank {}", host.ranks.front().rank);
+  return fmt::format("ranks {}-{}", host.ranks.front().rank, host.ranks.back().rank);
+}
+
+std::string_view name_of(Binding binding) {
+  if (binding == Binding::kNone) return "none";
+  return binding == Binding::kCore ? "core" : "numa";
+}
+
+Words names_that_are_set(const LaunchPlan& plan) {
+  const HostLayout& host = plan.layout.front();
+  const Environment environment =
+      rank_environment(plan.program_for(0, "", 0, ""), host, host.ranks.front(), 1);
+  const Environment::Variables& inherited = plan.inherited.variables();
+  Words names;
+  for (const auto& [name, value] : environment.variables()) {
+    const auto before = inherited.find(name);
+    if (before == inherited.end() || before->second != value ||
+        plan.options.exported.contains(name) || plan.options.assigned.contains(name)) {
+      names.push_back(name);
+    }
+  }
+  return names;
+}
+
+Words names_that_stay(const LaunchPlan& plan) {
+  Words names;
+  for (const auto& [name, value] : plan.inherited.variables()) {
+    if (stays_on_its_host(name) && !plan.options.assigned.contains(name)) names.push_back(name);
+  }
+  return names;
+}
+
+}  // namespace
+
+std::string describe_plan(const LaunchPlan& plan) {
+  std::string text;
+  const auto add = [&](std::string_view label, std::string_view value) {
+    if (!value.empty()) text += fmt::format("{:<11}{}\n", label, value);
+  };
+  add("Command:", quote_words(plan.options.command));
+  add("Directory:", plan.directory);
+  add("Ranks:", std::to_string(plan.options.process_count));
+  add("Binding:", name_of(plan.binding));
+  add("Sets:", fmt::format("{}", fmt::join(names_that_are_set(plan), " ")));
+  if (!are_all_local(plan.routes)) {
+    add("Withholds:", fmt::format("{}", fmt::join(names_that_stay(plan), " ")));
+    add("Agent:", agent_script(plan.options.remote));
+  }
+
+  std::size_t name_width = 0;
+  std::size_t ranks_width = 0;
+  for (const HostLayout& host : plan.layout) {
+    name_width = std::max(name_width, host.name.size());
+    ranks_width = std::max(ranks_width, describe_ranks(host).size());
+  }
+  text += "Hosts:\n";
+  for (std::size_t host = 0; host < plan.layout.size(); ++host) {
+    text +=
+        fmt::format("  {:<{}}  {:<{}}  {}\n", plan.layout[host].name, name_width,
+                    describe_ranks(plan.layout[host]), ranks_width, plan.routes[host].describe());
+  }
+  return text;
+}
+
+}  // namespace hvd::launcher

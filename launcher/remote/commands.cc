@@ -1,0 +1,118 @@
+#include "launcher/remote/commands.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "launcher/agent/agent_main.h"
+#include "launcher/plan/program.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr std::string_view kPlainCharacters =
+    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./:,@";
+constexpr std::string_view kHostPlaceholder = "{host}";
+
+// srun reads these as options. sbatch sets most of them, to describe the job's own tasks.
+constexpr auto kStepOptionPrefixes = std::to_array<std::string_view>(
+    {"SLURM_NTASKS", "SLURM_NPROCS", "SLURM_CPUS_PER_", "SRUN_CPUS_PER_TASK", "SLURM_GPUS",
+     "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_DISTRIBUTION",
+     "SLURM_HINT", "SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_LABELIO", "SLURM_STD", "SRUN_INPUT",
+     "SRUN_OUTPUT", "SRUN_ERROR"});
+
+}  // namespace
+
+std::string quote_word(std::string_view word) {
+  if (!word.empty() && word.find_first_not_of(kPlainCharacters) == std::string_view::npos) {
+    return std::string(word);
+  }
+  std::string quoted = "'";
+  for (const char letter : word) {
+    // Within single quotes, csh still heeds ! and fish a backslash.
+    if (letter == '\'' || letter == '!' || letter == '\\') {
+      quoted += {'\'', '\\', letter, '\''};
+    } else {
+      quoted += letter;
+    }
+  }
+  return quoted + "'";
+}
+
+std::string quote_words(const Words& words) {
+  Words quoted(words.size());
+  std::ranges::transform(words, quoted.begin(), quote_word);
+  return fmt::format("{}", fmt::join(quoted, " "));
+}
+
+std::string agent_script(const RemoteOptions& remote, const Words& extra_arguments) {
+  Words arguments{std::string(kAgentArgument)};
+  arguments.insert(arguments.end(), extra_arguments.begin(), extra_arguments.end());
+  const std::string program =
+      remote.agent_command.empty()
+          ? "exec " + quote_word(std::filesystem::read_symlink("/proc/self/exe").native())
+          : remote.agent_command;
+  return program + " " + quote_words(arguments);
+}
+
+std::string login_command(std::string_view script) {
+  return "exec /bin/sh -c " + quote_word(script);
+}
+
+Words ssh_command(const Route& route, const Words& options) {
+  Words words{"ssh"};
+  words.insert(words.end(), options.begin(), options.end());
+  const RemoteOptions& remote = route.remote;
+  if (remote.ssh_port) words.insert(words.end(), {"-p", std::to_string(*remote.ssh_port)});
+  if (!remote.ssh_identity_file.empty())
+    words.insert(words.end(), {"-i", remote.ssh_identity_file});
+  if (!route.user.empty()) words.insert(words.end(), {"-l", route.user});
+  words.insert(words.end(), {"--", route.host});
+  return words;
+}
+
+// Some remote shells run the command's words as they are, and others join them for a shell. These
+// three suit both: joined, they run "/bin/sh -c :", which does nothing, and then the rest.
+Words remote_shell_command(const Route& route, std::string_view script) {
+  std::string text = route.remote.shell;
+  const std::string host = quote_word(route.destination());
+  if (text.find(kHostPlaceholder) == std::string::npos) text += " " + host;
+  for (std::size_t at = 0; (at = text.find(kHostPlaceholder, at)) != std::string::npos;) {
+    text.replace(at, kHostPlaceholder.size(), host);
+    at += host.size();
+  }
+  return {
+      "/bin/sh", "-c", text + " \"$@\"", "--rsh", "/bin/sh", "-c", ":;" + login_command(script)};
+}
+
+Words srun_command(const Route& route, std::string_view script) {
+  return {"srun",
+          "--job-name=" + std::string(kAgentName),
+          "--nodelist=" + route.host,
+          "--nodes=1",
+          "--ntasks=1",
+          "--whole",       // All that the job has on the node,
+          "--overlap",     // without keeping it from the job's other steps.
+          "--unbuffered",  // Frames are not lines.
+          "--cpu-bind=none",
+          "--mpi=none",
+          "--export=ALL",
+          "/bin/sh",
+          "-c",
+          std::string(script)};
+}
+
+Environment srun_environment(const Environment& inherited) {
+  Environment::Variables variables = inherited.variables();
+  std::erase_if(variables, [](const auto& variable) {
+    return stays_on_its_host(variable.first) ||
+           std::ranges::any_of(kStepOptionPrefixes, [&](std::string_view prefix) {
+             return variable.first.starts_with(prefix);
+           });
+  });
+  return Environment(std::move(variables));
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,252 @@
+#include "launcher/remote/ssh_login.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "common/error.h"
+#include "launcher/remote/known_hosts.h"
+#include "launcher/remote/ssh_config.h"
+#include "launcher/remote/ssh_session.h"
+#include "launcher/system/descriptors.h"
+#include "rendezvous/dial.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr int kSshFailure = 255;
+constexpr std::string_view kDefaultHostKeyAlgorithms =
+    "ssh-ed25519,ecdsa-sha2-nistp256,ecdsa-sha2-nistp384,ecdsa-sha2-nistp521,rsa-sha2-512,"
+    "rsa-sha2-256";
+
+// Ends a login for good. Any other Error only means that libssh2 cannot do it.
+class Refusal : public Error {
+ public:
+  Refusal(const std::string& cause, std::string remedy)
+      : Error(ErrorKind::kTransport, cause), remedy_(std::move(remedy)) {}
+
+  StartFailure failure() const { return {Stage::kLogin, what(), remedy_}; }
+
+ private:
+  std::string remedy_;
+};
+
+[[noreturn]] void leave_to_ssh(const std::string& reason) {
+  throw Error(ErrorKind::kTransport, reason);
+}
+
+Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
+  Descriptor socket = endpoint.open_socket();
+  int code = ::connect(socket.get(), endpoint.address(), endpoint.length()) == 0 ? 0 : errno;
+  if (code == EINPROGRESS) {
+    await_socket(socket, POLLOUT, {deadline});
+    socklen_t length = sizeof(code);
+    ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &code, &length);
+  }
+  if (code != 0) throw Error(ErrorKind::kTransport, std::generic_category().message(code));
+  const int on = 1;
+  ::setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
+  return socket;
+}
+
+class Login {
+ public:
+  Login(const SshConfig& config, Deadline deadline)
+      : config_(&config), deadline_(deadline), known_(read_known_hosts(config.known_as())) {}
+
+  std::unique_ptr<SshSession> run() {
+    if (const auto obstacle = config_->obstacle()) leave_to_ssh(*obstacle);
+    if (known_.has_certificate_authority()) leave_to_ssh("libssh2 checks no host certificates");
+    find_key_files();
+    if (key_files_.empty() && agent_socket_.empty()) leave_to_ssh(explain_no_entry());
+
+    auto session = std::make_unique<SshSession>(connect(), deadline_);
+    choose_algorithms(*session);
+    check_host_key(session->shake_hands());
+    if (!prove_identity(*session)) leave_to_ssh(explain_no_entry());
+    return session;
+  }
+
+ private:
+  KnownHost read_known_hosts(const std::string& name) const {
+    KnownHost known(name);
+    for (const std::string_view keyword : {"userknownhostsfile", "globalknownhostsfile"}) {
+      for (const std::string& file : config_->known_hosts_files(keyword)) {
+        known.read(read_file(file), file);
+      }
+    }
+    return known;
+  }
+
+  // Each address gets an equal part of the time, lest one that swallows packets take it all.
+  Descriptor connect() const {
+    std::vector<Endpoint> endpoints;
+    try {
+      endpoints = Endpoint::resolve(config_->text("hostname"), config_->port());
+    } catch (const Error& error) {
+      throw Refusal(error.what(), "Check its spelling, or give it a HostName in ~/.ssh/config");
+    }
+    const std::string family = config_->text("addressfamily");
+    std::erase_if(endpoints, [&](const Endpoint& endpoint) {
+      return family == (endpoint.address()->sa_family == AF_INET ? "inet6" : "inet");
+    });
+    if (endpoints.empty()) leave_to_ssh("the host has no address of its AddressFamily");
+    std::vector<std::string> failures;
+    for (const Endpoint& endpoint : endpoints) {
+      const auto untried = static_cast<int>(endpoints.size() - failures.size());
+      try {
+        return connect_to(endpoint, Deadline::after(deadline_.remaining() / untried));
+      } catch (const Error& error) {
+        failures.push_back(fmt::format("{} ({})", endpoint.describe(), error.what()));
+      }
+    }
+    throw Refusal(fmt::format("cannot connect to {}", fmt::join(failures, ", ")),
+                  connection_remedy());
+  }
+
+  void choose_algorithms(SshSession& session) const {
+    std::vector<std::string> host_keys = split_list(config_->text("hostkeyalgorithms"));
+    if (host_keys.empty()) host_keys = split_list(kDefaultHostKeyAlgorithms);
+    const std::vector<std::string> known_types = known_.key_types();
+    std::erase_if(host_keys, [&](const std::string& algorithm) {
+      const std::string type = algorithm.starts_with("rsa-sha2-") ? "ssh-rsa" : algorithm;
+      return algorithm.find("-cert-") != std::string::npos ||
+             (!known_types.empty() && std::ranges::count(known_types, type) == 0);
+    });
+    if (host_keys.empty()) leave_to_ssh("libssh2 knows no type of key that the host is known by");
+    session.restrict_to(LIBSSH2_METHOD_HOSTKEY, fmt::format("{}", fmt::join(host_keys, ",")));
+    session.restrict_to(LIBSSH2_METHOD_KEX, config_->text("kexalgorithms"));
+    for (const int method : {LIBSSH2_METHOD_CRYPT_CS, LIBSSH2_METHOD_CRYPT_SC}) {
+      session.restrict_to(method, config_->text("ciphers"));
+    }
+    for (const int method : {LIBSSH2_METHOD_MAC_CS, LIBSSH2_METHOD_MAC_SC}) {
+      session.restrict_to(method, config_->text("macs"));
+    }
+  }
+
+  void check_host_key(const std::string& key) const {
+    KeyVerdict verdict = known_.judge(key);
+    if (verdict.standing == KeyStanding::kUnknown && config_->known_as().starts_with('[')) {
+      // As in ssh, an entry without the port can vouch for a key, but not against it.
+      const KeyVerdict portless = read_known_hosts(config_->text("hostname")).judge(key);
+      if (portless.standing != KeyStanding::kChanged) verdict = portless;
+    }
+    switch (verdict.standing) {
+      case KeyStanding::kKnown:
+        return;
+      case KeyStanding::kRevoked:
+        throw Refusal("its host key is revoked in " + verdict.place,
+                      "Ask its administrator to give it a new key");
+      case KeyStanding::kChanged:
+        if (config_->is_off("stricthostkeychecking")) return;
+        throw Refusal("its host key differs from the one in " + verdict.place,
+                      changed_key_remedy(config_->known_as()));
+      case KeyStanding::kUnknown:
+        if (config_->is_on("stricthostkeychecking")) {
+          throw Refusal("its host key is not known, and StrictHostKeyChecking is yes",
+                        "Add its key to ~/.ssh/known_hosts");
+        }
+        remember(key);
+    }
+  }
+
+  // So that a later change is noticed. One write keeps the lines of several hosts apart.
+  void remember(const std::string& key) const {
+    const std::vector<std::string> files = config_->known_hosts_files("userknownhostsfile");
+    if (files.empty()) return;
+    const std::string before = read_file(files[0]);
+    const Descriptor file(
+        ::open(files[0].c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600));
+    const std::string line = known_.line_for(key, config_->is_on("hashknownhosts"));
+    if (file) write_all(file, before.empty() || before.ends_with('\n') ? line : "\n" + line);
+  }
+
+  // A key that is bound to fail is not offered: servers count failures.
+  bool is_usable(std::string_view key) {
+    if (key_type(key) != "ssh-rsa" || SshSession::can_use_rsa()) return true;
+    has_skipped_rsa_ = true;
+    return false;
+  }
+
+  void find_key_files() {
+    for (const std::string& file : config_->identity_files()) {
+      public_keys_.push_back(parse_public_key(read_file(file + ".pub")));
+      if (::access(file.c_str(), R_OK) == 0 && is_usable(public_keys_.back())) {
+        key_files_.push_back(file);
+      }
+    }
+  }
+
+  bool prove_identity(SshSession& session) {
+    const std::string user = config_->text("user");
+    const auto is_suitable = [this](std::string_view key) {
+      return (!config_->is_on("identitiesonly") || std::ranges::count(public_keys_, key) > 0) &&
+             is_usable(key);
+    };
+    if (!agent_socket_.empty() && session.offer_agent_keys(user, agent_socket_, is_suitable)) {
+      return true;
+    }
+    return std::ranges::any_of(
+        key_files_, [&](const std::string& file) { return session.offer_key_file(user, file); });
+  }
+
+  std::string explain_no_entry() const {
+    return has_skipped_rsa_ ? "libssh2 before 1.11 cannot use RSA keys"
+                            : "libssh2 has no key that the host accepts";
+  }
+
+  const SshConfig* config_;
+  Deadline deadline_;
+  KnownHost known_;
+  std::string agent_socket_ = config_->agent_socket(Environment::current());
+  std::vector<std::string> key_files_;
+  std::vector<std::string> public_keys_;
+  bool has_skipped_rsa_ = false;
+};
+
+Words ssh_program_command(const Route& route, const std::optional<SshConfig>& config,
+                          const std::string& command) {
+  // A master of ours would take the user's other sessions down with it, and forwarded ports would
+  // clash from the second host on.
+  Words options{"-T",
+                "-x",
+                "-oBatchMode=yes",
+                "-oControlMaster=no",
+                "-oClearAllForwardings=yes",
+                "-oRemoteCommand=none"};
+  if (config && config->text("stricthostkeychecking") == "ask") {
+    options.emplace_back("-oStrictHostKeyChecking=accept-new");
+  }
+  Words words = ssh_command(route, options);
+  words.push_back(command);
+  return words;
+}
+
+}  // namespace
+
+SshOutcome run_over_ssh(const Route& route, const std::string& command, Deadline deadline,
+                        const Descriptor& stream, const Descriptor& errors) {
+  std::optional<SshConfig> config;
+  std::unique_ptr<SshSession> session;
+  try {
+    config = SshConfig::resolve(route);
+    session = Login(*config, deadline).run();
+    session->execute(command);
+  } catch (const Refusal& refusal) {
+    return refusal.failure();
+  } catch (const Error& error) {
+    return NeedsSshProgram{error.what(), ssh_program_command(route, config, command)};
+  }
+  try {
+    return session->relay(stream, errors);
+  } catch (const Error& error) {
+    write_all(errors, error.what());
+    return ExitStatus{.code = kSshFailure};
+  }
+}
+
+}  // namespace hvd::launcher
