@@ -1,11 +1,15 @@
 #include "launcher/output/console.h"
 
+#include <fmt/core.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <utility>
+
+#include "common/error.h"
 
 namespace hvd::launcher {
 namespace {
@@ -43,11 +47,27 @@ Console::Console(EventLoop& loop, const Options& options, const ProgressHandler&
       are_one_file(STDOUT_FILENO, STDERR_FILENO)
           ? sinks_[Stream::kStdout]
           : std::make_shared<Sink>(loop, Stream::kStderr, rank_count, on_progress);
+  if (!options.output_directory.empty()) open_files(loop, options, on_progress);
+}
+
+void Console::open_files(EventLoop& loop, const Options& options,
+                         const ProgressHandler& on_progress) {
+  const auto report = [this, on_progress](Stream stream, const std::string& path, int error) {
+    if (error != 0 && !std::exchange(has_named_lost_file_, true)) {
+      say(Stream::kStderr,
+          fmt::format("horovodrun: {}", system_error("write " + path, error).what()));
+    }
+    on_progress(stream, error);
+  };
+  files_ =
+      std::make_unique<RankFiles>(loop, options.output_directory, options.process_count, report);
 }
 
 void Console::relay(Source source, std::string_view bytes) {
+  const std::string time = stamp();
   Sink& sink = *sinks_[source.stream];
-  sink.writer.write(sink.merger.add(source, bytes, stamp()));
+  sink.writer.write(sink.merger.add(source, bytes, time));
+  if (files_) files_->relay(source, bytes, time);
 }
 
 void Console::flush(int rank) {
@@ -63,10 +83,12 @@ void Console::say(Stream stream, std::string_view text) {
 }
 
 bool Console::has_room(Stream stream) const {
-  return sinks_[stream]->writer.backlog() < kMaxBacklog;
+  return sinks_[stream]->writer.backlog() < kMaxBacklog &&
+         (!files_ || files_->backlog() < kMaxBacklog);
 }
 
 bool Console::is_idle() const {
+  if (files_ && files_->backlog() > 0) return false;
   return std::ranges::all_of(sinks_.values,
                              [](const auto& sink) { return sink->writer.backlog() == 0; });
 }

@@ -1,4 +1,5 @@
-// The launcher's standard output and error while a job runs. No method blocks.
+// The launcher's standard output and error while a job runs, and their copies in the files of
+// --output-filename. No method blocks.
 #pragma once
 
 #include <functional>
@@ -7,6 +8,7 @@
 #include <string_view>
 
 #include "launcher/output/line_merger.h"
+#include "launcher/output/rank_files.h"
 #include "launcher/output/writer.h"
 #include "launcher/plan/options.h"
 
@@ -37,10 +39,13 @@ class Console {
     Writer writer;
   };
 
+  void open_files(EventLoop& loop, const Options& options, const ProgressHandler& on_progress);
   std::string stamp() const;
 
   bool timestamps_;
   PerStream<std::shared_ptr<Sink>> sinks_;
+  std::unique_ptr<RankFiles> files_;  // May be null.
+  bool has_named_lost_file_ = false;
 };
 
 }  // namespace hvd::launcher

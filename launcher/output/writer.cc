@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <condition_variable>
+#include <map>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -12,9 +13,7 @@
 #include "common/thread.h"
 
 namespace hvd::launcher {
-namespace {
 
-// Returns an errno, or 0.
 int write_all(int fd, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t count = ::write(fd, bytes.data(), bytes.size());
@@ -30,13 +29,13 @@ int write_all(int fd, std::string_view bytes) {
   return 0;
 }
 
-}  // namespace
-
 class Writer::Queue {
  public:
-  void push(std::string_view bytes) {
+  using Batch = std::map<int, std::string>;  // By channel.
+
+  void push(int channel, std::string_view bytes) {
     const std::scoped_lock lock(mutex_);
-    bytes_ += bytes;
+    bytes_[channel] += bytes;
     changed_.notify_one();
   }
 
@@ -47,30 +46,39 @@ class Writer::Queue {
   }
 
   // Waits for bytes, and returns none once closed.
-  std::string take_all() {
+  Batch take_all() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return is_closed_ || !bytes_.empty(); });
-    return is_closed_ ? std::string() : std::exchange(bytes_, {});
+    return is_closed_ ? Batch() : std::exchange(bytes_, {});
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::string bytes_;
+  Batch bytes_;
   bool is_closed_ = false;
 };
 
 Writer::Writer(EventLoop& loop, int fd, ProgressHandler on_progress)
+    : Writer(
+          loop, [fd](int /*channel*/, std::string_view bytes) { return write_all(fd, bytes); },
+          [report = std::move(on_progress)](int /*channel*/, int error) { report(error); }) {}
+
+Writer::Writer(EventLoop& loop, Output output, ChannelHandler on_progress)
     : queue_(std::make_shared<Queue>()), on_progress_(std::move(on_progress)) {
   // The thread may outlive this object, so only the tasks that it posts touch it.
-  thread_ = start_thread("hvd-output", [this, fd, queue = queue_, post = loop.poster()] {
-    for (std::string bytes = queue->take_all(); !bytes.empty(); bytes = queue->take_all()) {
-      post([this, count = bytes.size(), error = write_all(fd, bytes)] {
-        backlog_ -= count;
-        on_progress_(error);
-      });
+  auto work = [this, output = std::move(output), queue = queue_, post = loop.poster()] {
+    for (auto batch = queue->take_all(); !batch.empty(); batch = queue->take_all()) {
+      for (const auto& entry : batch) {
+        const int error = output(entry.first, entry.second);
+        post([this, channel = entry.first, count = entry.second.size(), error] {
+          backlog_ -= count;
+          on_progress_(channel, error);
+        });
+      }
     }
-  });
+  };
+  thread_ = start_thread("hvd-output", std::move(work));
 }
 
 Writer::~Writer() {
@@ -82,10 +90,10 @@ Writer::~Writer() {
   }
 }
 
-void Writer::write(std::string_view bytes) {
+void Writer::write(std::string_view bytes, int channel) {
   if (bytes.empty()) return;
   backlog_ += bytes.size();
-  queue_->push(bytes);
+  queue_->push(channel, bytes);
 }
 
 }  // namespace hvd::launcher

@@ -11,28 +11,35 @@
 
 namespace hvd::launcher {
 
+// Blocks. Returns an errno, or 0.
+int write_all(int fd, std::string_view bytes);
+
 // Non-blocking writes are no option: the flag would also change the descriptor for the shell and
 // for the rest of the pipeline, and regular files ignore it.
 class Writer {
  public:
   // Runs on the loop when backlog() has fallen. `error` is an errno if those bytes were lost.
   using ProgressHandler = std::function<void(int error)>;
+  // For several files. An Output runs on the writer's thread, and returns an errno or 0.
+  using Output = std::function<int(int channel, std::string_view bytes)>;
+  using ChannelHandler = std::function<void(int channel, int error)>;
 
   // `fd` must stay open for the life of the process.
   Writer(EventLoop& loop, int fd, ProgressHandler on_progress);
+  Writer(EventLoop& loop, Output output, ChannelHandler on_progress);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
   // Abandons the backlog. The loop must not run again.
   ~Writer();
 
-  void write(std::string_view bytes);
+  void write(std::string_view bytes, int channel = 0);
   std::size_t backlog() const { return backlog_; }
 
  private:
   class Queue;
 
   std::shared_ptr<Queue> queue_;
-  ProgressHandler on_progress_;
+  ChannelHandler on_progress_;
   std::size_t backlog_ = 0;
   std::thread thread_;
 };
