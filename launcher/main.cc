@@ -11,7 +11,9 @@
 #include "launcher/cli/check_build.h"
 #include "launcher/cli/command_line.h"
 #include "launcher/cli/help.h"
+#include "launcher/cli/own_address.h"
 #include "launcher/job/job.h"
+#include "launcher/mpi/hand_over.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
 
@@ -32,6 +34,13 @@ int show(const std::string& text) {
   return 0;
 }
 
+std::string check_build(bool is_verbose) {
+  Installation installation = inspect_installation(std::filesystem::canonical("/proc/self/exe"));
+  if (!is_verbose) return build_report(installation);
+  try_frameworks(installation);
+  return build_details(installation) + build_report(installation);
+}
+
 int dispatch(const std::vector<std::string>& arguments) {
   fill_standard_descriptors();
   restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
@@ -47,11 +56,16 @@ int dispatch(const std::vector<std::string>& arguments) {
     case Mode::kVersion:
       return show(std::string(version()) + '\n');
     case Mode::kCheckBuild:
-      return show(build_report(inspect_installation(std::filesystem::canonical("/proc/self/exe"))));
-    case Mode::kCheckHosts:
-    case Mode::kDryRun:
+      return show(check_build(options.verbose));
     case Mode::kPrintAddress:
+      return show(own_addresses(options) + '\n');
+    case Mode::kDryRun:
+      if (options.controller != Controller::kGloo) return show(describe_hand_over(options) + '\n');
+      break;
     case Mode::kRun:
+      if (options.controller != Controller::kGloo) hand_over(options);
+      break;
+    case Mode::kCheckHosts:
       break;
   }
   return run_job(options);

@@ -2,7 +2,7 @@ find_package(CLI11 2.1 REQUIRED)
 find_package(yaml-cpp 0.7 REQUIRED)
 
 target_sources(hvd_launcher PRIVATE
-  check_build.cc command_line.cc config_file.cc flags.cc help.cc option_table.cc setting.cc
-  spelling.cc yaml_entries.cc)
+  capture.cc check_build.cc command_line.cc config_file.cc flags.cc help.cc installation.cc
+  option_table.cc own_address.cc setting.cc spelling.cc yaml_entries.cc)
 # The variable names the target, whose name changed in 0.8.
 target_link_libraries(hvd_launcher PRIVATE CLI11::CLI11 ${YAML_CPP_LIBRARIES})

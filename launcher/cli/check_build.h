@@ -1,24 +1,16 @@
-// The report of --check-build, from what is installed around this executable.
+// The report of --check-build.
 #pragma once
 
-#include <filesystem>
 #include <string>
+
+#include "launcher/cli/installation.h"
 
 namespace hvd::launcher {
 
-struct Installation {
-  // Each means that both the framework and our module for it are there.
-  bool tensorflow = false;
-  bool pytorch = false;
-  bool mxnet = false;
-  // libhvd.so, which has Gloo built in.
-  bool library = false;
-};
-
-// Asks the Python that `executable` was installed for. No framework is imported.
-Installation inspect_installation(const std::filesystem::path& executable);
-
 // Scripts search this text, so its layout is Horovod's, down to the blanks at the end.
 std::string build_report(const Installation& installation);
+
+// Versions, paths, and the reason for each empty box. With --verbose, it goes before the report.
+std::string build_details(const Installation& installation);
 
 }  // namespace hvd::launcher

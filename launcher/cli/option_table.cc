@@ -149,7 +149,7 @@ std::vector<OptionSpec> remote_options() {
       {.names = {"--gloo-timeout-seconds"},
        .value = IntegerValue{1, kMaxInt},
        .placeholder = "SECONDS",
-       .help = "How long a peer may stay silent. A rank that is merely slow is not. Default: 30.",
+       .help = "How long a peer may take to answer. It never limits a slow rank. Default: 30.",
        .exports = {variables::kSilenceLimit},
        .config = {"library_options.gloo_timeout_seconds"}},
   };

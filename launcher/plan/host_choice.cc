@@ -46,7 +46,7 @@ std::vector<Host> hosts_of_task(Options& options, const Environment& environment
 
 int default_process_count(const Options& options) {
   const std::int64_t slots = total_slots(options.hosts);
-  if (options.mode == Mode::kCheckHosts) {
+  if (options.mode == Mode::kCheckHosts || options.mode == Mode::kPrintAddress) {
     return static_cast<int>(std::clamp<std::int64_t>(slots, 1, kMaxRanks));
   }
   if (options.scheduler == Scheduler::kNone) {

@@ -4,7 +4,9 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import venv
+from importlib import metadata
 
 import pytest
 from launcher_harness import HANG_GUARD, HOROVODRUN, run
@@ -30,8 +32,11 @@ def test_help_is_grouped():
         ("--frobnicate", "unknown option '--frobnicate'"),
         ("-np 3 -H localhost:2", "more processes (3)"),
         ("-np 2 -H localhost:x", "Invalid host input 'localhost:x'"),
-        # An address that is reserved for documentation. It is compared, never contacted.
-        ("-np 2 -H localhost:1,203.0.113.77:1", "'203.0.113.77': it is another machine"),
+        ("-np 1 --hostfile missing", "cannot read missing: No such file or directory"),
+        ("-np 1 --hostfile .", "cannot read .: Is a directory"),
+        ("-np 1 --hostfile /dev/zero", "/dev/zero is larger than the limit of 16384 KiB"),
+        ("-np 1 --config-file /dev/zero", "/dev/zero is larger than the limit of 256 KiB"),
+        ("-np 1 --jsrun", "only inside an LSF job"),
         ("-np 1 HOROVOD_LOG_HIDE_TIME=maybe", "HOROVOD_LOG_HIDE_TIME='maybe'"),
     ],
 )
@@ -42,7 +47,30 @@ def test_bad_input_exits_2_before_anything_starts(tmp_path, arguments, cause):
     assert not (tmp_path / "started").exists()
 
 
-def check_build(prefix, site_files):
+def test_a_hostfile_and_a_config_file_reach_the_ranks(tmp_path):
+    (tmp_path / "hosts").write_text("# two\r\nlocalhost\r\n127.0.0.1 slots=2\r\n", "utf-16")
+    (tmp_path / "job.yaml").write_text("params:\n  cache_capacity: 7\n  cache_capacty: 8\n")
+    report = "echo $HOROVOD_HOSTNAME $HOROVOD_CACHE_CAPACITY"
+    options = ["-np", "3", "-hostfile", "hosts", "--config-file", "job.yaml"]
+    result = run(*options, "sh", "-c", report, cwd=tmp_path)
+    assert sorted(result.stdout.decode().splitlines()) == [
+        "[0]<stdout>:localhost 7",
+        "[1]<stdout>:127.0.0.1 7",
+        "[2]<stdout>:127.0.0.1 7",
+    ]
+    assert b"job.yaml:3: ignoring the unknown key 'params.cache_capacty'" in result.stderr
+
+
+def test_the_python_module_is_the_launcher():
+    module = [sys.executable, "-m", "horovod.runner.launch"]
+    command = [*module, "-np", "1", "sh", "-c", "echo $HOROVOD_SIZE; exit 7"]
+    result = subprocess.run(command, capture_output=True, timeout=HANG_GUARD, check=False)
+    assert result.returncode == 7
+    assert result.stdout.startswith(b"[0]<stdout>:1\n")
+    assert b"Warning" not in result.stderr
+
+
+def check_build(prefix, site_files, *options):
     """The report of a launcher in a new environment that holds just `site_files`."""
     venv.create(prefix, symlinks=True)
     [site] = prefix.glob("lib/python*/site-packages")
@@ -52,7 +80,11 @@ def check_build(prefix, site_files):
     launcher = shutil.copy(HOROVODRUN, prefix / "bin")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     return subprocess.check_output(
-        [launcher, "--check-build"], cwd=prefix, env=environment, text=True, timeout=HANG_GUARD
+        [launcher, "--check-build", *options],
+        cwd=prefix,
+        env=environment,
+        text=True,
+        timeout=HANG_GUARD,
     )
 
 
@@ -98,3 +130,19 @@ def test_check_build_finds_the_library_of_a_plain_install(tmp_path):
 
 def test_check_build_finds_what_this_checkout_installs():
     assert ticked(run("--check-build").stdout.decode()) == ["PyTorch", "Gloo", "Gloo"]
+
+
+def test_verbose_check_build_unticks_a_framework_that_fails_and_says_why(tmp_path):
+    ours = ["horovod/__init__.py", "horovod/torch/__init__.py", "horovod/tensorflow/__init__.py"]
+    report = check_build(tmp_path, [*ours, "torch/__init__.py"], "--verbose")
+    assert ticked(report) == []
+    assert re.search(r"PyTorch: .*/torch, but an allreduce failed: .*imported", report)
+    assert re.search(r"TensorFlow: +this Python has no package tensorflow", report)
+    assert re.search(r"MXNet: +this version has no module horovod.mxnet", report)
+
+
+def test_verbose_check_build_runs_an_allreduce():
+    report = run("--check-build", "--verbose").stdout.decode()
+    release = re.escape(metadata.version("torch").split("+")[0])
+    assert re.search(rf"PyTorch: +{release}\S* at /\S+; an allreduce on 2 ranks gave", report)
+    assert report.endswith("\n\n" + run("--check-build").stdout.decode())

@@ -1,0 +1,150 @@
+#include "launcher/cli/installation.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include "launcher/cli/capture.h"
+#include "launcher/plan/input_text.h"
+#include "launcher/system/spawn.h"
+
+namespace hvd::launcher {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Prints a line for each part that it finds. An editable install spreads a package over folders.
+constexpr std::string_view kProbe = R"(
+import os, sys
+sys.path = [folder for folder in sys.path if folder]
+from importlib.util import find_spec
+
+def origin(name):
+    spec = find_spec(name)
+    return spec and spec.origin
+
+def ours(path):
+    folders = origin("horovod") and find_spec("horovod").submodule_search_locations or []
+    return next(filter(os.path.isfile, (os.path.join(f, path) for f in folders)), None)
+
+def report(part, value):
+    if value:
+        sys.stdout.buffer.write(os.fsencode("\nfound:%s=%s\n" % (part, value)))
+
+report("python", "%s at %s" % (sys.version.split()[0], sys.executable))
+report("horovod", os.path.dirname(origin("horovod") or ""))
+report("library", ours("libhvd.so.1"))
+for name in "tensorflow", "torch", "mxnet":
+    report(name, os.path.dirname(origin(name) or ""))
+    report("horovod." + name, ours(name + "/__init__.py"))
+)";
+
+// The alarm ends an import that hangs.
+constexpr std::string_view kTrial = R"(
+import importlib, signal, sys
+signal.alarm(300)
+sys.path = [folder for folder in sys.path if folder]
+name = sys.argv[1]
+try:
+    framework = importlib.import_module(name)
+    hvd = importlib.import_module("horovod." + name)
+    hvd.init()
+    tensor = framework.tensor if name == "torch" else framework.constant
+    total = float(hvd.allreduce(tensor([hvd.rank() + 1.0]), op=hvd.Sum)[0])
+    if total != 3:
+        raise ArithmeticError("the sum of 1 and 2 came out as %s" % total)
+except BaseException as error:
+    print("found:error=%s: %s" % (type(error).__name__, " ".join(str(error).split())))
+    sys.exit(1)
+print("found:version=%s" % framework.__version__)
+)";
+
+// Empty if the part was not found.
+std::string found(std::string_view output, std::string_view part) {
+  const std::string mark = fmt::format("found:{}=", part);
+  const std::size_t at = output.find(mark);
+  if (at == std::string_view::npos) return {};
+  output.remove_prefix(at + mark.size());
+  return std::string(output.substr(0, output.find('\n')));
+}
+
+std::string_view last_line(std::string_view output) {
+  return split_at(trim_blanks(output), '\n').back();
+}
+
+// A virtual environment keeps Python beside its scripts; `pip install --user` does not.
+std::string python_for(const fs::path& executable) {
+  for (const char* name : {"python3", "python"}) {
+    const fs::path neighbour = executable.parent_path() / name;
+    if (::access(neighbour.c_str(), X_OK) == 0) return neighbour;
+  }
+  return "python3";
+}
+
+std::string run_probe(const std::string& python) {
+  try {
+    const Captured probe = capture({python, "-c", std::string(kProbe)});
+    if (probe.status.is_success()) return probe.output;
+    throw Error(ErrorKind::kSystem, fmt::format("cannot check what is installed: {} {}: {}", python,
+                                                probe.status.describe(), last_line(probe.output)));
+  } catch (const StartError&) {
+    return {};  // The C library is of use without any Python.
+  }
+}
+
+std::string find_plain_library(const fs::path& executable) {
+  for (const char* folder : {"lib", "lib64"}) {
+    const fs::path path = executable.parent_path().parent_path() / folder / "libhvd.so.1";
+    std::error_code unreadable;
+    if (fs::is_regular_file(path, unreadable)) return path;
+  }
+  return {};
+}
+
+Framework judge(const std::string& label, const std::string& module, std::string_view findings) {
+  const auto unusable = [&](const std::string& reason) {
+    return Framework{label, module, false, reason};
+  };
+  if (found(findings, "python").empty()) return unusable("there is no Python");
+  if (found(findings, "horovod").empty()) return unusable("this Python has no package horovod");
+  if (found(findings, "horovod." + module).empty()) {
+    return unusable("this version has no module horovod." + module);
+  }
+  const std::string folder = found(findings, module);
+  if (folder.empty()) return unusable("this Python has no package " + module);
+  return {label, module, true, folder};
+}
+
+}  // namespace
+
+Installation inspect_installation(const fs::path& executable) {
+  Installation installation{.executable = executable, .python = python_for(executable)};
+  const std::string findings = run_probe(installation.python);
+  installation.python_finding = found(findings, "python");
+  installation.package = found(findings, "horovod");
+  installation.library = found(findings, "library");
+  if (installation.library.empty()) installation.library = find_plain_library(executable);
+  installation.frameworks = {judge("TensorFlow", "tensorflow", findings),
+                             judge("PyTorch", "torch", findings),
+                             judge("MXNet", "mxnet", findings)};
+  return installation;
+}
+
+void try_frameworks(Installation& installation) {
+  for (Framework& framework : installation.frameworks) {
+    if (!framework.is_usable) continue;
+    const Captured trial =
+        capture({installation.executable, "-np", "2", "-H", "localhost:2", "--",
+                 installation.python, "-c", std::string(kTrial), framework.module});
+    framework.is_usable = trial.status.is_success();
+    if (framework.is_usable) {
+      framework.finding = fmt::format("{} at {}; an allreduce on 2 ranks gave the right sum",
+                                      found(trial.output, "version"), framework.finding);
+      continue;
+    }
+    const std::string error = found(trial.output, "error");
+    framework.finding = fmt::format("it is at {}, but an allreduce failed: {}", framework.finding,
+                                    error.empty() ? last_line(trial.output) : error);
+  }
+}
+
+}  // namespace hvd::launcher

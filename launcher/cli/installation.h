@@ -1,0 +1,33 @@
+// What is installed around this executable.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace hvd::launcher {
+
+struct Framework {
+  std::string label;   // "PyTorch"
+  std::string module;  // "torch"
+  bool is_usable = false;
+  std::string finding;  // Its path and version, or why it is not usable.
+};
+
+struct Installation {
+  std::filesystem::path executable;
+  std::string python;          // How to run it.
+  std::string python_finding;  // Its version and path. Empty if there is none.
+  std::string package;         // The folder of `horovod`. Empty if there is none.
+  std::string library;         // libhvd.so, which has Gloo built in. Empty if there is none.
+  std::vector<Framework> frameworks;
+};
+
+// Asks the Python that `executable` was installed for. No framework is imported: one is usable if
+// both it and our module for it are there.
+Installation inspect_installation(const std::filesystem::path& executable);
+
+// Runs an allreduce on two ranks in each usable framework, and records the outcome.
+void try_frameworks(Installation& installation);
+
+}  // namespace hvd::launcher

@@ -1,0 +1,100 @@
+#include "launcher/mpi/hand_over.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+#include "launcher/cli/capture.h"
+#include "launcher/mpi/jsrun.h"
+#include "launcher/mpi/mpirun.h"
+#include "launcher/output/writer.h"
+#include "launcher/plan/allocation.h"
+#include "launcher/plan/host_ranges.h"
+#include "launcher/system/spawn.h"
+
+namespace hvd::launcher {
+namespace {
+
+MpiVendor find_mpi() {
+  std::string finding;
+  try {
+    const Captured version = capture({"mpirun", "--version"});
+    if (const auto vendor = recognise_mpi(version.output)) return *vendor;
+    finding = fmt::format(
+        "mpirun --version says {}, which is not Open MPI, Spectrum MPI, MPICH or "
+        "Intel MPI",
+        excerpt(trim_blanks(version.output)));
+  } catch (const StartError& error) {
+    finding = error.what();
+  }
+  throw Error(ErrorKind::kSystem,
+              fmt::format("--mpi does not find an installed MPI: {}. Put mpirun on the PATH, or "
+                          "drop --mpi, since the job needs none",
+                          finding));
+}
+
+// LSF's launch nodes have the same processors as its compute nodes.
+int threads_per_core() {
+  std::string siblings;
+  std::ifstream("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list") >> siblings;
+  return siblings.empty() ? 1 : static_cast<int>(expand_ranges('[' + siblings + ']').size());
+}
+
+// The file has no name, and stays open across exec. So it goes when jsrun does.
+std::string lasting_file(std::string_view text) {
+  Descriptor file = Descriptor::checked(::memfd_create("ranks", 0), "create jsrun's rank file");
+  if (const int code = write_all(file.get(), text)) throw system_error("write a rank file", code);
+  return fmt::format("/proc/{}/fd/{}", ::getpid(), file.release());
+}
+
+Invocation prepare(const Options& options) {
+  const Environment inherited = Environment::current();
+  if (options.controller == Controller::kMpi) return plan_mpirun(find_mpi(), options, inherited);
+  if (options.scheduler != Scheduler::kLsf) {
+    throw input_error(
+        "--jsrun works only inside an LSF job, where LSB_JOBID and its hosts are set");
+  }
+  if (!options.mpi.binding_arguments.empty()) return plan_jsrun(options, inherited, "");
+  const std::string ranks = jsrun_rank_file(place_ranks(options.hosts, options.process_count),
+                                            lsf_cores(inherited, read_file), threads_per_core());
+  return plan_jsrun(options, inherited, lasting_file(ranks));
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
+}  // namespace
+
+std::string describe_hand_over(const Options& options) {
+  return join_shell_words(prepare(options).arguments);
+}
+
+void hand_over(const Options& options) {
+  Invocation run = prepare(options);
+  if (!options.output_directory.empty()) {
+    std::error_code error;
+    std::filesystem::create_directories(options.output_directory, error);
+    if (error) throw system_error("create " + options.output_directory, error.value());
+  }
+  if (options.verbose) {
+    write_all(STDOUT_FILENO,
+              fmt::format("horovodrun: running {}\n", join_shell_words(run.arguments)));
+  }
+  std::vector<std::string> assignments;
+  for (const auto& [name, value] : run.environment.variables()) {
+    assignments.push_back(fmt::format("{}={}", name, value));
+  }
+  const std::vector<char*> arguments = pointers_to(run.arguments);
+  const std::vector<char*> variables = pointers_to(assignments);
+  ::execvpe(arguments[0], arguments.data(), variables.data());
+  throw StartError(run.arguments[0], errno);
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,31 @@
+// A run of another launcher, to which horovodrun hands its job.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/environment.h"
+#include "launcher/plan/options.h"
+
+namespace hvd::launcher {
+
+struct Invocation {
+  std::vector<std::string> arguments;  // Starting with the program.
+  Environment environment;
+
+  void add(const std::vector<std::string>& words) {
+    arguments.insert(arguments.end(), words.begin(), words.end());
+  }
+};
+
+// The user's variables, without any that would tell a rank that it belongs to an earlier job.
+Environment foreign_environment(const Options& options, const Environment& inherited);
+
+// Splits and expands the value of `option` as a shell would, but runs no command.
+std::vector<std::string> split_shell_words(std::string_view option, const std::string& text);
+
+// The reverse: text that a shell reads as exactly these words.
+std::string join_shell_words(const std::vector<std::string>& words);
+
+}  // namespace hvd::launcher

@@ -1,0 +1,183 @@
+#include "launcher/mpi/mpirun.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "common/variables.h"
+#include "launcher/plan/input_text.h"
+#include "launcher/plan/layout.h"
+
+namespace hvd::launcher {
+namespace {
+
+using Words = std::vector<std::string>;
+
+// mpirun reads the command's words too, and has no way to quote them.
+void check_command(const Words& command) {
+  if (std::ranges::find(command, ":") != command.end()) {
+    throw input_error(
+        "mpirun would take ':' in the command for the start of another program; "
+        "put the command in a script, or use --gloo");
+  }
+  if (command.front().starts_with('-')) {
+    throw input_error(
+        fmt::format("mpirun would take the command {} for an option; write ./ "
+                    "before it",
+                    excerpt(command.front())));
+  }
+}
+
+std::string host_list(const Layout& layout, bool with_counts) {
+  Words entries;
+  for (const HostLayout& host : layout) {
+    if (host.name.find(':') != std::string::npos) {
+      throw input_error(
+          fmt::format("mpirun cannot read the address {}; name the host, or use "
+                      "--gloo",
+                      host.name));
+    }
+    entries.push_back(with_counts ? fmt::format("{}:{}", host.name, host.ranks.size()) : host.name);
+  }
+  return fmt::format("{}", fmt::join(entries, ","));
+}
+
+// mpirun takes these as one text, and splits it at blanks.
+std::string ssh_arguments(const RemoteOptions& remote, const Layout& layout) {
+  const std::string& user = layout.front().user;
+  if (std::ranges::any_of(layout, [&](const HostLayout& host) { return host.user != user; })) {
+    throw input_error("mpirun logs in to all hosts as one user; set User in ~/.ssh/config instead");
+  }
+  const std::string& key = remote.ssh_identity_file;
+  if (!key.empty() && join_shell_words({key}) != key) {
+    throw input_error(
+        fmt::format("mpirun cannot pass the path {} to ssh unchanged; set "
+                    "IdentityFile in ~/.ssh/config instead",
+                    excerpt(key)));
+  }
+  Words words;
+  if (remote.ssh_port) words.push_back(fmt::format("-p {}", *remote.ssh_port));
+  if (!key.empty()) words.push_back("-i " + key);
+  if (!user.empty()) words.push_back("-l " + user);
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
+Words binding_arguments(const Options& options, MpiVendor vendor) {
+  if (!options.mpi.binding_arguments.empty()) {
+    return split_shell_words("--binding-args", options.mpi.binding_arguments);
+  }
+  if (options.binding == Binding::kCore) return {"-bind-to", "core"};
+  if (options.binding == Binding::kNuma) return {"-bind-to", "numa", "-map-by", "numa"};
+  if (!options.binding && vendor == MpiVendor::kIntel) return {};
+  if (!options.binding && vendor == MpiVendor::kSpectrum) {
+    return {"-bind-to", "socket", "-map-by", "socket", "-rank-by", "core"};
+  }
+  if (vendor == MpiVendor::kMpich || vendor == MpiVendor::kIntel) return {"-bind-to", "none"};
+  return {"-bind-to", "none", "-map-by", "slot"};
+}
+
+bool is_forwarded(std::string_view name) {
+  return !name.empty() && !name.starts_with("BASH_FUNC_") && name != "OLDPWD" &&
+         name.find("CUDA_VISIBLE_DEVICES") == std::string_view::npos;
+}
+
+void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout,
+                  const Words& extra, Invocation& run) {
+  constexpr std::size_t kLargeCluster = 64;
+  // Open MPI refuses a parameter that is given twice, so the user's choice replaces ours.
+  const auto set_parameter = [&](const std::string& name, const std::string& value) {
+    if (!value.empty() && std::ranges::find(extra, name) == extra.end()) {
+      run.add({"-mca", name, value});
+    }
+  };
+  const auto set_default = [&](const std::string& name, const std::string& value) {
+    if (!run.environment.text("OMPI_MCA_" + name)) set_parameter(name, value);
+  };
+  run.add({"--allow-run-as-root", "--tag-output", "-np", std::to_string(options.process_count),
+           "-H", host_list(layout, /*with_counts=*/true)});
+  if (options.scheduler != Scheduler::kNone) run.add({"--oversubscribe"});  // It counts tasks.
+  run.add(binding_arguments(options, vendor));
+  if (vendor == MpiVendor::kOpenMpi) {
+    set_default("pml", "ob1");
+    set_default("btl", "^openib");
+  } else if (options.mpi.use_tcp) {
+    run.add({"-tcp"});
+  }
+  if (layout.size() >= kLargeCluster) {
+    set_default("plm_rsh_no_tree_spawn", "true");
+    set_default("plm_rsh_num_concurrent", std::to_string(layout.size()));
+  }
+  if (options.timestamps) run.add({"--timestamp-output"});
+  set_parameter("plm_rsh_agent", options.remote.shell);
+  set_parameter("plm_rsh_args", ssh_arguments(options.remote, layout));
+  set_parameter("btl_tcp_if_include",
+                Environment(options.exported).text(variables::kInterfaces).value_or(""));
+  if (!options.output_directory.empty()) run.add({"--output-filename", options.output_directory});
+  for (const auto& [name, value] : run.environment.variables()) {
+    if (is_forwarded(name) || options.assigned.contains(name)) run.add({"-x", name});
+  }
+}
+
+// Intel's mpirun takes one count for all hosts.
+std::string ranks_per_host(const Layout& layout) {
+  const std::size_t count = layout.front().ranks.size();
+  const auto is_full = [&](const HostLayout& host) { return host.ranks.size() == count; };
+  if (std::all_of(layout.begin(), layout.end() - 1, is_full) &&
+      layout.back().ranks.size() <= count) {
+    return std::to_string(count);
+  }
+  throw input_error("Intel MPI needs the same slots on every host; even them out, or use --gloo");
+}
+
+// Hydra forwards the whole environment unasked.
+void add_hydra(MpiVendor vendor, const Options& options, const Layout& layout, Invocation& run) {
+  const std::string ssh = ssh_arguments(options.remote, layout);
+  const std::string& shell = options.remote.shell;
+  run.add({"-l", "-np", std::to_string(options.process_count)});
+  if (vendor == MpiVendor::kIntel) {
+    run.add({"-ppn", ranks_per_host(layout), "-hosts", host_list(layout, /*with_counts=*/false)});
+    if (!ssh.empty()) run.add({"-bootstrap=ssh", "-bootstrap-exec-args", ssh});
+    if (!shell.empty()) run.add({"-bootstrap=rsh", "-bootstrap-exec", shell});
+  } else {
+    run.add({"-hosts", host_list(layout, /*with_counts=*/true)});
+    if (!ssh.empty() || !shell.empty()) run.add({"-launcher", shell.empty() ? "ssh" : "rsh"});
+    if (!shell.empty()) run.add({"-launcher-exec", shell});
+    if (!ssh.empty()) run.environment.set("HYDRA_LAUNCHER_EXTRA_ARGS", ssh);
+  }
+  run.add(binding_arguments(options, vendor));
+  if (const std::string& directory = options.output_directory; !directory.empty()) {
+    std::string pattern;
+    for (const char letter : directory) pattern.append(letter == '%' ? 2 : 1, letter);
+    run.add({"-outfile-pattern", pattern + "/rank.%r.stdout", "-errfile-pattern",
+             pattern + "/rank.%r.stderr"});
+  }
+}
+
+}  // namespace
+
+// Intel's and IBM's are built on the other two, and may mention them.
+std::optional<MpiVendor> recognise_mpi(std::string_view version) {
+  const auto says = [&](std::string_view mark) { return version.find(mark) != std::string::npos; };
+  if (says("IBM Spectrum MPI")) return MpiVendor::kSpectrum;
+  if (says("Intel(R) MPI")) return MpiVendor::kIntel;
+  if (says("Open MPI") || says("OpenRTE")) return MpiVendor::kOpenMpi;
+  if (says("MPICH") || says("HYDRA")) return MpiVendor::kMpich;
+  return std::nullopt;
+}
+
+Invocation plan_mpirun(MpiVendor vendor, const Options& options, const Environment& inherited) {
+  check_command(options.command);
+  const Layout layout = place_ranks(options.hosts, options.process_count);
+  const Words extra = split_shell_words("--mpi-args", options.mpi.arguments);
+  Invocation run{{"mpirun"}, foreign_environment(options, inherited)};
+  if (vendor == MpiVendor::kOpenMpi || vendor == MpiVendor::kSpectrum) {
+    add_open_mpi(vendor, options, layout, extra, run);
+  } else {
+    add_hydra(vendor, options, layout, run);
+  }
+  run.add(extra);
+  run.add(options.command);
+  return run;
+}
+
+}  // namespace hvd::launcher
