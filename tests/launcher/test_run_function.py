@@ -1,0 +1,183 @@
+"""horovod.run on one machine. The functions are nested, so that they travel by value."""
+
+import contextlib
+import io
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from launcher_harness import HANG_GUARD, eventually, read_until, survivors
+
+import horovod
+from horovod.common import layout, life_cycle, objects
+from horovod.runner import RankError
+from horovod.runner.call_server import CallServer
+from horovod.runner.channel import Channel
+
+
+def test_results_come_back_by_rank():
+    offset = 100
+
+    def work(factor, *, label):
+        life_cycle.init()
+        return label, offset + factor * layout.rank(), objects.allgather_object(layout.local_rank())
+
+    results = horovod.run(work, (2,), {"label": "x"}, 3, hosts="localhost:2,127.0.0.1:1")
+    assert results == [("x", value, [0, 1, 0]) for value in (100, 102, 104)]
+    assert horovod.run is horovod.runner.run
+
+
+def test_large_arguments_and_results_arrive_whole():
+    data = os.urandom(20 << 20)
+    assert horovod.run(lambda given: given[::-1], (data,)) == [data[::-1]]
+
+
+def test_an_exception_comes_back_with_its_traceback():
+    def work():
+        life_cycle.init()
+        if layout.rank() == 1:
+            raise KeyError("no such layer")
+        objects.allgather_object(0)
+
+    with pytest.raises(
+        RuntimeError, match="non-zero status\nProcess name: 1\nExit code: 1"
+    ) as seen:
+        horovod.run(work, num_proc=2)
+    assert 'in work\n    raise KeyError("no such layer")' in str(seen.value)
+    assert repr(seen.value.__cause__) == "KeyError('no such layer')"
+
+
+def test_an_exception_without_a_pickle_still_has_its_text():
+    def work():
+        raise OSError("locked out", threading.Lock())
+
+    with pytest.raises(RankError, match="locked out") as seen:
+        horovod.run(work)
+    assert seen.value.__cause__ is None
+
+
+def test_a_killed_rank_is_blamed_rather_than_the_peer_that_raises():
+    def work():
+        life_cycle.init()
+        if layout.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        objects.allgather_object(0)
+
+    with pytest.raises(RankError, match="SIGKILL") as seen:
+        horovod.run(work, num_proc=2)
+    assert (seen.value.rank, seen.value.exit_code) == (1, 137)
+
+
+def test_a_rank_that_exits_without_a_result_is_an_error():
+    with pytest.raises(RankError, match="rank 0 exited before the function returned"):
+        horovod.run(os._exit, (0,))
+
+
+def test_it_runs_from_threads_and_leaves_nothing_behind():
+    def state():
+        handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)]
+        return handlers, threading.active_count(), os.listdir("/proc/self/fd"), dict(os.environ)
+
+    before = state()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda n: horovod.run(abs, (-n,)), [1, 2])) == [[1], [2]]
+    assert horovod.run(abs, (-3,)) == [3]
+    assert eventually(lambda: state() == before)
+
+
+def test_output_goes_to_the_callers_streams(tmp_path):
+    def work():
+        print("é")
+        os.write(2, b"\xff\n")
+
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        horovod.run(work, output_filename=tmp_path)
+    assert (out.getvalue(), err.getvalue()) == ("[0]<stdout>:é\n", "[0]<stderr>:\\xff\n")
+    assert (tmp_path / "rank.0/stdout").read_text() == out.getvalue()
+
+
+def test_a_script_needs_no_guard_and_may_use_its_neighbours(tmp_path):
+    (tmp_path / "neighbour.py").write_text("def answer(): return 42")
+    script = tmp_path / "script.py"
+    script.write_text("import horovod, neighbour; print(horovod.run(neighbour.answer, num_proc=2))")
+    assert subprocess.check_output([sys.executable, script], timeout=HANG_GUARD) == b"[42, 42]\n"
+
+
+def test_importing_horovod_loads_no_machinery():
+    source = "import sys, horovod; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", source], text=True).split()
+    assert not {"cloudpickle", "subprocess", "socket", "torch", "numpy"} & set(loaded)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_ranks_end_with_their_caller(ending):
+    source = """if True:
+        import horovod, os, signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        horovod.run(lambda: (print(os.getpid()), time.sleep(300)))"""
+    with subprocess.Popen([sys.executable, "-c", source], stdout=subprocess.PIPE) as caller:
+        try:
+            pid = int(read_until(caller.stdout.fileno(), rb":(\d+)\n")[1])
+            caller.send_signal(ending)
+            assert caller.wait(HANG_GUARD) == -ending
+        finally:
+            caller.kill()
+    assert eventually(lambda: not survivors([pid]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"hosts": "a", "hostfile": "b"}, "hosts or hostfile"),
+        ({"use_gloo": True, "use_mpi": True}, "use_gloo or use_mpi"),
+        ({"min_num_proc": 1}, "no elastic jobs"),
+        ({"hosts": "-oX:1"}, "Invalid host input"),
+        ({"num_proc": 3, "hosts": "localhost:2"}, "more processes"),
+        ({"num_proc": 0}, "must be >= 1"),
+    ],
+)
+def test_bad_arguments_raise_value_error(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        horovod.run(time.time, **arguments)
+
+
+def test_an_old_name_warns_and_wins():
+    with pytest.warns(DeprecationWarning, match="num_proc") as seen:
+        assert horovod.run(int, num_proc=1, np=2) == [0, 0]
+    assert seen[0].filename == __file__
+
+
+def test_a_local_job_listens_on_loopback_only():
+    def listeners(caller):
+        own = set()
+        for link in Path(f"/proc/{caller}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                own.add(os.readlink(link))
+        tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
+        rows = [line.split() for line in tables.splitlines()]
+        return [row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+    assert horovod.run(listeners, (os.getpid(),)) == [["0100007F"]]
+
+
+def test_the_server_serves_only_those_who_know_the_secret():
+    with contextlib.closing(CallServer(b"the call", rank_count=1, is_local=True)) as server:
+        silent, wrong, right = (socket.create_connection(("127.0.0.1", server.port)) for _ in "123")
+        with silent, wrong, right:
+            with pytest.raises(ConnectionError):
+                Channel(wrong, "a guess", is_caller=False)
+            channel = Channel(right, server.secret, is_caller=False)
+            channel.send(b"")
+            assert channel.receive() == b"the call"
+            channel.send(pickle.dumps((0, b"result", "")))
+            channel.receive()
+    assert server.outcomes == [(0, b"result", "")]
