@@ -6,19 +6,12 @@
 
 #include "launcher/cli/help.h"
 #include "launcher/cli/option_table.h"
+#include "parsing.h"
 
 namespace hvd::launcher {
 namespace {
 
 using Catch::Contains;
-using Words = std::vector<std::string>;
-
-Options parse(const std::string& line) {
-  Words words;
-  std::istringstream stream(line);
-  for (std::string word; stream >> word;) words.push_back(word);
-  return parse_command_line(words);
-}
 
 TEST_CASE("every spelling of the process count is understood") {
   const std::string spelling = GENERATE("-np 10", "-np=10", "-n 10", "--num-proc 10", "--num-p=10",
@@ -61,6 +54,80 @@ TEST_CASE("options export their variables, and absent ones export nothing") {
                                                    {"HOROVOD_VERBOSE", "1"}});
 }
 
+TEST_CASE("each of Horovod's flags sets the variable that Horovod sets") {
+  const auto [flag, name, value] = GENERATE(table<std::string, std::string, std::string>({
+      {"--cycle-time-ms 3.5", "HOROVOD_CYCLE_TIME", "3.5"},
+      {"--hierarchical-allreduce", "HOROVOD_HIERARCHICAL_ALLREDUCE", "1"},
+      {"--no-hierarchical-allgather", "HOROVOD_HIERARCHICAL_ALLGATHER", "0"},
+      {"--torus-allreduce", "HOROVOD_TORUS_ALLREDUCE", "1"},
+      {"--autotune", "HOROVOD_AUTOTUNE", "1"},
+      {"--timeline-filename DYNAMIC", "HOROVOD_TIMELINE", "DYNAMIC"},
+      {"--no-stall-check", "HOROVOD_STALL_CHECK_DISABLE", "1"},
+      {"--stall-check", "HOROVOD_STALL_CHECK_DISABLE", "0"},
+      {"--stall-check-warning-time-seconds 7", "HOROVOD_STALL_CHECK_TIME_SECONDS", "7"},
+      {"--stall-check-shutdown-time-seconds 8", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "8"},
+      {"--mpi-threads-disable", "HOROVOD_MPI_THREADS_DISABLE", "1"},
+      {"--num-nccl-streams 2", "HOROVOD_NUM_NCCL_STREAMS", "2"},
+      {"--thread-affinity 0,4", "HOROVOD_THREAD_AFFINITY", "0,4"},
+      {"--gloo-timeout-seconds=90", "HOROVOD_GLOO_TIMEOUT_SECONDS", "90"},
+      {"--start-timeout 5", "HOROVOD_START_TIMEOUT", "5"},
+      {"--tcp", "NCCL_IB_DISABLE", "1"},
+  }));
+  const Options options = parse("-np 1 " + flag + " train");
+  CHECK(options.exported == Variables{{name, value}});
+  CHECK(options.warnings.empty());
+}
+
+TEST_CASE("the details of autotuning and of the timeline count only when those are on") {
+  const std::string details = "-np 1 --autotune-warmup-samples 4 --timeline-mark-cycles ";
+  CHECK(parse(details + "--no-autotune --disable-cache train").exported.empty());
+  CHECK(parse(details + "--autotune --timeline-filename t train").exported.size() == 4);
+}
+
+TEST_CASE("a file that will not be written gets a warning") {
+  CHECK(parse("-np 1 --timeline-filename t.json --autotune --autotune-log-file a.csv x").warnings ==
+        Words{"this version has no timeline, so 't.json' will not be written",
+              "this version has no autotuning, so 'a.csv' will not be written"});
+}
+
+TEST_CASE("interfaces add up, and reach NCCL unless the user chose for it") {
+  const std::string line =
+      "-np 1 --network-interface a --network-interface c,a --network-interfaces b train";
+  CHECK(parse(line).exported ==
+        Variables{{"HOROVOD_GLOO_IFACE", "a,c,b"}, {"NCCL_SOCKET_IFNAME", "a,c,b"}});
+  CHECK_THAT(parse(line).warnings.at(0), Contains("DeprecationWarning"));
+  CHECK_FALSE(parse(line, {{"NCCL_SOCKET_IFNAME", "ib0"}}).exported.contains("NCCL_SOCKET_IFNAME"));
+}
+
+TEST_CASE("the options for other hosts fill their fields") {
+  const Options options =
+      parse("-np 1 -p2201 -i key --rsh r --agent a --bind-to NUMA --grace 20 --output out train");
+  CHECK(options.remote.ssh_port == 2201);
+  CHECK(options.remote.ssh_identity_file == "key");
+  CHECK(options.remote.shell == "r");
+  CHECK(options.remote.agent_command == "a");
+  CHECK(options.binding == Binding::kNuma);
+  CHECK(options.grace_period.count() == 20);
+  CHECK(options.output_directory == "out");
+}
+
+TEST_CASE("our options take no abbreviation from Horovod's") {
+  CHECK(parse("--check").mode == Mode::kCheckBuild);
+  CHECK(parse("-np 1 --bind=x train").mpi.binding_arguments == "x");
+  CHECK(parse("-np 1 --d train").mode == Mode::kRun);
+  CHECK(parse("-np 1 --pr train").timestamps);
+  CHECK(parse("-np 1 --dr train").mode == Mode::kDryRun);
+}
+
+TEST_CASE("a value with a blank may start with a dash") {
+  CHECK(parse_command_line(Words{"-np", "1", "--mpi-args", "-x A", "t"}).mpi.arguments == "-x A");
+}
+
+TEST_CASE("checking hosts covers all of them, and needs no command") {
+  CHECK(parse("--check-hosts -H a:2,b:3").process_count == 5);
+  CHECK(parse("--check-hosts").process_count == 1);
+}
+
 TEST_CASE("a deprecated option works, and names its successor") {
   const Options options = parse("-np 1 --no-log-hide-timestamp train");
   CHECK(options.exported.at("HOROVOD_LOG_HIDE_TIME") == "0");
@@ -97,6 +164,22 @@ TEST_CASE("bad usage gets an error that names the cause") {
       {"-np 2 --cache-capacity -1 train", "--cache-capacity=-1 must be >= 0"},
       {"-np 2 --log-level LOUD train", "must be one of TRACE, DEBUG"},
       {"-np 2 --log-with-timestamp --log-hide-timestamp train", "excludes"},
+      {"-np 2 --gloo --jsrun train", "excludes"},
+      {"-np 2 --autotune --no-autotune train", "excludes"},
+      {"-np 2 -H a:2 -hostfile f train", "excludes"},
+      {"-np 2 --network ib0 train", "ambiguous"},
+      {"-np 2 --timeline t train", "ambiguous"},
+      {"-np 2 --r 1 train", "does not support Horovod's --reset-limit"},
+      {"-np 2 -p 65536 train", "-p=65536 must be >= 1 and <= 65535"},
+      {"-np 2 --cycle-time-ms -0.5 train", "--cycle-time-ms=-0.5 must be >= 0"},
+      {"-np 2 --cycle-time-ms nan train", "--cycle-time-ms=nan must be >= 0"},
+      {"-np 2 --cycle-time-ms 0,5 train", "a number such as 0.5"},
+      {"-np 2 --autotune-gaussian-process-noise 1.1 train", "<= 1"},
+      {"-np 2 --thread-affinity 1,,2 train", "--thread-affinity=1,,2 must be"},
+      {"-np 2 --bind-to socket train", "one of core, numa, none"},
+      {"-np 2 --hostfile= train", "-hostfile needs a value"},
+      {"-np 2 --network-interfaces , train", "names no interface"},
+      {"-np 2 --dry-run", "no command"},
   }));
   CHECK_THROWS_WITH(parse(line), Contains(cause));
 }

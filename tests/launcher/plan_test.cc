@@ -24,9 +24,37 @@ TEST_CASE("a host list may have blanks, bare names, IPv6 and repeated names") {
         std::vector<Host>{{"a", 3}, {"b-1.lan", 1}, {"::1", 3}, {"fd00::2", 1}});
 }
 
+TEST_CASE("a host list may have users and ranges") {
+  CHECK(parse_host_list("me@n[08-10,3]:2,me@corp@[::1],fd00::1") ==
+        std::vector<Host>{{"n08", 2, "me"},
+                          {"n09", 2, "me"},
+                          {"n10", 2, "me"},
+                          {"n3", 2, "me"},
+                          {"::1", 1, "me@corp"},
+                          {"fd00::1", 1}});
+  CHECK(parse_host_list("r[1-2]n[9-10].x") ==
+        std::vector<Host>{{"r1n9.x"}, {"r1n10.x"}, {"r2n9.x"}, {"r2n10.x"}});
+}
+
+TEST_CASE("no host or user can act as an option or as shell text") {
+  const std::string name = GENERATE("-oProxyCommand=x", "-l", "a;b", "$(a)", "`a`", "a'b", "a\"b",
+                                    "a\nb", "a|b", "a*", "~a", "a\\b", "[::1%$x]", "[::1;a]");
+  CHECK_THROWS_WITH(parse_host_list(name + ":1"), Contains("Invalid host input"));
+  CHECK_THROWS_WITH(parse_host_list(name + "@host"), Contains("Invalid host input"));
+  CHECK_THROWS_WITH(parse_host_list("user@" + name), Contains("Invalid host input"));
+}
+
+TEST_CASE("ranges stop at their limit") {
+  CHECK(parse_host_list("n[1-65536]").size() == 65536);
+  const std::string list =
+      GENERATE("n[0-65536]", "n[1-999999999999999999]", "n[1-300]m[1-300]", "n[1-65536],m");
+  CHECK_THROWS_WITH(parse_host_list(list), Contains("limit of 65536"));
+}
+
 TEST_CASE("a malformed host list is refused") {
   const std::string list = GENERATE("", ",", "a:", ":2", "a:x", "a:0", "a:-1", "a:2:3", "a b:1",
-                                    "::1:2", "[]:1", "-o:1", "a:65537", "a:65536,a:1");
+                                    "::1:2", "[]:1", "-o:1", "a:65537", "a:65536,a:1", "n[1-",
+                                    "n[]", "n[2-1]", "n[a-b]", "n1]", "[a:b]", "@a", "u@a,v@a");
   CHECK_THROWS_WITH(parse_host_list(list), Contains("Invalid host input"));
 }
 
