@@ -1,4 +1,6 @@
 // The entry point of horovodrun, as the launcher and as its agent.
+#include <fmt/format.h>
+
 #include <csignal>
 #include <cstdio>
 #include <exception>
@@ -11,8 +13,8 @@
 #include "launcher/cli/check_build.h"
 #include "launcher/cli/command_line.h"
 #include "launcher/cli/help.h"
-#include "launcher/cli/own_address.h"
 #include "launcher/job/job.h"
+#include "launcher/job/launch_plan.h"
 #include "launcher/mpi/hand_over.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
@@ -58,7 +60,8 @@ int dispatch(const std::vector<std::string>& arguments) {
     case Mode::kCheckBuild:
       return show(check_build(options.verbose));
     case Mode::kPrintAddress:
-      return show(own_addresses(options) + '\n');
+      return show(
+          fmt::format("{}\n", fmt::join(LaunchPlan::make(options).server_addresses(), ",")));
     case Mode::kDryRun:
       if (options.controller != Controller::kGloo) return show(describe_hand_over(options) + '\n');
       break;

@@ -14,6 +14,7 @@
 #include "launcher/output/writer.h"
 #include "launcher/plan/allocation.h"
 #include "launcher/plan/host_ranges.h"
+#include "launcher/remote/commands.h"
 #include "launcher/system/spawn.h"
 
 namespace hvd::launcher {
@@ -73,7 +74,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 }  // namespace
 
 std::string describe_hand_over(const Options& options) {
-  return join_shell_words(prepare(options).arguments);
+  return quote_words(prepare(options).arguments);
 }
 
 void hand_over(const Options& options) {
@@ -84,8 +85,7 @@ void hand_over(const Options& options) {
     if (error) throw system_error("create " + options.output_directory, error.value());
   }
   if (options.verbose) {
-    write_all(STDOUT_FILENO,
-              fmt::format("horovodrun: running {}\n", join_shell_words(run.arguments)));
+    write_all(STDOUT_FILENO, fmt::format("horovodrun: running {}\n", quote_words(run.arguments)));
   }
   std::vector<std::string> assignments;
   for (const auto& [name, value] : run.environment.variables()) {

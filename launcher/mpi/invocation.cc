@@ -3,28 +3,11 @@
 #include <fmt/core.h>
 #include <wordexp.h>
 
-#include <algorithm>
-#include <cctype>
-
 #include "common/scope_exit.h"
 #include "common/variables.h"
 #include "launcher/plan/input_text.h"
 
 namespace hvd::launcher {
-namespace {
-
-std::string quoted(const std::string& word) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 ||
-           std::string_view("_-+=.,:/@%").find(static_cast<char>(letter)) != std::string::npos;
-  };
-  if (!word.empty() && std::ranges::all_of(word, is_plain)) return word;
-  std::string text = "'";
-  for (const char letter : word) text += letter == '\'' ? "'\\''" : std::string(1, letter);
-  return text + '\'';
-}
-
-}  // namespace
 
 Environment foreign_environment(const Options& options, const Environment& inherited) {
   using namespace variables;
@@ -52,12 +35,6 @@ std::vector<std::string> split_shell_words(std::string_view option, const std::s
   }
   const ScopeExit release([&] { ::wordfree(&words); });
   return {words.we_wordv, words.we_wordv + words.we_wordc};
-}
-
-std::string join_shell_words(const std::vector<std::string>& words) {
-  std::string text;
-  for (const std::string& word : words) text += (text.empty() ? "" : " ") + quoted(word);
-  return text;
 }
 
 }  // namespace hvd::launcher

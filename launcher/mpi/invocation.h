@@ -25,7 +25,4 @@ Environment foreign_environment(const Options& options, const Environment& inher
 // Splits and expands the value of `option` as a shell would, but runs no command.
 std::vector<std::string> split_shell_words(std::string_view option, const std::string& text);
 
-// The reverse: text that a shell reads as exactly these words.
-std::string join_shell_words(const std::vector<std::string>& words);
-
 }  // namespace hvd::launcher

@@ -7,11 +7,11 @@
 #include "common/variables.h"
 #include "launcher/plan/input_text.h"
 #include "launcher/plan/layout.h"
+#include "launcher/plan/program.h"
+#include "launcher/remote/commands.h"
 
 namespace hvd::launcher {
 namespace {
-
-using Words = std::vector<std::string>;
 
 // mpirun reads the command's words too, and has no way to quote them.
 void check_command(const Words& command) {
@@ -49,7 +49,7 @@ std::string ssh_arguments(const RemoteOptions& remote, const Layout& layout) {
     throw input_error("mpirun logs in to all hosts as one user; set User in ~/.ssh/config instead");
   }
   const std::string& key = remote.ssh_identity_file;
-  if (!key.empty() && join_shell_words({key}) != key) {
+  if (!key.empty() && quote_word(key) != key) {
     throw input_error(
         fmt::format("mpirun cannot pass the path {} to ssh unchanged; set "
                     "IdentityFile in ~/.ssh/config instead",
@@ -74,11 +74,6 @@ Words binding_arguments(const Options& options, MpiVendor vendor) {
   }
   if (vendor == MpiVendor::kMpich || vendor == MpiVendor::kIntel) return {"-bind-to", "none"};
   return {"-bind-to", "none", "-map-by", "slot"};
-}
-
-bool is_forwarded(std::string_view name) {
-  return !name.empty() && !name.starts_with("BASH_FUNC_") && name != "OLDPWD" &&
-         name.find("CUDA_VISIBLE_DEVICES") == std::string_view::npos;
 }
 
 void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout,
@@ -114,7 +109,7 @@ void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout
                 Environment(options.exported).text(variables::kInterfaces).value_or(""));
   if (!options.output_directory.empty()) run.add({"--output-filename", options.output_directory});
   for (const auto& [name, value] : run.environment.variables()) {
-    if (is_forwarded(name) || options.assigned.contains(name)) run.add({"-x", name});
+    if (!stays_on_its_host(name) || options.assigned.contains(name)) run.add({"-x", name});
   }
 }
 

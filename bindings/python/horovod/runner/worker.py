@@ -65,9 +65,6 @@ def _reach_caller() -> Channel:
     secret = os.environ.pop(SECRET_VARIABLE)
     port = int(os.environ.pop(PORT_VARIABLE))
     addresses = os.environ.pop(ADDRESSES_VARIABLE).split(",")
-    if addresses != ["127.0.0.1"]:
-        known = os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR", "").split(",")
-        addresses += [address for address in known if address and address not in addresses]
     attempts: queue.SimpleQueue[Channel | str] = queue.SimpleQueue()
     is_first = threading.Lock()
 
