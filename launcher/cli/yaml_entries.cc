@@ -115,6 +115,18 @@ class Flattener {
   int values_ = 0;
 };
 
+// yaml-cpp's own words, such as "illegal map value", seldom say what to change.
+std::string context_of(std::string_view text, const YAML::Mark& mark) {
+  const std::vector<std::string_view> lines = split_at(text, '\n');
+  if (mark.line < 0 || mark.line >= std::ssize(lines)) return {};
+  const std::string_view line = lines[mark.line];
+  if (text.starts_with("```")) return "; remove the lines of backticks";
+  if (line.substr(0, line.find_first_not_of(" \t")).find('\t') != std::string_view::npos) {
+    return "; indent with blanks, since YAML forbids tabs";
+  }
+  return line.empty() ? "" : fmt::format(", at {}", excerpt(trim_blanks(line)));
+}
+
 }  // namespace
 
 std::vector<YamlEntry> parse_yaml_entries(const std::string& text, const std::string& file) try {
@@ -138,7 +150,8 @@ std::vector<YamlEntry> parse_yaml_entries(const std::string& text, const std::st
   }
   return entries;
 } catch (const YAML::Exception& error) {
-  throw input_error(fmt::format("{}:{}: {}", file, error.mark.line + 1, error.msg));
+  throw input_error(fmt::format("{}:{}: {}{}", file, error.mark.line + 1, error.msg,
+                                context_of(text, error.mark)));
 }
 
 }  // namespace hvd::launcher

@@ -42,19 +42,24 @@ std::vector<std::string> numbers_of(std::string_view ranges) {
   return numbers;
 }
 
-std::vector<std::string> combine(const std::vector<std::string>& starts,
-                                 const std::vector<std::string>& ends) {
-  if (std::cmp_greater(starts.size() * ends.size(), kMaxHosts)) throw too_many_names();
-  std::vector<std::string> names;
-  for (const std::string& start : starts) {
-    for (const std::string& end : ends) {
-      if (start.size() + end.size() > kMaxNameLength) {
-        throw input_error(fmt::format("a name has at most {} characters", kMaxNameLength));
-      }
-      names.push_back(start + end);
+void append_to_each(std::vector<std::string>& names, std::string_view text) {
+  for (std::string& name : names) {
+    if (name.size() + text.size() > kMaxNameLength) {
+      throw input_error(fmt::format("a name has at most {} characters", kMaxNameLength));
     }
+    name += text;
   }
-  return names;
+}
+
+void multiply(std::vector<std::string>& names, const std::vector<std::string>& numbers) {
+  if (numbers.size() == 1) {
+    append_to_each(names, numbers.front());
+    return;
+  }
+  if (std::cmp_greater(names.size() * numbers.size(), kMaxHosts)) throw too_many_names();
+  for (const std::string& start : std::exchange(names, {})) {
+    for (const std::string& number : numbers) names.push_back(start + number);
+  }
 }
 
 }  // namespace
@@ -78,11 +83,11 @@ std::vector<std::string> expand_ranges(std::string_view pattern) {
   std::vector<std::string> names{""};
   for (;;) {
     const std::size_t open = pattern.find('[');
-    names = combine(names, {std::string(pattern.substr(0, open))});
+    append_to_each(names, pattern.substr(0, open));
     if (open == std::string_view::npos) return names;
     const std::size_t close = pattern.find(']', open);
     if (close == std::string_view::npos) throw input_error("a [ is never closed");
-    names = combine(names, numbers_of(pattern.substr(open + 1, close - open - 1)));
+    multiply(names, numbers_of(pattern.substr(open + 1, close - open - 1)));
     pattern.remove_prefix(close + 1);
   }
 }

@@ -36,8 +36,22 @@ def test_the_ssh_port_reaches_mpirun(two_strangers, with_mpirun):
     h1.check("sh", "-c", "mkdir -p spy; mv ssh spy; rm -f ssh.log")
     spy = f"{HOME}/spy"
     variables = {"PATH": f"{spy}:{with_mpirun['PATH']}", "HYDRA_LAUNCHER_EXEC": f"{spy}/ssh"}
-    h1.check(*["horovodrun", "--mpi", "-np", "1", "-H", "h2", "-p", "22", "true"], variables=variables)
+    h1.check(
+        *["horovodrun", "--mpi", "-np", "1", "-H", "h2", "-p", "22", "true"], variables=variables
+    )
     assert "-p 22 " in h1.path("ssh.log").read_text()
+
+
+def test_a_remote_shell_and_a_binding_reach_mpirun(two_strangers, with_mpirun):
+    h1 = two_strangers[0]
+    h1.write("reach", '#!/bin/sh\ntouch ~/reached\nexec ssh "$@"\n', 0o755)
+    h1.check("rm", "-f", "reached")
+    line = f"horovodrun --mpi -np 1 -H h2 --rsh {HOME}/reach --bind-to core sh -c"
+    output = h1.check(*line.split(), "echo $(hostname) $(nproc)", variables=with_mpirun)
+    assert h1.path("reached").exists()
+    host, threads = output.replace(":", " ").split()[-2:]
+    assert host == "h2"
+    assert int(threads) <= int(h1.check("sh", "-c", "lscpu -p=core | grep -cx 0"))
 
 
 def test_mpirun_keeps_the_output_and_gives_the_exit_status(two_strangers, with_mpirun):

@@ -155,6 +155,8 @@ TEST_CASE("a bad config file is refused with its line") {
       {"params: 3", "params must hold"},
       {"controller: jsrun", "must be gloo or mpi"},
       {"autotune: {enabled: maybe}", "must be true or false"},
+      {"\tparams: a: b", "YAML forbids tabs"},
+      {"params: a: b", "at 'params: a: b'"},
       {"- a", "expected 'key: value'"},
       {"params: *nothing", "anchor"},
       {"a: " + repeated("[", 1000) + repeated("]", 1000), "limit of 32 levels"},

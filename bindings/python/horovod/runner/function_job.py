@@ -12,9 +12,7 @@ import subprocess
 import sys
 from typing import Any
 
-import cloudpickle
-
-from horovod.runner import RankError
+from horovod.runner import RankError, pickling
 from horovod.runner.call_server import CallServer, Outcome
 from horovod.runner.channel import (
     ADDRESSES_VARIABLE,
@@ -36,7 +34,7 @@ def run_function(
     addresses = _ask_addresses(launcher)
     # The function may refer to modules beside the caller's script. Another Python has its own.
     folders = sys.path if executable in (None, sys.executable) else []
-    request = (list(map(str, folders)), cloudpickle.dumps(call, PICKLE_PROTOCOL))
+    request = (list(map(str, folders)), pickling.dumps(call))
     server = CallServer(
         pickle.dumps(request, PICKLE_PROTOCOL), rank_count, addresses == "127.0.0.1"
     )
@@ -142,7 +140,11 @@ def _failure(status: int, last_errors: str, outcomes: list[Outcome], used_mpi: b
         lines.append(f"Process name: {rank}")
     lines.append(f"Exit code: {status}")
     outcome = None if rank is None else raised.get(rank)
-    lines += [outcome.traceback.rstrip()] if outcome else last_errors.splitlines()[-3:]
+    lines += (
+        [outcome.traceback.rstrip()]
+        if outcome
+        else last_errors.splitlines()[-1 if blamed else -3 :]
+    )
     error = RankError("\n".join(lines))
     error.rank, error.exit_code = rank, status
     if outcome:

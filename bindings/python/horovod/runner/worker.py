@@ -12,8 +12,7 @@ import sys
 import threading
 import traceback
 
-import cloudpickle
-
+from horovod.runner import pickling
 from horovod.runner.channel import (
     ADDRESSES_VARIABLE,
     PICKLE_PROTOCOL,
@@ -44,12 +43,13 @@ def main() -> int:
 def _call(call: bytes) -> tuple[bytes, str]:
     try:
         function, args, kwargs = pickle.loads(call)
-        return cloudpickle.dumps(function(*args, **kwargs), PICKLE_PROTOCOL), ""
+        result = function(*args, **kwargs)
+        return pickling.dumps(result), ""
     except (Exception, SystemExit) as error:
         trace = traceback.format_exc()
         print(f"User function raise error: {error}\n{trace}", end="", file=sys.stderr)
         with contextlib.suppress(Exception):
-            return cloudpickle.dumps(error, PICKLE_PROTOCOL), trace
+            return pickling.dumps(error), trace
         return b"", trace
 
 
