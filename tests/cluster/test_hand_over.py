@@ -44,7 +44,8 @@ def test_the_ssh_port_reaches_mpirun(two_strangers, with_mpirun):
 
 def test_a_remote_shell_and_a_binding_reach_mpirun(two_strangers, with_mpirun):
     h1 = two_strangers[0]
-    h1.write("reach", '#!/bin/sh\ntouch ~/reached\nexec ssh "$@"\n', 0o755)
+    for host in two_strangers:  # Open MPI's daemons start each other, so all look for it.
+        host.write("reach", '#!/bin/sh\ntouch ~/reached\nexec ssh "$@"\n', 0o755)
     h1.check("rm", "-f", "reached")
     line = f"horovodrun --mpi -np 1 -H h2 --rsh {HOME}/reach --bind-to core sh -c"
     output = h1.check(*line.split(), "echo $(hostname) $(nproc)", variables=with_mpirun)
