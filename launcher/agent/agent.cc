@@ -17,6 +17,13 @@
 
 namespace hvd::launcher {
 
+namespace {
+
+// How long after a scheduler's signal the launcher's order may still be a copy of it.
+constexpr std::chrono::seconds kSweepMemory{3};
+
+}  // namespace
+
 Agent::Agent(Descriptor orders, Descriptor reports)
     : rank_descriptor_limit_(raise_descriptor_limit()),
       orders_fd_(orders.get()),
@@ -111,6 +118,8 @@ void Agent::obey(const order::Input& input) {
 
 void Agent::obey(const order::Credit& credit) { output_.grant(credit.stream, credit.bytes); }
 
+void Agent::obey(const order::Ping& /*ping*/) { send(report::Pong{}); }
+
 void Agent::on_signal(int signal) {
   if (signal == SIGCHLD && has_started_) collect_children();
   for (std::size_t index = 0; index < kRelayedSignals.size(); ++index) {
@@ -124,7 +133,7 @@ void Agent::on_signal(int signal) {
 bool Agent::was_swept(int rank, int signal) {
   const auto found = sweeps_.find(signal);
   return found != sweeps_.end() && found->second.ranks.erase(rank) > 0 &&
-         Clock::now() < found->second.time + kSignalCopyWindow;
+         Clock::now() < found->second.time + kSweepMemory;
 }
 
 // For the waits that block the loop. No order comes during those, so any event is the end.

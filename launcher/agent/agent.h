@@ -46,6 +46,7 @@ class Agent {
   void obey(const order::KillAll& order);
   void obey(const order::Input& input);
   void obey(const order::Credit& credit);
+  void obey(const order::Ping& ping);
 
   void on_signal(int signal);
   bool was_swept(int rank, int signal);

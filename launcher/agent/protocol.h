@@ -4,7 +4,6 @@
 // permission instead: output by Credit, and input by InputTaken.
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -24,8 +23,6 @@ inline constexpr std::size_t kMaxAgentFrame = std::size_t{64} << 20;
 inline constexpr std::size_t kChunkBytes = std::size_t{64} << 10;
 // The credit that an agent starts with, for each stream.
 inline constexpr int kOutputWindow = 512 << 10;
-// A scheduler's copies of one signal reach all hosts within this time.
-inline constexpr std::chrono::seconds kSignalCopyWindow{3};
 
 namespace order {
 
@@ -72,6 +69,8 @@ struct Credit {
   Stream stream = Stream::kStdout;
   int bytes = 0;
 };
+// The answer shows that all earlier orders have been carried out.
+struct Ping {};
 
 }  // namespace order
 
@@ -101,6 +100,7 @@ struct Exited {
 struct Signalled {
   int signal = 0;
 };
+struct Pong {};
 // These two answer Inspect.
 struct Inspected {
   std::string directory_error;
@@ -123,10 +123,10 @@ struct Finished {
 }  // namespace report
 
 using Order = std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
-                           order::Meet, order::Inspect>;
+                           order::Meet, order::Inspect, order::Ping>;
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
                             report::Finished, report::Ready, report::Signalled, report::Inspected,
-                            report::Measured>;
+                            report::Measured, report::Pong>;
 
 std::string encode(const Order& order);
 std::string encode(const Report& report);

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <csignal>
+#include <random>
 #include <utility>
 
 #include "common/error.h"
@@ -15,6 +16,9 @@ namespace {
 
 // A remote shell and its streams end together, unless a login script left a process holding them.
 constexpr std::chrono::seconds kSettleLimit{2};
+// A login that was turned away waits for up to this long, and for twice as long the next time.
+constexpr int kFirstRetryMilliseconds = 500;
+constexpr int kMaxRetries = 6;
 
 // The keeper passes on the agent's end as a shell would.
 ExitStatus agent_status(const ExitStatus& keeper) {
@@ -92,6 +96,18 @@ void AgentLink::start() {
           .on_note = handlers_.on_note,
           .on_exit = [this](const ExitStatus& status) { on_carrier_exit(status); },
           .on_failure = [this](const StartFailure& failure) { fail_to_start(failure); }});
+}
+
+bool AgentLink::start_again() {
+  if (!carrier_status_ || !was_turned_away(route_, *carrier_status_, shell_output())) return false;
+  std::random_device random;
+  const std::chrono::milliseconds pause(random() % (kFirstRetryMilliseconds << retries_));
+  if (retries_++ == kMaxRetries || pause >= time_for_a_step()) return false;
+  handlers_.on_note("sshd turned us away; trying again");
+  carrier_status_.reset();
+  output_.reset();
+  end_timer_.set(Clock::now() + pause, [this] { start(); });
+  return true;
 }
 
 void AgentLink::await_hello(Descriptor stream) {
@@ -191,6 +207,7 @@ void AgentLink::end_when_settled() {
 
 void AgentLink::end() {
   if (!is_ready_) {
+    if (!has_greeted_ && start_again()) return;
     fail_to_start(explain_early_end(route_, carrier_status_.value_or(ExitStatus{}),
                                     shell_output() + (finished_ ? finished_->error : "")));
     return;

@@ -47,6 +47,7 @@ class AgentLink {
   AgentLink(EventLoop& loop, Route route, LinkSettings settings, Handlers handlers);
 
   bool is_starting() const { return !is_ready_ && !has_ended_; }
+  bool is_connected() const { return is_ready_ && channel_; }
   // Gives up on an agent that is starting. No handler runs after this.
   void call_off();
 
@@ -59,6 +60,7 @@ class AgentLink {
 
  private:
   void start();
+  bool start_again();
   void await_hello(Descriptor stream);
   void on_hello(const Hello& hello);
   void on_call(Descriptor socket);
@@ -95,6 +97,7 @@ class AgentLink {
   std::optional<ExitStatus> carrier_status_;
   std::optional<report::Finished> finished_;
   std::string close_reason_;
+  int retries_ = 0;
   bool has_greeted_ = false;
   bool has_called_back_ = false;
   bool is_ready_ = false;

@@ -26,6 +26,8 @@ namespace {
 
 // How long an interrupted launcher still waits for its output to be read.
 constexpr std::chrono::seconds kLastOutputWait{2};
+// How long Ctrl-Z waits for hosts that do not answer.
+constexpr std::chrono::seconds kSuspendWait{2};
 // How long a scheduler may take to bring one signal to every host.
 constexpr std::chrono::milliseconds kSchedulerSignalDelay{500};
 
@@ -60,9 +62,12 @@ class Job {
   void on(const report::Output& output);
   void on(const report::InputTaken& taken);
   void on(const report::Exited& exited);
+  void on(const report::Pong& pong);
   void on_agent_end(int host, const std::string& error);
   void on_signal(int signal);
   void act_on_signal(int signal);
+  void stop_ranks();
+  void suspend();
   void on_console_progress(Stream stream, int error);
 
   void supervise(const Event& event);
@@ -90,7 +95,9 @@ class Job {
   InputReader input_;
   Timer supervisor_timer_{loop_};
   Timer last_output_timer_{loop_};
+  Timer suspend_timer_{loop_};
 
+  int awaited_pongs_ = 0;
   bool was_interrupted_ = false;
   bool has_lost_output_ = false;
   bool has_given_verdict_ = false;
@@ -185,10 +192,14 @@ void Job::on(const report::InputTaken& /*taken*/) { input_.read_more(); }
 void Job::on(const report::Exited& exited) {
   const std::string& host = host_name_of(exited.rank);
   console_.flush(exited.rank);
-  signal_merger_.hurry(exited.status.signal);  // It is the cause, and the rank is not.
+  if (!exited.status.is_success()) signal_merger_.flush();  // The signal is then the cause.
   narrate(fmt::format("rank {} on {} {}", exited.rank, host, exited.status.describe()));
   server_.rank_exited(exited.rank, host, exited.status.describe());
   supervise(event::RankExited{exited.rank, exited.status, server_.first_to_leave()});
+}
+
+void Job::on(const report::Pong& /*pong*/) {
+  if (awaited_pongs_ > 0 && --awaited_pongs_ == 0) suspend();
 }
 
 void Job::on_agent_end(int host, const std::string& error) {
@@ -207,10 +218,7 @@ void Job::on_signal(int signal) {
       for (AgentLink& agent : agents_) agent.check_process();
       break;
     case SIGTSTP:
-      // The ranks have no terminal, so the kernel would discard a SIGTSTP.
-      signal_ranks(SIGSTOP, /*to_group=*/true);
-      suspend_this_process();
-      signal_ranks(SIGCONT, /*to_group=*/true);
+      stop_ranks();
       break;
     default:
       signal_merger_.add(signal, SignalMerger::kLauncher);
@@ -225,6 +233,26 @@ void Job::act_on_signal(int signal) {
     was_interrupted_ = true;
     supervise(event::Interrupted{signal});
   }
+}
+
+// Our threads carry the orders to other hosts, so we stop only when those have arrived.
+void Job::stop_ranks() {
+  // The ranks have no terminal, so the kernel would discard a SIGTSTP.
+  signal_ranks(SIGSTOP, /*to_group=*/true);
+  awaited_pongs_ = 0;
+  for (AgentLink& agent : agents_) {
+    if (!agent.is_connected()) continue;
+    agent.send(order::Ping{});
+    ++awaited_pongs_;
+  }
+  suspend_timer_.set(Clock::now() + kSuspendWait, [this] { suspend(); });
+}
+
+void Job::suspend() {
+  awaited_pongs_ = 0;
+  suspend_timer_.cancel();
+  suspend_this_process();
+  signal_ranks(SIGCONT, /*to_group=*/true);
 }
 
 // A closed pipe ends the job, as it ends any program in a pipeline. A full disk should not cost a
@@ -273,6 +301,7 @@ void Job::perform(const action::Announce& announcement) {
 
 void Job::leave_if_done() {
   if (!supervisor_.is_over()) return;
+  signal_merger_.flush();
   if (!std::exchange(has_given_verdict_, true)) {
     for (const std::string& line : supervisor_.verdict().lines) console_.say(Stream::kStderr, line);
   }

@@ -1,10 +1,15 @@
 #include "launcher/job/signal_merger.h"
 
+#include <chrono>
 #include <utility>
 
-#include "launcher/agent/protocol.h"
-
 namespace hvd::launcher {
+namespace {
+
+// Longer, and two signals that a user sends by different ways would count as one.
+constexpr std::chrono::seconds kCopyWindow{1};
+
+}  // namespace
 
 SignalMerger::SignalMerger(EventLoop& loop, Clock::duration delay, std::function<void(int)> deliver)
     : loop_(&loop), delay_(delay), deliver_(std::move(deliver)) {}
@@ -12,7 +17,7 @@ SignalMerger::SignalMerger(EventLoop& loop, Clock::duration delay, std::function
 void SignalMerger::add(int signal, int witness) {
   Round& round = rounds_.try_emplace(signal, *loop_).first->second;
   const Clock::time_point now = Clock::now();
-  const bool is_recent = !round.witnesses.empty() && now < round.start + kSignalCopyWindow;
+  const bool is_recent = !round.witnesses.empty() && now < round.start + kCopyWindow;
   if (is_recent && round.witnesses.insert(witness).second) return;
 
   hurry(signal);
@@ -26,9 +31,12 @@ void SignalMerger::add(int signal, int witness) {
   }
 }
 
+void SignalMerger::flush() {
+  for (const auto& [signal, round] : rounds_) hurry(signal);
+}
+
 void SignalMerger::hurry(int signal) {
-  const auto found = rounds_.find(signal);
-  if (found != rounds_.end() && std::exchange(found->second.is_delayed, false)) deliver_(signal);
+  if (std::exchange(rounds_.at(signal).is_delayed, false)) deliver_(signal);
 }
 
 }  // namespace hvd::launcher

@@ -19,8 +19,8 @@ class SignalMerger {
 
   // `witness` is kLauncher, or a host. A second signal to the same witness is no copy.
   void add(int signal, int witness);
-  // Delivers the signal now, if it is being delayed.
-  void hurry(int signal);
+  // Delivers now what is being delayed.
+  void flush();
 
  private:
   struct Round {
@@ -31,6 +31,8 @@ class SignalMerger {
     std::set<int> witnesses;
     bool is_delayed = false;
   };
+
+  void hurry(int signal);
 
   EventLoop* loop_;
   Clock::duration delay_;

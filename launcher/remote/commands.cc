@@ -23,6 +23,12 @@ constexpr auto kStepOptionPrefixes = std::to_array<std::string_view>(
      "SLURM_HINT", "SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_LABELIO", "SLURM_STD", "SRUN_INPUT",
      "SRUN_OUTPUT", "SRUN_ERROR"});
 
+bool is_simple_command(std::string_view text) {
+  const std::string_view first_word = text.substr(0, text.find(' '));
+  return first_word.find_first_not_of(kPlainCharacters) == std::string_view::npos &&
+         first_word != "exec" && text.find_first_of(";&|\n") == std::string_view::npos;
+}
+
 }  // namespace
 
 std::string quote_word(std::string_view word) {
@@ -77,6 +83,8 @@ Words ssh_command(const Route& route, const Words& options) {
 // three suit both: joined, they run "/bin/sh -c :", which does nothing, and then the rest.
 Words remote_shell_command(const Route& route, std::string_view script) {
   std::string text = route.remote.shell;
+  // In the place of /bin/sh it dies with us, even while it hangs.
+  if (is_simple_command(text)) text.insert(0, "exec ");
   const std::string host = quote_word(route.destination());
   if (text.find(kHostPlaceholder) == std::string::npos) text += " " + host;
   for (std::size_t at = 0; (at = text.find(kHostPlaceholder, at)) != std::string::npos;) {
@@ -88,20 +96,20 @@ Words remote_shell_command(const Route& route, std::string_view script) {
 }
 
 Words srun_command(const Route& route, std::string_view script) {
-  return {"srun",
-          "--job-name=" + std::string(kAgentName),
-          "--nodelist=" + route.host,
-          "--nodes=1",
-          "--ntasks=1",
-          "--whole",       // All that the job has on the node,
-          "--overlap",     // without keeping it from the job's other steps.
-          "--unbuffered",  // Frames are not lines.
-          "--cpu-bind=none",
-          "--mpi=none",
-          "--export=ALL",
-          "/bin/sh",
-          "-c",
-          std::string(script)};
+  Words words{"srun",
+              "--job-name=" + std::string(kAgentName),
+              "--nodelist=" + route.host,
+              "--nodes=1",
+              "--ntasks=1",
+              "--whole",       // All that the job has on the node,
+              "--overlap",     // without keeping it from the job's other steps.
+              "--unbuffered",  // Frames are not lines.
+              "--cpu-bind=none",
+              "--mpi=none",
+              "--export=ALL"};
+  if (!route.step_gpus.empty()) words.push_back("--gpus=" + route.step_gpus);
+  words.insert(words.end(), {"/bin/sh", "-c", std::string(script)});
+  return words;
 }
 
 Environment srun_environment(const Environment& inherited) {

@@ -47,6 +47,19 @@ bool can_use_srun(const Options& options, const HostLayout& host) {
          std::ranges::count(options.allocated_hosts, host.name, &Host::name) > 0;
 }
 
+// A step inherits the job's request for GPUs, but a total for all nodes does not fit on one, and
+// one task's GPUs are not all of the node's.
+std::string step_gpus(const Options& options, const HostLayout& host,
+                      const Environment& environment) {
+  auto request = environment.text("SLURM_GPUS_PER_TASK");
+  if (!request) request = environment.text("SLURM_GPUS");
+  if (!request) return "";
+  const auto allocated = std::ranges::find(options.allocated_hosts, host.name, &Host::name);
+  const bool has_one_type = request->find(',') == std::string::npos;
+  const std::string type = has_one_type ? request->substr(0, request->rfind(':') + 1) : "";
+  return type + std::to_string(allocated->slots);
+}
+
 }  // namespace
 
 std::string Route::destination() const { return user.empty() ? host : user + "@" + host; }
@@ -80,8 +93,11 @@ std::vector<Route> plan_routes(const Options& options, const Layout& layout,
       route.remote.shell = shell;
       route.is_mute =
           options.scheduler == Scheduler::kPbs || shell.find("pbs_tmrsh") != std::string::npos;
+    } else if (can_use_srun(options, host)) {
+      route.transport = Transport::kSrun;
+      route.step_gpus = step_gpus(options, host, environment);
     } else {
-      route.transport = can_use_srun(options, host) ? Transport::kSrun : Transport::kSsh;
+      route.transport = Transport::kSsh;
     }
     routes.push_back(std::move(route));
   }

@@ -20,6 +20,7 @@ struct Route {
   RemoteOptions remote;  // With `shell` filled in for kShell, whoever named it.
   // PBS sends a remote task's output to the job's log, so its agent cannot be heard.
   bool is_mute = false;
+  std::string step_gpus;  // For srun's --gpus, if it must be told.
 
   bool is_local() const { return transport == Transport::kLocal; }
   // "user@host", or the host alone.

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <unistd.h>
 
@@ -19,6 +21,8 @@ namespace hvd::launcher {
 namespace {
 
 constexpr int kSshFailure = 255;
+// A job may print nothing for hours, and firewalls forget a connection after minutes.
+constexpr int kKeepAliveSeconds = 30;
 constexpr std::string_view kDefaultHostKeyAlgorithms =
     "ssh-ed25519,ecdsa-sha2-nistp256,ecdsa-sha2-nistp384,ecdsa-sha2-nistp521,rsa-sha2-512,"
     "rsa-sha2-256";
@@ -50,6 +54,7 @@ Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   if (code != 0) throw Error(ErrorKind::kTransport, std::generic_category().message(code));
   const int on = 1;
   ::setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
+  ::setsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, &kKeepAliveSeconds, sizeof(int));
   return socket;
 }
 

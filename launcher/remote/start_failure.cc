@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <sstream>
 #include <vector>
 
@@ -66,6 +68,15 @@ std::string cite_output(std::string_view output) {
     if (line.find_first_not_of("@ ") != std::string::npos) lines.push_back(line);
   }
   return lines.empty() ? "" : fmt::format(", and said: \"{}\"", fmt::join(lines, " | "));
+}
+
+bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output) {
+  // A jump host that fails for good gives the first message too, after its own.
+  constexpr std::array kLastingCauses{"open failed", "denied", "refused", "resolve",
+                                      "verification"};
+  return route.transport == Transport::kSsh && status.code == kSshFailure &&
+         mentions(output, "_exchange_identification") &&
+         std::ranges::none_of(kLastingCauses, [&](const char* it) { return mentions(output, it); });
 }
 
 StartFailure explain_early_end(const Route& route, const ExitStatus& status,

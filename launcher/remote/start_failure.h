@@ -25,6 +25,10 @@ struct StartFailure {
 // Continues a cause with what a remote shell printed, on one line. Empty if it printed nothing.
 std::string cite_output(std::string_view output);
 
+// Whether sshd hung up before it said a word, as it does at random when over 10 logins are under
+// way. That is common on a jump host, and passes.
+bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output);
+
 // The remote shell ended, having printed `output`, before the agent said a word.
 StartFailure explain_early_end(const Route& route, const ExitStatus& status,
                                std::string_view output);
