@@ -13,8 +13,10 @@ order::Start sample_start() {
   return {.program = {.command = {"train", "", "a b\n\xff"},
                       .directory = "/my runs",
                       .variables = {{"A", "1=2"}, {"EMPTY", ""}},
-                      .assigned = {{"B", "x"}}},
-          .host = {"node1", {{300, 0, 1, 2}, {301, 1, 0, 1}}}};
+                      .assigned = {{"B", "x"}},
+                      .is_remote = true},
+          .host = {"node1", {{300, 0, 1, 2}, {301, 1, 0, 1}}},
+          .binding = Binding::kNuma};
 }
 
 TEST_CASE("a job reaches the agent unchanged") {
@@ -22,6 +24,7 @@ TEST_CASE("a job reaches the agent unchanged") {
   const auto received = std::get<order::Start>(decode_order(encode(sent)));
   CHECK(received.program == sent.program);
   CHECK(received.host == sent.host);
+  CHECK(received.binding == sent.binding);
 }
 
 TEST_CASE("output and exits reach the launcher unchanged") {

@@ -106,6 +106,15 @@ TEST_CASE_METHOD(ThreeRanks, "a lost agent ends the other hosts") {
   CHECK(status() == 1);
 }
 
+TEST_CASE_METHOD(ThreeRanks, "a host that cannot start ends the others, and is alone to blame") {
+  CHECK(tell(event::StartFailed{1, "no key"}) == Actions{EndRank{0, SIGTERM}, EndRank{1, SIGTERM}});
+  CHECK(tell(event::StartFailed{0}).empty());
+  CHECK(supervisor.is_over());
+  CHECK(status() == 1);
+  CHECK(supervisor.verdict().lines ==
+        std::vector<std::string>{"horovodrun: cannot start ranks on b: no key"});
+}
+
 TEST_CASE_METHOD(ThreeRanks, "a host that outlasts SIGKILL is named and given up") {
   for (const int rank : {0, 1, 2}) exit(rank, 0);
   tell(event::AgentEnded{0});

@@ -53,6 +53,15 @@ def test_the_rendezvous_server_listens_where_ranks_are_told():
     assert run("-np", "1", *python(connect)).stdout == b"[0]<stdout>:127.0.0.1\n"
 
 
+def test_a_job_on_one_machine_uses_loopback_unless_an_interface_is_named():
+    names = ["HOROVOD_GLOO_IFACE", "NCCL_SOCKET_IFNAME"]
+    unset = {name: value for name, value in os.environ.items() if name not in names}
+    [rank] = environments(count=1, env=unset)
+    assert [rank[name] for name in names] == ["lo", "lo"]
+    [rank] = environments("--network-interface", "ib0", count=1, env=unset)
+    assert rank["HOROVOD_GLOO_IFACE"] == "ib0"
+
+
 def test_options_and_assignments_become_variables():
     [rank] = environments("--fusion-threshold-mb", "2", "A=b c", count=1)
     assert rank["HOROVOD_FUSION_THRESHOLD"] == "2097152"
