@@ -199,7 +199,8 @@ void Job::on(const report::Exited& exited) {
 }
 
 void Job::on(const report::Pong& /*pong*/) {
-  if (awaited_pongs_ > 0 && --awaited_pongs_ == 0) suspend();
+  if (awaited_pongs_ == 0) return;  // It came too late.
+  if (--awaited_pongs_ == 0) suspend();
 }
 
 void Job::on_agent_end(int host, const std::string& error) {
