@@ -87,7 +87,10 @@ def test_mpiexec_in_kubernetes_images_that_share_no_directory():
             host.write(".bashrc", f"PATH={Path(sys.executable).parent}:$PATH\n")
         h1 = cluster.hosts[0]
         h1.write("hostfile", "h1 slots=1\nh2 slots=1\n")
-        line = "mpiexec -n 2 --hostfile hostfile --allow-run-as-root --tag-output sh -c 'python train.py'"
+        line = (
+            "mpiexec -n 2 --hostfile hostfile --allow-run-as-root --tag-output "
+            "sh -c 'python train.py'"
+        )
         # Debian's mpiexec is whichever MPI has priority on this machine.
         h1.administer("ln -sf /usr/bin/mpiexec.openmpi /etc/alternatives/mpiexec")
         assert answers(h1.check("bash", "-c", line)) == one_job("h1", "h2")

@@ -123,7 +123,7 @@ class Host:
 
     @staticmethod
     def pid_of(program: subprocess.Popen[bytes]) -> int:
-        """Entering a host's processes takes a fork, so the program is a child of what we started."""
+        """Entering a host takes a fork, so the program is a child of what we started."""
         return _child_of(program.pid)
 
     def path(self, path: object) -> Path:

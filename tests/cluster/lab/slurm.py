@@ -31,7 +31,7 @@ PartitionName=all Nodes=ALL Default=YES
 
 
 def start_slurm(hosts: Sequence[Host], cpus: int = 32, gpus: int = 4) -> None:
-    """Each node claims these CPUs and GPUs, whatever the machine has. The GPUs are empty devices."""
+    """Each node claims these CPUs and GPUs, whatever the machine has. A GPU is an empty device."""
     nodes = ",".join(host.name for host in hosts)
     config = _CONFIG.format(controller=hosts[0].name, nodes=nodes, cpus=cpus, gpus=gpus)
     key = secrets.token_hex(32)
