@@ -6,6 +6,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 
@@ -18,7 +19,7 @@ namespace {
 // Gloo's thread wakes every 10 ms, which in a virtual machine costs over 0.5% of a core. Its
 // timeouts may be this late; events wake it at once.
 constexpr std::chrono::nanoseconds kTimerSlack = std::chrono::milliseconds(200);
-constexpr std::chrono::nanoseconds kBriskPeriod = std::chrono::milliseconds(2);
+constexpr std::chrono::nanoseconds kFirstTick = std::chrono::microseconds(500);
 
 // Threads that start while this lives do not preempt others when they wake. Gloo's thread
 // busy-waits for a pair's lock, so if it preempts the holder, each message costs a whole time
@@ -59,18 +60,21 @@ class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
  public:
   int descriptor() const { return timer_.get(); }
 
-  void set_period(std::chrono::nanoseconds period) const {
-    const timespec time{.tv_nsec = period.count()};
-    const itimerspec setting{.it_interval = time, .it_value = time};
+  void tick_after(std::chrono::nanoseconds delay) {
+    delay_ = delay;
+    const itimerspec setting{.it_value = {.tv_nsec = delay.count()}};
     ::timerfd_settime(timer_.get(), 0, &setting, nullptr);
   }
 
+  // Ticks grow rarer, or on a crowded host they would take the cores from those who wait for them.
   void handleEvents(int /*events*/) override {
     std::uint64_t ticks = 0;
-    [[maybe_unused]] const ssize_t count = ::read(timer_.get(), &ticks, sizeof(ticks));
+    if (::read(timer_.get(), &ticks, sizeof(ticks)) < 0) return;
+    if (const auto next = 2 * delay_.load(); next < kTimerSlack) tick_after(next);
   }
 
  private:
+  std::atomic<std::chrono::nanoseconds> delay_;
   Descriptor timer_ = Descriptor::checked(
       ::timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "create a timer");
 };
@@ -92,8 +96,6 @@ std::shared_ptr<gloo::transport::Context> GlooDevice::create_context(int rank, i
   return device_->createContext(rank, size);
 }
 
-void GlooDevice::set_brisk(bool is_brisk) {
-  ticker_->set_period(is_brisk ? kBriskPeriod : std::chrono::nanoseconds::zero());
-}
+void GlooDevice::hurry() { ticker_->tick_after(kFirstTick); }
 
 }  // namespace hvd

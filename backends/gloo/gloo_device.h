@@ -21,8 +21,8 @@ class GlooDevice {
 
   std::shared_ptr<gloo::transport::Context> create_context(int rank, int size);
 
-  // To open or close a connection, Gloo waits until its thread next wakes. This makes that soon.
-  void set_brisk(bool is_brisk);
+  // To open or close a connection, Gloo waits until its thread next wakes. Call this before each.
+  void hurry();
 
  private:
   class Ticker;

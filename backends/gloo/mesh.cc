@@ -33,7 +33,13 @@ Mesh::Mesh(Group group) : group_(std::move(group)) {}
 // Destroying a pair closes it gracefully. Its close() would reset the connection instead, and
 // discard what a slower peer has yet to receive.
 Mesh::~Mesh() {
-  if (device_) device_->set_brisk(true);
+  if (!context_) return;
+  for (int peer = 0; peer < group_.size(); ++peer) {
+    if (!context_->getPair(peer)) continue;
+    device_->hurry();
+    context_->getPair(peer).reset();
+  }
+  device_->hurry();  // For the end of its thread.
 }
 
 template <typename Action>
@@ -77,8 +83,6 @@ void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
   const Session::Watch watch = group_.session->watch([this](const Ending& ending) {
     if (!ending.progress) abort(ending.error);
   });
-  device_->set_brisk(true);
-  const ScopeExit rest([this] { device_->set_brisk(false); });
   // Everybody takes its peers in ascending order, so no cycle of waiting can form.
   for (const int peer : new_peers) guarded(peer, [&] { connect_pair(peer, check); });
 }
@@ -98,6 +102,7 @@ void Mesh::connect_pair(int peer, const InterruptCheck& check) {
     const std::scoped_lock lock(mutex_);
     connecting_ = nullptr;
   });
+  device_->hurry();
   pair->connect({address.begin(), address.end()});
   aborted_.throw_if_raised();
 }
