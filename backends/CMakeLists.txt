@@ -2,17 +2,17 @@ find_package(Gloo REQUIRED)
 find_package(hwy REQUIRED)
 
 hvd_add_layer(backends
-  choose.cc group.cc partition.cc spans.cc
+  adasum.cc choose.cc group.cc partition.cc spans.cc
   composed/composed_backend.cc composed/composed_rounds.cc composed/side_thread.cc
   composed/topology.cc
   gloo/gloo_backend.cc gloo/gloo_device.cc gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc
   gloo/pairwise.cc
-  reduce/integers.cc reduce/reduce.cc
+  reduce/complex.cc reduce/integers.cc reduce/neutral.cc reduce/reduce.cc
   shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/segment.cc shm/shm_backend.cc
   shm/shm_rounds.cc)
 target_link_libraries(hvd_backends PUBLIC hvd_rendezvous PRIVATE gloo hwy::hwy)
 
 # A fused multiply-add rounds once where other processors round twice, and ranks must agree.
 # Highway's unaligned loads are typed, so the kernels must not rely on types or on alignment.
-set_source_files_properties(reduce/integers.cc reduce/reduce.cc PROPERTIES
+set_source_files_properties(adasum.cc reduce/complex.cc reduce/integers.cc reduce/reduce.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing;-fno-sanitize=alignment")

@@ -24,10 +24,12 @@ constexpr std::array<TypeFacts, kDataTypeCount> kTypes{{
     {"bfloat16", 2},
     {"float32", 4},
     {"float64", 8},
+    {"complex64", 8},
+    {"complex128", 16},
 }};
 
-constexpr std::array<std::string_view, kReduceOpCount> kOpNames{"Average", "Sum", "Min", "Max",
-                                                                "Product"};
+constexpr std::array<std::string_view, kReduceOpCount> kOpNames{"Average", "Sum",     "Min",
+                                                                "Max",     "Product", "Adasum"};
 
 }  // namespace
 

@@ -21,11 +21,19 @@ enum class DataType : std::uint8_t {
   kBfloat16,
   kFloat32,
   kFloat64,
+  kComplex64,
+  kComplex128,
 };
-inline constexpr int kDataTypeCount = static_cast<int>(DataType::kFloat64) + 1;
+inline constexpr int kDataTypeCount = static_cast<int>(DataType::kComplex128) + 1;
 
-enum class ReduceOp : std::uint8_t { kAverage, kSum, kMin, kMax, kProduct };
-inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kProduct) + 1;
+constexpr bool is_complex(DataType type) { return type >= DataType::kComplex64; }
+constexpr bool is_real_float(DataType type) {
+  return type >= DataType::kFloat16 && !is_complex(type);
+}
+
+// Adasum is not element-wise, so no backend gets to see it.
+enum class ReduceOp : std::uint8_t { kAverage, kSum, kMin, kMax, kProduct, kAdasum };
+inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kAdasum) + 1;
 
 std::size_t size_of(DataType type);
 std::string_view name_of(DataType type);

@@ -24,6 +24,14 @@ void RankTally::add(const RankTally& other) {
   runs_.resize(std::min(kept, kMaxRuns));
 }
 
+std::vector<int> RankTally::known_ranks() const {
+  std::vector<int> ranks;
+  for (const Run run : runs_) {
+    for (int rank = run.first; rank <= run.last; ++rank) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 std::string RankTally::describe() const {
   std::string text = count_ == 1 ? "rank " : "ranks ";
   int listed = 0;

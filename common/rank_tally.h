@@ -17,6 +17,9 @@ class RankTally {
   int count() const { return count_; }
   int lowest() const { return runs_.front().first; }
 
+  // In order: all of them, or else the first few.
+  std::vector<int> known_ranks() const;
+
   // The two must have no rank in common.
   void add(const RankTally& other);
 

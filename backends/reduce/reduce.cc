@@ -4,6 +4,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "backends/reduce/complex.h"
 #include "backends/reduce/integers.h"
 
 // Highway compiles the rest of this file once per instruction set.
@@ -112,6 +113,8 @@ Kernel kernel_for(const Reduction& reduction) {
 }
 
 Kernel choose_kernel(const Reduction& reduction) {
+  // Complex numbers are summed part by part.
+  if (is_complex(reduction.type) && reduction.op == ReduceOp::kProduct) return &multiply_complex;
   switch (reduction.type) {
     case DataType::kBool:
     case DataType::kUint8:
@@ -135,11 +138,38 @@ Kernel choose_kernel(const Reduction& reduction) {
     case DataType::kBfloat16:
       return kernel_for<Bfloat16>(reduction);
     case DataType::kFloat32:
+    case DataType::kComplex64:
       return kernel_for<Plain<float>>(reduction);
     case DataType::kFloat64:
+    case DataType::kComplex128:
       break;
   }
   return kernel_for<Plain<double>>(reduction);
+}
+
+template <typename From, typename To>
+void convert_with(const std::byte* from, std::byte* to, std::size_t count) {
+  std::size_t done = 0;
+  const auto convert_vectors = [&](auto d) HWY_ATTR {
+    for (; done + hn::Lanes(d) <= count; done += hn::Lanes(d)) {
+      To::store(From::load(d, from + done * sizeof(typename From::Stored)), d,
+                to + done * sizeof(typename To::Stored));
+    }
+  };
+  convert_vectors(hn::ScalableTag<float>());
+  convert_vectors(hn::CappedTag<float, 1>());
+}
+
+template <typename Format>
+void convert_half(const std::byte* from, std::byte* to, std::size_t count, bool widens) {
+  if (widens) return convert_with<Format, Plain<float>>(from, to, count);
+  convert_with<Plain<float>, Format>(from, to, count);
+}
+
+void convert_halves(DataType type, const std::byte* from, std::byte* to, std::size_t count,
+                    bool widens) {
+  if (type == DataType::kFloat16) return convert_half<Float16>(from, to, count, widens);
+  convert_half<Bfloat16>(from, to, count, widens);
 }
 
 }  // namespace
@@ -151,6 +181,7 @@ namespace hvd {
 namespace {
 
 HWY_EXPORT(choose_kernel);
+HWY_EXPORT(convert_halves);
 
 // On zeros and ones, "any" is the maximum. A product or a truncated mean is "all", the minimum.
 Reduction as_bytes(ReduceOp op) {
@@ -164,6 +195,15 @@ void reduce(std::byte* result, std::span<const std::byte* const> sources, std::s
             const Reduction& reduction) {
   const Reduction actual = reduction.type == DataType::kBool ? as_bytes(reduction.op) : reduction;
   HWY_DYNAMIC_DISPATCH(choose_kernel)(actual)(result, sources, bytes, actual);
+}
+
+void widen_halves(DataType type, const std::byte* from, std::span<float> to) {
+  HWY_DYNAMIC_DISPATCH(convert_halves)(type, from, std::as_writable_bytes(to).data(), to.size(),
+                                       true);
+}
+
+void narrow_to_halves(DataType type, std::span<const float> from, std::byte* to) {
+  HWY_DYNAMIC_DISPATCH(convert_halves)(type, std::as_bytes(from).data(), to, from.size(), false);
 }
 
 }  // namespace hvd

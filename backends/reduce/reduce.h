@@ -29,4 +29,8 @@ struct Reduction {
 void reduce(std::byte* result, std::span<const std::byte* const> sources, std::size_t bytes,
             const Reduction& reduction);
 
+// Between float32 and `type`, which is one of the 16-bit floats.
+void widen_halves(DataType type, const std::byte* from, std::span<float> to);
+void narrow_to_halves(DataType type, std::span<const float> from, std::byte* to);
+
 }  // namespace hvd

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "backends/shm/handover.h"
 #include "common/cores.h"
@@ -38,7 +39,13 @@ ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
   if (!refusal.empty()) return {.refusal = std::move(refusal)};
   // Ranks that are bound to different cores have more between them than each can see.
   const int cpus = segment->count_cpus();
-  const int cores = std::min(cpus, cgroup_core_quota().value_or(cpus));
+  int cores = std::min(cpus, cgroup_core_quota().value_or(cpus));
+  if (std::cmp_equal(allowed_cpus().size(), cpus)) {
+    // Unbound, they share those with the host's ranks that are not in this group.
+    const std::vector<int>& hosts = session.welcome().host_of_rank;
+    const auto neighbours = std::ranges::count(hosts, hosts[group.members.front()]);
+    cores = cores * group.size() / static_cast<int>(neighbours);
+  }
   return {.backend = std::make_unique<ShmBackend>(segment, group.rank, cores)};
 }
 

@@ -153,8 +153,8 @@ std::uint64_t exact_element(const Reduction& how, std::uint64_t dice, bool is_ch
 }  // namespace
 
 std::vector<DataType> all_types() {
-  std::vector<DataType> types(kDataTypeCount);
-  for (int type = 0; type < kDataTypeCount; ++type) types[type] = static_cast<DataType>(type);
+  std::vector<DataType> types;
+  for (int type = 0; !is_complex(DataType(type)); ++type) types.push_back(DataType(type));
   return types;
 }
 
@@ -165,7 +165,7 @@ bool is_float(DataType type) {
 
 std::vector<Reduction> all_reductions(DataType type, int ranks) {
   std::vector<Reduction> reductions;
-  for (int index = 0; index < kReduceOpCount; ++index) {
+  for (int index = 0; index <= static_cast<int>(ReduceOp::kProduct); ++index) {
     const auto op = static_cast<ReduceOp>(index);
     const int divisor = op == ReduceOp::kAverage ? ranks : 1;
     reductions.push_back({type, op, 1, 1, divisor});

@@ -14,6 +14,7 @@ namespace hvd::testing {
 
 using Bytes = std::vector<std::byte>;
 
+// All but the complex ones.
 std::vector<DataType> all_types();
 bool is_float(DataType type);
 // Every operation, once plain and once scaled. Average divides by `ranks`.

@@ -1,0 +1,26 @@
+// Adasum, on any backend: a sum in which two vectors count for less the more they are alike.
+//
+//   a + b = (1 - a.b / (2 a.a)) a + (1 - a.b / (2 b.b)) b
+//
+// for neighbouring ranks, then for neighbouring pairs, and so on.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "backends/backend.h"
+
+namespace hvd {
+
+struct AdasumTensor {
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;  // May be the input.
+  std::size_t bytes = 0;
+};
+
+// Each tensor is a vector of its own, and its result does not depend on the others. `size` is a
+// power of two, and the type is a real float. It computes in float64, and rounds once.
+void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
+            const Reduction& reduction);
+
+}  // namespace hvd
