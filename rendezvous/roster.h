@@ -38,6 +38,7 @@ class Roster {
 
   void rank_exited(int rank, const std::string& host, const std::string& how);
 
+  bool has_members() const { return !rank_of_.empty(); }
   std::optional<int> first_to_leave() const { return first_to_leave_; }
 
  private:

@@ -39,6 +39,12 @@ void Rosters::rank_exited(int rank, const std::string& host, const std::string& 
   for (auto& [members, roster] : subsets_) tell(roster, members, exit);
 }
 
+bool Rosters::has_members() const {
+  return everybody_.has_members() || std::ranges::any_of(subsets_, [](const auto& entry) {
+           return entry.second.has_members();
+         });
+}
+
 std::optional<int> Rosters::first_to_leave() const {
   for (const auto& [members, roster] : subsets_) {
     if (const auto member = roster.first_to_leave()) return members[*member];

@@ -20,6 +20,7 @@ class Rosters {
   bool connection_lost(ConnectionId connection);
   void blame_vanished();
   void rank_exited(int rank, const std::string& host, const std::string& how);
+  bool has_members() const;
   std::optional<int> first_to_leave() const;
 
  private:

@@ -82,6 +82,8 @@ void Server::rank_exited(int rank, const std::string& host, const std::string& h
   state_->rosters().rank_exited(rank, host, how);
 }
 
+bool Server::has_members() const { return state_->rosters().has_members(); }
+
 std::optional<int> Server::first_to_leave() const { return state_->rosters().first_to_leave(); }
 
 }  // namespace hvd

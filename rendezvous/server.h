@@ -32,6 +32,9 @@ class Server {
   // sentence "rank 2 on node1 ...", as in "exited with status 7".
   void rank_exited(int rank, const std::string& host, const std::string& how);
 
+  // Whether any rank is in a job, and has neither left nor vanished.
+  bool has_members() const;
+
   // The rank that first left the current generation: by shutting down, failing or dying. Its peers
   // then get errors and may exit before it does, so its own exit is the better explanation.
   std::optional<int> first_to_leave() const;

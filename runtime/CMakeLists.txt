@@ -1,16 +1,21 @@
+find_package(nlohmann_json REQUIRED)
+
 add_library(hvd_header INTERFACE)
 target_include_directories(hvd_header INTERFACE include)
 
 hvd_add_layer(runtime
   description.cc engine.cc executor.cc fusion.cc layout.cc pending_operations.cc pipeline.cc
-  runtime.cc settings.cc
+  process_sets.cc runtime.cc settings.cc
   api/arguments.cc api/init_options.cc
   bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
   bootstrap/hydra.cc bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/open_mpi.cc
   bootstrap/subset.cc
+  mail/mail.cc mail/mailbox.cc mail/stream.cc
+  timeline/recorder.cc timeline/timeline.cc timeline/trace_file.cc
   negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc
-  negotiation/round_message.cc)
-target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header PRIVATE ${CMAKE_DL_LIBS})
+  negotiation/round_message.cc negotiation/stand_in.cc)
+target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header
+                      PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 # What bindings link. They see hvd.h and nothing else.
 add_library(hvd SHARED api/functions.cc api/process.cc)

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "common/wire.h"
@@ -11,13 +12,17 @@
 namespace hvd {
 
 std::string_view name_of(Collective kind) {
-  constexpr std::array<std::string_view, 6> kNames{"ALLREDUCE", "ALLGATHER",     "BROADCAST",
-                                                   "ALLTOALL",  "REDUCESCATTER", "BARRIER"};
+  constexpr std::array kNames{"ALLREDUCE", "ALLGATHER", "BROADCAST", "ALLTOALL", "REDUCESCATTER",
+                              "BARRIER",   "JOIN",      "AGREEMENT", "SEND",     "RECV"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 
+std::size_t TensorType::bytes() const {
+  return std::accumulate(shape.begin(), shape.end(), size_of(type), std::multiplies<>());
+}
+
 std::string encode(const Description& description) {
-  constexpr std::size_t kUsualBytesBesidesName = 30;
+  constexpr std::size_t kUsualBytesBesidesName = 32;
   std::string bytes;
   bytes.reserve(description.scope.size() + description.name.size() + kUsualBytesBesidesName);
   WireWriter writer(bytes);
@@ -25,7 +30,7 @@ std::string encode(const Description& description) {
   writer.number(static_cast<std::uint64_t>(description.kind));
   writer.number(static_cast<std::uint64_t>(description.op));
   writer.real(description.prescale).real(description.postscale).number(description.root);
-  writer.number(description.tensors.size());
+  writer.text(description.terms).number(description.tensors.size());
   for (const TensorType& tensor : description.tensors) {
     writer.number(static_cast<std::uint64_t>(tensor.type)).number(tensor.shape.size());
     bool is_free = has_free_rows(description.kind);
@@ -41,14 +46,15 @@ Description decode_description(std::string_view encoded) {
   Description description;
   description.scope = reader.text();
   description.name = reader.text();
-  description.kind = reader.choice(Collective::kBarrier);
-  description.op = reader.choice(ReduceOp::kProduct);
+  description.kind = reader.choice(Collective::kReceive);
+  description.op = reader.choice(ReduceOp::kAdasum);
   description.prescale = reader.real();
   description.postscale = reader.real();
   description.root = reader.integer();
+  description.terms = reader.text();
   description.tensors.resize(reader.count());
   for (TensorType& tensor : description.tensors) {
-    tensor.type = reader.choice(DataType::kFloat64);
+    tensor.type = reader.choice(DataType::kComplex128);
     tensor.shape.resize(reader.count());
     for (std::int64_t& extent : tensor.shape) {
       extent = static_cast<std::int64_t>(reader.number(std::numeric_limits<std::int64_t>::max()));
@@ -63,6 +69,10 @@ std::string_view full_name_in(std::string_view encoded) {
   reader.text();
   reader.text();
   return encoded.substr(0, encoded.size() - reader.rest().size());
+}
+
+Collective kind_in(std::string_view encoded) {
+  return WireReader(encoded.substr(full_name_in(encoded).size())).choice(Collective::kReceive);
 }
 
 std::string label_of(const Description& description, std::uint64_t sequence) {

@@ -17,6 +17,10 @@ enum class Collective : std::uint8_t {
   kAlltoall,
   kReducescatter,
   kBarrier,
+  kJoin,
+  kAgreement,  // A barrier that a joined rank does not pass, with terms that must be equal.
+  kSend,
+  kReceive,
 };
 
 // In capitals, as in Horovod's messages.
@@ -27,9 +31,17 @@ constexpr bool has_free_rows(Collective kind) {
   return kind == Collective::kAllgather || kind == Collective::kAlltoall;
 }
 
+constexpr bool is_pairwise(Collective kind) {
+  return kind == Collective::kSend || kind == Collective::kReceive;
+}
+
 struct TensorType {
   DataType type = DataType::kFloat32;
   std::vector<std::int64_t> shape;
+
+  bool operator==(const TensorType&) const = default;
+  // For a shape that has been checked.
+  std::size_t bytes() const;
 };
 
 // Fields that do not apply to the kind keep their defaults.
@@ -40,7 +52,8 @@ struct Description {
   ReduceOp op = ReduceOp::kSum;
   double prescale = 1;
   double postscale = 1;
-  int root = 0;
+  int root = 0;       // Or the peer of a send or a receive. A rank of the job, not of the set.
+  std::string terms;  // Of an agreement, in words. For a send or a receive, its process set.
   std::vector<TensorType> tensors;
 };
 
@@ -50,6 +63,7 @@ Description decode_description(std::string_view encoded);
 
 // The start of an encoding, which holds its scope and name.
 std::string_view full_name_in(std::string_view encoded);
+Collective kind_in(std::string_view encoded);
 
 // For messages: "'scope.name'", or "unnamed operation 3".
 std::string label_of(const Description& description, std::uint64_t sequence);

@@ -1,5 +1,7 @@
 #include "runtime/engine.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -25,18 +27,19 @@ auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
 
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Backend> backend, int rank, int size, const Tuning& tuning,
-               ReportFailure report_failure)
+Engine::Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
+               const Recorder& recorder, ReportFailure report_failure)
     : traits_(backend->traits()),
       report_failure_(std::move(report_failure)),
       backend_(std::move(backend)),
-      pipeline_(*backend_, rank, size, tuning),
+      pipeline_(*backend_, std::move(members), tuning, recorder),
       own_thread_(start_thread("hvd-engine", [this] { run_own_thread(); })) {}
 
-Engine::~Engine() { stop(); }
+Engine::~Engine() { stop(Error(ErrorKind::kShutDown, "its process set is gone")); }
 
 void Engine::submit(Operation& operation) {
   const Lock lock(mutex_);
+  if (seal_ && operation.description.kind != Collective::kAgreement) throw Error(*seal_);
   if (failure_) throw Error(*failure_);
   pending_.add(operation);
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
@@ -72,6 +75,17 @@ bool Engine::poll(const Operation& operation) {
   return operation.is_finished;
 }
 
+void Engine::seal(const Error& refusal) {
+  const Lock lock(mutex_);
+  seal_ = refusal;
+}
+
+bool Engine::pin(int core) {
+  cpu_set_t cores{};
+  if (core < CPU_SETSIZE) CPU_SET(core, &cores);
+  return ::pthread_setaffinity_np(own_thread_.native_handle(), sizeof(cores), &cores) == 0;
+}
+
 void Engine::fail(const Error& cause) {
   const Lock lock(mutex_);
   fail_locked(cause);
@@ -85,13 +99,13 @@ void Engine::fail_after(std::uint64_t rounds, const Error& cause) {
   changed_.notify_all();
 }
 
-std::uint64_t Engine::stop() {
+std::uint64_t Engine::stop(const Error& cause) {
   Lock lock(mutex_);
   is_stopping_ = true;
-  if (!failure_) failure_.emplace(ErrorKind::kShutDown, "Horovod has been shut down on this rank");
+  if (!failure_) failure_ = cause;
   if (backend_) backend_->rounds().wake();
   settle();
-  if (own_thread_.joinable()) unlocked(lock, [this] { own_thread_.join(); });
+  unlocked(lock, [this] { std::call_once(own_thread_joined_, [this] { own_thread_.join(); }); });
   return finished_rounds_;
 }
 

@@ -16,29 +16,29 @@
 #include <vector>
 
 #include "backends/backend.h"
+#include "runtime/operation_queue.h"
 #include "runtime/pending_operations.h"
 #include "runtime/pipeline.h"
 
 namespace hvd {
 
-// Any thread may call it. Every submitted operation finishes, and only once its buffers are free.
-// The first failure sticks.
-class Engine {
+class Engine final : public OperationQueue {
  public:
   // Tells the job why this rank cannot go on. The job's verdict comes back through fail().
   using ReportFailure = std::function<void(const std::string& cause)>;
 
-  Engine(std::unique_ptr<Backend> backend, int rank, int size, const Tuning& tuning,
-         ReportFailure report_failure);
-  Engine(const Engine&) = delete;
-  Engine& operator=(const Engine&) = delete;
-  ~Engine();
+  Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
+         const Recorder& recorder, ReportFailure report_failure);
+  ~Engine() override;
 
-  // Never waits. If it throws, the operation was not taken.
-  void submit(Operation& operation);
-  // Both return whether the operation has finished.
-  bool wait(const Operation& operation, Deadline deadline);
-  bool poll(const Operation& operation);
+  void submit(Operation& operation) override;
+  bool wait(const Operation& operation, Deadline deadline) override;
+  bool poll(const Operation& operation) override;
+
+  // From now on it throws `refusal` at all but agreements.
+  void seal(const Error& refusal);
+  // Keeps the engine's thread on one core, and says whether that worked.
+  bool pin(int core);
 
   // Interrupts every wait, and fails what is pending and what comes later.
   void fail(const Error& cause);
@@ -47,7 +47,7 @@ class Engine {
 
   // Lets a running transfer end, fails the rest, and returns the number of finished rounds.
   // Connections stay open until close(), so that peers can hear of the departure first.
-  std::uint64_t stop();
+  std::uint64_t stop(const Error& cause);
   void close();
 
  private:
@@ -87,12 +87,14 @@ class Engine {
   std::uint64_t finished_rounds_ = 0;
   std::optional<Departure> departure_;
   std::optional<Error> failure_;
+  std::optional<Error> seal_;
   bool is_stopping_ = false;
   std::condition_variable changed_;  // For all but the idle own thread.
 
   std::optional<Clock::time_point> own_thread_due_;
   bool own_thread_has_alarm_ = false;
   std::condition_variable own_thread_summoned_;
+  std::once_flag own_thread_joined_;
   std::thread own_thread_;
 };
 

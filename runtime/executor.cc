@@ -3,6 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
+
+#include "backends/adasum.h"
 
 namespace hvd {
 namespace {
@@ -69,13 +72,21 @@ Range share_of_rows(std::size_t rows, int rank, int size) {
   return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
 }
 
-Executor::Executor(Backend& backend, int rank, int size, std::size_t fusion_threshold)
-    : backend_(&backend), rank_(rank), size_(size), fusion_threshold_(fusion_threshold) {}
+Executor::Executor(Backend& backend, const Membership& members, std::size_t fusion_threshold,
+                   Recorder recorder)
+    : backend_(&backend),
+      members_(&members),
+      recorder_(std::move(recorder)),
+      rank_(members.own_index().value()),
+      size_(members.size()),
+      fusion_threshold_(fusion_threshold) {}
 
 // A barrier has no tensors and needs no transfer: that all ranks announced it is all that it says.
 void Executor::run(std::span<Operation* const> operations) {
   for (Operation* operation : operations) refuse_if_without_rows(*operation);
-  for (const Batch& batch : fuse(operations, fusion_threshold_)) transfer(batch);
+  for (const Batch& batch : fuse(operations, fusion_threshold_)) {
+    recorder_.record_transfer(batch, [&] { transfer(batch); });
+  }
 }
 
 void Executor::run_from_cargo(Operation& operation, std::span<const std::string_view> inputs) {
@@ -84,13 +95,16 @@ void Executor::run_from_cargo(Operation& operation, std::span<const std::string_
   for (const std::string_view input : inputs) {
     sources_.push_back(reinterpret_cast<const std::byte*>(input.data()));
   }
-  reduce(piece.buffers().output, sources_, piece.buffers().bytes, reduction_of(piece));
+  recorder_.record_transfer({&piece, 1}, [&] {
+    reduce(piece.buffers().output, sources_, piece.buffers().bytes, reduction_of(piece));
+  });
 }
 
 void Executor::transfer(const Batch& batch) {
   input_.clear();
   output_.clear();
   const Description& first = batch.front().operation->description;
+  if (first.kind == Collective::kAllreduce) return allreduce(batch);
   if (first.kind == Collective::kReducescatter) return reducescatter(batch);
   if (first.kind == Collective::kAllgather) return allgather(batch);
   if (first.kind == Collective::kAlltoall) return alltoall(batch.front());
@@ -99,11 +113,32 @@ void Executor::transfer(const Batch& batch) {
     input_.add(piece.buffers().input, piece.buffers().bytes);
     output_.add(piece.buffers().output, piece.buffers().bytes);
   }
-  if (first.kind == Collective::kBroadcast) {
-    backend_->broadcast(input_, output_, first.root);
-  } else {
-    backend_->allreduce(input_, output_, reduction_of(batch.front()));
+  backend_->broadcast(input_, output_, members_->index_of(first.root).value());
+}
+
+void Executor::allreduce(const Batch& batch) {
+  const Reduction reduction = reduction_of(batch.front());
+  if (reduction.op == ReduceOp::kAdasum) {
+    std::vector<AdasumTensor> tensors;
+    for (const Piece& piece : batch) {
+      tensors.push_back({piece.buffers().input, piece.buffers().output, piece.buffers().bytes});
+    }
+    return adasum(*backend_, rank_, size_, tensors, reduction);
   }
+  // A stand-in's neutral element would not stay one if it were scaled, unless it is zero.
+  const bool scales_beforehand = batch.front().operation->has_stand_ins &&
+                                 reduction.prescale != 1 && reduction.op != ReduceOp::kSum &&
+                                 reduction.op != ReduceOp::kAverage;
+  for (const Piece& piece : batch) {
+    const Buffers& buffers = piece.buffers();
+    if (scales_beforehand && !piece.operation->is_stand_in) {
+      reduce(buffers.output, {&buffers.input, 1}, buffers.bytes, reduction.without_postscale());
+    }
+    input_.add(scales_beforehand ? buffers.output : buffers.input, buffers.bytes);
+    output_.add(buffers.output, buffers.bytes);
+  }
+  backend_->allreduce(input_, output_,
+                      scales_beforehand ? reduction.without_prescale() : reduction);
 }
 
 void Executor::reducescatter(const Batch& batch) {

@@ -9,6 +9,8 @@
 
 #include "backends/backend.h"
 #include "runtime/fusion.h"
+#include "runtime/membership.h"
+#include "runtime/timeline/recorder.h"
 
 namespace hvd {
 
@@ -17,7 +19,9 @@ Range share_of_rows(std::size_t rows, int rank, int size);
 
 class Executor {
  public:
-  Executor(Backend& backend, int rank, int size, std::size_t fusion_threshold);
+  // The first two must outlive it.
+  Executor(Backend& backend, const Membership& members, std::size_t fusion_threshold,
+           Recorder recorder);
 
   // Every rank passes the same operations. One that no rank can run gets its error set. Anything
   // thrown leaves the ranks out of step, and so ends the job.
@@ -28,13 +32,16 @@ class Executor {
 
  private:
   void transfer(const Batch& batch);
+  void allreduce(const Batch& batch);
   void reducescatter(const Batch& batch);
   void allgather(const Batch& batch);
   void alltoall(const Piece& piece);
   Reduction reduction_of(const Piece& piece) const;
 
   Backend* backend_;
-  int rank_;
+  const Membership* members_;
+  Recorder recorder_;
+  int rank_;  // Within the set.
   int size_;
   std::size_t fusion_threshold_;
   // Kept for their capacity.

@@ -7,15 +7,19 @@ namespace hvd {
 namespace {
 
 // Equal for pieces that may share a transfer.
-using Family = std::tuple<Collective, DataType, ReduceOp, double, double, int>;
+using Family = std::tuple<Collective, DataType, ReduceOp, double, double, int, bool>;
 
 Family family_of(const Piece& piece) {
   const Description& description = piece.operation->description;
   const bool reduces =
       description.kind == Collective::kAllreduce || description.kind == Collective::kReducescatter;
-  return {description.kind,      reduces ? piece.tensor().type : DataType::kUint8,
-          description.op,        description.prescale,
-          description.postscale, description.root};
+  return {description.kind,
+          reduces ? piece.tensor().type : DataType::kUint8,
+          description.op,
+          description.prescale,
+          description.postscale,
+          description.root,
+          piece.operation->has_stand_ins};
 }
 
 // Where the number of rows differs between ranks, it must not steer the plan.

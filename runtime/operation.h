@@ -32,6 +32,7 @@ struct Operation {
   Allocator allocate;
   std::vector<std::int64_t> send_rows;  // For alltoall, one for each rank.
   std::int64_t* received_rows = nullptr;
+  std::int32_t* last_to_join = nullptr;  // For a join; it may be null.
   // The submitter goes straight on to wait for it.
   bool is_blocking = false;
 
@@ -39,6 +40,8 @@ struct Operation {
   std::string encoded;         // The description.
   std::uint64_t sequence = 0;  // Counts unnamed operations from 1; 0 for a named one.
   std::size_t place = 0;       // Among the pending ones.
+  bool is_stand_in = false;    // The negotiator's own, and so not pending.
+  bool has_stand_ins = false;  // On this rank or on others.
   bool is_finished = false;
   std::optional<Error> error;  // Only the driver touches it until is_finished is set.
 

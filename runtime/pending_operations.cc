@@ -13,10 +13,16 @@ void make_room(std::vector<Operation*>& operations) {
 }  // namespace
 
 void PendingOperations::add(Operation& operation) {
+  if (is_joining_) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "this rank is in join(), and can start nothing until every rank has joined");
+  }
   make_room(all_);
   make_room(unannounced_);
   operation.encoded = encode(operation.description);
-  if (operation.description.name.empty()) {
+  if (operation.description.kind == Collective::kJoin) {
+    is_joining_ = true;
+  } else if (operation.description.name.empty()) {
     operation.sequence = ++unnamed_count_;
   } else if (!names_.insert(full_name_in(operation.encoded)).second) {
     throw Error(ErrorKind::kInvalidArgument,
@@ -35,6 +41,11 @@ void PendingOperations::take_unannounced(std::vector<Operation*>& operations) {
 }
 
 void PendingOperations::finish(Operation& operation) {
+  if (operation.is_stand_in) return;
+  if (operation.description.kind == Collective::kJoin) {
+    is_joining_ = false;
+    unnamed_count_ = 0;  // The ranks have started different numbers of them.
+  }
   if (operation.sequence == 0) names_.erase(full_name_in(operation.encoded));
   all_.back()->place = operation.place;
   all_[operation.place] = all_.back();

@@ -32,6 +32,7 @@ class PendingOperations {
   std::vector<Operation*> unannounced_;
   std::unordered_set<std::string_view> names_;
   std::uint64_t unnamed_count_ = 0;
+  bool is_joining_ = false;
 };
 
 }  // namespace hvd

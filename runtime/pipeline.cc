@@ -1,14 +1,20 @@
 #include "runtime/pipeline.h"
 
+#include <utility>
+
 namespace hvd {
 
-Pipeline::Pipeline(Backend& backend, int rank, int size, const Tuning& tuning)
-    : rounds_(&backend.rounds()),
+Pipeline::Pipeline(Backend& backend, Membership members, const Tuning& tuning,
+                   const Recorder& recorder)
+    : members_(std::move(members)),
+      recorder_(recorder),
+      rounds_(&backend.rounds()),
       max_cargo_(backend.traits().max_cargo),
-      negotiator_(rank, size, tuning.cache_capacity),
-      executor_(backend, rank, size, tuning.fusion_threshold) {}
+      negotiator_(members_.own_rank, members_.size(), tuning.cache_capacity),
+      executor_(backend, members_, tuning.fusion_threshold, recorder) {}
 
 void Pipeline::begin_round(std::span<Operation* const> operations, bool has_no_others) {
+  if (recorder_.is_on()) recorder_.note_announced(operations);
   rounds_->begin(negotiator_.announce(operations, has_no_others), cargo_for(operations),
                  negotiator_.has_unmatched());
   is_in_round_ = true;
@@ -18,7 +24,9 @@ const Verdicts* Pipeline::finish_round(Deadline deadline) {
   const RoundResult* round = rounds_->await_end(deadline);
   if (round == nullptr) return nullptr;
   is_in_round_ = false;
+  if (recorder_.is_on()) recorder_.note_heard(negotiator_, round->messages);
   const Verdicts& verdicts = negotiator_.conclude(round->messages);
+  if (recorder_.is_on()) recorder_.note_verdicts(verdicts);
   if (verdicts.is_unanimous && !round->cargo.empty()) {
     executor_.run_from_cargo(*verdicts.agreed.front(), round->cargo);
   } else {
@@ -31,7 +39,8 @@ const Verdicts* Pipeline::finish_round(Deadline deadline) {
 std::string_view Pipeline::cargo_for(std::span<Operation* const> operations) const {
   if (operations.size() != 1) return {};
   const Operation& operation = *operations.front();
-  if (operation.description.kind != Collective::kAllreduce || operation.buffers.size() != 1) {
+  if (operation.description.kind != Collective::kAllreduce || operation.buffers.size() != 1 ||
+      operation.description.op == ReduceOp::kAdasum) {
     return {};
   }
   const Buffers& buffers = operation.buffers.front();

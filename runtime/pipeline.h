@@ -14,7 +14,9 @@ namespace hvd {
 // One thread at a time drives it. A round may be begun by one thread and finished by another.
 class Pipeline {
  public:
-  Pipeline(Backend& backend, int rank, int size, const Tuning& tuning);
+  Pipeline(Backend& backend, Membership members, const Tuning& tuning, const Recorder& recorder);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
 
   bool is_in_round() const { return is_in_round_; }
 
@@ -28,6 +30,8 @@ class Pipeline {
  private:
   std::string_view cargo_for(std::span<Operation* const> operations) const;
 
+  Membership members_;
+  Recorder recorder_;
   Rounds* rounds_;
   std::size_t max_cargo_;
   Negotiator negotiator_;

@@ -5,80 +5,81 @@
 #include <numeric>
 #include <utility>
 
-#include "backends/choose.h"
-#include "common/record.h"
 #include "rendezvous/network/address_choice.h"
-#include "runtime/negotiation/round_message.h"
 
 namespace hvd {
-namespace {
 
-// With --verbose one rank speaks for all who have made the same choice.
-void narrate(const Settings& settings, bool is_speaker, const std::string& text) {
-  const bool speaks = settings.is_verbose && is_speaker;
-  const Log log(speaks ? LogLevel::kDebug : settings.log_level, settings.log_shows_time);
-  log.write(LogLevel::kInfo, text);
-}
-
-}  // namespace
-
-Runtime::Runtime(const Settings& settings, const InterruptCheck& check) {
-  if (settings.rendezvous) {
-    join(settings, check);
-  } else {
-    engine_.emplace(make_solo_backend(), 0, 1, settings.tuning, nullptr);
+Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
+    : timeline_(settings.log()) {
+  Group everybody{.name = "world",
+                  .members = std::vector<int>(settings.size),
+                  .rank = settings.rank,
+                  .silence_limit = settings.silence_limit,
+                  .log = settings.log()};
+  std::iota(everybody.members.begin(), everybody.members.end(), 0);
+  if (settings.rendezvous) join(settings, check, everybody);
+  mail_.emplace(everybody);
+  sets_.emplace(everybody, settings, timeline_, check);
+  if (session_) {
+    watch_ = session_->watch([this](const Ending& ending) {
+      sets_->heed(ending);
+      mail_->heed(ending);
+    });
   }
+  pin_engine(settings);
+  if (!settings.timeline_path.empty())
+    start_timeline(settings.timeline_path, settings.timeline_marks_cycles);
 }
 
 Runtime::~Runtime() { shut_down(); }
 
-void Runtime::join(const Settings& settings, const InterruptCheck& check) {
-  const Join join{settings.rank, settings.size, settings.host, settings.tuning.describe(),
-                  settings.members};
-  session_.emplace(*settings.rendezvous, join,
-                   Patience{Deadline::after(settings.silence_limit), check}, settings.start_limit);
+void Runtime::join(const Settings& settings, const InterruptCheck& check, Group& everybody) {
+  std::string shared = settings.tuning.describe();
+  if (!settings.agreement.empty()) shared += " " + settings.agreement;
+  everybody.session = &session_.emplace(
+      *settings.rendezvous,
+      Join{settings.rank, settings.size, settings.host, shared, settings.members},
+      Patience{Deadline::after(settings.silence_limit), check}, settings.start_limit);
   layout_ = Layout::of(settings.rank, session_->welcome().host_of_rank);
 
   const Interface interface = choose_address(
       *session_,
       {settings.rank, settings.interfaces, settings.silence_limit, check, settings.log()});
-  if (layout_.local_size < layout_.size) {
-    narrate(settings, layout_.local_rank == 0,
-            fmt::format("other hosts reach {} through {} ({})", settings.host, interface.name,
-                        interface.address));
-  }
-  Group everybody{.session = &*session_,
-                  .name = "world",
-                  .members = std::vector<int>(settings.size),
-                  .rank = settings.rank,
-                  .address = interface.address,
-                  .silence_limit = settings.silence_limit,
-                  .log = settings.log()};
-  std::iota(everybody.members.begin(), everybody.members.end(), 0);
-  BackendChoice choice =
-      choose_backend(everybody, settings.tuning.allow_shared_memory, merge_messages, check);
-  narrate(settings, settings.rank == 0,
-          fmt::format("CPU tensors go through {}{}{}", choice.backend->traits().name,
-                      choice.refusal.empty() ? "" : ", because ", choice.refusal));
-
-  engine_.emplace(std::move(choice.backend), settings.rank, settings.size, settings.tuning,
-                  [this](const std::string& cause) { session_->report_failure(cause); });
-  watch_ = session_->watch([this](const Ending& ending) { heed(ending); });
+  everybody.address = interface.address;
+  if (layout_.local_size == layout_.size) return;
+  settings.narrate(layout_.local_rank == 0,
+                   fmt::format("other hosts reach {} through {} ({})", settings.host,
+                               interface.name, interface.address));
 }
 
-void Runtime::heed(const Ending& ending) {
-  if (ending.progress) {
-    engine_->fail_after(decode_record<std::uint64_t>(*ending.progress), ending.error);
+void Runtime::pin_engine(const Settings& settings) {
+  const std::vector<int>& cores = settings.engine_cores;
+  if (cores.empty()) return;
+  std::string trouble;
+  if (std::ssize(cores) < layout_.local_size) {
+    trouble =
+        fmt::format("lists {} cores for {} ranks of this host", cores.size(), layout_.local_size);
+  } else if (!engine().pin(cores[layout_.local_rank])) {
+    trouble =
+        fmt::format("names core {}, which this process may not use", cores[layout_.local_rank]);
   } else {
-    engine_->fail(ending.error);
+    return;
   }
+  settings.log().write(LogLevel::kError,
+                       fmt::format("HOROVOD_THREAD_AFFINITY {}, so no thread is pinned", trouble));
+}
+
+void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
+  if (layout_.rank == 0) timeline_.start(path, marks_cycles);
 }
 
 void Runtime::shut_down() {
-  const std::uint64_t finished_rounds = engine_->stop();
+  std::string progress = sets_->stop();
+  mail_->stop();
   watch_.reset();
-  if (session_) session_->leave(encode_record(finished_rounds));
-  engine_->close();
+  if (session_) session_->leave(std::move(progress));
+  sets_->close();
+  timeline_.stop();
 }
 
 }  // namespace hvd

@@ -1,13 +1,13 @@
 // One rank of one job, from init to shutdown. It has no globals, so ranks can be threads.
 #pragma once
 
-#include <memory>
 #include <optional>
+#include <string>
 
-#include "backends/group.h"
 #include "rendezvous/session.h"
-#include "runtime/engine.h"
 #include "runtime/layout.h"
+#include "runtime/mail/mail.h"
+#include "runtime/process_sets.h"
 #include "runtime/settings.h"
 
 namespace hvd {
@@ -21,19 +21,27 @@ class Runtime {
   ~Runtime();
 
   const Layout& layout() const { return layout_; }
+  ProcessSets& process_sets() { return *sets_; }
   // That of the process set of all ranks.
-  Engine& engine() { return *engine_; }
+  Engine& engine() { return *sets_->world().engine; }
+  Mail& mail() { return *mail_; }
 
-  // Leaves the job. Other threads may be in calls of the engine, which then fail.
+  // Only rank 0 records.
+  void start_timeline(const std::string& path, bool marks_cycles);
+  void stop_timeline() { timeline_.stop(); }
+
+  // Leaves the job. Other threads may be in calls of its parts, which then fail.
   void shut_down();
 
  private:
-  void join(const Settings& settings, const InterruptCheck& check);
-  void heed(const Ending& ending);
+  void join(const Settings& settings, const InterruptCheck& check, Group& everybody);
+  void pin_engine(const Settings& settings);
 
   Layout layout_;
+  Timeline timeline_;
   std::optional<Session> session_;
-  std::optional<Engine> engine_;
+  std::optional<Mail> mail_;
+  std::optional<ProcessSets> sets_;
   Session::Watch watch_;
 };
 

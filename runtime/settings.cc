@@ -52,11 +52,31 @@ Tuning read_tuning(const Environment& environment) {
   return tuning;
 }
 
+std::vector<int> read_cores(const Environment& environment) {
+  constexpr std::string_view kName = "HOROVOD_THREAD_AFFINITY";
+  std::vector<int> cores;
+  for (const std::string& item : split_list(environment.text(kName).value_or(""))) {
+    const auto core = parse_integer(item);
+    if (!core || *core < 0 || *core > kMaxInt32) {
+      throw Error(
+          ErrorKind::kInvalidArgument,
+          fmt::format("{} must be a list of cores, such as 0,8, but holds '{}'", kName, item));
+    }
+    cores.push_back(static_cast<int>(*core));
+  }
+  return cores;
+}
+
 }  // namespace
 
 std::string Tuning::describe() const {
   return fmt::format("{}={:d} {}={} {}={}", kSharedMemory, allow_shared_memory, kFusionThreshold,
                      fusion_threshold, kCacheCapacity, cache_capacity);
+}
+
+void Settings::narrate(bool is_speaker, const std::string& text) const {
+  Log(is_verbose && is_speaker ? LogLevel::kDebug : log_level, log_shows_time)
+      .write(LogLevel::kInfo, text);
 }
 
 Settings Settings::read(const Environment& environment) {
@@ -74,6 +94,12 @@ Settings Settings::read(const Environment& environment) {
   settings.log_level = parse_log_level(environment.text(variables::kLogLevel).value_or(""))
                            .value_or(settings.log_level);
   settings.log_shows_time = !environment.toggle(variables::kLogHideTime).value_or(false);
+  // "DYNAMIC" only allowed start_timeline(), which needs no such leave here.
+  const std::string timeline = environment.text("HOROVOD_TIMELINE").value_or("");
+  if (timeline != "DYNAMIC") settings.timeline_path = timeline;
+  settings.timeline_marks_cycles =
+      environment.toggle("HOROVOD_TIMELINE_MARK_CYCLES").value_or(false);
+  settings.engine_cores = read_cores(environment);
   settings.is_verbose = environment.toggle(variables::kVerbose).value_or(false);
   return settings;
 }

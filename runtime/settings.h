@@ -27,6 +27,8 @@ struct Settings {
   static Settings read(const Environment& environment);
 
   Log log() const { return Log(log_level, log_shows_time); }
+  // Logs at INFO, which --verbose shows for a rank that speaks for others too.
+  void narrate(bool is_speaker, const std::string& text) const;
 
   int rank = 0;
   int size = 1;
@@ -37,6 +39,10 @@ struct Settings {
   std::vector<std::string> interfaces;  // The only ones to use between hosts, unless empty.
   std::optional<std::chrono::seconds> start_limit;
   Tuning tuning;
+  std::string agreement;  // The program's own, which the roster compares too.
+  std::string timeline_path;
+  bool timeline_marks_cycles = false;
+  std::vector<int> engine_cores;  // By local rank.
   std::chrono::seconds silence_limit{30};
   LogLevel log_level = LogLevel::kWarning;
   bool log_shows_time = true;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -31,6 +32,8 @@ ReduceOp read_op(hvd_reduce_op op) {
       return ReduceOp::kAverage;
     case HVD_SUM:
       return ReduceOp::kSum;
+    case HVD_ADASUM:
+      return ReduceOp::kAdasum;
     case HVD_MIN:
       return ReduceOp::kMin;
     case HVD_MAX:
@@ -38,11 +41,11 @@ ReduceOp read_op(hvd_reduce_op op) {
     case HVD_PRODUCT:
       return ReduceOp::kProduct;
     default:
-      reject("reduction {} is none of Average, Sum, Min, Max and Product", op);
+      reject("reduction {} is none of Average, Sum, Adasum, Min, Max and Product", op);
   }
 }
 
-void read_reduction(const hvd_options& options, Description& description) {
+void read_reduction(const hvd_options& options, int size, Description& description) {
   if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
     reject("the scale factors must be finite, but are {} and {}", options.prescale,
            options.postscale);
@@ -54,6 +57,15 @@ void read_reduction(const hvd_options& options, Description& description) {
     if (tensor.type == DataType::kBool && (options.prescale != 1 || options.postscale != 1)) {
       reject("a bool tensor cannot be scaled");
     }
+    const ReduceOp op = description.op;
+    if ((is_complex(tensor.type) && (op == ReduceOp::kMin || op == ReduceOp::kMax)) ||
+        (op == ReduceOp::kAdasum && !is_real_float(tensor.type))) {
+      reject("Tensor type {} is not supported by {}", name_of(tensor.type), name_of(op));
+    }
+  }
+  if (description.op == ReduceOp::kAdasum &&
+      (description.kind != Collective::kAllreduce || !std::has_single_bit(unsigned(size)))) {
+    reject("Adasum is for an allreduce over a power of two of ranks; there are {}", size);
   }
 }
 
@@ -95,16 +107,18 @@ void check_output(const Buffers& buffers, std::size_t output_bytes, bool may_be_
   }
 }
 
-void read_tensors(const Call& call, const Layout& layout, Operation& operation) {
+void read_tensors(const Call& call, const Membership& members, Operation& operation) {
   if (call.count == 0 || call.tensors == nullptr) reject("there is no tensor");
-  for (const hvd_tensor& tensor : std::span(call.tensors, call.count)) {
+  for (hvd_tensor tensor : std::span(call.tensors, call.count)) {
+    if (call.kind == Collective::kReceive) tensor.input = tensor.output;
     const TensorType& type = operation.description.tensors.emplace_back(read_type(tensor));
     const Buffers& buffers = operation.buffers.emplace_back(read_buffers(tensor, type));
     if (call.kind == Collective::kReducescatter) {
       if (type.shape.empty()) reject("it does not support scalar inputs, which have no rows");
-      const Range own_rows = share_of_rows(type.shape.front(), layout.rank, layout.size);
+      const Range own_rows =
+          share_of_rows(type.shape.front(), members.own_index().value(), members.size());
       check_output(buffers, own_rows.size * buffers.row_bytes, false);
-    } else if (!has_free_rows(call.kind)) {
+    } else if (!has_free_rows(call.kind) && call.kind != Collective::kSend) {
       check_output(buffers, buffers.bytes, true);
     }
   }
@@ -139,25 +153,44 @@ std::vector<std::int64_t> read_splits(const std::int64_t* splits, std::int64_t r
   return {splits, splits + size};
 }
 
-void read_details(const Call& call, const hvd_options& options, const Layout& layout,
+int read_member(int rank, std::string_view role, const ProcessSet& set) {
+  if (set.members.index_of(rank)) return rank;
+  if (set.id == 0)
+    reject("{} is an invalid {} rank in a job of {} ranks", rank, role, set.members.size());
+  reject("{} is an invalid {} rank in the process set [{}]; give a member's rank in the job", rank,
+         role, fmt::join(set.members.ranks, ", "));
+}
+
+void read_details(const Call& call, const hvd_options& options, const ProcessSet& set,
                   Operation& operation) {
   Description& description = operation.description;
+  const Membership& members = set.members;
+  if (!set.engine) {
+    reject("Invalid process set id {}: rank {} is not a member of the provided process set, [{}]",
+           set.id, members.own_rank, fmt::join(members.ranks, ", "));
+  }
   if ((options.flags & ~std::uint32_t{HVD_WAIT_FOLLOWS}) != 0) {
     reject("the flags {:#x} are unknown", options.flags);
   }
-  if (call.kind != Collective::kBarrier) read_tensors(call, layout, operation);
+  if (call.kind == Collective::kJoin) {
+    if (set.id != 0 || !description.name.empty())
+      reject("it is for the global set, and takes no name");
+    operation.last_to_join = call.last_to_join;
+  } else if (call.kind != Collective::kBarrier) {
+    read_tensors(call, members, operation);
+  }
   if (has_free_rows(call.kind)) operation.allocate = read_allocator(options);
 
   if (call.kind == Collective::kAllreduce || call.kind == Collective::kReducescatter) {
-    read_reduction(options, description);
+    read_reduction(options, members.size(), description);
   } else if (call.kind == Collective::kBroadcast) {
-    if (call.root < 0 || call.root >= layout.size) {
-      reject("{} is an invalid root rank in a job of {} ranks", call.root, layout.size);
-    }
-    description.root = call.root;
+    description.root = read_member(call.root, "root", set);
+  } else if (is_pairwise(call.kind)) {
+    description.root = read_member(call.root, "peer", set);
+    description.terms = std::to_string(set.serial);
   } else if (call.kind == Collective::kAlltoall && !description.tensors.front().shape.empty()) {
     const std::int64_t rows = description.tensors.front().shape.front();
-    operation.send_rows = read_splits(call.send_rows, rows, layout.size);
+    operation.send_rows = read_splits(call.send_rows, rows, members.size());
     operation.received_rows = call.received_rows;
   }
 }
@@ -172,11 +205,15 @@ void check_struct_size(std::size_t struct_size, std::size_t known_size, std::str
       type, struct_size, known_size);
 }
 
-Operation make_operation(const Call& call, const Layout& layout) {
-  constexpr hvd_options kDefaults = HVD_OPTIONS_INIT;
-  const hvd_options& options = call.options != nullptr ? *call.options : kDefaults;
-  check_struct_size(options.struct_size, sizeof(options), "hvd_options");
+const hvd_options& options_of(const Call& call) {
+  static constexpr hvd_options kDefaults = HVD_OPTIONS_INIT;
+  if (call.options == nullptr) return kDefaults;
+  check_struct_size(call.options->struct_size, sizeof(hvd_options), "hvd_options");
+  return *call.options;
+}
 
+Operation make_operation(const Call& call, const ProcessSet& set) {
+  const hvd_options& options = options_of(call);
   Operation operation;
   operation.is_blocking = (options.flags & HVD_WAIT_FOLLOWS) != 0;
   Description& description = operation.description;
@@ -184,7 +221,7 @@ Operation make_operation(const Call& call, const Layout& layout) {
   description.name = read_name(options.name, "name");
   if (!description.name.empty()) description.scope = read_name(options.scope, "scope");
   try {
-    read_details(call, options, layout, operation);
+    read_details(call, options, set, operation);
   } catch (const Error& fault) {
     reject("cannot start {} of {}: {}", name_of(call.kind),
            description.name.empty() ? "an unnamed tensor" : operation.label(), fault.what());

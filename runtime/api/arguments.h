@@ -7,8 +7,7 @@
 
 #include <hvd.h>
 
-#include "runtime/layout.h"
-#include "runtime/operation.h"
+#include "runtime/process_sets.h"
 
 namespace hvd {
 
@@ -21,10 +20,12 @@ struct Call {
   std::int32_t root = 0;
   const std::int64_t* send_rows = nullptr;
   std::int64_t* received_rows = nullptr;
+  std::int32_t* last_to_join = nullptr;
 };
 
-// Throws an Error of kind kInvalidArgument that names the fault.
-Operation make_operation(const Call& call, const Layout& layout);
+// Both throw an Error of kind kInvalidArgument that names the fault.
+const hvd_options& options_of(const Call& call);
+Operation make_operation(const Call& call, const ProcessSet& set);
 
 // Throws the same unless `struct_size` is that of a version of the struct that this library knows.
 void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type);

@@ -12,7 +12,7 @@
 namespace hvd {
 namespace {
 
-static_assert(static_cast<int>(DataType::kFloat64) == HVD_FLOAT64);
+static_assert(static_cast<int>(DataType::kComplex128) == HVD_COMPLEX128);
 
 // A Deadline cannot hold much more, and no program will notice the difference.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
@@ -124,6 +124,28 @@ hvd_status hvd_get_layout(hvd_layout* layout) {
   });
 }
 
+hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set) {
+  return hvd::guarded([&] {
+    hvd_process_set& id = hvd::required(set, "set");
+    if (count > 0) hvd::required(ranks, "ranks");
+    id = Process::current().runtime()->process_sets().add({ranks, ranks + count});
+  });
+}
+
+hvd_status hvd_remove_process_set(hvd_process_set set) {
+  return hvd::guarded([&] { Process::current().runtime()->process_sets().remove(set); });
+}
+
+hvd_status hvd_start_timeline(const char* path, int mark_cycles) {
+  return hvd::guarded([&] {
+    Process::current().runtime()->start_timeline(&hvd::required(path, "path"), mark_cycles != 0);
+  });
+}
+
+hvd_status hvd_stop_timeline() {
+  return hvd::guarded([] { Process::current().runtime()->stop_timeline(); });
+}
+
 hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count, const hvd_options* options,
                          hvd_request* request) {
   return hvd::launch({Collective::kAllreduce, tensors, count, options}, request);
@@ -152,6 +174,21 @@ hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count, const hvd_
 
 hvd_status hvd_barrier(const hvd_options* options, hvd_request* request) {
   return hvd::launch({.kind = Collective::kBarrier, .options = options}, request);
+}
+
+hvd_status hvd_join(int32_t* last_rank, const hvd_options* options, hvd_request* request) {
+  return hvd::launch({.kind = Collective::kJoin, .options = options, .last_to_join = last_rank},
+                     request);
+}
+
+hvd_status hvd_send(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
+                    hvd_request* request) {
+  return hvd::launch({Collective::kSend, tensor, 1, options, peer}, request);
+}
+
+hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
+                    hvd_request* request) {
+  return hvd::launch({Collective::kReceive, tensor, 1, options, peer}, request);
 }
 
 hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {

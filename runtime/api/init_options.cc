@@ -42,6 +42,7 @@ JoinRequest read_init_options(const hvd_init_options* options) {
     require(options->communicator == nullptr, "give a list of ranks or a communicator, not both");
     request.ranks.assign(options->ranks, options->ranks + options->rank_count);
   }
+  if (options->agreement != nullptr) request.agreement = options->agreement;
   if (options->communicator != nullptr) {
     request.communicator = read_communicator(*options->communicator);
   }

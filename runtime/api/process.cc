@@ -52,9 +52,8 @@ void Process::init(const JoinRequest& request) {
     runtime = std::make_shared<Runtime>(settings, request.check);
   }
   // Registered only now, so that it runs before the exit handlers of the libraries just used.
-  [[maybe_unused]] static const int once = std::atexit([] {
-    if (!LibraryCall::is_on_this_thread()) current().shut_down();
-  });
+  [[maybe_unused]] static const int once =
+      ::on_exit([](int status, void*) { current().leave_at_exit(status); }, nullptr);
   const std::scoped_lock lock(mutex_);
   layout_ = runtime->layout();
   runtime_ = std::move(runtime);
@@ -74,7 +73,14 @@ void Process::shut_down() {
   const std::scoped_lock lock(mutex_);
   runtime_.reset();
   layout_.reset();
-  operations_.clear();
+  requests_.clear();
+}
+
+void Process::leave_at_exit(int status) {
+  if (LibraryCall::is_on_this_thread()) return;
+  shut_down();
+  const std::unique_lock life_cycle(life_cycle_mutex_, std::try_to_lock);
+  if (life_cycle && status == 0) bootstrap_.serve_to_the_end();
 }
 
 bool Process::is_initialized() {
@@ -88,43 +94,44 @@ Layout Process::layout() {
   return *layout_;
 }
 
+Process::Request Process::prepare(const std::shared_ptr<Runtime>& runtime, const Call& call) {
+  const auto set = runtime->process_sets().find(options_of(call).process_set);
+  auto operation = std::make_shared<Operation>(make_operation(call, *set));
+  if (is_pairwise(call.kind)) return {{runtime, &runtime->mail()}, std::move(operation)};
+  return {set->engine, std::move(operation)};
+}
+
 void Process::run(const Call& call) {
-  const std::shared_ptr<Runtime> runtime = this->runtime();
-  Operation operation = make_operation(call, runtime->layout());
-  operation.is_blocking = true;
-  runtime->engine().submit(operation);
-  runtime->engine().wait(operation, Deadline::never());
-  if (operation.error) throw Error(*operation.error);
+  const auto [queue, operation] = prepare(runtime(), call);
+  queue->run(*operation);
 }
 
 hvd_request Process::start(const Call& call) {
   const std::scoped_lock lock(mutex_);
-  Runtime& runtime = *runtime_locked();
-  auto operation = std::make_shared<Operation>(make_operation(call, runtime.layout()));
-  const auto entry = operations_.emplace(++last_request_, std::move(operation)).first;
+  const auto entry = requests_.emplace(last_request_ + 1, prepare(runtime_locked(), call)).first;
   try {
-    runtime.engine().submit(*entry->second);
+    entry->second.queue->submit(*entry->second.operation);
   } catch (...) {
-    operations_.erase(entry);
+    requests_.erase(entry);
     throw;
   }
-  return entry->first;
+  return ++last_request_;
 }
 
 bool Process::wait(hvd_request request, Deadline deadline) {
-  const auto [runtime, operation] = find(request);
-  if (!runtime->engine().wait(*operation, deadline)) return false;
+  const auto [queue, operation] = find(request);
+  if (!queue->wait(*operation, deadline)) return false;
   {
     const std::scoped_lock lock(mutex_);
-    operations_.erase(request);
+    requests_.erase(request);
   }
   if (operation->error) throw Error(*operation->error);
   return true;
 }
 
 bool Process::poll(hvd_request request) {
-  const auto [runtime, operation] = find(request);
-  return runtime->engine().poll(*operation);
+  const auto [queue, operation] = find(request);
+  return queue->poll(*operation);
 }
 
 std::shared_ptr<Runtime> Process::runtime() {
@@ -143,14 +150,14 @@ const std::shared_ptr<Runtime>& Process::runtime_locked() const {
 
 Process::Request Process::find(hvd_request request) {
   const std::scoped_lock lock(mutex_);
-  const auto entry = operations_.find(request);
-  if (entry == operations_.end()) {
+  const auto entry = requests_.find(request);
+  if (entry == requests_.end()) {
     throw Error(ErrorKind::kInvalidArgument,
                 fmt::format("request {} is stale: it was waited for, or ended by a shutdown, or "
                             "never started in this process",
                             request));
   }
-  return {runtime_, entry->second};
+  return entry->second;
 }
 
 }  // namespace hvd

@@ -22,6 +22,8 @@ class Process {
   void shut_down();
   bool is_initialized();
   Layout layout();
+  // Throws unless this process can take part in operations.
+  std::shared_ptr<Runtime> runtime();
 
   // Blocks until the operation has finished, and throws its error.
   void run(const Call& call);
@@ -33,13 +35,14 @@ class Process {
  private:
   // Keeps both alive while a thread waits, even through a shutdown.
   struct Request {
-    std::shared_ptr<Runtime> runtime;
+    std::shared_ptr<OperationQueue> queue;
     std::shared_ptr<Operation> operation;
   };
 
+  static Request prepare(const std::shared_ptr<Runtime>& runtime, const Call& call);
   static Process*& instance();
   static void install_hooks();
-  std::shared_ptr<Runtime> runtime();
+  void leave_at_exit(int status);
   const std::shared_ptr<Runtime>& runtime_locked() const;
   Request find(hvd_request request);
 
@@ -50,7 +53,7 @@ class Process {
   std::shared_ptr<Runtime> runtime_;
   // A forked child keeps its parent's layout, but has no runtime.
   std::optional<Layout> layout_;
-  std::unordered_map<hvd_request, std::shared_ptr<Operation>> operations_;
+  std::unordered_map<hvd_request, Request> requests_;
   hvd_request last_request_ = 0;
 };
 

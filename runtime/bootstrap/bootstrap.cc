@@ -187,6 +187,7 @@ class Bootstrap::Arranger {
 
 Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& request) {
   Settings settings = Settings::read(environment);
+  settings.agreement = request.agreement;
   const bool has_horovodrun = environment.text(variables::kRank).has_value();
   const auto launch = has_horovodrun ? std::nullopt : find_foreign_launch(environment);
   if (!launch && !request.communicator) {
@@ -218,6 +219,13 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
   }
   settings.members.clear();  // This server knows no other ranks.
   return settings;
+}
+
+void Bootstrap::serve_to_the_end() {
+  for (auto& [members, meeting] : meetings_) {
+    if (meeting.server) meeting.server->serve_to_the_end();
+  }
+  if (communicator_meeting_.server) communicator_meeting_.server->serve_to_the_end();
 }
 
 void Bootstrap::conclude(bool has_joined) {

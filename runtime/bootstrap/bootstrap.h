@@ -27,6 +27,7 @@ struct Communicator {
 struct JoinRequest {
   std::vector<int> ranks;
   std::optional<Communicator> communicator;
+  std::string agreement;
   InterruptCheck check;
 };
 
@@ -36,6 +37,8 @@ class Bootstrap {
   Settings prepare(const Environment& environment, const JoinRequest& request);
   // Call it when the attempt to join is over, whichever way it went.
   void conclude(bool has_joined);
+  // Call it last, at a successful exit.
+  void serve_to_the_end();
 
  private:
   struct Meeting {

@@ -6,6 +6,7 @@
 #include <asio/io_context.hpp>
 
 #include "common/thread.h"
+#include "rendezvous/network/interfaces.h"
 
 namespace hvd {
 namespace {
@@ -32,7 +33,18 @@ HostedServer::HostedServer(const Endpoint& endpoint, const Secret& secret, int j
 
 HostedServer::~HostedServer() {
   loop_->stop();
+  if (thread_.joinable()) thread_.join();
+}
+
+void HostedServer::serve_to_the_end() {
+  loop_->stop();
   thread_.join();
+  loop_->restart();
+  // A thread of its own again, so that the caller's signals stay as they are.
+  start_thread("hvd-server", [this] {
+    server_.rank_exited(0, own_host_name(), "has reached the end of its program");
+    while (server_.has_members()) loop_->run_one();
+  }).join();
 }
 
 }  // namespace hvd

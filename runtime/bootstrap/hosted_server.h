@@ -18,6 +18,10 @@ class HostedServer {
 
   std::uint16_t port() const { return server_.port(); }
 
+  // For rank 0 at its exit: blocks until every other rank has left. Process
+  // sets without rank 0 may still be at work, and need to hear of failures.
+  void serve_to_the_end();
+
  private:
   std::unique_ptr<asio::io_context> loop_;
   Server server_;

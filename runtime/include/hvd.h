@@ -65,8 +65,10 @@ typedef struct hvd_init_options {
   size_t rank_count;
   /* Optional, and not together with `ranks`. Its members form the job, whatever launched them. */
   const hvd_communicator* communicator;
+  /* Optional. Text for people. Unless it is the same on every rank, hvd_init fails on all. */
+  const char* agreement;
 } hvd_init_options;
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, NULL}
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, NULL, NULL}
 
 /* Joins the job that horovodrun, srun, mpirun or torchrun has started, and returns when every rank
  * has. Without a launcher the process is rank 0 of 1. A repeated call does nothing. `options` may
@@ -93,6 +95,26 @@ typedef struct hvd_layout {
 /* Works in a forked child too, where operations do not. */
 HVD_API hvd_status hvd_get_layout(hvd_layout* layout);
 
+/* ---- Process sets ---- */
+
+/* Some of the job's ranks, which run operations among themselves and wait for no other. A rank that
+ * leaves the job ends the sets that it is in. */
+typedef int32_t hvd_process_set;
+enum { HVD_GLOBAL_PROCESS_SET = 0 };
+
+/* Every rank of the job calls these two, member or not, in the same order and with the same
+ * arguments. They block, and then succeed on all ranks or on none. Ids count from 1, and freed ones
+ * are used again, oldest first. An operation that not every member had started fails at removal. */
+HVD_API hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set);
+HVD_API hvd_status hvd_remove_process_set(hvd_process_set set);
+
+/* ---- Timeline ---- */
+
+/* Rank 0 records its operations in `path`, as Chrome trace JSON; other ranks do nothing. The path
+ * that is being written changes nothing. A file that cannot be written is logged, and no error. */
+HVD_API hvd_status hvd_start_timeline(const char* path, int mark_cycles);
+HVD_API hvd_status hvd_stop_timeline(void);
+
 /* ---- Tensors ---- */
 
 typedef int32_t hvd_dtype;
@@ -109,7 +131,9 @@ enum {
   HVD_FLOAT16 = 9,
   HVD_BFLOAT16 = 10,
   HVD_FLOAT32 = 11,
-  HVD_FLOAT64 = 12
+  HVD_FLOAT64 = 12,
+  HVD_COMPLEX64 = 13, /* Two of HVD_FLOAT32. */
+  HVD_COMPLEX128 = 14
 };
 
 enum { HVD_DEVICE_CPU = 0 };
@@ -131,11 +155,12 @@ typedef struct hvd_tensor {
 
 /* ---- Operations ---- */
 
-/* The values are Horovod's; 2 is kept for Adasum. The result is postscale * op(prescale * input).
+/* The values are Horovod's. The result is postscale * op(prescale * input).
  * Integers wrap, and each scaling step truncates toward zero. For HVD_BOOL, Sum and Max mean
- * "any", and the others "all". Min and Max pass NaN on. */
+ * "any", and the others "all". Min and Max pass NaN on, and take no complex numbers. Adasum is for
+ * an allreduce of real floats, over a power of two of ranks. */
 typedef int32_t hvd_reduce_op;
-enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_MIN = 3, HVD_MAX = 4, HVD_PRODUCT = 5 };
+enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_ADASUM = 2, HVD_MIN = 3, HVD_MAX = 4, HVD_PRODUCT = 5 };
 
 /* Provides the result for tensor `index` of an operation, once its shape is known. It may run on
  * a thread of the library, and must not call the library. Returning NULL for more than 0 bytes
@@ -161,8 +186,11 @@ typedef struct hvd_options {
   double prescale, postscale;
   hvd_allocator allocate; /* For allgather and alltoall. */
   void* allocator_context;
+  /* Names are matched within it. Results are in the order of its members' ranks, and "all ranks"
+   * below means those. A root or a peer is always a rank of the job. */
+  hvd_process_set process_set;
 } hvd_options;
-#define HVD_OPTIONS_INIT {sizeof(hvd_options), NULL, NULL, 0, HVD_AVERAGE, 1.0, 1.0, NULL, NULL}
+#define HVD_OPTIONS_INIT {sizeof(hvd_options), NULL, NULL, 0, HVD_AVERAGE, 1.0, 1.0, NULL, NULL, 0}
 
 /* Names an operation in flight. Never 0, and never reused within a process. */
 typedef uint64_t hvd_request;
@@ -198,6 +226,20 @@ HVD_API hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count,
 
 /* Finishes once every rank has started it. It does not wait for other operations. */
 HVD_API hvd_status hvd_barrier(const hvd_options* options, hvd_request* request);
+
+/* For a rank that has run out of work. It finishes once every rank of the job has started it, and
+ * `last_rank`, unless NULL, is borrowed and gets the last to do so. Meanwhile this rank can start
+ * nothing else in the global set. It passes the others' barriers, and adds nothing to their
+ * allreduces, though it counts for Average. Their other operations fail with HVD_ERROR_MISMATCH. */
+HVD_API hvd_status hvd_join(int32_t* last_rank, const hvd_options* options, hvd_request* request);
+
+/* Between two ranks only. Messages match by set and name, and among equals by their order; a name
+ * may be in flight many times. A send does not wait for its receive, until the receiver holds 1 GiB
+ * from this rank. A receive ignores `input`, and fails if the type or shape is not the sender's. */
+HVD_API hvd_status hvd_send(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
+                            hvd_request* request);
+HVD_API hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
+                            hvd_request* request);
 
 /* Waits up to `timeout_ms`, or without limit if that is negative. HVD_PENDING leaves the request
  * and its buffers in use. Any other status is the operation's outcome, and makes the request

@@ -98,6 +98,7 @@ void find_first_difference(Explanation& explanation) {
   };
   const auto root = [](const Description& d) { return fmt::format("root {}", d.root); };
   if (explanation.finds("operations", kind) || explanation.finds("scopes", scope) ||
+      explanation.finds("arguments", [](const Description& d) { return d.terms; }) ||
       finds_in_tensors(explanation) || explanation.finds("reduction operation", op) ||
       explanation.finds("prescale and/or postscale factors", factors)) {
     return;

@@ -1,5 +1,7 @@
 #include "runtime/negotiation/negotiator.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -26,18 +28,33 @@ std::string_view Negotiator::announce(std::span<Operation* const> operations, bo
   message_.resize(header_bytes_);
   const bool is_alone = has_no_others && operations.size() == 1;
   for (const Operation* operation : operations) {
-    append_announcement(message_, {.cached_id = cache_.find(operation->encoded),
-                                   .description = operation->encoded,
-                                   .sequence = operation->sequence,
-                                   .is_blocked_on = is_alone && operation->is_blocking});
+    announce_one(*operation, {.is_blocked_on = is_alone && operation->is_blocking});
+  }
+  // Nothing is submitted after a join.
+  is_joining_ = !announced_.empty() && announced_.back()->description.kind == Collective::kJoin;
+  if (is_joining_) {
+    own_join_ = announced_.back();
+    announced_.pop_back();
+    for (const Operation* operation : announced_) announce_one(*operation, {.precedes_join = true});
+    for (const auto& [key, entry] : unmatched_) {
+      if (entry.own != nullptr) announce_one(*entry.own, {.precedes_join = true});
+    }
   }
   return message_;
+}
+
+void Negotiator::announce_one(const Operation& operation, Announcement flags) {
+  flags.cached_id = cache_.find(operation.encoded);
+  flags.description = operation.encoded;
+  flags.sequence = operation.sequence;
+  append_announcement(message_, flags);
 }
 
 const Verdicts& Negotiator::conclude(std::span<const std::string_view> messages) {
   verdicts_.agreed.clear();
   verdicts_.refused.clear();
-  verdicts_.is_unanimous = is_unanimous(messages);
+  if (!stand_ins_.empty()) stand_ins_.clear();
+  verdicts_.is_unanimous = !is_joining_ && is_unanimous(messages);
   if (verdicts_.is_unanimous) {
     verdicts_.agreed.swap(announced_);
   } else {
@@ -47,11 +64,16 @@ const Verdicts& Negotiator::conclude(std::span<const std::string_view> messages)
     for (const std::string_view message : messages) {
       for_each_announcement(message, std::bind_front(&Negotiator::count, this));
     }
+    if (joined_.count() > 0) settle_with_joined_ranks();
     refuse_deadlock();
   }
   // Only now, since the ids in this round's messages refer to the cache as it was.
   for (const Operation* operation : verdicts_.agreed) cache_.remember(operation->encoded);
   return verdicts_;
+}
+
+std::string_view Negotiator::description_in(const Announcement& announcement) const {
+  return announcement.cached_id ? cache_.at(*announcement.cached_id) : announcement.description;
 }
 
 bool Negotiator::is_unanimous(std::span<const std::string_view> messages) const {
@@ -61,9 +83,19 @@ bool Negotiator::is_unanimous(std::span<const std::string_view> messages) const 
 }
 
 void Negotiator::count(const Announcement& announcement, const RankTally& senders) {
-  const std::string_view description =
-      announcement.cached_id ? cache_.at(*announcement.cached_id) : announcement.description;
-  const auto position = unmatched_.try_emplace(key_of(description, announcement.sequence)).first;
+  const std::string_view description = description_in(announcement);
+  if (kind_in(description) == Collective::kJoin) {
+    joined_.add(senders);
+    last_to_join_ = senders.lowest();
+    return;
+  }
+  std::string key = key_of(description, announcement.sequence);
+  if (announcement.precedes_join) {
+    // Merging may have put it before the announcement that it refers to.
+    announced_before_joining_.emplace_back(std::move(key), senders.count());
+    return;
+  }
+  const auto position = unmatched_.try_emplace(std::move(key)).first;
   Entry& entry = position->second;
   entry.sequence = announcement.sequence;
   entry.ranks += senders.count();
@@ -80,12 +112,55 @@ void Negotiator::count(const Announcement& announcement, const RankTally& sender
   if (entry.ranks > size_ || entry.own == nullptr) {
     throw Error(ErrorKind::kProtocol, "a peer announced an operation twice");
   }
-  if (entry.variants.size() == 1) {
-    verdicts_.agreed.push_back(entry.own);
-  } else {
-    refuse(*entry.own, std::move(entry.variants));
-  }
+  settle(entry);
   unmatched_.erase(position);
+}
+
+// Every rank has either submitted the operation or joined.
+void Negotiator::settle(Entry& entry) {
+  if (entry.variants.size() > 1) {
+    if (entry.own != nullptr) refuse(*entry.own, std::move(entry.variants));
+    return;
+  }
+  const std::string& description = entry.variants.front().description;
+  if (entry.ranks < size_) {
+    const Collective kind = kind_in(description);
+    if (kind != Collective::kAllreduce && kind != Collective::kBarrier) {
+      if (entry.own == nullptr) return;
+      entry.own->error.emplace(
+          ErrorKind::kMismatch,
+          fmt::format("{} of {} is not supported with Join: {} called join(), and can only stand "
+                      "in for an allreduce or a barrier. Call join() on every rank first",
+                      name_of(kind), entry.own->label(), joined_.describe()));
+      verdicts_.refused.push_back(entry.own);
+      return;
+    }
+    if (entry.own == nullptr) {
+      entry.own = &stand_ins_.emplace_back(description, entry.sequence).operation();
+    }
+    entry.own->has_stand_ins = true;
+  }
+  verdicts_.agreed.push_back(entry.own);
+}
+
+void Negotiator::settle_with_joined_ranks() {
+  for (const auto& [key, ranks] : std::exchange(announced_before_joining_, {})) {
+    if (const auto found = unmatched_.find(key); found != unmatched_.end()) {
+      found->second.joined_ranks += ranks;
+    }
+  }
+  std::vector<std::string> due;
+  for (const auto& [key, entry] : unmatched_) {
+    if (entry.ranks - entry.joined_ranks + joined_.count() == size_) due.push_back(key);
+  }
+  std::ranges::sort(due);  // The table's own order differs between ranks.
+  for (const std::string& key : due) settle(unmatched_.extract(key).mapped());
+
+  if (joined_.count() < size_) return;
+  if (own_join_ == nullptr) throw Error(ErrorKind::kProtocol, "a peer joined twice");
+  if (own_join_->last_to_join != nullptr) *own_join_->last_to_join = last_to_join_;
+  verdicts_.agreed.push_back(std::exchange(own_join_, nullptr));
+  joined_ = {};
 }
 
 // Bindings keep each kind of operation in a scope of its own. So ranks that call different kinds

@@ -3,18 +3,23 @@
 // In each round every rank announces what it has newly submitted, and hears what all announced.
 // All ranks thus keep the same table of unmatched operations and the same cache, and reach the
 // same verdicts in the same order, with no coordinator.
+//
+// A rank that has joined counts as having submitted whatever the others do, until all have joined.
 #pragma once
 
 #include <cstddef>
+#include <deque>
 #include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "runtime/negotiation/description_cache.h"
 #include "runtime/negotiation/mismatch.h"
 #include "runtime/negotiation/round_message.h"
+#include "runtime/negotiation/stand_in.h"
 #include "runtime/operation.h"
 
 namespace hvd {
@@ -28,6 +33,7 @@ struct Verdicts {
 
 class Negotiator {
  public:
+  // `rank` is ours in the job, and only names us. `size` is that of the process set.
   Negotiator(int rank, int size, std::size_t cache_capacity);
 
   // Opens a round, and returns our message. `has_no_others` tells that these are all the
@@ -38,7 +44,10 @@ class Negotiator {
   const Verdicts& conclude(std::span<const std::string_view> messages);
 
   // Whether any rank has announced an operation that others have not.
-  bool has_unmatched() const { return !unmatched_.empty(); }
+  bool has_unmatched() const { return !unmatched_.empty() || joined_.count() > 0; }
+
+  // The encoded description that an announcement of the open round stands for.
+  std::string_view description_in(const Announcement& announcement) const;
 
  private:
   struct Entry {
@@ -46,22 +55,32 @@ class Negotiator {
     std::uint64_t sequence = 0;
     int ranks = 0;
     int blocked_ranks = 0;
+    int joined_ranks = 0;  // Among `ranks`.
     Operation* own = nullptr;
   };
 
   bool is_unanimous(std::span<const std::string_view> messages) const;
   void count(const Announcement& announcement, const RankTally& senders);
+  void announce_one(const Operation& operation, Announcement flags);
+  void settle(Entry& entry);
+  void settle_with_joined_ranks();
   void refuse_deadlock();
   void refuse(Operation& operation, std::vector<Variant> variants);
 
   int size_;
   DescriptionCache cache_;
   std::unordered_map<std::string, Entry> unmatched_;
+  RankTally joined_;
+  int last_to_join_ = 0;
+  Operation* own_join_ = nullptr;
 
   // The current round.
   std::string message_;
   std::size_t header_bytes_;
   std::vector<Operation*> announced_;
+  bool is_joining_ = false;
+  std::vector<std::pair<std::string, int>> announced_before_joining_;  // A key, and by how many.
+  std::deque<StandIn> stand_ins_;
   Verdicts verdicts_;
 };
 

@@ -40,9 +40,10 @@ Announcement read_announcement(WireReader& reader) {
   } else {
     announcement.description = reader.text();
   }
-  const std::uint64_t sequence_and_flag = reader.number();
-  announcement.sequence = sequence_and_flag >> 1;
-  announcement.is_blocked_on = (sequence_and_flag & 1) != 0;
+  const std::uint64_t sequence_and_flags = reader.number();
+  announcement.sequence = sequence_and_flags >> 2;
+  announcement.is_blocked_on = (sequence_and_flags & 1) != 0;
+  announcement.precedes_join = (sequence_and_flags & 2) != 0;
   return announcement;
 }
 
@@ -57,7 +58,8 @@ void append_announcement(std::string& message, const Announcement& announcement)
   } else {
     writer.number(0).text(announcement.description);
   }
-  writer.number(announcement.sequence << 1 | (announcement.is_blocked_on ? 1 : 0));
+  writer.number(announcement.sequence << 2 | (announcement.precedes_join ? 2 : 0) |
+                (announcement.is_blocked_on ? 1 : 0));
 }
 
 std::optional<std::string_view> common_body(std::string_view message) {

@@ -24,6 +24,8 @@ struct Announcement {
   std::uint64_t sequence = 0;
   // The rank waits for this operation, and has no other.
   bool is_blocked_on = false;
+  // The rank has announced it before, and is now joining. It must not count for it twice.
+  bool precedes_join = false;
 };
 
 // What each message of `rank` starts with.

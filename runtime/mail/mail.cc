@@ -1,0 +1,271 @@
+#include "runtime/mail/mail.h"
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <asio/io_context.hpp>
+#include <utility>
+
+#include "common/record.h"
+#include "common/thread.h"
+#include "rendezvous/dial.h"
+
+namespace hvd {
+
+struct MailAddress {
+  std::string host;
+  std::uint16_t port = 0;
+};
+static auto fields_of(MailAddress& it) { return std::tie(it.host, it.port); }
+
+namespace {
+
+// A broken connection is usually a symptom. The roster learns of the cause within this time.
+constexpr std::chrono::seconds kVerdictLimit{2};
+
+std::string address_key(int rank) { return fmt::format("mail/{}", rank); }
+
+}  // namespace
+
+Mail::Mail(Group everybody) : everybody_(std::move(everybody)) {
+  if (everybody_.session != nullptr && everybody_.size() > 1) listen();
+}
+
+Mail::~Mail() { stop(); }
+
+void Mail::listen() {
+  listener_ = Endpoint::resolve(everybody_.address, 0).front().listen();
+  loop_ = std::make_unique<asio::io_context>(1);
+  gate_.emplace(
+      *loop_, listener_.duplicate(), everybody_.session->secret(), everybody_.log,
+      [this](Descriptor socket) {
+        const Lock lock(mutex_);
+        if (failure_) return;
+        const Stream& stream = adopt(std::move(socket));
+        threads_.push_back(start_thread("hvd-recv", [this, &stream] { serve_caller(stream); }));
+      });
+  everybody_.session->put(
+      address_key(everybody_.rank),
+      encode_record(MailAddress{everybody_.address, Endpoint::of(listener_).port()}));
+  const Lock lock(mutex_);
+  threads_.push_back(start_thread("hvd-mail", [this] { loop_->run(); }));
+}
+
+void Mail::submit(Operation& operation) {
+  const Lock lock(mutex_);
+  if (failure_) throw Error(*failure_);
+  const Description& description = operation.description;
+  Peer& peer = meet(description.root);
+  if (description.kind == Collective::kReceive) {
+    if (const auto letter = peer.mailbox.claim_letter(description)) {
+      open_letter(*letter, operation);
+      return finish(operation);
+    }
+    if (peer.cannot_receive) throw Error(*peer.cannot_receive);
+    if (peer.mailbox.is_full()) changed_.notify_all();
+    peer.mailbox.keep(operation);
+  } else if (description.root == everybody_.rank) {
+    Letter letter(description);
+    std::copy_n(operation.buffers.front().input, letter.size, letter.bytes.get());
+    deliver(peer, std::move(letter));
+    finish(operation);
+  } else {
+    if (peer.cannot_send) throw Error(*peer.cannot_send);
+    peer.sends.push_back(&operation);
+    peer.has_sends.notify_one();
+  }
+}
+
+bool Mail::wait(const Operation& operation, Deadline deadline) {
+  Lock lock(mutex_);
+  const auto is_finished = [&] { return operation.is_finished; };
+  if (!deadline.is_never()) return changed_.wait_until(lock, deadline.time(), is_finished);
+  changed_.wait(lock, is_finished);
+  return true;
+}
+
+bool Mail::poll(const Operation& operation) {
+  const Lock lock(mutex_);
+  return operation.is_finished;
+}
+
+void Mail::heed(const Ending& ending) {
+  const Lock lock(mutex_);
+  if (!ending.progress) return fail(ending.error);
+  has_heard_departure_ = true;
+  changed_.notify_all();
+}
+
+void Mail::stop() {
+  Lock lock(mutex_);
+  fail(Error(ErrorKind::kShutDown, "Horovod has been shut down on this rank"));
+  std::list<std::thread> threads = std::exchange(threads_, {});
+  lock.unlock();
+  if (loop_) loop_->stop();
+  for (std::thread& thread : threads) thread.join();
+  // Closing it is not enough while a forked child lives.
+  if (listener_) ::shutdown(listener_.get(), SHUT_RDWR);
+  gate_.reset();
+  listener_.close();
+  lock.lock();
+  streams_.clear();
+  for (auto& [rank, peer] : peers_) peer.mailbox.drop_letters();
+}
+
+// Whoever first has to do with the other calls it, and is called back.
+Mail::Peer& Mail::meet(int rank) {
+  const auto [entry, is_new] = peers_.try_emplace(rank);
+  if (is_new && rank != everybody_.rank) {
+    threads_.push_back(start_thread("hvd-send", [this, rank] { serve_callee(rank); }));
+  }
+  return entry->second;
+}
+
+const Stream& Mail::adopt(Descriptor socket) { return streams_.emplace_back(std::move(socket)); }
+
+void Mail::serve_caller(const Stream& stream) {
+  int rank = 0;
+  Peer* peer = nullptr;
+  Operation* claimed = nullptr;
+  try {
+    rank = WireReader(stream.read_text()).integer(everybody_.size() - 1);
+    {
+      const Lock lock(mutex_);
+      if (failure_) return;
+      peer = &meet(rank);
+      peer->has_called = true;
+      changed_.notify_all();
+    }
+    stream.write("");
+    while (true) read_message(stream, *peer, claimed);
+  } catch (const std::exception& fault) {
+    if (peer == nullptr) return;
+    Lock lock(mutex_);
+    const Error cause = explain(lock, rank, fault);
+    if (claimed != nullptr) finish(*claimed, &cause);
+    cut_off(*peer, cause, true);
+  }
+}
+
+void Mail::read_message(const Stream& stream, Peer& peer, Operation*& claimed) {
+  Description sent = decode_description(stream.read_text());
+  Lock lock(mutex_);
+  changed_.wait(lock, [&] { return !peer.mailbox.is_full() || failure_; });
+  claimed = peer.mailbox.claim_receive(sent);
+  lock.unlock();
+  if (claimed != nullptr && fits(sent, *claimed)) {
+    stream.read({claimed->buffers.front().output, claimed->buffers.front().bytes});
+  } else {
+    Letter letter(std::move(sent));
+    stream.read({letter.bytes.get(), letter.size});
+    if (claimed == nullptr) {
+      lock.lock();
+      return deliver(peer, std::move(letter));
+    }
+    open_letter(letter, *claimed);
+  }
+  lock.lock();
+  finish(*std::exchange(claimed, nullptr));
+}
+
+void Mail::deliver(Peer& peer, Letter letter) {
+  Operation* receive = peer.mailbox.claim_receive(letter.description);
+  if (receive == nullptr) return peer.mailbox.keep(std::move(letter));
+  open_letter(letter, *receive);
+  finish(*receive);
+}
+
+void Mail::serve_callee(int rank) {
+  Lock lock(mutex_);
+  Peer& peer = peers_.at(rank);
+  Operation* claimed = nullptr;
+  lock.unlock();
+  try {
+    const Stream& stream = call(rank, peer);
+    while (true) {
+      lock.lock();
+      if (claimed != nullptr) finish(*std::exchange(claimed, nullptr));
+      peer.has_sends.wait(lock, [&] { return !peer.sends.empty() || peer.cannot_send; });
+      if (peer.cannot_send) return;
+      claimed = peer.sends.front();
+      peer.sends.pop_front();
+      lock.unlock();
+      const Buffers& buffers = claimed->buffers.front();
+      stream.write(encode(claimed->description), {buffers.input, buffers.bytes});
+    }
+  } catch (const std::exception& fault) {
+    lock.lock();
+    const Error cause = explain(lock, rank, fault);
+    if (claimed != nullptr) finish(*claimed, &cause);
+    // What the peer has sent may still be on its way.
+    cut_off(peer, cause, !peer.has_called);
+  }
+}
+
+const Stream& Mail::call(int rank, Peer& peer) {
+  const auto check = [this] {
+    const Lock lock(mutex_);
+    if (failure_) throw Error(*failure_);
+  };
+  Session& session = *everybody_.session;
+  const auto address = decode_record<MailAddress>(session.get(address_key(rank), check));
+  Descriptor socket = dial(Endpoint::resolve(address.host, address.port).front(), session.secret(),
+                           {Deadline::after(everybody_.silence_limit), check});
+  Lock lock(mutex_);
+  if (failure_) throw Error(*failure_);
+  const Stream& stream = adopt(std::move(socket));
+  lock.unlock();
+  stream.write(encode_record(everybody_.rank));
+  // Once it has answered, it will read all that we send, even if we have left by then.
+  stream.read_text();
+  lock.lock();
+  while (!changed_.wait_for(lock, Patience::kCheckPeriod,
+                            [&] { return peer.has_called || failure_; })) {
+    if (stream.has_ended()) throw Error(ErrorKind::kTransport, "it never called back");
+  }
+  return stream;
+}
+
+Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
+  const bool is_our_own = dynamic_cast<const Error*>(&fault) == nullptr;  // Out of memory.
+  const auto has_verdict = [this] { return failure_ || has_heard_departure_; };
+  if (!is_our_own) changed_.wait_for(lock, kVerdictLimit, has_verdict);
+  if (failure_) return *failure_;
+  if (has_heard_departure_ && !is_our_own) {
+    return {
+        ErrorKind::kShutDown,
+        fmt::format("Horovod has been shut down: {} called shutdown() or reached the end of its "
+                    "program, and sends and receives nothing more",
+                    everybody_.describe(rank))};
+  }
+  const std::string cause =
+      fmt::format("cannot send to or receive from {}: {}", everybody_.describe(rank), fault.what());
+  everybody_.session->report_failure(cause);
+  return {ErrorKind::kJobFailed, "this rank " + cause};
+}
+
+void Mail::cut_off(Peer& peer, const Error& cause, bool is_silent) {
+  if (!peer.cannot_send) peer.cannot_send = cause;
+  for (Operation* send : std::exchange(peer.sends, {})) finish(*send, &cause);
+  peer.has_sends.notify_one();
+  if (!is_silent) return;
+  if (!peer.cannot_receive) peer.cannot_receive = cause;
+  for (Operation* receive : peer.mailbox.take_receives()) finish(*receive, &cause);
+}
+
+void Mail::fail(const Error& cause) {
+  if (failure_) return;
+  failure_ = cause;
+  for (auto& [rank, peer] : peers_) cut_off(peer, cause, true);
+  for (const Stream& stream : streams_) stream.break_off();
+  changed_.notify_all();
+}
+
+void Mail::finish(Operation& operation, const Error* error) {
+  if (error != nullptr) operation.error = *error;
+  operation.is_finished = true;
+  changed_.notify_all();
+}
+
+}  // namespace hvd

@@ -1,0 +1,79 @@
+// Sends and receives between two ranks, outside the rounds of any process set.
+//
+// A send never waits for its receive, so a ring of blocking calls cannot deadlock. Two ranks that
+// have to do with each other have a connection each way, with a thread at either end. The end of
+// the peer's connection is how a receive learns that nothing more can come.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "backends/group.h"
+#include "rendezvous/gate.h"
+#include "runtime/mail/mailbox.h"
+#include "runtime/mail/stream.h"
+#include "runtime/operation_queue.h"
+
+namespace hvd {
+
+class Mail final : public OperationQueue {
+ public:
+  // Without a session, the only peer is this rank itself.
+  explicit Mail(Group everybody);
+  ~Mail() override;
+
+  void submit(Operation& operation) override;
+  bool wait(const Operation& operation, Deadline deadline) override;
+  bool poll(const Operation& operation) override;
+
+  void heed(const Ending& ending);
+  // Fails what has not finished. Sends that have finished still arrive.
+  void stop();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  // An operation that a thread has taken off these lists is that thread's to finish.
+  struct Peer {
+    std::deque<Operation*> sends;
+    std::condition_variable has_sends;
+    Mailbox mailbox;
+    bool has_called = false;  // Its connection to us is there, or was.
+    std::optional<Error> cannot_send;
+    std::optional<Error> cannot_receive;
+  };
+
+  void listen();
+  Peer& meet(int rank);
+  const Stream& adopt(Descriptor socket);
+  void serve_caller(const Stream& stream);
+  void read_message(const Stream& stream, Peer& peer, Operation*& claimed);
+  void serve_callee(int rank);
+  const Stream& call(int rank, Peer& peer);
+  void deliver(Peer& peer, Letter letter);
+  Error explain(Lock& lock, int rank, const std::exception& fault);
+  void cut_off(Peer& peer, const Error& cause, bool is_silent);
+  void fail(const Error& cause);
+  void finish(Operation& operation, const Error* error = nullptr);
+
+  Group everybody_;
+  std::unique_ptr<asio::io_context> loop_;
+  Descriptor listener_;
+  std::optional<Gate> gate_;
+
+  std::mutex mutex_;  // For all below, and for the operations' is_finished.
+  std::condition_variable changed_;
+  std::map<int, Peer> peers_;
+  std::list<Stream> streams_;
+  std::list<std::thread> threads_;  // Neither list grows after a failure.
+  std::optional<Error> failure_;
+  bool has_heard_departure_ = false;
+};
+
+}  // namespace hvd

@@ -1,0 +1,22 @@
+// A joined rank's part in an allreduce of the others: an input that changes nothing.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "runtime/operation.h"
+
+namespace hvd {
+
+class StandIn {
+ public:
+  StandIn(std::string encoded, std::uint64_t sequence);
+
+  Operation& operation() { return operation_; }
+
+ private:
+  Operation operation_;
+  std::vector<std::vector<std::byte>> memory_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,47 @@
+// Draws what one process set does on the timeline. While that is off, it costs a load of a flag.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/fusion.h"
+#include "runtime/negotiation/negotiator.h"
+#include "runtime/timeline/timeline.h"
+
+namespace hvd {
+
+class Recorder {
+ public:
+  // The timeline must outlive its use. `backend` is the backend's name for people.
+  Recorder(Timeline& timeline, int process_set, std::string_view backend);
+
+  bool is_on() const { return timeline_->is_on(); }
+
+  void note_announced(std::span<Operation* const> operations) const;
+  // Before the negotiator concludes the round.
+  void note_heard(const Negotiator& negotiator, std::span<const std::string_view> messages) const;
+  void note_verdicts(const Verdicts& verdicts) const;
+
+  template <typename Transfer>
+  void record_transfer(std::span<const Piece> pieces, Transfer transfer) const {
+    if (!is_on()) return transfer();
+    const Clock::time_point start = Clock::now();
+    transfer();
+    note_transfer(pieces, start);
+  }
+
+ private:
+  void note_transfer(std::span<const Piece> pieces, Clock::time_point start) const;
+  std::string row_of(const Description& description, std::uint64_t sequence,
+                     std::size_t tensor) const;
+  // One for each tensor, or one if there is none.
+  std::vector<std::string> rows_of(const Description& description, std::uint64_t sequence) const;
+
+  Timeline* timeline_;
+  int process_set_;
+  std::string_view means_;
+};
+
+}  // namespace hvd
