@@ -84,18 +84,20 @@ def test_a_mismatch_spares_the_operations_around_it():
 
 REFUSALS = {
     "no tensor": (lambda: hvd.allreduce([1.0]), TypeError, "Expected a torch.Tensor, not list"),
-    "complex": (lambda: hvd.allreduce(torch.tensor([1j])), ValueError, "complex64 is not supp"),
+    "complex": (
+        lambda: hvd.allreduce(torch.tensor(1j), op=hvd.Max),
+        ValueError,
+        "complex64 is not",
+    ),
     "sparse": (lambda: hvd.allgather(torch.eye(2).to_sparse()), NotImplementedError, "sparse_coo"),
     "device": (lambda: hvd.allreduce(torch.ones(1, device="meta")), NotImplementedError, "'meta'"),
     "root too large": (lambda: hvd.broadcast(torch.ones(1), 3), ValueError, "(?i)invalid root"),
     "negative root": (lambda: hvd.broadcast_object(None, -1), ValueError, "(?i)invalid root"),
     "unknown op": (lambda: hvd.allreduce(torch.ones(1), op=17), ValueError, "17"),
-    "Adasum": (lambda: hvd.allreduce(torch.ones(1), op=hvd.Adasum), NotImplementedError, "Adasum"),
     "name": (lambda: hvd.allreduce(torch.ones(1), name=5), TypeError, "must be str"),
     "process set": (lambda: hvd.barrier(hvd.ProcessSet([0])), ValueError, "not been registered"),
     "no rank": (lambda: hvd.init(comm=[0, "1"]), ValueError, "no rank"),
-    "process sets": (lambda: hvd.init(process_sets="dynamic"), NotImplementedError, "process_sets"),
-    "missing feature": (lambda: hvd.join, AttributeError, "join is not supported"),
+    "missing feature": (lambda: hvd.elastic, AttributeError, "elastic is not supported"),
     "misspelt name": (lambda: hvd.all_reduce, AttributeError, "no attribute 'all_reduce'"),
 }
 

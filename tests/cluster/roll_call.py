@@ -19,7 +19,7 @@ def sum_of_ranks(count=100_000):
     values = array.array("i", [rank() + 1]) * count
     address = values.buffer_info()[0]
     buffer = (values, address, address, (count,), _native.DTYPES["int32"])
-    _native.allreduce((buffer,), None, "allreduce", None, Sum, 1, 1)
+    _native.allreduce((buffer,), None, "allreduce", None, 0, Sum, 1, 1)
     (total,) = set(values)
     return total
 

@@ -5,6 +5,7 @@
 
 #include <hvd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +14,17 @@
 #include <vector>
 
 namespace hvd::python {
+
+// The integers of a bytes object that the array module has packed.
+template <typename Integer>
+std::vector<Integer> unpack(PyObject* bytes) {
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(bytes, &data, &size) != 0) throw PythonError{};
+  std::vector<Integer> values(size / sizeof(Integer));
+  std::copy_n(data, values.size() * sizeof(Integer), reinterpret_cast<char*>(values.data()));
+  return values;
+}
 
 class Tensors {
  public:

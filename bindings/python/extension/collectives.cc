@@ -4,10 +4,18 @@
 #include "errors.h"
 #include "operations.h"
 
+#include <new>
 #include <span>
 
 namespace hvd::python {
 namespace {
+
+using TensorList = std::span<const hvd_tensor>;
+
+// The library refuses the null pointer.
+const hvd_tensor* only(TensorList tensors) {
+  return tensors.size() == 1 ? tensors.data() : nullptr;
+}
 
 // The arguments that every collective begins with.
 struct Call {
@@ -19,13 +27,13 @@ struct Call {
 template <typename... Extra>
 void parse(PyObject* arguments, const char* format, Call& call, Extra*... extra) {
   if (PyArg_ParseTuple(arguments, format, &call.buffers, &call.finish, &call.options.scope,
-                       &call.options.name, extra...) == 0) {
+                       &call.options.name, &call.options.process_set, extra...) == 0) {
     throw PythonError{};
   }
 }
 
-// Starts an operation with `submit(tensors, request)`. Returns its handle if the call has a
-// `finish`, and else waits for its results.
+// Starts an operation with `submit(tensors, request, operation)`. Returns its handle if the call
+// has a `finish`, and else waits for its results.
 template <typename Submit>
 Reference run(Call& call, Submit submit) {
   const bool blocking = call.finish == Py_None;
@@ -43,7 +51,7 @@ Reference run(Call& call, Submit submit) {
       }
     }
     hvd_request started = 0;
-    check(submit(tensors.all(), &started));
+    check(submit(tensors.all(), &started, operation));
     return started;
   });
   return blocking ? operations.wait(request) : own(PyLong_FromUnsignedLongLong(request));
@@ -57,22 +65,47 @@ hvd_request to_request(PyObject* handle) {
   return value < 0 ? 0 : value;
 }
 
-}  // namespace
+// Adds a result of `count` integers, for the library to fill in.
+template <typename Integer>
+Integer* add_result(Operation& operation, std::int64_t count) {
+  auto& result = operation.results.emplace_back(
+      std::make_unique<Result>(sizeof(Integer) == sizeof(std::int64_t) ? HVD_INT64 : HVD_INT32));
+  void* memory = result->allocate({&count, 1}, count * sizeof(Integer));
+  if (memory == nullptr) throw std::bad_alloc();
+  return static_cast<Integer*>(memory);
+}
 
-Reference allreduce(PyObject* arguments) {
+template <auto Function>
+Reference reduce(PyObject* arguments) {
   Call call;
-  parse(arguments, "OOszidd:allreduce", call, &call.options.op, &call.options.prescale,
+  parse(arguments, "OOsziidd:reduce", call, &call.options.op, &call.options.prescale,
         &call.options.postscale);
-  return run(call, [&](std::span<const hvd_tensor> tensors, hvd_request* request) {
-    return hvd_allreduce(tensors.data(), tensors.size(), &call.options, request);
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& /*operation*/) {
+    return Function(tensors.data(), tensors.size(), &call.options, request);
   });
 }
 
+template <auto Function>
+Reference pass_between_two(PyObject* arguments) {
+  Call call;
+  int peer = 0;
+  parse(arguments, "OOszii:send or recv", call, &peer);
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& /*operation*/) {
+    return Function(only(tensors), peer, &call.options, request);
+  });
+}
+
+}  // namespace
+
+Reference allreduce(PyObject* arguments) { return reduce<hvd_allreduce>(arguments); }
+
+Reference reducescatter(PyObject* arguments) { return reduce<hvd_reducescatter>(arguments); }
+
 Reference allgather(PyObject* arguments) {
   Call call;
-  parse(arguments, "OOsz:allgather", call);
+  parse(arguments, "OOszi:allgather", call);
   call.options.allocate = Operation::allocate;
-  return run(call, [&](std::span<const hvd_tensor> tensors, hvd_request* request) {
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& /*operation*/) {
     return hvd_allgather(tensors.data(), tensors.size(), &call.options, request);
   });
 }
@@ -80,19 +113,45 @@ Reference allgather(PyObject* arguments) {
 Reference broadcast(PyObject* arguments) {
   Call call;
   int root = 0;
-  parse(arguments, "OOszi:broadcast", call, &root);
-  return run(call, [&](std::span<const hvd_tensor> tensors, hvd_request* request) {
+  parse(arguments, "OOszii:broadcast", call, &root);
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& /*operation*/) {
     return hvd_broadcast(tensors.data(), tensors.size(), root, &call.options, request);
+  });
+}
+
+Reference alltoall(PyObject* arguments) {
+  Call call;
+  int members = 0;
+  PyObject* packed_splits = nullptr;
+  parse(arguments, "OOsziiO:alltoall", call, &members, &packed_splits);
+  const auto splits =
+      packed_splits == Py_None ? std::vector<std::int64_t>() : unpack<std::int64_t>(packed_splits);
+  call.options.allocate = Operation::allocate;
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& operation) {
+    return hvd_alltoall(only(tensors), splits.empty() ? nullptr : splits.data(),
+                        add_result<std::int64_t>(operation, members), &call.options, request);
   });
 }
 
 Reference barrier(PyObject* arguments) {
   Call call;
-  parse(arguments, "OOsz:barrier", call);
-  return run(call, [&](std::span<const hvd_tensor> /*none*/, hvd_request* request) {
+  parse(arguments, "OOszi:barrier", call);
+  return run(call, [&](TensorList /*none*/, hvd_request* request, Operation& /*operation*/) {
     return hvd_barrier(&call.options, request);
   });
 }
+
+Reference join(PyObject* arguments) {
+  Call call;
+  parse(arguments, "OOszi:join", call);
+  return run(call, [&](TensorList /*none*/, hvd_request* request, Operation& operation) {
+    return hvd_join(add_result<std::int32_t>(operation, 1), &call.options, request);
+  });
+}
+
+Reference send(PyObject* arguments) { return pass_between_two<hvd_send>(arguments); }
+
+Reference recv(PyObject* arguments) { return pass_between_two<hvd_recv>(arguments); }
 
 Reference poll(PyObject* handle) {
   return share(Operations::instance().is_finished(to_request(handle)) ? Py_True : Py_False);

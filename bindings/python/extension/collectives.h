@@ -8,7 +8,12 @@ namespace hvd::python {
 Reference allreduce(PyObject* arguments);
 Reference allgather(PyObject* arguments);
 Reference broadcast(PyObject* arguments);
+Reference alltoall(PyObject* arguments);
+Reference reducescatter(PyObject* arguments);
 Reference barrier(PyObject* arguments);
+Reference join(PyObject* arguments);
+Reference send(PyObject* arguments);
+Reference recv(PyObject* arguments);
 
 Reference poll(PyObject* handle);
 Reference wait(PyObject* handle);

@@ -1,11 +1,11 @@
 #include "life_cycle.h"
 
+#include "arguments.h"
 #include "errors.h"
 #include "operations.h"
 
 #include <hvd.h>
 
-#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -44,19 +44,15 @@ struct PythonBroadcast {
 Reference version() { return own(PyUnicode_FromString(hvd_version())); }
 
 Reference init(PyObject* arguments) {
-  const char* packed_ranks = nullptr;
-  Py_ssize_t packed_bytes = 0;
+  hvd_init_options options = HVD_INIT_OPTIONS_INIT;
+  PyObject* packed_ranks = nullptr;
   PythonBroadcast broadcast{.thread = PyThreadState_Get(), .function = nullptr};
   hvd_communicator communicator{.broadcast = PythonBroadcast::call, .context = &broadcast};
-  if (PyArg_ParseTuple(arguments, "y#|iiO:init", &packed_ranks, &packed_bytes, &communicator.rank,
-                       &communicator.size, &broadcast.function) == 0) {
+  if (PyArg_ParseTuple(arguments, "sO|iiO:init", &options.agreement, &packed_ranks,
+                       &communicator.rank, &communicator.size, &broadcast.function) == 0) {
     throw PythonError{};
   }
-  std::vector<std::int32_t> ranks(packed_bytes / sizeof(std::int32_t));
-  std::copy_n(packed_ranks, ranks.size() * sizeof(std::int32_t),
-              reinterpret_cast<char*>(ranks.data()));
-
-  hvd_init_options options = HVD_INIT_OPTIONS_INIT;
+  const auto ranks = unpack<std::int32_t>(packed_ranks);
   options.ranks = ranks.data();
   options.rank_count = ranks.size();
   if (broadcast.function != nullptr) options.communicator = &communicator;
@@ -85,6 +81,34 @@ Reference layout() {
   if (hvd_get_layout(&place) != HVD_OK) raise(PyExc_ValueError, hvd_last_error());
   return own(Py_BuildValue("(iiiiiii)", place.rank, place.size, place.local_rank, place.local_size,
                            place.cross_rank, place.cross_size, place.is_homogeneous));
+}
+
+Reference add_process_set(PyObject* packed_ranks) {
+  const auto ranks = unpack<std::int32_t>(packed_ranks);
+  hvd_process_set id = 0;
+  check(without_gil([&] { return hvd_add_process_set(ranks.data(), ranks.size(), &id); }));
+  return own(PyLong_FromLong(id));
+}
+
+Reference remove_process_set(PyObject* arguments) {
+  hvd_process_set id = 0;
+  if (PyArg_ParseTuple(arguments, "i:remove_process_set", &id) == 0) throw PythonError{};
+  check(without_gil([id] { return hvd_remove_process_set(id); }));
+  return none();
+}
+
+Reference start_timeline(PyObject* arguments) {
+  const char* path = nullptr;
+  int marks_cycles = 0;
+  if (PyArg_ParseTuple(arguments, "yp:start_timeline", &path, &marks_cycles) == 0)
+    throw PythonError{};
+  check(without_gil([&] { return hvd_start_timeline(path, marks_cycles); }));
+  return none();
+}
+
+Reference stop_timeline() {
+  check(without_gil(hvd_stop_timeline));
+  return none();
 }
 
 }  // namespace hvd::python

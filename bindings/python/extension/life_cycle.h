@@ -1,4 +1,4 @@
-// The module's functions that join, describe and leave the job.
+// The module's functions that join, describe, arrange and leave the job.
 #pragma once
 
 #include "python.h"
@@ -10,5 +10,10 @@ Reference init(PyObject* arguments);
 Reference shutdown();
 Reference is_initialized();
 Reference layout();
+
+Reference add_process_set(PyObject* packed_ranks);
+Reference remove_process_set(PyObject* arguments);
+Reference start_timeline(PyObject* arguments);
+Reference stop_timeline();
 
 }  // namespace hvd::python

@@ -36,10 +36,19 @@ PyMethodDef methods[] = {
     {"shutdown", entry<shutdown>, METH_NOARGS},
     {"is_initialized", entry<is_initialized>, METH_NOARGS},
     {"layout", entry<layout>, METH_NOARGS},
+    {"add_process_set", entry<add_process_set>, METH_O},
+    {"remove_process_set", entry<remove_process_set>, METH_VARARGS},
+    {"start_timeline", entry<start_timeline>, METH_VARARGS},
+    {"stop_timeline", entry<stop_timeline>, METH_NOARGS},
     {"allreduce", entry<allreduce>, METH_VARARGS},
     {"allgather", entry<allgather>, METH_VARARGS},
     {"broadcast", entry<broadcast>, METH_VARARGS},
     {"barrier", entry<barrier>, METH_VARARGS},
+    {"alltoall", entry<alltoall>, METH_VARARGS},
+    {"reducescatter", entry<reducescatter>, METH_VARARGS},
+    {"join", entry<join>, METH_VARARGS},
+    {"send", entry<send>, METH_VARARGS},
+    {"recv", entry<recv>, METH_VARARGS},
     {"poll", entry<poll>, METH_O},
     {"wait", entry<wait>, METH_O},
     {"release", entry<release>, METH_O},
@@ -56,11 +65,11 @@ PyModuleDef definition = {
 
 Reference create_module() {
   const std::initializer_list<std::pair<const char*, hvd_dtype>> dtypes = {
-      {"bool", HVD_BOOL},       {"int8", HVD_INT8},         {"uint8", HVD_UINT8},
-      {"int16", HVD_INT16},     {"uint16", HVD_UINT16},     {"int32", HVD_INT32},
-      {"uint32", HVD_UINT32},   {"int64", HVD_INT64},       {"uint64", HVD_UINT64},
-      {"float16", HVD_FLOAT16}, {"bfloat16", HVD_BFLOAT16}, {"float32", HVD_FLOAT32},
-      {"float64", HVD_FLOAT64}};
+      {"bool", HVD_BOOL},       {"int8", HVD_INT8},           {"uint8", HVD_UINT8},
+      {"int16", HVD_INT16},     {"uint16", HVD_UINT16},       {"int32", HVD_INT32},
+      {"uint32", HVD_UINT32},   {"int64", HVD_INT64},         {"uint64", HVD_UINT64},
+      {"float16", HVD_FLOAT16}, {"bfloat16", HVD_BFLOAT16},   {"float32", HVD_FLOAT32},
+      {"float64", HVD_FLOAT64}, {"complex64", HVD_COMPLEX64}, {"complex128", HVD_COMPLEX128}};
   const Reference codes = own(PyDict_New());
   for (const auto& [name, code] : dtypes) {
     const Reference number = own(PyLong_FromLong(code));

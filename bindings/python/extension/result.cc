@@ -9,6 +9,8 @@ namespace {
 constexpr const char* kCapsuleName = "dltensor";
 // What DLPack promises to its consumers.
 constexpr std::size_t kAlignment = 256;
+// No integer is as wide as this, the size of a complex128.
+constexpr std::uint8_t kWidestBits = 128;
 
 std::uint8_t bits_of(hvd_dtype dtype) {
   switch (dtype) {
@@ -24,7 +26,10 @@ std::uint8_t bits_of(hvd_dtype dtype) {
     case HVD_INT64:
     case HVD_UINT64:
     case HVD_FLOAT64:
+    case HVD_COMPLEX64:
       return 64;
+    case HVD_COMPLEX128:
+      return kWidestBits;
     default:
       return 8;
   }
@@ -53,11 +58,12 @@ void* Result::allocate(std::span<const std::int64_t> shape, std::size_t bytes) n
 }
 
 Reference Result::to_capsule(std::unique_ptr<Result> result) {
+  const DLDataTypeCode code = result->element_bits_ == kWidestBits ? kDLComplex : kDLInt;
   result->exported_ = {
       .dl_tensor = {.data = result->data_.get(),
                     .device = {kDLCPU, 0},
                     .ndim = static_cast<int>(result->shape_.size()),
-                    .dtype = {kDLInt, result->element_bits_, 1},
+                    .dtype = {static_cast<std::uint8_t>(code), result->element_bits_, 1},
                     .shape = result->shape_.data()},
       .deleter = [](DLManagedTensor* self) { delete static_cast<Result*>(self->manager_ctx); }};
   DLManagedTensor& exported = result->exported_;

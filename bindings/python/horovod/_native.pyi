@@ -1,12 +1,12 @@
 """The extension module, which is hvd.h for Python. Only this package may use it.
 
-A collective takes `finish`. If that is None, the call blocks and returns the results that the
+An operation takes `finish`. If that is None, the call blocks and returns the results that the
 library allocated, as DLPack capsules. Otherwise it returns a handle, and `wait` gives `finish` back
 with those results, again and again until `release`. Either way `buffers` and `finish` stay alive
-while the library needs them.
+while the library needs them. Lists of integers travel as bytes, packed by the array module.
 """
 
-from typing import Any, Callable, overload
+from typing import Any, Callable, Protocol, overload
 
 from typing_extensions import TypeAlias
 
@@ -15,10 +15,39 @@ _Buffers: TypeAlias = tuple[tuple[object, int, int, tuple[int, ...], int], ...]
 _Results: TypeAlias = tuple[Any, ...]
 _Finish: TypeAlias = Callable[..., Any]
 
+class _Operation(Protocol):
+    @overload
+    def __call__(
+        self, buffers: _Buffers, finish: None, scope: str, name: str | None, set: int, /, *more: Any
+    ) -> _Results: ...
+    @overload
+    def __call__(
+        self,
+        buffers: _Buffers,
+        finish: _Finish,
+        scope: str,
+        name: str | None,
+        set: int,
+        /,
+        *more: Any,
+    ) -> int: ...
+
 DTYPES: dict[str, int]
+
+# Each with what it takes as `more`.
+allreduce: _Operation  # op, prescale, postscale
+reducescatter: _Operation  # op, prescale, postscale
+allgather: _Operation
+broadcast: _Operation  # root
+alltoall: _Operation  # The set's size, and int64 splits or None. The last result is those received.
+barrier: _Operation
+join: _Operation  # Its result is the last rank to join, as an int32.
+send: _Operation  # peer
+recv: _Operation  # peer
 
 def version() -> str: ...
 def init(
+    agreement: str,
     ranks_as_int32: bytes,
     rank: int = ...,
     size: int = ...,
@@ -28,41 +57,10 @@ def init(
 def shutdown() -> None: ...
 def is_initialized() -> bool: ...
 def layout() -> tuple[int, int, int, int, int, int, int]: ...
-@overload
-def allreduce(
-    buffers: _Buffers,
-    finish: None,
-    scope: str,
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    /,
-) -> _Results: ...
-@overload
-def allreduce(
-    buffers: _Buffers,
-    finish: _Finish,
-    scope: str,
-    name: str | None,
-    op: int,
-    prescale: float,
-    postscale: float,
-    /,
-) -> int: ...
-@overload
-def allgather(buffers: _Buffers, finish: None, scope: str, name: str | None, /) -> _Results: ...
-@overload
-def allgather(buffers: _Buffers, finish: _Finish, scope: str, name: str | None, /) -> int: ...
-@overload
-def broadcast(
-    buffers: _Buffers, finish: None, scope: str, name: str | None, root: int, /
-) -> _Results: ...
-@overload
-def broadcast(
-    buffers: _Buffers, finish: _Finish, scope: str, name: str | None, root: int, /
-) -> int: ...
-def barrier(buffers: tuple[()], finish: None, scope: str, name: str | None, /) -> _Results: ...
+def add_process_set(ranks_as_int32: bytes, /) -> int: ...
+def remove_process_set(set: int, /) -> None: ...
+def start_timeline(path: bytes, mark_cycles: bool, /) -> None: ...
+def stop_timeline() -> None: ...
 def poll(handle: int, /) -> bool: ...
 def wait(handle: int, /) -> tuple[_Finish, _Results] | None: ...
 def release(handle: int, /) -> None: ...

@@ -8,7 +8,13 @@ from typing import Any, Sequence
 from horovod import _native
 from horovod.common.layout import size
 from horovod.common.membership import read_comm
-from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    forget_process_sets,
+    global_process_set,
+)
+from horovod.common.static_sets import read_process_sets, resolve_communicators
 
 _shutdowns = 0
 
@@ -23,24 +29,39 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         comm: Who forms the job. None or an empty list: all launched ranks. A list: those ranks,
             numbered in its order; the ranks that are not in it get a warning, and form a job of
             their own. An mpi4py communicator: its members.
-        process_sets: None or an empty list. Only the global set is supported.
+        process_sets: Sets to register, the same on every rank. They get their ids in place.
+            Or "dynamic", which is not needed: `add_process_set` always works.
 
     Raises:
         ValueError: The job could not be joined. The message says why.
     """
     membership = read_comm(comm)
-    if process_sets:
-        raise NotImplementedError("process_sets= is not supported; use hvd.global_process_set")
+    listed = read_process_sets(process_sets, comm)
+    if is_initialized():
+        if any(each.process_set_id is None and each.included() is not None for each in listed):
+            raise ValueError(
+                "init() has been called already, so it cannot register new process sets; "
+                "use add_process_set"
+            )
+        return
 
+    static_sets = resolve_communicators(listed, comm)
+    agreement = f"process_sets={[each.ranks for each in static_sets]}" if static_sets else ""
     # Before joining, so that an interrupt cannot leave a member that never says goodbye.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
-    _native.init(*membership)
+    _native.init(agreement, *membership)
     global_process_set.ranks = list(range(size()))
+    try:
+        for each in static_sets:
+            add_process_set(each)
+    except ValueError as error:
+        shutdown()
+        raise ValueError(f"Horovod initialization failed: {error}") from None
 
 
 def shutdown() -> None:
-    """Leave the job, and forget all handles.
+    """Leave the job, and forget all handles and process sets.
 
     Operations that not every rank has started fail, here and on the other ranks. It is safe to
     call this before `init`, or twice.
@@ -48,6 +69,7 @@ def shutdown() -> None:
     global _shutdowns  # noqa: PLW0603
     _shutdowns += 1
     _native.shutdown()
+    forget_process_sets()
 
 
 def count_shutdowns() -> int:

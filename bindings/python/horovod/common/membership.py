@@ -8,12 +8,17 @@ import sys
 from typing import Any
 
 
+def is_communicator(value: object) -> bool:
+    """Return whether `value` is one of mpi4py's."""
+    # Whoever has one has imported this, and importing it ourselves would start MPI.
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi is not None and isinstance(value, mpi.Comm)
+
+
 def read_comm(comm: Any) -> tuple[Any, ...]:
     """Return the arguments for the extension's `init`."""
-    # Whoever has a communicator has imported this, and importing it ourselves would start MPI.
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is not None and isinstance(comm, mpi.Comm):
-        _check_communicator(comm, mpi)
+    if is_communicator(comm):
+        _check_communicator(comm, sys.modules["mpi4py.MPI"])
         return b"", comm.Get_rank(), comm.Get_size(), comm.bcast
     if comm is not None and not isinstance(comm, (list, tuple, range)):
         raise ValueError(

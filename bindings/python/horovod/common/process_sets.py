@@ -1,37 +1,58 @@
-"""Sets of ranks that run collectives among themselves."""
+"""Sets of ranks that run operations among themselves, and wait for no other rank."""
 
 from __future__ import annotations
 
-from typing import Iterable
+from array import array
+from typing import Any, Iterable
 
 from horovod import _native
+from horovod.common.exceptions import HorovodInternalError
+from horovod.common.layout import rank, size
+from horovod.common.membership import is_communicator
+
+_INT32_LIMIT = 2**31
 
 
 class ProcessSet:
-    """A set of ranks. Operations accept only `global_process_set`, which holds them all."""
+    """Some ranks of the job. Register it with `init(process_sets=...)` or `add_process_set`.
 
-    def __init__(self, ranks_or_comm: Iterable[int]) -> None:
+    Args:
+        ranks_or_comm: Their ranks in the job, or an mpi4py communicator of them.
+    """
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
+        self.process_set_id: int | None = None
+        self.ranks: list[int] | None = None
+        self.mpi_comm: Any = None
+        if is_communicator(ranks_or_comm):
+            self.mpi_comm = ranks_or_comm
+            return
         ranks = list(ranks_or_comm) if isinstance(ranks_or_comm, Iterable) else None
         if ranks is None or not all(isinstance(rank, int) for rank in ranks):
-            raise ValueError(f"A ProcessSet is made of Python ints, not of {ranks_or_comm!r}")
+            raise ValueError(
+                "A ProcessSet is made of Python ints or an mpi4py communicator, "
+                f"not of {ranks_or_comm!r}"
+            )
         self.ranks = sorted(ranks)
-        self.process_set_id: int | None = None
-        self.mpi_comm = None
 
     def size(self) -> int | None:
         """Return the number of members, or None if the set is not registered."""
-        if self.process_set_id is None:
+        if self.process_set_id is None or self.ranks is None:
             return None
-        _own_rank()  # Raises unless Horovod is initialized.
+        size()  # Raises unless Horovod is initialized.
         return len(self.ranks)
 
     def rank(self) -> int | None:
         """Return this process's position among the members, or None if not registered."""
-        return None if self.process_set_id is None else self.ranks.index(_own_rank())
+        if self.process_set_id is None or self.ranks is None:
+            return None
+        if not self.included():
+            raise ValueError(f"Rank {rank()} is not part of {self}; check included() first")
+        return self.ranks.index(rank())
 
-    def included(self) -> bool:
-        """Return whether this process is a member."""
-        return _own_rank() in self.ranks
+    def included(self) -> bool | None:
+        """Return whether this process is a member, or None while the ranks are unknown."""
+        return None if self.ranks is None else rank() in self.ranks
 
     def __str__(self) -> str:
         return (
@@ -39,19 +60,93 @@ class ProcessSet:
             f"mpi_comm={self.mpi_comm})"
         )
 
+    __repr__ = __str__
+
+    def __deepcopy__(self, memo: object) -> ProcessSet:
+        # A copy, as in a copied model, would keep an id that may come to mean another set.
+        return self
+
 
 global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
+_registered: dict[int, ProcessSet] = {0: global_process_set}
 
-def check_process_set(process_set: ProcessSet) -> None:
-    """Raise unless operations can run in `process_set`."""
-    if process_set is not global_process_set:
-        raise ValueError(
-            f"{process_set} does not exist, or has not been registered; "
-            "only hvd.global_process_set is supported"
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Register a set, and return it. Every rank of the job calls this, in the same order.
+
+    Raises:
+        ValueError: The set exists or is invalid, or the ranks' lists differ. All ranks get it.
+    """
+    size()
+    if not isinstance(process_set, ProcessSet):
+        process_set = ProcessSet(process_set)
+    if process_set.ranks is None:
+        raise NotImplementedError(
+            "A set of an MPI communicator can be registered only by init(comm=..., "
+            "process_sets=...); pass its ranks instead"
         )
+    _await_all_ranks()
+    # A rank that no job has stands for one that no int32 holds.
+    ranks = (min(max(rank, -_INT32_LIMIT), _INT32_LIMIT - 1) for rank in process_set.ranks)
+    process_set.process_set_id = _native.add_process_set(array("i", ranks).tobytes())
+    _registered[process_set.process_set_id] = process_set
+    return process_set
 
 
-def _own_rank() -> int:
-    return _native.layout()[0]
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Unregister a set. Every rank of the job calls this, in the same order.
+
+    Returns:
+        False, and at once, for the global set or one that is not registered.
+    """
+    size()
+    identifier = process_set.process_set_id
+    if not identifier or _registered.get(identifier) is not process_set:
+        return False
+    _await_all_ranks()
+    _native.remove_process_set(identifier)
+    _registered.pop(identifier).process_set_id = None
+    return True
+
+
+def id_of(process_set: ProcessSet) -> int:
+    """Return the id by which the library knows a set, or raise ValueError."""
+    if process_set is global_process_set:
+        return 0
+    identifier = getattr(process_set, "process_set_id", None)
+    if identifier is None or getattr(_registered.get(identifier), "ranks", 0) != process_set.ranks:
+        raise ValueError(
+            f"{process_set!r} does not exist, or has not been registered; "
+            "pass it to init(process_sets=...) or add_process_set on every rank"
+        )
+    return int(identifier)
+
+
+def place_in(process_set: ProcessSet) -> tuple[int, int]:
+    """Return this rank's position and the set's size, for an operation that needs them first.
+
+    A rank that is no member gets position 0, and the operation's own error.
+    """
+    id_of(process_set)
+    if not _native.is_initialized():
+        raise HorovodInternalError("Horovod has not been initialized; call init() first")
+    ranks, own = process_set.ranks or [], rank()
+    return (ranks.index(own) if own in ranks else 0), len(ranks)
+
+
+def list_process_sets() -> dict[int, list[int]]:
+    """Return the ranks of each registered set, by its id."""
+    return {identifier: list(each.ranks or []) for identifier, each in sorted(_registered.items())}
+
+
+def forget_process_sets() -> None:
+    """Unregister all but the global set, as a shutdown does."""
+    for identifier in list(_registered)[1:]:
+        _registered.pop(identifier).process_set_id = None
+
+
+def _await_all_ranks() -> None:
+    # Unlike the change itself, this wait can be interrupted.
+    _native.barrier((), None, "barrier", "before changing process sets", 0)

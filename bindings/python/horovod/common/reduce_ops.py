@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import warnings
 
+from horovod.common.process_sets import ProcessSet, place_in
+
 Average = 0
 Sum = 1
 Adasum = 2
@@ -23,8 +25,13 @@ def choose_op(op: int | None, average: bool | None = None) -> int:
             stacklevel=3,
         )
         return Average if average else Sum
-    if op is None:
-        return Average
-    if op == Adasum:
-        raise NotImplementedError("op=hvd.Adasum is not supported; use hvd.Average or hvd.Sum")
-    return op
+    return Average if op is None else op
+
+
+def check_adasum(process_set: ProcessSet) -> None:
+    """Raise NotImplementedError unless `Adasum` can run in this set."""
+    _, size = place_in(process_set)
+    if process_set.process_set_id != 0:
+        raise NotImplementedError("Adasum works only in the global process set")
+    if size & (size - 1):
+        raise NotImplementedError(f"Adasum needs a power of 2 of ranks, but there are {size}")

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any, Sequence
 
 from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
-from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
+from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 
 
 def poll(handle: int) -> bool:
@@ -58,6 +59,21 @@ def synchronize_all(handles: Sequence[int]) -> None:
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Wait until every rank has called this. It does not wait for asynchronous operations."""
-    check_process_set(process_set)
-    _native.barrier((), None, "barrier", None)
+    """Wait until every member has called this. It does not wait for asynchronous operations."""
+    _native.barrier((), None, "barrier", None, id_of(process_set))
+
+
+def join(device: int = -1) -> int:
+    """Say that this rank has run out of data, and wait until every rank has.
+
+    Meanwhile the others' allreduces go on without it: it adds nothing, but counts for `Average`.
+    It passes their barriers, and their other collectives fail. It is for the global set only.
+
+    Args:
+        device: Has no effect on CPU tensors.
+
+    Returns:
+        The last rank to join, which is the same on every rank.
+    """
+    (last_rank,) = _native.join((), None, "join", None, 0)
+    return int.from_bytes(_native.to_bytes(last_rank), sys.byteorder)

@@ -16,6 +16,11 @@ Buffer = Tuple[object, int, int, Tuple[int, ...], int]
 _DTYPES = {
     getattr(torch, name): code for name, code in _native.DTYPES.items() if hasattr(torch, name)
 }
+# These travel in a type that holds all their values.
+_WIDER = {
+    **{getattr(torch, name): torch.float32 for name in dir(torch) if name.startswith("float8_")},
+    torch.complex32: torch.complex64,
+}
 # PyTorch 1.13 has only the slower way.
 _hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)
 
@@ -37,10 +42,12 @@ def dense(tensor: Tensor) -> Tensor:
         and tensor.layout is torch.strided
         and tensor.dtype in _DTYPES
     ):
+        if getattr(tensor, "dtype", None) in _WIDER:
+            return dense(tensor.detach().to(_WIDER[tensor.dtype]))
         raise _refusal(tensor)
-    if tensor.is_contiguous() and not tensor.is_neg():
+    if tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj():
         return tensor
-    return tensor.detach().resolve_neg().contiguous()
+    return tensor.detach().resolve_neg().resolve_conj().contiguous()
 
 
 def new_output(tensor: Tensor, source: Tensor) -> Tensor:
@@ -70,9 +77,14 @@ def write_back(tensor: Tensor, result: Tensor) -> Tensor:
     return tensor
 
 
+def restore(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `result` in the type that the input had before `dense`."""
+    return result if result.dtype is dtype else result.to(dtype)
+
+
 def adopt(result: Any, dtype: torch.dtype) -> Tensor:
-    """Make a tensor of memory that the library allocated, without a copy."""
-    return from_dlpack(result).view(dtype)
+    """Make a tensor of memory that the library allocated for an input of this type."""
+    return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)
 
 
 def _refusal(tensor: object) -> Exception:
@@ -84,7 +96,7 @@ def _refusal(tensor: object) -> Exception:
         )
     if tensor.layout is not torch.strided:
         return NotImplementedError(
-            f"Tensors of layout {tensor.layout} are not supported; pass tensor.to_dense()"
+            f"Tensors of layout {tensor.layout} are not supported here; pass tensor.to_dense(), "
+            "or use sparse_allreduce_async"
         )
-    remedy = "; pass torch.view_as_real(tensor)" if tensor.is_complex() else ""
-    return ValueError(f"Tensor type {tensor.dtype} is not supported{remedy}")
+    return ValueError(f"Tensor type {tensor.dtype} is not supported")

@@ -1,5 +1,6 @@
 """Horovod's home for the operations and queries. It only re-exports: nothing here uses MPI."""
 
+from horovod.common import basics as _basics  # noqa: F401
 from horovod.common.capabilities import (
     ccl_built,
     cuda_built,
@@ -23,22 +24,48 @@ from horovod.common.layout import (
     size,
 )
 from horovod.common.life_cycle import init, is_initialized, shutdown
-from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
 from horovod.common.reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from horovod.common.waiting import barrier, poll, synchronize
-from horovod.torch.collectives.allgather import allgather, allgather_async
+from horovod.common.timeline import start_timeline, stop_timeline
+from horovod.common.waiting import barrier, join, poll, synchronize
+from horovod.torch.collectives.allgather import (
+    allgather,
+    allgather_async,
+    grouped_allgather,
+    grouped_allgather_async,
+)
 from horovod.torch.collectives.allreduce import (
     allreduce,
     allreduce_,
     allreduce_async,
     allreduce_async_,
 )
+from horovod.torch.collectives.alltoall import alltoall, alltoall_async
 from horovod.torch.collectives.broadcast import (
     broadcast,
     broadcast_,
     broadcast_async,
     broadcast_async_,
 )
+from horovod.torch.collectives.grouped_allreduce import (
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+)
+from horovod.torch.collectives.pairwise import recv, recv_async, send, send_async
+from horovod.torch.collectives.reducescatter import (
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
+from horovod.torch.collectives.sparse import sparse_allreduce_async
 
 __all__ = [
     "Adasum",
@@ -49,12 +76,15 @@ __all__ = [
     "ProcessSet",
     "Product",
     "Sum",
+    "add_process_set",
     "allgather",
     "allgather_async",
     "allreduce",
     "allreduce_",
     "allreduce_async",
     "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
     "barrier",
     "broadcast",
     "broadcast_",
@@ -68,9 +98,18 @@ __all__ = [
     "global_process_set",
     "gloo_built",
     "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
     "init",
     "is_homogeneous",
     "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "mpi_built",
@@ -79,8 +118,18 @@ __all__ = [
     "nccl_built",
     "poll",
     "rank",
+    "recv",
+    "recv_async",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
     "rocm_built",
+    "send",
+    "send_async",
     "shutdown",
     "size",
+    "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]

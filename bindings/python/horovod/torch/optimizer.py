@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from horovod.common.layout import size
-from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
+from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 from horovod.common.reduce_ops import Average, choose_op
 from horovod.torch.collectives.allreduce import allreduce
 from horovod.torch.compression import Compression, Compressor
@@ -58,7 +58,7 @@ def DistributedOptimizer(  # noqa: N802
         raise ValueError("This optimizer is distributed already; wrap it only once")
     if num_groups != 0 or groups is not None:
         raise NotImplementedError("groups= and num_groups= are not supported; leave them out")
-    check_process_set(process_set)
+    id_of(process_set)
     _check_passes(backward_passes_per_step)
     _check_predivide_factor(gradient_predivide_factor, op)
     reduction = Reduction(compression, choose_op(op), gradient_predivide_factor)

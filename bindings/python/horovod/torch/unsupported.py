@@ -2,28 +2,7 @@
 
 from typing import NoReturn
 
-_NAMES = {
-    "SyncBatchNorm",
-    "add_process_set",
-    "alltoall",
-    "alltoall_async",
-    "elastic",
-    "grouped_allgather",
-    "grouped_allgather_async",
-    "grouped_allreduce",
-    "grouped_allreduce_",
-    "grouped_allreduce_async",
-    "grouped_allreduce_async_",
-    "grouped_reducescatter",
-    "grouped_reducescatter_async",
-    "join",
-    "reducescatter",
-    "reducescatter_async",
-    "remove_process_set",
-    "sparse_allreduce_async",
-    "start_timeline",
-    "stop_timeline",
-}
+_NAMES = {"SyncBatchNorm", "elastic"}
 
 
 def explain_missing_name(name: str) -> NoReturn:

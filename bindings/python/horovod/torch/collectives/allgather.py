@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Sequence
 
 import torch
 from torch import Tensor
 
-from horovod import _native
-from horovod.common.layout import rank
-from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
-from horovod.torch.buffers import adopt, dense, describe, needs_gradient
-from horovod.torch.collectives.allreduce import allreduce
-
-_SCOPE = "allgather"
+from horovod.common.process_sets import ProcessSet, global_process_set, place_in
+from horovod.common.reduce_ops import Average
+from horovod.torch.buffers import needs_gradient
+from horovod.torch.collectives.launch import as_group, gather, map_gradients, mark_integers
+from horovod.torch.collectives.reduction import Recipe, reduce_differentiably
 
 
 def allgather(
@@ -32,37 +30,62 @@ def allgather(
         IndexError: The tensor has no dimensions.
         HorovodInternalError: The ranks disagree on the call, or the job has ended.
     """
-    check_process_set(process_set)
-    if needs_gradient(tensor):
-        output: Tensor = _Allgather.apply(tensor, name)
-        return output
-    source = dense(tensor)
-    if source.dim() == 0:
-        raise IndexError("allgather cannot join a rank-zero tensor; pass tensor.reshape(1)")
-    (result,) = _native.allgather((describe(source, source),), None, _SCOPE, name)
-    return adopt(result, source.dtype)
+    return gather_differentiably("allgather", name, (tensor,), process_set)[0]
 
 
 def allgather_async(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
     """Start an `allgather` and return its handle. Leave `tensor` unchanged until `synchronize`."""
-    check_process_set(process_set)
-    source = dense(tensor)
-    dtype = source.dtype
-    buffers = (describe(source, source),)
-    return _native.allgather(buffers, lambda result: adopt(result, dtype), _SCOPE, name)
+    return gather("allgather", name, (tensor,), process_set).of_one().start()
+
+
+def grouped_allgather(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> tuple[Tensor, ...]:
+    """Return a tuple with the `allgather` of each tensor, from one operation."""
+    return gather_differentiably("grouped_allgather", name, as_group(tensors), process_set)
+
+
+def grouped_allgather_async(
+    tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
+) -> int:
+    """Start a `grouped_allgather`, and return a handle that yields a tuple."""
+    return gather("grouped_allgather", name, as_group(tensors), process_set).start()
+
+
+def gather_differentiably(
+    scope: str, name: str | None, tensors: Sequence[Tensor], process_set: ProcessSet
+) -> tuple[Tensor, ...]:
+    """Run an allgather that autograd sees, if it has to."""
+    if any(isinstance(tensor, Tensor) and tensor.dim() == 0 for tensor in tensors):
+        raise IndexError("allgather cannot join a rank-zero tensor; pass tensor.reshape(1)")
+    if any(map(needs_gradient, tensors)):
+        return tuple(_Allgather.apply(scope, name, process_set, *tensors))
+    return tuple(gather(scope, name, tensors, process_set).run())
 
 
 class _Allgather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, name: str | None) -> Tensor:
-        output = allgather(tensor, name)
-        ctx.rows = len(tensor)
-        return output
+    def forward(
+        ctx: Any, scope: str, name: str | None, process_set: ProcessSet, *tensors: Tensor
+    ) -> Any:
+        outputs = gather(scope, name, tensors, process_set).run()
+        mark_integers(ctx, outputs)
+        ctx.process_set = process_set
+        ctx.rows = [len(each) for each, smooth in zip(tensors, ctx.is_smooth) if smooth]
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        rows_by_rank = allgather(torch.tensor([ctx.rows], device="cpu"))
-        first_row = int(rows_by_rank[: rank()].sum())
-        return allreduce(gradient).narrow(0, first_row, ctx.rows), None
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        def transform(incoming: list[Tensor]) -> list[Tensor]:
+            rows_by_rank = allgather(torch.tensor([ctx.rows], device="cpu"), None, ctx.process_set)
+            first_rows = rows_by_rank[: place_in(ctx.process_set)[0]].sum(0).tolist()
+            recipe = Recipe(Average, 1, 1, ctx.process_set)
+            averages = reduce_differentiably(recipe, "allreduce", None, incoming)
+            return [
+                average.narrow(0, first, rows)
+                for average, first, rows in zip(averages, first_rows, ctx.rows)
+            ]
+
+        return (None, None, None, *map_gradients(ctx, gradients, transform))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from horovod import _native
-from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
-from horovod.common.reduce_ops import choose_op
-from horovod.torch.buffers import dense, describe, needs_gradient, new_output, write_back
+from horovod.common.process_sets import ProcessSet, global_process_set, id_of
+from horovod.common.reduce_ops import Adasum, check_adasum, choose_op
+from horovod.torch.buffers import dense, describe, needs_gradient, new_output, restore, write_back
+from horovod.torch.collectives.reduction import Recipe, reduce_differentiably
 from horovod.torch.compression import Compression, Compressor, NoneCompressor
 
+# These functions call the library themselves: each layer between would cost a tenth of their time.
 _SCOPE = "allreduce"
 
 
@@ -28,14 +27,14 @@ def allreduce(
 ) -> Tensor:
     """Return `postscale_factor * op(prescale_factor * tensor)` over all ranks, as a new tensor.
 
-    The gradient is the same allreduce of the incoming gradient.
+    Its backward pass is collective too, and is the true derivative for every `op`.
 
     Args:
         tensor: Has the same shape and type on every rank.
         average: Deprecated. True is `op=Average`, and False is `op=Sum`.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         compression: Applied before the reduction, and undone after it.
-        op: `Average` (the default), `Sum`, `Min`, `Max` or `Product`.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
         prescale_factor: Multiplies each input.
         postscale_factor: Multiplies the result.
         process_set: The ranks that take part.
@@ -43,13 +42,36 @@ def allreduce(
     Raises:
         HorovodInternalError: The ranks disagree on the call, or the job has ended.
     """
-    check_process_set(process_set)
     op = choose_op(op, average)
-    if compression is NoneCompressor:
-        return _allreduce(tensor, name, op, prescale_factor, postscale_factor)
-    compressed, context = compression.compress(tensor)
-    reduced = _allreduce(compressed, name, op, prescale_factor, postscale_factor)
-    return compression.decompress(reduced, context)
+    if compression is not NoneCompressor:
+        compressed, context = compression.compress(tensor)
+        reduced = allreduce(
+            compressed,
+            None,
+            name,
+            NoneCompressor,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+        )
+        return compression.decompress(reduced, context)
+    if needs_gradient(tensor):
+        recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
+        return reduce_differentiably(recipe, _SCOPE, name, (tensor,))[0]
+    source = dense(tensor)
+    output = new_output(tensor, source)
+    _native.allreduce(
+        (describe(source, output),),
+        None,
+        _SCOPE,
+        name,
+        _check(op, process_set),
+        op,
+        prescale_factor,
+        postscale_factor,
+    )
+    return restore(output, tensor.dtype)
 
 
 def allreduce_(
@@ -62,11 +84,18 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Like `allreduce`, but overwrite and return `tensor`. Autograd does not see it."""
-    check_process_set(process_set)
     op = choose_op(op, average)
     source = dense(tensor)
-    buffers = (describe(source, source),)
-    _native.allreduce(buffers, None, _SCOPE, name, op, prescale_factor, postscale_factor)
+    _native.allreduce(
+        (describe(source, source),),
+        None,
+        _SCOPE,
+        name,
+        _check(op, process_set),
+        op,
+        prescale_factor,
+        postscale_factor,
+    )
     return write_back(tensor, source)
 
 
@@ -80,13 +109,18 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `allreduce` and return its handle. Leave `tensor` unchanged until `synchronize`."""
-    check_process_set(process_set)
     op = choose_op(op, average)
     source = dense(tensor)
-    output = new_output(tensor, source)
-    buffers = (describe(source, output),)
+    output, dtype = new_output(tensor, source), tensor.dtype
     return _native.allreduce(
-        buffers, lambda: output, _SCOPE, name, op, prescale_factor, postscale_factor
+        (describe(source, output),),
+        lambda: restore(output, dtype),
+        _SCOPE,
+        name,
+        _check(op, process_set),
+        op,
+        prescale_factor,
+        postscale_factor,
     )
 
 
@@ -100,41 +134,22 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `allreduce_` and return its handle. Leave `tensor` alone until `synchronize`."""
-    check_process_set(process_set)
     op = choose_op(op, average)
     source = dense(tensor)
-    buffers = (describe(source, source),)
     return _native.allreduce(
-        buffers,
+        (describe(source, source),),
         lambda: write_back(tensor, source),
         _SCOPE,
         name,
+        _check(op, process_set),
         op,
         prescale_factor,
         postscale_factor,
     )
 
 
-def _allreduce(
-    tensor: Tensor, name: str | None, op: int, prescale: float, postscale: float
-) -> Tensor:
-    if needs_gradient(tensor):
-        output: Tensor = _Allreduce.apply(tensor, name, op, prescale, postscale)
-        return output
-    source = dense(tensor)
-    output = new_output(tensor, source)
-    _native.allreduce((describe(source, output),), None, _SCOPE, name, op, prescale, postscale)
-    return output
-
-
-class _Allreduce(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, tensor: Tensor, name: str | None, op: int, prescale: float, postscale: float
-    ) -> Tensor:
-        ctx.reduction = op, prescale, postscale
-        return _allreduce(tensor, name, op, prescale, postscale)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
-        return _allreduce(gradient, None, *ctx.reduction), None, None, None, None
+def _check(op: int, process_set: ProcessSet) -> int:
+    """Return the set's id, if `op` can run there."""
+    if op == Adasum:
+        check_adasum(process_set)
+    return id_of(process_set)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from horovod import _native
 from horovod.common.layout import rank
-from horovod.common.process_sets import ProcessSet, check_process_set, global_process_set
-from horovod.torch.buffers import dense, describe, needs_gradient, new_output, write_back
+from horovod.common.process_sets import ProcessSet, global_process_set, id_of
+from horovod.torch.buffers import dense, describe, needs_gradient, new_output, restore, write_back
 from horovod.torch.collectives.allreduce import allreduce
 
 _SCOPE = "broadcast"
@@ -28,21 +28,22 @@ def broadcast(
 
     Args:
         tensor: Has the same shape and type on every rank.
-        root_rank: The rank whose values everybody gets.
+        root_rank: The rank whose values everybody gets. It is a rank of the job, in any set.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         process_set: The ranks that take part.
 
     Raises:
         HorovodInternalError: The ranks disagree on the call, or the job has ended.
     """
-    check_process_set(process_set)
     if needs_gradient(tensor):
-        output: Tensor = _Broadcast.apply(tensor, root_rank, name)
+        output: Tensor = _Broadcast.apply(tensor, root_rank, name, process_set)
         return output
     source = dense(tensor)
     output = new_output(tensor, source)
-    _native.broadcast((describe(source, output),), None, _SCOPE, name, root_rank)
-    return output
+    _native.broadcast(
+        (describe(source, output),), None, _SCOPE, name, id_of(process_set), root_rank
+    )
+    return restore(output, tensor.dtype)
 
 
 def broadcast_(
@@ -52,9 +53,10 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
     """Like `broadcast`, but overwrite and return `tensor`. Autograd does not see it."""
-    check_process_set(process_set)
     source = dense(tensor)
-    _native.broadcast((describe(source, source),), None, _SCOPE, name, root_rank)
+    _native.broadcast(
+        (describe(source, source),), None, _SCOPE, name, id_of(process_set), root_rank
+    )
     return write_back(tensor, source)
 
 
@@ -65,11 +67,12 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast` and return its handle. Leave `tensor` unchanged until `synchronize`."""
-    check_process_set(process_set)
     source = dense(tensor)
-    output = new_output(tensor, source)
+    output, dtype = new_output(tensor, source), tensor.dtype
     buffers = (describe(source, output),)
-    return _native.broadcast(buffers, lambda: output, _SCOPE, name, root_rank)
+    return _native.broadcast(
+        buffers, lambda: restore(output, dtype), _SCOPE, name, id_of(process_set), root_rank
+    )
 
 
 def broadcast_async_(
@@ -79,22 +82,25 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start a `broadcast_` and return its handle. Leave `tensor` alone until `synchronize`."""
-    check_process_set(process_set)
     source = dense(tensor)
     buffers = (describe(source, source),)
-    return _native.broadcast(buffers, lambda: write_back(tensor, source), _SCOPE, name, root_rank)
+    return _native.broadcast(
+        buffers, lambda: write_back(tensor, source), _SCOPE, name, id_of(process_set), root_rank
+    )
 
 
 class _Broadcast(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, root_rank: int, name: str | None) -> Tensor:
-        ctx.root_rank = root_rank
-        return broadcast(tensor, root_rank, name)
+    def forward(
+        ctx: Any, tensor: Tensor, root_rank: int, name: str | None, process_set: ProcessSet
+    ) -> Tensor:
+        ctx.root_rank, ctx.process_set = root_rank, process_set
+        return broadcast(tensor, root_rank, name, process_set)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        average = allreduce(gradient)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        average = allreduce(gradient, process_set=ctx.process_set)
         if rank() == ctx.root_rank:
-            return average, None, None
+            return average, None, None, None
         # Zeros that stay in the graph, so that all ranks take part in a second derivative too.
-        return average.clone().zero_(), None, None
+        return average.clone().zero_(), None, None, None

@@ -1,0 +1,115 @@
+"""Sends each rank its own part of a tensor."""
+
+from __future__ import annotations
+
+from array import array
+from typing import Any, Sequence
+
+import torch
+from torch import Tensor
+
+from horovod import _native
+from horovod.common.process_sets import ProcessSet, global_process_set, place_in
+from horovod.torch.buffers import adopt, dense, describe, needs_gradient
+from horovod.torch.collectives.launch import Call
+
+_INT32_MAX = 2**31 - 1
+
+
+def alltoall(
+    tensor: Tensor,
+    splits: Sequence[int] | Tensor | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Send consecutive rows to each member, and return those of all senders, in their order.
+
+    The gradient takes the same way back.
+
+    Args:
+        tensor: Has the same type on every rank, and the same shape but for the first dimension.
+        splits: How many rows go to each member: a list, or an int32 tensor. Rows beyond their sum
+            are not sent. None means equal parts.
+        name: Matches the call with those of other ranks. Unnamed calls match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        The rows. If `splits` is given, a pair of them and how many came from each member.
+
+    Raises:
+        ValueError: The splits do not fit the tensor or the set.
+        HorovodInternalError: The ranks disagree on the call, or the job has ended.
+    """
+    if needs_gradient(tensor):
+        output, received_splits = _Alltoall.apply(tensor, splits, name, process_set)
+    else:
+        output, received_splits = _call(tensor, splits, name, process_set).run()
+    return output if splits is None else (output, received_splits)
+
+
+def alltoall_async(
+    tensor: Tensor,
+    splits: Sequence[int] | Tensor | None = None,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> int:
+    """Start an `alltoall`, and return a handle that yields the rows and the received splits."""
+    return _call(tensor, splits, name, process_set).start()
+
+
+def _call(
+    tensor: Tensor, splits: Sequence[int] | Tensor | None, name: str | None, process_set: ProcessSet
+) -> Call:
+    source, dtype = dense(tensor), tensor.dtype
+    _, members = place_in(process_set)
+    device = splits.device if isinstance(splits, Tensor) else "cpu"
+
+    def finish(rows: Any, counts: Any) -> tuple[Tensor, Tensor]:
+        received = array("q", _native.to_bytes(counts)).tolist()
+        count_type = torch.int32 if max(received) <= _INT32_MAX else torch.int64
+        return adopt(rows, dtype), torch.tensor(received, dtype=count_type, device=device)
+
+    details = members, None if splits is None else _pack(splits, members)
+    buffers = [describe(source, source)]
+    return Call(_native.alltoall, buffers, finish, "alltoall", name, process_set, details)
+
+
+def _pack(splits: Sequence[int] | Tensor, members: int) -> bytes:
+    if isinstance(splits, Tensor):
+        if splits.dim() != 1:
+            raise ValueError(
+                f"alltoall needs a 1D splits tensor, not one of shape {list(splits.shape)}"
+            )
+        if splits.dtype is not torch.int32:
+            raise ValueError(
+                f"alltoall needs splits of 32-bit integers, not {splits.dtype}; pass splits.int()"
+            )
+        splits = splits.tolist()
+    try:
+        packed = array("q", list(splits))
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"The splits of alltoall must be a list of integers: {error}") from None
+    if len(packed) != members:
+        raise ValueError(
+            f"Number of entries in splits is {len(packed)}, but the process set has {members} ranks"
+        )
+    return packed.tobytes()
+
+
+class _Alltoall(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, splits: Any, name: str | None, process_set: ProcessSet
+    ) -> Any:
+        output, received_splits = _call(tensor, splits, name, process_set).run()
+        ctx.rows, ctx.received, ctx.process_set = len(tensor), received_splits.tolist(), process_set
+        ctx.mark_non_differentiable(received_splits)
+        return output, received_splits
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
+        returned, _ = alltoall(gradient, ctx.received, None, ctx.process_set)
+        if len(returned) < ctx.rows:
+            unsent = returned.new_zeros(ctx.rows - len(returned), *returned.shape[1:])
+            returned = torch.cat([returned, unsent])
+        return returned, None, None, None

@@ -1,0 +1,83 @@
+"""What the blocking and the asynchronous form of an operation share."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable, NamedTuple, Sequence
+
+from torch import Tensor
+
+from horovod import _native
+from horovod.common.process_sets import ProcessSet, id_of
+from horovod.torch.buffers import Buffer, adopt, dense, describe
+
+
+class Call(NamedTuple):
+    """An operation that is ready to start. `finish` makes its value from the library's results."""
+
+    operation: Any
+    buffers: Sequence[Buffer]
+    finish: Callable[..., Any]
+    scope: str
+    name: str | None
+    process_set: ProcessSet
+    details: tuple[Any, ...] = ()
+
+    def run(self) -> Any:
+        """Block, and return the value."""
+        return self.finish(*self._launch(None))
+
+    def start(self) -> int:
+        """Return a handle, which yields the value."""
+        handle: int = self._launch(self.finish)
+        return handle
+
+    def _launch(self, finish: Callable[..., Any] | None) -> Any:
+        operation, details = self.operation, self.details
+        if not self.buffers:  # So that an empty group too is checked against the other ranks'.
+            operation, details = _native.barrier, ()
+        process_set = id_of(self.process_set)
+        return operation(tuple(self.buffers), finish, self.scope, self.name, process_set, *details)
+
+    def of_one(self) -> Call:
+        """Return the same call, with the only tensor of a group as its value."""
+        finish = self.finish
+        return self._replace(finish=lambda *results: finish(*results)[0])
+
+
+def as_group(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
+    """Return the tensors of a grouped call."""
+    if isinstance(tensors, Tensor):
+        raise TypeError("A grouped operation takes a list of tensors, not one tensor")
+    return tuple(tensors)
+
+
+def mark_integers(ctx: Any, outputs: Sequence[Tensor]) -> None:
+    """Tell autograd which outputs of a group have no gradient."""
+    ctx.is_smooth = [each.is_floating_point() or each.is_complex() for each in outputs]
+    ctx.mark_non_differentiable(
+        *(each for each, smooth in zip(outputs, ctx.is_smooth) if not smooth)
+    )
+
+
+def map_gradients(
+    ctx: Any, gradients: Sequence[Tensor], transform: Callable[[list[Tensor]], Iterable[Tensor]]
+) -> list[Tensor | None]:
+    """Apply a grouped operation to the gradients that `mark_integers` has left."""
+    results = iter(transform([each for each, smooth in zip(gradients, ctx.is_smooth) if smooth]))
+    return [next(results) if smooth else None for smooth in ctx.is_smooth]
+
+
+def gather(
+    scope: str, name: str | None, tensors: Sequence[Tensor], process_set: ProcessSet
+) -> Call:
+    """Return an allgather, whose value is a tuple."""
+    sources = [dense(tensor) for tensor in tensors]
+    dtypes = [tensor.dtype for tensor in tensors]
+    return Call(
+        _native.allgather,
+        list(map(describe, sources, sources)),
+        lambda *results: tuple(map(adopt, results, dtypes)),
+        scope,
+        name,
+        process_set,
+    )

@@ -1,0 +1,62 @@
+"""Sums sparse tensors, by sending only their entries."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable
+
+import torch
+from torch import Tensor
+
+from horovod.common.exceptions import HorovodInternalError
+from horovod.common.process_sets import ProcessSet, global_process_set, place_in
+from horovod.common.reduce_ops import Average
+from horovod.common.waiting import synchronize
+from horovod.torch.collectives.launch import Call, gather
+
+
+def sparse_allreduce_async(
+    tensor: Tensor, name: str | None, op: int, process_set: ProcessSet = global_process_set
+) -> Callable[[], Tensor]:
+    """Start summing sparse COO tensors, and return a function that waits for the result.
+
+    Each rank sends every index once. The result holds all ranks' entries, and is not coalesced.
+
+    Args:
+        tensor: Has the same shape, type and number of sparse dimensions on every rank.
+        name: Matches the call with those of other ranks. Unnamed calls match by their order.
+        op: `Average` divides the values by the number of ranks. Any other acts as `Sum`.
+        process_set: The ranks that take part.
+    """
+    handle = sum_sparse(tensor, name, op, process_set).start()
+
+    @functools.lru_cache(maxsize=None)
+    def wait() -> Tensor:
+        result: Tensor | None = synchronize(handle)
+        if result is None:
+            raise HorovodInternalError("This operation has failed, or Horovod has been shut down")
+        return result
+
+    return wait
+
+
+def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSet) -> Call:
+    """Return the call of `sparse_allreduce_async`."""
+    if not getattr(tensor, "is_sparse", False):
+        raise ValueError(
+            "sparse_allreduce_async takes a sparse COO tensor; use allreduce for others"
+        )
+    entries, shape = tensor.detach().coalesce(), tensor.shape
+    _, members = place_in(process_set)
+    # The last has no rows, and only has the ranks' shapes compared.
+    parts = entries.indices().t(), entries.values(), torch.empty((0, *shape), dtype=torch.uint8)
+    call = gather("sparse_allreduce", name, parts, process_set)
+
+    def finish(*results: object) -> Tensor:
+        indices, values, _ = call.finish(*results)
+        if op == Average:
+            is_whole = not (values.is_floating_point() or values.is_complex())
+            values = values.div(members, rounding_mode="trunc" if is_whole else None)
+        return torch.sparse_coo_tensor(indices.t(), values, shape)
+
+    return call._replace(finish=finish)
