@@ -5,8 +5,10 @@
 #include <atomic>
 #include <catch2/catch.hpp>
 #include <cmath>
+#include <numeric>
 #include <random>
 
+#include "backends/adasum.h"
 #include "guarded_buffer.h"
 #include "reference.h"
 #include "team.h"
@@ -299,6 +301,52 @@ TEST_CASE("every collective is right with the buffer sizes of a real job") {
     sent[0] = shares;
     calls.push_back(alltoall(sent));
     check_all(subject, calls);
+  }
+}
+
+std::vector<double> adasum_plainly(std::span<const std::vector<double>> inputs) {
+  if (inputs.size() == 1) return inputs.front();
+  std::vector<double> a = adasum_plainly(inputs.first(inputs.size() / 2));
+  const std::vector<double> b = adasum_plainly(inputs.last(inputs.size() / 2));
+  const auto dot = [](const auto& x, const auto& y) {
+    return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
+  };
+  const double of_a = 1 - dot(a, b) / (2 * dot(a, a));
+  const double of_b = 1 - dot(a, b) / (2 * dot(b, b));
+  for (std::size_t index = 0; index < a.size(); ++index)
+    a[index] = of_a * a[index] + of_b * b[index];
+  return a;
+}
+
+TEST_CASE("Adasum follows its formula for each tensor, whatever it is fused with") {
+  for (const Subject& subject : small_subjects({1, 2, 4})) {
+    Team team(subject);
+    for (const DataType type : {DataType::kFloat16, DataType::kBfloat16, DataType::kFloat64}) {
+      INFO(subject.name << ", " << name_of(type));
+      CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
+        const Bytes input = noisy_floats(type, 301, rank);
+        Bytes other = noisy_floats(type, 3, rank + 9);
+        Bytes alone(input.size());
+        Bytes fused = input;
+        const std::array<AdasumTensor, 3> tensors{{{input.data(), alone.data(), input.size()},
+                                                   {other.data(), other.data(), other.size()},
+                                                   {fused.data(), fused.data(), fused.size()}}};
+        adasum(backend, rank, subject.size, std::span(tensors).first(1), {type});
+        adasum(backend, rank, subject.size, std::span(tensors).last(2), {type});
+        expect_equal(fused, alone, "fused");
+
+        std::vector<std::vector<double>> inputs(subject.size);
+        for (int each = 0; each < subject.size; ++each) {
+          inputs[each] = decode_floats(type, noisy_floats(type, 301, each));
+        }
+        const std::vector<double> exact = adasum_plainly(inputs);
+        const std::vector<double> actual = decode_floats(type, alone);
+        for (std::size_t index = 0; index < exact.size(); ++index) {
+          const double bound = type == DataType::kFloat64 ? 1e-12 : 0x1p-6;
+          expect(std::abs(actual[index] - exact[index]) <= bound, "it is too far from the formula");
+        }
+      }));
+    }
   }
 }
 

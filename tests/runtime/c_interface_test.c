@@ -116,7 +116,7 @@ static void bad_tensors_are_refused(void) {
   CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "dimensions");
   bad.ndim = 0;
   CHECK_INVALID(hvd_reducescatter(&bad, 1, NULL, NULL), "does not support scalar inputs");
-  bad.dtype = 13;
+  bad.dtype = 15;
   CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "no data type");
   bad.device_type = 9;
   CHECK_INVALID(hvd_allreduce(&bad, 1, NULL, NULL), "device type 9");
@@ -139,8 +139,8 @@ static void bad_options_are_refused(void) {
   CHECK_INVALID(hvd_broadcast(&good, 1, size, &options, NULL), "of 'weights'");
   CHECK_INVALID(hvd_broadcast(&good, 1, -1, NULL, NULL), "invalid root rank");
   CHECK_INVALID(hvd_allgather(&good, 1, NULL, NULL), "no allocator");
-  options.op = 2;
-  CHECK_INVALID(hvd_allreduce(&good, 1, &options, NULL), "reduction 2");
+  options.op = 6;
+  CHECK_INVALID(hvd_allreduce(&good, 1, &options, NULL), "reduction 6");
   options.prescale = NAN;
   CHECK_INVALID(hvd_allreduce(&good, 1, &options, NULL), "finite");
   options.flags = 6;
@@ -150,6 +150,31 @@ static void bad_options_are_refused(void) {
   options.struct_size = 0;
   CHECK_INVALID(hvd_barrier(&options, NULL), "struct_size");
   CHECK_INVALID(hvd_get_layout(NULL), "NULL");
+}
+
+static void a_set_a_message_and_a_join_work_from_c(void) {
+  const int64_t one = 1;
+  const int32_t last = size - 1;
+  int32_t value = rank;
+  int32_t last_to_join = -1;
+  const hvd_tensor tensor = vector_of(&value, &value, &one);
+  hvd_options options = HVD_OPTIONS_INIT;
+  CHECK(hvd_send(&tensor, (rank + 1) % size, NULL, NULL) == HVD_OK);
+  CHECK(hvd_recv(&tensor, (rank + last) % size, NULL, NULL) == HVD_OK);
+  CHECK(value == (rank + last) % size);
+  CHECK_INVALID(hvd_send(&tensor, size, NULL, NULL), "invalid peer rank");
+  CHECK(hvd_join(&last_to_join, NULL, NULL) == HVD_OK && last_to_join >= 0 && last_to_join < size);
+  if (size == 1) return;
+
+  CHECK(hvd_add_process_set(&last, 1, &options.process_set) == HVD_OK && options.process_set == 1);
+  if (rank == last) {
+    CHECK(hvd_broadcast(&tensor, 1, last, &options, NULL) == HVD_OK);
+    CHECK_INVALID(hvd_broadcast(&tensor, 1, 0, &options, NULL), "invalid root rank");
+  } else {
+    CHECK_INVALID(hvd_barrier(&options, NULL), "not a member of the provided process set");
+  }
+  CHECK(hvd_remove_process_set(options.process_set) == HVD_OK);
+  CHECK_INVALID(hvd_barrier(&options, NULL), "does not exist");
 }
 
 static void a_forked_child_knows_its_rank_but_never_speaks_for_it(void) {
@@ -186,6 +211,7 @@ int main(void) {
   bad_options_are_refused();
   a_group_is_reduced_and_its_request_then_goes_stale();
   each_rank_sends_as_many_rows_as_the_receiver_has_rank();
+  a_set_a_message_and_a_join_work_from_c();
   a_forked_child_knows_its_rank_but_never_speaks_for_it();
   a_shutdown_makes_requests_stale();
   nothing_works_outside_a_job();

@@ -11,10 +11,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Setup any_backend() {
-  return GENERATE(Setup{}, Setup{.tuning = {false}}, Setup{.spans_hosts = true});
-}
-
 TEST_CASE("an operation makes progress while its rank does not call the library") {
   std::latch peer_has_result(1);
   CHECK_NOTHROW(run_job(2, any_backend(), [&](Runtime& runtime, int rank) {

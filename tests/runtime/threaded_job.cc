@@ -1,5 +1,6 @@
 #include "threaded_job.h"
 
+#include <catch2/catch.hpp>
 #include <utility>
 
 #include "runtime/executor.h"
@@ -14,6 +15,10 @@ Settings settings_for(const LocalJob& job, int rank, int size, const Setup& setu
           .tuning = setup.tuning};
 }
 
+Setup any_backend() {
+  return GENERATE(Setup{}, Setup{.tuning = {false}}, Setup{.spans_hosts = true});
+}
+
 void run_job(int size, const Setup& setup, const std::function<void(Runtime&, int rank)>& body) {
   const LocalJob job(size);
   run_ranks(size, [&](int rank) {
@@ -23,9 +28,9 @@ void run_job(int size, const Setup& setup, const std::function<void(Runtime&, in
 }
 
 Exchange::Exchange(Runtime& runtime, Collective kind, const std::string& name, Values input)
-    : engine_(&runtime.engine()), input_(std::move(input)), output_(input_.size()) {
+    : queue_(&runtime.engine()), input_(std::move(input)), output_(input_.size()) {
   operation_.description = {.name = name, .kind = kind};
-  if (kind == Collective::kBarrier) return;
+  if (kind == Collective::kBarrier || kind == Collective::kJoin) return;
   if (kind == Collective::kReducescatter) {
     output_.resize(share_of_rows(input_.size(), runtime.layout().rank, runtime.layout().size).size);
   }
@@ -46,7 +51,7 @@ Exchange::~Exchange() {
 }
 
 Exchange& Exchange::start() {
-  engine_->submit(operation_);
+  queue_->submit(operation_);
   is_started_ = true;
   return *this;
 }

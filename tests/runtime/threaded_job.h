@@ -20,6 +20,9 @@ struct Setup {
 
 Settings settings_for(const LocalJob& job, int rank, int size, const Setup& setup);
 
+// Makes the calling test run on each kind of backend.
+Setup any_backend();
+
 // Gives each of `size` threads a runtime, and shuts it down after `body`.
 void run_job(int size, const Setup& setup, const std::function<void(Runtime&, int rank)>& body);
 
@@ -35,14 +38,19 @@ class Exchange {
   // To be changed before start().
   Operation& operation() { return operation_; }
 
+  // Sends it to another queue than the global set's.
+  Exchange& in(OperationQueue& queue) {
+    queue_ = &queue;
+    return *this;
+  }
   Exchange& start();
-  bool wait(Deadline deadline) { return engine_->wait(operation_, deadline); }
-  bool poll() { return engine_->poll(operation_); }
+  bool wait(Deadline deadline) { return queue_->wait(operation_, deadline); }
+  bool poll() { return queue_->poll(operation_); }
   // Starts it as a blocking call if need be, waits, and throws its error.
   const Values& result();
 
  private:
-  Engine* engine_;
+  OperationQueue* queue_;
   Values input_;
   Values output_;
   Operation operation_;
