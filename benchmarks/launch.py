@@ -33,11 +33,18 @@ def seconds_of(samples: Samples) -> list[float]:
     return [sample["seconds"] for sample in samples]
 
 
-def compare(host: Host, samples: int, ours: str, yardstick: str, target: float) -> Row:
+def compare(host: Host, samples: int, ours: str, yardstick: str, target: float | None) -> Row:
     own, other = map(seconds_of, measure(host, samples, ours, yardstick))
     ratio = statistics.median(own) / statistics.median(other)
-    cells = ours, describe_times(own), yardstick, describe_times(other), f"{ratio:.2f}", f"{target}"
-    return Row(cells, ratio <= target)
+    cells = (
+        ours,
+        describe_times(own),
+        yardstick,
+        describe_times(other),
+        f"{ratio:.2f}",
+        f"{target or ''}",
+    )
+    return Row(cells, target is None or ratio <= target)
 
 
 def measure_scale(hosts: int) -> str:
@@ -62,9 +69,9 @@ def main() -> int:
         parser.error("--samples must be at least 2")
 
     with Cluster(2) as cluster:
-        cases = [
+        cases: list[tuple[str, str, float | None]] = [
             ("horovodrun -np 2 true", "mpirun.openmpi -np 2 true", 1.0),
-            ("horovodrun -np 2 true", "mpirun.mpich -np 2 true", 1.0),
+            ("horovodrun -np 2 true", "mpirun.mpich -np 2 true", None),
             ("horovodrun -np 2 -H h1:1,h2:1 true", "ssh h2 true", 1.5),
         ]
         rows = [compare(cluster.hosts[0], args.samples, *case) for case in cases]

@@ -21,8 +21,13 @@ def describe_times(seconds: list[float]) -> str:
     )
 
 
+def verdict(row: Row) -> str:
+    has_target = bool(row.cells[-1])
+    return ("yes" if row.is_met else "NO") if has_target else ""
+
+
 def print_table(headings: tuple[str, ...], rows: list[Row]) -> None:
-    lines = [headings, *((*row.cells, "yes" if row.is_met else "NO") for row in rows)]
+    lines = [headings, *((*row.cells, verdict(row)) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths)).rstrip())

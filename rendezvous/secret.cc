@@ -3,7 +3,7 @@
 #include <openssl/crypto.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
-#include <openssl/rand.h>
+#include <unistd.h>
 
 #include "common/error.h"
 
@@ -33,9 +33,8 @@ bool Secret::has_signed(std::string_view message, std::string_view signature) co
 
 std::string random_text(std::size_t length) {
   std::string text(length, '\0');
-  if (::RAND_bytes(bytes_of(text), static_cast<int>(length)) != 1) {
-    throw Error(ErrorKind::kSystem, "OpenSSL has no source of randomness");
-  }
+  // OpenSSL would take its seed from here too, after milliseconds of setting itself up.
+  if (::getentropy(text.data(), length) != 0) throw system_error("get random bytes");
   for (char& digit : text) digit = "0123456789abcdef"[digit & 0xf];
   return text;
 }

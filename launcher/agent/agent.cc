@@ -63,6 +63,9 @@ void Agent::on_frame(std::string_view frame) {
 }
 
 void Agent::obey(const order::Meet& meet) {
+  // There is nothing to find out, and the first handshake of a process takes milliseconds.
+  if (meet.is_same_machine && meet.addresses.size() == 1)
+    return send(report::Ready{meet.addresses.front()});
   const Patience patience{Deadline::after(std::chrono::milliseconds(meet.limit_milliseconds)),
                           [this] { require_launcher(); }};
   try {

@@ -49,7 +49,7 @@ auto fields_of(ExitStatus& it) { return std::tie(it.code, it.signal, it.start_er
 
 namespace order {
 auto fields_of(Meet& it) {
-  return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds);
+  return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds, it.is_same_machine);
 }
 auto fields_of(Start& it) {
   return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled);

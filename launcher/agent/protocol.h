@@ -32,6 +32,7 @@ struct Meet {
   std::uint16_t port = 0;
   std::string secret;
   std::uint64_t limit_milliseconds = 0;
+  bool is_same_machine = false;
 };
 // Comes second, and once.
 struct Start {

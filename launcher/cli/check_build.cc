@@ -23,7 +23,7 @@ std::string build_report(const Installation& installation) {
   report += "\n\nAvailable Frameworks:";
   for (const Framework& each : installation.frameworks) report += box(each.is_usable, each.label);
   report += "\n\nAvailable Controllers:";
-  report += box(false, "MPI");
+  report += box(installation.mpi.vendor.has_value(), "MPI");
   report += box(has_gloo, "Gloo");
   report += "\n\nAvailable Tensor Operations:";
   for (const char* absent : {"NCCL", "DDL", "CCL", "MPI"}) report += box(false, absent);
@@ -38,7 +38,7 @@ std::string build_details(const Installation& installation) {
   for (const Framework& each : installation.frameworks) text += detail(each.label, each.finding);
   text += detail("Gloo", installation.library.empty() ? "libhvd.so.1, which holds it, was not found"
                                                       : "in " + installation.library);
-  text += detail("MPI", "no tensor goes through MPI, though mpirun and --mpi can start the ranks");
+  text += detail("MPI", installation.mpi.finding + ". It only starts ranks, and carries no tensor");
   text += detail("NCCL", "this version has no NCCL backend");
   text += detail("DDL", "IBM's DDL is not supported");
   text += detail("CCL", "Intel's oneCCL is not supported");

@@ -117,7 +117,8 @@ Framework judge(const std::string& label, const std::string& module, std::string
 }  // namespace
 
 Installation inspect_installation(const fs::path& executable) {
-  Installation installation{.executable = executable, .python = python_for(executable)};
+  Installation installation{
+      .executable = executable, .python = python_for(executable), .mpi = find_mpi()};
   const std::string findings = run_probe(installation.python);
   installation.python_finding = found(findings, "python");
   installation.package = found(findings, "horovod");

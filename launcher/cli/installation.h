@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "launcher/mpi/installed_mpi.h"
+
 namespace hvd::launcher {
 
 struct Framework {
@@ -21,6 +23,7 @@ struct Installation {
   std::string package;         // The folder of `horovod`. Empty if there is none.
   std::string library;         // libhvd.so, which has Gloo built in. Empty if there is none.
   std::vector<Framework> frameworks;
+  InstalledMpi mpi;
 };
 
 // Asks the Python that `executable` was installed for. No framework is imported: one is usable if

@@ -135,7 +135,7 @@ void AgentLink::on_hello(const Hello& hello) {
   output_.reset();
   const auto limit = std::chrono::ceil<std::chrono::milliseconds>(time_for_a_step());
   channel_->send(encode(order::Meet{settings_.addresses, settings_.port, settings_.secret,
-                                    static_cast<std::uint64_t>(limit.count())}));
+                                    static_cast<std::uint64_t>(limit.count()), route_.is_local()}));
 }
 
 void AgentLink::on_call(Descriptor socket) {

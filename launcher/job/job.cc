@@ -262,7 +262,7 @@ void Job::on_console_progress(Stream stream, int error) {
   if (error == EPIPE) {
     supervise(event::OutputClosed{});
   } else if (error != 0 && !std::exchange(has_lost_output_, true)) {
-    const Error failure = system_error(fmt::format("write to {}", name_of(stream)), error);
+    const Error failure = system_error(fmt::format("write the ranks' {}", name_of(stream)), error);
     console_.say(Stream::kStderr, fmt::format("horovodrun: {}; output is lost", failure.what()));
   }
   for (const Stream each : kStreams) {

@@ -1,2 +1,2 @@
 target_sources(hvd_launcher PRIVATE
-  hand_over.cc invocation.cc jsrun.cc mpirun.cc)
+  hand_over.cc installed_mpi.cc invocation.cc jsrun.cc mpirun.cc)

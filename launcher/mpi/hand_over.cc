@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "launcher/cli/capture.h"
+#include "launcher/mpi/installed_mpi.h"
 #include "launcher/mpi/jsrun.h"
 #include "launcher/mpi/mpirun.h"
 #include "launcher/output/writer.h"
@@ -20,22 +20,13 @@
 namespace hvd::launcher {
 namespace {
 
-MpiVendor find_mpi() {
-  std::string finding;
-  try {
-    const Captured version = capture({"mpirun", "--version"});
-    if (const auto vendor = recognise_mpi(version.output)) return *vendor;
-    finding = fmt::format(
-        "mpirun --version says {}, which is not Open MPI, Spectrum MPI, MPICH or "
-        "Intel MPI",
-        excerpt(trim_blanks(version.output)));
-  } catch (const StartError& error) {
-    finding = error.what();
-  }
+MpiVendor require_mpi() {
+  const InstalledMpi mpi = find_mpi();
+  if (mpi.vendor) return *mpi.vendor;
   throw Error(ErrorKind::kSystem,
               fmt::format("--mpi does not find an installed MPI: {}. Put mpirun on the PATH, or "
                           "drop --mpi, since the job needs none",
-                          finding));
+                          mpi.finding));
 }
 
 // LSF's launch nodes have the same processors as its compute nodes.
@@ -54,7 +45,7 @@ std::string lasting_file(std::string_view text) {
 
 Invocation prepare(const Options& options) {
   const Environment inherited = Environment::current();
-  if (options.controller == Controller::kMpi) return plan_mpirun(find_mpi(), options, inherited);
+  if (options.controller == Controller::kMpi) return plan_mpirun(require_mpi(), options, inherited);
   if (options.scheduler != Scheduler::kLsf) {
     throw input_error(
         "--jsrun works only inside an LSF job, where LSB_JOBID and its hosts are set");

@@ -66,7 +66,7 @@ def test_a_script_without_a_launcher_is_rank_0_of_1():
     """)
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines() == [
-        "False True False 0",
+        "False True True 0",
         "0 1 0 1",
         "[2.0, 4.0] [1.0, 2.0]",
         "[1.0, 2.0] ['a']",

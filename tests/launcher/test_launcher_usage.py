@@ -79,6 +79,7 @@ def check_build(prefix, site_files, *options):
         (site / name).write_text(EXPLOSIVE)
     launcher = shutil.copy(HOROVODRUN, prefix / "bin")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["PATH"] = str(prefix / "bin")  # It has no mpirun.
     return subprocess.check_output(
         [launcher, "--check-build", *options],
         cwd=prefix,
@@ -129,7 +130,7 @@ def test_check_build_finds_the_library_of_a_plain_install(tmp_path):
 
 
 def test_check_build_finds_what_this_checkout_installs():
-    assert ticked(run("--check-build").stdout.decode()) == ["PyTorch", "Gloo", "Gloo"]
+    assert ticked(run("--check-build").stdout.decode()) == ["PyTorch", "MPI", "Gloo", "Gloo"]
 
 
 def test_verbose_check_build_unticks_a_framework_that_fails_and_says_why(tmp_path):

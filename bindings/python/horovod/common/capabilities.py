@@ -1,6 +1,11 @@
 """Which communication libraries this build has, and which are in use. Valid before `init`."""
 
+import functools
+import subprocess
+
 from horovod.common.process_sets import global_process_set
+
+_MPIRUN_MARKS = b"Open MPI", b"OpenRTE", b"IBM Spectrum MPI", b"MPICH", b"HYDRA", b"Intel(R) MPI"
 
 
 def gloo_built() -> bool:
@@ -13,13 +18,20 @@ def gloo_enabled() -> bool:
     return bool(global_process_set.ranks)
 
 
+@functools.lru_cache(maxsize=None)
 def mpi_built() -> bool:
-    """Return False: this build does not use MPI."""
-    return False
+    """Return whether `horovodrun --mpi` can work: whether the PATH has an mpirun that it knows."""
+    try:
+        mpirun = subprocess.run(
+            ["mpirun", "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False
+        )
+    except OSError:
+        return False
+    return any(mark in mpirun.stdout + mpirun.stderr for mark in _MPIRUN_MARKS)
 
 
 def mpi_enabled() -> bool:
-    """Return False: this build does not use MPI."""
+    """Return False: MPI may start the ranks, but carries none of their operations."""
     return False
 
 
