@@ -19,6 +19,7 @@ void Rosters::receive(ConnectionId from, const RankMessage& message) {
       throw Error(ErrorKind::kProtocol, "it names ranks that were not launched");
     }
     roster = join == nullptr || join->members.empty() ? &everybody_ : &roster_for(join->members);
+    if (join != nullptr) note_join(*join);
   }
   roster->receive(from, message);
 }
@@ -39,11 +40,20 @@ void Rosters::rank_exited(int rank, const std::string& host, const std::string& 
   for (auto& [members, roster] : subsets_) tell(roster, members, exit);
 }
 
-std::optional<int> Rosters::first_to_leave() const {
-  for (const auto& [members, roster] : subsets_) {
-    if (const auto member = roster.first_to_leave()) return members[*member];
+std::optional<int> Rosters::first_to_leave(int rank) const {
+  const auto subset = last_subset_.find(rank);
+  if (subset == last_subset_.end()) return everybody_.first_to_leave();
+  const Members& members = *subset->second;
+  if (const auto member = subsets_.at(members).first_to_leave()) return members[*member];
+  return std::nullopt;
+}
+
+void Rosters::note_join(const Join& join) {
+  if (join.members.empty()) {
+    last_subset_.erase(join.rank);
+  } else if (std::cmp_less(join.rank, join.members.size())) {
+    last_subset_[join.members[join.rank]] = &subsets_.find(join.members)->first;
   }
-  return everybody_.first_to_leave();
 }
 
 bool Rosters::is_subset(const Members& members) const {

@@ -20,7 +20,8 @@ class Rosters {
   bool connection_lost(ConnectionId connection);
   void blame_vanished();
   void rank_exited(int rank, const std::string& host, const std::string& how);
-  std::optional<int> first_to_leave() const;
+  // In the job that `rank` joined last.
+  std::optional<int> first_to_leave(int rank) const;
 
  private:
   using Members = std::vector<int>;
@@ -30,6 +31,7 @@ class Rosters {
     std::string how;
   };
 
+  void note_join(const Join& join);
   bool is_subset(const Members& members) const;
   Roster& roster_for(const Members& members);
   static void tell(Roster& roster, const Members& members, const Exit& exit);
@@ -39,7 +41,8 @@ class Rosters {
   Roster everybody_;
   std::map<Members, Roster> subsets_;
   std::unordered_map<ConnectionId, Roster*> roster_of_;
-  std::vector<Exit> exits_;  // For subsets that have yet to form.
+  std::unordered_map<int, const Members*> last_subset_;  // Absent if that was everybody.
+  std::vector<Exit> exits_;                              // For subsets that have yet to form.
 };
 
 }  // namespace hvd

@@ -82,6 +82,8 @@ void Server::rank_exited(int rank, const std::string& host, const std::string& h
   state_->rosters().rank_exited(rank, host, how);
 }
 
-std::optional<int> Server::first_to_leave() const { return state_->rosters().first_to_leave(); }
+std::optional<int> Server::first_to_leave(int rank) const {
+  return state_->rosters().first_to_leave(rank);
+}
 
 }  // namespace hvd

@@ -32,9 +32,9 @@ class Server {
   // sentence "rank 2 on node1 ...", as in "exited with status 7".
   void rank_exited(int rank, const std::string& host, const std::string& how);
 
-  // The rank that first left the current generation: by shutting down, failing or dying. Its peers
-  // then get errors and may exit before it does, so its own exit is the better explanation.
-  std::optional<int> first_to_leave() const;
+  // The rank that first left the job that `rank` is in: by shutting down, failing or dying. Its
+  // peers then get errors and may exit before it does, so its own exit is the better explanation.
+  std::optional<int> first_to_leave(int rank) const;
 
  private:
   class State;

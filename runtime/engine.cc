@@ -185,7 +185,10 @@ void Engine::handle_fault(Lock& lock, const Error& fault) {
   if (fault.kind() == ErrorKind::kTransport) {
     changed_.wait_for(lock, kVerdictLimit, [this] { return failure_ || departure_; });
   }
-  if (departure_) return fail_locked(departure_->cause);
+  // A fault of our own, in a round that the departed rank had finished, would leave others waiting.
+  const bool is_due_to_departure = departure_ && (fault.kind() == ErrorKind::kTransport ||
+                                                  finished_rounds_ >= departure_->rounds);
+  if (is_due_to_departure) return fail_locked(departure_->cause);
   if (failure_) return fail_locked(*failure_);
   if (report_failure_) {
     unlocked(lock, [&] { report_failure_(fault.what()); });

@@ -6,9 +6,9 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <mutex>
 
 #include "common/descriptor.h"
 #include "common/thread.h"
@@ -60,21 +60,28 @@ class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
  public:
   int descriptor() const { return timer_.get(); }
 
+  void restart() {
+    const std::scoped_lock lock(mutex_);
+    tick_after(kFirstTick);
+  }
+
+  // Ticks grow rarer, or on a crowded host they would take the cores from those who wait for them.
+  void handleEvents(int /*events*/) override {
+    const std::scoped_lock lock(mutex_);
+    std::uint64_t ticks = 0;
+    if (::read(timer_.get(), &ticks, sizeof(ticks)) < 0) return;
+    if (2 * delay_ < kTimerSlack) tick_after(2 * delay_);
+  }
+
+ private:
   void tick_after(std::chrono::nanoseconds delay) {
     delay_ = delay;
     const itimerspec setting{.it_value = {.tv_nsec = delay.count()}};
     ::timerfd_settime(timer_.get(), 0, &setting, nullptr);
   }
 
-  // Ticks grow rarer, or on a crowded host they would take the cores from those who wait for them.
-  void handleEvents(int /*events*/) override {
-    std::uint64_t ticks = 0;
-    if (::read(timer_.get(), &ticks, sizeof(ticks)) < 0) return;
-    if (const auto next = 2 * delay_.load(); next < kTimerSlack) tick_after(next);
-  }
-
- private:
-  std::atomic<std::chrono::nanoseconds> delay_;
+  std::mutex mutex_;
+  std::chrono::nanoseconds delay_{};
   Descriptor timer_ = Descriptor::checked(
       ::timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "create a timer");
 };
@@ -96,6 +103,6 @@ std::shared_ptr<gloo::transport::Context> GlooDevice::create_context(int rank, i
   return device_->createContext(rank, size);
 }
 
-void GlooDevice::hurry() { ticker_->tick_after(kFirstTick); }
+void GlooDevice::hurry() { ticker_->restart(); }
 
 }  // namespace hvd

@@ -25,8 +25,11 @@ class HostCheck {
  public:
   explicit HostCheck(const LaunchPlan& plan)
       : plan_(&plan),
-        signals_(loop_, {SIGCHLD},
-                 [this](int /*signal*/) {
+        signals_(loop_, {SIGCHLD, SIGINT, SIGTERM},
+                 [this](int signal) {
+                   // By an exception, so that destructors tidy up.
+                   if (signal != SIGCHLD)
+                     throw Error(ErrorKind::kInterrupted, "the check was interrupted");
                    for (AgentLink& agent : agents_) agent.check_process();
                  }),
         first_server_(loop_.context(), plan.server_endpoint(), secret_, 1, plan.log) {}

@@ -140,6 +140,7 @@ void AgentLink::on_hello(const Hello& hello) {
 
 void AgentLink::on_call(Descriptor socket) {
   if (std::exchange(has_called_back_, true)) return;
+  end_timer_.cancel();  // A remote shell that detaches has exited already.
   handlers_.on_note("the remote shell relays no input, so the agent has called back");
   replaced_output_ = std::move(output_);  // Closed, it could end the remote shell.
   await_hello(std::move(socket));

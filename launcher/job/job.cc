@@ -195,7 +195,7 @@ void Job::on(const report::Exited& exited) {
   if (!exited.status.is_success()) signal_merger_.flush();  // The signal is then the cause.
   narrate(fmt::format("rank {} on {} {}", exited.rank, host, exited.status.describe()));
   server_.rank_exited(exited.rank, host, exited.status.describe());
-  supervise(event::RankExited{exited.rank, exited.status, server_.first_to_leave()});
+  supervise(event::RankExited{exited.rank, exited.status, server_.first_to_leave(exited.rank)});
 }
 
 void Job::on(const report::Pong& /*pong*/) {

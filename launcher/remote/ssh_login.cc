@@ -58,6 +58,17 @@ Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   return socket;
 }
 
+// A file that was passed over would make a changed key look like an unknown one.
+std::string read_or_leave_to_ssh(const std::string& path) {
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (file) return read_to_end(file);
+  const int code = errno;
+  // It may be two paths, or hold a token or a variable that only ssh expands.
+  const bool may_be_misread = path.find_first_of(" %$~") != std::string::npos;
+  if (code != ENOENT || may_be_misread) leave_to_ssh(system_error("read " + path, code).what());
+  return "";
+}
+
 class Login {
  public:
   Login(const SshConfig& config, Deadline deadline)
@@ -65,7 +76,12 @@ class Login {
 
   std::unique_ptr<SshSession> run() {
     if (const auto obstacle = config_->obstacle()) leave_to_ssh(*obstacle);
-    if (known_.has_certificate_authority()) leave_to_ssh("libssh2 checks no host certificates");
+    // On another port, ssh also trusts an authority for the bare name.
+    if (known_.has_certificate_authority() ||
+        (config_->known_as().starts_with('[') &&
+         read_known_hosts(config_->text("hostname")).has_certificate_authority())) {
+      leave_to_ssh("libssh2 checks no host certificates");
+    }
     find_key_files();
     if (key_files_.empty() && agent_socket_.empty()) leave_to_ssh(explain_no_entry());
 
@@ -81,7 +97,7 @@ class Login {
     KnownHost known(name);
     for (const std::string_view keyword : {"userknownhostsfile", "globalknownhostsfile"}) {
       for (const std::string& file : config_->known_hosts_files(keyword)) {
-        known.read(read_file(file), file);
+        known.read(read_or_leave_to_ssh(file), file);
       }
     }
     return known;

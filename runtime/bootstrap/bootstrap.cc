@@ -73,7 +73,9 @@ class Bootstrap::Arranger {
  private:
   Broadcast broadcast_of(const ForeignLaunch& launch) const {
     if (launch.mpi == MpiFamily::kHydra) {
-      return hydra_broadcast(*environment_, launch.rank, launched_ranks().front(), check_);
+      return hydra_broadcast(
+          *environment_, launch.rank, launched_ranks().front(),
+          {Deadline::after(settings_->start_limit.value_or(kDefaultStartLimit)), check_});
     }
     return open_mpi_broadcast(launch, launched_ranks(),
                               !environment_->toggle(kNoMpiThreads).value_or(false));

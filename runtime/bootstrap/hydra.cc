@@ -15,6 +15,7 @@
 #include <span>
 #include <utility>
 
+#include "common/variables.h"
 #include "rendezvous/dial.h"
 
 namespace hvd {
@@ -112,10 +113,10 @@ void decode_hex(std::string_view digits, std::span<char> bytes) {
 }  // namespace
 
 Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
-                          std::function<void()> check) {
+                          const Patience& patience) {
   const auto fd = static_cast<int>(environment.integer("PMI_FD", 0, INT_MAX).value_or(-1));
   if (identify_socket(fd) == 0) throw Error(ErrorKind::kSystem, "PMI_FD names no open socket");
-  const auto hydra = std::make_shared<Connection>(fd, Patience{.check = std::move(check)});
+  const auto hydra = std::make_shared<Connection>(fd, patience);
   hydra->ask("cmd=init pmi_version=1 pmi_subversion=1");
   say_goodbye_at_exit(fd);
   const std::string store = hydra->ask("cmd=get_my_kvsname", "kvsname");
@@ -135,7 +136,15 @@ Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
             fmt::format("cmd=put {} value={:02x}", place, fmt::join(std::as_bytes(piece), "")));
       });
     }
-    hydra->ask("cmd=barrier_in");
+    try {
+      hydra->ask("cmd=barrier_in");
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kTransport) throw;
+      throw Error(ErrorKind::kJobFailed,
+                  fmt::format("timed out waiting for every rank that mpirun started to call init; "
+                              "it does not say which have not. To wait longer, raise {}",
+                              variables::kStartTimeout));
+    }
     for_each_piece([&](const std::string& place, std::span<char> piece) {
       decode_hex(hydra->ask("cmd=get " + place, "value"), piece);
     });

@@ -4,9 +4,8 @@
 // be found, and MPICH before 4.2 may hang in MPI_Finalize after a message between hosts.
 #pragma once
 
-#include <functional>
-
 #include "common/environment.h"
+#include "common/patience.h"
 #include "runtime/bootstrap/invitation.h"
 
 namespace hvd {
@@ -14,6 +13,6 @@ namespace hvd {
 // A broadcast from the launched rank `root`, which waits for every rank of the launch. The program
 // may use MPI before or after. Throws an Error of kind kSystem if Hydra is not connected.
 Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
-                          std::function<void()> check);
+                          const Patience& patience);
 
 }  // namespace hvd

@@ -106,6 +106,15 @@ def test_mpirun_ends_the_job_when_a_rank_fails(two_strangers, mpirun):
         wait_until(lambda host=host: not host.processes(), "the ranks to end")
 
 
+def test_under_mpich_the_wait_for_a_rank_that_never_calls_init_has_an_end(two_strangers):
+    body = program("init() if os.environ['PMI_RANK'] == '0' else time.sleep(1000)")
+    result = two_strangers[0].run(
+        *MPIRUNS["MPICH"], *body, variables={"HOROVOD_START_TIMEOUT": "1"}
+    )
+    assert result.returncode != 0
+    assert "timed out waiting for every rank" in result.stderr
+
+
 @every_mpirun
 def test_under_mpirun_lists_of_ranks_are_jobs_of_their_own(two_strangers, mpirun):
     output = two_strangers[0].check(*mpirun, *program("init(comm=[2, 0]); answer()"))

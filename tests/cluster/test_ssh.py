@@ -158,6 +158,15 @@ def test_a_changed_or_revoked_host_key_is_refused_with_no_second_try(hosts):
     assert "Accepted" not in h2.path("/run/lab/sshd-22.log").read_text()
 
 
+def test_known_hosts_that_only_ssh_can_find_still_refuse_a_changed_key(hosts):
+    h1 = hosts[0]
+    h1.write("project_hosts", f"h2 {new_key(h1, 'old')}")
+    h1.write(".ssh/config", "UserKnownHostsFile ~/.ssh/none project_hosts")
+    result = launch(h1)
+    assert FALLBACK in result.stdout
+    assert "ssh-keygen" in refusal(result)
+
+
 def test_the_ssh_program_refuses_a_changed_key_too(hosts):
     h1 = hosts[0]
     h1.write(".ssh/known_hosts", f"h2 {new_key(h1, 'old')}")
@@ -229,3 +238,9 @@ def test_the_working_directory_is_the_same_everywhere_or_the_job_fails(hosts):
     assert result.returncode == 1
     assert "[1]" not in result.stdout
     assert re.search(f"on h2 .*'{directory}': No such file", result.stderr.splitlines()[-1])
+
+
+def test_a_remote_shell_that_detaches_does_not_end_the_job(two_hosts):
+    late = ("sh", "-c", "sleep 3; hostname")
+    output = two_hosts[0].check("horovodrun", "-np", 1, "-H", "h2", "--rsh", "ssh -f", *late)
+    assert output == "[0]<stdout>:h2\n"

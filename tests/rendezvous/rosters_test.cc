@@ -38,7 +38,8 @@ TEST_CASE_METHOD(RostersFixture, "each subset forms and fails by itself") {
   REQUIRE(last_to<JobFailed>(0) != nullptr);
   CHECK(last_to<JobFailed>(0)->cause == "rank 0 on n was killed");
   CHECK(last_to<JobFailed>(1) == nullptr);
-  CHECK(rosters().first_to_leave() == 3);
+  CHECK(rosters().first_to_leave(0) == 3);
+  CHECK(rosters().first_to_leave(1) == std::nullopt);
 }
 
 TEST_CASE_METHOD(RostersFixture, "an earlier exit stops only the subsets that the rank is in") {

@@ -25,12 +25,13 @@ class Outcome(NamedTuple):
 class CallServer:
     """Serves `call` from threads, until it is closed. `outcomes` are in order of arrival."""
 
-    def __init__(self, call: bytes, rank_count: int, is_local: bool) -> None:
+    def __init__(self, call: bytes, rank_count: int, addresses: str) -> None:
         self.secret = secrets.token_hex(32)
         self.outcomes: list[Outcome] = []
         self._call = call
-        self._max_connections = 2 * rank_count + _MAX_STRANGERS
-        self._listener = _listen(is_local)
+        # Every rank dials every address at once.
+        self._max_connections = rank_count * len(addresses.split(",")) + _MAX_STRANGERS
+        self._listener = _listen(is_local=addresses == "127.0.0.1")
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
         self._sessions: dict[socket.socket, threading.Thread] = {}

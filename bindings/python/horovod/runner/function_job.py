@@ -35,9 +35,7 @@ def run_function(
     # The function may refer to modules beside the caller's script. Another Python has its own.
     folders = sys.path if executable in (None, sys.executable) else []
     request = (list(map(str, folders)), pickling.dumps(call))
-    server = CallServer(
-        pickle.dumps(request, PICKLE_PROTOCOL), rank_count, addresses == "127.0.0.1"
-    )
+    server = CallServer(pickle.dumps(request, PICKLE_PROTOCOL), rank_count, addresses)
     with contextlib.closing(server):
         variables = {
             ADDRESSES_VARIABLE: addresses,
