@@ -35,9 +35,9 @@ class Server {
   // Whether any rank is in a job, and has neither left nor vanished.
   bool has_members() const;
 
-  // The rank that first left the current generation: by shutting down, failing or dying. Its peers
-  // then get errors and may exit before it does, so its own exit is the better explanation.
-  std::optional<int> first_to_leave() const;
+  // The rank that first left the job that `rank` is in: by shutting down, failing or dying. Its
+  // peers then get errors and may exit before it does, so its own exit is the better explanation.
+  std::optional<int> first_to_leave(int rank) const;
 
  private:
   class State;

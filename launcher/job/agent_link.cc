@@ -135,11 +135,12 @@ void AgentLink::on_hello(const Hello& hello) {
   output_.reset();
   const auto limit = std::chrono::ceil<std::chrono::milliseconds>(time_for_a_step());
   channel_->send(encode(order::Meet{settings_.addresses, settings_.port, settings_.secret,
-                                    static_cast<std::uint64_t>(limit.count())}));
+                                    static_cast<std::uint64_t>(limit.count()), route_.is_local()}));
 }
 
 void AgentLink::on_call(Descriptor socket) {
   if (std::exchange(has_called_back_, true)) return;
+  end_timer_.cancel();  // A remote shell that detaches has exited already.
   handlers_.on_note("the remote shell relays no input, so the agent has called back");
   replaced_output_ = std::move(output_);  // Closed, it could end the remote shell.
   await_hello(std::move(socket));

@@ -195,7 +195,7 @@ void Job::on(const report::Exited& exited) {
   if (!exited.status.is_success()) signal_merger_.flush();  // The signal is then the cause.
   narrate(fmt::format("rank {} on {} {}", exited.rank, host, exited.status.describe()));
   server_.rank_exited(exited.rank, host, exited.status.describe());
-  supervise(event::RankExited{exited.rank, exited.status, server_.first_to_leave()});
+  supervise(event::RankExited{exited.rank, exited.status, server_.first_to_leave(exited.rank)});
 }
 
 void Job::on(const report::Pong& /*pong*/) {
@@ -262,7 +262,7 @@ void Job::on_console_progress(Stream stream, int error) {
   if (error == EPIPE) {
     supervise(event::OutputClosed{});
   } else if (error != 0 && !std::exchange(has_lost_output_, true)) {
-    const Error failure = system_error(fmt::format("write to {}", name_of(stream)), error);
+    const Error failure = system_error(fmt::format("write the ranks' {}", name_of(stream)), error);
     console_.say(Stream::kStderr, fmt::format("horovodrun: {}; output is lost", failure.what()));
   }
   for (const Stream each : kStreams) {
