@@ -58,14 +58,10 @@ void settle_exports(const Environment& environment, Options& options) {
 
 // Better to learn it now than after the run.
 void warn_of_missing_files(Options& options) {
-  const Environment exported(options.exported);
-  const auto warn = [&](std::string_view feature, const std::string& path) {
+  if (const auto log = Environment(options.exported).text("HOROVOD_AUTOTUNE_LOG")) {
     options.warnings.push_back(
-        fmt::format("this version has no {}, so {} will not be written", feature, excerpt(path)));
-  };
-  const auto timeline = exported.text("HOROVOD_TIMELINE");
-  if (timeline && *timeline != "DYNAMIC") warn("timeline", *timeline);
-  if (const auto log = exported.text("HOROVOD_AUTOTUNE_LOG")) warn("autotuning", *log);
+        fmt::format("there is nothing to autotune, so {} will not be written", excerpt(*log)));
+  }
 }
 
 }  // namespace

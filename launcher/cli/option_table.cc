@@ -248,6 +248,12 @@ std::vector<OptionSpec> tuning_options() {
                "turns the cache off.",
        .exports = {"HOROVOD_CACHE_CAPACITY"},
        .config = {"params.cache_capacity"}},
+      {.names = {"--thread-affinity"},
+       .value = CoreListValue{},
+       .placeholder = "CORE,...",
+       .help = "A core for the background thread of each local rank.",
+       .exports = {"HOROVOD_THREAD_AFFINITY"},
+       .config = {"library_options.thread_affinity"}},
   };
 }
 
@@ -282,17 +288,14 @@ std::vector<OptionSpec> engine_options() {
        .placeholder = "N",
        .exports = {"HOROVOD_NUM_NCCL_STREAMS"},
        .config = {"library_options.num_nccl_streams"}},
-      {.names = {"--thread-affinity"},
-       .value = CoreListValue{},
-       .placeholder = "CORE,...",
-       .exports = {"HOROVOD_THREAD_AFFINITY"},
-       .config = {"library_options.thread_affinity"}},
   };
 }
 
 std::vector<OptionSpec> autotune_options() {
   return {
       {.names = {"--autotune"},
+       .help = "Accepted, but there is nothing to tune: no cycle time exists, and fusion adapts by "
+               "itself.",
        .exports = {kAutotune, "1"},
        .config = {"autotune.enabled", "true"}},
       {.names = {"--no-autotune"},
@@ -331,9 +334,11 @@ std::vector<OptionSpec> timeline_options() {
       {.names = {"--timeline-filename"},
        .value = TextValue{},
        .placeholder = "FILE",
+       .help = "Have rank 0 record its operations there, as Chrome trace JSON.",
        .exports = {kTimeline},
        .config = {"timeline.filename"}},
       {.names = {"--timeline-mark-cycles"},
+       .help = "Also mark each round of negotiation.",
        .exports = {.variable = "HOROVOD_TIMELINE_MARK_CYCLES",
                    .constant = "1",
                    .only_with = kTimeline},
@@ -412,11 +417,11 @@ const std::vector<OptionGroup>& option_table() {
       {"Reaching other hosts", remote_options()},
       {"Who starts the ranks", controller_options()},
       {"Output", output_options()},
+      {"Timeline", timeline_options()},
       {"Tuning", tuning_options()},
       {"Information", information_options()},
       {"Horovod's engine (no effect in this version)", engine_options()},
-      {"Autotuning (no effect in this version)", autotune_options()},
-      {"Timeline (no effect in this version)", timeline_options()},
+      {"Autotuning (no effect)", autotune_options()},
       {"Stall check (no effect in this version)", stall_options()},
   };
   return table;

@@ -93,6 +93,28 @@ def test_under_srun_the_others_hear_of_a_death(slurm_nodes, victim):
     assert all(f"rank {victim}" in line for line in lines)
 
 
+def test_under_srun_a_set_hears_of_a_death_after_rank_0_has_left(slurm_nodes):
+    body = """
+        from horovod.common.process_sets import add_process_set
+        from horovod.common.waiting import barrier
+        init()
+        rest = add_process_set([1, 2])
+        if rank() == 0:
+            sys.exit()
+        try:
+            barrier()
+        except HorovodInternalError:
+            barrier(rest)
+        if rank() == 1:
+            os._exit(0)
+        try:
+            barrier(rest)
+        except HorovodInternalError as error:
+            print(error)
+    """
+    assert "rank 1 on h2 lost" in slurm_nodes[0].check("srun", "-w", "h2", "-n3", *program(body))
+
+
 @every_mpirun
 def test_the_ranks_of_mpirun_are_one_job_without_a_shared_directory(two_strangers, mpirun):
     output = two_strangers[0].check(*mpirun, *program(REJOIN))

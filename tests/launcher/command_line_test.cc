@@ -86,8 +86,7 @@ TEST_CASE("the details of autotuning and of the timeline count only when those a
 
 TEST_CASE("a file that will not be written gets a warning") {
   CHECK(parse("-np 1 --timeline-filename t.json --autotune --autotune-log-file a.csv x").warnings ==
-        Words{"this version has no timeline, so 't.json' will not be written",
-              "this version has no autotuning, so 'a.csv' will not be written"});
+        Words{"there is nothing to autotune, so 'a.csv' will not be written"});
 }
 
 TEST_CASE("interfaces add up, and reach NCCL unless the user chose for it") {
