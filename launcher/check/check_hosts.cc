@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "common/error.h"
 #include "launcher/job/agent_link.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
