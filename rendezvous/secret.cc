@@ -5,6 +5,8 @@
 #include <openssl/hmac.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "common/error.h"
 
 namespace hvd {
@@ -34,7 +36,12 @@ bool Secret::has_signed(std::string_view message, std::string_view signature) co
 std::string random_text(std::size_t length) {
   std::string text(length, '\0');
   // OpenSSL would take its seed from here too, after milliseconds of setting itself up.
-  if (::getentropy(text.data(), length) != 0) throw system_error("get random bytes");
+  constexpr std::size_t kMostAtOnce = 256;
+  for (std::size_t done = 0; done < length; done += kMostAtOnce) {
+    if (::getentropy(&text[done], std::min(kMostAtOnce, length - done)) != 0) {
+      throw system_error("get random bytes");
+    }
+  }
   for (char& digit : text) digit = "0123456789abcdef"[digit & 0xf];
   return text;
 }

@@ -25,7 +25,7 @@ class Secret {
   std::string text_;
 };
 
-// `length` unpredictable hexadecimal digits, at most 256.
+// `length` unpredictable hexadecimal digits.
 std::string random_text(std::size_t length);
 
 }  // namespace hvd
