@@ -1,9 +1,15 @@
 """A model and data that any rank can make for any other, and training by plain PyTorch."""
 
 import torch
-from torch import nn
+from torch import nn, optim
 
 import horovod.torch as hvd
+
+OPTIMIZERS = {
+    "SGD": lambda parameters: optim.SGD(parameters, lr=0.1),
+    "momentum": lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01),
+    "AdamW": lambda parameters: optim.AdamW(parameters, lr=0.01),
+}
 
 
 def make_model(seed=0):
@@ -13,13 +19,15 @@ def make_model(seed=0):
     return nn.Sequential(*layers).double()
 
 
+def batch_of(step, rank):
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    inputs = torch.randn(4, 2, 4, 4, generator=generator, dtype=torch.float64)
+    return inputs, torch.randn(4, 2, generator=generator, dtype=torch.float64)
+
+
 def loss_on(model, step, ranks):
     """The mean loss on the batches that these ranks have in this step, combined."""
-    inputs, targets = [], []
-    for rank in ranks:
-        generator = torch.Generator().manual_seed(100 * step + rank)
-        inputs.append(torch.randn(4, 2, 4, 4, generator=generator, dtype=torch.float64))
-        targets.append(torch.randn(4, 2, generator=generator, dtype=torch.float64))
+    inputs, targets = zip(*(batch_of(step, rank) for rank in ranks))
     return nn.functional.mse_loss(model(torch.cat(inputs)), torch.cat(targets))
 
 
@@ -48,3 +56,25 @@ def assert_close(actual, expected):
 
 def assert_same_weights(model, reference):
     assert_close(model.state_dict(), reference.state_dict())
+
+
+def plain(make_optimizer=OPTIMIZERS["momentum"]):
+    model = make_model()
+    return model, make_optimizer(model.parameters())
+
+
+def distributed(make_optimizer=OPTIMIZERS["momentum"], **options):
+    model, optimizer = plain(make_optimizer)
+    return model, hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+
+
+def trained_in_one_process(loss_of=combined_loss, make_optimizer=OPTIMIZERS["momentum"]):
+    model, optimizer = plain(make_optimizer)
+    train(model, optimizer, loss_of)
+    return model
+
+
+def combined_gradients():
+    model = make_model()
+    combined_loss(model, 0).backward()
+    return gradients_of(model)

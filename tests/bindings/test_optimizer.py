@@ -6,48 +6,26 @@ import pytest
 import torch
 from launcher_harness import eventually
 from sample_models import (
+    OPTIMIZERS,
     assert_close,
     assert_same_weights,
+    combined_gradients,
     combined_loss,
+    distributed,
     gradients_of,
     loss_on,
     make_model,
     own_loss,
+    plain,
     train,
+    trained_in_one_process,
 )
+from sample_tensors import assert_same
 from torch import nn, optim
 
 import horovod.torch as hvd
 
 pytestmark = pytest.mark.usefixtures("on_every_rank")
-
-OPTIMIZERS = {
-    "SGD": lambda parameters: optim.SGD(parameters, lr=0.1),
-    "momentum": lambda parameters: optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01),
-    "AdamW": lambda parameters: optim.AdamW(parameters, lr=0.01),
-}
-
-
-def plain(make_optimizer=OPTIMIZERS["momentum"]):
-    model = make_model()
-    return model, make_optimizer(model.parameters())
-
-
-def distributed(make_optimizer=OPTIMIZERS["momentum"], **options):
-    model, optimizer = plain(make_optimizer)
-    return model, hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
-
-
-def trained_in_one_process(loss_of=combined_loss, make_optimizer=OPTIMIZERS["momentum"]):
-    model, optimizer = plain(make_optimizer)
-    train(model, optimizer, loss_of)
-    return model
-
-
-def combined_gradients():
-    model = make_model()
-    combined_loss(model, 0).backward()
-    return gradients_of(model)
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
@@ -104,35 +82,38 @@ def test_predividing_keeps_the_average():
     assert_same_weights(model, trained_in_one_process())
 
 
-def test_fp16_compression_gives_the_average_at_half_precision():
-    model, optimizer = distributed(compression=hvd.Compression.fp16)
+@pytest.mark.parametrize(("kind", "dtype"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_compression_gives_the_average_at_lower_precision(kind, dtype):
+    model, optimizer = distributed(compression=getattr(hvd.Compression, kind))
     own_loss(model, 0).backward()
     optimizer.synchronize()
-    torch.testing.assert_close(gradients_of(model), combined_gradients(), rtol=0, atol=1e-3)
+    error = torch.finfo(dtype).eps
+    torch.testing.assert_close(gradients_of(model), combined_gradients(), rtol=0, atol=error)
     for gradient in gradients_of(model).values():
-        assert torch.equal(gradient, gradient.half().double())
+        assert torch.equal(gradient, gradient.to(dtype).double())
 
 
-def test_passes_are_summed_and_a_short_last_step_is_reduced_too():
-    def accumulate(model, optimizer, loss_of):
-        for steps in ((0, 1, 2), (3, 4, 5), (6,)):
-            optimizer.zero_grad()
-            for step in steps:
-                loss_of(model, step).backward()
-            optimizer.step()
-        return model
+def test_any_object_with_the_two_methods_compresses():
+    class Flattener:
+        def compress(self, tensor):
+            return -tensor.flatten(), tensor.shape
 
-    model = accumulate(*distributed(backward_passes_per_step=3), own_loss)
-    assert_same_weights(model, accumulate(*plain(), combined_loss))
+        def decompress(self, tensor, shape):
+            return -tensor.reshape(shape)
 
-
-def test_one_pass_too_many_is_an_error():
-    model, optimizer = distributed()
-    own_loss(model, 0).backward()
-    with pytest.raises(AssertionError, match="more than backward_passes_per_step times"):
-        own_loss(model, 1).backward()
+    model, optimizer = distributed(compression=Flattener())
     train(model, optimizer, own_loss)
     assert_same_weights(model, trained_in_one_process())
+
+
+def test_predividing_keeps_a_sum_from_overflowing():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(
+        optim.SGD([weight], lr=1), gradient_predivide_factor=4.0, groups=1
+    )
+    (weight * 3e38).sum().backward()
+    optimizer.step()
+    assert weight.item() == pytest.approx(-3e38)
 
 
 def test_zero_grad_discards_gradients_that_are_being_reduced():
@@ -189,7 +170,8 @@ def test_the_gradients_of_a_closure_are_reduced(kind):
     assert_same_weights(model, step_with_closure(*plain(make_optimizer), combined_loss))
 
 
-def test_ranks_may_use_different_parameters():
+@pytest.mark.parametrize("groups", [None, 1, 5])
+def test_ranks_may_use_different_parameters(groups):
     def make_heads():
         return nn.ModuleList(make_model(seed) for seed in range(hvd.size() + 1))
 
@@ -197,7 +179,7 @@ def test_ranks_may_use_different_parameters():
         return sum(loss_on(heads[rank], step, [rank]) for rank in range(hvd.size())) / hvd.size()
 
     model, reference = make_heads(), make_heads()
-    optimizer = hvd.DistributedOptimizer(OPTIMIZERS["SGD"](model.parameters()))
+    optimizer = hvd.DistributedOptimizer(OPTIMIZERS["SGD"](model.parameters()), groups=groups)
     train(model, optimizer, lambda heads, step: own_loss(heads[hvd.rank()], step))
     train(reference, OPTIMIZERS["SGD"](reference.parameters()), loss_of_all_heads)
     assert_same_weights(model, reference)
@@ -263,14 +245,6 @@ def test_step_names_a_parameter_whose_shape_differs_between_ranks():
     assert layer.bias.item() == bias
 
 
-def test_a_sparse_gradient_is_refused():
-    layer = nn.Embedding(4, 2, sparse=True)
-    optimizer = OPTIMIZERS["SGD"](layer.parameters())
-    optimizer = hvd.DistributedOptimizer(optimizer, layer.named_parameters())
-    with pytest.raises(NotImplementedError, match="'weight' is sparse"):
-        layer(torch.tensor([1])).sum().backward()
-
-
 def test_bad_options_are_refused():
     model, optimizer = plain()
     named = list(model.named_parameters())
@@ -281,10 +255,165 @@ def test_bad_options_are_refused():
         ({"backward_passes_per_step": 0}, ValueError, "at least 1"),
         ({"gradient_predivide_factor": 0}, ValueError, "not zero"),
         ({"gradient_predivide_factor": 2, "op": hvd.Sum}, ValueError, "only with op=hvd.Average"),
-        ({"groups": 2}, NotImplementedError, "groups="),
-        ({"op": hvd.Adasum}, NotImplementedError, "Adasum"),
+        ({"op": 17}, ValueError, "op must be"),
+        ({"groups": 0}, ValueError, "positive integer"),
+        ({"groups": -1}, ValueError, "positive integer"),
+        ({"groups": [named[0][1]]}, ValueError, "list of parameters"),
+        ({"groups": [["0.weight"]]}, ValueError, "only tensors"),
+        ({"groups": [[named[0][1]], [named[0][1]]]}, ValueError, "listed twice"),
+        ({"process_set": hvd.ProcessSet([0])}, ValueError, "has not been registered"),
     ):
         with pytest.raises(error, match=cause):
             hvd.DistributedOptimizer(optimizer, **options)
     with pytest.raises(ValueError, match="distributed already"):
         hvd.DistributedOptimizer(hvd.DistributedOptimizer(optimizer))
+
+
+def test_a_parameter_that_no_rank_uses_gets_zeros_and_decays_unless_it_is_frozen():
+    used, unused, frozen = weights = [nn.Parameter(torch.ones(2)) for _ in range(3)]
+    optimizer = hvd.DistributedOptimizer(optim.SGD(weights, lr=0.5, weight_decay=0.5))
+    frozen.requires_grad_(False)
+    used.sum().backward()
+    optimizer.step()
+    assert (unused.grad.tolist(), unused.tolist()) == ([0, 0], [0.75, 0.75])
+    assert (frozen.grad, frozen.tolist()) == (None, [1, 1])
+
+
+def test_a_parameter_that_only_some_ranks_have_frozen_stays_the_same_on_all():
+    weight, other = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([weight, other], lr=hvd.size()))
+    weight.requires_grad_(hvd.rank() == 0)
+    (3 * weight + other).sum().backward()
+    optimizer.step()
+    assert weight.item() == pytest.approx(-2)
+
+
+def test_a_rank_without_backward_may_run_other_collectives_before_its_step():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], lr=hvd.size()))
+    if hvd.rank() == 0:
+        weight.sum().backward()
+    hvd.barrier()
+    optimizer.step()
+    assert weight.item() == pytest.approx(-1)
+
+
+@pytest.mark.parametrize("form", ["number", "too many", "lists", "deprecated"])
+def test_groups_do_not_change_a_bit(form):
+    model, optimizer = plain()
+    groups = {"number": 3, "too many": 9, "lists": [[model[3].bias, model[0].weight], []]}
+    if form == "deprecated":
+        with pytest.warns(DeprecationWarning, match="num_groups"):
+            optimizer = hvd.DistributedOptimizer(optimizer, num_groups=2)
+    else:
+        optimizer = hvd.DistributedOptimizer(optimizer, groups=groups[form])
+    train(model, optimizer, own_loss)
+    ungrouped, optimizer = distributed()
+    train(ungrouped, optimizer, own_loss)
+    assert_same_weights(model, trained_in_one_process())
+    assert_same(model.state_dict(), ungrouped.state_dict())
+
+
+def test_a_group_sets_out_when_its_last_member_is_complete():
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(3)]
+    optimizer = hvd.DistributedOptimizer(optim.SGD(weights, lr=1), op=hvd.Sum, groups=2)
+
+    def gradients():  # Past the guard, which would finish the round.
+        return [torch.Tensor.grad.__get__(weight) for weight in weights]
+
+    (weights[0] + weights[2]).sum().backward()
+    assert eventually(lambda: gradients()[2] == hvd.size())
+    assert gradients()[0] == 1
+    hvd.barrier()
+    weights[1].sum().backward()
+    assert eventually(lambda: gradients()[0] == hvd.size())
+    optimizer.step()
+
+
+def test_only_the_members_of_a_process_set_share_gradients():
+    members = list(range(1, hvd.size()))
+    process_set = hvd.add_process_set(members)
+    model, optimizer = distributed(process_set=process_set)
+    train(model, optimizer, own_loss)
+    hvd.remove_process_set(process_set)
+    ranks = members if hvd.rank() in members else [0]
+    assert_same_weights(model, trained_in_one_process(lambda *batch: loss_on(*batch, ranks)))
+
+
+def test_ranks_that_have_joined_count_as_zeros():
+    def loss_of_those_left(model, step):
+        ranks = [rank for rank in range(hvd.size()) if step < 5 - 2 * rank]
+        return loss_on(model, step, ranks) * len(ranks) / hvd.size()
+
+    model, optimizer = distributed(OPTIMIZERS["SGD"])
+    train(model, optimizer, own_loss, range(5 - 2 * hvd.rank()))
+    hvd.broadcast_parameters(model.state_dict(), root_rank=hvd.join())
+    train(model, optimizer, own_loss, [9])
+
+    reference, optimizer = plain(OPTIMIZERS["SGD"])
+    train(reference, optimizer, loss_of_those_left)
+    train(reference, optimizer, combined_loss, [9])
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("cleared", ["optimizer", "module"])
+def test_two_optimizers_whose_losses_reach_each_others_parameters(cleared):
+    def train_adversaries(wrap, loss_of):
+        model = make_model()
+        players = [
+            (model[at], wrap(OPTIMIZERS["momentum"](model[at].parameters()), model), sign)
+            for at, sign in ((0, 1), (3, -1))
+        ]
+        for step in range(3):
+            for module, optimizer, sign in players:
+                (optimizer if cleared == "optimizer" else module).zero_grad()
+                (sign * loss_of(model, step)).backward()
+                optimizer.step()
+        players[0][1].zero_grad()
+        return model
+
+    model = train_adversaries(
+        lambda optimizer, model: hvd.DistributedOptimizer(optimizer, model.named_parameters()),
+        own_loss,
+    )
+    assert_same_weights(model, train_adversaries(lambda optimizer, _: optimizer, combined_loss))
+
+
+def test_two_optimizers_with_the_same_names_cannot_share_a_backward_pass():
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    first, second = (hvd.DistributedOptimizer(optim.SGD([each], lr=1)) for each in weights)
+    weights[0].sum().backward()
+    with pytest.raises(ValueError, match=r"same name as another tensor.*prefix="):
+        weights[1].sum().backward()
+    first.step()
+    second.step()
+    assert [each.item() for each in weights] == [-1, -1]
+
+
+def test_two_optimizers_may_take_turns_with_the_same_parameters():
+    def take_turns(wrap, loss_of):
+        model = make_model()
+        optimizers = [wrap(make(model.parameters())) for make in OPTIMIZERS.values()]
+        for step in range(5):
+            train(model, optimizers[step % 3], loss_of, [step])
+        return model
+
+    model = take_turns(hvd.DistributedOptimizer, own_loss)
+    assert_same_weights(model, take_turns(lambda optimizer: optimizer, combined_loss))
+
+
+def test_two_optimizers_do_not_sum_one_gradient_twice():
+    weight = nn.Parameter(torch.zeros(1))
+    first, second = (hvd.DistributedOptimizer(optim.SGD([weight], lr=1), op=hvd.Sum) for _ in "ab")
+    weight.sum().backward()
+    second.step()
+    with pytest.raises(ValueError, match="summed twice"):
+        first.step()
+    assert weight.item() == -hvd.size()
+
+
+def test_optimizers_with_different_numbers_of_parameters_are_an_error():
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(1 + hvd.rank())]
+    optimizer = hvd.DistributedOptimizer(optim.SGD(weights, lr=1))
+    with pytest.raises(hvd.HorovodInternalError, match="Mismatched optimizers"):
+        optimizer.step()

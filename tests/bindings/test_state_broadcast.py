@@ -99,3 +99,34 @@ def test_optimizers_with_different_parameters_are_an_error():
 def test_the_state_of_lbfgs_is_refused():
     with pytest.raises(ValueError, match="LBFGS"):
         hvd.broadcast_optimizer_state(optim.LBFGS(make_model().parameters()), root_rank=0)
+
+
+def test_lists_may_repeat_names():
+    pairs = [("weight", sample(hvd.rank(), (2,))), ("weight", sample(hvd.rank(), (3,)))]
+    assert hvd.broadcast_parameters(pairs, 1) is None
+    assert_same([tensor for _, tensor in pairs], [sample(1, (2,)), sample(1, (3,))])
+
+
+def test_state_is_overwritten_in_place_and_other_values_keep_their_types():
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = optim.SGD([{"params": [weight], "tag": ("rank", hvd.rank())}], lr=0.1)
+    buffer = torch.full((2,), float(hvd.rank()))
+    optimizer.state[weight].update(
+        buffer=buffer, count=hvd.rank(), history=[torch.ones(hvd.rank())]
+    )
+    hvd.broadcast_optimizer_state(optimizer, root_rank=1)
+    state = optimizer.state[weight]
+    assert state["buffer"] is buffer
+    assert_same(state, {"buffer": torch.ones(2), "count": 1, "history": [torch.ones(1)]})
+    assert type(state["count"]) is int
+    assert optimizer.param_groups[0]["tag"] == ("rank", 1)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "SparseAdam"])
+def test_a_sparse_embedding_gets_a_sparse_gradient_of_zeros(kind):
+    table = nn.Embedding(4, 2, sparse=True)
+    optimizer = getattr(optim, kind)(list(table.parameters()), lr=0.1)
+    hvd.broadcast_optimizer_state(optimizer, 0, model=table if kind == "SGD" else None)
+    table(torch.tensor([1])).sum().backward()
+    assert table.weight.grad.is_sparse
+    assert table.weight.grad.to_dense().tolist() == [[0, 0], [1, 1], [0, 0], [0, 0]]

@@ -48,8 +48,23 @@ class FP16Compressor(Compressor):
         return tensor.to(ctx)
 
 
+class BF16Compressor(Compressor):
+    """Sends floating-point tensors as bfloat16, which has the range of float32."""
+
+    @staticmethod
+    def compress(tensor: Tensor) -> tuple[Tensor, torch.dtype]:
+        """Return the tensor as bfloat16 if it is floating-point, and its original type."""
+        return tensor.bfloat16() if tensor.is_floating_point() else tensor, tensor.dtype
+
+    @staticmethod
+    def decompress(tensor: Tensor, ctx: torch.dtype) -> Tensor:
+        """Return the tensor in its original type."""
+        return tensor.to(ctx)
+
+
 class Compression:
-    """The built-in compressors: `Compression.none` and `Compression.fp16`."""
+    """The built-in compressors: `Compression.none`, `Compression.fp16` and `Compression.bf16`."""
 
     none = NoneCompressor
     fp16 = FP16Compressor
+    bf16 = BF16Compressor

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.objects import allgather_object, broadcast_object
+from horovod.torch.gradients.layouts import zero_gradient
 from horovod.torch.model_state import broadcast_parameters
 
 _NAME = "broadcast_optimizer_state"
@@ -33,7 +34,7 @@ def broadcast_optimizer_state(
     Args:
         optimizer: Plain or distributed. It has the same parameter groups on every rank.
         root_rank: The rank whose values everybody gets.
-        model: Its sparse embeddings are not given that dense gradient.
+        model: For its sparse embeddings that gradient is sparse, as it is under SparseAdam.
 
     Raises:
         ValueError: The optimizer is LBFGS.
@@ -57,8 +58,7 @@ def broadcast_optimizer_state(
                 tensors[f"optimizer.state.{index}.{key}"] = state[key]
     broadcast_parameters(tensors, root_rank)
 
-    if not isinstance(optimizer, torch.optim.SparseAdam):
-        _add_zero_gradients(parameters, model)
+    _add_zero_gradients(optimizer, parameters, model)
 
 
 def _check_same_groups(optimizer: Optimizer) -> None:
@@ -111,12 +111,15 @@ def _room_for(outline: _TensorOutline, present: object, parameter: Tensor) -> Te
     return torch.empty(outline.shape, dtype=outline.dtype, device=parameter.device)
 
 
-def _add_zero_gradients(parameters: list[Tensor], model: nn.Module | None) -> None:
+def _add_zero_gradients(
+    optimizer: Optimizer, parameters: list[Tensor], model: nn.Module | None
+) -> None:
     sparse = {
         module.weight
         for module in (model.modules() if model is not None else ())
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
     }
     for parameter in parameters:
-        if parameter.requires_grad and parameter.grad is None and parameter not in sparse:
-            parameter.grad = torch.zeros_like(parameter)
+        if parameter.requires_grad and parameter.grad is None:
+            is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+            parameter.grad = zero_gradient(parameter, sparse_dims=int(is_sparse))

@@ -2,7 +2,7 @@
 
 from typing import NoReturn
 
-_NAMES = {"SyncBatchNorm", "elastic"}
+_NAMES = {"elastic"}
 
 
 def explain_missing_name(name: str) -> NoReturn:

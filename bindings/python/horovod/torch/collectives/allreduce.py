@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 
 from horovod import _native
@@ -9,12 +11,14 @@ from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 from horovod.common.reduce_ops import Adasum, check_adasum, choose_op
 from horovod.torch.buffers import dense, describe, needs_gradient, new_output, restore, write_back
 from horovod.torch.collectives.reduction import Recipe, reduce_differentiably
+from horovod.torch.compiling import is_tracing, traceable
 from horovod.torch.compression import Compression, Compressor, NoneCompressor
 
 # These functions call the library themselves: each layer between would cost a tenth of their time.
 _SCOPE = "allreduce"
 
 
+@traceable
 def allreduce(
     tensor: Tensor,
     average: bool | None = None,
@@ -56,6 +60,8 @@ def allreduce(
             process_set,
         )
         return compression.decompress(reduced, context)
+    if is_tracing():
+        return _traced(tensor, name, op, prescale_factor, postscale_factor, process_set)
     if needs_gradient(tensor):
         recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
         return reduce_differentiably(recipe, _SCOPE, name, (tensor,))[0]
@@ -74,6 +80,7 @@ def allreduce(
     return restore(output, tensor.dtype)
 
 
+@traceable
 def allreduce_(
     tensor: Tensor,
     average: bool | None = None,
@@ -85,6 +92,10 @@ def allreduce_(
 ) -> Tensor:
     """Like `allreduce`, but overwrite and return `tensor`. Autograd does not see it."""
     op = choose_op(op, average)
+    if is_tracing():
+        target = tensor.detach()
+        target.copy_(_traced(target, name, op, prescale_factor, postscale_factor, process_set))
+        return tensor
     source = dense(tensor)
     _native.allreduce(
         (describe(source, source),),
@@ -146,6 +157,13 @@ def allreduce_async_(
         prescale_factor,
         postscale_factor,
     )
+
+
+def _traced(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
+    # Only now, since defining an operator loads parts of the compiler.
+    from horovod.torch.collectives.allreduce_operator import trace_allreduce
+
+    return trace_allreduce(tensor, name, *recipe)
 
 
 def _check(op: int, process_set: ProcessSet) -> int:

@@ -1,0 +1,40 @@
+"""Lets the ranks agree on which gradients exist, and which of them are sparse.
+
+A rank that has not used a parameter cannot know whether the others' gradient is sparse. So in each
+round every rank gives one byte for each parameter, and the greatest wins. Nothing is remembered
+from earlier rounds, which a rank may have missed in `join`.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+FROZEN = 0
+UNUSED = 1
+# In between: UNUSED plus the number of sparse dimensions.
+DENSE = 255
+
+
+def layout_of(parameter: Tensor, is_due: bool) -> int:
+    """Return this rank's byte for a parameter."""
+    if not is_due:
+        return FROZEN
+    gradient = parameter.grad
+    if gradient is None:
+        return UNUSED
+    return UNUSED + gradient.sparse_dim() if gradient.is_sparse else DENSE
+
+
+def sparse_dims_in(layout: int) -> int:
+    """Return the number of sparse dimensions, which is 0 unless the gradient is sparse."""
+    return layout - UNUSED if UNUSED < layout < DENSE else 0
+
+
+def zero_gradient(parameter: Tensor, sparse_dims: int = 0) -> Tensor:
+    """Return a gradient of zeros, which is dense if it has no sparse dimensions."""
+    if not sparse_dims:
+        return torch.zeros_like(parameter)
+    indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=parameter.device)
+    values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
+    return torch.sparse_coo_tensor(indices, values, parameter.shape)
