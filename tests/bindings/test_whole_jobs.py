@@ -1,10 +1,6 @@
 """How jobs start and end. Each test has its own, without PyTorch where that plays no part."""
 
-import os
 import signal
-import subprocess
-import sys
-import textwrap
 
 import pytest
 from launcher_harness import (
@@ -18,31 +14,7 @@ from launcher_harness import (
     started,
     survivors,
 )
-
-# horovod.torch exports these very functions.
-PRELUDE = """\
-import os, signal, sys, time
-from horovod.common.exceptions import HorovodInternalError
-from horovod.common.layout import *
-from horovod.common.life_cycle import init, is_initialized, shutdown
-from horovod.common.objects import allgather_object
-"""
-
-
-def python(source):
-    return [sys.executable, "-c", PRELUDE + textwrap.dedent(source)]
-
-
-def run_without_launcher(source, **variables):
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("HOROVOD_")}
-    return subprocess.run(
-        python(source),
-        env={**inherited, **variables},
-        capture_output=True,
-        text=True,
-        timeout=HANG_GUARD,
-        check=False,
-    )
+from own_job import python, run_without_launcher
 
 
 def test_a_script_without_a_launcher_is_rank_0_of_1():

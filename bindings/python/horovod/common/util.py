@@ -1,0 +1,103 @@
+"""What programs import from Horovod's module of this name. No probe imports a framework.
+
+The probes take `verbose` for Horovod's sake; `horovodrun --check-build --verbose` gives reasons.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from importlib.util import find_spec
+from typing import Callable, Iterator, Mapping, TypeVar
+
+from horovod.common import capabilities
+
+_Result = TypeVar("_Result")
+_VERSION = re.compile(r"v?(?P<release>\d+(\.\d+)*)(?P<early>[-._]?(a|b|c|rc|pre|dev))?", re.I)
+
+
+def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
+    """Return whether a framework, such as "torch", and our module for it are both installed."""
+    return ext_base_name in ("torch", "tensorflow", "mxnet") and all(
+        find_spec(name) is not None for name in (f"horovod.{ext_base_name}", ext_base_name)
+    )
+
+
+def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
+    """Return whether operations take this framework's GPU tensors."""
+    has_backend = capabilities.cuda_built() or capabilities.rocm_built()
+    return has_backend and extension_available(ext_base_name)
+
+
+def gloo_built(verbose: bool = False) -> bool:
+    """Return what `hvd.gloo_built` does."""
+    return capabilities.gloo_built()
+
+
+def mpi_built(verbose: bool = False) -> bool:
+    """Return what `hvd.mpi_built` does."""
+    return capabilities.mpi_built()
+
+
+def nccl_built(verbose: bool = False) -> int:
+    """Return what `hvd.nccl_built` does."""
+    return capabilities.nccl_built()
+
+
+def ddl_built(verbose: bool = False) -> bool:
+    """Return what `hvd.ddl_built` does."""
+    return capabilities.ddl_built()
+
+
+def ccl_built(verbose: bool = False) -> bool:
+    """Return what `hvd.ccl_built` does."""
+    return capabilities.ccl_built()
+
+
+@contextlib.contextmanager
+def env(**kwargs: str | None) -> Iterator[None]:
+    """Set environment variables for the length of a `with` block. A None leaves one as it is."""
+    wanted = {name: value for name, value in kwargs.items() if value is not None}
+    before = {name: os.environ.get(name) for name in wanted}
+    try:
+        _assign(wanted)
+        yield
+    finally:
+        _assign(before)
+
+
+def is_version_greater_equal_than(ver: str, target: str) -> bool:
+    """Return whether `ver` is `target` or later. A pre-release comes before its release.
+
+    Raises:
+        ValueError: One is not a version string, or `target` does not have three parts.
+    """
+    own, wanted = _order_of(ver), _order_of(target)
+    if target.count(".") != 2:
+        raise ValueError(f"The target version must have three parts, like 2.6.0, not {target!r}")
+    return own >= wanted
+
+
+def _cache(f: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Remember the result of `f` for each set of arguments."""
+    return functools.lru_cache(maxsize=None)(f)
+
+
+def _assign(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _order_of(version: object) -> tuple[list[int], bool]:
+    match = _VERSION.match(version) if isinstance(version, str) else None
+    if match is None:
+        raise ValueError(f"Expected a version string, like '2.6.0', not {version!r}")
+    release = [int(part) for part in match["release"].split(".")]
+    while release and release[-1] == 0:  # 2.6 is 2.6.0.
+        release.pop()
+    return release, match["early"] is None

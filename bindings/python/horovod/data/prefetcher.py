@@ -1,0 +1,63 @@
+"""A thread that reads one epoch after another into a bounded queue."""
+
+from __future__ import annotations
+
+import collections
+import threading
+from typing import Any, Callable, Iterable
+
+
+class Prefetcher:
+    """Starts at once. `read_epoch` is called on its thread only."""
+
+    def __init__(self, read_epoch: Callable[[], Iterable[Any]], capacity: int) -> None:
+        self._capacity = capacity
+        self._changed = threading.Condition()
+        self._batches: collections.deque[Any] = collections.deque()
+        self._error: BaseException | None = None
+        self._is_stopped = False
+        self._thread = threading.Thread(
+            target=self._read, args=(read_epoch,), name="hvd-prefetch", daemon=True
+        )
+        self._thread.start()
+
+    def take(self) -> Any:
+        """Return the next batch, or None at the end of an epoch and after `stop`.
+
+        The reader's exception is raised after the batches that came before it.
+        """
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._batches or self._error is not None or self._is_stopped
+            )
+            if self._is_stopped:
+                return None
+            if not self._batches and self._error is not None:
+                raise self._error
+            self._changed.notify_all()
+            return self._batches.popleft()
+
+    def stop(self) -> None:
+        """Drop the batches, and wait for the thread, so that its source is free again."""
+        with self._changed:
+            self._is_stopped = True
+            self._batches.clear()
+            self._changed.notify_all()
+        self._thread.join()
+
+    def _read(self, read_epoch: Callable[[], Iterable[Any]]) -> None:
+        try:
+            while all(map(self._offer, read_epoch())) and self._offer(None):
+                pass
+        except BaseException as error:  # Even a SystemExit, or the loop would wait for ever.
+            with self._changed:
+                self._error = error
+                self._changed.notify_all()
+
+    def _offer(self, batch: Any) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._batches) < self._capacity or self._is_stopped)
+            if not self._is_stopped:
+                self._batches.append(batch)
+                self._changed.notify_all()
+            return not self._is_stopped

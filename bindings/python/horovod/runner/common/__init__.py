@@ -1,0 +1,1 @@
+"""Helpers that programs import from Horovod's launcher package."""
