@@ -14,7 +14,7 @@ from horovod.common.process_sets import (
     forget_process_sets,
     global_process_set,
 )
-from horovod.common.static_sets import read_process_sets, resolve_communicators
+from horovod.common.static_sets import awaits_registration, read_process_sets, resolve_communicators
 
 _shutdowns = 0
 
@@ -38,7 +38,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     membership = read_comm(comm)
     listed = read_process_sets(process_sets, comm)
     if is_initialized():
-        if any(each.process_set_id is None and each.included() is not None for each in listed):
+        if any(map(awaits_registration, listed)):
             raise ValueError(
                 "init() has been called already, so it cannot register new process sets; "
                 "use add_process_set"

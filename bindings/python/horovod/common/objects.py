@@ -10,6 +10,7 @@ from typing import Any
 import cloudpickle
 
 from horovod import _native
+from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank, size
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 
@@ -23,25 +24,61 @@ def broadcast_object(
     """Return the root's `obj`: itself on the root, and a copy elsewhere.
 
     What the other ranks pass as `obj` is ignored.
+
+    Raises:
+        HorovodInternalError: The root could not pickle its object, and raises pickle's own error.
     """
     place = name, id_of(process_set), root_rank
     is_root = _native.is_initialized() and rank() == root_rank
-    pickled = array("B", cloudpickle.dumps(obj) if is_root else b"")
+    pickled, error = _pickle(obj if is_root else None)
     length = array("Q", [len(pickled)])
     _native.broadcast((_as_bytes(length),), None, "broadcast_object", *place)
     if not is_root:
         pickled = array("B", [0]) * length[0]
     _native.broadcast((_as_bytes(pickled),), None, "broadcast_object", *place)
+    if error is not None:
+        raise error
     return obj if is_root else pickle.loads(pickled)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    """Return a list with a copy of each rank's `obj`, in rank order."""
-    pickled = array("B", cloudpickle.dumps(obj))
+    """Return a list with a copy of each rank's `obj`, in rank order.
+
+    Raises:
+        HorovodInternalError: Another rank could not pickle its object, and raises pickle's error.
+    """
+    pickled, error = _pickle(obj)
     (gathered,) = _native.allgather((_as_bytes(pickled),), None, "allgather_object", name, 0)
+    if error is not None:
+        raise error
     # A pickle marks its own end, so the lengths need not travel.
     stream = io.BytesIO(_native.to_bytes(gathered))
     return [pickle.load(stream) for _ in range(size())]
+
+
+class _Refusal:
+    """Travels in place of an object that cannot, and raises where it is unpickled."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _refuse, (self._message,)
+
+
+def _refuse(message: str) -> None:
+    raise HorovodInternalError(message)
+
+
+def _pickle(obj: Any) -> tuple[array[int], Exception | None]:
+    """Return the bytes to send, and what to raise afterwards: the other ranks are waiting."""
+    try:
+        return array("B", cloudpickle.dumps(obj)), None
+    except Exception as error:
+        if not _native.is_initialized():
+            raise
+        message = f"Rank {rank()} could not pickle its {type(obj).__name__}: {error!r}"
+        return array("B", pickle.dumps(_Refusal(message))), error
 
 
 def _as_bytes(values: array[int]) -> tuple[object, int, int, tuple[int], int]:

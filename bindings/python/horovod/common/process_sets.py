@@ -62,6 +62,12 @@ class ProcessSet:
 
     __repr__ = __str__
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # By name, since the default arguments of a pickled function often hold the global set.
+        if self is global_process_set:
+            return "global_process_set"
+        return super().__reduce_ex__(protocol)
+
     def __deepcopy__(self, memo: object) -> ProcessSet:
         # A copy, as in a copied model, would keep an id that may come to mean another set.
         return self

@@ -17,9 +17,8 @@ def read_process_sets(
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
             raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
-        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = (
-            "1"  # Scripts read it. Sets are always dynamic.
-        )
+        # Only for the scripts that read it: sets are always dynamic.
+        os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
         return []
     listed = list(process_sets or ())
     for each in listed:
@@ -32,22 +31,44 @@ def read_process_sets(
     return listed
 
 
+def awaits_registration(process_set: ProcessSet) -> bool:
+    """Return whether a set has no id yet. That of a null communicator never gets one."""
+    return process_set.process_set_id is None and not _is_null(process_set.mpi_comm)
+
+
 def resolve_communicators(listed: list[ProcessSet], comm: Any) -> list[ProcessSet]:
     """Return the sets to register. A communicator that was split stands for all of its parts."""
+    if not is_communicator(comm):
+        return listed
+    split = [each for each in listed if each.mpi_comm is not None]
+    for each in split:
+        each.ranks = _ranks_within(each.mpi_comm, comm)
+    # One exchange however long the list is, so that lists that differ leave nobody waiting.
+    by_rank = comm.allgather([each.ranks for each in split])
+    counts = [len(parts) for parts in by_rank]
+    if len(set(counts)) > 1:
+        raise ValueError(
+            "Horovod initialization failed: every rank must list as many process sets of "
+            f"communicators, but in rank order they list {counts}"
+        )
+    columns = zip(*by_rank)
     resolved = []
     for each in listed:
         if each.mpi_comm is None:
             resolved.append(each)
             continue
-        each.ranks = _ranks_within(each.mpi_comm, comm)
-        parts = sorted({tuple(part) for part in comm.allgather(each.ranks) if part})
+        parts = sorted({tuple(part) for part in next(columns) if part})
         resolved += [each if list(part) == each.ranks else ProcessSet(part) for part in parts]
     return resolved
 
 
+def _is_null(part: Any) -> bool:
+    return part is not None and bool(part == sys.modules["mpi4py.MPI"].COMM_NULL)
+
+
 def _ranks_within(part: Any, whole: Any) -> list[int] | None:
-    mpi = sys.modules["mpi4py.MPI"]
-    if part == mpi.COMM_NULL:
+    if _is_null(part):
         return None
     members = list(range(part.Get_size()))
-    return sorted(mpi.Group.Translate_ranks(part.Get_group(), members, whole.Get_group()))
+    translate = sys.modules["mpi4py.MPI"].Group.Translate_ranks
+    return sorted(translate(part.Get_group(), members, whole.Get_group()))
