@@ -1,32 +1,84 @@
 """Runs the body of a test on every rank of a real job.
 
-Importing PyTorch takes each rank seconds, so tests share one job for each backend and size. A test
-asks for this with the fixture `on_every_rank`; its other arguments reach the ranks as pickles.
+Importing PyTorch takes each rank seconds, so tests share a job for each backend and layout. A test
+asks for this with one of the `on_` fixtures; its other arguments reach the ranks as pickles.
 """
 
+import contextlib
 import functools
 import inspect
 
 import cloudpickle
 import pytest
+from launcher_harness import HANG_GUARD
+from own_job import clean_environment
 from shared_job import SharedJob
+
+SLOW_HANG_GUARD = 1800
+LAYOUTS = {
+    "shm-2ranks": ((2,), "shm"),
+    "shm-3ranks": ((3,), "shm"),
+    "gloo-2ranks": ((2,), "gloo"),
+    "gloo-3ranks": ((3,), "gloo"),
+    "two_hosts-4ranks": ((2, 2), "shm"),
+}
+
+
+@pytest.fixture(scope="session")
+def shared_job():
+    """Gives the job with so many ranks on each host. It lasts for the session."""
+    with contextlib.ExitStack() as endings:
+
+        @functools.lru_cache(maxsize=None)
+        def find(slots, backend):
+            variables = {"HOROVOD_SHM": "0"} if backend == "gloo" else {}
+            job = SharedJob(slots, clean_environment(**variables))
+            endings.callback(job.finish)
+            return job
+
+        yield find
 
 
 @pytest.fixture(scope="session", params=[2, 3], ids="{}ranks".format)
-def on_every_rank(request, environment):
-    job = SharedJob(request.param, environment)
-    yield job
-    job.finish()
+def on_every_rank(request, backend, shared_job):
+    """2 and 3 ranks of one host, on each backend."""
+    return shared_job((request.param,), backend)
+
+
+@pytest.fixture
+def on_two_hosts(shared_job):
+    """4 ranks: shared memory within each host, and Gloo between them."""
+    return shared_job((2, 2), "shm")
+
+
+@pytest.fixture(params=LAYOUTS)
+def on_every_layout(request, shared_job):
+    """The jobs of both fixtures above."""
+    return shared_job(*LAYOUTS[request.param])
+
+
+@pytest.fixture(params=["shm-2ranks", "gloo-2ranks", "two_hosts-4ranks"])
+def on_every_backend(request, shared_job):
+    """One job for each backend. Its size is a power of two."""
+    return shared_job(*LAYOUTS[request.param])
+
+
+@pytest.fixture
+def on_two_ranks(shared_job):
+    """For what no backend has a part in."""
+    return shared_job((2,), "shm")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    job = pyfuncitem.funcargs.get("on_every_rank")
-    if job is None:
+    jobs = [each for name, each in pyfuncitem.funcargs.items() if name.startswith("on_")]
+    if not jobs:
         return None
-    names = inspect.signature(pyfuncitem.function).parameters
+    (job,) = jobs
+    names = inspect.signature(pyfuncitem.obj).parameters
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     # By value, so that the ranks run pytest's rewritten asserts, which show what differed.
     cloudpickle.register_pickle_by_value(pyfuncitem.module)
-    job.call(functools.partial(pyfuncitem.function, **arguments))
+    hang_guard = SLOW_HANG_GUARD if pyfuncitem.get_closest_marker("slow") else HANG_GUARD
+    job.call(functools.partial(pyfuncitem.obj, **arguments), hang_guard)
     return True

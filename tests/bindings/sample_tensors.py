@@ -34,3 +34,7 @@ def samples(shape, dtype=torch.float32):
 def assert_same(actual, expected):
     """Compares the values exactly, and also the shape and type."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def complex_sample(rank, shape, dtype=torch.complex64):
+    return torch.complex(sample(rank, shape), sample(rank + 100, shape)).to(dtype)

@@ -13,6 +13,7 @@ import pytest
 from launcher_harness import HANG_GUARD, HOROVODRUN
 
 RANK_PROGRAM = Path(__file__).with_name("shared_job_rank.py")
+HOSTS = ("localhost", "127.0.0.1")
 # Once a rank has failed, the others may be waiting for it in vain.
 SECONDS_AFTER_FAILURE = 2
 
@@ -20,20 +21,22 @@ SECONDS_AFTER_FAILURE = 2
 class SharedJob:
     """Starts on first use, and again after a failure, which may have left the ranks out of step."""
 
-    def __init__(self, size, environment):
-        self._size = size
+    def __init__(self, slots, environment):
+        """`slots` holds the number of ranks on each host: one or two, both on this machine."""
+        self.size = sum(slots)
+        self._hosts = ",".join(f"{host}:{count}" for host, count in zip(HOSTS, slots))
         self._environment = environment
         self._launcher = None
         self._ranks = []
 
-    def call(self, function):
+    def call(self, function, hang_guard=HANG_GUARD):
         """Fails the test unless `function` returns on every rank."""
         try:
             if self._launcher is None:
                 self._start()
             for rank in self._ranks:
                 rank.send_bytes(cloudpickle.dumps(function))
-            failures = self._collect_failures()
+            failures = self._collect_failures(hang_guard)
             if failures:
                 pytest.fail("\n".join(failures), pytrace=False)
         except BaseException:
@@ -56,14 +59,15 @@ class SharedJob:
             address = f"{folder}/socket"
             listener.bind(address)
             listener.listen()
+            program = sys.executable, RANK_PROGRAM, address
             # The output is inherited, so pytest shows it with the test that failed.
             self._launcher = subprocess.Popen(
-                [HOROVODRUN, "-np", str(self._size), sys.executable, RANK_PROGRAM, address],
+                [HOROVODRUN, "-np", str(self.size), "-H", self._hosts, *program],
                 env=self._environment,
                 stdin=subprocess.DEVNULL,
             )
             deadline = time.monotonic() + HANG_GUARD
-            while len(self._ranks) < self._size:
+            while len(self._ranks) < self.size:
                 assert self._launcher.poll() is None, "the job ended as it started"
                 assert time.monotonic() < deadline, "the job did not start"
                 if wait([listener], 0.1):
@@ -72,9 +76,9 @@ class SharedJob:
         for rank in self._ranks:
             rank.send(sys.path)
 
-    def _collect_failures(self):
+    def _collect_failures(self, hang_guard):
         busy, failures = list(self._ranks), []
-        while busy and (ready := wait(busy, SECONDS_AFTER_FAILURE if failures else HANG_GUARD)):
+        while busy and (ready := wait(busy, SECONDS_AFTER_FAILURE if failures else hang_guard)):
             for rank in ready:
                 busy.remove(rank)
                 try:
