@@ -170,7 +170,7 @@ def test_a_local_job_listens_on_loopback_only():
 
 
 def test_the_server_serves_only_those_who_know_the_secret():
-    with contextlib.closing(CallServer(b"the call", rank_count=1, is_local=True)) as server:
+    with contextlib.closing(CallServer(b"the call", 1, "127.0.0.1")) as server:
         silent, wrong, right = (socket.create_connection(("127.0.0.1", server.port)) for _ in "123")
         with silent, wrong, right:
             with pytest.raises(ConnectionError):
