@@ -4,6 +4,8 @@ import sys
 import traceback
 from multiprocessing.connection import Client
 
+import torch
+
 import horovod.torch as hvd
 
 
@@ -16,6 +18,7 @@ def failure_of(function):
 
 
 def main():
+    torch.set_num_threads(1)  # There are more ranks than cores.
     hvd.init()
     with Client(sys.argv[1]) as connection:
         connection.send(hvd.rank())

@@ -57,6 +57,16 @@ def test_an_operation_runs_while_nobody_waits_or_polls():
     hvd.synchronize(handle)
 
 
+def test_a_dropped_handle_still_runs_and_a_failed_one_polls_true():
+    tensor = torch.ones(())
+    assert hvd.allreduce_async_(tensor, op=hvd.Sum) >= 1
+    failing = hvd.allreduce_async(torch.ones(hvd.rank()))
+    assert eventually(lambda: hvd.poll(failing) and tensor.item() == hvd.size())
+    with pytest.raises(hvd.HorovodInternalError):
+        hvd.synchronize(failing)
+    assert hvd.synchronize(failing) is None
+
+
 def test_synchronize_consumes_the_handle():
     handle = hvd.allreduce_async(torch.ones(()))
     assert hvd.synchronize(handle).item() == 1

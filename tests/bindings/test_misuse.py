@@ -1,6 +1,7 @@
 """Wrong calls get an error that names the cause, and the job stays usable."""
 
 import re
+import threading
 
 import pytest
 import torch
@@ -22,6 +23,26 @@ MISMATCHES = {
     "allgather shape": (
         lambda odd: hvd.allgather(torch.ones(2, 5 if odd else 4), name="culprit"),
         ["Mismatched ALLGATHER tensor shapes", "5]", "4]"],
+    ),
+    "allgather dimensions": (
+        lambda odd: hvd.allgather(torch.ones((2, 1) if odd else (2,)), name="culprit"),
+        ["Mismatched ALLGATHER tensor shapes"],
+    ),
+    "alltoall shape": (
+        lambda odd: hvd.alltoall(torch.ones(6, 5 if odd else 4), name="culprit"),
+        ["Mismatched ALLTOALL tensor shapes", "5]", "4]"],
+    ),
+    "reducescatter shape": (
+        lambda odd: hvd.reducescatter(torch.ones(5 if odd else 4), name="culprit"),
+        ["Mismatched REDUCESCATTER tensor shapes", "[5]", "[4]"],
+    ),
+    "shape in a group": (
+        lambda odd: hvd.grouped_allreduce([torch.ones(1), torch.ones(1 + odd)], name="culprit"),
+        ["Mismatched ALLREDUCE tensor shapes", "tensor 2 of 2"],
+    ),
+    "length of a group": (
+        lambda odd: hvd.grouped_allgather([torch.ones(1)] * (1 + odd), name="culprit"),
+        ["Mismatched numbers of tensors"],
     ),
     "type": (
         lambda odd: hvd.allreduce(torch.ones(2).to(torch.int32 if odd else None), name="culprit"),
@@ -82,6 +103,26 @@ def test_a_mismatch_spares_the_operations_around_it():
     assert hvd.synchronize(before).item() == hvd.size()
 
 
+def test_a_scalar_cannot_be_exchanged():
+    with pytest.raises(hvd.HorovodInternalError, match="rank-zero tensor"):
+        hvd.alltoall(torch.ones(()))
+    assert_job_is_usable()
+
+
+def test_an_object_that_cannot_be_pickled_leaves_nobody_waiting():
+    obj = threading.Lock() if hvd.rank() == 1 else None
+    error, cause = (TypeError, "pickle") if obj else (hvd.HorovodInternalError, "Rank 1 .* pickle")
+    with pytest.raises(error, match=cause):
+        hvd.broadcast_object(obj, 1)
+    with pytest.raises(error, match=cause):
+        hvd.allgather_object(obj)
+    assert_job_is_usable()
+
+
+def alltoall(splits):
+    return hvd.alltoall(torch.ones(7), splits)
+
+
 REFUSALS = {
     "no tensor": (lambda: hvd.allreduce([1.0]), TypeError, "Expected a torch.Tensor, not list"),
     "complex": (
@@ -93,6 +134,26 @@ REFUSALS = {
     "device": (lambda: hvd.allreduce(torch.ones(1, device="meta")), NotImplementedError, "'meta'"),
     "root too large": (lambda: hvd.broadcast(torch.ones(1), 3), ValueError, "(?i)invalid root"),
     "negative root": (lambda: hvd.broadcast_object(None, -1), ValueError, "(?i)invalid root"),
+    "quantized": (
+        lambda: hvd.allreduce(torch.empty(1, dtype=torch.quint8)),
+        ValueError,
+        "Tensor type .* is not supported",
+    ),
+    "group of one tensor": (lambda: hvd.grouped_allreduce(torch.ones(2)), TypeError, "a list"),
+    "dense": (lambda: hvd.sparse_allreduce_async(torch.ones(2), "x", 0), ValueError, "sparse COO"),
+    "2D splits": (lambda: alltoall(torch.ones(1, 2).int()), ValueError, "1D splits tensor"),
+    "int64 splits": (lambda: alltoall(torch.tensor([1, 1])), ValueError, "32-bit integer"),
+    "few splits": (lambda: alltoall([1]), ValueError, "Number of entries in splits"),
+    "large splits": (lambda: alltoall([4] * hvd.size()), ValueError, "Sum of splits entries is"),
+    "negative splits": (lambda: alltoall([-1] * hvd.size()), ValueError, "negative"),
+    "no splits": (lambda: alltoall(None), ValueError, "not an even multiple of the number of"),
+    "scalar": (lambda: hvd.reducescatter(torch.ones(())), ValueError, "not support scalar inputs"),
+    "scattered Max": (
+        lambda: hvd.reducescatter(torch.ones(2), op=hvd.Max),
+        hvd.HorovodInternalError,
+        "only supports AVERAGE and SUM",
+    ),
+    "peer": (lambda: hvd.recv(torch.ones(1), 3), ValueError, "invalid peer rank"),
     "unknown op": (lambda: hvd.allreduce(torch.ones(1), op=17), ValueError, "17"),
     "name": (lambda: hvd.allreduce(torch.ones(1), name=5), TypeError, "must be str"),
     "process set": (lambda: hvd.barrier(hvd.ProcessSet([0])), ValueError, "not been registered"),
