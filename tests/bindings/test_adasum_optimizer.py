@@ -4,15 +4,12 @@ import math
 
 import pytest
 import torch
+from marks import on_two_ranks, since
 from sample_models import OPTIMIZERS, assert_close, distributed, loss_on, own_loss, plain, train
-from torch_versions import since
 
 import horovod.torch as hvd
 
 pytestmark = pytest.mark.usefixtures("on_every_rank")
-on_two_ranks = pytest.mark.parametrize(
-    "on_every_rank", [2], indirect=True, ids=["2ranks"], scope="session"
-)
 
 
 def adasum(a, b):

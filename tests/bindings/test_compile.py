@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 from launcher_harness import HANG_GUARD
+from marks import on_two_ranks, since
 from sample_models import (
     OPTIMIZERS,
     assert_close,
@@ -18,11 +19,16 @@ from sample_models import (
     trained_in_one_process,
 )
 from torch import nn
-from torch_versions import since
 
 import horovod.torch as hvd
 
-on_ranks = pytest.mark.usefixtures("on_every_rank")
+
+def on_ranks(test):
+    """Compiling is slow, and the same for every backend and size, so one job will do."""
+    test = pytest.mark.parametrize("backend", ["shm"], indirect=True, scope="session")(test)
+    return on_two_ranks(pytest.mark.usefixtures("on_every_rank")(test))
+
+
 pytestmark = since(2, 1)
 in_one_graph = pytest.mark.skipif(
     not hvd.compiling.KEEPS_OPERATORS_IN_ORDER, reason="needs operators with effects"
@@ -97,15 +103,15 @@ def test_the_other_collectives_run_between_graphs():
 
 @on_ranks
 @in_one_graph
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_allreduces_in_a_graph_are_neither_dropped_nor_merged_nor_reordered(backend):
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_allreduces_in_a_graph_are_neither_dropped_nor_merged_nor_reordered(compiler):
     def reduce(x):
         hvd.allreduce(x, op=hvd.Min)
         first, second = hvd.allreduce(x, op=hvd.Max), hvd.allreduce(x, op=hvd.Max)
         return hvd.allreduce(x, op=hvd.Sum), second, first
 
     # Only one rank compiles, so that any change would be a mismatch.
-    function = compiled(reduce, backend, fullgraph=True) if hvd.rank() == 0 else reduce
+    function = compiled(reduce, compiler, fullgraph=True) if hvd.rank() == 0 else reduce
     results = function(torch.tensor([1.0 + hvd.rank()]))
     assert [each.item() for each in results] == [total_of_ranks(), hvd.size(), hvd.size()]
 

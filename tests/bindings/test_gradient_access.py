@@ -9,6 +9,7 @@ import warnings
 
 import pytest
 import torch
+from marks import since
 from sample_models import (
     OPTIMIZERS,
     assert_close,
@@ -24,7 +25,6 @@ from sample_models import (
 )
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
-from torch_versions import since
 
 import horovod.torch as hvd
 

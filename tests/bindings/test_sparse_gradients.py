@@ -73,8 +73,11 @@ def test_each_row_travels_once_and_uncompressed():
 
 def test_sparse_adam_may_step_when_no_rank_used_its_table():
     table = make_table()
-    wrap(table, "SparseAdam").step()
+    optimizer = wrap(table, "SparseAdam")
+    optimizer.synchronize()
     assert table.weight.grad.is_sparse
+    with optimizer.skip_synchronize():
+        optimizer.step()
     assert_same_weights(table, make_table())
 
 

@@ -20,7 +20,7 @@ from horovod.torch.collectives.allreduce import allreduce
 from horovod.torch.compiling import eager, is_tracing
 from horovod.torch.gradients.adasum import combining_changes, share_overflow
 from horovod.torch.gradients.exchange import Reduction
-from horovod.torch.gradients.layouts import zero_gradient
+from horovod.torch.gradients.layouts import gradient_of, zero_gradient
 from horovod.torch.gradients.reducer import GradientReducer
 from horovod.torch.parameter_names import name_parameters
 
@@ -217,6 +217,9 @@ class DistributedMixin(Optimizer):
         if not self._skips_synchronize or self._reducer.is_reducing:
             self._reduce_gradients()
         self._reducer.release_parameters()
+        if isinstance(self, SparseAdam) and torch.__version__ < "2.1":
+            for parameter in self._parameter_names:  # It fails on a gradient without entries.
+                parameter.grad = gradient_of(parameter)
 
     @eager(compiles_callees=True)
     def _evaluate(self, closure: Callable[[], Any]) -> Any:

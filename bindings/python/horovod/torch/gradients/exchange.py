@@ -21,6 +21,7 @@ from horovod.torch.compression import Compressor
 from horovod.torch.gradients.layouts import (
     FROZEN,
     UNUSED,
+    gradient_of,
     layout_of,
     sparse_dims_in,
     zero_gradient,
@@ -64,7 +65,7 @@ class Exchange:
 
     def start_if_dense(self, parameter: Tensor, name: str) -> None:
         """Start reducing a gradient, unless its way depends on what the other ranks have."""
-        gradient = parameter.grad
+        gradient = gradient_of(parameter)
         if gradient is None or parameter in self._transfers:
             return
         if not gradient.is_sparse or self._reduction.sparse_as_dense:
@@ -143,7 +144,7 @@ class Exchange:
 
     def _start_late(self, parameter: Tensor, name: str, sparse_dims: int) -> None:
         travels_sparse = sparse_dims > 0 and not self._reduction.sparse_as_dense
-        if parameter.grad is None:
+        if gradient_of(parameter) is None:
             parameter.grad = zero_gradient(parameter, sparse_dims if travels_sparse else 0)
         if travels_sparse:
             self._start_sparse(parameter, name)

@@ -16,11 +16,17 @@ UNUSED = 1
 DENSE = 255
 
 
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """Return `.grad`, unless it is sparse and empty: zeroing may have changed its dimensions."""
+    gradient = parameter.grad
+    return None if gradient is None or (gradient.is_sparse and gradient._nnz() == 0) else gradient
+
+
 def layout_of(parameter: Tensor, is_due: bool) -> int:
     """Return this rank's byte for a parameter."""
     if not is_due:
         return FROZEN
-    gradient = parameter.grad
+    gradient = gradient_of(parameter)
     if gradient is None:
         return UNUSED
     return UNUSED + gradient.sparse_dim() if gradient.is_sparse else DENSE

@@ -1,4 +1,4 @@
-"""Marks for tests of features that an older PyTorch lacks."""
+"""Marks for tests that need a certain PyTorch or a certain job."""
 
 import pytest
 import torch
@@ -8,3 +8,8 @@ _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 def since(*version):
     return pytest.mark.skipif(version > _VERSION, reason=f"needs PyTorch {version}")
+
+
+on_two_ranks = pytest.mark.parametrize(
+    "on_every_rank", [2], indirect=True, ids=["2ranks"], scope="session"
+)
