@@ -3,7 +3,7 @@
 Import the module for your framework, such as `horovod.torch`. This one loads none.
 """
 
-from horovod import _native
+import horovod._native as _native  # Unlike `from`, this names the module if it is missing.
 from horovod.runner import run
 
 __all__ = ["run"]

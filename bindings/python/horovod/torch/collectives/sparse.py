@@ -54,9 +54,12 @@ def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSe
 
     def finish(*results: object) -> Tensor:
         indices, values, _ = call.finish(*results)
-        if op == Average:
-            is_whole = not (values.is_floating_point() or values.is_complex())
-            values = values.div(members, rounding_mode="trunc" if is_whole else None)
-        return torch.sparse_coo_tensor(indices.t(), values, shape)
+        indices = indices.t()
+        if op == Average and (values.is_floating_point() or values.is_complex()):
+            values = values / members
+        elif op == Average:  # Integers are summed before they are truncated.
+            total = torch.sparse_coo_tensor(indices, values, shape).coalesce()
+            indices, values = total.indices(), total.values().div(members, rounding_mode="trunc")
+        return torch.sparse_coo_tensor(indices, values, shape)
 
     return call._replace(finish=finish)
