@@ -67,7 +67,8 @@ SIGNATURES = {
     },
     "sync_batch_norm": {
         "SyncBatchNorm": (
-            "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True"
+            "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
+            "device=None, dtype=None"  # The last two are PyTorch's.
         )
     },
 }
