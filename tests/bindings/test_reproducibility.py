@@ -10,8 +10,6 @@ from torch import nn, optim
 
 import horovod.torch as hvd
 
-pytestmark = pytest.mark.usefixtures("on_every_rank")
-
 
 def train(longest_delay, options):
     delays = random.Random()  # Different on each rank and in each run.
@@ -33,11 +31,22 @@ def train(longest_delay, options):
     return model.state_dict()
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"groups": 3, "compression": hvd.Compression.bf16}], ids=["plain", "bf16"]
-)
-def test_runs_with_random_delays_give_the_same_bits(options):
+def assert_reproducible(options):
     first = train(0, options)
     for longest_delay in (0.0005, 0.004):
         assert_same(train(longest_delay, options), first)
     assert_same(first, hvd.broadcast_object(first))
+
+
+@pytest.mark.usefixtures("on_every_rank")
+@pytest.mark.parametrize(
+    "options", [{}, {"groups": 3, "compression": hvd.Compression.bf16}], ids=["plain", "bf16"]
+)
+def test_runs_with_random_delays_give_the_same_bits(options):
+    assert_reproducible(options)
+
+
+@pytest.mark.usefixtures("on_two_hosts")
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Adasum], ids=["Average", "Adasum"])
+def test_so_do_runs_on_two_hosts(op):
+    assert_reproducible({"op": op})

@@ -104,3 +104,15 @@ def test_an_op_that_needs_the_zeros_is_refused_on_every_rank_unless_they_are_sen
 
     wrap(table, op=hvd.Max, sparse_as_dense=True).synchronize()
     assert table.weight.grad.to_dense().sum(1).nonzero().tolist() == [[2]]
+
+
+def test_once_a_rank_has_joined_sparse_gradients_must_travel_dense():
+    table = make_table()
+    if hvd.rank() == 0:
+        optimizer = wrap(table)
+        table(torch.tensor([2])).sum().backward()
+        with pytest.raises(hvd.HorovodInternalError, match="not supported with Join"):
+            optimizer.step()
+        wrap(table, sparse_as_dense=True).synchronize()
+        assert table.weight.grad.to_dense().sum().item() == pytest.approx(8 / hvd.size())
+    hvd.join()
