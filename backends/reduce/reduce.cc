@@ -57,6 +57,13 @@ HWY_INLINE V combine(V left, V right) {
 template <typename D>
 HWY_INLINE hn::Vec<D> scale(D d, hn::Vec<D> value, hn::TFromD<D> factor, hn::TFromD<D> divisor) {
   if constexpr (std::is_floating_point_v<hn::TFromD<D>>) {
+    if (factor != 1 && divisor != 1) {
+      // Dividing last rounds least, but the product may overflow where the result does not.
+      const auto product = hn::Mul(value, hn::Set(d, factor));
+      const auto divided_first = hn::Mul(hn::Div(value, hn::Set(d, divisor)), hn::Set(d, factor));
+      return hn::IfThenElse(hn::IsInf(product), divided_first,
+                            hn::Div(product, hn::Set(d, divisor)));
+    }
     if (factor != 1) value = hn::Mul(value, hn::Set(d, factor));
     if (divisor != 1) value = hn::Div(value, hn::Set(d, divisor));
   }

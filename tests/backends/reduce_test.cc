@@ -129,6 +129,12 @@ TEST_CASE("every instruction set rounds inexact results to the same bits") {
   }
 }
 
+TEST_CASE("an average that is scaled back up does not overflow on the way") {
+  const Bytes huge = encode_floats(DataType::kFloat32, std::vector<double>(99, 0x1.8p127));
+  const Reduction predivided{DataType::kFloat32, ReduceOp::kAverage, 0.25, 4, 3};
+  on_every_target([&] { CHECK(run_kernel({huge, huge, huge}, predivided) == huge); });
+}
+
 TEST_CASE("NaN, infinities, signed zeros and subnormals follow IEEE 754 in either operand") {
   for (const DataType type : kFloatTypes) {
     Bytes lowest_bit(size_of(type));

@@ -21,6 +21,10 @@ _WIDER = {
     **{getattr(torch, name): torch.float32 for name in dir(torch) if name.startswith("float8_")},
     torch.complex32: torch.complex64,
 }
+# PyTorch warns unless it is told whether to check, which 1.13 cannot be.
+_UNCHECKED: dict[str, Any] = (
+    {} if torch.__version__.startswith("1.") else {"check_invariants": False}
+)
 # PyTorch 1.13 has only the slower way.
 _hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)
 
@@ -85,6 +89,11 @@ def restore(result: Tensor, dtype: torch.dtype) -> Tensor:
 def adopt(result: Any, dtype: torch.dtype) -> Tensor:
     """Make a tensor of memory that the library allocated for an input of this type."""
     return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)
+
+
+def new_sparse(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """Make a sparse COO tensor of indices that are known to be valid."""
+    return torch.sparse_coo_tensor(indices, values, shape, **_UNCHECKED)
 
 
 def _refusal(tensor: object) -> Exception:

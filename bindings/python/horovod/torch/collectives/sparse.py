@@ -12,6 +12,7 @@ from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Average
 from horovod.common.waiting import synchronize
+from horovod.torch.buffers import new_sparse
 from horovod.torch.collectives.launch import Call, gather
 
 
@@ -58,8 +59,8 @@ def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSe
         if op == Average and (values.is_floating_point() or values.is_complex()):
             values = values / members
         elif op == Average:  # Integers are summed before they are truncated.
-            total = torch.sparse_coo_tensor(indices, values, shape).coalesce()
+            total = new_sparse(indices, values, shape).coalesce()
             indices, values = total.indices(), total.values().div(members, rounding_mode="trunc")
-        return torch.sparse_coo_tensor(indices, values, shape)
+        return new_sparse(indices, values, shape)
 
     return call._replace(finish=finish)

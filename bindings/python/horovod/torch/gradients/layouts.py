@@ -10,6 +10,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from horovod.torch.buffers import new_sparse
+
 FROZEN = 0
 UNUSED = 1
 # In between: UNUSED plus the number of sparse dimensions.
@@ -43,4 +45,4 @@ def zero_gradient(parameter: Tensor, sparse_dims: int = 0) -> Tensor:
         return torch.zeros_like(parameter)
     indices = torch.empty((sparse_dims, 0), dtype=torch.int64, device=parameter.device)
     values = parameter.new_empty((0, *parameter.shape[sparse_dims:]))
-    return torch.sparse_coo_tensor(indices, values, parameter.shape)
+    return new_sparse(indices, values, parameter.shape)
