@@ -11,7 +11,7 @@ from torch import Tensor
 
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.life_cycle import count_shutdowns
-from horovod.common.process_sets import ProcessSet, place_in
+from horovod.common.process_sets import ProcessSet
 from horovod.common.reduce_ops import Average, Max, Sum
 from horovod.common.waiting import synchronize, synchronize_all
 from horovod.torch.collectives.allreduce import allreduce_async_
@@ -158,10 +158,7 @@ class Exchange:
         compressed, context = compression.compress(
             gradient.to_dense() if gradient.is_sparse else gradient
         )
-        before, after = 1 / factor, factor
-        if factor != 1:  # In one multiplication, or the sum would be restored and could overflow.
-            op, after = Sum, factor / place_in(process_set)[1]
-        handle = allreduce_async_(compressed, None, name, op, before, after, process_set)
+        handle = allreduce_async_(compressed, None, name, op, 1 / factor, factor, process_set)
         self._transfers[parameter] = _Transfer(
             handle, lambda: compression.decompress(compressed, context)
         )
