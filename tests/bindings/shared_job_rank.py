@@ -1,5 +1,6 @@
 """A rank of a SharedJob: answers each function with None, or with the traceback of its failure."""
 
+import gc
 import sys
 import traceback
 from multiprocessing.connection import Client
@@ -19,6 +20,7 @@ def failure_of(function):
 
 def main():
     torch.set_num_threads(1)  # There are more ranks than cores.
+    gc.freeze()  # Or each full collection, and the exit, would walk all of PyTorch.
     hvd.init()
     with Client(sys.argv[1]) as connection:
         connection.send(hvd.rank())

@@ -65,12 +65,6 @@ SIGNATURES = {
             + SET
         )
     },
-    "sync_batch_norm": {
-        "SyncBatchNorm": (
-            "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True, "
-            "device=None, dtype=None"  # The last two are PyTorch's.
-        )
-    },
 }
 
 
@@ -91,6 +85,13 @@ def test_each_function_is_in_its_home_with_horovods_signature(home):
     assert {name: signature_of(getattr(module, name)) for name in expected} == expected
     assert [name for name in expected if getattr(hvd, name) is not getattr(module, name)] == []
     assert expected.keys() <= set(hvd.__all__)
+
+
+def test_sync_batch_norm_takes_horovods_arguments_before_those_of_newer_pytorches():
+    layer = importlib.import_module("horovod.torch.sync_batch_norm").SyncBatchNorm
+    assert layer is hvd.SyncBatchNorm
+    expected = "num_features, eps=1e-05, momentum=0.1, affine=True, track_running_stats=True"
+    assert signature_of(layer).startswith(expected)
 
 
 def test_the_constants_and_compressors():
@@ -159,5 +160,5 @@ def test_a_missing_extension_is_an_import_error(tmp_path):
     shutil.copytree(Path(horovod.__file__).parent, tmp_path / "horovod", ignore=without_binaries)
     command = [sys.executable, "-S", "-c", "import horovod.torch"]
     error = run_command(command, PYTHONPATH=str(tmp_path)).stderr.splitlines()[-1]
-    assert error.startswith("ImportError: ")
+    assert error.startswith(("ImportError: ", "ModuleNotFoundError: "))
     assert "_native" in error
