@@ -151,12 +151,7 @@ void Session::on_connection_end(const std::string& reason) {
                     fmt::format("the connection to the rendezvous server at {} ended: {}. The "
                                 "server is part of horovodrun, or else of rank 0",
                                 address_.host, reason));
-  // The server may have left with the rank that hosts it, and what all had agreed on still counts.
-  if (has_heard_departure_) {
-    keep_failure(error);
-  } else {
-    end({error});
-  }
+  end({.error = error, .follows_departure = has_heard_departure_});
   receive(Farewell{});
 }
 

@@ -31,6 +31,8 @@ struct Ending {
   Error error;
   // Set if a rank left cleanly: what it had finished, which the others may still finish too.
   std::optional<std::string> progress;
+  // The server is lost, perhaps with the rank that left. What that had agreed to may still finish.
+  bool follows_departure = false;
 };
 
 // Its own thread owns the connection. Any thread may call it, until leave().

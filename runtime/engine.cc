@@ -99,6 +99,11 @@ void Engine::fail_after(std::uint64_t rounds, const Error& cause) {
   changed_.notify_all();
 }
 
+void Engine::fail_unless_ending(const Error& cause) {
+  const Lock lock(mutex_);
+  if (!departure_) fail_locked(cause);
+}
+
 std::uint64_t Engine::stop(const Error& cause) {
   Lock lock(mutex_);
   is_stopping_ = true;

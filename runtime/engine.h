@@ -45,6 +45,9 @@ class Engine final : public OperationQueue {
   // The same, once we too have finished the rounds that every departed peer had.
   void fail_after(std::uint64_t rounds, const Error& cause);
 
+  // Like fail(), unless fail_after() has set an end already.
+  void fail_unless_ending(const Error& cause);
+
   // Lets a running transfer end, fails the rest, and returns the number of finished rounds.
   // Connections stay open until close(), so that peers can hear of the departure first.
   std::uint64_t stop(const Error& cause);

@@ -38,6 +38,7 @@ void agree(const ProcessSet& set, std::string terms) {
 
 void tell(const ProcessSet& set, const Ending& ending) {
   if (!set.engine) return;
+  if (ending.follows_departure) return set.engine->fail_unless_ending(ending.error);
   if (!ending.progress) return set.engine->fail(ending.error);
   for (const SetProgress& progress : decode_record<std::vector<SetProgress>>(*ending.progress)) {
     if (progress.serial == set.serial) set.engine->fail_after(progress.rounds, ending.error);

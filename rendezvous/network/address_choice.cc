@@ -59,6 +59,7 @@ class HostSearch {
     agree("offered", make_offer());
     for (const int distance : distances_) probe(distance);
     std::vector<Findings> findings;
+    findings.reserve(distances_.size());
     for (const int distance : distances_) {
       findings.push_back(decode_record<Findings>(get(findings_key(host_, distance))));
     }
@@ -98,6 +99,7 @@ class HostSearch {
     const int peer = (host_ + distance) % hosts_;
     const auto offer = decode_record<Offer>(get(offer_key(peer)));
     std::vector<Endpoint> endpoints;
+    endpoints.reserve(offer.interfaces.size());
     for (const Interface& it : offer.interfaces) {
       endpoints.push_back(Endpoint::resolve(it.address, offer.port).front());
     }

@@ -80,13 +80,13 @@ class Connection {
 // A rank that has spoken must say goodbye, or Hydra kills the others of its host. The program's own
 // MPI_Finalize says it too, and closes the socket. A failure ends the job, as MPI_Abort would.
 void say_goodbye_at_exit(int fd) {
-  static const int kFd = fd;
-  static const ino_t kSocket = identify_socket(fd);
-  static const pid_t kOwner = ::getpid();
+  static const int hydra_fd = fd;
+  static const ino_t own_socket = identify_socket(fd);
+  static const pid_t owner = ::getpid();
   const auto say_goodbye = [](int status, void* /*context*/) {
     try {
-      if (::getpid() != kOwner || identify_socket(kFd) != kSocket) return;
-      const Connection hydra(kFd, {Deadline::after(kGoodbyeLimit)});
+      if (::getpid() != owner || identify_socket(hydra_fd) != own_socket) return;
+      const Connection hydra(hydra_fd, {Deadline::after(kGoodbyeLimit)});
       if (status == 0) {
         hydra.ask("cmd=finalize");
       } else {
@@ -97,7 +97,7 @@ void say_goodbye_at_exit(int fd) {
       // mpirun reports it.
     }
   };
-  [[maybe_unused]] static const int kOnce = ::on_exit(say_goodbye, nullptr);
+  [[maybe_unused]] static const int once = ::on_exit(say_goodbye, nullptr);
 }
 
 void decode_hex(std::string_view digits, std::span<char> bytes) {

@@ -57,12 +57,12 @@ class Library {
 // mpirun fails a job whose ranks do not finalise. But finalising waits for all of them, so a rank
 // that has failed must not, or nobody would end the others.
 void finalize_at_exit(const Library& library) {
-  static const Library kLibrary = library;
-  static const pid_t kOwner = ::getpid();
+  static const Library mpi = library;
+  static const pid_t owner = ::getpid();
   const auto finalize = [](int status, void* /*context*/) {
     try {
-      if (status != 0 || ::getpid() != kOwner || kLibrary.says("MPI_Finalized")) return;
-      kLibrary.call("MPI_Finalize");
+      if (status != 0 || ::getpid() != owner || mpi.says("MPI_Finalized")) return;
+      mpi.call("MPI_Finalize");
     } catch (const Error&) {
       // mpirun reports it.
     }

@@ -37,19 +37,24 @@ Mail::~Mail() { stop(); }
 void Mail::listen() {
   listener_ = Endpoint::resolve(everybody_.address, 0).front().listen();
   loop_ = std::make_unique<asio::io_context>(1);
-  gate_.emplace(
-      *loop_, listener_.duplicate(), everybody_.session->secret(), everybody_.log,
-      [this](Descriptor socket) {
-        const Lock lock(mutex_);
-        if (failure_) return;
-        const Stream& stream = adopt(std::move(socket));
-        threads_.push_back(start_thread("hvd-recv", [this, &stream] { serve_caller(stream); }));
-      });
+  gate_.emplace(*loop_, listener_.duplicate(), everybody_.session->secret(), everybody_.log,
+                [this](Descriptor socket) { admit(std::move(socket)); });
   everybody_.session->put(
       address_key(everybody_.rank),
       encode_record(MailAddress{everybody_.address, Endpoint::of(listener_).port()}));
   const Lock lock(mutex_);
   threads_.push_back(start_thread("hvd-mail", [this] { loop_->run(); }));
+}
+
+void Mail::admit(Descriptor socket) {
+  const Lock lock(mutex_);
+  if (failure_) return;
+  try {
+    const Stream& stream = adopt(std::move(socket));
+    threads_.push_back(start_thread("hvd-recv", [this, &stream] { serve_caller(stream); }));
+  } catch (const std::exception& fault) {
+    give_up(fault);
+  }
 }
 
 void Mail::submit(Operation& operation) {
@@ -116,10 +121,21 @@ void Mail::stop() {
 // Whoever first has to do with the other calls it, and is called back.
 Mail::Peer& Mail::meet(int rank) {
   const auto [entry, is_new] = peers_.try_emplace(rank);
-  if (is_new && rank != everybody_.rank) {
+  if (!is_new || rank == everybody_.rank) return entry->second;
+  try {
     threads_.push_back(start_thread("hvd-send", [this, rank] { serve_callee(rank); }));
+  } catch (const std::exception& fault) {
+    give_up(fault);
   }
   return entry->second;
+}
+
+// As when a limit on threads is reached. The peer would otherwise wait for us.
+void Mail::give_up(const std::exception& fault) {
+  const std::string cause =
+      fmt::format("cannot serve another peer of send or recv: {}", fault.what());
+  everybody_.session->report_failure(cause);
+  fail(Error(ErrorKind::kJobFailed, "this rank " + cause));
 }
 
 const Stream& Mail::adopt(Descriptor socket) { return streams_.emplace_back(std::move(socket)); }
@@ -235,9 +251,9 @@ Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
   if (has_heard_departure_ && !is_our_own) {
     return {
         ErrorKind::kShutDown,
-        fmt::format("Horovod has been shut down: {} called shutdown() or reached the end of its "
-                    "program, and sends and receives nothing more",
-                    everybody_.describe(rank))};
+        fmt::format(
+            "Horovod has been shut down: {} has left the job, and sends and receives nothing more",
+            everybody_.describe(rank))};
   }
   const std::string cause =
       fmt::format("cannot send to or receive from {}: {}", everybody_.describe(rank), fault.what());

@@ -50,7 +50,9 @@ class Mail final : public OperationQueue {
   };
 
   void listen();
+  void admit(Descriptor socket);
   Peer& meet(int rank);
+  void give_up(const std::exception& fault);
   const Stream& adopt(Descriptor socket);
   void serve_caller(const Stream& stream);
   void read_message(const Stream& stream, Peer& peer, Operation*& claimed);

@@ -3,7 +3,11 @@
 import itertools
 import threading
 
+import multiprocessing
+import sys
+
 import pytest
+from launcher_harness import HANG_GUARD
 from launcher_harness import eventually
 
 from horovod.data import AsyncDataLoaderMixin, BaseDataLoader
@@ -89,6 +93,17 @@ def test_a_pass_that_another_has_overtaken_raises_and_a_closed_one_ends(make):
         next(first)
     loader.close_async_loader()
     assert list(second) == []
+
+
+def test_a_forked_child_reads_ahead_by_itself(make):
+    loader = make(range(100))
+    expected = one_pass(loader)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(one_pass(loader) + one_pass(loader) != expected * 2), daemon=True
+    )
+    child.start()
+    child.join(HANG_GUARD)
+    assert child.exitcode == 0
 
 
 def test_none_ends_the_epoch(make):

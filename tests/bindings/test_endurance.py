@@ -1,6 +1,5 @@
 """Memory, descriptors and threads stay flat, however long a process works."""
 
-
 import pytest
 import torch
 from launcher_harness import eventually

@@ -417,3 +417,23 @@ def test_optimizers_with_different_numbers_of_parameters_are_an_error():
     optimizer = hvd.DistributedOptimizer(optim.SGD(weights, lr=1))
     with pytest.raises(hvd.HorovodInternalError, match="Mismatched optimizers"):
         optimizer.step()
+
+
+def test_gradients_that_autograd_has_put_in_one_memory_are_reduced_apart():
+    def after_one_step(rank, wrap):
+        weight, shift, extra = (nn.Parameter(torch.ones(3)) for _ in range(3))
+        optimizer = wrap(optim.SGD([weight, shift, extra], lr=1))
+        hidden = (weight * (rank + 1)).unsqueeze(0)
+        # All but the first operand get views of the gradient that is on its way to `weight`.
+        output = hidden + shift.unsqueeze(0) + (extra.unsqueeze(0) if rank == 0 else 0)
+        if wrap is hvd.DistributedOptimizer:
+            hidden.register_hook(lambda _: wait_for_earlier_reductions())
+        output.square().sum().backward()
+        optimizer.step()
+        return torch.stack([weight, shift, extra]).detach()
+
+    def wait_for_earlier_reductions():
+        hvd.allreduce(torch.ones(1), name="later")
+
+    alone = [after_one_step(rank, lambda optimizer: optimizer) for rank in range(hvd.size())]
+    assert_close(after_one_step(hvd.rank(), hvd.DistributedOptimizer), torch.stack(alone).mean(0))

@@ -1,6 +1,7 @@
 """Late ranks, lists of ranks, and failures, in jobs that span hosts."""
 
 import pytest
+from lab import Cluster
 from roll_call import answers, one_job, program
 
 FOUR = ("horovodrun", "-np", "4", "-H", "h1:2,h2:2")
@@ -76,3 +77,10 @@ def test_every_rank_hears_who_left_in_the_middle_of_training(two_hosts, victim, 
     assert all(f"rank {victim} on h{victim // 2 + 1}" in line for line in reports)
     if "exit" in way:  # What it had agreed to is finished.
         assert all(":step 5 " in line for line in reports)
+
+
+def test_without_a_launcher_a_network_or_a_name_that_resolves_a_script_is_rank_0_of_1():
+    with Cluster(1, wired=False, sshd=False) as cluster:
+        (host,) = cluster.hosts
+        host.administer("hostname nowhere")
+        assert answers(host.check(*program())) == one_job("nowhere")

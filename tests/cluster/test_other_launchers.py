@@ -93,26 +93,29 @@ def test_under_srun_the_others_hear_of_a_death(slurm_nodes, victim):
     assert all(f"rank {victim}" in line for line in lines)
 
 
-def test_under_srun_a_set_hears_of_a_death_after_rank_0_has_left(slurm_nodes):
+@pytest.mark.parametrize(("status", "cause"), [(0, "rank 1 on h2 lost"), (3, "or else of rank 0")])
+def test_under_srun_a_set_hears_of_a_death_after_rank_0_has_left(slurm_nodes, status, cause):
     body = """
+        import contextlib
         from horovod.common.process_sets import add_process_set
         from horovod.common.waiting import barrier
         init()
         rest = add_process_set([1, 2])
         if rank() == 0:
-            sys.exit()
-        try:
+            sys.exit(int(sys.argv[1]))
+        with contextlib.suppress(HorovodInternalError):
             barrier()
-        except HorovodInternalError:
-            barrier(rest)
-        if rank() == 1:
-            os._exit(0)
         try:
+            barrier(rest)
+            if rank() == 1:
+                os._exit(0)
             barrier(rest)
         except HorovodInternalError as error:
             print(error)
     """
-    assert "rank 1 on h2 lost" in slurm_nodes[0].check("srun", "-w", "h2", "-n3", *program(body))
+    result = slurm_nodes[0].run("srun", "-w", "h2", "-n3", *program(body), status)
+    assert result.returncode == status
+    assert cause in result.stdout
 
 
 @every_mpirun

@@ -6,5 +6,5 @@ Import the module for your framework, such as `horovod.torch`. This one loads no
 import horovod._native as _native  # Unlike `from`, this names the module if it is missing.
 from horovod.runner import run
 
-__all__ = ["run"]
+__all__ = ["_native", "run"]
 __version__ = _native.version()

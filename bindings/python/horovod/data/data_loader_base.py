@@ -66,12 +66,12 @@ class AsyncDataLoaderMixin:
     def close_async_loader(self) -> None:
         """Stop the thread, once it has read its current batch. A later pass starts another."""
         prefetcher, self.__prefetcher = self.__prefetcher, None
-        if prefetcher is not None:
+        if prefetcher is not None and not prefetcher.is_inherited:
             prefetcher.stop()
             self.__report("stopped reading ahead")
 
     def __take_epoch(self) -> Iterator[Any]:
-        if self.__is_mid_epoch:
+        if self.__is_mid_epoch or (self.__prefetcher and self.__prefetcher.is_inherited):
             self.close_async_loader()
         if self.__prefetcher is None:
             self.__report(f"reading up to {self.async_loader_queue_size} batches ahead")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import threading
 from typing import Any, Callable, Iterable
 
@@ -12,6 +13,7 @@ class Prefetcher:
 
     def __init__(self, read_epoch: Callable[[], Iterable[Any]], capacity: int) -> None:
         self._capacity = capacity
+        self._pid = os.getpid()
         self._changed = threading.Condition()
         self._batches: collections.deque[Any] = collections.deque()
         self._error: BaseException | None = None
@@ -20,6 +22,11 @@ class Prefetcher:
             target=self._read, args=(read_epoch,), name="hvd-prefetch", daemon=True
         )
         self._thread.start()
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a forked child, which has no such thread, and must not use it."""
+        return self._pid != os.getpid()
 
     def take(self) -> Any:
         """Return the next batch, or None at the end of an epoch and after `stop`.

@@ -26,6 +26,7 @@ from horovod.torch.gradients.layouts import (
     sparse_dims_in,
     zero_gradient,
 )
+from horovod.torch.gradients.ownership import own_gradient
 
 
 class Reduction(NamedTuple):
@@ -156,7 +157,7 @@ class Exchange:
         self._claim(name)
         gradient: Any = parameter.grad
         compressed, context = compression.compress(
-            gradient.to_dense() if gradient.is_sparse else gradient
+            gradient.to_dense() if gradient.is_sparse else own_gradient(parameter)
         )
         handle = allreduce_async_(compressed, None, name, op, 1 / factor, factor, process_set)
         self._transfers[parameter] = _Transfer(

@@ -77,7 +77,7 @@ class GradientReducer:
         if self.is_reduced and any(parameter.grad is not None for parameter in self._names):
             return
         exchange = self._open()
-        self._guard.is_armed = False
+        self.is_reduced = self._guard.is_armed = False
         try:
             exchange.finish(self._names, self._due(), self._sparse_dims)
         except HorovodInternalError:
