@@ -46,7 +46,8 @@ std::string Stream::read_text() const {
   std::array<std::uint8_t, 4> digits{};
   read(std::as_writable_bytes(std::span(digits)));
   std::size_t length = 0;
-  for (std::size_t place = 0; place < digits.size(); ++place) length |= std::size_t{digits[place]} << 8 * place;
+  for (std::size_t place = 0; place < digits.size(); ++place)
+    length |= std::size_t{digits[place]} << 8 * place;
   if (length > kMaxText) throw Error(ErrorKind::kProtocol, "a peer sent an oversized message");
   std::string text(length, '\0');
   read(std::as_writable_bytes(std::span(text)));

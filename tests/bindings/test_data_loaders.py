@@ -1,14 +1,12 @@
 """horovod.data."""
 
 import itertools
-import threading
-
 import multiprocessing
 import sys
+import threading
 
 import pytest
-from launcher_harness import HANG_GUARD
-from launcher_harness import eventually
+from launcher_harness import HANG_GUARD, eventually
 
 from horovod.data import AsyncDataLoaderMixin, BaseDataLoader
 
