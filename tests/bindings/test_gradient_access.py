@@ -141,3 +141,11 @@ def test_all_ranks_skip_the_step_in_which_one_overflows(loop, passes, fused):
     reference, optimizer = plain(make_optimizer)
     train_with_scaler(reference, optimizer, combined_loss, True, loop.replace("recipe", "plain"))
     assert_same_weights(model, reference)
+
+
+def test_a_parameter_prints_as_usual_while_its_gradient_is_on_its_way():
+    model, optimizer = distributed()
+    before = [repr(parameter) for parameter in model.parameters()]
+    own_loss(model, 0).backward()
+    assert [repr(parameter) for parameter in model.parameters()] == before
+    optimizer.step()

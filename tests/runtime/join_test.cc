@@ -71,6 +71,7 @@ struct SimulatedRank {
 // Returns the names that were agreed on, which must be the same on every rank.
 std::vector<std::string> run_round(std::deque<SimulatedRank>& ranks, Random& random) {
   std::vector<std::string> messages;
+  messages.reserve(ranks.size());
   for (SimulatedRank& rank : ranks) messages.push_back(rank.announce(random));
   for (int merges = random.below(ranks.size()); merges > 0; --merges) {
     const auto lower = messages.begin() + random.below(messages.size() - 1);

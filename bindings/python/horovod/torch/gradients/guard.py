@@ -76,10 +76,10 @@ def _guarded_class(original: Any) -> type[Tensor]:
         original.grad.__set__(parameter, gradient)
 
     def unguarded(method: str) -> Callable[..., Any]:
-        def call(parameter: Tensor, argument: object) -> Any:
+        def call(parameter: Tensor, *arguments: object) -> Any:
             guarded, parameter.__class__ = type(parameter), original
             try:
-                return getattr(parameter, method)(argument)
+                return getattr(parameter, method)(*arguments)
             finally:
                 parameter.__class__ = guarded
 
@@ -89,9 +89,10 @@ def _guarded_class(original: Any) -> type[Tensor]:
         "__slots__": (),
         "__module__": original.__module__,
         "grad": property(read, assign, lambda parameter: assign(parameter, None)),
-        # Copies must not inherit the class.
+        # Copies must not inherit the class, nor printing show it.
         "__deepcopy__": unguarded("__deepcopy__"),
         "__reduce_ex__": unguarded("__reduce_ex__"),
+        "__repr__": unguarded("__repr__"),
     }
     if original is Tensor:  # Nor must the results of operations.
         members["__torch_function__"] = torch._C._disabled_torch_function_impl
