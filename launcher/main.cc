@@ -1,6 +1,7 @@
 // The entry point of horovodrun, as the launcher and as its agent.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdio>
 #include <exception>
@@ -10,9 +11,11 @@
 #include "common/error.h"
 #include "common/version.h"
 #include "launcher/agent/agent_main.h"
+#include "launcher/check/check_hosts.h"
 #include "launcher/cli/check_build.h"
 #include "launcher/cli/command_line.h"
 #include "launcher/cli/help.h"
+#include "launcher/job/dry_run.h"
 #include "launcher/job/job.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/mpi/hand_over.h"
@@ -43,6 +46,14 @@ std::string check_build(bool is_verbose) {
   return build_details(installation) + build_report(installation);
 }
 
+int report_on_hosts(const LaunchPlan& plan) {
+  ignore_signal(SIGPIPE);
+  const std::vector<HostFinding> findings = check_hosts(plan);
+  show(format_host_table(findings));
+  const auto is_sound = [](const HostFinding& finding) { return finding.problems().empty(); };
+  return std::ranges::all_of(findings, is_sound) ? 0 : kFailure;
+}
+
 int dispatch(const std::vector<std::string>& arguments) {
   fill_standard_descriptors();
   restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
@@ -64,11 +75,11 @@ int dispatch(const std::vector<std::string>& arguments) {
           fmt::format("{}\n", fmt::join(LaunchPlan::make(options).server_addresses(), ",")));
     case Mode::kDryRun:
       if (options.controller != Controller::kGloo) return show(describe_hand_over(options) + '\n');
-      break;
+      return show(describe_plan(LaunchPlan::make(options)));
+    case Mode::kCheckHosts:
+      return report_on_hosts(LaunchPlan::make(options));
     case Mode::kRun:
       if (options.controller != Controller::kGloo) hand_over(options);
-      break;
-    case Mode::kCheckHosts:
       break;
   }
   return run_job(options);

@@ -17,12 +17,7 @@ constexpr std::chrono::milliseconds kRedialDelay{20};
 // Returns nothing while a Unix listener's backlog is full.
 Descriptor connect_to(const Endpoint& endpoint, const Patience& patience) {
   Descriptor socket = endpoint.open_socket();
-  int code = ::connect(socket.get(), endpoint.address(), endpoint.length()) == 0 ? 0 : errno;
-  if (code == EINPROGRESS) {
-    await_socket(socket, POLLOUT, patience);
-    socklen_t length = sizeof(code);
-    ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &code, &length);
-  }
+  const int code = try_connect(socket, endpoint, patience);
   if (code == EAGAIN) return {};
   if (code != 0) throw system_error("connect", code);
   return socket;
@@ -65,6 +60,16 @@ Descriptor dial(const Endpoint& endpoint, const Secret& secret, const Patience& 
     std::this_thread::sleep_for(kRedialDelay);
   } while (patience.endures());
   throw Error(ErrorKind::kTransport, "it kept hanging up during the handshake");
+}
+
+int try_connect(const Descriptor& socket, const Endpoint& endpoint, const Patience& patience) {
+  int code = ::connect(socket.get(), endpoint.address(), endpoint.length()) == 0 ? 0 : errno;
+  if (code == EINPROGRESS) {
+    await_socket(socket, POLLOUT, patience);
+    socklen_t length = sizeof(code);
+    ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &code, &length);
+  }
+  return code;
 }
 
 void await_socket(const Descriptor& socket, short events, const Patience& patience) {

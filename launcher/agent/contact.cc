@@ -38,7 +38,7 @@ bool hears_knock() {
 }
 
 Secret secret_in(const std::string& file) {
-  std::string text = read_file(file);
+  std::string text = read_file_or_nothing(file);
   if (text.empty()) {
     throw Error(ErrorKind::kSystem,
                 fmt::format("the agent cannot read {}; the hosts must share that directory", file));

@@ -87,7 +87,7 @@ void AgentLink::start() {
                        [this](Descriptor socket) { on_call(std::move(socket)); });
     if (route_.is_mute) call_back_->leave_secret_in_file();
     request.agent_arguments = call_back_->agent_arguments();
-    write_all(ours, kKnock);
+    write_all(ours.get(), kKnock);
   }
   await_hello(std::move(ours));
   carrier_.emplace(

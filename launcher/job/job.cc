@@ -4,14 +4,11 @@
 
 #include <algorithm>
 #include <csignal>
-#include <cstdio>
 #include <deque>
 #include <utility>
 
 #include "common/error.h"
-#include "launcher/check/check_hosts.h"
 #include "launcher/job/agent_link.h"
-#include "launcher/job/dry_run.h"
 #include "launcher/job/input_reader.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/job/signal_merger.h"
@@ -323,26 +320,12 @@ void Job::narrate(const std::string& text) {
   if (plan_.options.verbose) console_.say(Stream::kStdout, "horovodrun: " + text);
 }
 
-void show(const std::string& text) {
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
-    throw system_error("write to stdout");
-  }
-}
-
 }  // namespace
 
 int run_job(const Options& options) {
   const LaunchPlan plan = LaunchPlan::make(options);
-  if (options.mode == Mode::kDryRun) {
-    show(describe_plan(plan));
-    return 0;
-  }
   ignore_signal(SIGPIPE);
-  if (options.mode != Mode::kCheckHosts) return Job(plan).run();
-  const std::vector<HostFinding> findings = check_hosts(plan);
-  show(format_host_table(findings));
-  return std::ranges::all_of(findings, [](const auto& it) { return it.problems().empty(); }) ? 0
-                                                                                             : 1;
+  return Job(plan).run();
 }
 
 }  // namespace hvd::launcher

@@ -5,7 +5,6 @@
 
 namespace hvd::launcher {
 
-// Also serves --dry-run and --check-hosts.
 // Returns the launcher's exit status. It takes over the process's signals and standard streams, so
 // the process should then exit. Bad input throws before anything is started.
 int run_job(const Options& options);

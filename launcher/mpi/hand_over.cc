@@ -4,17 +4,16 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <filesystem>
 #include <fstream>
 
 #include "launcher/mpi/installed_mpi.h"
 #include "launcher/mpi/jsrun.h"
 #include "launcher/mpi/mpirun.h"
-#include "launcher/output/writer.h"
 #include "launcher/plan/allocation.h"
 #include "launcher/plan/host_ranges.h"
 #include "launcher/remote/commands.h"
+#include "launcher/system/descriptors.h"
 #include "launcher/system/spawn.h"
 
 namespace hvd::launcher {
@@ -56,12 +55,6 @@ Invocation prepare(const Options& options) {
   return plan_jsrun(options, inherited, lasting_file(ranks));
 }
 
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers(words.size() + 1);
-  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
-  return pointers;
-}
-
 }  // namespace
 
 std::string describe_hand_over(const Options& options) {
@@ -69,7 +62,7 @@ std::string describe_hand_over(const Options& options) {
 }
 
 void hand_over(const Options& options) {
-  Invocation run = prepare(options);
+  const Invocation run = prepare(options);
   if (!options.output_directory.empty()) {
     std::error_code error;
     std::filesystem::create_directories(options.output_directory, error);
@@ -78,14 +71,7 @@ void hand_over(const Options& options) {
   if (options.verbose) {
     write_all(STDOUT_FILENO, fmt::format("horovodrun: running {}\n", quote_words(run.arguments)));
   }
-  std::vector<std::string> assignments;
-  for (const auto& [name, value] : run.environment.variables()) {
-    assignments.push_back(fmt::format("{}={}", name, value));
-  }
-  const std::vector<char*> arguments = pointers_to(run.arguments);
-  const std::vector<char*> variables = pointers_to(assignments);
-  ::execvpe(arguments[0], arguments.data(), variables.data());
-  throw StartError(run.arguments[0], errno);
+  replace_this_process(run.arguments, run.environment);
 }
 
 }  // namespace hvd::launcher

@@ -7,6 +7,7 @@
 
 #include "common/descriptor.h"
 #include "common/error.h"
+#include "launcher/system/descriptors.h"
 
 namespace hvd::launcher {
 namespace {

@@ -1,6 +1,5 @@
 #include "launcher/output/writer.h"
 
-#include <poll.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -11,23 +10,9 @@
 #include <utility>
 
 #include "common/thread.h"
+#include "launcher/system/descriptors.h"
 
 namespace hvd::launcher {
-
-int write_all(int fd, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = ::write(fd, bytes.data(), bytes.size());
-    if (count >= 0) {
-      bytes.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno == EAGAIN) {  // Whoever shares the descriptor made it non-blocking.
-      pollfd writable{.fd = fd, .events = POLLOUT};
-      ::poll(&writable, 1, -1);
-    } else if (errno != EINTR) {
-      return errno;
-    }
-  }
-  return 0;
-}
 
 class Writer::Queue {
  public:

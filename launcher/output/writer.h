@@ -11,9 +11,6 @@
 
 namespace hvd::launcher {
 
-// Blocks. Returns an errno, or 0.
-int write_all(int fd, std::string_view bytes);
-
 // Non-blocking writes are no option: the flag would also change the descriptor for the shell and
 // for the rest of the pipeline, and regular files ignore it.
 class Writer {

@@ -30,7 +30,8 @@ void CallBack::leave_secret_in_file() {
       Descriptor::checked(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600),
                           "create " + path + " for an agent that PBS starts");
   file_ = path;
-  if (!write_all(file, secret.text())) throw system_error("write " + path);
+  if (const int code = write_all(file.get(), secret.text()))
+    throw system_error("write " + path, code);
   expect(secret);
 }
 

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -45,12 +44,7 @@ class Refusal : public Error {
 
 Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   Descriptor socket = endpoint.open_socket();
-  int code = ::connect(socket.get(), endpoint.address(), endpoint.length()) == 0 ? 0 : errno;
-  if (code == EINPROGRESS) {
-    await_socket(socket, POLLOUT, {deadline});
-    socklen_t length = sizeof(code);
-    ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &code, &length);
-  }
+  const int code = try_connect(socket, endpoint, {deadline});
   if (code != 0) throw Error(ErrorKind::kTransport, std::generic_category().message(code));
   const int on = 1;
   ::setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
@@ -179,11 +173,11 @@ class Login {
   void remember(const std::string& key) const {
     const std::vector<std::string> files = config_->known_hosts_files("userknownhostsfile");
     if (files.empty()) return;
-    const std::string before = read_file(files[0]);
+    const std::string before = read_file_or_nothing(files[0]);
     const Descriptor file(
         ::open(files[0].c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600));
     const std::string line = known_.line_for(key, config_->is_on("hashknownhosts"));
-    if (file) write_all(file, before.empty() || before.ends_with('\n') ? line : "\n" + line);
+    if (file) write_all(file.get(), before.empty() || before.ends_with('\n') ? line : "\n" + line);
   }
 
   // A key that is bound to fail is not offered: servers count failures.
@@ -195,7 +189,7 @@ class Login {
 
   void find_key_files() {
     for (const std::string& file : config_->identity_files()) {
-      public_keys_.push_back(parse_public_key(read_file(file + ".pub")));
+      public_keys_.push_back(parse_public_key(read_file_or_nothing(file + ".pub")));
       if (::access(file.c_str(), R_OK) == 0 && is_usable(public_keys_.back())) {
         key_files_.push_back(file);
       }
@@ -265,7 +259,7 @@ SshOutcome run_over_ssh(const Route& route, const std::string& command, Deadline
   try {
     return session->relay(stream, errors);
   } catch (const Error& error) {
-    write_all(errors, error.what());
+    write_all(errors.get(), error.what());
     return ExitStatus{.code = kSshFailure};
   }
 }

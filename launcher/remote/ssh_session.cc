@@ -150,7 +150,7 @@ bool SshSession::pass_on(int stream_id, const Descriptor& target) {
   std::array<char, kPacketBytes> bytes;
   const ssize_t count = without_half_packets(
       [&] { return ::libssh2_channel_read_ex(channel_, stream_id, bytes.data(), bytes.size()); });
-  return write_all(target, {bytes.data(), static_cast<std::size_t>(count)});
+  return write_all(target.get(), {bytes.data(), static_cast<std::size_t>(count)}) == 0;
 }
 
 // Any call may take packets off the socket that were meant for another, and poll() misses those.

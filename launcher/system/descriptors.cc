@@ -1,6 +1,7 @@
 #include "launcher/system/descriptors.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -35,18 +36,24 @@ std::string read_to_end(const Descriptor& input) {
   }
 }
 
-std::string read_file(const std::string& path) {
+std::string read_file_or_nothing(const std::string& path) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   return file ? read_to_end(file) : "";
 }
 
-bool write_all(const Descriptor& output, std::string_view bytes) {
+int write_all(int fd, std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t count = ::write(output.get(), bytes.data(), bytes.size());
-    if (count < 0 && errno != EINTR) return false;
-    if (count > 0) bytes.remove_prefix(static_cast<std::size_t>(count));
+    const ssize_t count = ::write(fd, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes.remove_prefix(static_cast<std::size_t>(count));
+    } else if (errno == EAGAIN) {  // Whoever shares the descriptor made it non-blocking.
+      pollfd writable{.fd = fd, .events = POLLOUT};
+      ::poll(&writable, 1, -1);
+    } else if (errno != EINTR) {
+      return errno;
+    }
   }
-  return true;
+  return 0;
 }
 
 void fill_standard_descriptors() {

@@ -23,9 +23,9 @@ Descriptor open_null_device();
 // Blocks until the end of the input, or an error.
 std::string read_to_end(const Descriptor& input);
 // Empty if it cannot be read.
-std::string read_file(const std::string& path);
-// Blocks until all is written. Returns false, with errno set, on an error.
-bool write_all(const Descriptor& output, std::string_view bytes);
+std::string read_file_or_nothing(const std::string& path);
+// Blocks until all is written. Returns 0, or else the errno.
+int write_all(int fd, std::string_view bytes);
 
 // Puts /dev/null on any of 0, 1 and 2 that is closed, lest a socket be opened in its place.
 void fill_standard_descriptors();

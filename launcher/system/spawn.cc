@@ -159,6 +159,14 @@ void enter_directory(const std::string& directory) {
                           directory, reason));
 }
 
+void replace_this_process(std::vector<std::string> arguments, const Environment& environment) {
+  std::vector<std::string> assignments = assignments_of(environment);
+  const std::vector<char*> words = pointers_to(arguments);
+  const std::vector<char*> variables = pointers_to(assignments);
+  ::execvpe(words[0], words.data(), variables.data());
+  throw StartError(arguments[0], errno);
+}
+
 ExitStatus wait_for(pid_t child) { return collect(child, 0).value_or(ExitStatus{}); }
 
 std::optional<ExitStatus> try_wait_for(pid_t child) { return collect(child, WNOHANG); }

@@ -48,6 +48,10 @@ std::string find_program(const std::string& program, const Environment& environm
 // Makes it the working directory, and so that of the children.
 void enter_directory(const std::string& directory);
 
+// Runs the program in this very process, or else throws a StartError.
+[[noreturn]] void replace_this_process(std::vector<std::string> arguments,
+                                       const Environment& environment);
+
 ExitStatus wait_for(pid_t child);
 // Nothing while the child runs.
 std::optional<ExitStatus> try_wait_for(pid_t child);
