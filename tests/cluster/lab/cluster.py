@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Sequence
 
-from lab.host import DAEMONS, HOME, UID, USER, Host
+from lab.host import DAEMONS, HOME, OTHER_UID, OTHER_USER, UID, USER, Host
 from lab.network import Switches, address_of
 from lab.ssh import start_sshd, write_keys
 
@@ -70,8 +70,12 @@ def _write_state(state: Path, addresses: dict[str, str]) -> None:
         folder.mkdir()
         folder.chmod(0o755)
     additions = {
-        "passwd": f"{USER}:*:{UID}:{UID}::{HOME}:/bin/bash\nsshd:*:{UID + 1}:65534::/run/sshd:\n",
-        "group": f"{USER}:*:{UID}:\n",
+        "passwd": (
+            f"{USER}:*:{UID}:{UID}::{HOME}:/bin/bash\n"
+            f"{OTHER_USER}:*:{OTHER_UID}:{OTHER_UID}::/tmp:/bin/bash\n"
+            f"sshd:*:{UID + 1}:65534::/run/sshd:\n"
+        ),
+        "group": f"{USER}:*:{UID}:\n{OTHER_USER}:*:{OTHER_UID}:\n",
     }
     for name, lines in additions.items():
         shutil.copy(Path("/etc", name), etc)

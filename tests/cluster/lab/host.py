@@ -15,6 +15,8 @@ DAEMONS = Path(sys.prefix) / "cluster-daemons"
 USER = "trainer"
 UID = 4242
 HOME = f"/home/{USER}"
+OTHER_USER = "visitor"  # Has an account on every host, and nothing to do with any job.
+OTHER_UID = 4300
 HANG_GUARD = 60
 
 _SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -65,16 +67,18 @@ class Host:
         self,
         *arguments: object,
         root: bool = False,
+        other_user: bool = False,
         cwd: object = HOME,
         variables: Mapping[str, str] | None = None,
     ) -> dict[str, Any]:
         """Return the arguments for `subprocess.Popen` that run a program on this host."""
-        identity = [] if root else [f"--setuid={UID}", f"--setgid={UID}"]
+        name, uid, home = (OTHER_USER, OTHER_UID, "/tmp") if other_user else (USER, UID, HOME)
+        identity = [] if root else [f"--setuid={uid}", f"--setgid={uid}"]
         nsenter = ["nsenter", f"--target={self.pid}", *_NAMESPACES, f"--wdns={cwd}", *identity]
         environment = {
             "PATH": f"{Path(sys.executable).parent}:{_SYSTEM_PATH}",
-            "HOME": "/root" if root else HOME,
-            "USER": "root" if root else USER,
+            "HOME": "/root" if root else home,
+            "USER": "root" if root else name,
             "LANG": "C.UTF-8",
             **(variables or {}),
         }
