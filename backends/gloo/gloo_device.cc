@@ -1,5 +1,6 @@
 #include "backends/gloo/gloo_device.h"
 
+#include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/device.h>
 #include <sched.h>
 #include <sys/prctl.h>
@@ -54,6 +55,19 @@ class SlackTimers {
   int previous_ = ::prctl(PR_GET_TIMERSLACK);
 };
 
+// Each new pair listens at its device's address for a moment, and would take any caller. This is
+// loopback's broadcast address: Linux lets TCP listen there, but lets nobody connect.
+constexpr const char* kUnreachableAddress = "127.255.255.255";
+
+std::shared_ptr<gloo::transport::Device> create_device(const std::string& fallback_address) {
+  namespace tcp = gloo::transport::tcp;
+  try {
+    return tcp::CreateDevice(kUnreachableAddress);
+  } catch (const std::exception&) {
+    return tcp::CreateDevice(fallback_address.c_str());
+  }
+}
+
 }  // namespace
 
 class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
@@ -87,20 +101,18 @@ class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
 };
 
 GlooDevice::GlooDevice(const std::string& address) : ticker_(std::make_unique<Ticker>()) {
-  namespace tcp = gloo::transport::tcp;
   // All three are for the thread that the device starts.
   const SignalBlock block;
   const BatchScheduling batch;
   const SlackTimers slack;
-  device_ = tcp::CreateDevice(tcp::attr(address.c_str()));
-  static_cast<tcp::Device&>(*device_).registerDescriptor(ticker_->descriptor(), EPOLLIN,
-                                                         ticker_.get());
+  device_ = std::static_pointer_cast<gloo::transport::tcp::Device>(create_device(address));
+  device_->registerDescriptor(ticker_->descriptor(), EPOLLIN, ticker_.get());
 }
 
 GlooDevice::~GlooDevice() = default;
 
-std::shared_ptr<gloo::transport::Context> GlooDevice::create_context(int rank, int size) {
-  return device_->createContext(rank, size);
+std::shared_ptr<gloo::transport::tcp::Context> GlooDevice::create_context(int rank, int size) {
+  return std::make_shared<gloo::transport::tcp::Context>(device_, rank, size);
 }
 
 void GlooDevice::hurry() { ticker_->restart(); }

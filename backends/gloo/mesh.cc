@@ -1,10 +1,15 @@
 #include "backends/gloo/mesh.h"
 
 #include <fmt/core.h>
-#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/context.h>
 
+#include <functional>
+#include <optional>
+#include <set>
 #include <utility>
 
+#include "backends/gloo/adopted_pair.h"
+#include "backends/gloo/switchboard.h"
 #include "common/scope_exit.h"
 
 namespace hvd {
@@ -21,6 +26,13 @@ std::string_view without_source_location(std::string_view message) {
                                                                    : message;
 }
 
+// Any other Error already says why the wait was ended.
+bool is_connection_fault(const std::exception& thrown) {
+  const auto* error = dynamic_cast<const Error*>(&thrown);
+  return error == nullptr || error->kind() == ErrorKind::kTransport ||
+         error->kind() == ErrorKind::kProtocol || error->kind() == ErrorKind::kSystem;
+}
+
 }  // namespace
 
 Transfer::Transfer() = default;
@@ -30,8 +42,6 @@ Transfer::~Transfer() = default;
 
 Mesh::Mesh(Group group) : group_(std::move(group)) {}
 
-// Destroying a pair closes it gracefully. Its close() would reset the connection instead, and
-// discard what a slower peer has yet to receive.
 Mesh::~Mesh() {
   if (!context_) return;
   for (int peer = 0; peer < group_.size(); ++peer) {
@@ -46,9 +56,8 @@ template <typename Action>
 auto Mesh::guarded(int peer, Action action) {
   try {
     return action();
-  } catch (const Error&) {
-    throw;
   } catch (const std::exception& error) {
+    if (!is_connection_fault(error)) throw;
     aborted_.throw_if_raised();
     throw Error(ErrorKind::kTransport,
                 fmt::format("cannot talk to {}: {}", peer < 0 ? "its peers" : group_.describe(peer),
@@ -59,52 +68,63 @@ auto Mesh::guarded(int peer, Action action) {
 void Mesh::open_context() {
   device_ = std::make_unique<GlooDevice>(group_.address);
   context_ = device_->create_context(group_.rank, group_.size());
-  context_->setTimeout(group_.silence_limit);
 }
 
-std::string Mesh::address_key(int from, int to) const {
-  return fmt::format("{}/gloo/{}>{}", group_.name, from, to);
+std::string Mesh::address_key(int callee, int caller) const {
+  return fmt::format("{}/gloo/{}>{}", group_.name, callee, caller);
 }
 
+// Of each two members, the higher calls the lower.
 void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
   // Even without peers, since a wait that only wake() can end needs a buffer too.
   if (!context_) guarded(-1, [this] { open_context(); });
-  std::vector<int> new_peers;
+  std::set<int> callees;
+  std::set<int> callers;
   for (const int peer : peers) {
-    guarded(peer, [&] {
-      if (context_->getPair(peer)) return;
-      const std::vector<char> address = context_->createPair(peer)->address().bytes();
-      group_.session->put(address_key(group_.rank, peer), {address.begin(), address.end()});
-      new_peers.push_back(peer);
-    });
+    if (!context_->getPair(peer)) (peer < group_.rank ? callees : callers).insert(peer);
   }
-  if (new_peers.empty()) return;
+  if (callees.empty() && callers.empty()) return;
   // During set-up nobody else would tell us that the peer we are waiting for has died.
   const Session::Watch watch = group_.session->watch([this](const Ending& ending) {
     if (!ending.progress) abort(ending.error);
   });
-  // Everybody takes its peers in ascending order, so no cycle of waiting can form.
-  for (const int peer : new_peers) guarded(peer, [&] { connect_pair(peer, check); });
-}
-
-void Mesh::connect_pair(int peer, const InterruptCheck& check) {
-  const std::string address = group_.session->get(address_key(peer, group_.rank), [&] {
+  const InterruptCheck may_go_on = [&] {
     aborted_.throw_if_raised();
     if (check) check();
-  });
-  gloo::transport::Pair* pair = context_->getPair(peer).get();
-  {
-    const std::scoped_lock lock(mutex_);
-    aborted_.throw_if_raised();
-    connecting_ = pair;
+  };
+  std::optional<Switchboard> switchboard;
+  if (!callers.empty()) guarded(-1, [&] { switchboard.emplace(group_); });
+  for (const int peer : callers) {
+    group_.session->put(address_key(group_.rank, peer), switchboard->address());
   }
-  const ScopeExit forget([this] {
-    const std::scoped_lock lock(mutex_);
-    connecting_ = nullptr;
-  });
-  device_->hurry();
-  pair->connect({address.begin(), address.end()});
+  for (const int peer : callees) {
+    const std::string address = group_.session->get(address_key(peer, group_.rank), may_go_on);
+    guarded(peer, [&] { add_pair(peer, call_member(group_, peer, address, may_go_on)); });
+  }
+  while (!callers.empty()) {
+    Switchboard::Call call = switchboard->await_call(may_go_on);
+    if (callers.erase(call.member) == 0) continue;
+    guarded(call.member, [&] { add_pair(call.member, std::move(call.socket)); });
+  }
   aborted_.throw_if_raised();
+}
+
+void Mesh::add_pair(int peer, Descriptor socket) {
+  auto pair = std::make_unique<AdoptedPair>(*context_, device_->native(), peer);
+  pair->adopt(std::move(socket),
+              {.on_open = std::bind_front(&Mesh::on_link_open, this, peer),
+               .on_closing = std::bind_front(&Mesh::on_link_closing, this, peer)});
+  context_->getPair(peer) = std::move(pair);
+}
+
+void Mesh::on_link_open(int peer, int socket) const {
+  group_.log.write(LogLevel::kTrace, fmt::format("{}: socket {} leads to rank {}", group_.name,
+                                                 socket, group_.members[peer]));
+}
+
+void Mesh::on_link_closing(int peer, int socket) const {
+  group_.log.write(LogLevel::kTrace, fmt::format("{}: socket {} to rank {} closes", group_.name,
+                                                 socket, group_.members[peer]));
 }
 
 // Each transfer has a buffer of its own: when a pair closes, Gloo fails every buffer that has
@@ -179,7 +199,6 @@ void Mesh::abort(const Error& cause) {
   const std::scoped_lock lock(mutex_);
   aborted_.raise(cause);
   interrupt_wait();
-  if (connecting_ != nullptr) connecting_->close();
 }
 
 void Mesh::interrupt_wait() {

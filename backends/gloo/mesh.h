@@ -1,5 +1,5 @@
-// Gloo's TCP connections to the peers that we need, with waits that can be interrupted.
-// Only this and GlooDevice include Gloo.
+// Authenticated connections to the peers that we need, driven by Gloo, with waits that can be
+// interrupted. Only this, GlooDevice and AdoptedPair include Gloo.
 #pragma once
 
 #include <cstddef>
@@ -12,9 +12,9 @@
 #include "backends/first_error.h"
 #include "backends/gloo/gloo_device.h"
 #include "backends/group.h"
+#include "common/descriptor.h"
 
 namespace gloo::transport {
-class Pair;
 class UnboundBuffer;
 }  // namespace gloo::transport
 
@@ -52,7 +52,7 @@ class Mesh {
 
   const Group& group() const { return group_; }
 
-  // Connects to those of `peers` (ascending) that are new. Each of them must call it for us.
+  // Connects to those of `peers` that are new. Each of them must call it for us, however late.
   void connect(const std::vector<int>& peers, const InterruptCheck& check);
 
   Transfer send(int peer, Lane lane, std::span<const std::byte> bytes);
@@ -77,20 +77,22 @@ class Mesh {
   template <typename Action>
   auto guarded(int peer, Action action);
   void open_context();
-  void connect_pair(int peer, const InterruptCheck& check);
-  std::string address_key(int from, int to) const;
+  std::string address_key(int callee, int caller) const;
+  void add_pair(int peer, Descriptor socket);
+  // The socket is open from the first until the second returns, which may run on Gloo's thread.
+  void on_link_open(int peer, int socket) const;
+  void on_link_closing(int peer, int socket) const;
   Transfer prepare(int peer, std::span<const std::byte> memory, bool is_send);
   bool wait(const Transfer& transfer, bool is_wakeable);
   void interrupt_wait();
 
   Group group_;
   std::unique_ptr<GlooDevice> device_;
-  std::shared_ptr<gloo::transport::Context> context_;
+  std::shared_ptr<gloo::transport::tcp::Context> context_;
   FirstError aborted_;
 
   std::mutex mutex_;  // For the rest: what the driver is blocked on.
   const Transfer* awaited_ = nullptr;
-  gloo::transport::Pair* connecting_ = nullptr;
   bool woken_ = false;
 };
 

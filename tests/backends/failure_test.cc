@@ -1,4 +1,5 @@
 // What every backend must do when it is aborted, and when a peer goes away.
+#include <array>
 #include <catch2/catch.hpp>
 #include <latch>
 #include <map>
@@ -150,6 +151,33 @@ TEST_CASE("over Gloo, a failure of the job ends the wait for a peer that never c
     const auto connect = [&] { const GlooBackend backend(ranks.world(0), concatenate, nullptr); };
     expect_cause(error_of(connect), "rank 1 on localhost was killed");
   }));
+}
+
+TEST_CASE("over Gloo, a peer may be later to connect than the silence limit") {
+  const int late_rank = 1;  // Rank 0 waits for its call, and rank 2 for its address.
+  JoinedRanks ranks(3);
+  CHECK_NOTHROW(run_ranks(3, [&](int rank) {
+    Group group = ranks.world(rank);
+    group.silence_limit = std::chrono::seconds(1);
+    if (rank == late_rank) std::this_thread::sleep_for(milliseconds(1200));
+    Mesh mesh(group);
+    mesh.connect({(rank + 1) % 3, (rank + 2) % 3}, nullptr);
+    const std::array sent{static_cast<std::byte>(rank)};
+    std::array<std::byte, 1> received{};
+    mesh.exchange((rank + 1) % 3, sent, (rank + 2) % 3, received);
+    expect(static_cast<int>(received[0]) == (rank + 2) % 3, "the byte of the rank before");
+  }));
+}
+
+TEST_CASE("over Gloo, abort ends the wait for a peer to call, and for one to listen") {
+  const int rank = GENERATE(0, 1);
+  JoinedRanks ranks(2);
+  Mesh mesh(ranks.world(rank));
+  const std::jthread aborter([&] {
+    std::this_thread::sleep_for(milliseconds(20));
+    mesh.abort(Error(ErrorKind::kJobFailed, "stop"));
+  });
+  CHECK_NOTHROW(expect_cause(error_of([&] { mesh.connect({1 - rank}, nullptr); }), "stop"));
 }
 
 }  // namespace
