@@ -17,6 +17,9 @@ class Deadline {
   bool has_passed() const { return !is_never() && Clock::now() >= time_; }
   Clock::time_point time() const { return time_; }
   Clock::duration remaining() const { return std::max(time_ - Clock::now(), Clock::duration{}); }
+  void postpone(Clock::duration delay) {
+    if (!is_never()) time_ += delay;
+  }
 
  private:
   explicit Deadline(Clock::time_point time) : time_(time) {}

@@ -15,6 +15,7 @@ enum class ErrorKind : std::uint8_t {
   kMismatch,     // Ranks disagree on one operation; the job stays usable.
   kShutDown,     // A rank left the job cleanly.
   kJobFailed,    // The job cannot go on, and the message gives the first cause.
+  kRemoved,      // An elastic job has no place for this process any more.
   kInterrupted,  // The caller gave up a wait.
   kTransport,    // A connection broke. The roster may know a better cause.
   kProtocol,     // A peer sent bytes that make no sense.

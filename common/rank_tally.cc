@@ -9,6 +9,14 @@
 
 namespace hvd {
 
+RankTally RankTally::of(const std::vector<int>& ranks) {
+  std::vector<int> sorted = ranks;
+  std::ranges::sort(sorted);
+  RankTally tally;
+  for (const int rank : sorted) tally.add(RankTally(rank));
+  return tally;
+}
+
 void RankTally::add(const RankTally& other) {
   count_ += other.count_;
   runs_.insert(runs_.end(), other.runs_.begin(), other.runs_.end());

@@ -13,6 +13,8 @@ class RankTally {
  public:
   RankTally() = default;
   explicit RankTally(int rank) : count_(1), runs_{{rank, rank}} {}
+  // Each rank at most once.
+  static RankTally of(const std::vector<int>& ranks);
 
   int count() const { return count_; }
   int lowest() const { return runs_.front().first; }

@@ -7,11 +7,15 @@ namespace hvd {
 
 // The largest job that the launcher plans and the runtime joins.
 inline constexpr int kMaxRanks = 65536;
+inline constexpr int kDefaultSilenceSeconds = 30;
 
 namespace variables {
 
 inline constexpr std::string_view kRank = "HOROVOD_RANK";
 inline constexpr std::string_view kSize = "HOROVOD_SIZE";
+inline constexpr std::string_view kLocalRank = "HOROVOD_LOCAL_RANK";
+// Only in an elastic job, where ranks change: the number by which the launcher knows the process.
+inline constexpr std::string_view kWorker = "HOROVOD_WORKER_ID";
 inline constexpr std::string_view kHostname = "HOROVOD_HOSTNAME";
 inline constexpr std::string_view kRendezvousAddress = "HOROVOD_GLOO_RENDEZVOUS_ADDR";
 inline constexpr std::string_view kRendezvousPort = "HOROVOD_GLOO_RENDEZVOUS_PORT";
@@ -20,6 +24,9 @@ inline constexpr std::string_view kSecret = "HOROVOD_SECRET";
 inline constexpr std::string_view kInterfaces = "HOROVOD_GLOO_IFACE";
 inline constexpr std::string_view kStartTimeout = "HOROVOD_START_TIMEOUT";
 inline constexpr std::string_view kSilenceLimit = "HOROVOD_GLOO_TIMEOUT_SECONDS";
+inline constexpr std::string_view kNoStallCheck = "HOROVOD_STALL_CHECK_DISABLE";
+inline constexpr std::string_view kStallWarning = "HOROVOD_STALL_CHECK_TIME_SECONDS";
+inline constexpr std::string_view kStallShutdown = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS";
 inline constexpr std::string_view kLogLevel = "HOROVOD_LOG_LEVEL";
 inline constexpr std::string_view kLogHideTime = "HOROVOD_LOG_HIDE_TIME";
 // Set by --verbose: the runtime says which backend it chose, and why.

@@ -2,8 +2,10 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_path(ASIO_INCLUDE_DIR asio/io_context.hpp REQUIRED)
 
 hvd_add_layer(rendezvous
-  asio_library.cc channel.cc dial.cc endpoint.cc frame.cc gate.cc handshake.cc messages.cc
-  roster.cc rosters.cc secret.cc server.cc session.cc store.cc
+  asio_library.cc channel.cc dial.cc endpoint.cc frame.cc gate.cc generation.cc handshake.cc
+  lobby.cc messages.cc roster.cc rosters.cc secret.cc server.cc session.cc store.cc
+  health/activity.cc health/link_health.cc health/silences.cc health/stall_inspector.cc
+  health/vigil.cc health/vitals.cc health/wait_table.cc
   network/address_choice.cc network/address_ranking.cc network/interfaces.cc network/link_probe.cc
   network/parallel_dial.cc)
 target_include_directories(hvd_rendezvous SYSTEM PUBLIC ${ASIO_INCLUDE_DIR})

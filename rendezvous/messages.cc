@@ -6,8 +6,19 @@
 
 namespace hvd {
 
+static auto fields_of(Wait& m) {
+  return std::tie(m.key, m.ticket, m.kind, m.name, m.number, m.peer);
+}
+static auto fields_of(QueueActivity& m) {
+  return std::tie(m.is_pairwise, m.process_set, m.waits, m.is_cut, m.pending_count, m.is_blocked,
+                  m.has_joined, m.finished_count, m.last_finished);
+}
+static auto fields_of(Limits& m) {
+  return std::tie(m.silence_seconds, m.stall_warning_seconds, m.stall_shutdown_seconds);
+}
 static auto fields_of(Join& m) {
-  return std::tie(m.rank, m.size, m.host, m.shared_settings, m.members);
+  return std::tie(m.rank, m.size, m.host, m.shared_settings, m.members, m.limits, m.is_elastic,
+                  m.local_rank);
 }
 static auto fields_of(TimeOut& m) { return std::tie(m.seconds); }
 static auto fields_of(Put& m) { return std::tie(m.key, m.value); }
@@ -15,10 +26,21 @@ static auto fields_of(Get& m) { return std::tie(m.key); }
 static auto fields_of(Vote& m) { return std::tie(m.key, m.quorum, m.objection); }
 static auto fields_of(ReportFailure& m) { return std::tie(m.cause); }
 static auto fields_of(Leave& m) { return std::tie(m.progress); }
-static auto fields_of(Welcome& m) { return std::tie(m.generation, m.host_names, m.host_of_rank); }
+static auto fields_of(Heartbeat& m) { return std::tie(m.activity); }
+static auto fields_of(DeclareSet& m) { return std::tie(m.id, m.ranks); }
+static auto fields_of(ReportBrokenLink& m) { return std::tie(m.peer); }
+static auto fields_of(ReportInterruption& m) { return std::tie(m.operation); }
+static auto fields_of(ReportState& m) { return std::tie(m.has_committed); }
+static auto fields_of(Stacks& m) { return std::tie(m.text); }
+static auto fields_of(Attend& m) { return std::tie(m.host, m.silence_seconds); }
+static auto fields_of(Welcome& m) {
+  return std::tie(m.generation, m.host_names, m.host_of_rank, m.rank, m.local_ranks);
+}
 static auto fields_of(Value& m) { return std::tie(m.key, m.value); }
 static auto fields_of(PeerLeft& m) { return std::tie(m.rank, m.progress); }
 static auto fields_of(JobFailed& m) { return std::tie(m.cause); }
+static auto fields_of(HostsChanged& m) { return std::tie(m.has_removals, m.has_additions); }
+static auto fields_of(Dismissed& m) { return std::tie(m.reason); }
 
 std::string encode(const RankMessage& message) { return encode_record(message); }
 
@@ -34,6 +56,13 @@ ServerMessage decode_server_message(std::string_view frame) {
 
 std::string describe_rank(int rank, std::string_view host) {
   return fmt::format("rank {} on {}", rank, host);
+}
+
+std::string refusal_of_twin(int rank) {
+  return fmt::format(
+      "another process is rank {} already; a child process inherits the HOROVOD_ variables of "
+      "its rank, and must not call init",
+      rank);
 }
 
 }  // namespace hvd

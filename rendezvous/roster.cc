@@ -10,81 +10,140 @@
 
 namespace hvd {
 
-Roster::Roster(int size, Send send) : size_(size), send_(std::move(send)), store_(nullptr) {}
+Roster::Roster(std::vector<int> workers, Outlets outlets, std::uint64_t first_generation)
+    : workers_(std::move(workers)),
+      outlets_(std::move(outlets)),
+      next_generation_(first_generation) {
+  for (int rank = 0; rank < size(); ++rank) rank_of_worker_[workers_[rank]] = rank;
+}
 
 void Roster::receive(ConnectionId from, const RankMessage& message) {
-  if (const auto member = rank_of_.find(from); member != rank_of_.end()) {
-    serve(member->second, message);
+  if (const auto rank = member_at(from)) {
+    generation_->serve(*rank, message);
   } else if (const auto* join = std::get_if<Join>(&message)) {
     apply(from, *join);
   } else if (const auto* timeout = std::get_if<TimeOut>(&message)) {
-    name_the_missing(*timeout);
+    if (applicants_.empty()) return;
+    refuse_applicants(
+        fmt::format("timed out after {} s waiting for {} to call init. To wait longer, raise or "
+                    "drop --start-timeout or {}",
+                    timeout->seconds, describe_missing(), variables::kStartTimeout));
   } else if (std::holds_alternative<Leave>(message)) {
     withdraw(from);
-    send_(from, Farewell{});
+    outlets_.send(from, Farewell{});
   } else if (std::holds_alternative<ReportFailure>(message)) {
     // It has given up. If it were welcomed now, its goodbye would pass for a clean departure.
     withdraw(from);
-  } else {
+  } else if (!std::holds_alternative<Heartbeat>(message)) {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");
   }
 }
 
-bool Roster::connection_lost(ConnectionId connection) {
-  const auto member = rank_of_.find(connection);
-  if (member == rank_of_.end()) {
-    withdraw(connection);
-    return false;
+void Roster::advance(Clock::duration elapsed) {
+  if (generation_) generation_->advance(elapsed);
+  if (applicants_.empty()) {
+    applicants_waited_ = {};
+    return;
   }
-  const int rank = member->second;
-  disconnect(rank);
-  if (!has_ended_) first_to_leave_ = first_to_leave_.value_or(rank);
-  if (vanished_) return false;
-  vanished_ = rank;
-  return true;
+  const Clock::duration before = std::exchange(applicants_waited_, applicants_waited_ + elapsed);
+  const std::chrono::seconds period(applicants_.begin()->second.join.limits.stall_warning_seconds);
+  if (period.count() == 0 || before / period == applicants_waited_ / period) return;
+  outlets_.tell(
+      news::Notice{LogLevel::kWarning,
+                   fmt::format("Still waiting, after {} seconds, for {} to call init.",
+                               applicants_waited_ / period * period.count(), describe_missing())});
+}
+
+bool Roster::connection_lost(ConnectionId connection) {
+  if (const auto rank = member_at(connection)) return generation_->connection_lost(*rank);
+  withdraw(connection);
+  return false;
 }
 
 void Roster::blame_vanished() {
-  if (!vanished_) return;
-  fail(*vanished_, describe_rank(*vanished_, members_[*vanished_].host) +
-                       " lost its connection to the job without shutting down");
+  if (generation_) generation_->blame_vanished();
 }
 
-void Roster::rank_exited(int rank, const std::string& host, const std::string& how) {
-  const std::string cause = fmt::format("{} {}", describe_rank(rank, host), how);
-  if (!first_exit_) first_exit_ = cause + ", so the job cannot form";
+void Roster::rank_exited(int worker, const std::string& host, const std::string& how) {
+  const auto found = rank_of_worker_.find(worker);
+  if (found == rank_of_worker_.end()) return;
+  const int rank = found->second;
+  if (!first_exit_) {
+    first_exit_ = fmt::format("{} {}, so the job cannot form", describe_rank(rank, host), how);
+  }
   refuse_applicants(*first_exit_);
-  if (rank < 0 || std::cmp_greater_equal(rank, members_.size())) return;
-  if (!members_[rank].said_goodbye) fail(rank, cause);
+  if (generation_) generation_->rank_lost(rank, Fault::kGone, how);
+}
+
+void Roster::connection_silent(ConnectionId connection, const std::string& how) {
+  if (const auto rank = member_at(connection)) {
+    generation_->rank_lost(*rank, Fault::kSilence, how);
+  } else if (const auto claim = claimed_rank_.find(connection); claim != claimed_rank_.end()) {
+    const Applicant& applicant = applicants_.at(claim->second);
+    rank_exited(applicant.worker, std::string(applicant.join.host), how);
+  }
+}
+
+void Roster::broadcast(const ServerMessage& message) {
+  if (generation_) generation_->broadcast(message);
+}
+
+std::optional<int> Roster::worker_at(ConnectionId connection) const {
+  if (const auto rank = member_at(connection)) return workers_[*rank];
+  const auto claim = claimed_rank_.find(connection);
+  return claim == claimed_rank_.end() ? std::nullopt : std::optional(workers_[claim->second]);
+}
+
+std::optional<ConnectionId> Roster::connection_of(int worker) const {
+  const auto found = rank_of_worker_.find(worker);
+  if (found == rank_of_worker_.end()) return std::nullopt;
+  if (const auto applicant = applicants_.find(found->second); applicant != applicants_.end()) {
+    return applicant->second.connection;
+  }
+  return generation_ ? generation_->connection_of(found->second) : std::nullopt;
+}
+
+bool Roster::awaits(int worker) const {
+  const auto found = rank_of_worker_.find(worker);
+  return found != rank_of_worker_.end() && !applicants_.empty() &&
+         !applicants_.contains(found->second);
+}
+
+std::optional<int> Roster::first_to_leave() const {
+  return generation_ ? generation_->first_to_leave() : std::nullopt;
+}
+
+void Roster::add_to(Survey& survey) const {
+  if (generation_) generation_->add_to(survey);
+  for (const auto& [rank, applicant] : applicants_) survey.workers[applicant.worker] = {};
+}
+
+std::optional<int> Roster::member_at(ConnectionId connection) const {
+  return generation_ ? generation_->rank_of(connection) : std::nullopt;
 }
 
 void Roster::apply(ConnectionId from, const Join& join) {
   if (claimed_rank_.contains(from)) throw Error(ErrorKind::kProtocol, "it joined twice");
   if (const auto objection = objection_to(join)) {
-    send_(from, JobFailed{*objection});
+    outlets_.send(from, JobFailed{*objection});
     return;
   }
-  // A rank that comes back for the next generation is not on its way out.
-  if (first_to_leave_ == join.rank) first_to_leave_.reset();
-  applicants_.emplace(join.rank, Applicant{from, join});
+  const Applicant applicant{from, workers_[join.rank], join};
+  if (first_exit_) return refuse(applicant, *first_exit_);
+  if (generation_) generation_->note_return(join.rank);
+  applicants_.emplace(join.rank, applicant);
   claimed_rank_.emplace(from, join.rank);
-  if (std::cmp_equal(applicants_.size(), size_)) form_generation();
+  if (std::cmp_equal(applicants_.size(), size())) form_generation();
 }
 
 std::optional<std::string> Roster::objection_to(const Join& join) const {
-  if (first_exit_) return first_exit_;
-  if (join.size != size_ || join.rank >= size_) {
+  if (join.size != size() || join.rank >= size()) {
     return fmt::format(
         "this process claims to be rank {} of {}, but the job has {} ranks; check that nothing "
         "changes HOROVOD_RANK or HOROVOD_SIZE",
-        join.rank, join.size, size_);
+        join.rank, join.size, size());
   }
-  if (applicants_.contains(join.rank) || (!members_.empty() && members_[join.rank].connection)) {
-    return fmt::format(
-        "another process is rank {} already; a child process inherits the HOROVOD_ variables of "
-        "its rank, and must not call init",
-        join.rank);
-  }
+  if (connection_of(workers_[join.rank])) return refusal_of_twin(join.rank);
   return std::nullopt;
 }
 
@@ -98,99 +157,39 @@ void Roster::form_generation() {
                     first.shared_settings, rank, applicant.join.shared_settings));
     return;
   }
-
-  Welcome welcome{.generation = generations_formed_++};
-  std::unordered_map<std::string, int> host_index;
-  members_.clear();
-  for (const auto& [rank, applicant] : take_applicants()) {
-    const std::string& host = applicant.join.host;
-    const auto [known, is_new] = host_index.emplace(host, static_cast<int>(host_index.size()));
-    if (is_new) welcome.host_names.push_back(host);
-    welcome.host_of_rank.push_back(known->second);
-    members_.push_back({.host = host, .connection = applicant.connection});
-    rank_of_[applicant.connection] = rank;
-  }
-  store_ = Store([this](int rank, const Value& value) {
-    if (const auto connection = members_[rank].connection) send_(*connection, value);
-  });
-  first_to_leave_ = vanished_ = std::nullopt;
-  has_ended_ = has_failed_ = false;
-  progress_told_.clear();
-  send_to_members(welcome);
+  generation_.emplace(next_generation_++, take_applicants(), outlets_);
 }
 
-void Roster::name_the_missing(const TimeOut& timeout) {
-  if (applicants_.empty()) return;
+std::string Roster::describe_missing() const {
   RankTally missing;
-  for (int rank = 0; rank < size_; ++rank) {
+  for (int rank = 0; rank < size(); ++rank) {
     if (!applicants_.contains(rank)) missing.add(RankTally(rank));
   }
-  refuse_applicants(
-      fmt::format("timed out after {} s waiting for {} to call init. To wait longer, raise or "
-                  "drop --start-timeout or {}",
-                  timeout.seconds, missing.describe(), variables::kStartTimeout));
+  return missing.describe();
 }
 
 void Roster::refuse_applicants(const std::string& cause) {
-  for (const auto& [rank, applicant] : take_applicants()) {
-    send_(applicant.connection, JobFailed{cause});
-  }
+  const std::vector<Applicant> refused = take_applicants();
+  for (const Applicant& applicant : refused) refuse(applicant, cause);
+  if (!refused.empty() && !first_exit_) outlets_.tell(news::Failed{Fault::kReported, cause});
 }
 
-std::map<int, Roster::Applicant> Roster::take_applicants() {
+void Roster::refuse(const Applicant& applicant, const std::string& cause) const {
+  outlets_.send(applicant.connection, JobFailed{cause});
+  outlets_.tell(news::Interrupted{applicant.worker, "init"});
+}
+
+std::vector<Applicant> Roster::take_applicants() {
   claimed_rank_.clear();
-  return std::exchange(applicants_, {});
+  applicants_waited_ = {};
+  std::vector<Applicant> taken;
+  for (auto& [rank, applicant] : std::exchange(applicants_, {}))
+    taken.push_back(std::move(applicant));
+  return taken;
 }
 
 void Roster::withdraw(ConnectionId connection) {
   if (const auto claim = claimed_rank_.extract(connection)) applicants_.erase(claim.mapped());
-}
-
-void Roster::serve(int rank, const RankMessage& message) {
-  if (const auto* put = std::get_if<Put>(&message)) {
-    store_.put(*put);
-  } else if (const auto* get = std::get_if<Get>(&message)) {
-    store_.get(rank, *get);
-  } else if (const auto* vote = std::get_if<Vote>(&message)) {
-    store_.vote(rank, *vote);
-  } else if (const auto* report = std::get_if<ReportFailure>(&message)) {
-    fail(rank, fmt::format("{} {}", describe_rank(rank, members_[rank].host), report->cause));
-  } else if (const auto* goodbye = std::get_if<Leave>(&message)) {
-    leave(rank, *goodbye);
-  } else if (std::holds_alternative<Join>(message)) {  // A TimeOut has crossed its Welcome.
-    throw Error(ErrorKind::kProtocol, "it joined twice");
-  }
-}
-
-void Roster::leave(int rank, const Leave& goodbye) {
-  Member& member = members_[rank];
-  const auto connection = member.connection;
-  member.said_goodbye = true;
-  disconnect(rank);
-  if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
-  if (!has_failed_ && progress_told_.insert(goodbye.progress).second) {
-    send_to_members(PeerLeft{rank, goodbye.progress});
-  }
-  // Last, since a rank that hosts this server may exit as soon as it has the answer.
-  if (connection) send_(*connection, Farewell{});
-}
-
-// A failure is passed on even after a clean departure: agreed batches may still be running.
-void Roster::fail(int rank, const std::string& cause) {
-  if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
-  if (!std::exchange(has_failed_, true)) send_to_members(JobFailed{cause});
-}
-
-void Roster::disconnect(int rank) {
-  if (const auto connection = std::exchange(members_[rank].connection, std::nullopt)) {
-    rank_of_.erase(*connection);
-  }
-}
-
-void Roster::send_to_members(const ServerMessage& message) {
-  for (const Member& member : members_) {
-    if (member.connection) send_(*member.connection, message);
-  }
 }
 
 }  // namespace hvd

@@ -1,87 +1,71 @@
-// Who is in the job, as a state machine without I/O: messages in, messages out.
+// Forms the generations of a fixed group of workers, as a state machine without I/O.
 //
-// A generation forms when every rank has joined, and ends with its first departure or failure.
-// When all have joined again the next one forms, with an empty store.
+// A generation forms when every one has joined. When all have joined again the next one forms.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "rendezvous/messages.h"
-#include "rendezvous/store.h"
+#include "rendezvous/generation.h"
 
 namespace hvd {
 
-using ConnectionId = std::uint64_t;
-
 class Roster {
  public:
-  using Send = std::function<void(ConnectionId to, const ServerMessage& message)>;
-
-  Roster(int size, Send send);
+  // `workers` is by rank.
+  Roster(std::vector<int> workers, Outlets outlets, std::uint64_t first_generation = 0);
   Roster(const Roster&) = delete;
   Roster& operator=(const Roster&) = delete;
 
   // Throws an Error of kind kProtocol for a message that its sender may not send.
   void receive(ConnectionId from, const RankMessage& message);
+  void advance(Clock::duration elapsed);
 
   // Returns true if a member vanished without a goodbye. Its exit status would explain more, so
   // the caller gives rank_exited() a moment to arrive, and then calls blame_vanished().
   bool connection_lost(ConnectionId connection);
   void blame_vanished();
+  // `how` continues the sentence "rank 2 on node1 ...". A worker of another group is ignored.
+  void rank_exited(int worker, const std::string& host, const std::string& how);
+  void connection_silent(ConnectionId connection, const std::string& how);
 
-  void rank_exited(int rank, const std::string& host, const std::string& how);
+  void broadcast(const ServerMessage& message);
 
-  bool has_members() const { return !rank_of_.empty(); }
-  std::optional<int> first_to_leave() const { return first_to_leave_; }
+  const std::vector<int>& workers() const { return workers_; }
+  // Of a member or an applicant.
+  std::optional<int> worker_at(ConnectionId connection) const;
+  std::optional<ConnectionId> connection_of(int worker) const;
+  // Whether others wait in init for this one.
+  bool awaits(int worker) const;
+  bool has_members() const { return generation_ && generation_->has_members(); }
+  std::optional<int> first_to_leave() const;
+  void add_to(Survey& survey) const;
 
  private:
-  struct Applicant {
-    ConnectionId connection;
-    Join join;
-  };
-  struct Member {
-    std::string host;
-    std::optional<ConnectionId> connection;
-    bool said_goodbye = false;
-  };
-
+  int size() const { return static_cast<int>(workers_.size()); }
+  std::optional<int> member_at(ConnectionId connection) const;
   void apply(ConnectionId from, const Join& join);
   std::optional<std::string> objection_to(const Join& join) const;
   void form_generation();
-  void name_the_missing(const TimeOut& timeout);
+  std::string describe_missing() const;
   void refuse_applicants(const std::string& cause);
-  std::map<int, Applicant> take_applicants();
+  void refuse(const Applicant& applicant, const std::string& cause) const;
+  std::vector<Applicant> take_applicants();
   void withdraw(ConnectionId connection);
 
-  void serve(int rank, const RankMessage& message);
-  void leave(int rank, const Leave& goodbye);
-  void fail(int rank, const std::string& cause);
-  void disconnect(int rank);
-  void send_to_members(const ServerMessage& message);
-
-  int size_;
-  Send send_;
+  std::vector<int> workers_;
+  std::unordered_map<int, int> rank_of_worker_;
+  Outlets outlets_;
   std::map<int, Applicant> applicants_;                 // By rank.
   std::unordered_map<ConnectionId, int> claimed_rank_;  // Of each applicant.
+  Clock::duration applicants_waited_{};
   std::optional<std::string> first_exit_;
-
-  // The current generation.
-  std::uint64_t generations_formed_ = 0;
-  std::vector<Member> members_;
-  std::unordered_map<ConnectionId, int> rank_of_;
-  Store store_;
-  std::optional<int> first_to_leave_;
-  std::optional<int> vanished_;
-  std::set<std::string> progress_told_;
-  bool has_ended_ = false;
-  bool has_failed_ = false;
+  std::uint64_t next_generation_;
+  std::optional<Generation> generation_;
 };
 
 }  // namespace hvd

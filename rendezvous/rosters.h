@@ -1,49 +1,67 @@
-// The rosters of one launch: that of all its ranks, and one for each subset that forms a job.
+// The rosters of one launch: that of all its workers, and one for each subset that forms a job.
+// In an elastic launch, each generation is a subset that the launcher picks from the lobby.
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "rendezvous/lobby.h"
 #include "rendezvous/roster.h"
 
 namespace hvd {
 
-// The methods are those of Roster, with ranks as the launcher numbers them.
+// The methods that Roster has too mean the same here.
 class Rosters {
  public:
-  Rosters(int size, Roster::Send send);
+  // Without a size, the launch is elastic.
+  Rosters(std::optional<int> size, Outlets outlets);
 
   void receive(ConnectionId from, const RankMessage& message);
+  void advance(Clock::duration elapsed);
   bool connection_lost(ConnectionId connection);
   void blame_vanished();
-  void rank_exited(int rank, const std::string& host, const std::string& how);
+  void rank_exited(int worker, const std::string& host, const std::string& how);
+  void connection_silent(ConnectionId connection, const std::string& how);
+  void broadcast(const ServerMessage& message);
+
+  // For an elastic launch. All `workers` must wait in the lobby; their order gives their ranks.
+  void form(const std::vector<int>& workers);
+  void dismiss(int worker, const std::string& reason);
+
+  std::optional<int> worker_at(ConnectionId connection) const;
+  std::optional<ConnectionId> connection_of(int worker) const;
+  // That of another rank in the job of `member`.
+  std::optional<ConnectionId> connection_of_peer(ConnectionId member, int rank) const;
+  bool awaits(int worker) const;
   bool has_members() const;
-  // In the job that `rank` joined last.
-  std::optional<int> first_to_leave(int rank) const;
+  // In the job that `worker` joined last.
+  std::optional<int> first_to_leave(int worker) const;
+  Survey survey() const;
 
  private:
-  using Members = std::vector<int>;
+  using Workers = std::vector<int>;
   struct Exit {
-    int rank;
+    int worker;
     std::string host;
     std::string how;
   };
 
-  void note_join(const Join& join);
-  bool is_subset(const Members& members) const;
-  Roster& roster_for(const Members& members);
-  static void tell(Roster& roster, const Members& members, const Exit& exit);
+  void admit(ConnectionId from, const Join& join);
+  std::shared_ptr<Roster> roster_for(const Workers& workers);
 
-  int size_;
-  Roster::Send send_;
-  Roster everybody_;
-  std::map<Members, Roster> subsets_;
-  std::unordered_map<ConnectionId, Roster*> roster_of_;
-  std::unordered_map<int, const Members*> last_subset_;  // Absent if that was everybody.
-  std::vector<Exit> exits_;                              // For subsets that have yet to form.
+  std::optional<int> size_;
+  Outlets outlets_;
+  Lobby lobby_;
+  std::uint64_t elastic_generations_ = 0;
+  // The key of everybody's is empty, as is that of an elastic launch's latest.
+  std::map<Workers, std::shared_ptr<Roster>> rosters_;
+  std::unordered_map<ConnectionId, std::shared_ptr<Roster>> roster_of_;
+  std::unordered_map<int, std::shared_ptr<Roster>> last_subset_;  // By worker.
+  std::vector<Exit> exits_;                                       // For rosters yet to come.
 };
 
 }  // namespace hvd

@@ -1,14 +1,19 @@
-// The job's rendezvous server: the roster and the store behind one authenticated TCP port.
+// The job's rendezvous server: the rosters and their stores behind one authenticated TCP port.
+// It also asks every rank for its heartbeat.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/log.h"
 #include "rendezvous/endpoint.h"
+#include "rendezvous/news.h"
 #include "rendezvous/secret.h"
+#include "rendezvous/survey.h"
 
 namespace asio {
 class io_context;
@@ -20,24 +25,45 @@ namespace hvd {
 // busy until it is destroyed.
 class Server {
  public:
-  Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& secret, int job_size,
-         const Log& log);
+  // Runs from the loop, never inside a call to the server, and must not block.
+  using NewsHandler = std::function<void(const News& news)>;
+
+  // Without a size, the job is elastic.
+  Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& secret,
+         std::optional<int> job_size, const Log& log, NewsHandler on_news = nullptr);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
 
   std::uint16_t port() const;
 
-  // Reports the end of a rank's process, so that nobody waits for it. `how` continues the
-  // sentence "rank 2 on node1 ...", as in "exited with status 7".
-  void rank_exited(int rank, const std::string& host, const std::string& how);
+  // Reports the end of a worker, so that nobody waits for it. `how` continues the sentence
+  // "rank 2 on node1 ...", as in "exited with status 7".
+  void rank_exited(int worker, const std::string& host, const std::string& how);
+
+  // For an elastic job. The workers of form() must have arrived; their order gives their ranks.
+  void form(const std::vector<int>& workers);
+  void dismiss(int worker, const std::string& reason);
+  void announce(const HostsChanged& change);
 
   // Whether any rank is in a job, and has neither left nor vanished.
   bool has_members() const;
+  // In init, or between that and shutdown.
+  bool is_connected(int worker) const;
+  // Whether others wait in init for this one.
+  bool awaits(int worker) const;
+  // Whether any rank has answered its latest ping.
+  bool hears_ranks() const;
+  // Whether nothing has come for the silence limit from the host of an agent that attends.
+  bool is_unreachable(int host) const;
 
-  // The rank that first left the job that `rank` is in: by shutting down, failing or dying. Its
+  // The worker that first left the job that `worker` is in: by shutting down, failing or dying. Its
   // peers then get errors and may exit before it does, so its own exit is the better explanation.
-  std::optional<int> first_to_leave(int rank) const;
+  std::optional<int> first_to_leave(int worker) const;
+
+  Survey survey() const;
+  // The answer comes as news. Returns false if the worker cannot be asked.
+  bool ask_for_stacks(int worker);
 
  private:
   class State;

@@ -8,7 +8,9 @@
 #include <asio/post.hpp>
 
 #include "common/environment.h"
+#include "common/overloaded.h"
 #include "common/thread.h"
+#include "rendezvous/health/link_health.h"
 #include "rendezvous/network/parallel_dial.h"
 
 namespace hvd {
@@ -27,20 +29,31 @@ Descriptor reach(const RendezvousAddress& address, const Patience& patience) {
   }
 }
 
+Error departure_of(const std::string& peer) {
+  return {ErrorKind::kShutDown,
+          fmt::format("Horovod has been shut down: {} called shutdown() or reached the end of its "
+                      "program. If it raised an exception, that is the cause",
+                      peer)};
+}
+
 }  // namespace
 
 Session::Session(RendezvousAddress address, const Join& join, const Patience& patience,
-                 std::optional<std::chrono::seconds> start_limit)
-    : address_(std::move(address)), loop_(std::make_unique<asio::io_context>(1)) {
+                 std::optional<std::chrono::seconds> start_limit, StackSource stack_source)
+    : address_(std::move(address)),
+      silence_limit_(join.limits.silence_seconds),
+      stack_source_(std::move(stack_source)),
+      vitals_(silence_limit_),
+      loop_(std::make_shared<asio::io_context>(1)) {
   connect(patience);
   try {
     send(join);
-    Deadline limit = start_limit ? Deadline::after(*start_limit) : Deadline::never();
+    const Patience limit{start_limit ? Deadline::after(*start_limit) : Deadline::never(),
+                         patience.check};
     const auto check = [&] {
-      if (patience.check) patience.check();
-      if (!limit.has_passed()) return;
+      if (limit.endures()) return;
       send(TimeOut{static_cast<int>(start_limit->count())});
-      limit = Deadline::never();
+      limit.deadline = Deadline::never();
     };
     std::unique_lock lock(mutex_);
     await(lock, [this] { return !welcome_.host_of_rank.empty(); }, check);
@@ -55,6 +68,9 @@ Session::~Session() { abandon(); }
 void Session::connect(const Patience& patience) {
   Descriptor socket = reach(address_, patience);
   local_address_ = Endpoint::of(socket).host();
+  socket_ = socket.get();
+  keep_probing(socket_, silence_limit_);
+  vigil_.emplace(*loop_, silence_limit_, [this] { on_silence(); });
   const auto on_frame = [this](std::string_view frame) { receive(decode_server_message(frame)); };
   const auto on_close = [this](const std::string& reason) { on_connection_end(reason); };
   channel_ = std::make_unique<Channel>(*loop_, std::move(socket), kMaxRendezvousFrame,
@@ -99,6 +115,34 @@ Session::Watch Session::watch(Watcher watcher) {
 
 void Session::report_failure(std::string cause) { send(ReportFailure{std::move(cause)}); }
 
+Error Session::await_verdict(const Error& fault) {
+  std::unique_lock lock(mutex_);
+  const auto has_failed = [this] { return failure_.has_value(); };
+  const bool is_symptom = fault.kind() == ErrorKind::kTransport;
+  if (is_symptom) changed_.wait_for(lock, kVerdictLimit, has_failed);
+  if (failure_) return *failure_;
+  report_failure(fmt::format("failed during init: {}", fault.what()));
+  return is_symptom ? Error(ErrorKind::kJobFailed, fault.what()) : fault;
+}
+
+void Session::report_interruption(std::string operation) {
+  if (!has_reported_interruption_.exchange(true)) send(ReportInterruption{std::move(operation)});
+}
+
+void Session::report_state(bool has_committed) {
+  std::atomic<bool>& has_reported = has_committed ? has_reported_commit_ : has_reported_sync_;
+  if (!has_reported.exchange(true)) send(ReportState{has_committed});
+}
+
+void Session::declare_set(int id, std::vector<int> ranks) {
+  send(DeclareSet{id, std::move(ranks)});
+}
+
+HostsChanged Session::hosts_changed() {
+  const std::scoped_lock lock(mutex_);
+  return hosts_changed_;
+}
+
 void Session::leave(std::string progress) {
   if (!thread_.joinable()) return;
   send(Leave{std::move(progress)});
@@ -108,6 +152,7 @@ void Session::leave(std::string progress) {
   }
   loop_->stop();
   thread_.join();
+  vigil_.reset();
   channel_.reset();
 }
 
@@ -118,54 +163,90 @@ void Session::abandon() {
 }
 
 void Session::send(const RankMessage& message) {
-  asio::post(*loop_, [this, frame = encode(message)] { channel_->send(frame); });
+  asio::post(*loop_,
+             [this, frame = encode(message), is_goodbye = std::holds_alternative<Leave>(message)] {
+               if (channel_ && !std::exchange(has_said_goodbye_, has_said_goodbye_ || is_goodbye)) {
+                 channel_->send(frame);
+               }
+             });
 }
 
 void Session::receive(ServerMessage message) {
-  if (auto* left = std::get_if<PeerLeft>(&message)) {
-    has_heard_departure_ = true;
-    end({Error(ErrorKind::kShutDown,
-               fmt::format("Horovod has been shut down: {} called shutdown() or reached the end of "
-                           "its program. If it raised an exception, that is the cause",
-                           describe(left->rank))),
-         std::move(left->progress)});
-    return;
-  }
-  if (const auto* failed = std::get_if<JobFailed>(&message)) {
-    end({Error(ErrorKind::kJobFailed, failed->cause)});
-    return;
-  }
-  const std::scoped_lock lock(mutex_);
-  if (auto* welcome = std::get_if<Welcome>(&message)) {
-    welcome_ = std::move(*welcome);
-  } else if (auto* value = std::get_if<Value>(&message)) {
-    values_[value->key] = std::move(value->value);
-  } else {
-    has_parted_ = true;
-  }
-  changed_.notify_all();
+  if (vigil_) vigil_->hear();
+  const auto change = [this](const auto& action) {
+    const std::scoped_lock lock(mutex_);
+    action();
+    changed_.notify_all();
+  };
+  std::visit(
+      Overloaded{
+          [&](Welcome& welcome) { change([&] { welcome_ = std::move(welcome); }); },
+          [&](Value& value) { change([&] { values_[value.key] = std::move(value.value); }); },
+          [&](Farewell) { change([&] { has_parted_ = true; }); },
+          [&](HostsChanged news) {
+            change([&] {
+              hosts_changed_.has_removals |= news.has_removals;
+              hosts_changed_.has_additions |= news.has_additions;
+            });
+          },
+          [&](PeerLeft& left) {
+            has_heard_departure_ = true;
+            end({departure_of(describe(left.rank)), std::move(left.progress)});
+          },
+          [&](const JobFailed& failed) { end({Error(ErrorKind::kJobFailed, failed.cause)}); },
+          [&](const Dismissed& dismissed) {
+            end({Error(ErrorKind::kRemoved,
+                       "this process has been removed from elastic job: " + dismissed.reason)});
+          },
+          [&](Ping) { answer_ping(); }, [&](AskStacks) { answer_with_stacks(); }},
+      message);
+}
+
+void Session::answer_ping() {
+  send(Heartbeat{vitals_.activity()});
+  if (const auto peer = vitals_.find_unreachable_peer()) send(ReportBrokenLink{*peer});
+}
+
+void Session::answer_with_stacks() {
+  if (!stack_source_) return send(Stacks{});
+  // A task that runs at all finds the session alive, since that joins the loop's thread.
+  stack_source_([this, weak = std::weak_ptr(loop_)](std::string text) {
+    const auto loop = weak.lock();
+    if (loop) asio::post(*loop, [this, stacks = Stacks{std::move(text)}] { send(stacks); });
+  });
+}
+
+void Session::on_silence() {
+  if (!address_.is_in_rank_zero && !is_unanswered(socket_, silence_limit_)) return;
+  channel_.reset();
+  const std::string server = address_.is_in_rank_zero
+                                 ? "rank 0, which hosts the rendezvous server at"
+                                 : "the host of horovodrun at";
+  lose_server(fmt::format("{} {} has not answered for {} s: it is {}down, or the link to it is cut",
+                          server, address_.host, silence_limit_.count(),
+                          address_.is_in_rank_zero ? "stopped or frozen, its host is " : ""));
 }
 
 void Session::on_connection_end(const std::string& reason) {
-  const Error error(ErrorKind::kJobFailed,
-                    fmt::format("the connection to the rendezvous server at {} ended: {}. The "
-                                "server is part of horovodrun, or else of rank 0",
-                                address_.host, reason));
-  end({.error = error, .follows_departure = has_heard_departure_});
+  lose_server(
+      fmt::format("the connection to the rendezvous server at {} ended: {}. The server is "
+                  "part of horovodrun, or else of rank 0",
+                  address_.host, reason));
+}
+
+void Session::lose_server(const std::string& cause) {
+  vigil_.reset();
+  end({.error = Error(ErrorKind::kJobFailed, cause), .follows_departure = has_heard_departure_});
   receive(Farewell{});
 }
 
-// Ends the waits for the store. Returns whether this failure is the first.
-bool Session::keep_failure(const Error& error) {
-  const std::scoped_lock lock(mutex_);
-  if (failure_) return false;
-  failure_ = error;
-  changed_.notify_all();
-  return true;
-}
-
 void Session::end(Ending ending) {
-  if (!ending.progress && !keep_failure(ending.error)) return;
+  if (!ending.progress) {
+    const std::scoped_lock lock(mutex_);
+    if (failure_) return;
+    failure_ = ending.error;
+    changed_.notify_all();
+  }
   const std::scoped_lock lock(watch_mutex_);
   for (const Watcher& watcher : watchers_) watcher(ending);
   endings_.push_back(std::move(ending));

@@ -1,6 +1,7 @@
 // One rank's membership of one generation: its connection to the rendezvous server.
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -15,6 +16,8 @@
 #include "common/error.h"
 #include "common/patience.h"
 #include "rendezvous/channel.h"
+#include "rendezvous/health/vigil.h"
+#include "rendezvous/health/vitals.h"
 #include "rendezvous/messages.h"
 #include "rendezvous/secret.h"
 
@@ -24,6 +27,8 @@ struct RendezvousAddress {
   std::string host;  // Or several with commas between, of which the first to answer is used.
   std::uint16_t port = 0;
   Secret secret{""};
+  // Then its silence is a rank's. A launcher may be stopped at no harm, as long as its host is up.
+  bool is_in_rank_zero = false;
 };
 
 // Why a generation is over.
@@ -38,14 +43,19 @@ struct Ending {
 // Its own thread owns the connection. Any thread may call it, until leave().
 class Session {
  public:
+  // A broken connection is usually a symptom. The roster learns of the cause within this time.
+  static constexpr std::chrono::seconds kVerdictLimit{2};
+
   using Watcher = std::function<void(const Ending&)>;
-  // Keeps a watcher registered. Once it is destroyed, the watcher is not running and never will.
-  using Watch = std::unique_ptr<void, std::function<void(void*)>>;
+  using Watch = Registration;
+  // Must not block. It may pass the stacks to `answer` from any thread, at any later time.
+  using StackSource = std::function<void(std::function<void(std::string text)> answer)>;
 
   // Blocks until every rank has joined. The deadline bounds only reaching the server, since a late
   // rank is waited for: without limit, or else for `start_limit`.
   Session(RendezvousAddress address, const Join& join, const Patience& patience,
-          std::optional<std::chrono::seconds> start_limit = std::nullopt);
+          std::optional<std::chrono::seconds> start_limit = std::nullopt,
+          StackSource stack_source = nullptr);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   // Without an earlier leave(), tells the others that this rank gave up.
@@ -70,6 +80,17 @@ class Session {
 
   // `cause` continues the sentence "rank 2 on node1 ...".
   void report_failure(std::string cause);
+  // For a fault during set-up. Returns the job's first cause, if the fault may be a result of that.
+  // Otherwise the others are told, and it returns the fault.
+  Error await_verdict(const Error& fault);
+  // Of each of these, only the first counts. A repeat is cheap.
+  void report_interruption(std::string operation);
+  void report_state(bool has_committed);
+
+  void declare_set(int id, std::vector<int> ranks);
+  Vitals& vitals() { return vitals_; }
+  // All that the launcher has announced since this generation formed.
+  HostsChanged hosts_changed();
 
   // Says goodbye and waits for the answer, so that the others hear it before they see our other
   // connections close.
@@ -79,8 +100,11 @@ class Session {
   void connect(const Patience& patience);
   void send(const RankMessage& message);
   void receive(ServerMessage message);
+  void answer_ping();
+  void answer_with_stacks();
+  void on_silence();
   void on_connection_end(const std::string& reason);
-  bool keep_failure(const Error& error);
+  void lose_server(const std::string& cause);
   void end(Ending ending);
   void abandon();
   std::string await_value(const std::string& key, const std::function<void()>& check);
@@ -89,9 +113,20 @@ class Session {
 
   RendezvousAddress address_;
   std::string local_address_;
-  std::unique_ptr<asio::io_context> loop_;
+  const std::chrono::seconds silence_limit_;
+  const StackSource stack_source_;
+  Vitals vitals_;
+  std::atomic<bool> has_reported_interruption_ = false;
+  std::atomic<bool> has_reported_sync_ = false;
+  std::atomic<bool> has_reported_commit_ = false;
+
+  // The thread's own. An answer with stacks may hold on to the loop for a moment.
+  std::shared_ptr<asio::io_context> loop_;
+  int socket_ = -1;  // Owned by the channel.
   std::unique_ptr<Channel> channel_;
+  std::optional<Vigil> vigil_;
   bool has_heard_departure_ = false;
+  bool has_said_goodbye_ = false;
   std::thread thread_;
 
   std::mutex mutex_;
@@ -99,6 +134,7 @@ class Session {
   Welcome welcome_;  // Constant once the constructor has returned.
   std::unordered_map<std::string, std::string> values_;
   std::optional<Error> failure_;
+  HostsChanged hosts_changed_;
   bool has_parted_ = false;
 
   // Held while watchers run, and never together with mutex_.

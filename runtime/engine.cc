@@ -15,9 +15,6 @@ namespace {
 // caller, and is fused meanwhile. It is short enough to overlap with a backward pass that matters.
 constexpr std::chrono::milliseconds kGraceForCaller{5};
 
-// A broken connection is usually a symptom. The roster learns of the cause within this time.
-constexpr std::chrono::seconds kVerdictLimit{2};
-
 template <typename Action>
 auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
   lock.unlock();
@@ -28,9 +25,9 @@ auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
-               const Recorder& recorder, ReportFailure report_failure)
+               const Recorder& recorder, Session* session)
     : traits_(backend->traits()),
-      report_failure_(std::move(report_failure)),
+      session_(session),
       backend_(std::move(backend)),
       pipeline_(*backend_, std::move(members), tuning, recorder),
       own_thread_(start_thread("hvd-engine", [this] { run_own_thread(); })) {}
@@ -40,7 +37,10 @@ Engine::~Engine() { stop(Error(ErrorKind::kShutDown, "its process set is gone"))
 void Engine::submit(Operation& operation) {
   const Lock lock(mutex_);
   if (seal_ && operation.description.kind != Collective::kAgreement) throw Error(*seal_);
-  if (failure_) throw Error(*failure_);
+  if (failure_) {
+    report_interruption(&operation);
+    throw Error(*failure_);
+  }
   pending_.add(operation);
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
   if (!operation.is_blocking || !traits_.callers_may_drive) summon_own_thread();
@@ -49,6 +49,7 @@ void Engine::submit(Operation& operation) {
 bool Engine::wait(const Operation& operation, Deadline deadline) {
   Lock lock(mutex_);
   if (operation.is_finished) return true;
+  operation.is_awaited = true;
   ++waiting_callers_;
   do {
     if (traits_.callers_may_drive && driver_ == Driver::kNobody) {
@@ -73,6 +74,11 @@ bool Engine::poll(const Operation& operation) {
   const Lock lock(mutex_);
   if (!operation.is_finished) summon_own_thread_now();
   return operation.is_finished;
+}
+
+QueueActivity Engine::survey() {
+  const Lock lock(mutex_);
+  return pending_.survey();
 }
 
 void Engine::seal(const Error& refusal) {
@@ -202,17 +208,17 @@ bool Engine::await_peer(Lock& lock, Deadline deadline) {
 
 void Engine::handle_fault(Lock& lock, const Error& fault) {
   if (fault.kind() == ErrorKind::kTransport) {
-    changed_.wait_for(lock, kVerdictLimit, [this] { return failure_ || departure_; });
+    changed_.wait_for(lock, Session::kVerdictLimit, [this] { return failure_ || departure_; });
   }
   // A fault of our own, in a round that the departed rank had finished, would leave others waiting.
   const bool is_due_to_departure = departure_ && (fault.kind() == ErrorKind::kTransport ||
                                                   finished_rounds_ >= departure_->rounds);
   if (is_due_to_departure) return fail_locked(departure_->cause);
   if (failure_) return fail_locked(*failure_);
-  if (report_failure_) {
-    unlocked(lock, [&] { report_failure_(fault.what()); });
+  if (session_ != nullptr) {
+    session_->report_failure(fault.what());
     // Another rank may have failed first, and all should name the same cause.
-    changed_.wait_for(lock, kVerdictLimit, [this] { return failure_.has_value(); });
+    changed_.wait_for(lock, Session::kVerdictLimit, [this] { return failure_.has_value(); });
   }
   fail_locked(Error(ErrorKind::kJobFailed, std::string("this rank ") + fault.what()));
 }
@@ -230,11 +236,18 @@ void Engine::heed_departure() {
 // Acts on a change of driver or a failure. Operations fail only once no driver uses their buffers.
 void Engine::settle() {
   if (failure_ && driver_ == Driver::kNobody) {
+    report_interruption(pending_.foremost());
     pending_.fail_all(*failure_);
     own_thread_due_.reset();
     own_thread_summoned_.notify_one();
   }
   changed_.notify_all();
+}
+
+// After stop() the session may be gone, and this rank needed nobody anyway.
+void Engine::report_interruption(const Operation* operation) {
+  if (operation == nullptr || session_ == nullptr || is_stopping_) return;
+  session_->report_interruption(describe(*operation));
 }
 
 }  // namespace hvd

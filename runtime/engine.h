@@ -7,7 +7,6 @@
 
 #include <condition_variable>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -16,6 +15,7 @@
 #include <vector>
 
 #include "backends/backend.h"
+#include "rendezvous/session.h"
 #include "runtime/operation_queue.h"
 #include "runtime/pending_operations.h"
 #include "runtime/pipeline.h"
@@ -24,16 +24,16 @@ namespace hvd {
 
 class Engine final : public OperationQueue {
  public:
-  // Tells the job why this rank cannot go on. The job's verdict comes back through fail().
-  using ReportFailure = std::function<void(const std::string& cause)>;
-
+  // `session` is null in a process on its own. Otherwise it is told why this rank cannot go on,
+  // and the job's verdict comes back through fail().
   Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
-         const Recorder& recorder, ReportFailure report_failure);
+         const Recorder& recorder, Session* session);
   ~Engine() override;
 
   void submit(Operation& operation) override;
   bool wait(const Operation& operation, Deadline deadline) override;
   bool poll(const Operation& operation) override;
+  QueueActivity survey();
 
   // From now on it throws `refusal` at all but agreements.
   void seal(const Error& refusal);
@@ -73,9 +73,10 @@ class Engine final : public OperationQueue {
   void fail_locked(const Error& cause);
   void heed_departure();
   void settle();
+  void report_interruption(const Operation* operation);
 
   const Backend::Traits traits_;
-  const ReportFailure report_failure_;
+  Session* const session_;
 
   // The driver's own.
   std::unique_ptr<Backend> backend_;  // Others may wake or abort it, under the mutex.

@@ -6,8 +6,10 @@
 namespace hvd {
 
 struct Layout {
-  // Hosts are numbered from 0, in the order of their lowest ranks.
-  static Layout of(int rank, std::span<const int> host_of_rank);
+  // Hosts are numbered from 0, in the order of their lowest ranks. Unless `local_ranks` gives
+  // them, those count up on each host.
+  static Layout of(int rank, std::span<const int> host_of_rank,
+                   std::span<const int> local_ranks = {});
 
   int rank = 0;
   int size = 1;

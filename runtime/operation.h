@@ -40,6 +40,8 @@ struct Operation {
   std::string encoded;         // The description.
   std::uint64_t sequence = 0;  // Counts unnamed operations from 1; 0 for a named one.
   std::size_t place = 0;       // Among the pending ones.
+  std::uint64_t ticket = 0;    // Counts all of its queue's operations.
+  mutable bool is_awaited = false;
   bool is_stand_in = false;    // The negotiator's own, and so not pending.
   bool has_stand_ins = false;  // On this rank or on others.
   bool is_finished = false;

@@ -2,6 +2,9 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <utility>
+
 namespace hvd {
 namespace {
 
@@ -30,6 +33,7 @@ void PendingOperations::add(Operation& operation) {
                             "this rank; wait for that one first, or choose another name",
                             operation.label()));
   }
+  log_.note_submitted(operation);
   operation.place = all_.size();
   all_.push_back(&operation);
   unannounced_.push_back(&operation);
@@ -50,6 +54,7 @@ void PendingOperations::finish(Operation& operation) {
   all_.back()->place = operation.place;
   all_[operation.place] = all_.back();
   all_.pop_back();
+  if (!operation.error) log_.note_finished(operation);
   operation.is_finished = true;
 }
 
@@ -60,6 +65,13 @@ void PendingOperations::fail_all(const Error& error) {
     if (!operation.error) operation.error = error;
     finish(operation);
   }
+}
+
+const Operation* PendingOperations::foremost() const {
+  const auto order = [](const Operation* each) {
+    return std::pair(!each->is_awaited, each->ticket);
+  };
+  return all_.empty() ? nullptr : *std::ranges::min_element(all_, {}, order);
 }
 
 }  // namespace hvd

@@ -7,7 +7,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "runtime/operation.h"
+#include "runtime/operation_log.h"
 
 namespace hvd {
 
@@ -27,12 +27,17 @@ class PendingOperations {
   void finish(Operation& operation);
   void fail_all(const Error& error);
 
+  // The oldest that a caller waits for, or else the oldest. Null if there is none.
+  const Operation* foremost() const;
+  QueueActivity survey() { return log_.survey(all_); }
+
  private:
   std::vector<Operation*> all_;
   std::vector<Operation*> unannounced_;
   std::unordered_set<std::string_view> names_;
   std::uint64_t unnamed_count_ = 0;
   bool is_joining_ = false;
+  OperationLog log_;
 };
 
 }  // namespace hvd

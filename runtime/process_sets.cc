@@ -111,13 +111,12 @@ std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
 
   Session* session = everybody_.session;
   BackendChoice choice;
-  Engine::ReportFailure report;
   if (session == nullptr) {
     choice.backend = make_solo_backend();
   } else {
     choice = choose_backend(everybody_.subgroup(std::to_string(set->serial), set->members.ranks),
                             settings_.tuning.allow_shared_memory, merge_messages, check);
-    report = [session](const std::string& cause) { session->report_failure(cause); };
+    if (id != 0 && set->members.own_index() == 0) session->declare_set(id, set->members.ranks);
     settings_.narrate(set->members.own_index() == 0,
                       fmt::format("CPU tensors{} go through {}{}{}",
                                   id == 0 ? "" : fmt::format(" of process set {}", id),
@@ -126,7 +125,7 @@ std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
   }
   const Recorder recorder(*timeline_, id, choice.backend->traits().name);
   set->engine = std::make_shared<Engine>(std::move(choice.backend), set->members, settings_.tuning,
-                                         recorder, std::move(report));
+                                         recorder, session);
   return set;
 }
 
@@ -162,6 +161,15 @@ void ProcessSets::heed(const Ending& ending) {
   const std::scoped_lock lock(mutex_);
   endings_.push_back(ending);
   for (const auto& [id, set] : sets_) tell(*set, ending);
+}
+
+Activity ProcessSets::survey() {
+  Activity activity;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, set] : sets_) {
+    if (set->engine) activity.emplace_back(set->engine->survey()).process_set = id;
+  }
+  return activity;
 }
 
 std::string ProcessSets::stop() {

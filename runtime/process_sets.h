@@ -38,6 +38,8 @@ class ProcessSets {
   int add(std::vector<int> ranks);
   void remove(int id);
 
+  Activity survey();
+
   // A departure ends only the sets that the rank was in.
   void heed(const Ending& ending);
   // Returns how far each set got, for the peers' heed(). Connections stay open until close().

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -9,21 +10,38 @@
 
 namespace hvd {
 
+namespace {
+
+Join application_of(const Settings& settings) {
+  const auto count = [](std::chrono::seconds time) { return static_cast<int>(time.count()); };
+  std::string shared = settings.tuning.describe();
+  if (!settings.agreement.empty()) shared += " " + settings.agreement;
+  return {.rank = settings.worker.value_or(settings.rank),
+          .size = settings.size,
+          .host = settings.host,
+          .shared_settings = std::move(shared),
+          .members = settings.members,
+          .limits = {count(settings.silence_limit), count(settings.stall_warning),
+                     count(settings.stall_shutdown)},
+          .is_elastic = settings.worker.has_value(),
+          .local_rank = settings.local_rank};
+}
+
+}  // namespace
+
 Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
     : timeline_(settings.log()) {
-  Group everybody{.name = "world",
-                  .members = std::vector<int>(settings.size),
-                  .rank = settings.rank,
-                  .silence_limit = settings.silence_limit,
-                  .log = settings.log()};
-  std::iota(everybody.members.begin(), everybody.members.end(), 0);
-  if (settings.rendezvous) join(settings, check, everybody);
-  mail_.emplace(everybody);
-  sets_.emplace(everybody, settings, timeline_, check);
+  while (!try_to_connect(settings, check)) {
+  }
   if (session_) {
     watch_ = session_->watch([this](const Ending& ending) {
       sets_->heed(ending);
       mail_->heed(ending);
+    });
+    reporting_ = session_->vitals().report([this] {
+      Activity activity = sets_->survey();
+      activity.push_back(mail_->survey());
+      return activity;
     });
   }
   pin_engine(settings);
@@ -33,30 +51,61 @@ Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
 
 Runtime::~Runtime() { shut_down(); }
 
-void Runtime::join(const Settings& settings, const InterruptCheck& check, Group& everybody) {
-  std::string shared = settings.tuning.describe();
-  if (!settings.agreement.empty()) shared += " " + settings.agreement;
-  everybody.session = &session_.emplace(
-      *settings.rendezvous,
-      Join{settings.rank, settings.size, settings.host, shared, settings.members},
-      Patience{Deadline::after(settings.silence_limit), check}, settings.start_limit);
-  layout_ = Layout::of(settings.rank, session_->welcome().host_of_rank);
+// In an elastic job, a generation that fails while it connects is followed by another.
+bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& check) {
+  if (settings.rendezvous) join(settings, check);
+  try {
+    connect(settings, check);
+    return true;
+  } catch (const Error& error) {
+    if (!session_ || error.kind() == ErrorKind::kInterrupted) throw;
+    const Error cause = session_->await_verdict(error);
+    session_->report_interruption("init");
+    if (!settings.worker || cause.kind() != ErrorKind::kJobFailed) throw Error(cause);
+    mail_.reset();
+    session_.reset();
+    return false;
+  }
+}
 
+void Runtime::join(const Settings& settings, const InterruptCheck& check) {
+  // The launcher of an elastic job has its own limit, and knows whom it still waits for.
+  session_.emplace(*settings.rendezvous, application_of(settings),
+                   Patience{Deadline::after(settings.silence_limit), check},
+                   settings.worker ? std::nullopt : settings.start_limit, settings.stack_source);
+  const Welcome& welcome = session_->welcome();
+  layout_ = Layout::of(welcome.rank, welcome.host_of_rank, welcome.local_ranks);
+}
+
+void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
+  Group everybody{.session = session_ ? &*session_ : nullptr,
+                  .name = "world",
+                  .members = std::vector<int>(layout_.size),
+                  .rank = layout_.rank,
+                  .silence_limit = settings.silence_limit,
+                  .log = settings.log()};
+  std::iota(everybody.members.begin(), everybody.members.end(), 0);
+  if (session_) everybody.address = find_address(settings, check);
+  mail_.emplace(everybody);
+  sets_.emplace(everybody, settings, timeline_, check);
+}
+
+std::string Runtime::find_address(const Settings& settings, const InterruptCheck& check) {
   const Interface interface = choose_address(
       *session_,
-      {settings.rank, settings.interfaces, settings.silence_limit, check, settings.log()});
-  everybody.address = interface.address;
-  if (layout_.local_size == layout_.size) return;
+      {layout_.rank, settings.interfaces, settings.silence_limit, check, settings.log()});
+  if (layout_.local_size == layout_.size) return interface.address;
   settings.narrate(layout_.local_rank == 0,
                    fmt::format("other hosts reach {} through {} ({})", settings.host,
                                interface.name, interface.address));
+  return interface.address;
 }
 
 void Runtime::pin_engine(const Settings& settings) {
   const std::vector<int>& cores = settings.engine_cores;
   if (cores.empty()) return;
   std::string trouble;
-  if (std::ssize(cores) < layout_.local_size) {
+  if (std::ssize(cores) < std::max(layout_.local_size, layout_.local_rank + 1)) {
     trouble =
         fmt::format("lists {} cores for {} ranks of this host", cores.size(), layout_.local_size);
   } else if (!engine().pin(cores[layout_.local_rank])) {
@@ -77,6 +126,7 @@ void Runtime::shut_down() {
   std::string progress = sets_->stop();
   mail_->stop();
   watch_.reset();
+  reporting_.reset();
   if (session_) session_->leave(std::move(progress));
   sets_->close();
   timeline_.stop();

@@ -25,6 +25,8 @@ class Runtime {
   // That of the process set of all ranks.
   Engine& engine() { return *sets_->world().engine; }
   Mail& mail() { return *mail_; }
+  // Null in a process on its own.
+  Session* session() { return session_ ? &*session_ : nullptr; }
 
   // Only rank 0 records.
   void start_timeline(const std::string& path, bool marks_cycles);
@@ -34,7 +36,10 @@ class Runtime {
   void shut_down();
 
  private:
-  void join(const Settings& settings, const InterruptCheck& check, Group& everybody);
+  bool try_to_connect(const Settings& settings, const InterruptCheck& check);
+  void join(const Settings& settings, const InterruptCheck& check);
+  void connect(const Settings& settings, const InterruptCheck& check);
+  std::string find_address(const Settings& settings, const InterruptCheck& check);
   void pin_engine(const Settings& settings);
 
   Layout layout_;
@@ -43,6 +48,7 @@ class Runtime {
   std::optional<Mail> mail_;
   std::optional<ProcessSets> sets_;
   Session::Watch watch_;
+  Registration reporting_;
 };
 
 }  // namespace hvd

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "common/variables.h"
@@ -31,8 +32,13 @@ void read_membership(const Environment& environment, Settings& settings) {
   settings.size = static_cast<int>(environment.integer(kSize, 1, kMaxRanks).value_or(1));
   settings.rank = static_cast<int>(environment.integer(kRank, 0, settings.size - 1).value_or(0));
   settings.host = environment.text(kHostname).value_or(settings.host);
+  if (const auto worker = environment.integer(kWorker, 0, kMaxInt32)) {
+    settings.worker = static_cast<int>(*worker);
+    settings.local_rank =
+        static_cast<int>(required(environment.integer(kLocalRank, 0, kMaxRanks), kLocalRank));
+  }
   const auto address = environment.text(kRendezvousAddress);
-  if (!address && settings.size == 1) return;
+  if (!address && settings.size == 1 && !settings.worker) return;
   RendezvousAddress& rendezvous = settings.rendezvous.emplace();
   rendezvous.host = required(address, kRendezvousAddress);
   rendezvous.port = static_cast<std::uint16_t>(
@@ -50,6 +56,24 @@ Tuning read_tuning(const Environment& environment) {
     tuning.cache_capacity = *entries;
   }
   return tuning;
+}
+
+void read_stall_limits(const Environment& environment, Settings& settings) {
+  using namespace variables;
+  if (environment.toggle(kNoStallCheck).value_or(false)) {
+    settings.stall_warning = {};
+    return;
+  }
+  const auto warning = environment.integer(kStallWarning, 0, kMaxInt32);
+  const std::int64_t shutdown = environment.integer(kStallShutdown, 0, kMaxInt32).value_or(0);
+  if (warning) settings.stall_warning = std::chrono::seconds(std::max<std::int64_t>(*warning, 1));
+  if (shutdown == 0 || shutdown >= warning.value_or(0)) {
+    settings.stall_shutdown = std::chrono::seconds(shutdown);
+  } else if (settings.rank == 0) {
+    settings.log().write(LogLevel::kWarning,
+                         fmt::format("{}={} is ignored, since it is less than {}={}",
+                                     kStallShutdown, shutdown, kStallWarning, *warning));
+  }
 }
 
 std::vector<int> read_cores(const Environment& environment) {
@@ -94,6 +118,7 @@ Settings Settings::read(const Environment& environment) {
   settings.log_level = parse_log_level(environment.text(variables::kLogLevel).value_or(""))
                            .value_or(settings.log_level);
   settings.log_shows_time = !environment.toggle(variables::kLogHideTime).value_or(false);
+  read_stall_limits(environment, settings);
   // "DYNAMIC" only allowed start_timeline(), which needs no such leave here.
   const std::string timeline = environment.text("HOROVOD_TIMELINE").value_or("");
   if (timeline != "DYNAMIC") settings.timeline_path = timeline;

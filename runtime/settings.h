@@ -32,6 +32,9 @@ struct Settings {
 
   int rank = 0;
   int size = 1;
+  // Only in an elastic job, where the two above hold no longer than until init.
+  std::optional<int> worker;
+  int local_rank = 0;
   std::string host = "localhost";
   std::optional<RendezvousAddress> rendezvous;  // Absent for a process on its own.
   // For a job within a launch: which of the launched ranks form it, in order. Else empty.
@@ -43,10 +46,13 @@ struct Settings {
   std::string timeline_path;
   bool timeline_marks_cycles = false;
   std::vector<int> engine_cores;  // By local rank.
-  std::chrono::seconds silence_limit{30};
+  std::chrono::seconds silence_limit{kDefaultSilenceSeconds};
+  std::chrono::seconds stall_warning{60};  // Zero means never, as for the next.
+  std::chrono::seconds stall_shutdown{0};
   LogLevel log_level = LogLevel::kWarning;
   bool log_shows_time = true;
   bool is_verbose = false;
+  Session::StackSource stack_source;
 };
 
 }  // namespace hvd

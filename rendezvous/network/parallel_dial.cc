@@ -44,7 +44,7 @@ std::vector<DialOutcome> dial_all(const std::vector<Endpoint>& endpoints, const 
       for (std::thread& thread : threads) thread.join();
     });
     for (std::size_t index = 0; index < endpoints.size(); ++index) {
-      threads.push_back(start_thread("hvd-dial", [&, index] {
+      threads.push_back(start_thread("hvd-dial", [&, index, until_over] {
         outcomes[index] = try_dial(endpoints[index], secret, until_over);
         const std::scoped_lock lock(mutex);
         if (outcomes[index].socket) cut_off = std::min(cut_off, Clock::now() + linger(index));

@@ -31,6 +31,8 @@ hvd_status status_of(ErrorKind kind) {
       return HVD_ERROR_SHUT_DOWN;
     case ErrorKind::kInterrupted:
       return HVD_ERROR_INTERRUPTED;
+    case ErrorKind::kRemoved:
+      return HVD_ERROR_REMOVED;
     case ErrorKind::kSystem:
       return HVD_ERROR_SYSTEM;
     case ErrorKind::kJobFailed:
@@ -121,6 +123,32 @@ hvd_status hvd_get_layout(hvd_layout* layout) {
                .cross_rank = own.cross_rank,
                .cross_size = own.cross_size,
                .is_homogeneous = own.is_homogeneous ? 1 : 0};
+  });
+}
+
+hvd_status hvd_set_stack_printer(void (*print)(int fd)) {
+  return hvd::guarded([&] { Process::current().stack_printer().set(print); });
+}
+
+hvd_status hvd_get_host_updates(int32_t* changes) {
+  return hvd::guarded([&] {
+    int32_t& answer = hvd::required(changes, "changes");
+    const auto runtime = Process::current().runtime();
+    hvd::Session* session = runtime->session();
+    const auto [has_removals, has_additions] =
+        session == nullptr ? hvd::HostsChanged() : session->hosts_changed();
+    answer = (has_removals ? HVD_HOSTS_REMOVED : 0) + (has_additions ? HVD_HOSTS_ADDED : 0);
+  });
+}
+
+hvd_status hvd_report_state(int32_t event) {
+  return hvd::guarded([&] {
+    if (event != HVD_STATE_SYNCED && event != HVD_STATE_COMMITTED) {
+      throw hvd::Error(hvd::ErrorKind::kInvalidArgument,
+                       "the event must be HVD_STATE_SYNCED or HVD_STATE_COMMITTED");
+    }
+    const auto runtime = Process::current().runtime();
+    if (auto* session = runtime->session()) session->report_state(event == HVD_STATE_COMMITTED);
   });
 }
 

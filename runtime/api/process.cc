@@ -47,7 +47,8 @@ void Process::init(const JoinRequest& request) {
   if (is_initialized()) return;
   std::shared_ptr<Runtime> runtime;
   {
-    const Settings settings = bootstrap_.prepare(Environment::current(), request);
+    Settings settings = bootstrap_.prepare(Environment::current(), request);
+    settings.stack_source = [this](auto answer) { stack_printer_->request(std::move(answer)); };
     const ScopeExit conclude([&] { bootstrap_.conclude(runtime != nullptr); });
     runtime = std::make_shared<Runtime>(settings, request.check);
   }

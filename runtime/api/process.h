@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "runtime/api/arguments.h"
+#include "runtime/api/stack_printer.h"
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/runtime.h"
 
@@ -24,6 +25,7 @@ class Process {
   Layout layout();
   // Throws unless this process can take part in operations.
   std::shared_ptr<Runtime> runtime();
+  StackPrinter& stack_printer() { return *stack_printer_; }
 
   // Blocks until the operation has finished, and throws its error.
   void run(const Call& call);
@@ -45,6 +47,8 @@ class Process {
   void leave_at_exit(int status);
   const std::shared_ptr<Runtime>& runtime_locked() const;
   Request find(hvd_request request);
+
+  const std::shared_ptr<StackPrinter> stack_printer_ = std::make_shared<StackPrinter>();
 
   std::mutex life_cycle_mutex_;  // Held throughout init and shutdown, which may take long.
   Bootstrap bootstrap_;          // Under that mutex.

@@ -190,6 +190,11 @@ class Bootstrap::Arranger {
 Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& request) {
   Settings settings = Settings::read(environment);
   settings.agreement = request.agreement;
+  if (settings.worker && (!request.ranks.empty() || request.communicator)) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "the launcher chooses the ranks of an elastic job, so init takes neither a list of "
+                "them nor a communicator");
+  }
   const bool has_horovodrun = environment.text(variables::kRank).has_value();
   const auto launch = has_horovodrun ? std::nullopt : find_foreign_launch(environment);
   if (!launch && !request.communicator) {
@@ -219,6 +224,7 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
     }
     settings.rendezvous = meetings_.at(settings.members).address;
   }
+  if (settings.rendezvous) settings.rendezvous->is_in_rank_zero = true;
   settings.members.clear();  // This server knows no other ranks.
   return settings;
 }

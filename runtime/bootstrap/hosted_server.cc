@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <asio/io_context.hpp>
+#include <atomic>
 
 #include "common/thread.h"
 #include "rendezvous/network/interfaces.h"
@@ -21,12 +22,25 @@ void make_room_for_connections(int count) {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+// On a thread, since the heartbeats must go on while nobody reads this rank's output. Notices are
+// a second apart at least, so one that finds the last still unwritten is dropped.
+Server::NewsHandler notice_writer(const Log& log) {
+  return [log, is_busy = std::make_shared<std::atomic<bool>>()](const News& news) {
+    const auto* notice = std::get_if<news::Notice>(&news);
+    if (notice == nullptr || is_busy->exchange(true)) return;
+    start_thread("hvd-notice", [log, is_busy, own = *notice] {
+      log.write(own.level, own.text);
+      *is_busy = false;
+    }).detach();
+  };
+}
+
 }  // namespace
 
 HostedServer::HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size,
                            const Log& log)
     : loop_(std::make_unique<asio::io_context>(1)),
-      server_(*loop_, endpoint, secret, job_size, log) {
+      server_(*loop_, endpoint, secret, job_size, log, notice_writer(log)) {
   make_room_for_connections(job_size);
   thread_ = start_thread("hvd-server", [this] { loop_->run(); });
 }

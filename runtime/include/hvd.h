@@ -32,7 +32,8 @@ enum {
   HVD_ERROR_SHUT_DOWN = 5,   /* A rank, maybe this one, left the job before the operation ran. */
   HVD_ERROR_JOB_FAILED = 6,  /* The job cannot go on. The message gives the first cause. */
   HVD_ERROR_INTERRUPTED = 7, /* The `interrupted` callback asked to stop. */
-  HVD_ERROR_SYSTEM = 8       /* The operating system refused something. */
+  HVD_ERROR_SYSTEM = 8,      /* The operating system refused something. */
+  HVD_ERROR_REMOVED = 9      /* An elastic job needs this process no more. It should exit. */
 };
 
 /* The message of this thread's latest error. Valid until this thread's next call. */
@@ -94,6 +95,28 @@ typedef struct hvd_layout {
 
 /* Works in a forked child too, where operations do not. */
 HVD_API hvd_status hvd_get_layout(hvd_layout* layout);
+
+/* For `horovodrun --status --stacks`. The library calls `print` on a new thread with all signals
+ * blocked, one call at a time. It writes the program's stacks to `fd`, as text of which 64 KiB are
+ * shown, and returns. NULL removes it. A forked child starts without one. */
+HVD_API hvd_status hvd_set_stack_printer(void (*print)(int fd));
+
+/* ---- Elastic jobs ---- */
+
+/* After HVD_ERROR_JOB_FAILED or HVD_ERROR_SHUT_DOWN, or once the ranks have agreed that hosts have
+ * changed, each calls hvd_shutdown and hvd_init. The layout may then differ, but for local_rank.
+ * Rank 0 has been in the job longest, and should broadcast its state. */
+
+/* Sets `*changes` to what the launcher has told this rank since hvd_init, as a sum of these bits.
+ * Ranks hear it at slightly different times. It is always 0 in a job that is not elastic. */
+enum { HVD_HOSTS_REMOVED = 1, HVD_HOSTS_ADDED = 2 };
+HVD_API hvd_status hvd_get_host_updates(int32_t* changes);
+
+/* Tells the launcher that this rank has received the job's state, or has saved a new one. The job
+ * ends when no rank with the state is left, and a host whose ranks keep failing before they commit
+ * is blacklisted. It never waits, and a repeat costs nothing. */
+enum { HVD_STATE_SYNCED = 1, HVD_STATE_COMMITTED = 2 };
+HVD_API hvd_status hvd_report_state(int32_t event);
 
 /* ---- Process sets ---- */
 

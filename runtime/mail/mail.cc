@@ -21,9 +21,6 @@ static auto fields_of(MailAddress& it) { return std::tie(it.host, it.port); }
 
 namespace {
 
-// A broken connection is usually a symptom. The roster learns of the cause within this time.
-constexpr std::chrono::seconds kVerdictLimit{2};
-
 std::string address_key(int rank) { return fmt::format("mail/{}", rank); }
 
 }  // namespace
@@ -59,7 +56,8 @@ void Mail::admit(Descriptor socket) {
 
 void Mail::submit(Operation& operation) {
   const Lock lock(mutex_);
-  if (failure_) throw Error(*failure_);
+  if (failure_) refuse(operation, *failure_);
+  log_.note_submitted(operation);
   const Description& description = operation.description;
   Peer& peer = meet(description.root);
   if (description.kind == Collective::kReceive) {
@@ -67,7 +65,7 @@ void Mail::submit(Operation& operation) {
       open_letter(*letter, operation);
       return finish(operation);
     }
-    if (peer.cannot_receive) throw Error(*peer.cannot_receive);
+    if (peer.cannot_receive) refuse(operation, *peer.cannot_receive);
     if (peer.mailbox.is_full()) changed_.notify_all();
     peer.mailbox.keep(operation);
   } else if (description.root == everybody_.rank) {
@@ -76,7 +74,7 @@ void Mail::submit(Operation& operation) {
     deliver(peer, std::move(letter));
     finish(operation);
   } else {
-    if (peer.cannot_send) throw Error(*peer.cannot_send);
+    if (peer.cannot_send) refuse(operation, *peer.cannot_send);
     peer.sends.push_back(&operation);
     peer.has_sends.notify_one();
   }
@@ -84,6 +82,7 @@ void Mail::submit(Operation& operation) {
 
 bool Mail::wait(const Operation& operation, Deadline deadline) {
   Lock lock(mutex_);
+  operation.is_awaited = true;
   const auto is_finished = [&] { return operation.is_finished; };
   if (!deadline.is_never()) return changed_.wait_until(lock, deadline.time(), is_finished);
   changed_.wait(lock, is_finished);
@@ -95,6 +94,18 @@ bool Mail::poll(const Operation& operation) {
   return operation.is_finished;
 }
 
+// A message that is on its way is left out: it waits for nobody.
+QueueActivity Mail::survey() {
+  const Lock lock(mutex_);
+  std::vector<const Operation*> pending;
+  for (const auto& [rank, peer] : peers_) {
+    pending.insert(pending.end(), peer.mailbox.receives().begin(), peer.mailbox.receives().end());
+  }
+  QueueActivity activity = log_.survey(pending);
+  activity.is_pairwise = true;
+  return activity;
+}
+
 void Mail::heed(const Ending& ending) {
   const Lock lock(mutex_);
   if (!ending.progress) return fail(ending.error);
@@ -104,6 +115,7 @@ void Mail::heed(const Ending& ending) {
 
 void Mail::stop() {
   Lock lock(mutex_);
+  is_stopping_ = true;
   fail(Error(ErrorKind::kShutDown, "Horovod has been shut down on this rank"));
   std::list<std::thread> threads = std::exchange(threads_, {});
   lock.unlock();
@@ -114,6 +126,7 @@ void Mail::stop() {
   gate_.reset();
   listener_.close();
   lock.lock();
+  links_.clear();
   streams_.clear();
   for (auto& [rank, peer] : peers_) peer.mailbox.drop_letters();
 }
@@ -140,6 +153,10 @@ void Mail::give_up(const std::exception& fault) {
 
 const Stream& Mail::adopt(Descriptor socket) { return streams_.emplace_back(std::move(socket)); }
 
+void Mail::watch_link(const Stream& stream, int rank) {
+  links_.push_back(everybody_.session->vitals().watch_link(stream.socket(), rank));
+}
+
 void Mail::serve_caller(const Stream& stream) {
   int rank = 0;
   Peer* peer = nullptr;
@@ -151,6 +168,7 @@ void Mail::serve_caller(const Stream& stream) {
       if (failure_) return;
       peer = &meet(rank);
       peer->has_called = true;
+      watch_link(stream, rank);
       changed_.notify_all();
     }
     stream.write("");
@@ -231,6 +249,7 @@ const Stream& Mail::call(int rank, Peer& peer) {
   Lock lock(mutex_);
   if (failure_) throw Error(*failure_);
   const Stream& stream = adopt(std::move(socket));
+  watch_link(stream, rank);
   lock.unlock();
   stream.write(encode_record(everybody_.rank));
   // Once it has answered, it will read all that we send, even if we have left by then.
@@ -246,7 +265,7 @@ const Stream& Mail::call(int rank, Peer& peer) {
 Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
   const bool is_our_own = dynamic_cast<const Error*>(&fault) == nullptr;  // Out of memory.
   const auto has_verdict = [this] { return failure_ || has_heard_departure_; };
-  if (!is_our_own) changed_.wait_for(lock, kVerdictLimit, has_verdict);
+  if (!is_our_own) changed_.wait_for(lock, Session::kVerdictLimit, has_verdict);
   if (failure_) return *failure_;
   if (has_heard_departure_ && !is_our_own) {
     return {
@@ -278,8 +297,23 @@ void Mail::fail(const Error& cause) {
   changed_.notify_all();
 }
 
+void Mail::refuse(const Operation& operation, const Error& cause) {
+  report_interruption(operation);
+  throw cause;
+}
+
+void Mail::report_interruption(const Operation& operation) {
+  if (everybody_.session == nullptr || is_stopping_) return;
+  everybody_.session->report_interruption(describe(operation));
+}
+
 void Mail::finish(Operation& operation, const Error* error) {
-  if (error != nullptr) operation.error = *error;
+  if (error != nullptr) {
+    report_interruption(operation);
+    operation.error = *error;
+  } else {
+    log_.note_finished(operation);
+  }
   operation.is_finished = true;
   changed_.notify_all();
 }

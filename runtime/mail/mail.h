@@ -18,6 +18,7 @@
 #include "rendezvous/gate.h"
 #include "runtime/mail/mailbox.h"
 #include "runtime/mail/stream.h"
+#include "runtime/operation_log.h"
 #include "runtime/operation_queue.h"
 
 namespace hvd {
@@ -31,6 +32,7 @@ class Mail final : public OperationQueue {
   void submit(Operation& operation) override;
   bool wait(const Operation& operation, Deadline deadline) override;
   bool poll(const Operation& operation) override;
+  QueueActivity survey();
 
   void heed(const Ending& ending);
   // Fails what has not finished. Sends that have finished still arrive.
@@ -54,6 +56,7 @@ class Mail final : public OperationQueue {
   Peer& meet(int rank);
   void give_up(const std::exception& fault);
   const Stream& adopt(Descriptor socket);
+  void watch_link(const Stream& stream, int rank);
   void serve_caller(const Stream& stream);
   void read_message(const Stream& stream, Peer& peer, Operation*& claimed);
   void serve_callee(int rank);
@@ -62,6 +65,8 @@ class Mail final : public OperationQueue {
   Error explain(Lock& lock, int rank, const std::exception& fault);
   void cut_off(Peer& peer, const Error& cause, bool is_silent);
   void fail(const Error& cause);
+  [[noreturn]] void refuse(const Operation& operation, const Error& cause);
+  void report_interruption(const Operation& operation);
   void finish(Operation& operation, const Error* error = nullptr);
 
   Group everybody_;
@@ -74,7 +79,10 @@ class Mail final : public OperationQueue {
   std::map<int, Peer> peers_;
   std::list<Stream> streams_;
   std::list<std::thread> threads_;  // Neither list grows after a failure.
+  std::vector<Registration> links_;
+  OperationLog log_;
   std::optional<Error> failure_;
+  bool is_stopping_ = false;
   bool has_heard_departure_ = false;
 };
 

@@ -35,6 +35,7 @@ class Mailbox {
 
   void keep(Operation& receive) { receives_.push_back(&receive); }
   void keep(Letter letter);
+  const std::list<Operation*>& receives() const { return receives_; }
   std::list<Operation*> take_receives();
   void drop_letters();
 

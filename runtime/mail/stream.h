@@ -20,6 +20,7 @@ class Stream {
   std::string read_text() const;
   void read(std::span<std::byte> room) const;
 
+  int socket() const { return socket_.get(); }
   bool has_ended() const;
   // Any thread may call it. What was written still arrives, and forked children cannot delay that.
   void break_off() const;

@@ -22,6 +22,7 @@ std::string show(const PeerLeft& left) {
 }
 std::string show(const JobFailed& failed) { return "failed: " + failed.cause; }
 std::string show(const Farewell& /*farewell*/) { return "farewell"; }
+std::string show(const auto& /*other*/) { return "something else"; }
 
 // A job of three, in which rank r usually has the connection r.
 class RosterFixture {
@@ -40,10 +41,10 @@ class RosterFixture {
 
  private:
   std::map<ConnectionId, std::vector<std::string>> inboxes_;
-  Roster roster_{3, [this](ConnectionId to, const ServerMessage& message) {
+  Roster roster_{{0, 1, 2}, {[this](ConnectionId to, const ServerMessage& message) {
                    std::visit([&](const auto& sent) { inboxes_[to].push_back(show(sent)); },
                               message);
-                 }};
+                 }}};
 };
 
 TEST_CASE_METHOD(RosterFixture, "the last to join welcomes all, with hosts in the order of ranks") {

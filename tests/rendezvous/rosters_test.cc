@@ -24,7 +24,7 @@ class RostersFixture {
 
  private:
   std::map<ConnectionId, ServerMessage> last_;
-  Rosters rosters_{4, [this](ConnectionId to, const ServerMessage& sent) { last_[to] = sent; }};
+  Rosters rosters_{4, {[this](ConnectionId to, const ServerMessage& sent) { last_[to] = sent; }}};
 };
 
 TEST_CASE_METHOD(RostersFixture, "each subset forms and fails by itself") {

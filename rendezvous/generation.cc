@@ -1,0 +1,195 @@
+#include "rendezvous/generation.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "common/error.h"
+#include "common/overloaded.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::size_t kMaxOpenPerWorker = 4;
+// Two heartbeats, so that every rank has been heard since the last change.
+constexpr std::chrono::seconds kSurveyedDeadlock{1};
+
+Welcome compose_welcome(std::uint64_t number, const std::vector<Applicant>& applicants) {
+  Welcome welcome{.generation = number};
+  std::unordered_map<std::string, int> host_index;
+  for (const Applicant& applicant : applicants) {
+    const Join& join = applicant.join;
+    const auto [known, is_new] = host_index.emplace(join.host, static_cast<int>(host_index.size()));
+    if (is_new) welcome.host_names.push_back(join.host);
+    welcome.host_of_rank.push_back(known->second);
+    if (join.is_elastic) welcome.local_ranks.push_back(join.local_rank);
+  }
+  return welcome;
+}
+
+WorkerSurvey::Stage stage_of(const WaitTable::Row& row) {
+  using enum WorkerSurvey::Stage;
+  if (row.has_left) return kLeft;
+  if (row.activity.empty()) return kInInit;
+  return row.is_blocked() ? kWaiting : kWorking;
+}
+
+}  // namespace
+
+Generation::Generation(std::uint64_t number, const std::vector<Applicant>& applicants,
+                       Outlets outlets)
+    : outlets_(std::move(outlets)),
+      store_([this](int rank, const Value& value) {
+        if (const auto connection = members_[rank].connection) outlets_.send(*connection, value);
+      }),
+      waits_(static_cast<int>(applicants.size())),
+      inspector_(applicants.front().join.limits) {
+  ServerMessage welcome = compose_welcome(number, applicants);
+  news::Formed formed;
+  for (const auto& [connection, worker, join] : applicants) {
+    rank_of_[connection] = std::get<Welcome>(welcome).rank = static_cast<int>(members_.size());
+    members_.push_back({worker, join.host, join.limits.silence_seconds, connection});
+    formed.workers.push_back(worker);
+    outlets_.send(connection, welcome);
+  }
+  outlets_.tell(std::move(formed));
+}
+
+std::optional<int> Generation::rank_of(ConnectionId connection) const {
+  const auto found = rank_of_.find(connection);
+  return found == rank_of_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::optional<int> Generation::first_to_leave() const {
+  return first_to_leave_ ? std::optional(members_[*first_to_leave_].worker) : std::nullopt;
+}
+
+void Generation::note_return(int rank) {
+  if (first_to_leave_ == rank) first_to_leave_.reset();
+}
+
+void Generation::serve(int rank, const RankMessage& message) {
+  const int worker = members_[rank].worker;
+  std::visit(Overloaded{[&](const Put& put) { store_.put(put); },
+                        [&](const Get& get) { store_.get(rank, get); },
+                        [&](const Vote& vote) { store_.vote(rank, vote); },
+                        [&](const Heartbeat& beat) { waits_.update(rank, beat.activity); },
+                        [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
+                        [&](const ReportInterruption& report) {
+                          outlets_.tell(news::Interrupted{worker, report.operation});
+                        },
+                        [&](const ReportState& report) {
+                          outlets_.tell(news::HoldsState{worker, report.has_committed});
+                        },
+                        [](const Stacks&) {},   // The server has passed them on.
+                        [](const TimeOut&) {},  // It has crossed its Welcome.
+                        [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
+                        [](const Attend&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
+                        [&](const auto& ending) { this->on(rank, ending); }},
+             message);
+}
+
+void Generation::broadcast(const ServerMessage& message) {
+  for (const Member& member : members_) {
+    if (member.connection) outlets_.send(*member.connection, message);
+  }
+}
+
+void Generation::advance(Clock::duration elapsed) {
+  if (has_failed_) return;
+  waits_.advance(elapsed);
+  const auto report = inspector_.inspect(waits_);
+  if (!report) return;
+  const bool is_shutdown = !report->cause.empty();
+  outlets_.tell(news::Notice{is_shutdown ? LogLevel::kError : LogLevel::kWarning, report->text});
+  if (is_shutdown) fail(Fault::kStall, report->cause, report->culprits);
+}
+
+void Generation::add_to(Survey& survey) const {
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    const WaitTable::Row& row = waits_.rows()[rank];
+    WorkerSurvey entry{.stage = stage_of(row),
+                       .awaited = row.awaited,
+                       .finished_count = row.finished_count,
+                       .last_finished = {row.last_finished.begin(), row.last_finished.end()}};
+    for (const QueueActivity& queue : row.activity) entry.pending_count += queue.pending_count;
+    // A worker that has left this generation may be in another.
+    const auto [known, is_new] = survey.workers.try_emplace(members_[rank].worker, entry);
+    if (!is_new && !row.has_left) known->second = std::move(entry);
+  }
+  for (OpenOperation& operation : waits_.open_operations()) {
+    for (const int rank : std::exchange(operation.waiting, {})) {
+      std::vector<OpenOperation>& open = survey.workers[members_[rank].worker].open;
+      if (open.size() < kMaxOpenPerWorker) open.push_back(operation);
+    }
+  }
+  if (survey.deadlock.empty()) survey.deadlock = explain_deadlock(waits_, kSurveyedDeadlock);
+}
+
+bool Generation::connection_lost(int rank) {
+  disconnect(rank);
+  if (!has_ended_) first_to_leave_ = first_to_leave_.value_or(rank);
+  if (vanished_) return false;
+  vanished_ = rank;
+  return true;
+}
+
+void Generation::blame_vanished() {
+  if (!vanished_) return;
+  rank_lost(*vanished_, Fault::kVanished, "lost its connection to the job without shutting down");
+}
+
+void Generation::rank_lost(int rank, Fault fault, const std::string& how) {
+  if (members_[rank].said_goodbye) return;
+  fail(fault, fmt::format("{} {}", describe(rank), how), {rank});
+}
+
+void Generation::on(int rank, const Leave& goodbye) {
+  Member& member = members_[rank];
+  const auto connection = member.connection;
+  member.said_goodbye = true;
+  disconnect(rank);
+  if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
+  if (!has_failed_ && progress_told_.insert(goodbye.progress).second) {
+    broadcast(PeerLeft{rank, goodbye.progress});
+  }
+  // Last, since a rank that hosts this server may exit as soon as it has the answer.
+  if (connection) outlets_.send(*connection, Farewell{});
+}
+
+void Generation::on(int rank, const ReportFailure& report) {
+  fail(Fault::kReported, fmt::format("{} {}", describe(rank), report.cause), {rank});
+}
+
+void Generation::on(int rank, const ReportBrokenLink& report) {
+  if (report.peer >= std::ssize(members_)) throw Error(ErrorKind::kProtocol, "it has no such peer");
+  if (!members_[report.peer].connection) return;
+  const auto [first, second] = std::minmax(rank, report.peer);
+  fail(Fault::kLink,
+       fmt::format("the link between {} and {} has carried nothing for {} s, though both are "
+                   "alive. Check the network between these two hosts",
+                   describe(first), describe(second), members_[rank].silence_seconds),
+       {first, second});
+}
+
+// A failure is passed on even after a clean departure: agreed batches may still be running.
+void Generation::fail(Fault fault, const std::string& cause, const std::vector<int>& ranks) {
+  if (!std::exchange(has_ended_, true) && !first_to_leave_ && !ranks.empty()) {
+    first_to_leave_ = ranks.front();
+  }
+  if (std::exchange(has_failed_, true)) return;
+  broadcast(JobFailed{cause});
+  news::Failed failed{fault, cause};
+  for (const int rank : ranks) failed.workers.push_back(members_[rank].worker);
+  outlets_.tell(std::move(failed));
+}
+
+void Generation::disconnect(int rank) {
+  if (const auto connection = std::exchange(members_[rank].connection, std::nullopt)) {
+    rank_of_.erase(*connection);
+  }
+  waits_.remove(rank);
+}
+
+}  // namespace hvd

@@ -1,0 +1,81 @@
+// The ranks that have formed a job together, until all have left it. A state machine without I/O.
+//
+// It ends with its first departure or failure, and keeps the first cause.
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "rendezvous/health/stall_inspector.h"
+#include "rendezvous/news.h"
+#include "rendezvous/store.h"
+#include "rendezvous/survey.h"
+
+namespace hvd {
+
+struct Applicant {
+  ConnectionId connection = 0;
+  int worker = 0;
+  Join join;
+};
+
+class Generation {
+ public:
+  // Welcomes the applicants, whose order gives their ranks.
+  Generation(std::uint64_t number, const std::vector<Applicant>& applicants, Outlets outlets);
+  Generation(const Generation&) = delete;
+  Generation& operator=(const Generation&) = delete;
+
+  std::optional<int> rank_of(ConnectionId connection) const;
+  std::optional<ConnectionId> connection_of(int rank) const { return members_.at(rank).connection; }
+  bool has_members() const { return !rank_of_.empty(); }
+  // As a worker. A rank that has come back for the next generation is not on its way out.
+  std::optional<int> first_to_leave() const;
+  void note_return(int rank);
+
+  // Throws an Error of kind kProtocol for a message that a member may not send.
+  void serve(int rank, const RankMessage& message);
+  void broadcast(const ServerMessage& message);
+  void advance(Clock::duration elapsed);
+  void add_to(Survey& survey) const;
+
+  // Returns whether it is the first to vanish without a goodbye.
+  bool connection_lost(int rank);
+  void blame_vanished();
+  // `how` continues the sentence "rank 2 on node1 ...". It is no failure after a goodbye.
+  void rank_lost(int rank, Fault fault, const std::string& how);
+
+ private:
+  struct Member {
+    int worker = 0;
+    std::string host;
+    int silence_seconds = 0;
+    std::optional<ConnectionId> connection;
+    bool said_goodbye = false;
+  };
+
+  void on(int rank, const Leave& goodbye);
+  void on(int rank, const ReportFailure& report);
+  void on(int rank, const ReportBrokenLink& report);
+
+  void fail(Fault fault, const std::string& cause, const std::vector<int>& ranks);
+  void disconnect(int rank);
+  std::string describe(int rank) const { return describe_rank(rank, members_[rank].host); }
+
+  Outlets outlets_;
+  std::vector<Member> members_;
+  std::unordered_map<ConnectionId, int> rank_of_;
+  Store store_;
+  WaitTable waits_;
+  StallInspector inspector_;
+  std::optional<int> first_to_leave_;
+  std::optional<int> vanished_;
+  std::set<std::string> progress_told_;
+  bool has_ended_ = false;
+  bool has_failed_ = false;
+};
+
+}  // namespace hvd

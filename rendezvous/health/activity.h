@@ -1,0 +1,47 @@
+// What a rank is doing, as each of its heartbeats tells it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace hvd {
+
+// An operation that the rank has started, and that has not finished.
+struct Wait {
+  std::uint64_t key = 0;     // The same on every rank that has started it.
+  std::uint64_t ticket = 0;  // Tells it from an earlier operation of that name on this rank.
+  std::string kind;          // "ALLREDUCE"
+  std::string name;          // Empty for an unnamed one.
+  std::uint64_t number = 0;  // Of an unnamed one, in its process set.
+  int peer = 0;              // Of a send or a receive.
+
+  // "ALLREDUCE 'loss'", or "ALLREDUCE (unnamed operation 3)".
+  std::string describe() const;
+
+  bool operator==(const Wait&) const = default;
+};
+
+// The operations of one process set, or else the sends and receives.
+struct QueueActivity {
+  static constexpr std::size_t kMaxWaits = 32;
+  static constexpr std::size_t kMaxFinished = 4;
+
+  bool is_pairwise = false;
+  int process_set = 0;
+  // By key. Every rank keeps the lowest keys, so that lists which are cut can still be compared.
+  std::vector<Wait> waits;
+  bool is_cut = false;
+  std::uint64_t pending_count = 0;
+  bool is_blocked = false;  // A thread of the program waits for one of them.
+  bool has_joined = false;
+  std::uint64_t finished_count = 0;
+  std::vector<std::string> last_finished;  // Oldest first.
+
+  bool operator==(const QueueActivity&) const = default;
+};
+
+// Empty until the rank has connected to its peers.
+using Activity = std::vector<QueueActivity>;
+
+}  // namespace hvd

@@ -1,0 +1,41 @@
+#include "rendezvous/health/link_health.h"
+
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace hvd {
+namespace {
+
+constexpr int kProbesPerLimit = 8;
+constexpr std::int64_t kLongestInterval = 32767;  // The kernel's own limit, in seconds.
+
+void set_option(int socket, int level, int name, int value) {
+  ::setsockopt(socket, level, name, &value, sizeof(value));
+}
+
+}  // namespace
+
+void keep_probing(int socket, std::chrono::seconds silence_limit) {
+  const auto interval = static_cast<int>(
+      std::clamp<std::int64_t>(silence_limit.count() / kProbesPerLimit, 1, kLongestInterval));
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+  set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+  // Well past the limit, so this ends the connection only in a sandbox whose TCP_INFO is blank.
+  set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 3 * kProbesPerLimit);
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+bool is_unanswered(int socket, std::chrono::seconds silence_limit) {
+  tcp_info state{};
+  socklen_t length = sizeof(state);
+  if (::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return false;
+  // A full window is probed minutes apart, so the answer to a single probe may just be on its way.
+  const bool has_tried = state.tcpi_retransmits > 0 || state.tcpi_probes > 1;
+  return has_tried && std::chrono::milliseconds(state.tcpi_last_ack_recv) >= silence_limit;
+}
+
+}  // namespace hvd

@@ -1,0 +1,18 @@
+// Asks the kernel whether the far end of a TCP connection can still be reached.
+//
+// The peer's kernel answers even while its process is slow or stopped, so only a lost host or a cut
+// link goes unanswered. TCP_USER_TIMEOUT would not do: it also ends a connection whose reader is
+// merely stopped.
+#pragma once
+
+#include <chrono>
+
+namespace hvd {
+
+// Makes the kernel probe the connection while it is idle. Other kinds of socket are left alone.
+void keep_probing(int socket, std::chrono::seconds silence_limit);
+
+// Whether data or probes have been sent in vain, and nothing was acknowledged for that long.
+bool is_unanswered(int socket, std::chrono::seconds silence_limit);
+
+}  // namespace hvd

@@ -1,0 +1,168 @@
+#include "rendezvous/health/wait_table.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "common/error.h"
+
+namespace hvd {
+namespace {
+
+constexpr std::size_t kMaxOpenOperations = 64;
+constexpr int kPairwise = -1;
+
+int id_of(const QueueActivity& queue) { return queue.is_pairwise ? kPairwise : queue.process_set; }
+
+const QueueActivity* find_queue(const Activity& activity, int id) {
+  const auto found = std::ranges::find(activity, id, id_of);
+  return found == activity.end() ? nullptr : &*found;
+}
+
+// For a rank whose list lacks the operation.
+bool may_have_started(const QueueActivity& queue, const Wait& wait) {
+  const bool stands_in = queue.has_joined && wait.kind != "AGREEMENT";
+  return stands_in || (queue.is_cut && !queue.waits.empty() && queue.waits.back().key < wait.key);
+}
+
+}  // namespace
+
+bool WaitTable::Row::is_blocked() const {
+  return std::ranges::any_of(activity, &QueueActivity::is_blocked);
+}
+
+const QueueActivity* WaitTable::Row::queue_of(int process_set) const {
+  return find_queue(activity, process_set);
+}
+
+WaitTable::WaitTable(int size) : rows_(size), first_seen_(size) {
+  std::vector<int>& everybody = sets_[0];
+  everybody.resize(size);
+  std::iota(everybody.begin(), everybody.end(), 0);
+}
+
+void WaitTable::declare_set(int id, std::vector<int> ranks) {
+  if (std::ranges::any_of(ranks, [this](int rank) { return rank >= std::ssize(rows_); })) {
+    throw Error(ErrorKind::kProtocol, "its process set holds a rank that the job has not");
+  }
+  sets_[id] = std::move(ranks);
+}
+
+void WaitTable::update(int rank, Activity activity) {
+  Row& row = rows_[rank];
+  if (activity == row.activity) return;
+  std::map<WaitId, Clock::duration> seen;
+  for (const QueueActivity& queue : activity) {
+    for (const Wait& wait : queue.waits) {
+      if (wait.peer >= std::ssize(rows_)) {
+        throw Error(ErrorKind::kProtocol, "it waits for a rank that the job has not");
+      }
+      const WaitId id{id_of(queue), wait.ticket};
+      const auto earlier = first_seen_[rank].find(id);
+      seen[id] = earlier == first_seen_[rank].end() ? now_ : earlier->second;
+    }
+  }
+  first_seen_[rank] = std::move(seen);
+  note_finished(row, activity);
+  row.activity = std::move(activity);
+  last_change_ = now_;
+}
+
+void WaitTable::note_finished(Row& row, const Activity& activity) const {
+  for (const QueueActivity& queue : activity) {
+    const QueueActivity* before = find_queue(row.activity, id_of(queue));
+    // A lower count is that of a new set, which has the id of a removed one.
+    const bool is_same = before != nullptr && before->finished_count <= queue.finished_count;
+    const std::uint64_t news = queue.finished_count - (is_same ? before->finished_count : 0);
+    row.finished_count += news;
+    const auto named = std::min<std::uint64_t>(news, queue.last_finished.size());
+    row.last_finished.insert(row.last_finished.end(),
+                             queue.last_finished.end() - static_cast<std::ptrdiff_t>(named),
+                             queue.last_finished.end());
+  }
+  while (row.last_finished.size() > QueueActivity::kMaxFinished) row.last_finished.pop_front();
+}
+
+void WaitTable::remove(int rank) {
+  update(rank, {});
+  rows_[rank].has_left = true;
+}
+
+void WaitTable::advance(Clock::duration elapsed) {
+  now_ += elapsed;
+  charge_the_awaited(elapsed);
+}
+
+// Sampling finds a straggler at no cost to the operations themselves.
+void WaitTable::charge_the_awaited(Clock::duration elapsed) {
+  std::set<int> waiting_sets;
+  std::set<int> awaited;
+  for (const Row& row : rows_) {
+    for (const QueueActivity& queue : row.activity) {
+      if (!queue.is_blocked) continue;
+      waiting_sets.insert(id_of(queue));
+      if (!queue.is_pairwise) continue;
+      for (const Wait& wait : queue.waits) awaited.insert(wait.peer);
+    }
+  }
+  for (const auto& [id, members] : sets_) {
+    if (waiting_sets.contains(id)) awaited.insert(members.begin(), members.end());
+  }
+  for (const int rank : awaited) {
+    if (!rows_[rank].is_blocked() && !rows_[rank].has_left) rows_[rank].awaited += elapsed;
+  }
+}
+
+Clock::duration WaitTable::longest_wait() const {
+  Clock::duration earliest = now_;
+  for (const auto& seen : first_seen_) {
+    for (const auto& [id, time] : seen) earliest = std::min(earliest, time);
+  }
+  return now_ - earliest;
+}
+
+Clock::duration WaitTable::standstill() const {
+  const auto is_still = [](const Row& row) { return row.has_left || row.is_blocked(); };
+  return std::ranges::all_of(rows_, is_still) ? now_ - last_change_ : Clock::duration{};
+}
+
+std::vector<OpenOperation> WaitTable::open_operations() const {
+  std::map<std::tuple<int, std::uint64_t, int>, OpenOperation> by_key;
+  for (int rank = 0; rank < std::ssize(rows_); ++rank) {
+    for (const QueueActivity& queue : rows_[rank].activity) {
+      // A receive may be posted long before its message is due.
+      if (queue.is_pairwise && !queue.is_blocked) continue;
+      for (const Wait& wait : queue.waits) {
+        OpenOperation& open = by_key[{id_of(queue), wait.key, wait.peer}];
+        if (open.waiting.empty()) open = {.wait = wait, .process_set = id_of(queue)};
+        open.age = std::max(open.age, now_ - first_seen_[rank].at({id_of(queue), wait.ticket}));
+        if (open.waiting.empty() || open.waiting.back() != rank) open.waiting.push_back(rank);
+      }
+    }
+  }
+  std::vector<OpenOperation> operations;
+  operations.reserve(by_key.size());
+  for (auto& [key, open] : by_key) operations.push_back(std::move(open));
+  // Among equals, the lowest keys: of those, even the lists that are cut say who is missing.
+  std::ranges::stable_sort(operations, std::greater<>(), &OpenOperation::age);
+  operations.resize(std::min(operations.size(), kMaxOpenOperations));
+  for (OpenOperation& open : operations) open.missing = find_missing(open);
+  return operations;
+}
+
+std::vector<int> WaitTable::find_missing(const OpenOperation& operation) const {
+  if (operation.process_set == kPairwise) return {operation.wait.peer};
+  const auto members = sets_.find(operation.process_set);
+  if (members == sets_.end()) return {};
+  std::vector<int> missing;
+  for (const int rank : members->second) {
+    if (std::ranges::binary_search(operation.waiting, rank)) continue;
+    const QueueActivity* queue = rows_[rank].queue_of(operation.process_set);
+    if (queue == nullptr || !may_have_started(*queue, operation.wait)) missing.push_back(rank);
+  }
+  return missing;
+}
+
+}  // namespace hvd
