@@ -148,7 +148,7 @@ def test_what_the_queries_say_before_and_after_init():
         "True 0 False False False False",
         "False False ValueError []",
         " ".join(["ValueError"] * 7),
-        "HorovodInternalError HorovodInternalError ValueError ValueError",
+        "PermanentHorovodInternalError PermanentHorovodInternalError ValueError ValueError",
         "True False ValueError [0]",
         "0 1 0 1 0 1 True",
         "None 0 False",

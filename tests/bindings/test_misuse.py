@@ -158,7 +158,6 @@ REFUSALS = {
     "name": (lambda: hvd.allreduce(torch.ones(1), name=5), TypeError, "must be str"),
     "process set": (lambda: hvd.barrier(hvd.ProcessSet([0])), ValueError, "not been registered"),
     "no rank": (lambda: hvd.init(comm=[0, "1"]), ValueError, "no rank"),
-    "missing feature": (lambda: hvd.elastic, AttributeError, "elastic is not supported"),
     "misspelt name": (lambda: hvd.all_reduce, AttributeError, "no attribute 'all_reduce'"),
 }
 

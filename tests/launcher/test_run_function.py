@@ -17,7 +17,7 @@ import pytest
 from launcher_harness import HANG_GUARD, eventually, read_until, survivors
 
 import horovod
-from horovod.common import layout, life_cycle, objects
+from horovod.common import elastic, layout, life_cycle, objects
 from horovod.runner import RankError
 from horovod.runner.call_server import CallServer
 from horovod.runner.channel import Channel
@@ -81,6 +81,68 @@ def test_a_rank_that_exits_without_a_result_is_an_error():
         horovod.run(os._exit, (0,))
 
 
+def make_elastic(train):
+    def work():
+        life_cycle.init()
+        state = elastic.ObjectState(objects.broadcast_object, layout.rank, step=0)
+        result = elastic.run_fn(train, lambda: (life_cycle.shutdown(), life_cycle.init()))(state)
+        life_cycle.shutdown()
+        return result
+
+    return work
+
+
+def test_an_elastic_job_replaces_a_worker_and_gives_results_by_final_rank():
+    def train(state):
+        if state.step == 0:
+            state.step = 1
+            state.commit()
+            if layout.rank() == 0:
+                raise KeyError("outlived")
+            objects.allgather_object(0)
+        return layout.rank(), layout.local_rank(), state.step
+
+    results = horovod.run(make_elastic(train), num_proc=2, host_discovery_script="echo localhost:2")
+    assert results == [(0, 1, 1), (1, 0, 1)]
+
+
+def test_a_removed_worker_is_no_failure(tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.write_text("localhost\n127.0.0.1")
+
+    def train(state):
+        while layout.size() == 2:
+            if layout.rank() == 0:
+                hosts.with_name("draft").write_text("127.0.0.1")
+                hosts.with_name("draft").replace(hosts)
+            state.commit()
+            time.sleep(0.05)
+        return os.environ["HOROVOD_HOSTNAME"]
+
+    options = {"min_num_proc": 1, "slots": 1, "host_discovery_script": f"cat {hosts}"}
+    assert horovod.run(make_elastic(train), num_proc=2, **options) == ["127.0.0.1"]
+
+
+def test_an_elastic_job_that_gives_up_says_why():
+    def train(state):
+        if layout.rank() == 1:
+            raise KeyError("again and again")
+        objects.allgather_object(0)
+
+    options = {"min_num_proc": 2, "reset_limit": 0, "hosts": "localhost:1,127.0.0.1:1"}
+    with pytest.raises(RankError, match="exceeded limit"):
+        horovod.run(make_elastic(train), num_proc=2, **options)
+
+
+def test_an_exception_on_every_worker_of_an_elastic_job_comes_back():
+    def train(state):
+        raise KeyError("no such layer")
+
+    with pytest.raises(RankError) as seen:
+        horovod.run(make_elastic(train), num_proc=2, host_discovery_script="echo localhost:2")
+    assert repr(seen.value.__cause__) == "KeyError('no such layer')"
+
+
 def test_it_runs_from_threads_and_leaves_nothing_behind():
     def state():
         handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)]
@@ -139,7 +201,10 @@ def test_the_ranks_end_with_their_caller(ending):
     [
         ({"hosts": "a", "hostfile": "b"}, "hosts or hostfile"),
         ({"use_gloo": True, "use_mpi": True}, "use_gloo or use_mpi"),
-        ({"min_num_proc": 1}, "no elastic jobs"),
+        ({"min_num_proc": 1, "hosts": "localhost:2"}, "2 hosts"),
+        ({"host_discovery_script": "true", "hosts": "localhost:1"}, "host-discovery-script"),
+        ({"host_discovery_script": "true", "cooldown_range": (0, 5)}, "cooldown"),
+        ({"host_discovery_script": "true", "cooldown_range": 5}, "two integers"),
         ({"hosts": "-oX:1"}, "Invalid host input"),
         ({"num_proc": 3, "hosts": "localhost:2"}, "more processes"),
         ({"num_proc": 0}, "must be >= 1"),

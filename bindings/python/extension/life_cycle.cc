@@ -60,9 +60,7 @@ Reference init(PyObject* arguments) {
   options.context = PyThreadState_Get();
   const hvd_status status = without_gil([&options] { return hvd_init(&options); });
   if (PyErr_Occurred() != nullptr) throw PythonError{};
-  if (status != HVD_OK) {
-    raise(PyExc_ValueError, hvd_last_error(), "Horovod initialization failed: ");
-  }
+  check_init(status);
   return none();
 }
 
@@ -81,6 +79,19 @@ Reference layout() {
   if (hvd_get_layout(&place) != HVD_OK) raise(PyExc_ValueError, hvd_last_error());
   return own(Py_BuildValue("(iiiiiii)", place.rank, place.size, place.local_rank, place.local_size,
                            place.cross_rank, place.cross_size, place.is_homogeneous));
+}
+
+Reference host_updates() {
+  std::int32_t changes = 0;
+  check(hvd_get_host_updates(&changes));
+  return own(PyLong_FromLong(changes));
+}
+
+Reference report_state(PyObject* arguments) {
+  int event = 0;
+  if (PyArg_ParseTuple(arguments, "i:report_state", &event) == 0) throw PythonError{};
+  check(hvd_report_state(event));
+  return none();
 }
 
 Reference add_process_set(PyObject* packed_ranks) {

@@ -11,6 +11,9 @@ Reference shutdown();
 Reference is_initialized();
 Reference layout();
 
+Reference host_updates();
+Reference report_state(PyObject* arguments);
+
 Reference add_process_set(PyObject* packed_ranks);
 Reference remove_process_set(PyObject* arguments);
 Reference start_timeline(PyObject* arguments);

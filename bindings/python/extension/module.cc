@@ -3,6 +3,7 @@
 #include "life_cycle.h"
 #include "python.h"
 #include "result.h"
+#include "stacks.h"
 
 #include <hvd.h>
 
@@ -36,6 +37,10 @@ PyMethodDef methods[] = {
     {"shutdown", entry<shutdown>, METH_NOARGS},
     {"is_initialized", entry<is_initialized>, METH_NOARGS},
     {"layout", entry<layout>, METH_NOARGS},
+    {"host_updates", entry<host_updates>, METH_NOARGS},
+    {"report_state", entry<report_state>, METH_VARARGS},
+    {"offer_stacks", entry<offer_stacks>, METH_VARARGS},
+    {"withdraw_stacks", entry<withdraw_stacks>, METH_NOARGS},
     {"add_process_set", entry<add_process_set>, METH_O},
     {"remove_process_set", entry<remove_process_set>, METH_VARARGS},
     {"start_timeline", entry<start_timeline>, METH_VARARGS},

@@ -37,7 +37,7 @@ const char* explain(hvd_status status) {
 }
 
 Reference outcome_of(Operation& operation) {
-  if (operation.status != HVD_OK) raise_internal_error(operation.error.c_str());
+  if (operation.status != HVD_OK) raise_internal_error(operation.status, operation.error.c_str());
   if (!operation.value) operation.value = value_of(operation);
   return share(operation.value.get());
 }

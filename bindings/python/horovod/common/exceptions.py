@@ -5,7 +5,29 @@ class HorovodInternalError(RuntimeError):
     """A collective operation failed.
 
     The message says why: the ranks disagreed on it, a rank left the job, or the job failed.
+    `elastic.run` goes back to the last commit when it meets one.
+
+    Attributes:
+        job_has_failed: Whether a rank or a link has been lost.
     """
+
+    job_has_failed = False
+
+
+class PermanentHorovodInternalError(HorovodInternalError):
+    """The program is at fault, as when its ranks disagree, so `elastic.run` does not try again."""
+
+
+class StartupHorovodInternalError(HorovodInternalError, ValueError):
+    """`init` failed because a rank died, left or never came."""
+
+
+class RemovedFromJob(SystemExit):
+    """`init` ends a worker with this, and status 0, when an elastic job has no place for it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(0)
+        self.reason = reason
 
 
 class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818

@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 from typing import Any, Sequence
 
 from horovod import _native
-from horovod.common.layout import size
+from horovod.common.exceptions import (
+    HorovodInternalError,
+    PermanentHorovodInternalError,
+    RemovedFromJob,
+    StartupHorovodInternalError,
+)
+from horovod.common.layout import rank, size
 from horovod.common.membership import read_comm
 from horovod.common.process_sets import (
     ProcessSet,
@@ -14,9 +22,18 @@ from horovod.common.process_sets import (
     forget_process_sets,
     global_process_set,
 )
-from horovod.common.static_sets import awaits_registration, read_process_sets, resolve_communicators
+from horovod.common.stacks import offer_stacks
+from horovod.common.static_sets import (
+    awaits_registration,
+    choose_for_elastic_job,
+    read_process_sets,
+    resolve_communicators,
+)
+
+_LAYOUT_VARIABLES = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "CROSS_RANK", "CROSS_SIZE")
 
 _shutdowns = 0
+_elastic_rank: int | None = None
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
@@ -33,7 +50,9 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
             Or "dynamic", which is not needed: `add_process_set` always works.
 
     Raises:
-        ValueError: The job could not be joined. The message says why.
+        ValueError: The job could not be joined. The message says why. If another rank is the
+            cause, it is a HorovodInternalError too.
+        SystemExit: An elastic job has no place for this worker any more. The status is 0.
     """
     membership = read_comm(comm)
     listed = read_process_sets(process_sets, comm)
@@ -46,18 +65,43 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
         return
 
     static_sets = resolve_communicators(listed, comm)
-    agreement = f"process_sets={[each.ranks for each in static_sets]}" if static_sets else ""
+    offer_stacks()
     # Before joining, so that an interrupt cannot leave a member that never says goodbye.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
-    _native.init(agreement, *membership)
-    global_process_set.ranks = list(range(size()))
+    while True:
+        _join(membership, static_sets)
+        try:
+            for each in choose_for_elastic_job(static_sets) if is_elastic() else static_sets:
+                add_process_set(each)
+            return
+        except ValueError as error:
+            shutdown()
+            raise ValueError(f"Horovod initialization failed: {error}") from None
+        except HorovodInternalError as error:
+            shutdown()
+            if not is_elastic() or isinstance(error, PermanentHorovodInternalError):
+                raise StartupHorovodInternalError(
+                    f"Horovod initialization failed: {error}"
+                ) from None
+
+
+def _join(membership: tuple[Any, ...], static_sets: list[ProcessSet]) -> None:
+    global _elastic_rank  # noqa: PLW0603
+    # In an elastic job a new worker lists sets, and those that are joining again do not.
+    compares_sets = static_sets and not is_elastic()
+    agreement = f"process_sets={[each.ranks for each in static_sets]}" if compares_sets else ""
     try:
-        for each in static_sets:
-            add_process_set(each)
-    except ValueError as error:
-        shutdown()
-        raise ValueError(f"Horovod initialization failed: {error}") from None
+        _native.init(agreement, *membership)
+    except RemovedFromJob as removal:
+        print(removal.reason, file=sys.stderr)
+        raise
+    global_process_set.ranks = list(range(size()))
+    if is_elastic():
+        _elastic_rank = rank()
+        # For native code and child processes. As in Horovod, os.environ keeps the first values.
+        for name, value in zip(_LAYOUT_VARIABLES, _native.layout()):
+            os.putenv(f"HOROVOD_{name}", str(value))
 
 
 def shutdown() -> None:
@@ -80,3 +124,13 @@ def count_shutdowns() -> int:
 def is_initialized() -> bool:
     """Return True between `init` and this process's own `shutdown`."""
     return _native.is_initialized()
+
+
+def is_elastic() -> bool:
+    """Return whether the launcher may add and remove workers."""
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
+def last_elastic_rank() -> int | None:
+    """Return the rank that this process had last, also after `shutdown`, if its job is elastic."""
+    return _elastic_rank

@@ -10,7 +10,7 @@ from typing import Any
 import cloudpickle
 
 from horovod import _native
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank, size
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 
@@ -32,10 +32,10 @@ def broadcast_object(
     is_root = _native.is_initialized() and rank() == root_rank
     pickled, error = _pickle(obj if is_root else None)
     length = array("Q", [len(pickled)])
-    _native.broadcast((_as_bytes(length),), None, "broadcast_object", *place)
+    _native.broadcast((as_buffer(length),), None, "broadcast_object", *place)
     if not is_root:
         pickled = array("B", [0]) * length[0]
-    _native.broadcast((_as_bytes(pickled),), None, "broadcast_object", *place)
+    _native.broadcast((as_buffer(pickled),), None, "broadcast_object", *place)
     if error is not None:
         raise error
     return obj if is_root else pickle.loads(pickled)
@@ -48,7 +48,7 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
         HorovodInternalError: Another rank could not pickle its object, and raises pickle's error.
     """
     pickled, error = _pickle(obj)
-    (gathered,) = _native.allgather((_as_bytes(pickled),), None, "allgather_object", name, 0)
+    (gathered,) = _native.allgather((as_buffer(pickled),), None, "allgather_object", name, 0)
     if error is not None:
         raise error
     # A pickle marks its own end, so the lengths need not travel.
@@ -67,7 +67,7 @@ class _Refusal:
 
 
 def _refuse(message: str) -> None:
-    raise HorovodInternalError(message)
+    raise PermanentHorovodInternalError(message)
 
 
 def _pickle(obj: Any) -> tuple[array[int], Exception | None]:
@@ -81,6 +81,7 @@ def _pickle(obj: Any) -> tuple[array[int], Exception | None]:
         return array("B", pickle.dumps(_Refusal(message))), error
 
 
-def _as_bytes(values: array[int]) -> tuple[object, int, int, tuple[int], int]:
+def as_buffer(values: array[int]) -> tuple[object, int, int, tuple[int], int]:
+    """Describe the memory of `values` to the extension, for an operation in place."""
     address, count = values.buffer_info()
     return values, address, address, (count * values.itemsize,), _native.DTYPES["uint8"]

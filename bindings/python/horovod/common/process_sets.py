@@ -6,7 +6,7 @@ from array import array
 from typing import Any, Iterable
 
 from horovod import _native
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank, size
 from horovod.common.membership import is_communicator
 
@@ -137,7 +137,7 @@ def place_in(process_set: ProcessSet) -> tuple[int, int]:
     """
     id_of(process_set)
     if not _native.is_initialized():
-        raise HorovodInternalError("Horovod has not been initialized; call init() first")
+        raise PermanentHorovodInternalError("Horovod has not been initialized; call init() first")
     ranks, own = process_set.ranks or [], rank()
     return (ranks.index(own) if own in ranks else 0), len(ranks)
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import Any, Iterable
 
+from horovod.common.layout import size
 from horovod.common.membership import is_communicator
+from horovod.common.objects import allgather_object
 from horovod.common.process_sets import ProcessSet
 
 
@@ -60,6 +63,24 @@ def resolve_communicators(listed: list[ProcessSet], comm: Any) -> list[ProcessSe
         parts = sorted({tuple(part) for part in next(columns) if part})
         resolved += [each if list(part) == each.ranks else ProcessSet(part) for part in parts]
     return resolved
+
+
+def choose_for_elastic_job(listed: list[ProcessSet]) -> list[ProcessSet]:
+    """Return the sets to register. Every rank calls this in every `init` of an elastic job.
+
+    A reset drops the sets, so a new worker that meets older ones goes without them too.
+    """
+    by_rank = allgather_object([each.ranks for each in listed], "process sets of init")
+    if not all(by_rank):
+        return []
+    if any(theirs != by_rank[0] for theirs in by_rank):
+        raise ValueError(f"every rank must list the same process sets, but they list {by_rank}")
+    # The size is not the script's choice: a worker may have died on the way here.
+    everybody = list(range(size()))
+    unfit = [s for s in listed if s.ranks and (s.ranks[-1] >= size() or s.ranks == everybody)]
+    for each in unfit:
+        warnings.warn(f"{each} is not registered, since the job has {size()} ranks", stacklevel=3)
+    return [each for each in listed if each not in unfit]
 
 
 def _is_null(part: Any) -> bool:

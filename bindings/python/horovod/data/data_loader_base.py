@@ -31,7 +31,7 @@ class AsyncDataLoaderMixin:
 
     List it before the loader: `class Fast(AsyncDataLoaderMixin, Loader)`. A batch that is None ends
     the epoch, and an exception of the thread is raised in the loop. After a pass that was left
-    early, the next one starts from the beginning.
+    early, and after a reset of an elastic job, the next one starts from the beginning.
 
     Args:
         async_loader_queue_size: How many batches may wait. With 0 there is no thread.
@@ -71,7 +71,7 @@ class AsyncDataLoaderMixin:
             self.__report("stopped reading ahead")
 
     def __take_epoch(self) -> Iterator[Any]:
-        if self.__is_mid_epoch or (self.__prefetcher and self.__prefetcher.is_inherited):
+        if self.__is_mid_epoch or (self.__prefetcher and self.__prefetcher.is_outdated):
             self.close_async_loader()
         if self.__prefetcher is None:
             self.__report(f"reading up to {self.async_loader_queue_size} batches ahead")

@@ -7,6 +7,14 @@ import os
 import threading
 from typing import Any, Callable, Iterable
 
+_edition = 0
+
+
+def outdate_read_ahead() -> None:
+    """Say that this rank's share of the data has changed, so that the next passes start anew."""
+    global _edition  # noqa: PLW0603
+    _edition += 1
+
 
 class Prefetcher:
     """Starts at once. `read_epoch` is called on its thread only."""
@@ -14,6 +22,7 @@ class Prefetcher:
     def __init__(self, read_epoch: Callable[[], Iterable[Any]], capacity: int) -> None:
         self._capacity = capacity
         self._pid = os.getpid()
+        self._edition = _edition
         self._changed = threading.Condition()
         self._batches: collections.deque[Any] = collections.deque()
         self._error: BaseException | None = None
@@ -27,6 +36,11 @@ class Prefetcher:
     def is_inherited(self) -> bool:
         """Whether this process is a forked child, which has no such thread, and must not use it."""
         return self._pid != os.getpid()
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether its batches are of no use to a new pass."""
+        return self.is_inherited or self._edition != _edition
 
     def take(self) -> Any:
         """Return the next batch, or None at the end of an epoch and after `stop`.

@@ -61,24 +61,21 @@ def run(
     The function calls `hvd.init()` itself. `executable` is the Python of the ranks. The other
     arguments mean what the horovodrun options of the same names do.
 
+    `min_num_proc` or `host_discovery_script` makes the job elastic. The results are then those of
+    its first `min_num_proc` ranks, or `num_proc`, as they are numbered in the end.
+
     Raises:
-        ValueError: An argument is wrong, or asks for an elastic job. Nothing was started.
+        ValueError: An argument is wrong. Nothing was started.
         RankError: The job failed.
     """
     from horovod.runner.function_job import run_function
 
     num_proc = _renamed("np", np, "num_proc", num_proc)
     min_num_proc = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
-    _renamed("max_np", max_np, "max_num_proc", max_num_proc)
+    max_num_proc = _renamed("max_np", max_np, "max_num_proc", max_num_proc)
     interfaces = _renamed(
         "network_interface", network_interface, "network_interfaces", network_interfaces
     )
-    # The other elastic arguments do nothing without one of these.
-    if min_num_proc is not None or host_discovery_script is not None:
-        raise ValueError(
-            "this version runs no elastic jobs, so it takes neither min_num_proc nor "
-            "host_discovery_script"
-        )
     if hosts is not None and hostfile is not None:
         raise ValueError("give either hosts or hostfile, not both")
     if use_gloo and use_mpi:
@@ -98,10 +95,29 @@ def run(
         "--network-interfaces": interfaces or None,
     }
     switches = {"--verbose": verbose, "--mpi": use_mpi, "--disable-cache": disable_cache}
+    # The other elastic arguments do nothing without one of these.
+    is_elastic = min_num_proc is not None or host_discovery_script is not None
+    if is_elastic:
+        switches["--mpi"] = False
+        values["--min-np"] = min_num_proc
+        values["--max-np"] = max_num_proc
+        values["--slots-per-host"] = slots
+        values["--reset-limit"] = reset_limit
+        values["--host-discovery-script"] = host_discovery_script
     options = [f"{name}={value}" for name, value in values.items() if value is not None]
     options += [name for name, is_on in switches.items() if is_on]
+    if is_elastic and cooldown_range is not None:
+        options += ["--blacklist-cooldown-range", *_two_numbers(cooldown_range)]
     call = (func, tuple(args), dict(kwargs or {}))
-    return run_function(call, num_proc, options, executable)
+    return run_function(call, min_num_proc or num_proc, options, executable, is_elastic)
+
+
+def _two_numbers(pair: Any) -> list[str]:
+    try:
+        least, most = pair
+        return [f"{least:d}", f"{most:d}"]
+    except (TypeError, ValueError):
+        raise ValueError(f"cooldown_range must be two integers, not {pair!r}") from None
 
 
 def _renamed(old_name: str, old_value: Any, name: str, value: Any) -> Any:

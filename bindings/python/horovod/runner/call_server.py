@@ -35,6 +35,8 @@ class CallServer:
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
         self._sessions: dict[socket.socket, threading.Thread] = {}
+        # They do not count for the limit, since an elastic job may grow to any size.
+        self._proven: set[socket.socket] = set()
         self._is_closed = threading.Event()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -61,7 +63,7 @@ class CallServer:
                 self._is_closed.wait(0.1)  # Out of descriptors, unless closed.
                 continue
             with self._lock:
-                if len(self._sessions) >= self._max_connections:
+                if len(self._sessions) - len(self._proven) >= self._max_connections:
                     connection.close()
                     continue
                 thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
@@ -73,6 +75,8 @@ class CallServer:
             # A stranger, a spare connection or a dead rank. The launcher reports the last.
             with contextlib.suppress(OSError):
                 channel = Channel(connection, self.secret, is_caller=True)
+                with self._lock:
+                    self._proven.add(connection)
                 channel.receive()  # A rank greets on every address, and asks on one.
                 channel.send(self._call)
                 self.outcomes.append(Outcome(*pickle.loads(channel.receive())))
@@ -80,6 +84,7 @@ class CallServer:
         finally:
             with self._lock:
                 del self._sessions[connection]
+                self._proven.discard(connection)
                 connection.close()
 
 

@@ -27,9 +27,9 @@ _KEPT_CHARACTERS = 4096
 
 
 def run_function(
-    call: object, rank_count: int, options: list[str], executable: str | None
+    call: object, rank_count: int, options: list[str], executable: str | None, is_elastic: bool
 ) -> list[Any]:
-    """Run `call`, a function with its arguments, under horovodrun with `options`."""
+    """Run `call`, a function with its arguments, and return the first `rank_count` results."""
     launcher = [find_horovodrun(), *options]
     addresses = _ask_addresses(launcher)
     # The function may refer to modules beside the caller's script. Another Python has its own.
@@ -45,14 +45,16 @@ def run_function(
         worker = [executable or sys.executable, "-m", "horovod.runner.worker"]
         status, last_errors = _run_launcher([*launcher, "--", *worker], variables)
     if status != 0:
-        raise _failure(status, last_errors, server.outcomes, "--mpi" in options)
-    results = {outcome.rank: outcome.pickled for outcome in server.outcomes}
-    for rank in range(rank_count):
-        if rank not in results:
-            error = RankError(f"rank {rank} exited before the function returned")
-            error.rank, error.exit_code = rank, 0
-            raise error
-    return [pickle.loads(results[rank]) for rank in range(rank_count)]
+        raise _failure(status, last_errors, server.outcomes, "--mpi" in options, is_elastic)
+    results = {each.rank: each.pickled for each in server.outcomes if not each.traceback}
+    # An elastic job ends well once any worker has, even if another is lost at that moment.
+    if not (is_elastic and results):
+        for rank in range(rank_count):
+            if rank not in results:
+                error = RankError(f"rank {rank} exited before the function returned")
+                error.rank, error.exit_code = rank, 0
+                raise error
+    return [pickle.loads(results[rank]) if rank in results else None for rank in range(rank_count)]
 
 
 def _ask_addresses(launcher: list[str]) -> str:
@@ -123,11 +125,16 @@ def _show(stream: Any, text: str) -> None:
     stream.flush()
 
 
-def _failure(status: int, last_errors: str, outcomes: list[Outcome], used_mpi: bool) -> RankError:
+def _failure(
+    status: int, last_errors: str, outcomes: list[Outcome], used_mpi: bool, is_elastic: bool
+) -> RankError:
     raised = {outcome.rank: outcome for outcome in outcomes if outcome.traceback}
     # The peers of a rank that was killed raise too, so the launcher's verdict comes first.
-    blamed = re.findall(r"^horovodrun: rank (\d+) on ", last_errors, re.MULTILINE)
-    rank = int(blamed[-1]) if blamed else next(iter(raised), None)
+    last_lines = last_errors.splitlines()
+    blamed = re.match(r"horovodrun: rank (\d+) on ", "".join(last_lines[-1:]))
+    if is_elastic and not (blamed and status == 1):
+        raised = {}  # The job has outlived those exceptions.
+    rank = int(blamed[1]) if blamed else next(iter(raised), None)
     # Scripts that were written for Horovod search for these phrases.
     lines = [
         f"mpirun failed with exit code {status}"
@@ -138,11 +145,10 @@ def _failure(status: int, last_errors: str, outcomes: list[Outcome], used_mpi: b
         lines.append(f"Process name: {rank}")
     lines.append(f"Exit code: {status}")
     outcome = None if rank is None else raised.get(rank)
-    lines += (
-        [outcome.traceback.rstrip()]
-        if outcome
-        else last_errors.splitlines()[-1 if blamed else -3 :]
-    )
+    if outcome:
+        lines.append(outcome.traceback.rstrip())
+    if is_elastic or not outcome:  # An exception alone does not say why an elastic job gave up.
+        lines += last_lines[-1 if blamed else -3 :]
     error = RankError("\n".join(lines))
     error.rank, error.exit_code = rank, status
     if outcome:

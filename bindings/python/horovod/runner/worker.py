@@ -12,6 +12,8 @@ import sys
 import threading
 import traceback
 
+from horovod.common.exceptions import RemovedFromJob
+from horovod.common.life_cycle import last_elastic_rank
 from horovod.runner import pickling
 from horovod.runner.channel import (
     ADDRESSES_VARIABLE,
@@ -35,6 +37,8 @@ def main() -> int:
     receipt = threading.Thread(target=_await_receipt, args=(channel,), daemon=True)
     receipt.start()
     pickled, trace = _call(call)
+    if (final_rank := last_elastic_rank()) is not None:
+        rank = final_rank
     channel.send(pickle.dumps((rank, pickled, trace), PICKLE_PROTOCOL))
     receipt.join()
     return 1 if trace else 0
@@ -45,6 +49,8 @@ def _call(call: bytes) -> tuple[bytes, str]:
         function, args, kwargs = pickle.loads(call)
         result = function(*args, **kwargs)
         return pickling.dumps(result), ""
+    except RemovedFromJob:
+        raise
     except (Exception, SystemExit) as error:
         trace = traceback.format_exc()
         print(f"User function raise error: {error}\n{trace}", end="", file=sys.stderr)

@@ -9,21 +9,15 @@ A script changes in a few lines:
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 """
 
-from typing import TYPE_CHECKING
-
-from horovod.torch import compiling, functions, mpi_ops
+from horovod.torch import compiling, elastic, functions, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import *  # noqa: F403
 from horovod.torch.mpi_ops import *  # noqa: F403
 from horovod.torch.optimizer import DistributedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm
 
-__all__ = ["Compression", "DistributedOptimizer", "SyncBatchNorm"]
+__all__ = ["Compression", "DistributedOptimizer", "SyncBatchNorm", "elastic"]
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__
 
 compiling.hide_package(globals()[name] for name in __all__)
-
-# Hidden from type checkers, which would otherwise accept any misspelt name.
-if not TYPE_CHECKING:
-    from horovod.torch.unsupported import explain_missing_name as __getattr__  # noqa: F401

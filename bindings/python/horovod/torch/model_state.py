@@ -6,7 +6,7 @@ from typing import Any, Iterable, Mapping, MutableMapping
 
 from torch import Tensor
 
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.waiting import synchronize_all
 from horovod.torch.collectives.broadcast import broadcast_async_
@@ -73,7 +73,7 @@ def _check_same_names(names: Iterable[str]) -> None:
     first, *rest = allgather_object(set(names), "broadcast_parameters")
     for rank, theirs in enumerate(rest, start=1):
         if theirs != first:
-            raise HorovodInternalError(
+            raise PermanentHorovodInternalError(
                 f"Mismatched tensor names in broadcast_parameters: only rank 0 has "
                 f"{sorted(first - theirs)}, and only rank {rank} has {sorted(theirs - first)}"
             )

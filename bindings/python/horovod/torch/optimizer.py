@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 
 from horovod.common.layout import size
+from horovod.common.life_cycle import is_elastic
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 from horovod.common.reduce_ops import (
     Adasum,
@@ -66,7 +67,8 @@ def DistributedOptimizer(  # noqa: N802
     if isinstance(optimizer, DistributedMixin):
         raise ValueError("This optimizer is distributed already; wrap it only once")
     size()  # Raises unless Horovod is initialized.
-    id_of(process_set)
+    if not is_elastic():  # There a new worker can register the set only once it trains.
+        id_of(process_set)
     op = choose_op(op)
     check_passes(backward_passes_per_step)
     _check_op(op, optimizer, sparse_as_dense, process_set)

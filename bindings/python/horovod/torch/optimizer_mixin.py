@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import warnings
+import weakref
 from typing import Any, Callable, Iterator, Sequence, cast
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from horovod.common.layout import size
-from horovod.common.life_cycle import is_initialized
+from horovod.common.life_cycle import is_elastic, is_initialized
 from horovod.common.process_sets import global_process_set
 from horovod.common.reduce_ops import Adasum
 from horovod.torch.collectives.allreduce import allreduce
@@ -21,8 +21,16 @@ from horovod.torch.compiling import eager, is_tracing
 from horovod.torch.gradients.adasum import combining_changes, share_overflow
 from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.layouts import gradient_of, zero_gradient
+from horovod.torch.gradients.ownership import drop_gradients
 from horovod.torch.gradients.reducer import GradientReducer
 from horovod.torch.parameter_names import name_parameters
+
+_live: weakref.WeakValueDictionary[int, DistributedMixin] = weakref.WeakValueDictionary()
+
+
+def live_optimizers() -> list[DistributedMixin]:
+    """Return the distributed optimizers of this process, oldest first."""
+    return list(_live.values())
 
 
 def distribute(
@@ -45,6 +53,7 @@ def distribute(
     vars(distributed).pop("step", None)
     reducer = GradientReducer(reduction, passes, groups, isinstance(optimizer, SparseAdam))
     distributed._attach(reducer, names)
+    _live[id(distributed)] = distributed
     return distributed
 
 
@@ -189,12 +198,28 @@ class DistributedMixin(Optimizer):
     def _combines_changes(self) -> bool:
         return self.op == Adasum and bool(self._has_peers)
 
+    def _abandon_step(self) -> None:
+        """Give up on the reductions in flight, since the job is about to be left."""
+        self._reducer.abandon_round()
+        self._was_synchronized = False
+
+    def _start_afresh(self) -> None:
+        """After an elastic reset, be like the optimizer of a worker that has just started."""
+        self._abandon_step()
+        drop_gradients(name_parameters(self, self._parameter_names))
+        # With its new rank, this process may have entered or left the set.
+        self._has_peers = self._can_have_peers()
+        if not self._has_peers:
+            self._reducer.cover({}, keeps_gradients=False)
+
+    def _can_have_peers(self) -> bool:
+        # A job of one rank has nothing to reduce, unless it can grow.
+        return (size() > 1 or is_elastic()) and bool(self.process_set.included())
+
     def _cover_parameters(self, keeps_gradients: bool) -> dict[Tensor, str]:
         """Catch up with parameters that were added or unfrozen, and return all."""
         if self._has_peers is None:
-            # A job of one rank has nothing to reduce, unless it can grow.
-            can_have_peers = size() > 1 or os.environ.get("HOROVOD_ELASTIC") == "1"
-            self._has_peers = can_have_peers and bool(self.process_set.included())
+            self._has_peers = self._can_have_peers()
         names = name_parameters(self, self._parameter_names)
         self._parameter_names.update(names)
         if self._has_peers and not self._combines_changes:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.torch.gradients.layouts import zero_gradient
 from horovod.torch.model_state import broadcast_parameters
@@ -66,7 +66,7 @@ def _check_same_groups(optimizer: Optimizer) -> None:
     first, *rest = allgather_object(sizes, _NAME)
     for rank, theirs in enumerate(rest, start=1):
         if theirs != first:
-            raise HorovodInternalError(
+            raise PermanentHorovodInternalError(
                 f"Mismatched optimizers in {_NAME}: the parameter groups have sizes {first} on "
                 f"rank 0, but {theirs} on rank {rank}"
             )
@@ -77,8 +77,9 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outline(state: dict[str, Any]) -> dict[str, Any]:
+    # A sparse tensor, such as the momentum of a sparse gradient, travels in the pickle.
     return {
-        key: _outline_of(value) if isinstance(value, Tensor) else value
+        key: _outline_of(value) if isinstance(value, Tensor) and not value.is_sparse else value
         for key, value in state.items()
     }
 
@@ -103,7 +104,7 @@ def _conform(optimizer: Optimizer, parameter: Tensor, outline: dict[str, Any]) -
 
 
 def _room_for(outline: _TensorOutline, present: object, parameter: Tensor) -> Tensor:
-    if isinstance(present, Tensor) and _outline_of(present) == outline:
+    if isinstance(present, Tensor) and not present.is_sparse and _outline_of(present) == outline:
         return present
     if outline.shape == parameter.shape:
         # Fused optimizers count on state that has the parameter's strides.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from horovod import _native
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Average, Sum
 from horovod.torch.buffers import dense, describe, needs_gradient, restore
@@ -102,7 +102,7 @@ def _run(
 
 def _call(recipe: Recipe, scope: str, name: str | None, tensors: Sequence[Tensor]) -> Call:
     if recipe.op not in (Average, Sum):
-        raise HorovodInternalError(
+        raise PermanentHorovodInternalError(
             f"reducescatter only supports AVERAGE and SUM, but got op={recipe.op}; use allreduce"
         )
     position, members = place_in(recipe.process_set)

@@ -9,7 +9,7 @@ from typing import Any, Callable, Container, Mapping, MutableMapping, NamedTuple
 import torch
 from torch import Tensor
 
-from horovod.common.exceptions import HorovodInternalError
+from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
 from horovod.common.life_cycle import count_shutdowns
 from horovod.common.process_sets import ProcessSet
 from horovod.common.reduce_ops import Average, Max, Sum
@@ -133,9 +133,9 @@ class Exchange:
         try:
             synchronize(self._census.handle)
         except HorovodInternalError as error:
-            if "Mismatched" in str(error):
+            if isinstance(error, PermanentHorovodInternalError) and "Mismatched" in str(error):
                 # Not all transfers have a partner, so they cannot be waited for.
-                raise HorovodInternalError(
+                raise PermanentHorovodInternalError(
                     f"Mismatched optimizers: give each rank's the same parameters. {error}"
                 ) from None
             with contextlib.suppress(HorovodInternalError):

@@ -6,7 +6,7 @@ the gradient that backward has yet to pass on to earlier layers, or another para
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterable
 
 import torch
 from torch import Tensor
@@ -25,6 +25,15 @@ def own_gradient(parameter: Tensor) -> Tensor:
         setattr(gradient, _MARK, True)  # Later passes add to it in place.
     owned: Tensor = gradient
     return owned
+
+
+def drop_gradients(parameters: Iterable[Tensor]) -> None:
+    """Set each `.grad` to None, or to zeros where it is a view that the script has arranged."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad._base is not None:
+            parameter.grad.detach().zero_()
+        else:
+            parameter.grad = None
 
 
 def _is_sole_user(tensor: Tensor) -> bool:

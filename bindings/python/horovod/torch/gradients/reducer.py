@@ -104,6 +104,11 @@ class GradientReducer:
         self.is_reduced = False
         self.release_parameters()
 
+    def abandon_round(self) -> None:
+        """Begin anew without a word to the other ranks. Only a shutdown ends what has started."""
+        self._close()
+        self.discard_round()
+
     def release_parameters(self) -> None:
         """Stop watching `.grad`, once the round is finished."""
         self._guard.lower()

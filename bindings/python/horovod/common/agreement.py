@@ -1,0 +1,20 @@
+"""Lets the ranks agree on a few yes-or-no questions, in one small allreduce."""
+
+from __future__ import annotations
+
+from array import array
+
+from horovod import _native
+from horovod.common.objects import as_buffer
+from horovod.common.reduce_ops import Max
+
+
+def on_any_rank(question: str, *answers: bool) -> list[bool]:
+    """Return whether each answer is true on any rank. No rank returns before all have called.
+
+    A process that is in no job agrees with itself.
+    """
+    flags = array("B", answers)
+    if _native.is_initialized():
+        _native.allreduce((as_buffer(flags),), None, "elastic", question, 0, Max, 1.0, 1.0)
+    return list(map(bool, flags))

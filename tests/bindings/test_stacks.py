@@ -1,0 +1,67 @@
+"""The Python stacks that a rank prints when it is asked."""
+
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from own_job import run_command
+
+# `released` lets go of the GIL during a call, and `held` does not.
+PRELUDE = """\
+import ctypes, os, signal, sys, threading
+released, held = ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL), ctypes.PyDLL(sys.argv[1])
+from horovod.common.life_cycle import init
+init()
+"""
+
+
+@pytest.fixture(scope="module")
+def output_of(tmp_path_factory):
+    library = tmp_path_factory.mktemp("stacks") / "requests.so"
+    source = Path(__file__).with_name("stack_requests.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", source, "-o", library], check=True)
+
+    def run(program):
+        result = run_command([sys.executable, "-c", PRELUDE + textwrap.dedent(program), library])
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("gil", ["released", "held"])
+def test_every_thread_is_shown_whether_or_not_the_gil_can_be_had(output_of, gil):
+    output = output_of(f"""
+        def load_data():
+            has_started.set()
+            threading.Event().wait()
+
+        def train():
+            {gil}.ask(1)
+
+        signal.signal(signal.SIGCHLD, lambda *_: sys.exit("disturbed"))
+        has_started = threading.Event()
+        threading.Thread(target=load_data, name="loader", daemon=True).start()
+        has_started.wait()
+        train()
+    """)
+    assert re.search(r'"<string>", line 11 in train\n.*line 17 in <module>\n', output), output
+    assert " in load_data\n" in output
+    assert output.count("most recent call first") >= 2
+    assert ("Thread loader" if gil == "released" else "holding the GIL") in output
+
+
+def test_requests_disturb_neither_forks_nor_the_exit(output_of):
+    program = """
+        import warnings
+        warnings.simplefilter("ignore")  # Newer Pythons warn of a fork among threads.
+        released.keep_asking()
+        for _ in range(10):
+            if os.fork() == 0:
+                sys.exit(7)
+            print(os.wait()[1] >> 8, end="", flush=True)
+    """
+    assert [output_of(program) for _ in range(3)] == ["7" * 10] * 3
