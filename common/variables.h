@@ -24,6 +24,7 @@ inline constexpr std::string_view kSecret = "HOROVOD_SECRET";
 inline constexpr std::string_view kInterfaces = "HOROVOD_GLOO_IFACE";
 inline constexpr std::string_view kStartTimeout = "HOROVOD_START_TIMEOUT";
 inline constexpr std::string_view kSilenceLimit = "HOROVOD_GLOO_TIMEOUT_SECONDS";
+inline constexpr std::string_view kElasticTimeout = "HOROVOD_ELASTIC_TIMEOUT";
 inline constexpr std::string_view kNoStallCheck = "HOROVOD_STALL_CHECK_DISABLE";
 inline constexpr std::string_view kStallWarning = "HOROVOD_STALL_CHECK_TIME_SECONDS";
 inline constexpr std::string_view kStallShutdown = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS";

@@ -15,10 +15,12 @@
 #include "launcher/cli/check_build.h"
 #include "launcher/cli/command_line.h"
 #include "launcher/cli/help.h"
+#include "launcher/elastic/discovery_script.h"
 #include "launcher/job/dry_run.h"
 #include "launcher/job/job.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/mpi/hand_over.h"
+#include "launcher/status/status_client.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
 
@@ -54,6 +56,22 @@ int report_on_hosts(const LaunchPlan& plan) {
   return std::ranges::all_of(findings, is_sound) ? 0 : kFailure;
 }
 
+int report_on_jobs(const StatusOptions& options) {
+  const StatusAnswer answer = ask_for_status(options);
+  show(answer.text);
+  for (const std::string& trouble : answer.troubles) complain(trouble.c_str());
+  return answer.troubles.empty() ? 0 : kFailure;
+}
+
+// For the hosts that a discovery script lists now.
+LaunchPlan present_plan(Options options) {
+  LaunchPlan plan = LaunchPlan::make(options);
+  if (options.elastic.discovery_script.empty()) return plan;
+  options.hosts = DiscoveryScript(options.elastic, plan.start_limit).run();
+  if (options.hosts.empty()) throw Error(ErrorKind::kSystem, "the discovery script lists no host");
+  return LaunchPlan::make(options);
+}
+
 int dispatch(const std::vector<std::string>& arguments) {
   fill_standard_descriptors();
   restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
@@ -75,9 +93,11 @@ int dispatch(const std::vector<std::string>& arguments) {
           fmt::format("{}\n", fmt::join(LaunchPlan::make(options).server_addresses(), ",")));
     case Mode::kDryRun:
       if (options.controller != Controller::kGloo) return show(describe_hand_over(options) + '\n');
-      return show(describe_plan(LaunchPlan::make(options)));
+      return show(describe_plan(present_plan(options)));
     case Mode::kCheckHosts:
-      return report_on_hosts(LaunchPlan::make(options));
+      return report_on_hosts(present_plan(options));
+    case Mode::kStatus:
+      return report_on_jobs(options.status);
     case Mode::kRun:
       if (options.controller != Controller::kGloo) hand_over(options);
       break;

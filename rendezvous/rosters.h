@@ -28,6 +28,7 @@ class Rosters {
   void connection_silent(ConnectionId connection, const std::string& how);
   void broadcast(const ServerMessage& message);
 
+  bool is_elastic() const { return !size_; }
   // For an elastic launch. All `workers` must wait in the lobby; their order gives their ranks.
   void form(const std::vector<int>& workers);
   void dismiss(int worker, const std::string& reason);

@@ -48,12 +48,14 @@ class Server::State : public std::enable_shared_from_this<State> {
     connections_.at(to).channel->send(encode(message));
   }
 
-  bool is_unreachable(int host) const {
+  bool has_had_ranks() const { return has_had_ranks_; }
+
+  Clock::duration silence_of_host(int host) const {
     const auto lifeline = lifelines_.find(host);
-    if (lifeline == lifelines_.end()) return false;
+    if (lifeline == lifelines_.end()) return {};
     const auto open = connections_.find(lifeline->second);
-    return open == connections_.end() ||
-           is_unanswered(open->second.socket, open->second.silence_limit);
+    if (open == connections_.end()) return Clock::duration::max();
+    return unanswered_for(open->second.socket);
   }
 
  private:
@@ -94,6 +96,7 @@ class Server::State : public std::enable_shared_from_this<State> {
       const std::chrono::seconds limit(join->limits.silence_seconds);
       connections_.at(from).silence_limit = limit;
       silences_.watch(from, limit);
+      has_had_ranks_ = true;
       start_beating();
     } else if (std::holds_alternative<Heartbeat>(message)) {
       silences_.hear(from);
@@ -189,6 +192,7 @@ class Server::State : public std::enable_shared_from_this<State> {
   Silences silences_;
   AwakeClock clock_;
   bool is_beating_ = false;
+  bool has_had_ranks_ = false;
   asio::steady_timer exit_status_timer_;
   asio::steady_timer heartbeat_timer_;
   Gate gate_;
@@ -202,6 +206,8 @@ Server::Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& s
 Server::~Server() = default;
 
 std::uint16_t Server::port() const { return state_->port(); }
+
+bool Server::is_elastic() const { return state_->rosters().is_elastic(); }
 
 void Server::rank_exited(int worker, const std::string& host, const std::string& how) {
   state_->rosters().rank_exited(worker, host, how);
@@ -225,7 +231,9 @@ bool Server::awaits(int worker) const { return state_->rosters().awaits(worker);
 
 bool Server::hears_ranks() const { return state_->silences().has_answers(); }
 
-bool Server::is_unreachable(int host) const { return state_->is_unreachable(host); }
+bool Server::has_had_ranks() const { return state_->has_had_ranks(); }
+
+Clock::duration Server::silence_of_host(int host) const { return state_->silence_of_host(host); }
 
 std::optional<int> Server::first_to_leave(int worker) const {
   return state_->rosters().first_to_leave(worker);

@@ -36,6 +36,7 @@ class Server {
   ~Server();
 
   std::uint16_t port() const;
+  bool is_elastic() const;
 
   // Reports the end of a worker, so that nobody waits for it. `how` continues the sentence
   // "rank 2 on node1 ...", as in "exited with status 7".
@@ -54,8 +55,10 @@ class Server {
   bool awaits(int worker) const;
   // Whether any rank has answered its latest ping.
   bool hears_ranks() const;
-  // Whether nothing has come for the silence limit from the host of an agent that attends.
-  bool is_unreachable(int host) const;
+  // Whether any process has ever called init.
+  bool has_had_ranks() const;
+  // For how long the kernel of an agent's host has not answered. Zero while it does.
+  Clock::duration silence_of_host(int host) const;
 
   // The worker that first left the job that `worker` is in: by shutting down, failing or dying. Its
   // peers then get errors and may exit before it does, so its own exit is the better explanation.

@@ -217,7 +217,7 @@ void Session::answer_with_stacks() {
 }
 
 void Session::on_silence() {
-  if (!address_.is_in_rank_zero && !is_unanswered(socket_, silence_limit_)) return;
+  if (!address_.is_in_rank_zero && unanswered_for(socket_) < silence_limit_) return;
   channel_.reset();
   const std::string server = address_.is_in_rank_zero
                                  ? "rank 0, which hosts the rendezvous server at"

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "common/cores.h"
+#include "common/variables.h"
 #include "launcher/agent/agent_main.h"
 #include "launcher/agent/inspection.h"
 #include "launcher/system/descendants.h"
@@ -51,6 +52,7 @@ void Agent::run() {
 }
 
 void Agent::on_frame(std::string_view frame) {
+  if (lifeline_) lifeline_->hear();
   if (has_finished_) return;
   try {
     std::visit([this](const auto& order) { obey(order); }, decode_order(frame));
@@ -69,8 +71,12 @@ void Agent::obey(const order::Meet& meet) {
   const Patience patience{Deadline::after(std::chrono::milliseconds(meet.limit_milliseconds)),
                           [this] { require_launcher(); }};
   try {
-    send(report::Ready{
-        dial_first(meet.addresses, meet.port, Secret(meet.secret), patience).address});
+    Reached server = dial_first(meet.addresses, meet.port, Secret(meet.secret), patience);
+    if (!meet.is_same_machine) {
+      lifeline_.emplace(loop_, std::move(server.socket), meet.host,
+                        std::chrono::seconds(meet.silence_seconds), [this] { loop_.stop(); });
+    }
+    send(report::Ready{server.address});
   } catch (const Error& error) {
     send(report::Ready{.error = error.what()});
   }
@@ -83,27 +89,39 @@ void Agent::obey(const order::Inspect& inspect) {
 }
 
 void Agent::obey(const order::Start& start) {
-  if (std::exchange(has_started_, true) || start.program.command.empty()) {
+  if ((std::exchange(has_started_, true) && !expects_more_) || start.program.command.empty()) {
     throw Error(ErrorKind::kProtocol, "the order to start makes no sense");
   }
   is_scheduled_ = start.is_scheduled;
+  expects_more_ = !start.recruits.empty();
+  oom_.look();
   const Program program = on_this_host(start.program, own_environment_);
   enter_directory(program.directory);
   const int cores = usable_cores();
   const Machine machine = start.binding == Binding::kNone ? Machine() : survey_machine();
   const std::vector<Cpus> shares = divide_machine(machine, start.binding, start.share_count);
   for (const Placement& place : start.host.ranks) {
-    start_rank(program, place.rank, rank_environment(program, start.host, place, cores),
+    const auto recruit =
+        std::ranges::find(start.recruits, place.local_rank, &order::Recruit::local_rank);
+    if (expects_more_ && recruit == start.recruits.end()) continue;
+    Environment environment = rank_environment(program, start.host, place, cores);
+    if (expects_more_) environment.set(variables::kWorker, std::to_string(recruit->worker));
+    start_rank(program, expects_more_ ? recruit->worker : place.rank, std::move(environment),
                shares.at(start.first_share + place.local_rank));
   }
   collect_children();  // If none could start, no SIGCHLD is due.
 }
 
+void Agent::obey(const order::Retire& /*order*/) {
+  expects_more_ = false;
+  collect_children();
+}
+
 void Agent::obey(const order::Signal& order) {
-  const auto found = running_.find(order.rank);
+  const auto found = running_.find(order.worker);
   if (found == running_.end()) return;
   const pid_t pid = found->second;
-  if (!was_swept(order.rank, order.signal)) ::kill(order.to_group ? -pid : pid, order.signal);
+  if (!was_swept(order.worker, order.signal)) ::kill(order.to_group ? -pid : pid, order.signal);
   if (order.to_group && order.signal != SIGSTOP && order.signal != SIGCONT) {
     dismissed_groups_.insert(pid);
     ::kill(-pid, SIGCONT);  // A stopped process handles no signal.
@@ -112,6 +130,7 @@ void Agent::obey(const order::Signal& order) {
 
 void Agent::obey(const order::KillAll& /*order*/) {
   is_killing_ = true;
+  expects_more_ = false;
   collect_children();
 }
 
@@ -121,7 +140,14 @@ void Agent::obey(const order::Input& input) {
 
 void Agent::obey(const order::Credit& credit) { output_.grant(credit.stream, credit.bytes); }
 
-void Agent::obey(const order::Ping& /*ping*/) { send(report::Pong{}); }
+void Agent::obey(const order::Ping& ping) {
+  oom_.look();
+  report::Pong pong{ping.serial};
+  for (const auto& [worker, pid] : running_) {
+    if (is_stopped(pid)) pong.stopped_workers.push_back(worker);
+  }
+  send(pong);
+}
 
 void Agent::on_signal(int signal) {
   if (signal == SIGCHLD && has_started_) collect_children();
@@ -129,13 +155,13 @@ void Agent::on_signal(int signal) {
     if (signal == keeper_signal(index)) send(report::Signalled{kRelayedSignals[index]});
     if (signal != kRelayedSignals[index] || !is_scheduled_) continue;
     Sweep& sweep = sweeps_[signal] = {Clock::now()};
-    for (const auto& [rank, pid] : running_) sweep.ranks.insert(rank);
+    for (const auto& [worker, pid] : running_) sweep.workers.insert(worker);
   }
 }
 
-bool Agent::was_swept(int rank, int signal) {
+bool Agent::was_swept(int worker, int signal) {
   const auto found = sweeps_.find(signal);
-  return found != sweeps_.end() && found->second.ranks.erase(rank) > 0 &&
+  return found != sweeps_.end() && found->second.workers.erase(worker) > 0 &&
          Clock::now() < found->second.time + kSweepMemory;
 }
 
@@ -145,8 +171,8 @@ void Agent::require_launcher() const {
   if (::poll(&orders, 1, 0) > 0) throw Error(ErrorKind::kInterrupted, "horovodrun has gone");
 }
 
-void Agent::start_rank(const Program& program, int rank, Environment environment, Cpus cpus) {
-  const Descriptor input = open_input_for(rank);
+void Agent::start_rank(const Program& program, int worker, Environment environment, Cpus cpus) {
+  const Descriptor input = open_input_for(worker);
   Pipe out = Pipe::open();
   Pipe err = Pipe::open();
   try {
@@ -158,17 +184,17 @@ void Agent::start_rank(const Program& program, int rank, Environment environment
                .descriptor_limit = rank_descriptor_limit_,
                .dies_with_parent = true,
                .cpus = std::move(cpus)});
-    running_.emplace(rank, pid);
-    output_.add({rank, Stream::kStdout}, std::move(out.reader));
-    output_.add({rank, Stream::kStderr}, std::move(err.reader));
-    send(report::Started{rank, pid});
+    running_.emplace(worker, pid);
+    output_.add({worker, Stream::kStdout}, std::move(out.reader));
+    output_.add({worker, Stream::kStderr}, std::move(err.reader));
+    send(report::Started{worker, pid});
   } catch (const StartError& error) {
-    send(report::Exited{rank, error.exit_status()});
+    send(report::Exited{worker, error.exit_status()});
   }
 }
 
-Descriptor Agent::open_input_for(int rank) {
-  if (rank != 0) return open_null_device();
+Descriptor Agent::open_input_for(int worker) {
+  if (worker != 0) return open_null_device();
   Pipe pipe = Pipe::open();
   input_.emplace(loop_, std::move(pipe.writer), [this] { send(report::InputTaken{}); });
   return std::move(pipe.reader);
@@ -176,7 +202,10 @@ Descriptor Agent::open_input_for(int rank) {
 
 void Agent::collect_children() {
   if (has_finished_) return;
-  if (!reap_children([this](pid_t pid, const ExitStatus& status) { on_exit(pid, status); })) {
+  const bool has_children =
+      reap_children([this](pid_t pid, const ExitStatus& status) { on_exit(pid, status); });
+  if (expects_more_) return;
+  if (!has_children) {
     finish("");
   } else if (is_killing_) {
     kill_descendants();
@@ -188,10 +217,15 @@ void Agent::collect_children() {
 void Agent::on_exit(pid_t pid, const ExitStatus& status) {
   const auto found = std::ranges::find(running_, pid, &decltype(running_)::value_type::second);
   if (found == running_.end()) return;  // An orphan that we adopted.
-  const int rank = found->first;
+  const int worker = found->first;
   running_.erase(found);
-  output_.drain(rank);
-  send(report::Exited{rank, status});
+  output_.drain(worker);
+  report::Exited exited{worker, status};
+  // A wrapper script passes the death of its program on as a status.
+  exited.status.is_out_of_memory = status.shell_status() == 128 + SIGKILL && oom_.has_just_killed();
+  send(exited);
+  // The job goes on, and the rank's helpers must not keep the memory that its successor needs.
+  if (expects_more_ && !status.is_success() && !dismissed_groups_.erase(pid)) ::kill(-pid, SIGKILL);
 }
 
 // What the ranks left behind gets the same chance to end well: it may be the real program, still

@@ -12,6 +12,8 @@
 
 #include "launcher/agent/binding.h"
 #include "launcher/agent/input_feed.h"
+#include "launcher/agent/lifeline.h"
+#include "launcher/agent/oom_watch.h"
 #include "launcher/agent/output_relay.h"
 #include "launcher/agent/protocol.h"
 #include "launcher/system/event_loop.h"
@@ -35,13 +37,14 @@ class Agent {
   // A signal that came from outside, and the ranks that have had it but no order to match.
   struct Sweep {
     Clock::time_point time;
-    std::set<int> ranks;
+    std::set<int> workers;
   };
 
   void on_frame(std::string_view frame);
   void obey(const order::Meet& meet);
   void obey(const order::Inspect& inspect);
   void obey(const order::Start& start);
+  void obey(const order::Retire& order);
   void obey(const order::Signal& order);
   void obey(const order::KillAll& order);
   void obey(const order::Input& input);
@@ -49,10 +52,10 @@ class Agent {
   void obey(const order::Ping& ping);
 
   void on_signal(int signal);
-  bool was_swept(int rank, int signal);
+  bool was_swept(int worker, int signal);
   void require_launcher() const;
-  void start_rank(const Program& program, int rank, Environment environment, Cpus cpus);
-  Descriptor open_input_for(int rank);
+  void start_rank(const Program& program, int worker, Environment environment, Cpus cpus);
+  Descriptor open_input_for(int worker);
   void collect_children();
   void on_exit(pid_t pid, const ExitStatus& status);
   void dismiss_strays();
@@ -67,12 +70,15 @@ class Agent {
   SignalWatch signals_;
   OutputRelay output_;
   std::optional<InputFeed> input_;
+  std::optional<Lifeline> lifeline_;
+  OomWatch oom_;
 
-  std::map<int, pid_t> running_;      // By rank. Each leads a process group of the same id.
+  std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Already told to end, and not to be told twice.
   std::map<int, Sweep> sweeps_;       // By signal.
   bool is_scheduled_ = false;
   bool has_started_ = false;
+  bool expects_more_ = false;
   bool has_dismissed_strays_ = false;
   bool is_killing_ = false;
   bool has_finished_ = false;

@@ -1,5 +1,6 @@
 #include "launcher/agent/agent_main.h"
 
+#include <poll.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -12,12 +13,22 @@
 namespace hvd::launcher {
 namespace {
 
+// A stopped agent cannot see that the launcher has given it up, and would keep its ranks for ever.
+void watch_over_stopped(pid_t agent) {
+  constexpr int kLookMilliseconds = 200;
+  pollfd connection{.fd = STDIN_FILENO, .events = POLLRDHUP};
+  while (is_stopped(agent)) {
+    if (::poll(&connection, 1, kLookMilliseconds) > 0) ::kill(agent, SIGCONT);
+  }
+}
+
 // The keeper is the agent's parent. If the agent is killed, the kernel kills the ranks but not
 // their children; those pass to the keeper. It holds the connection open meanwhile, so the launcher
 // sees the end only when the host is clean. To a scheduler it is the task, and gets its signals.
 int keep(pid_t agent) {
   ::prctl(PR_SET_NAME, "hvd-keeper");
   for (;;) {
+    watch_over_stopped(agent);
     if (const auto status = try_wait_for(agent)) {
       exterminate_descendants();
       return status->shell_status();

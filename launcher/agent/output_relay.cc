@@ -25,9 +25,9 @@ void OutputRelay::grant(Stream stream, int bytes) {
   }
 }
 
-void OutputRelay::drain(int rank) {
+void OutputRelay::drain(int worker) {
   for (const Stream stream : kStreams) {
-    const auto found = pipes_.find({rank, stream});
+    const auto found = pipes_.find({worker, stream});
     if (found != pipes_.end()) drain(found->first, found->second);
   }
 }
@@ -70,7 +70,7 @@ ssize_t OutputRelay::send_chunk(Source source, const Watch& pipe) {
   const ssize_t count = ::read(pipe.fd(), buffer_.data(), buffer_.size());
   if (count > 0) {
     credit_[source.stream] -= count;
-    send_({source.rank, source.stream, buffer_.substr(0, static_cast<std::size_t>(count))});
+    send_({source.worker, source.stream, buffer_.substr(0, static_cast<std::size_t>(count))});
   }
   return count;
 }

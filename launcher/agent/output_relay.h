@@ -23,7 +23,7 @@ class OutputRelay {
 
   // Sends what the pipes hold now, even without credit: a pipe holds little, and the news of an
   // exit must neither wait for a reader nor overtake the rank's last words.
-  void drain(int rank);
+  void drain(int worker);
   // Drains every pipe first.
   void close_all();
 

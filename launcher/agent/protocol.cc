@@ -45,30 +45,37 @@ auto fields_of(HostLayout& it) { return std::tie(it.name, it.ranks); }
 auto fields_of(Program& it) {
   return std::tie(it.command, it.directory, it.variables, it.assigned, it.is_remote);
 }
-auto fields_of(ExitStatus& it) { return std::tie(it.code, it.signal, it.start_error); }
+auto fields_of(ExitStatus& it) {
+  return std::tie(it.code, it.signal, it.start_error, it.is_out_of_memory);
+}
 
 namespace order {
 auto fields_of(Meet& it) {
-  return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds, it.is_same_machine);
+  return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds, it.is_same_machine,
+                  it.host, it.silence_seconds);
 }
+auto fields_of(Recruit& it) { return std::tie(it.worker, it.local_rank); }
 auto fields_of(Start& it) {
-  return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled);
+  return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled,
+                  it.recruits);
 }
 auto fields_of(Inspect& it) {
   return std::tie(it.program, it.host_name, it.position, it.host_count, it.address, it.port,
                   it.secret, it.limit_seconds);
 }
-auto fields_of(Signal& it) { return std::tie(it.rank, it.signal, it.to_group); }
+auto fields_of(Signal& it) { return std::tie(it.worker, it.signal, it.to_group); }
 auto fields_of(Input& it) { return std::tie(it.bytes); }
 auto fields_of(Credit& it) { return std::tie(it.stream, it.bytes); }
+auto fields_of(Ping& it) { return std::tie(it.serial); }
 }  // namespace order
 
 namespace report {
 auto fields_of(Ready& it) { return std::tie(it.address, it.error); }
-auto fields_of(Started& it) { return std::tie(it.rank, it.pid); }
-auto fields_of(Output& it) { return std::tie(it.rank, it.stream, it.bytes); }
-auto fields_of(Exited& it) { return std::tie(it.rank, it.status); }
+auto fields_of(Started& it) { return std::tie(it.worker, it.pid); }
+auto fields_of(Output& it) { return std::tie(it.worker, it.stream, it.bytes); }
+auto fields_of(Exited& it) { return std::tie(it.worker, it.status); }
 auto fields_of(Signalled& it) { return std::tie(it.signal); }
+auto fields_of(Pong& it) { return std::tie(it.serial, it.stopped_workers); }
 auto fields_of(Inspected& it) {
   return std::tie(it.directory_error, it.command_path, it.command_error);
 }

@@ -1,5 +1,7 @@
 // What the launcher and an agent say to each other, one message per frame.
 //
+// A worker is one process of the job. Its number is its rank, unless the job is elastic.
+//
 // Both ends always read, so an order or an exit never waits behind data. Data is bounded by
 // permission instead: output by Credit, and input by InputTaken.
 #pragma once
@@ -33,8 +35,16 @@ struct Meet {
   std::string secret;
   std::uint64_t limit_milliseconds = 0;
   bool is_same_machine = false;
+  int host = 0;  // The launcher's number for it.
+  int silence_seconds = 0;
 };
-// Comes second, and once.
+struct Recruit {
+  int worker = 0;
+  int local_rank = 0;
+
+  bool operator==(const Recruit&) const = default;
+};
+// Comes second: once, or in an elastic job any number of times.
 struct Start {
   Program program;
   HostLayout host;
@@ -43,7 +53,11 @@ struct Start {
   int share_count = 0;
   int first_share = 0;
   bool is_scheduled = false;  // Then a signal that the agent gets has reached its ranks too.
+  // In an elastic job only these of the host's ranks start, and the agent stays until Retire.
+  std::vector<Recruit> recruits;
 };
+// No more ranks will start.
+struct Retire {};
 // Comes instead of Start, for --check-hosts. The hosts form a job, each as one rank.
 struct Inspect {
   Program program;
@@ -56,7 +70,7 @@ struct Inspect {
   int limit_seconds = 0;  // For each wait.
 };
 struct Signal {
-  int rank = 0;
+  int worker = 0;
   int signal = 0;
   bool to_group = false;  // As a terminal would, or else to the rank's own process alone.
 };
@@ -70,8 +84,10 @@ struct Credit {
   Stream stream = Stream::kStdout;
   int bytes = 0;
 };
-// The answer shows that all earlier orders have been carried out.
-struct Ping {};
+// The answer shows that the agent is alive, and has carried out all earlier orders.
+struct Ping {
+  std::uint64_t serial = 0;
+};
 
 }  // namespace order
 
@@ -82,11 +98,11 @@ struct Ready {
   std::string error;    // If none does, what was tried.
 };
 struct Started {
-  int rank = 0;
+  int worker = 0;
   int pid = 0;
 };
 struct Output {
-  int rank = 0;
+  int worker = 0;
   Stream stream = Stream::kStdout;
   std::string bytes;
 };
@@ -94,14 +110,17 @@ struct Output {
 struct InputTaken {};
 // Follows all that the rank itself wrote.
 struct Exited {
-  int rank = 0;
+  int worker = 0;
   ExitStatus status;
 };
 // Somebody, such as a scheduler, sent this to the keeper.
 struct Signalled {
   int signal = 0;
 };
-struct Pong {};
+struct Pong {
+  std::uint64_t serial = 0;
+  std::vector<int> stopped_workers;  // By a signal.
+};
 // These two answer Inspect.
 struct Inspected {
   std::string directory_error;
@@ -124,7 +143,7 @@ struct Finished {
 }  // namespace report
 
 using Order = std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
-                           order::Meet, order::Inspect, order::Ping>;
+                           order::Meet, order::Inspect, order::Ping, order::Retire>;
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
                             report::Finished, report::Ready, report::Signalled, report::Inspected,
                             report::Measured, report::Pong>;

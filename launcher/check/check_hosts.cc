@@ -109,7 +109,8 @@ class HostCheck {
       findings_[host].next_host = plan_->layout[ring_[(position + 1) % count]].name;
       awaited_.insert(host);
       agents_[host].send(order::Inspect{
-          .program = plan_->program_for(host, address, server_->port(), secret_.text()),
+          .program =
+              plan_->program_for(plan_->routes[host], address, server_->port(), secret_.text()),
           .host_name = plan_->layout[host].name,
           .position = position,
           .host_count = count,

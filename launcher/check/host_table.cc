@@ -6,6 +6,7 @@
 #include <array>
 
 #include "common/version.h"
+#include "launcher/output/table.h"
 
 namespace hvd::launcher {
 namespace {
@@ -24,8 +25,8 @@ struct Row {
   std::string latency = kNotTried;
   std::string bandwidth = kNotTried;
 
-  auto cells() const {
-    return std::array{host, login, agent, directory, command, address, peer, latency, bandwidth};
+  std::vector<std::string> cells() const {
+    return {host, login, agent, directory, command, address, peer, latency, bandwidth};
   }
 };
 
@@ -72,24 +73,6 @@ Row row_of(const HostFinding& finding) {
   return row;
 }
 
-std::string align(const std::vector<Row>& rows) {
-  std::vector<std::size_t> widths(rows.front().cells().size());
-  for (const Row& row : rows) {
-    for (std::size_t column = 0; const std::string& cell : row.cells()) {
-      widths[column] = std::max(widths[column], cell.size());
-      ++column;
-    }
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (std::size_t column = 0; const std::string& cell : row.cells()) {
-      text += fmt::format("{:<{}}  ", cell, widths[column++]);
-    }
-    text.erase(text.find_last_not_of(' ') + 1) += '\n';
-  }
-  return text;
-}
-
 // Hosts with the same problem share a line.
 std::string list_problems(const std::vector<HostFinding>& findings) {
   struct Shared {
@@ -133,10 +116,10 @@ std::vector<std::string> HostFinding::problems() const {
 }
 
 std::string format_host_table(const std::vector<HostFinding>& findings) {
-  std::vector<Row> rows{
+  std::vector<std::vector<std::string>> rows{
       {"HOST", "LOGIN", "AGENT", "DIRECTORY", "COMMAND", "ADDRESS", "TO", "LATENCY", "BANDWIDTH"}};
-  for (const HostFinding& finding : findings) rows.push_back(row_of(finding));
-  return align(rows) + list_problems(findings);
+  for (const HostFinding& finding : findings) rows.push_back(row_of(finding).cells());
+  return format_table(rows) + list_problems(findings);
 }
 
 }  // namespace hvd::launcher

@@ -64,6 +64,35 @@ void warn_of_missing_files(Options& options) {
   }
 }
 
+void check_status_options(const SplitArguments& split, const Options& options) {
+  const StatusOptions& status = options.status;
+  if (options.mode != Mode::kStatus && (status.pid || status.as_json || status.with_stacks)) {
+    throw input_error("--pid, --json and --stacks go with --status");
+  }
+  if (options.mode == Mode::kStatus && !split.command.empty()) {
+    throw input_error("--status takes no command; to pick one of several jobs, add --pid PID");
+  }
+}
+
+void settle_elastic(Options& options) {
+  ElasticOptions& elastic = options.elastic;
+  if (!elastic.is_on()) return;
+  options.controller = Controller::kGloo;  // No mpirun replaces a rank.
+  options.exported.insert_or_assign("HOROVOD_ELASTIC", "1");
+  elastic.min_count = elastic.min_count.value_or(options.process_count);
+  if (*elastic.min_count > elastic.max_count.value_or(kMaxRanks)) {
+    throw input_error(
+        fmt::format("the minimum of {} ranks (--min-np, or else -np) is more than "
+                    "--max-np {}",
+                    *elastic.min_count, *elastic.max_count));
+  }
+  if (elastic.discovery_script.empty() && options.hosts.size() < 2) {
+    throw input_error(
+        "an elastic job on fixed hosts needs at least 2 hosts. For one, give "
+        "--host-discovery-script instead, as in --host-discovery-script 'echo localhost:4'");
+  }
+}
+
 }  // namespace
 
 Options parse_command_line(std::span<const std::string> arguments, const Environment& environment,
@@ -74,12 +103,15 @@ Options parse_command_line(std::span<const std::string> arguments, const Environ
   for (const Setting& flag : flags) apply_setting(flag, options);
   const Mode mode = options.mode;
   if (mode == Mode::kHelp || mode == Mode::kVersion || mode == Mode::kCheckBuild) return options;
+  check_status_options(split, options);
+  if (mode == Mode::kStatus) return options;
 
   store_command(split.command, options);
   apply_config_file(flags, read, options);
   settle_exports(environment, options);
   warn_of_missing_files(options);
   choose_hosts(options, environment, read);
+  settle_elastic(options);
   if (options.command.empty() && (mode == Mode::kRun || mode == Mode::kDryRun)) {
     throw input_error("no command to run: write it last, as in horovodrun -np 4 python train.py");
   }

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "common/variables.h"
@@ -32,6 +31,20 @@ void set_text(Options& options, const std::string& value) {
 template <auto part, auto member>
 void set_text_in(Options& options, const std::string& value) {
   options.*part.*member = value;
+}
+
+template <auto part, auto member>
+void set_number_in(Options& options, const std::string& value) {
+  options.*part.*member = std::stoi(value);
+}
+
+template <auto part, auto member>
+void switch_on_in(Options& options, const std::string& /*value*/) {
+  options.*part.*member = true;
+}
+
+void set_cooldown(Options& options, const std::string& value) {
+  options.elastic.cooldown_seconds = {std::stoi(value), std::stoi(value.substr(value.find(' ')))};
 }
 
 void set_binding(Options& options, const std::string& value) {
@@ -149,7 +162,8 @@ std::vector<OptionSpec> remote_options() {
       {.names = {"--gloo-timeout-seconds"},
        .value = IntegerValue{1, kMaxInt},
        .placeholder = "SECONDS",
-       .help = "How long a peer may take to answer. It never limits a slow rank. Default: 30.",
+       .help = "How long a rank, a host or a link may be silent. It never limits a rank that is "
+               "only slow. Default: 30.",
        .exports = {variables::kSilenceLimit},
        .config = {"library_options.gloo_timeout_seconds"}},
   };
@@ -190,6 +204,50 @@ std::vector<OptionSpec> controller_options() {
       {.names = {"--no-mpi-threads-disable"},
        .exports = {kNoThreads, "0"},
        .config = {"library_options.mpi_threads_disable", "false"}},
+  };
+}
+
+std::vector<OptionSpec> elastic_options() {
+  constexpr auto kElastic = &Options::elastic;
+  return {
+      {.names = {"--host-discovery-script"},
+       .value = TextValue{},
+       .placeholder = "CMD",
+       .help = "Make the job elastic, on the hosts that CMD prints: one HOST:SLOTS a line. It is "
+               "run every second, and -np is how many slots are needed to start.",
+       .store = set_text_in<kElastic, &ElasticOptions::discovery_script>,
+       .exclusive_label = kHostSource},
+      {.names = {"--min-np", "--min-num-proc"},
+       .value = IntegerValue{1, kMaxRanks},
+       .placeholder = "N",
+       .help = "Make the job elastic. With fewer ranks than this, it waits. Default: -np.",
+       .store = set_number_in<kElastic, &ElasticOptions::min_count>},
+      {.names = {"--max-np", "--max-num-proc"},
+       .value = IntegerValue{1, kMaxRanks},
+       .placeholder = "N",
+       .help = "The most ranks to run. Default: one on every slot.",
+       .store = set_number_in<kElastic, &ElasticOptions::max_count>},
+      {.names = {"--slots-per-host"},
+       .value = IntegerValue{1, kMaxRanks},
+       .placeholder = "N",
+       .help = "For a discovered host that has no :SLOTS. Default: 1.",
+       .store = set_number_in<kElastic, &ElasticOptions::slots_per_host>},
+      {.names = {"--elastic-timeout"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "SECONDS",
+       .help = "How long to wait for enough slots, at the start and at each reset. Default: 600.",
+       .exports = {variables::kElasticTimeout}},
+      {.names = {"--reset-limit"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "N",
+       .help = "How often the ranks may change. Default: no limit.",
+       .store = set_number_in<kElastic, &ElasticOptions::reset_limit>},
+      {.names = {"--blacklist-cooldown-range"},
+       .value = RangeValue{1, 3600},
+       .placeholder = "MIN MAX",
+       .help = "Try a blacklisted host again after this many seconds, and later each time. "
+               "Default: never.",
+       .store = set_cooldown},
   };
 }
 
@@ -354,20 +412,24 @@ std::vector<OptionSpec> timeline_options() {
 std::vector<OptionSpec> stall_options() {
   return {
       {.names = {"--stall-check"},
-       .exports = {"HOROVOD_STALL_CHECK_DISABLE", "0"},
+       .help = "Report operations that only some ranks have started. This is the default.",
+       .exports = {variables::kNoStallCheck, "0"},
        .config = {"stall_check.enabled", "true"}},
       {.names = {"--no-stall-check"},
-       .exports = {"HOROVOD_STALL_CHECK_DISABLE", "1"},
+       .help = "Neither report them, nor end the job for them.",
+       .exports = {variables::kNoStallCheck, "1"},
        .config = {"stall_check.enabled", "false"}},
       {.names = {"--stall-check-warning-time-seconds"},
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "SECONDS",
-       .exports = {"HOROVOD_STALL_CHECK_TIME_SECONDS"},
+       .help = "How long they may wait before each report. Default: 60.",
+       .exports = {variables::kStallWarning},
        .config = {"stall_check.warning_time_seconds"}},
       {.names = {"--stall-check-shutdown-time-seconds"},
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "SECONDS",
-       .exports = {"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS"},
+       .help = "How long they may wait before the job is ended. Default: 0, for never.",
+       .exports = {variables::kStallShutdown},
        .config = {"stall_check.shutdown_time_seconds"}},
   };
 }
@@ -393,6 +455,25 @@ std::vector<OptionSpec> information_options() {
        .store = set<&Options::mode, Mode::kPrintAddress>,
        .exclusive_label = kAction,
        .is_ours = true},
+      {.names = {"--status"},
+       .help = "Show what each rank is doing, in your jobs that were started on this machine.",
+       .store = set<&Options::mode, Mode::kStatus>,
+       .exclusive_label = kAction,
+       .is_ours = true},
+      {.names = {"--pid"},
+       .value = IntegerValue{1, kMaxInt},
+       .placeholder = "PID",
+       .help = "With --status: only the job of this horovodrun.",
+       .store = set_number_in<&Options::status, &StatusOptions::pid>,
+       .is_ours = true},
+      {.names = {"--json"},
+       .help = "With --status: JSON instead of a table.",
+       .store = switch_on_in<&Options::status, &StatusOptions::as_json>,
+       .is_ours = true},
+      {.names = {"--stacks"},
+       .help = "With --status: also each rank's Python stacks.",
+       .store = switch_on_in<&Options::status, &StatusOptions::with_stacks>,
+       .is_ours = true},
       {.names = {"-v", "--version"},
        .help = "Show the version.",
        .store = set<&Options::mode, Mode::kVersion>},
@@ -402,13 +483,6 @@ std::vector<OptionSpec> information_options() {
   };
 }
 
-// clang-format off
-constexpr auto kUnsupported = std::to_array<std::string_view>({
-    "--host-discovery-script", "--min-np", "--min-num-proc", "--max-np", "--max-num-proc",
-    "--slots-per-host", "--elastic-timeout", "--reset-limit", "--blacklist-cooldown-range",
-});
-// clang-format on
-
 }  // namespace
 
 const std::vector<OptionGroup>& option_table() {
@@ -416,13 +490,14 @@ const std::vector<OptionGroup>& option_table() {
       {"Processes and hosts", placement_options()},
       {"Reaching other hosts", remote_options()},
       {"Who starts the ranks", controller_options()},
+      {"Elastic jobs", elastic_options()},
       {"Output", output_options()},
+      {"Stalls", stall_options()},
       {"Timeline", timeline_options()},
       {"Tuning", tuning_options()},
       {"Information", information_options()},
       {"Horovod's engine (no effect in this version)", engine_options()},
       {"Autotuning (no effect)", autotune_options()},
-      {"Stall check (no effect in this version)", stall_options()},
   };
   return table;
 }
@@ -437,7 +512,5 @@ const std::vector<const OptionSpec*>& all_options() {
   }();
   return options;
 }
-
-std::span<const std::string_view> unsupported_options() { return kUnsupported; }
 
 }  // namespace hvd::launcher

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -26,11 +25,16 @@ struct IntegerValue {
   std::int64_t min = 0;
   std::int64_t max = 0;
 };
+// Two words: a lower and an upper end, within these.
+struct RangeValue {
+  std::int64_t min = 0;
+  std::int64_t max = 0;
+};
 struct ChoiceValue {
   std::vector<std::string> words;  // Matched in any case, and passed on as spelled here.
 };
-using ValueSpec =
-    std::variant<NoValue, TextValue, IntegerValue, RealValue, CoreListValue, ChoiceValue>;
+using ValueSpec = std::variant<NoValue, TextValue, IntegerValue, RangeValue, RealValue,
+                               CoreListValue, ChoiceValue>;
 
 // A variable that an option sets for the ranks.
 struct Export {
@@ -76,9 +80,5 @@ struct OptionGroup {
 const std::vector<OptionGroup>& option_table();
 // The same options, without their groups.
 const std::vector<const OptionSpec*>& all_options();
-
-// Horovod's options that we refuse. Knowing them keeps an abbreviation from meaning something else
-// here: --r is not short for --rsh.
-std::span<const std::string_view> unsupported_options();
 
 }  // namespace hvd::launcher

@@ -39,6 +39,17 @@ std::string checked(const Setting& setting, IntegerValue range) {
                                        number ? "" : ", and a whole number"));
 }
 
+std::string checked(const Setting& setting, RangeValue range) {
+  const std::vector<std::string_view> words = split_words(setting.text);
+  const auto low = words.size() == 2 ? parse_integer(words[0]) : std::nullopt;
+  const auto high = words.size() == 2 ? parse_integer(words[1]) : std::nullopt;
+  if (low && high && range.min <= *low && *low <= *high && *high <= range.max) {
+    return fmt::format("{} {}", *low, *high);
+  }
+  throw bad_value(
+      setting, fmt::format("two whole numbers, with {} <= MIN <= MAX <= {}", range.min, range.max));
+}
+
 std::string checked(const Setting& setting, RealValue range) {
   const std::string_view text = trim_blanks(setting.text);
   double number = 0;

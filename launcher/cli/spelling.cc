@@ -14,7 +14,7 @@ namespace {
 
 struct Match {
   std::string_view name;
-  const OptionSpec* option = nullptr;  // Null for an unsupported one.
+  const OptionSpec* option = nullptr;
   std::optional<std::string_view> attached_value;
 };
 
@@ -31,9 +31,6 @@ std::vector<Match> names_where(Predicate fits, std::optional<std::string_view> v
     const auto name = std::ranges::find_if(option->names, fits);
     if (name != option->names.end()) matches.push_back({*name, option, value});
   }
-  for (const std::string_view name : unsupported_options()) {
-    if (fits(name)) matches.push_back({name, nullptr, value});
-  }
   return matches;
 }
 
@@ -48,16 +45,12 @@ std::vector<Match> candidates_for(std::string_view word) {
   auto matches = names_where([&](std::string_view name) { return name == typed; }, value);
   if (!matches.empty()) return matches;
   matches = names_where([&](std::string_view name) { return name.starts_with(typed); }, value);
-  const auto is_ours = [](const Match& match) {
-    return match.option != nullptr && match.option->is_ours;
-  };
+  const auto is_ours = [](const Match& match) { return match.option->is_ours; };
   if (!std::ranges::all_of(matches, is_ours)) std::erase_if(matches, is_ours);
   if (!matches.empty()) return matches;
   matches =
       names_where([&](std::string_view name) { return name == word.substr(0, 2); }, word.substr(2));
-  std::erase_if(matches, [](const Match& match) {
-    return match.option != nullptr && !match.option->takes_value();
-  });
+  std::erase_if(matches, [](const Match& match) { return !match.option->takes_value(); });
   return matches;
 }
 
@@ -69,10 +62,6 @@ Match identify(std::string_view word) {
     std::ranges::transform(matches, names.begin(), &Match::name);
     throw input_error(
         fmt::format("ambiguous option '{}': it could be {}", word, fmt::join(names, ", ")));
-  }
-  if (matches[0].option == nullptr) {
-    throw input_error(fmt::format(
-        "this version does not support Horovod's {}: it runs no elastic jobs", matches[0].name));
   }
   return matches[0];
 }
@@ -97,6 +86,10 @@ std::span<const std::string> take_option(std::span<const std::string> arguments,
         fmt::format("{0} needs a value: {0} {1}", match.name, match.option->placeholder));
   }
   options.push_back(arguments[1]);
+  if (std::holds_alternative<RangeValue>(match.option->value) && arguments.size() > 2) {
+    options.back() += " " + arguments[2];
+    return arguments.subspan(3);
+  }
   return arguments.subspan(2);
 }
 

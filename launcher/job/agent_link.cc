@@ -134,8 +134,10 @@ void AgentLink::on_hello(const Hello& hello) {
                         .on_close = [this](const std::string& why) { on_close(why); }});
   output_.reset();
   const auto limit = std::chrono::ceil<std::chrono::milliseconds>(time_for_a_step());
-  channel_->send(encode(order::Meet{settings_.addresses, settings_.port, settings_.secret,
-                                    static_cast<std::uint64_t>(limit.count()), route_.is_local()}));
+  channel_->send(
+      encode(order::Meet{settings_.addresses, settings_.port, settings_.secret,
+                         static_cast<std::uint64_t>(limit.count()), route_.is_local(),
+                         settings_.host, static_cast<int>(settings_.silence_limit.count())}));
 }
 
 void AgentLink::on_call(Descriptor socket) {

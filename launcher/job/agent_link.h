@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "common/variables.h"
 #include "launcher/agent/contact.h"
 #include "launcher/agent/protocol.h"
 #include "launcher/job/shell_output.h"
@@ -26,6 +27,8 @@ struct LinkSettings {
   std::string secret;
   std::chrono::seconds start_limit{};
   rlimit descriptor_limit{};
+  std::chrono::seconds silence_limit{kDefaultSilenceSeconds};
+  int host = 0;  // This one differs between them.
 };
 
 // Nothing blocks, so all hosts start side by side. Destroying the link makes the agent kill its
@@ -48,7 +51,7 @@ class AgentLink {
 
   bool is_starting() const { return !is_ready_ && !has_ended_; }
   bool is_connected() const { return is_ready_ && channel_; }
-  // Gives up on an agent that is starting. No handler runs after this.
+  // Gives up on the agent. No handler runs after this.
   void call_off();
 
   // An order for an agent that is starting waits, and follows those that on_ready sends.

@@ -21,8 +21,8 @@ std::string_view name_of(Binding binding) {
 
 Words names_that_are_set(const LaunchPlan& plan) {
   const HostLayout& host = plan.layout.front();
-  const Environment environment =
-      rank_environment(plan.program_for(0, "", 0, ""), host, host.ranks.front(), 1);
+  const Environment environment = rank_environment(plan.program_for(plan.routes.front(), "", 0, ""),
+                                                   host, host.ranks.front(), 1);
   const Environment::Variables& inherited = plan.inherited.variables();
   Words names;
   for (const auto& [name, value] : environment.variables()) {
@@ -52,7 +52,10 @@ std::string describe_plan(const LaunchPlan& plan) {
   };
   add("Command:", quote_words(plan.options.command));
   add("Directory:", plan.directory);
-  add("Ranks:", std::to_string(plan.options.process_count));
+  add("Ranks:", std::to_string(plan.layout.back().ranks.back().rank + 1));
+  if (const auto minimum = plan.options.elastic.min_count) {
+    add("Elastic:", fmt::format("goes on with as few as {}", *minimum));
+  }
   add("Binding:", name_of(plan.binding));
   add("Sets:", fmt::format("{}", fmt::join(names_that_are_set(plan), " ")));
   if (!are_all_local(plan.routes)) {

@@ -1,5 +1,6 @@
 #include "launcher/job/launch_plan.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <limits>
 #include <utility>
@@ -13,10 +14,10 @@ namespace {
 
 constexpr int kDefaultStartSeconds = 30;
 
-Log log_for(const Environment& environment) {
-  const auto level = parse_log_level(environment.text(variables::kLogLevel).value_or(""));
-  return Log(level.value_or(LogLevel::kWarning),
-             !environment.toggle(variables::kLogHideTime).value_or(false));
+std::chrono::seconds seconds_in(const Environment& environment, std::string_view variable,
+                                int otherwise) {
+  return std::chrono::seconds(
+      environment.integer(variable, 1, std::numeric_limits<int>::max()).value_or(otherwise));
 }
 
 std::string working_directory() {
@@ -27,7 +28,17 @@ std::string working_directory() {
 }
 
 Layout layout_for(const Options& options) {
-  if (options.mode != Mode::kCheckHosts) return place_ranks(options.hosts, options.process_count);
+  const ElasticOptions& elastic = options.elastic;
+  if (options.hosts.empty() && elastic.is_on()) return {};
+  if (options.mode != Mode::kCheckHosts) {
+    const Layout layout = place_ranks(options.hosts, options.process_count);
+    if (!elastic.is_on()) return layout;
+    const auto most =
+        std::min<std::int64_t>(total_slots(options.hosts), elastic.max_count.value_or(kMaxRanks));
+    // A host beyond the maximum may yet stand in for another.
+    const auto count = options.mode == Mode::kDryRun ? most : total_slots(options.hosts);
+    return place_ranks(options.hosts, static_cast<int>(std::min<std::int64_t>(count, kMaxRanks)));
+  }
   std::vector<Host> hosts = options.hosts;
   for (Host& host : hosts) host.slots = 1;
   return place_ranks(hosts, std::max(1, static_cast<int>(hosts.size())));
@@ -38,46 +49,54 @@ Layout layout_for(const Options& options) {
 LaunchPlan LaunchPlan::make(const Options& options) {
   const Environment inherited = Environment::current();
   const Environment environment = user_environment(options, inherited);
-  const auto start_seconds =
-      environment.integer(variables::kStartTimeout, 1, std::numeric_limits<int>::max());
-  LaunchPlan plan{.options = options,
-                  .inherited = inherited,
-                  .directory = working_directory(),
-                  .layout = layout_for(options),
-                  .binding = choose_binding(options, environment),
-                  .start_limit = std::chrono::seconds(start_seconds.value_or(kDefaultStartSeconds)),
-                  .log = log_for(environment)};
+  const LogLevel log_level = parse_log_level(environment.text(variables::kLogLevel).value_or(""))
+                                 .value_or(LogLevel::kWarning);
+  LaunchPlan plan{
+      .options = options,
+      .inherited = inherited,
+      .directory = working_directory(),
+      .layout = layout_for(options),
+      .binding = choose_binding(options, environment),
+      .start_limit = seconds_in(environment, variables::kStartTimeout, kDefaultStartSeconds),
+      .silence_limit = seconds_in(environment, variables::kSilenceLimit, kDefaultSilenceSeconds),
+      .log_level = log_level,
+      .log = Log(log_level, !environment.toggle(variables::kLogHideTime).value_or(false))};
   plan.routes = plan_routes(options, plan.layout, inherited);
   return plan;
 }
 
 Endpoint LaunchPlan::server_endpoint() const {
-  return are_all_local(routes) ? Endpoint::loopback() : Endpoint::any();
+  return is_on_one_machine() ? Endpoint::loopback() : Endpoint::any();
 }
 
 std::vector<std::string> LaunchPlan::server_addresses() const {
-  if (are_all_local(routes)) return {Endpoint::loopback().host()};
+  if (is_on_one_machine()) return {Endpoint::loopback().host()};
   const Environment environment = user_environment(options, inherited);
   return list_addresses(split_list(environment.text(variables::kInterfaces).value_or("")));
 }
 
-Program LaunchPlan::program_for(int host, const std::string& address, std::uint16_t port,
+Program LaunchPlan::program_for(const Route& route, const std::string& address, std::uint16_t port,
                                 const std::string& secret) const {
-  const Meeting meeting{address, port, are_all_local(routes) ? "lo" : "", secret};
+  const Meeting meeting{address, port, is_on_one_machine() ? "lo" : "", secret};
   Program program = plan_program(options, inherited, directory, meeting);
-  return routes[host].is_local() ? program : for_another_host(std::move(program));
+  return route.is_local() ? program : for_another_host(std::move(program));
 }
 
-order::Start LaunchPlan::start_order(int host, Program program) const {
+order::Start LaunchPlan::start_order(const HostLayout& host, Program program) const {
+  const bool is_local = !program.is_remote;
   order::Start start{.program = std::move(program),
-                     .host = layout[host],
+                     .host = host,
                      .binding = binding,
+                     .share_count = static_cast<int>(host.ranks.size()),
                      .is_scheduled = options.scheduler != Scheduler::kNone};
   // Several names for this machine must not each take all of its cores.
-  for (int other = 0; std::cmp_less(other, layout.size()); ++other) {
-    if (other != host && !(routes[host].is_local() && routes[other].is_local())) continue;
-    if (other == host) start.first_share = start.share_count;
-    start.share_count += static_cast<int>(layout[other].ranks.size());
+  for (std::size_t other = 0; is_local && other < layout.size(); ++other) {
+    if (!routes[other].is_local()) continue;
+    if (layout[other].name == host.name) {
+      start.first_share = start.share_count - static_cast<int>(host.ranks.size());
+    } else {
+      start.share_count += static_cast<int>(layout[other].ranks.size());
+    }
   }
   return start;
 }

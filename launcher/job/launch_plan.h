@@ -12,7 +12,8 @@
 
 namespace hvd::launcher {
 
-// Hosts are known by their position in `layout` and `routes`.
+// Hosts are known by their position in `layout` and `routes`. Both are empty if the hosts are yet
+// to be discovered.
 struct LaunchPlan {
   Options options;
   Environment inherited;
@@ -21,6 +22,8 @@ struct LaunchPlan {
   std::vector<Route> routes;
   Binding binding = Binding::kNone;
   std::chrono::seconds start_limit{};
+  std::chrono::seconds silence_limit{};
+  LogLevel log_level = LogLevel::kWarning;
   Log log;
 
   // Bad input throws. For --check-hosts, the layout has every host, with one rank.
@@ -30,10 +33,13 @@ struct LaunchPlan {
   Endpoint server_endpoint() const;
   std::vector<std::string> server_addresses() const;
 
-  // `address` is the one that works from that host.
-  Program program_for(int host, const std::string& address, std::uint16_t port,
+  bool is_on_one_machine() const { return !routes.empty() && are_all_local(routes); }
+
+  // `address` is the one that works from the route's host.
+  Program program_for(const Route& route, const std::string& address, std::uint16_t port,
                       const std::string& secret) const;
-  order::Start start_order(int host, Program program) const;
+  // For all ranks of `host`.
+  order::Start start_order(const HostLayout& host, Program program) const;
 };
 
 }  // namespace hvd::launcher

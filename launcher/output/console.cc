@@ -70,10 +70,10 @@ void Console::relay(Source source, std::string_view bytes) {
   if (files_) files_->relay(source, bytes, time);
 }
 
-void Console::flush(int rank) {
+void Console::flush(int worker, int rank) {
   for (const Stream stream : kStreams) {
     Sink& sink = *sinks_[stream];
-    sink.writer.write(sink.merger.flush({rank, stream}, stamp()));
+    sink.writer.write(sink.merger.flush({worker, stream, rank}, stamp()));
   }
 }
 

@@ -23,7 +23,7 @@ class Console {
 
   void relay(Source source, std::string_view bytes);
   // Writes the rank's unfinished lines.
-  void flush(int rank);
+  void flush(int worker, int rank);
   // The launcher's own words. A newline is added.
   void say(Stream stream, std::string_view text);
 

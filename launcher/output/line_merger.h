@@ -13,8 +13,10 @@
 namespace hvd::launcher {
 
 struct Source {
-  int rank = 0;
+  int worker = 0;
   Stream stream = Stream::kStdout;
+  int rank =
+      worker;  // For its tag. Several workers of an elastic job may have started as one rank.
 
   auto operator<=>(const Source&) const = default;
 };

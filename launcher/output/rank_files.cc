@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 
+#include <set>
 #include <utility>
 
 #include "common/descriptor.h"
@@ -42,8 +43,12 @@ class OpenFiles {
     constexpr std::size_t kMaxOpen = 256;
     if (!files_.contains(channel)) {
       if (files_.size() == kMaxOpen) files_.erase(std::prev(files_.end()));
-      Descriptor file =
-          open_file(rank_file_path(directory_, source_of(channel), rank_count_), O_APPEND);
+      const fs::path path = rank_file_path(directory_, source_of(channel), rank_count_);
+      // An elastic job may grow past the ranks that it began with.
+      const bool is_new = source_of(channel).rank >= rank_count_ && begun_.insert(channel).second;
+      std::error_code ignored;
+      if (is_new) fs::create_directories(path.parent_path(), ignored);
+      Descriptor file = open_file(path, O_APPEND | (is_new ? O_TRUNC : 0));
       if (!file) return errno;
       files_.emplace(channel, std::move(file));
     }
@@ -54,6 +59,7 @@ class OpenFiles {
   fs::path directory_;
   int rank_count_;
   std::map<int, Descriptor> files_;
+  std::set<int> begun_;
 };
 
 }  // namespace
@@ -76,13 +82,13 @@ RankFiles::RankFiles(EventLoop& loop, const fs::path& directory, int rank_count,
   for (int rank = 0; rank < rank_count; ++rank) {
     for (const Stream stream : kStreams) {
       create_empty(rank_file_path(directory, {rank, stream}, rank_count));
-      mergers_.emplace(Source{rank, stream}, LineMerger(/*hold_limit=*/0));
     }
   }
 }
 
 void RankFiles::relay(Source source, std::string_view bytes, std::string_view stamp) {
-  writer_.write(mergers_.at(source).add(source, bytes, stamp), channel_of(source));
+  LineMerger& merger = mergers_.try_emplace(channel_of(source), /*hold_limit=*/0).first->second;
+  writer_.write(merger.add(source, bytes, stamp), channel_of(source));
 }
 
 }  // namespace hvd::launcher

@@ -75,6 +75,7 @@ void choose_hosts(Options& options, const Environment& environment, const FileRe
     stretch_to(options.hosts, options.process_count);
   }
   if (options.process_count == 0) options.process_count = default_process_count(options);
+  if (!options.elastic.discovery_script.empty()) options.hosts.clear();
 }
 
 }  // namespace hvd::launcher

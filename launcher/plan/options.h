@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/environment.h"
@@ -19,7 +20,8 @@ enum class Mode : std::uint8_t {
   kCheckBuild,
   kCheckHosts,
   kDryRun,
-  kPrintAddress
+  kPrintAddress,
+  kStatus
 };
 
 // Who starts the ranks. With kGloo, horovodrun does.
@@ -45,6 +47,25 @@ struct MpiOptions {
   bool use_tcp = false;
 };
 
+struct ElasticOptions {
+  std::string discovery_script;  // Shell text.
+  std::optional<int> min_count;
+  std::optional<int> max_count;
+  int slots_per_host = 1;
+  std::optional<int> reset_limit;
+  std::optional<std::pair<int, int>> cooldown_seconds;  // Without it, a ban is for good.
+
+  // Without one of these two, the rest has no effect.
+  bool is_on() const { return min_count || !discovery_script.empty(); }
+};
+
+// For --status.
+struct StatusOptions {
+  std::optional<int> pid;
+  bool as_json = false;
+  bool with_stacks = false;
+};
+
 struct Options {
   Mode mode = Mode::kRun;
   Controller controller = Controller::kGloo;
@@ -56,6 +77,8 @@ struct Options {
   bool timestamps = false;
   std::string output_directory;
 
+  ElasticOptions elastic;
+  StatusOptions status;
   RemoteOptions remote;
   std::optional<Binding> binding;  // Unless given, it depends on OMP_PROC_BIND.
   std::chrono::seconds grace_period{5};

@@ -41,6 +41,7 @@ Program plan_program(const Options& options, const Environment& inherited, std::
                      const Meeting& meeting) {
   Environment environment = user_environment(options, inherited);
   environment.set(variables::kSize, std::to_string(options.process_count));
+  environment.unset(variables::kWorker);  // A rank of an elastic job may start a job of its own.
   environment.set(variables::kRendezvousAddress, meeting.address);
   environment.set(variables::kRendezvousPort, std::to_string(meeting.port));
   environment.set(variables::kSecret, meeting.secret);
@@ -93,7 +94,7 @@ Environment rank_environment(const Program& program, const HostLayout& host, con
   Environment environment(program.variables);
   environment.set(variables::kHostname, host.name);
   environment.set(variables::kRank, std::to_string(place.rank));
-  environment.set("HOROVOD_LOCAL_RANK", std::to_string(place.local_rank));
+  environment.set(variables::kLocalRank, std::to_string(place.local_rank));
   environment.set("HOROVOD_LOCAL_SIZE", std::to_string(local_size));
   environment.set("HOROVOD_CROSS_RANK", std::to_string(place.cross_rank));
   environment.set("HOROVOD_CROSS_SIZE", std::to_string(place.cross_size));

@@ -10,6 +10,8 @@ struct ExitStatus {
   int code = 0;
   int signal = 0;           // Not 0 if a signal killed the process.
   std::string start_error;  // Not empty if the program never ran.
+  bool is_out_of_memory =
+      false;  // The kernel has just killed a process of that host for its memory.
 
   static ExitStatus from_wait(int wait_status);
 

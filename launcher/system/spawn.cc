@@ -167,6 +167,11 @@ void replace_this_process(std::vector<std::string> arguments, const Environment&
   throw StartError(arguments[0], errno);
 }
 
+bool is_stopped(pid_t child) {
+  siginfo_t state{};
+  return ::waitid(P_PID, child, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 && state.si_pid == child;
+}
+
 ExitStatus wait_for(pid_t child) { return collect(child, 0).value_or(ExitStatus{}); }
 
 std::optional<ExitStatus> try_wait_for(pid_t child) { return collect(child, WNOHANG); }

@@ -52,6 +52,9 @@ void enter_directory(const std::string& directory);
 [[noreturn]] void replace_this_process(std::vector<std::string> arguments,
                                        const Environment& environment);
 
+// By a signal, and not yet continued.
+bool is_stopped(pid_t child);
+
 ExitStatus wait_for(pid_t child);
 // Nothing while the child runs.
 std::optional<ExitStatus> try_wait_for(pid_t child);

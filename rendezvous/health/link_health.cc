@@ -29,13 +29,13 @@ void keep_probing(int socket, std::chrono::seconds silence_limit) {
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
-bool is_unanswered(int socket, std::chrono::seconds silence_limit) {
+std::chrono::milliseconds unanswered_for(int socket) {
   tcp_info state{};
   socklen_t length = sizeof(state);
-  if (::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return false;
+  if (::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return {};
   // A full window is probed minutes apart, so the answer to a single probe may just be on its way.
   const bool has_tried = state.tcpi_retransmits > 0 || state.tcpi_probes > 1;
-  return has_tried && std::chrono::milliseconds(state.tcpi_last_ack_recv) >= silence_limit;
+  return std::chrono::milliseconds(has_tried ? state.tcpi_last_ack_recv : 0);
 }
 
 }  // namespace hvd

@@ -12,7 +12,7 @@ namespace hvd {
 // Makes the kernel probe the connection while it is idle. Other kinds of socket are left alone.
 void keep_probing(int socket, std::chrono::seconds silence_limit);
 
-// Whether data or probes have been sent in vain, and nothing was acknowledged for that long.
-bool is_unanswered(int socket, std::chrono::seconds silence_limit);
+// The time since anything was acknowledged, if data or probes have been sent in vain. Else zero.
+std::chrono::milliseconds unanswered_for(int socket);
 
 }  // namespace hvd

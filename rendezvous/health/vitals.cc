@@ -33,7 +33,7 @@ Activity Vitals::activity() {
 std::optional<int> Vitals::find_unreachable_peer() {
   const std::scoped_lock lock(links_mutex_);
   for (const Link& link : links_) {
-    if (is_unanswered(link.socket, silence_limit_)) return link.peer;
+    if (unanswered_for(link.socket) >= silence_limit_) return link.peer;
   }
   return std::nullopt;
 }

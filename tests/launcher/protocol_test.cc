@@ -30,7 +30,7 @@ TEST_CASE("a job reaches the agent unchanged") {
 TEST_CASE("output and exits reach the launcher unchanged") {
   const auto output = std::get<report::Output>(
       decode_report(encode(report::Output{5, Stream::kStderr, "\0\r\xfe"s})));
-  CHECK(output.rank == 5);
+  CHECK(output.worker == 5);
   CHECK(output.stream == Stream::kStderr);
   CHECK(output.bytes == "\0\r\xfe"s);
 

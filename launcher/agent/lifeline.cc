@@ -1,0 +1,36 @@
+#include "launcher/agent/lifeline.h"
+
+#include <poll.h>
+
+#include <string>
+#include <utility>
+
+#include "launcher/system/descriptors.h"
+#include "rendezvous/frame.h"
+#include "rendezvous/health/link_health.h"
+#include "rendezvous/health/silences.h"
+#include "rendezvous/messages.h"
+
+namespace hvd::launcher {
+
+// The ranks give up at the limit itself, and so raise their errors before they are killed.
+Lifeline::Lifeline(EventLoop& loop, Descriptor socket, int host, std::chrono::seconds silence_limit,
+                   Task on_loss)
+    : socket_(std::move(socket)),
+      silence_limit_(silence_limit),
+      vigil_(loop.context(), silence_limit + kHeartbeatPeriod, [this, lose = std::move(on_loss)] {
+        if (is_broken()) lose();
+      }) {
+  keep_probing(socket_.get(), silence_limit);
+  std::string frame;
+  append_frame(frame, encode(Attend{host, static_cast<int>(silence_limit.count())}));
+  write_all(socket_.get(), frame);
+}
+
+// The server sends nothing here, so any event is the end.
+bool Lifeline::is_broken() const {
+  pollfd request{.fd = socket_.get(), .events = POLLIN};
+  return ::poll(&request, 1, 0) > 0 || unanswered_for(socket_.get()) >= silence_limit_;
+}
+
+}  // namespace hvd::launcher

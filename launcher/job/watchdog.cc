@@ -1,0 +1,123 @@
+#include "launcher/job/watchdog.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace hvd::launcher {
+
+Watchdog::Watchdog(EventLoop& loop, std::chrono::seconds limit, const Crew& crew, Fleet& fleet,
+                   const Server& server, Handlers handlers)
+    : limit_(limit),
+      crew_(&crew),
+      fleet_(&fleet),
+      server_(&server),
+      handlers_(std::move(handlers)),
+      timer_(loop),
+      wait_timer_(loop) {
+  timer_.set(Clock::now() + kHeartbeatPeriod, [this] { beat(); });
+}
+
+void Watchdog::hear(int host, const report::Pong& pong) {
+  agents_.hear(host);
+  for (const int worker : crew_->running_on(host)) {
+    if (std::ranges::count(pong.stopped_workers, worker) > 0) {
+      stopped_for_.try_emplace(worker);
+    } else {
+      stopped_for_.erase(worker);
+    }
+  }
+  const auto awaited = awaited_serials_.find(host);
+  if (awaited == awaited_serials_.end() || pong.serial < awaited->second) return;
+  awaited_serials_.erase(awaited);
+  if (awaited_serials_.empty()) end_wait();
+}
+
+void Watchdog::explain(const news::Silent& silent) {
+  if (!crew_->is_running(silent.worker) || finds_lost((*crew_)[silent.worker].host)) return;
+  const std::string_view why = is_stopped(silent.worker)
+                                   ? "it has been stopped by a signal"
+                                   : "it is frozen or held by a debugger, though its host answers";
+  handlers_.on_rank_frozen(silent.worker,
+                           fmt::format("has not answered for {} s: {}", silent.seconds, why));
+}
+
+bool Watchdog::finds_lost(int host) {
+  if (!agents_.is_overdue(host)) return false;
+  lose(host);
+  return true;
+}
+
+void Watchdog::after_orders(Clock::duration limit, Task task) {
+  after_orders_ = std::move(task);
+  for (const int host : fleet_->connected_hosts()) {
+    ping(host);
+    awaited_serials_[host] = last_serial_;
+  }
+  wait_timer_.set(Clock::now() + (awaited_serials_.empty() ? Clock::duration{} : limit),
+                  [this] { end_wait(); });
+}
+
+void Watchdog::end_wait() {
+  awaited_serials_.clear();
+  wait_timer_.cancel();
+  std::exchange(after_orders_, nullptr)();
+}
+
+void Watchdog::beat() {
+  timer_.set(Clock::now() + kHeartbeatPeriod, [this] { beat(); });
+  const Clock::duration lap = clock_.lap().awake;
+  const std::vector<int> connected = fleet_->connected_hosts();
+  const std::set<int> before = std::exchange(watched_, {connected.begin(), connected.end()});
+  for (const int host : before) {
+    if (!watched_.contains(host)) agents_.forget(host);
+  }
+  for (const int host : watched_) {
+    if (!before.contains(host)) agents_.watch(host, limit_);
+  }
+
+  // A scheduler may suspend every agent and rank, but not us. Their hosts then still answer.
+  const bool is_witnessed = agents_.has_answers() || server_->hears_ranks();
+  for (const auto host : agents_.advance(is_witnessed ? lap : Clock::duration{})) {
+    ping(static_cast<int>(host));
+  }
+  for (const auto host : agents_.expired()) lose(static_cast<int>(host));
+  for (const int host : connected) {
+    if (!is_witnessed && server_->silence_of_host(host) >= limit_) lose(host);
+  }
+  watch_stopped_ranks(lap);
+}
+
+void Watchdog::ping(int host) { fleet_->send(host, order::Ping{++last_serial_}); }
+
+// Before init and after shutdown a rank has no heartbeat, and only its agent can see it stopped.
+void Watchdog::watch_stopped_ranks(Clock::duration elapsed) {
+  std::erase_if(stopped_for_, [this](const auto& each) { return !crew_->is_running(each.first); });
+  std::vector<int> frozen;
+  for (auto& [worker, time] : stopped_for_) {
+    const bool is_awaited =
+        server_->hears_ranks() && !server_->is_connected(worker) && server_->awaits(worker);
+    if (is_awaited && (time += elapsed) >= limit_) frozen.push_back(worker);
+  }
+  for (const int worker : frozen) {
+    explain({worker, static_cast<int>(limit_.count())});
+    stopped_for_.erase(worker);
+  }
+}
+
+void Watchdog::lose(int host) {
+  agents_.forget(host);
+  if (!crew_->live_hosts().contains(host)) return;
+  const bool is_unreachable = server_->silence_of_host(host) > Clock::duration{};
+  fleet_->give_up(host);
+  const std::string silence = fmt::format("has not answered for {} s", limit_.count());
+  handlers_.on_host_lost(
+      {host,
+       is_unreachable
+           ? silence + ": the host is down, or the link to it is cut"
+           : fmt::format("it {}: it is stopped or frozen, or its remote shell is", silence),
+       is_unreachable});
+}
+
+}  // namespace hvd::launcher

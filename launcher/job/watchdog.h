@@ -1,0 +1,63 @@
+// Finds out why a rank or an agent is silent: it is stopped, or frozen, or its host is gone.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+
+#include "common/awake_clock.h"
+#include "launcher/job/fleet.h"
+#include "launcher/supervisor/crew.h"
+#include "rendezvous/health/silences.h"
+#include "rendezvous/server.h"
+
+namespace hvd::launcher {
+
+// The rendezvous server pings the ranks that have called init. This pings the agents.
+class Watchdog {
+ public:
+  struct Handlers {
+    std::function<void(const event::AgentEnded& loss)> on_host_lost;
+    // `how` continues the sentence "rank 2 on node1 ...".
+    std::function<void(int worker, const std::string& how)> on_rank_frozen;
+  };
+
+  Watchdog(EventLoop& loop, std::chrono::seconds limit, const Crew& crew, Fleet& fleet,
+           const Server& server, Handlers handlers);
+
+  void hear(int host, const report::Pong& pong);
+  void explain(const news::Silent& silent);
+  // Across a link that is cut one way, the far end may give up first, and its ranks fail. So call
+  // this before you believe bad news from a host. Returns whether it has found the host lost.
+  bool finds_lost(int host);
+  // Runs the task once every agent has carried out all its orders so far, or after `limit`.
+  void after_orders(Clock::duration limit, Task task);
+
+  bool is_stopped(int worker) const { return stopped_for_.contains(worker); }
+
+ private:
+  void beat();
+  void ping(int host);
+  void watch_stopped_ranks(Clock::duration elapsed);
+  void lose(int host);
+  void end_wait();
+
+  std::chrono::seconds limit_;
+  const Crew* crew_;
+  Fleet* fleet_;
+  const Server* server_;
+  Handlers handlers_;
+  Timer timer_;
+  AwakeClock clock_;
+  Silences agents_;
+  std::set<int> watched_;
+  std::map<int, Clock::duration> stopped_for_;  // By worker, while others waited for it.
+
+  std::uint64_t last_serial_ = 0;
+  std::map<int, std::uint64_t> awaited_serials_;  // By host.
+  Task after_orders_;
+  Timer wait_timer_;
+};
+
+}  // namespace hvd::launcher

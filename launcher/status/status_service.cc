@@ -1,0 +1,119 @@
+#include "launcher/status/status_service.h"
+
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "launcher/status/status_socket.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr std::chrono::seconds kStackWait{3};
+// It bounds what a stream of connections can take from the job, and suits a lack of descriptors.
+constexpr std::chrono::milliseconds kAcceptPause{2};
+// Longer than a busy host delays a heartbeat.
+constexpr std::chrono::seconds kShownSilence{2};
+constexpr std::size_t kMaxMissingRanks = 64;
+
+std::uint64_t milliseconds(Clock::duration time) {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(time).count();
+}
+
+const char* name_of(WorkerSurvey::Stage stage) {
+  constexpr std::array kNames{"init", "working", "waiting", "shut down"};
+  return kNames.at(static_cast<std::size_t>(stage));
+}
+
+}  // namespace
+
+StatusService::StatusService(EventLoop& loop, std::vector<std::string> command, const Crew& crew,
+                             Server& server, std::function<bool(int worker)> is_stopped)
+    : loop_(&loop),
+      command_(std::move(command)),
+      crew_(&crew),
+      server_(&server),
+      is_stopped_(std::move(is_stopped)),
+      listener_(loop, listen_for_status_requests()),
+      accept_timer_(loop) {
+  listener_.when_readable([this] { accept(); });
+}
+
+void StatusService::accept() {
+  accept_timer_.set(Clock::now() + kAcceptPause,
+                    [this] { listener_.when_readable([this] { accept(); }); });
+  Descriptor socket(::accept4(listener_.fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (!socket || !own_process_at(socket)) return;
+  const auto client = clients_.emplace(clients_.end(), *loop_);
+  client->channel = std::make_unique<Channel>(
+      loop_->context(), std::move(socket), kAskForStacks.size(),
+      Channel::Handlers{
+          .on_frame = [this, client](std::string_view request) { on_request(*client, request); },
+          .on_close = [this, client](const std::string& /*reason*/) { clients_.erase(client); }});
+}
+
+void StatusService::on_request(Client& client, std::string_view request) {
+  for (const int worker : crew_->running()) {
+    if (request != kAskForStacks || is_stopped_(worker)) continue;
+    if (server_->ask_for_stacks(worker)) client.awaited_workers.insert(worker);
+  }
+  if (client.awaited_workers.empty()) return answer(client);
+  client.timer.set(Clock::now() + kStackWait, [this, &client] { answer(client); });
+}
+
+void StatusService::note_stacks(const news::StacksCame& stacks) {
+  for (Client& client : clients_) {
+    if (client.awaited_workers.erase(stacks.worker) == 0) continue;
+    client.stacks[stacks.worker] = stacks.text;
+    if (client.awaited_workers.empty()) answer(client);
+  }
+}
+
+void StatusService::answer(Client& client) const {
+  client.timer.cancel();
+  client.awaited_workers.clear();
+  const Survey survey = server_->survey();
+  JobStatus status{.pid = ::getpid(),
+                   .command = command_,
+                   .milliseconds = milliseconds(Clock::now() - start_),
+                   .deadlock = survey.deadlock};
+  for (int worker = 0; worker < crew_->worker_count(); ++worker) {
+    // An elastic job has had others, whose ranks belong to somebody else by now.
+    if (!crew_->is_running(worker) && server_->is_elastic()) continue;
+    status.ranks.push_back(describe(worker, survey));
+    status.ranks.back().stacks = std::move(client.stacks[worker]);
+  }
+  std::ranges::stable_sort(status.ranks, {}, &RankStatus::rank);
+  client.channel->send(encode(status));
+}
+
+RankStatus StatusService::describe(int worker, const Survey& survey) const {
+  const auto pid = pids_.find(worker);
+  RankStatus rank{.rank = (*crew_)[worker].rank,
+                  .tag = (*crew_)[worker].first_rank,
+                  .host = crew_->host_name_of(worker),
+                  .pid = pid == pids_.end() ? 0 : pid->second,
+                  .state = "starting"};
+  if (const auto found = survey.workers.find(worker); found != survey.workers.end()) {
+    const WorkerSurvey& seen = found->second;
+    rank.state = seen.silence >= kShownSilence ? "silent" : name_of(seen.stage);
+    rank.finished_count = seen.finished_count;
+    rank.last_finished = seen.last_finished;
+    rank.pending_count = seen.pending_count;
+    rank.awaited_milliseconds = milliseconds(seen.awaited);
+    for (const OpenOperation& open : seen.open) {
+      WaitStatus& wait = rank.waits.emplace_back(WaitStatus{
+          open.wait.describe(), milliseconds(open.age), {}, static_cast<int>(open.missing.size())});
+      std::copy_n(open.missing.begin(), std::min(open.missing.size(), kMaxMissingRanks),
+                  std::back_inserter(wait.missing_ranks));
+    }
+  }
+  if (is_stopped_(worker)) rank.state = "stopped";
+  if (!crew_->is_running(worker)) rank.state = "exited";
+  return rank;
+}
+
+}  // namespace hvd::launcher

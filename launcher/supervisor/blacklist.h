@@ -1,0 +1,34 @@
+// Which hosts an elastic job keeps away from, and until when.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <random>
+#include <string>
+#include <utility>
+
+#include "launcher/supervisor/events.h"
+
+namespace hvd::launcher {
+
+class Blacklist {
+ public:
+  // Without a range of seconds, a ban is for good.
+  Blacklist(std::optional<std::pair<int, int>> cooldown_seconds, std::uint32_t seed)
+      : cooldown_seconds_(std::move(cooldown_seconds)), random_(seed) {}
+
+  // Returns for how long, unless for good.
+  std::optional<Clock::duration> ban(const std::string& host, Time now);
+  bool contains(const std::string& host) const { return ends_.contains(host); }
+  void release(Time now);
+  std::optional<Time> next_release() const;
+
+ private:
+  std::optional<std::pair<int, int>> cooldown_seconds_;
+  std::mt19937 random_;
+  std::map<std::string, int> ban_counts_;
+  std::map<std::string, Time> ends_;
+};
+
+}  // namespace hvd::launcher

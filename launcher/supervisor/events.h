@@ -1,0 +1,137 @@
+// What the supervisor is told, and what it has done. Hosts and workers go by their numbers in Crew.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "common/deadline.h"
+#include "launcher/agent/protocol.h"
+#include "launcher/plan/layout.h"
+#include "launcher/system/exit_status.h"
+#include "rendezvous/news.h"
+
+namespace hvd::launcher {
+
+namespace event {
+
+struct RankExited {
+  int worker = 0;
+  ExitStatus status;
+  std::optional<int> first_to_leave;  // As the rendezvous server knows it.
+  std::vector<std::string> last_errors;
+};
+// It has been silent for too long, though its agent answers.
+struct RankFroze {
+  int worker = 0;
+  std::string how;  // Continues the sentence "rank 2 on node1 ...".
+  std::vector<std::string> last_errors;
+};
+// Nothing more will come from this host.
+struct AgentEnded {
+  int host = 0;
+  std::string error;  // Empty if it finished its work.
+  // Then `error` continues the sentence "node1, with rank 2, ...".
+  bool is_unreachable = false;
+};
+// No rank was started on this host, and none will be.
+struct StartFailed {
+  int host = 0;
+  std::string error;  // Empty if we gave it up ourselves.
+};
+// Some rank has called init, and so gets an error if another fails.
+struct LibraryUsed {};
+struct HostsListed {
+  std::vector<Host> hosts;
+};
+// The launcher cannot go on.
+struct Aborted {
+  std::string error;
+};
+// The launcher was told to end the job.
+struct Interrupted {
+  int signal = 0;
+};
+// Nobody reads the launcher's output any more.
+struct OutputClosed {};
+struct TimePassed {};
+
+}  // namespace event
+
+namespace action {
+
+// Starts the host's agent too, unless it has one.
+struct StartRanks {
+  int host = 0;
+  HostLayout layout;
+  int job_size = 0;
+  std::vector<order::Recruit> recruits;  // Empty in a static job, where all start.
+
+  bool operator==(const StartRanks&) const = default;
+};
+// Sends the signal to the worker's process group.
+struct EndRank {
+  int worker = 0;
+  int signal = 0;
+
+  bool operator==(const EndRank&) const = default;
+};
+// Lets an elastic job's agent leave when its ranks have.
+struct RetireHost {
+  int host = 0;
+
+  bool operator==(const RetireHost&) const = default;
+};
+// Kills every process of the job on the host.
+struct KillHost {
+  int host = 0;
+
+  bool operator==(const KillHost&) const = default;
+};
+struct Announce {
+  std::string text;
+  Stream stream = Stream::kStdout;
+
+  bool operator==(const Announce&) const = default;
+};
+// These three are for the rendezvous server.
+struct Form {
+  std::vector<int> workers;
+
+  bool operator==(const Form&) const = default;
+};
+struct Dismiss {
+  int worker = 0;
+  std::string reason;
+
+  bool operator==(const Dismiss&) const = default;
+};
+struct TellOfChange {
+  bool has_removals = false;
+  bool has_additions = false;
+
+  bool operator==(const TellOfChange&) const = default;
+};
+
+}  // namespace action
+
+using Event =
+    std::variant<event::RankExited, event::RankFroze, event::AgentEnded, event::StartFailed,
+                 event::LibraryUsed, event::HostsListed, event::Aborted, event::Interrupted,
+                 event::OutputClosed, event::TimePassed, news::Arrived, news::Withdrew,
+                 news::Formed, news::Failed, news::Interrupted, news::HoldsState>;
+using Action =
+    std::variant<action::StartRanks, action::EndRank, action::RetireHost, action::KillHost,
+                 action::Announce, action::Form, action::Dismiss, action::TellOfChange>;
+using Actions = std::vector<Action>;
+
+using Time = Clock::time_point;
+
+// How the launcher's own lines begin.
+inline std::string own_line(std::string_view text) { return "horovodrun: " + std::string(text); }
+inline Action remark(std::string_view text) {
+  return action::Announce{own_line(text), Stream::kStderr};
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,69 @@
+// Decides when an elastic job forms its next generation, and of whom.
+//
+// Survivors never wait for a new worker that they can do without. It starts in the background, and
+// they are told of it only once it waits in init.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "launcher/supervisor/staffing.h"
+
+namespace hvd::launcher {
+
+class Muster {
+ public:
+  Muster(const ElasticRules& rules, Crew& crew, Staffing& staffing, Actions& actions);
+
+  // Returns why the job cannot go on, if so.
+  std::optional<std::string> advance(Time now);
+  // The latest generation has lost a member, or has failed.
+  void note_break() { is_broken_ = true; }
+  // Only a program that says who holds the state is taken at its word.
+  void note_state_report() { is_state_reported_ = true; }
+
+  int count() const { return count_; }
+  const std::vector<int>& members() const { return members_; }
+  std::optional<Time> next_deadline() const { return deadline_; }
+
+ private:
+  // The running workers, by what they mean for the next generation.
+  struct Census {
+    int members = 0;
+    int starting = 0;
+    bool has_holder = false;
+    bool has_wanted_holder = false;
+    bool has_unwanted_member = false;
+    std::vector<int> veterans;   // Wanted, and waiting.
+    std::vector<int> newcomers;  // Likewise.
+    std::optional<Time> first_arrival;
+  };
+
+  Census take_census() const;
+  bool are_newcomers_ripe(const Census& census, Time now);
+  void announce_changes(const Census& census);
+  std::optional<std::string> await_slots(Time now);
+  void name_the_late(Time now);
+  std::optional<std::string> form(const Census& census, Time now);
+  std::vector<int> rank_order(const Census& census) const;
+  void say(std::string_view text) { actions_->push_back(remark(text)); }
+  void wake_at(Time time);
+
+  ElasticRules rules_;
+  Crew* crew_;
+  Staffing* staffing_;
+  Actions* actions_;
+
+  int count_ = 0;
+  int resets_ = 0;
+  std::vector<int> members_;  // Of the latest generation, by rank.
+  action::TellOfChange announced_;
+  bool is_broken_ = false;
+  bool is_state_reported_ = false;
+  std::optional<Time> slot_deadline_;
+  std::optional<Time> next_reminder_;
+  std::optional<Time> deadline_;
+};
+
+}  // namespace hvd::launcher

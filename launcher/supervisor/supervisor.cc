@@ -1,0 +1,245 @@
+#include "launcher/supervisor/supervisor.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <csignal>
+#include <utility>
+
+namespace hvd::launcher {
+
+Supervisor::Supervisor(const Layout& layout, Timeouts timeouts) : timeouts_(timeouts) {
+  const int size = layout.back().ranks.back().rank + 1;
+  for (const HostLayout& host : layout) {
+    const int id = crew_.add_host(host.name);
+    for (const Placement& place : host.ranks) crew_.add_worker(id, place.local_rank, place.rank);
+    actions_.emplace_back(action::StartRanks{id, host, size});
+  }
+}
+
+Supervisor::Supervisor(const ElasticRules& rules, Timeouts timeouts) : timeouts_(timeouts) {
+  driver_.emplace(rules, timeouts.notice + timeouts.grace, crew_, blame_, actions_);
+}
+
+Actions Supervisor::handle(const Event& event, Time now) {
+  std::visit(
+      [this, now](const auto& happened) {
+        if constexpr (requires { this->on(happened, now); }) {
+          this->on(happened, now);
+        } else if (is_mending()) {
+          driver_->on(happened, now);
+        }
+      },
+      event);
+  if (is_mending()) {
+    if (const auto outcome = driver_->reconcile(now)) {
+      if (!outcome->empty()) conclusion_ = *outcome;
+      begin_ending(SIGTERM, now);
+    }
+  }
+  return std::exchange(actions_, {});
+}
+
+std::optional<Time> Supervisor::next_deadline() const {
+  if (is_mending()) return driver_->next_deadline();
+  if (phase_ == Phase::kRunning || is_over()) return std::nullopt;
+  return std::min(suspect_deadline_.value_or(phase_deadline_), phase_deadline_);
+}
+
+Verdict Supervisor::verdict() const {
+  Verdict verdict = blame_.verdict();
+  if (conclusion_) verdict.lines.push_back(own_line(*conclusion_));
+  verdict.lines.insert(verdict.lines.begin(), remarks_.begin(), remarks_.end());
+  if (verdict.status == 0 && !verdict.lines.empty()) verdict.status = kLauncherFailure;
+  return verdict;
+}
+
+void Supervisor::on(const event::RankExited& exit, Time now) {
+  if (!crew_.is_running(exit.worker)) return;
+  const bool is_ours = was_ended_by_us(exit);
+  if (!exit.status.is_success() && !is_ours) {
+    actions_.emplace_back(
+        action::Announce{fmt::format("Process {} exit with status code {}.",
+                                     crew_[exit.worker].first_rank, exit.status.shell_status())});
+  }
+  if (is_mending()) return driver_->on(exit, now);
+
+  const bool had_cause = blame_.has_cause();
+  const bool was_suspect = blame_.suspect() == exit.worker;
+  if (!is_ours && (!driver_ || was_suspect)) blame_.note(exit);
+  crew_.remove_worker(exit.worker);
+  if (was_suspect) {
+    suspect_deadline_.reset();
+    announce_culprit();
+  } else if (!had_cause && blame_.has_cause()) {
+    if (blame_.suspect()) {
+      suspect_deadline_ = now + timeouts_.suspect;
+    } else if (!crew_.running().empty()) {
+      announce_culprit();
+    }
+    give_notice(now);
+  }
+  // What the ranks left running has the same time to end.
+  if (crew_.running().empty()) begin_ending(SIGTERM, now);
+}
+
+void Supervisor::on(const event::RankFroze& froze, Time now) {
+  if (is_mending()) return driver_->on(froze, now);
+  if (!crew_.is_running(froze.worker) || !frozen_.insert(froze.worker).second) return;
+  if (!driver_) blame_.note(froze);
+  actions_.emplace_back(action::EndRank{froze.worker, SIGKILL});
+  give_notice(now);
+}
+
+void Supervisor::on(const event::AgentEnded& ended, Time now) {
+  if (is_mending()) return driver_->on(ended, now);
+  if (!crew_.live_hosts().contains(ended.host)) return;
+  if (ended.error.empty() && crew_.running_on(ended.host).empty()) {
+    crew_.remove_host(ended.host);
+    return;
+  }
+  // An elastic job has its outcome by now, and a host that is lost after that changes nothing.
+  if (!driver_) {
+    const std::string line = own_line(blame_.note(ended));
+    if (blame_.verdict().lines.back() != line) remarks_.push_back(line);
+  }
+  crew_.remove_host(ended.host);
+  crew_.running().empty() ? begin_ending(SIGTERM, now) : give_notice(now);
+}
+
+void Supervisor::on(const event::StartFailed& failed, Time now) {
+  if (is_mending()) return driver_->on(failed, now);
+  if (!crew_.remove_host(failed.host) || failed.error.empty() || driver_) return;
+  blame_.note_cause(
+      fmt::format("cannot start ranks on {}: {}", crew_.host_name(failed.host), failed.error));
+  give_notice(now);
+}
+
+void Supervisor::on(const event::LibraryUsed& /*used*/, Time /*now*/) { is_library_used_ = true; }
+
+void Supervisor::on(const event::Aborted& aborted, Time now) {
+  end_for(aborted.error, kLauncherFailure, SIGTERM, now);
+}
+
+// Only Ctrl-C means more when repeated: tools such as timeout(1) send their one SIGTERM twice.
+void Supervisor::on(const event::Interrupted& interrupt, Time now) {
+  const bool is_repeat = std::exchange(was_interrupted_, true);
+  drop_suspicion(interrupt.signal);
+  end_for("ended the job on " + describe_signal(interrupt.signal), kLauncherFailure,
+          interrupt.signal, now);
+  if (is_repeat && interrupt.signal == SIGINT) kill_everything(now);
+}
+
+void Supervisor::on(const event::OutputClosed& /*closed*/, Time now) {
+  end_for("ended the job because its output was closed",
+          ExitStatus{.signal = SIGPIPE}.shell_status(), SIGTERM, now);
+}
+
+void Supervisor::on(const event::TimePassed& /*passed*/, Time now) {
+  if (phase_ == Phase::kRunning) return;
+  const bool is_due = now >= phase_deadline_;
+  if (suspect_deadline_ && (now >= *suspect_deadline_ || (is_due && phase_ == Phase::kEnding))) {
+    drop_suspicion(SIGTERM);
+  }
+  if (!is_due) return;
+  if (phase_ == Phase::kOnNotice) {
+    begin_ending(SIGTERM, now);
+  } else if (phase_ == Phase::kEnding) {
+    kill_everything(now);
+  } else {
+    abandon_hosts();
+  }
+}
+
+void Supervisor::on(const news::Formed& /*formed*/, Time /*now*/) {
+  if (!driver_ && phase_ == Phase::kRunning) blame_.forget();
+}
+
+void Supervisor::on(const news::Failed& failed, Time now) {
+  if (is_mending()) return driver_->on(failed, now);
+  if (driver_ || phase_ != Phase::kRunning) return;
+  if (failed.fault == Fault::kLink || failed.fault == Fault::kStall) {
+    blame_.note_cause(failed.cause);
+    give_notice(now);
+  } else if (failed.fault != Fault::kGone) {
+    blame_.note_error(failed.cause);
+  }
+}
+
+void Supervisor::on(const news::Interrupted& interrupted, Time /*now*/) {
+  if (interrupted.worker < crew_.worker_count()) blame_.note(interrupted);
+}
+
+// A failure that an elastic job was getting over is not why it ends.
+void Supervisor::end_for(std::string cause, int status, int signal, Time now) {
+  if (is_mending()) blame_.forget();
+  blame_.note_cause(std::move(cause), status);
+  begin_ending(signal, now);
+}
+
+void Supervisor::announce_culprit() {
+  const auto worker = blame_.failed_worker();
+  if (!worker) return;
+  actions_.emplace_back(action::Announce{fmt::format(
+      "Terminating remaining workers after failure of Process {}.", crew_[*worker].first_rank)});
+}
+
+void Supervisor::drop_suspicion(int signal) {
+  if (!std::exchange(suspect_deadline_, std::nullopt)) return;
+  const auto suspect = blame_.suspect();
+  if (!suspect) return;
+  announce_culprit();
+  blame_.acquit_suspect();
+  if (phase_ == Phase::kOnNotice) return;  // It is asked with the rest.
+  actions_.emplace_back(action::EndRank{*suspect, signal});
+  signals_sent_.insert(signal);
+}
+
+void Supervisor::give_notice(Time now) {
+  if (phase_ != Phase::kRunning) return;
+  if (!is_library_used_) return begin_ending(SIGTERM, now);
+  phase_ = Phase::kOnNotice;
+  phase_deadline_ = now + timeouts_.notice;
+}
+
+void Supervisor::begin_ending(int signal, Time now) {
+  if (phase_ >= Phase::kEnding) return;
+  phase_ = Phase::kEnding;
+  phase_deadline_ = now + timeouts_.grace;
+  signals_sent_.insert(signal);
+  for (const int worker : crew_.running()) {
+    if (frozen_.contains(worker) || (suspect_deadline_ && blame_.suspect() == worker)) continue;
+    actions_.emplace_back(action::EndRank{worker, signal});
+  }
+  if (!driver_) return;
+  for (const int host : crew_.live_hosts()) actions_.emplace_back(action::RetireHost{host});
+}
+
+void Supervisor::kill_everything(Time now) {
+  if (phase_ == Phase::kKilling) return;
+  phase_ = Phase::kKilling;
+  phase_deadline_ = now + timeouts_.kill;
+  signals_sent_.insert(SIGKILL);
+  for (const int host : crew_.live_hosts()) actions_.emplace_back(action::KillHost{host});
+}
+
+void Supervisor::abandon_hosts() {
+  for (const int host : std::set(crew_.live_hosts())) {
+    const std::string remark =
+        own_line(fmt::format("gave up waiting for {} after SIGKILL; processes may be left there",
+                             crew_.host_name(host)));
+    if (driver_) {
+      actions_.emplace_back(action::Announce{remark, Stream::kStderr});
+    } else {
+      remarks_.push_back(remark);
+    }
+    crew_.remove_host(host);
+  }
+}
+
+bool Supervisor::was_ended_by_us(const event::RankExited& exit) const {
+  return signals_sent_.contains(exit.status.signal) || frozen_.contains(exit.worker) ||
+         (driver_ && driver_->has_written_off(exit.worker));
+}
+
+}  // namespace hvd::launcher

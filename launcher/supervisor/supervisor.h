@@ -1,0 +1,95 @@
+// Decides when a job ends, how, and who is to blame. A state machine with no I/O and no clock:
+// events go in, and actions come out.
+//
+// A static job ends at its first failure. In an elastic one, the ElasticDriver gets to mend it.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "launcher/supervisor/blame.h"
+#include "launcher/supervisor/crew.h"
+#include "launcher/supervisor/elastic_driver.h"
+#include "launcher/supervisor/events.h"
+
+namespace hvd::launcher {
+
+struct Timeouts {
+  // From a failure until a request to end, in which the survivors may act on their errors.
+  Clock::duration notice = std::chrono::seconds(2);
+  // From a request to end until SIGKILL.
+  Clock::duration grace = std::chrono::seconds(5);
+  // From a failure, for how long a suspect is left alone. Python can take seconds to unload a
+  // framework.
+  Clock::duration suspect = std::chrono::seconds(4);
+  // From SIGKILL until we stop waiting, as for a process that is stuck in a driver.
+  Clock::duration kill = std::chrono::seconds(10);
+};
+
+class Supervisor {
+ public:
+  // Every rank counts as running from the start. The first event brings the orders to start them.
+  explicit Supervisor(const Layout& layout, Timeouts timeouts = {});
+  // It starts nothing until it is told of hosts.
+  Supervisor(const ElasticRules& rules, Timeouts timeouts);
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+
+  Actions handle(const Event& event, Time now);
+
+  // When TimePassed is next due.
+  std::optional<Time> next_deadline() const;
+  bool is_over() const { return crew_.live_hosts().empty() && !is_mending(); }
+  const Crew& crew() const { return crew_; }
+  // Final once the job is over.
+  Verdict verdict() const;
+
+ private:
+  enum class Phase : std::uint8_t { kRunning, kOnNotice, kEnding, kKilling };
+
+  bool is_mending() const { return driver_ && phase_ == Phase::kRunning; }
+
+  void on(const event::RankExited& exit, Time now);
+  void on(const event::RankFroze& froze, Time now);
+  void on(const event::AgentEnded& ended, Time now);
+  void on(const event::StartFailed& failed, Time now);
+  void on(const event::LibraryUsed& used, Time now);
+  void on(const event::Aborted& aborted, Time now);
+  void on(const event::Interrupted& interrupt, Time now);
+  void on(const event::OutputClosed& closed, Time now);
+  void on(const event::TimePassed& passed, Time now);
+  void on(const news::Formed& formed, Time now);
+  void on(const news::Failed& failed, Time now);
+  void on(const news::Interrupted& interrupted, Time now);
+
+  void end_for(std::string cause, int status, int signal, Time now);
+  void announce_culprit();
+  void drop_suspicion(int signal);
+  void give_notice(Time now);
+  void begin_ending(int signal, Time now);
+  void kill_everything(Time now);
+  void abandon_hosts();
+  bool was_ended_by_us(const event::RankExited& exit) const;
+
+  Timeouts timeouts_;
+  Crew crew_;
+  Blame blame_{crew_};
+  Actions actions_;
+  std::optional<ElasticDriver> driver_;
+
+  Phase phase_ = Phase::kRunning;
+  Time phase_deadline_;
+  std::optional<Time> suspect_deadline_;
+  std::set<int> signals_sent_;
+  std::set<int> frozen_;  // Workers that we have killed for it.
+  bool was_interrupted_ = false;
+  bool is_library_used_ = false;
+  std::vector<std::string> remarks_;       // Trouble that came after the cause.
+  std::optional<std::string> conclusion_;  // Why an elastic job could not go on.
+};
+
+}  // namespace hvd::launcher
