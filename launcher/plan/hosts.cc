@@ -30,6 +30,7 @@ bool is_name(std::string_view name) {
 }
 
 bool is_ipv6(std::string_view text) {
+  if (text.find('\0') != kNone) return false;  // inet_pton would not see what follows it.
   const std::size_t zone = text.find('%');
   if (zone != kNone && !is_name(text.substr(zone + 1))) return false;
   in6_addr address{};

@@ -42,6 +42,31 @@ as_root() {
   fi
 }
 
+# install_system_packages <list>: those of the Debian packages in that file that are missing.
+install_system_packages() {
+  [[ ${ROUNDEL_SKIP_SYSTEM_PACKAGES:-0} == 0 ]] || return 0
+  local wanted missing=() package
+  read -ra wanted <<<"$(sed 's/#.*//' "$1" | tr '\n' ' ')"
+  local by_hand="then run this again with ROUNDEL_SKIP_SYSTEM_PACKAGES=1"
+  command -v apt-get >/dev/null ||
+    die "this system has no apt. Install its equivalents of ${wanted[*]}, $by_hand."
+
+  local installed
+  installed=$(dpkg-query --show --showformat '${db:Status-Status} ${Package}\n')
+  for package in "${wanted[@]}"; do
+    grep -qxF "installed $package" <<<"$installed" || missing+=("$package")
+  done
+  ((${#missing[@]} > 0)) || return 0
+
+  [[ $EUID == 0 ]] || command -v sudo >/dev/null ||
+    die "there is no sudo. Have root install ${missing[*]}."
+  say "Installing system packages: ${missing[*]}"
+  as_root apt-get update -qq
+  as_root env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq --yes --no-install-recommends "${missing[@]}" ||
+    die "apt could not install ${missing[*]}. Provide them by other means, $by_hand."
+}
+
 # The test cluster takes root to bring up, though its jobs run as a normal user.
 lab_python() { as_root env PYTHONPATH=tests/cluster PYTHONDONTWRITEBYTECODE=1 "$venv/bin/python" "$@"; }
 

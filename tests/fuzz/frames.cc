@@ -1,0 +1,132 @@
+// Fuzzes what arrives on a control connection: the handshake, frames, and the messages in them.
+//
+//   input = limit of a frame in units of 4 bytes, piece (sizes of the chunks), stream
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "launcher/agent/protocol.h"
+#include "rendezvous/frame.h"
+#include "rendezvous/handshake.h"
+#include "rendezvous/messages.h"
+#include "target.h"
+
+namespace hvd::fuzz {
+namespace {
+
+using hvd::encode;
+using launcher::encode;
+
+struct Frames {
+  std::vector<std::string> payloads;
+  bool ends_oversized = false;
+
+  bool operator==(const Frames&) const = default;
+};
+
+Frames cut_by_hand(std::string_view stream, std::size_t limit) {
+  Frames frames;
+  for (Cutter cutter(stream); cutter.rest().size() >= 4;) {
+    std::size_t length = 0;
+    for (const std::size_t weight : {1, 1 << 8, 1 << 16, 1 << 24}) length += weight * cutter.byte();
+    frames.ends_oversized = length > limit;
+    if (frames.ends_oversized || length > cutter.rest().size()) break;
+    frames.payloads.emplace_back(cutter.take(length));
+  }
+  return frames;
+}
+
+// What the sizes leave over comes as one last chunk.
+Frames decode_in_chunks(std::string_view stream, std::size_t limit, std::string_view sizes) {
+  Frames frames;
+  FrameDecoder decoder(limit);
+  const auto feed = [&](std::string_view chunk) {
+    decoder.feed(chunk);
+    while (const auto payload = decoder.next()) frames.payloads.emplace_back(*payload);
+  };
+  frames.ends_oversized = !unless_refused(ErrorKind::kProtocol, [&] {
+    Cutter cutter(stream);
+    for (const char size : sizes) feed(cutter.take(static_cast<std::uint8_t>(size)));
+    feed(cutter.rest());
+    return true;
+  });
+  return frames;
+}
+
+template <typename Message>
+void try_message(Message (*decode)(std::string_view), const std::string& payload) {
+  const auto message = unless_refused(ErrorKind::kProtocol, [&] { return decode(payload); });
+  if (!message) return;
+  const std::string encoded = encode(*message);
+  require(encoded.size() <= payload.size(), "our encoding is the shortest");
+  require(encode(decode(encoded)) == encoded, "a message survives a round trip");
+  require(!unless_refused(ErrorKind::kProtocol, [&] { return decode(payload + '\0'); }),
+          "a message with a byte too many is refused");
+  require(!unless_refused(ErrorKind::kProtocol,
+                          [&] { return decode(payload.substr(0, payload.size() - 1)); }),
+          "a message with a byte too few is refused");
+}
+
+std::string flip_bits(std::string bytes, std::string_view mask) {
+  for (std::size_t at = 0; at < std::min(bytes.size(), mask.size()); ++at) {
+    bytes[at] = static_cast<char>(bytes[at] ^ mask[at]);
+  }
+  return bytes;
+}
+
+void try_handshake(std::string_view stream) {
+  const std::string greeting = make_greeting();
+  const bool is_greeting = unless_refused(ErrorKind::kProtocol, [&] {
+                             check_greeting(stream);
+                             return true;
+                           }).has_value();
+  require(is_greeting == greeting.starts_with(stream.substr(0, 5)),
+          "only our name and version begin a greeting");
+
+  const Secret secret("the job's secret");
+  if (stream.size() >= kAnswerBytes) {
+    require(!is_valid_answer(secret, greeting, stream.substr(0, kAnswerBytes)),
+            "no answer is valid without the secret");
+  }
+  const std::string answer = make_answer(secret, greeting);
+  const std::string altered_answer = flip_bits(answer, stream);
+  require(is_valid_answer(secret, greeting, altered_answer) == (altered_answer == answer),
+          "an answer is valid only if no bit is changed");
+
+  const std::string verdict = make_acceptance(secret, greeting, answer);
+  const std::string altered_verdict = flip_bits(verdict, stream);
+  const auto is_accepted = unless_refused(ErrorKind::kProtocol, [&] {
+    check_verdict(secret, greeting, answer, altered_verdict);
+    return true;
+  });
+  require(is_accepted.has_value() == (altered_verdict == verdict),
+          "a verdict is valid only if no bit is changed");
+}
+
+}  // namespace
+
+void try_input(std::string_view input) {
+  Cutter cutter(input);
+  const std::size_t limit = 4 * std::size_t{cutter.byte()};
+  const std::string_view sizes = cutter.piece();
+  const std::string_view stream = cutter.rest();
+
+  const Frames frames = cut_by_hand(stream, limit);
+  require(decode_in_chunks(stream, limit, "") == frames, "the decoder finds the frames");
+  require(decode_in_chunks(stream, limit, sizes) == frames, "chunks make no difference");
+  std::string rebuilt;
+  for (const std::string& payload : frames.payloads) append_frame(rebuilt, payload);
+  require(stream.starts_with(rebuilt), "frames survive a round trip");
+
+  // Messages are independent, and each refusal costs an exception.
+  constexpr std::size_t kMostMessages = 2;
+  for (std::size_t index = 0; index < std::min(frames.payloads.size(), kMostMessages); ++index) {
+    try_message(decode_rank_message, frames.payloads[index]);
+    try_message(decode_server_message, frames.payloads[index]);
+    try_message(launcher::decode_order, frames.payloads[index]);
+    try_message(launcher::decode_report, frames.payloads[index]);
+  }
+  try_handshake(stream);
+}
+
+}  // namespace hvd::fuzz
