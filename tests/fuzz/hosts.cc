@@ -97,6 +97,7 @@ void try_ranges(std::string_view pattern) {
 void try_schedulers(Cutter text) {
   Environment environment;
   for (std::string_view line = text.line(); !line.empty(); line = text.line()) {
+    line = line.substr(0, line.find('\0'));  // As in a real environment.
     const std::size_t equals = line.find('=');
     environment.set(line.substr(0, equals), std::string(line.substr(equals + 1)));
   }
