@@ -7,7 +7,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from own_job import run_command
+from launcher_harness import hear, run, started
+from own_job import clean_environment, python, run_command
 
 # `released` lets go of the GIL during a call, and `held` does not.
 PRELUDE = """\
@@ -24,12 +25,12 @@ def output_of(tmp_path_factory):
     source = Path(__file__).with_name("stack_requests.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-pthread", source, "-o", library], check=True)
 
-    def run(program):
+    def run_alone(program):
         result = run_command([sys.executable, "-c", PRELUDE + textwrap.dedent(program), library])
         assert (result.returncode, result.stderr) == (0, "")
         return result.stdout
 
-    return run
+    return run_alone
 
 
 @pytest.mark.parametrize("gil", ["released", "held"])
@@ -65,3 +66,23 @@ def test_requests_disturb_neither_forks_nor_the_exit(output_of):
             print(os.wait()[1] >> 8, end="", flush=True)
     """
     assert [output_of(program) for _ in range(3)] == ["7" * 10] * 3
+
+
+def test_the_launcher_gets_the_stack_of_a_rank_that_never_lets_go_of_the_gil():
+    program = python("""
+        import ctypes
+
+        def hold_the_gil():
+            ctypes.PyDLL(None).system(b"echo ready; exec sleep 600")
+
+        def wait_for_peer():
+            print("ready")
+            barrier()
+
+        init()
+        wait_for_peer() if rank() == 0 else hold_the_gil()
+    """)
+    with started("-np", "2", *program, env=clean_environment()) as launcher:
+        hear(launcher, 2)
+        status = run("--status", "--stacks", "--pid", str(launcher.pid)).stdout.decode()
+    assert re.search(r"in wait_for_peer\n.*holding the GIL.*in hold_the_gil\n", status, re.DOTALL)

@@ -131,8 +131,10 @@ def _failure(
     raised = {outcome.rank: outcome for outcome in outcomes if outcome.traceback}
     # The peers of a rank that was killed raise too, so the launcher's verdict comes first.
     last_lines = last_errors.splitlines()
-    blamed = re.match(r"horovodrun: rank (\d+) on ", "".join(last_lines[-1:]))
-    if is_elastic and not (blamed and status == 1):
+    # In an elastic job one more line follows it, which says why the job could not go on.
+    verdict = last_lines[-2 if is_elastic else -1 :]
+    blamed = re.search(r"^horovodrun: rank (\d+) on .*", "\n".join(verdict), re.MULTILINE)
+    if is_elastic and not (blamed and "exited with status 1" in blamed[0]):
         raised = {}  # The job has outlived those exceptions.
     rank = int(blamed[1]) if blamed else next(iter(raised), None)
     # Scripts that were written for Horovod search for these phrases.
@@ -147,8 +149,8 @@ def _failure(
     outcome = None if rank is None else raised.get(rank)
     if outcome:
         lines.append(outcome.traceback.rstrip())
-    if is_elastic or not outcome:  # An exception alone does not say why an elastic job gave up.
-        lines += last_lines[-1 if blamed else -3 :]
+    if is_elastic or not outcome:
+        lines += verdict if blamed else last_lines[-3:]
     error = RankError("\n".join(lines))
     error.rank, error.exit_code = rank, status
     if outcome:

@@ -13,7 +13,7 @@ import threading
 import traceback
 
 from horovod.common.exceptions import RemovedFromJob
-from horovod.common.life_cycle import last_elastic_rank
+from horovod.common.life_cycle import is_elastic, last_elastic_rank
 from horovod.runner import pickling
 from horovod.runner.channel import (
     ADDRESSES_VARIABLE,
@@ -71,6 +71,9 @@ def _reach_caller() -> Channel:
     secret = os.environ.pop(SECRET_VARIABLE)
     port = int(os.environ.pop(PORT_VARIABLE))
     addresses = os.environ.pop(ADDRESSES_VARIABLE).split(",")
+    # Those are for hosts that may yet be discovered. The caller is where the launcher is.
+    if is_elastic() and os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR") == "127.0.0.1":
+        addresses = ["127.0.0.1"]
     attempts: queue.SimpleQueue[Channel | str] = queue.SimpleQueue()
     is_first = threading.Lock()
 
