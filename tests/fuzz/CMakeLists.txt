@@ -45,6 +45,7 @@ hvd_add_fuzzer(frames
   launcher/agent/protocol.cc
   rendezvous/frame.cc rendezvous/handshake.cc rendezvous/messages.cc rendezvous/secret.cc)
 hvd_add_fuzzer(hosts
+  launcher/elastic/discovered_hosts.cc
   launcher/plan/host_ranges.cc launcher/plan/hostfile.cc launcher/plan/hosts.cc
   launcher/plan/input_text.cc launcher/plan/lsf_allocation.cc launcher/plan/pbs_allocation.cc
   launcher/plan/slots.cc launcher/plan/slurm_allocation.cc)

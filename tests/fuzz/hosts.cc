@@ -10,6 +10,7 @@
 #include <string>
 
 #include "common/variables.h"
+#include "launcher/elastic/discovered_hosts.h"
 #include "launcher/plan/allocation.h"
 #include "launcher/plan/host_ranges.h"
 #include "launcher/plan/hostfile.h"
@@ -119,6 +120,7 @@ void try_input(std::string_view input) {
   const std::string_view parser = cutter.line();
   const std::string_view text = cutter.rest();
   if (parser == "list") try_parser([&] { return launcher::parse_host_list(text); });
+  if (parser == "discovery") try_parser([&] { return launcher::parse_discovered_hosts(text, 2); });
   if (parser == "ranges") try_ranges(text);
   if (parser == "hostfile") try_hostfile(text);
   if (parser == "scheduler") try_schedulers(cutter);
