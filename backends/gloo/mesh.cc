@@ -111,20 +111,14 @@ void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
 
 void Mesh::add_pair(int peer, Descriptor socket) {
   auto pair = std::make_unique<AdoptedPair>(*context_, device_->native(), peer);
-  pair->adopt(std::move(socket),
-              {.on_open = std::bind_front(&Mesh::on_link_open, this, peer),
-               .on_closing = std::bind_front(&Mesh::on_link_closing, this, peer)});
+  const auto watch = std::make_shared<Registration>();
+  pair->adopt(std::move(socket), {.on_open =
+                                      [this, peer, watch](int descriptor) {
+                                        *watch = group_.session->vitals().watch_link(
+                                            descriptor, group_.members[peer]);
+                                      },
+                                  .on_closing = [watch](int /*descriptor*/) { watch->reset(); }});
   context_->getPair(peer) = std::move(pair);
-}
-
-void Mesh::on_link_open(int peer, int socket) const {
-  group_.log.write(LogLevel::kTrace, fmt::format("{}: socket {} leads to rank {}", group_.name,
-                                                 socket, group_.members[peer]));
-}
-
-void Mesh::on_link_closing(int peer, int socket) const {
-  group_.log.write(LogLevel::kTrace, fmt::format("{}: socket {} to rank {} closes", group_.name,
-                                                 socket, group_.members[peer]));
 }
 
 // Each transfer has a buffer of its own: when a pair closes, Gloo fails every buffer that has

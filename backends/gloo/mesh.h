@@ -79,9 +79,6 @@ class Mesh {
   void open_context();
   std::string address_key(int callee, int caller) const;
   void add_pair(int peer, Descriptor socket);
-  // The socket is open from the first until the second returns, which may run on Gloo's thread.
-  void on_link_open(int peer, int socket) const;
-  void on_link_closing(int peer, int socket) const;
   Transfer prepare(int peer, std::span<const std::byte> memory, bool is_send);
   bool wait(const Transfer& transfer, bool is_wakeable);
   void interrupt_wait();

@@ -134,6 +134,22 @@ TEST_CASE("a deprecated option works, and names its successor") {
   CHECK_THAT(options.warnings[0], Contains("--log-with-timestamp"));
 }
 
+TEST_CASE("a discovery script or a minimum makes a job elastic, even with --mpi") {
+  const Options options = parse(
+      "-np 4 --mpi --host-discovery-script ./hosts --slots 8 --max-np 16 --reset-limit 0 "
+      "--blacklist-cooldown-range 10 100 train");
+  CHECK(options.controller == Controller::kGloo);
+  CHECK(options.exported.at("HOROVOD_ELASTIC") == "1");
+  CHECK(options.elastic.min_count == 4);
+  CHECK(options.elastic.max_count == 16);
+  CHECK(options.elastic.slots_per_host == 8);
+  CHECK(options.elastic.reset_limit == 0);
+  CHECK(options.elastic.cooldown_seconds == std::pair(10, 100));
+  CHECK(options.command == Words{"train"});
+  CHECK(parse("-np 2 --min-np 1 -H a,b train").elastic.is_on());
+  CHECK_FALSE(parse("-np 2 --max-np 1 --reset-limit 3 train").elastic.is_on());
+}
+
 TEST_CASE("informational options need no process count or command") {
   CHECK(parse("-h").mode == Mode::kHelp);
   CHECK(parse("-v").mode == Mode::kVersion);
@@ -158,7 +174,15 @@ TEST_CASE("bad usage gets an error that names the cause") {
       {"-np 2 -verbose train", "unknown option '-verbose'"},
       {"-np 2 --host a:2 train", "ambiguous option '--host'"},
       {"--num 2 train", "--num-proc, --num-nccl-streams"},
-      {"-np 2 --min-np 1 train", "does not support Horovod's --min-np"},
+      {"-np 2 --min-np 1 train", "needs at least 2 hosts"},
+      {"-np 2 --min-np 3 --max-np 2 -H a:2,b:2 train", "more than --max-np 2"},
+      {"-np 2 -H a:2 --host-discovery-script d train", "excludes"},
+      {"-np 2 --blacklist-cooldown-range 0 9 train", "1 <= MIN <= MAX <= 3600"},
+      {"-np 2 --blacklist-cooldown-range 1 3601 train", "1 <= MIN <= MAX <= 3600"},
+      {"-np 2 --blacklist-cooldown-range 9 1 train", "1 <= MIN <= MAX <= 3600"},
+      {"-np 2 --blacklist-cooldown-range 9 train", "two whole numbers"},
+      {"-np 2 --json train", "go with --status"},
+      {"--status 1234", "add --pid PID"},
       {"-np 2 --verbose=1 train", "--verbose takes no value"},
       {"-np 2 --cache-capacity -1 train", "--cache-capacity=-1 must be >= 0"},
       {"-np 2 --log-level LOUD train", "must be one of TRACE, DEBUG"},
@@ -168,7 +192,7 @@ TEST_CASE("bad usage gets an error that names the cause") {
       {"-np 2 -H a:2 -hostfile f train", "excludes"},
       {"-np 2 --network ib0 train", "ambiguous"},
       {"-np 2 --timeline t train", "ambiguous"},
-      {"-np 2 --r 1 train", "does not support Horovod's --reset-limit"},
+      {"-np 2 --r -1 train", "--reset-limit=-1 must be >= 0"},
       {"-np 2 -p 65536 train", "-p=65536 must be >= 1 and <= 65535"},
       {"-np 2 --cycle-time-ms -0.5 train", "--cycle-time-ms=-0.5 must be >= 0"},
       {"-np 2 --cycle-time-ms nan train", "--cycle-time-ms=nan must be >= 0"},
@@ -184,7 +208,7 @@ TEST_CASE("bad usage gets an error that names the cause") {
 }
 
 TEST_CASE("no two options share a name") {
-  std::set<std::string_view> seen(unsupported_options().begin(), unsupported_options().end());
+  std::set<std::string_view> seen;
   for (const OptionGroup& group : option_table()) {
     for (const OptionSpec& option : group.options) {
       for (const std::string_view name : option.names) CHECK(seen.insert(name).second);

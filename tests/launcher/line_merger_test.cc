@@ -2,6 +2,8 @@
 
 #include <catch2/catch.hpp>
 
+#include "launcher/output/last_lines.h"
+
 namespace hvd::launcher {
 namespace {
 
@@ -47,6 +49,18 @@ TEST_CASE("an announcement does not overwrite a progress bar") {
   CHECK(merger.announce("first") == "first\n");
   CHECK(merger.add(kZero, "50%\r", "") == "[0]<stdout>:50%\r");
   CHECK(merger.announce("second") == "\nsecond\n");
+}
+
+TEST_CASE("a rank's last lines are few and short, and show a progress bar as it ended") {
+  LastLines tail;
+  tail.add(std::string(100'000, 'x') + "\n");
+  CHECK(tail.lines() == std::vector{"..." + std::string(194, 'x') + "..."});
+  for (int line = 0; line < 20; ++line) tail.add(std::to_string(line) + "\r\n\n");
+  tail.add("10%\r90%\rOut of ");
+  tail.add("memory");
+  REQUIRE(tail.lines().size() == 10);
+  CHECK(tail.lines().front() == "11");
+  CHECK(tail.lines().back() == "Out of memory");
 }
 
 }  // namespace

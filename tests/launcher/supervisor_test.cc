@@ -1,4 +1,4 @@
-#include "launcher/job/supervisor.h"
+#include "launcher/supervisor/supervisor.h"
 
 #include <catch2/catch.hpp>
 #include <csignal>
@@ -12,11 +12,13 @@ using action::Announce;
 using action::EndRank;
 using action::KillHost;
 using Catch::Contains;
-using Actions = std::vector<Action>;
+using Lines = std::vector<std::string>;
 
 // Ranks 0 and 1 on host a, and rank 2 on host b, with a clock that jumps.
 class ThreeRanks {
  public:
+  ThreeRanks() { tell(event::TimePassed{}); }
+
   Actions tell(const Event& event) { return supervisor.handle(event, now); }
   Actions exit(int rank, int code, std::optional<int> first_to_leave = std::nullopt) {
     return tell(event::RankExited{rank, {.code = code}, first_to_leave});
@@ -29,7 +31,7 @@ class ThreeRanks {
   std::string last_line() const { return supervisor.verdict().lines.back(); }
 
   Supervisor supervisor{place_ranks({{"a", 2}, {"b", 1}}, 3)};
-  Supervisor::Time now;
+  Time now;
 };
 
 Actions orders_in(Actions actions) {
@@ -125,6 +127,59 @@ TEST_CASE_METHOD(ThreeRanks, "a host that outlasts SIGKILL is named and given up
   CHECK_THAT(last_line(), Contains("gave up waiting for b"));
 }
 
+TEST_CASE_METHOD(ThreeRanks, "ranks that use the library get two seconds to act on their errors") {
+  tell(event::LibraryUsed{});
+  CHECK(orders_in(tell(event::RankExited{2, {.signal = SIGSEGV}, 2, {"one", "two"}})).empty());
+  tell(news::Interrupted{0, "ALLREDUCE 'x'"});
+  tell(news::Interrupted{1, "ALLREDUCE 'x'"});
+  exit(0, 1, 2);
+  CHECK(reach_deadline() == Actions{EndRank{1, SIGTERM}});
+  CHECK(now.time_since_epoch() == std::chrono::seconds(2));
+  CHECK(supervisor.verdict().lines ==
+        Lines{"horovodrun: the job failed, because a process ended with non-zero status",
+              "Process name: 2", "Exit code: 139", "horovodrun: the last error output of rank 2:",
+              "    one", "    two", "horovodrun: meanwhile, ranks 0-1 were in ALLREDUCE 'x'",
+              "horovodrun: rank 2 on b was killed by signal 11 (SIGSEGV)"});
+}
+
+TEST_CASE_METHOD(ThreeRanks,
+                 "a rank that succeeds too early is the cause of the errors it causes") {
+  const bool exits_first = GENERATE(true, false);
+  if (exits_first) exit(2, 0, 2);
+  tell(news::Interrupted{0, "BARRIER"});
+  exit(0, 1, 2);
+  if (!exits_first) exit(2, 0, 2);
+  CHECK(status() == 1);
+  CHECK(last_line() == "horovodrun: rank 2 on b exited with status 0 while others still needed it");
+}
+
+TEST_CASE_METHOD(ThreeRanks, "a frozen rank is killed at once, and stays the cause") {
+  tell(event::LibraryUsed{});
+  CHECK(tell(event::RankFroze{1, "is stopped"}) == Actions{EndRank{1, SIGKILL}});
+  exit(0, 1, 1);
+  CHECK(tell(event::RankExited{1, {.signal = SIGKILL}, 1}).empty());
+  CHECK(status() == 1);
+  CHECK(last_line() == "horovodrun: rank 1 on a is stopped");
+}
+
+TEST_CASE_METHOD(ThreeRanks, "an error that the ranks get over is not held against a later one") {
+  tell(news::Failed{Fault::kReported, "rank 1 on a gave up", {1}});
+  CHECK_FALSE(supervisor.next_deadline());
+  const bool forms_again = GENERATE(true, false);
+  if (forms_again) tell(news::Formed{{0, 1, 2}});
+  tell(news::Interrupted{2, "BARRIER"});
+  exit(2, 7);
+  CHECK(last_line() == (forms_again ? "horovodrun: rank 2 on b exited with status 7"
+                                    : "horovodrun: rank 1 on a gave up"));
+}
+
+TEST_CASE_METHOD(ThreeRanks, "a cut link fails the job even if every rank then succeeds") {
+  tell(news::Failed{Fault::kLink, "the link is cut", {0, 2}});
+  for (const int rank : {0, 1, 2}) exit(rank, 0);
+  CHECK(status() == 1);
+  CHECK(last_line() == "horovodrun: the link is cut");
+}
+
 Event random_event(std::mt19937& random) {
   const auto below = [&](unsigned limit) { return static_cast<int>(random() % limit); };
   switch (below(10)) {
@@ -149,7 +204,7 @@ TEST_CASE("in any order of events, no rank is asked twice and a troubled job end
     std::map<int, int> requests;
     const auto count = [&](const Actions& actions) {
       for (const Action& step : actions) {
-        if (const auto* end = std::get_if<EndRank>(&step)) REQUIRE(++requests[end->rank] == 1);
+        if (const auto* end = std::get_if<EndRank>(&step)) REQUIRE(++requests[end->worker] == 1);
       }
     };
     for (int step = 0; step < 6; ++step) {

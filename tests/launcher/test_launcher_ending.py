@@ -68,6 +68,8 @@ def test_a_failed_rank_ends_the_rest_and_is_named_last(ending, status, words):
         "horovodrun: the job failed, because a process ended with non-zero status",
         "Process name: 2",
         f"Exit code: {status}",
+        "horovodrun: the last error output of rank 2:",
+        "    last words",
         f"horovodrun: rank 2 on 127.0.0.1 {words}",
     ]
 

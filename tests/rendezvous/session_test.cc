@@ -98,7 +98,7 @@ TEST_CASE("the first cause of a failure ends every wait and reaches every watche
   }
   SECTION("an exit") {
     job.rank_exited(1, "was killed");
-    cause = "rank 1 on localhost was killed";
+    cause = "rank 1 on n was killed";
   }
   SECTION("a session that ends without a goodbye") {
     sessions[1].reset();

@@ -5,7 +5,7 @@
 #include <map>
 
 #include "runtime/pending_operations.h"
-#include "simulator/random.h"
+#include "support/random.h"
 #include "threaded_job.h"
 
 namespace hvd::testing {

@@ -37,6 +37,24 @@ TEST_CASE("an unknown log level means the default") {
   CHECK(read({{"HOROVOD_LOG_LEVEL", "chatty"}}).log_level == LogLevel::kWarning);
 }
 
+TEST_CASE("a stall's shutdown time yields only to a warning time that was set") {
+  using std::chrono::seconds;
+  const std::pair<std::string, std::string> five{"HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "5"};
+  CHECK(read({}).stall_warning == seconds(60));
+  CHECK(read({five}).stall_shutdown == seconds(5));
+  CHECK(read({five, {"HOROVOD_STALL_CHECK_TIME_SECONDS", "5"}}).stall_shutdown == seconds(5));
+  CHECK(read({five, {"HOROVOD_STALL_CHECK_TIME_SECONDS", "6"}}).stall_shutdown == seconds(0));
+  const Settings off = read({five, {"HOROVOD_STALL_CHECK_DISABLE", "1"}});
+  CHECK((off.stall_warning == seconds(0) && off.stall_shutdown == seconds(0)));
+}
+
+TEST_CASE("in an elastic job a rank keeps its local rank, even beside an empty slot") {
+  const std::vector hosts{0, 1, 1};
+  const std::vector local_ranks{1, 0, 1};
+  CHECK(Layout::of(0, hosts, local_ranks) == Layout{0, 3, 1, 1, 0, 2, false});
+  CHECK(Layout::of(1, hosts, local_ranks) == Layout{1, 3, 0, 2, 0, 1, false});
+}
+
 TEST_CASE("cross ranks count only the hosts that have the same local rank") {
   const std::vector hosts{0, 1, 1, 1, 2, 2};
   CHECK(Layout::of(0, hosts) == Layout{0, 6, 0, 1, 0, 3, false});

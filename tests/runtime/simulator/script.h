@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/description.h"
-#include "simulator/random.h"
+#include "support/random.h"
 
 namespace hvd::testing {
 
