@@ -246,3 +246,13 @@ def test_the_server_serves_only_those_who_know_the_secret():
             channel.send(pickle.dumps((0, b"result", "")))
             channel.receive()
     assert server.outcomes == [(0, b"result", "")]
+
+
+def test_silent_strangers_keep_no_rank_from_the_server():
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(contextlib.closing(CallServer(b"call", 1, "127.0.0.1")))
+        for _ in range(300):
+            last = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        channel = Channel(last, server.secret, is_caller=False)
+        channel.send(b"")
+        assert channel.receive() == b"call"

@@ -30,13 +30,12 @@ class CallServer:
         self.outcomes: list[Outcome] = []
         self._call = call
         # Every rank dials every address at once.
-        self._max_connections = rank_count * len(addresses.split(",")) + _MAX_STRANGERS
+        self._max_unproven = rank_count * len(addresses.split(",")) + _MAX_STRANGERS
         self._listener = _listen(is_local=addresses == "127.0.0.1")
         self.port: int = self._listener.getsockname()[1]
         self._lock = threading.Lock()
         self._sessions: dict[socket.socket, threading.Thread] = {}
-        # They do not count for the limit, since an elastic job may grow to any size.
-        self._proven: set[socket.socket] = set()
+        self._unproven: dict[socket.socket, None] = {}  # Oldest first.
         self._is_closed = threading.Event()
         self._acceptor = threading.Thread(target=self._accept, daemon=True)
         self._acceptor.start()
@@ -63,9 +62,13 @@ class CallServer:
                 self._is_closed.wait(0.1)  # Out of descriptors, unless closed.
                 continue
             with self._lock:
-                if len(self._sessions) - len(self._proven) >= self._max_connections:
-                    connection.close()
-                    continue
+                # A rank proves itself at once, so the oldest is a stranger.
+                if len(self._unproven) >= self._max_unproven:
+                    oldest = next(iter(self._unproven))
+                    del self._unproven[oldest]
+                    with contextlib.suppress(OSError):
+                        oldest.shutdown(socket.SHUT_RDWR)
+                self._unproven[connection] = None
                 thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
                 self._sessions[connection] = thread
                 thread.start()
@@ -76,7 +79,7 @@ class CallServer:
             with contextlib.suppress(OSError):
                 channel = Channel(connection, self.secret, is_caller=True)
                 with self._lock:
-                    self._proven.add(connection)
+                    self._unproven.pop(connection, None)
                 channel.receive()  # A rank greets on every address, and asks on one.
                 channel.send(self._call)
                 self.outcomes.append(Outcome(*pickle.loads(channel.receive())))
@@ -84,7 +87,7 @@ class CallServer:
         finally:
             with self._lock:
                 del self._sessions[connection]
-                self._proven.discard(connection)
+                self._unproven.pop(connection, None)
                 connection.close()
 
 
