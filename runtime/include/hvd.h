@@ -159,7 +159,7 @@ enum {
   HVD_COMPLEX128 = 14
 };
 
-enum { HVD_DEVICE_CPU = 0 };
+enum { HVD_DEVICE_CPU = 0, HVD_DEVICE_CUDA = 1 };
 enum { HVD_MAX_DIMENSIONS = 64, HVD_MAX_NAME_BYTES = 65536 };
 
 /* Dense, in row-major order. A "row" is one index of the first dimension. */
@@ -171,10 +171,42 @@ typedef struct hvd_tensor {
   const int64_t* shape; /* Of the input. */
   int32_t ndim;
   hvd_dtype dtype;
-  int32_t device_type;  /* HVD_DEVICE_CPU. */
+  int32_t device_type;
   int32_t device_index; /* 0 on the CPU. */
-  void* stream;         /* NULL on the CPU. */
+  void* stream;         /* NULL on the CPU. Else a cudaStream_t, where NULL is the default one. */
 } hvd_tensor;
+
+/* ---- GPUs ---- */
+
+/* An operation on CUDA tensors runs after all that their `stream` held when it was started. It has
+ * finished once it is queued on the library's own stream. hvd_wait, or the blocking call, then
+ * makes `stream` wait for it, while the host does not. So the buffers are in use until `stream` has
+ * got that far. The tensors of a group share one device and one stream, and are aligned to their
+ * type.
+ *
+ * If the job fails meanwhile, the output is undefined, and only later calls return the error. */
+
+/* Blocks until the GPUs have run all operations that have finished. HVD_OK means that their outputs
+ * are right. It does nothing if there were none. */
+HVD_API hvd_status hvd_gpu_synchronize(void);
+
+/* The library's own stream for a device, which lasts as long as the process. A caching allocator
+ * needs it, to know when a buffer is free. It fails, and says why, if there is no such GPU. */
+HVD_API hvd_status hvd_gpu_get_stream(int32_t device, void** stream);
+
+/* Memory for a result, in the order of the library's stream. An allocator may call it. */
+HVD_API hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory);
+/* Copies the first `bytes` of such memory to `to` on the same device, and frees it, both in the
+ * order of `stream`. Call it after hvd_wait with the operation's stream, or else with the
+ * library's. */
+HVD_API hvd_status hvd_gpu_release(int32_t device, void* memory, void* to, size_t bytes,
+                                   void* stream);
+
+/* Adds a folder in which to look for libnccl.so.2, before the loader's own path. */
+HVD_API hvd_status hvd_add_nccl_folder(const char* folder);
+/* The version code of the NCCL that would be used, such as 21605, or 0 if none is found. It needs
+ * neither a GPU nor hvd_init. */
+HVD_API int32_t hvd_nccl_version(void);
 
 /* ---- Operations ---- */
 
