@@ -1,0 +1,10 @@
+add_library(simulated_gpu SHARED
+  bootstrap.cc collectives.cc communicator.cc control.cc driver.cc launch.cc memory.cc nccl.cc
+  reduce.cc streams.cc world.cc)
+# It shares only headers with the product.
+target_include_directories(simulated_gpu PRIVATE
+  $<TARGET_PROPERTY:hvd_backends,INTERFACE_INCLUDE_DIRECTORIES>)
+target_compile_options(simulated_gpu PRIVATE -O1 -ffp-contract=off -fno-strict-aliasing)
+# Its threads outlive a dlclose.
+target_link_options(simulated_gpu PRIVATE LINKER:-z,nodelete)
+set_target_properties(simulated_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
