@@ -326,8 +326,10 @@ TEST_CASE_METHOD(Double, "the simulated NCCL catches a deadlock of two communica
   poll_while(comms[3], Result::kSuccess);
   expect("launch in another order");
   nc.abort(std::exchange(comms[2], nullptr));
-  expect("queued behind other work");
-  simgpu_set_option("abort_waits", 0);
+  expect("abort all communicators at once");
+  simgpu_set_option("watchdog_ms", 60000);
+  std::vector<std::jthread> aborts;
+  for (nccl::Comm comm : std::exchange(comms, {})) aborts.emplace_back(nc.abort, comm);
 }
 
 TEST_CASE_METHOD(Double, "the simulated NCCL refuses two ranks on one device", "[double]") {

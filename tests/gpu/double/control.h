@@ -32,8 +32,8 @@ extern "C" {
  *   setup_delay_ms        0      before a communicator's set-up begins; -1 for as long as it is -1
  *   setup_error           0      what that set-up then fails with: 2 for a system error
  *   remote_errors         0      with 1, a peer's death also raises ncclRemoteError
- *   abort_waits           1      ncclCommAbort blocks until the streams have passed the
- *                                communicator's work, as the real one does
+ *   abort_waits           1      ncclCommAbort blocks until the streams have passed the work of all
+ *                                communicators on its device, as the real one does
  *   ignore_library_waits  0      with 1, cuStreamWaitEvent does nothing if the waiting stream is
  *                                from cuStreamCreateWithPriority
  *   ignore_user_waits     0      the same for all other streams

@@ -60,6 +60,21 @@ void retire(nccl::Comm handle) {
   comm->close();
 }
 
+// NCCL's abort frees device memory, which waits for the kernels of every communicator.
+void wait_for_kernels(const std::shared_ptr<Communicator>& aborted) {
+  std::map<std::shared_ptr<Communicator>, std::uint64_t> ends{{aborted, aborted->launches_queued}};
+  for (const auto& [handle, comm] : live_communicators()) {
+    if (comm->device == aborted->device) ends[comm] = comm->launches_queued;
+  }
+  const Time start = now();
+  wait_until([&] {
+    std::erase_if(ends, [](const auto& end) { return end.first->launches_finished >= end.second; });
+    require(ends.empty() || !has_outlasted_watchdog(start),
+            "it hangs, waiting for NCCL's work on its device: abort all communicators at once");
+    return ends.empty();
+  });
+}
+
 Result create(nccl::Comm* handle, int size, const nccl::UniqueId& id, int rank, bool is_blocking) {
   require(rank >= 0 && rank < size, "there is no rank ", rank, " among ", size);
   require(is_unique_id(id), "the id is not from ncclGetUniqueId");
@@ -205,13 +220,7 @@ Result ncclCommAbort(Comm handle) {
     if (!comm->is_blocking) require_one_thread(*comm);
     ++counter("comms_aborted");
     retire(handle);
-    // NCCL frees what its kernels use, so it waits for them, even if they have yet to start.
-    const Time start = now();
-    wait_until([&] {
-      require(!has_outlasted_watchdog(start) || comm->launches_finished == comm->launches_queued,
-              "it hangs, since its work is queued behind other work that does not end");
-      return option("abort_waits") == 0 || comm->launches_finished == comm->launches_queued;
-    });
+    if (option("abort_waits") != 0) wait_for_kernels(comm);
     return Result::kSuccess;
   });
 }
