@@ -18,6 +18,7 @@ hvd_add_layer(backends
   shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/segment.cc shm/shm_backend.cc
   shm/shm_rounds.cc)
 target_link_libraries(hvd_backends PUBLIC hvd_rendezvous PRIVATE hvd_gloo hwy::hwy)
+add_subdirectory(gpu)
 
 # A fused multiply-add rounds once where other processors round twice, and ranks must agree.
 # Highway's unaligned loads are typed, so the kernels must not rely on types or on alignment.

@@ -90,12 +90,24 @@ void add_neighbours(Backend& backend, std::vector<std::vector<Vector>>& slices) 
   }
 }
 
+std::vector<Vector> average_teams(const std::vector<Vector>& members, std::span<const int> teams) {
+  std::vector<Vector> means(std::ranges::max(teams) + 1, Vector(members.front().size()));
+  for (std::size_t member = 0; member < members.size(); ++member) {
+    Vector& mean = means[teams[member]];
+    const auto team_size = static_cast<double>(std::ranges::count(teams, teams[member]));
+    for (std::size_t index = 0; index < mean.size(); ++index) {
+      mean[index] += members[member][index] / team_size;
+    }
+  }
+  return means;
+}
+
 }  // namespace
 
 // Each rank gets one slice of every rank's tensors, and works through the whole tree for it. Only
 // the dot products need the others. So the data moves as much as for a plain sum.
 void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
-            const Reduction& reduction) {
+            const Reduction& reduction, std::span<const int> teams) {
   std::vector<Partition> cuts;
   for (const AdasumTensor& tensor : tensors) cuts.push_back(Partition::even(tensor.bytes, size));
   InputSpans inputs;
@@ -124,7 +136,10 @@ void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> 
       arrived += bytes;
     }
   }
-  for (int vectors = size; vectors > 1; vectors /= 2) add_neighbours(backend, slices);
+  for (std::vector<Vector>& list : slices) {
+    if (!teams.empty()) list = average_teams(list, teams);
+  }
+  while (!slices.empty() && slices.front().size() > 1) add_neighbours(backend, slices);
 
   std::byte* result = buffer.data();
   for (std::size_t index = 0; index < tensors.size(); ++index) {

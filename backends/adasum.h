@@ -20,7 +20,10 @@ struct AdasumTensor {
 
 // Each tensor is a vector of its own, and its result does not depend on the others. `size` is a
 // power of two, and the type is a real float. It computes in float64, and rounds once.
+//
+// With `teams`, which numbers each member's from 0, a team's mean stands for its members. Then it
+// is the number of teams that must be a power of two.
 void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
-            const Reduction& reduction);
+            const Reduction& reduction, std::span<const int> teams = {});
 
 }  // namespace hvd

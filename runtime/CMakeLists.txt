@@ -10,7 +10,8 @@ hvd_add_layer(runtime
   bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
   bootstrap/hydra.cc bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/open_mpi.cc
   bootstrap/subset.cc
-  mail/mail.cc mail/mailbox.cc mail/stream.cc
+  gpu/gpu_context.cc gpu/gpu_executor.cc gpu/staging.cc
+  mail/gpu_courier.cc mail/mail.cc mail/mailbox.cc mail/stream.cc
   timeline/recorder.cc timeline/timeline.cc timeline/trace_file.cc
   negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc
   negotiation/round_message.cc negotiation/stand_in.cc)

@@ -30,6 +30,7 @@ std::string encode(const Description& description) {
   writer.number(static_cast<std::uint64_t>(description.kind));
   writer.number(static_cast<std::uint64_t>(description.op));
   writer.real(description.prescale).real(description.postscale).number(description.root);
+  writer.number(description.is_on_gpu ? 1 : 0);
   writer.text(description.terms).number(description.tensors.size());
   for (const TensorType& tensor : description.tensors) {
     writer.number(static_cast<std::uint64_t>(tensor.type)).number(tensor.shape.size());
@@ -51,6 +52,7 @@ Description decode_description(std::string_view encoded) {
   description.prescale = reader.real();
   description.postscale = reader.real();
   description.root = reader.integer();
+  description.is_on_gpu = reader.number(1) != 0;
   description.terms = reader.text();
   description.tensors.resize(reader.count());
   for (TensorType& tensor : description.tensors) {

@@ -55,6 +55,7 @@ struct Description {
   int root = 0;       // Or the peer of a send or a receive. A rank of the job, not of the set.
   std::string terms;  // Of an agreement, in words. For a send or a receive, its process set.
   std::vector<TensorType> tensors;
+  bool is_on_gpu = false;  // Which GPU is each rank's own affair.
 };
 
 // Two descriptions match exactly if their encodings are equal, so free row counts are left out.

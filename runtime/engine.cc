@@ -25,11 +25,11 @@ auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
-               const Recorder& recorder, Session* session)
+               const Recorder& recorder, Session* session, GpuContext& gpu)
     : traits_(backend->traits()),
       session_(session),
       backend_(std::move(backend)),
-      pipeline_(*backend_, std::move(members), tuning, recorder),
+      pipeline_(*backend_, std::move(members), tuning, recorder, gpu),
       own_thread_(start_thread("hvd-engine", [this] { run_own_thread(); })) {}
 
 Engine::~Engine() { stop(Error(ErrorKind::kShutDown, "its process set is gone")); }
@@ -43,7 +43,9 @@ void Engine::submit(Operation& operation) {
   }
   pending_.add(operation);
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
-  if (!operation.is_blocking || !traits_.callers_may_drive) summon_own_thread();
+  if (operation.is_blocking && traits_.callers_may_drive) return;
+  // A launch takes no time, so nothing would ever gather behind it to be fused.
+  operation.gpu && !operation.is_blocking ? summon_own_thread_soon() : summon_own_thread();
 }
 
 bool Engine::wait(const Operation& operation, Deadline deadline) {
@@ -51,6 +53,7 @@ bool Engine::wait(const Operation& operation, Deadline deadline) {
   if (operation.is_finished) return true;
   operation.is_awaited = true;
   ++waiting_callers_;
+  if (!traits_.callers_may_drive) summon_own_thread_now();
   do {
     if (traits_.callers_may_drive && driver_ == Driver::kNobody) {
       drive_while(lock, Driver::kCaller, deadline,
@@ -147,7 +150,10 @@ void Engine::run_own_thread() {
 
 // A driver sees to the pending work itself, and summons us when it stops short of the end.
 void Engine::summon_own_thread() {
-  if (traits_.has_spare_core) return summon_own_thread_now();
+  traits_.has_spare_core ? summon_own_thread_now() : summon_own_thread_soon();
+}
+
+void Engine::summon_own_thread_soon() {
   if (driver_ != Driver::kNobody || pending_.empty() || own_thread_due_) return;
   own_thread_due_ = Clock::now() + kGraceForCaller;
   // An alarm that is still set is an earlier one, so a loop of quick calls wakes nobody.

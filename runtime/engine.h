@@ -27,7 +27,7 @@ class Engine final : public OperationQueue {
   // `session` is null in a process on its own. Otherwise it is told why this rank cannot go on,
   // and the job's verdict comes back through fail().
   Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
-         const Recorder& recorder, Session* session);
+         const Recorder& recorder, Session* session, GpuContext& gpu);
   ~Engine() override;
 
   void submit(Operation& operation) override;
@@ -63,6 +63,7 @@ class Engine final : public OperationQueue {
 
   void run_own_thread();
   void summon_own_thread();
+  void summon_own_thread_soon();
   void summon_own_thread_now();
 
   template <typename Condition>

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/adasum.h"
-
 namespace hvd {
 namespace {
 
@@ -28,19 +26,6 @@ Partition in_bytes(const RowCounts& rows, std::size_t row_bytes) {
 
 Partition counts_per_rank(std::size_t counts, int size) {
   return in_bytes(RowCounts(size, static_cast<std::int64_t>(counts)), sizeof(std::int64_t));
-}
-
-// Horovod reports this on completion and not on submission, and scripts catch it accordingly.
-void refuse_if_without_rows(Operation& operation) {
-  const Description& description = operation.description;
-  const auto is_scalar = [](const TensorType& tensor) { return tensor.shape.empty(); };
-  if (has_free_rows(description.kind) &&
-      std::any_of(description.tensors.begin(), description.tensors.end(), is_scalar)) {
-    operation.error.emplace(
-        ErrorKind::kMismatch,
-        fmt::format("{} of {} got a rank-zero tensor, which has no rows; give it the shape [1]",
-                    name_of(description.kind), operation.label()));
-  }
 }
 
 // Gives the piece an output with room for all of `rows`.
@@ -72,6 +57,26 @@ Range share_of_rows(std::size_t rows, int rank, int size) {
   return {index * each + std::min(index, extra), each + (index < extra ? 1 : 0)};
 }
 
+void refuse_if_without_rows(Operation& operation) {
+  const Description& description = operation.description;
+  const auto is_scalar = [](const TensorType& tensor) { return tensor.shape.empty(); };
+  if (has_free_rows(description.kind) &&
+      std::any_of(description.tensors.begin(), description.tensors.end(), is_scalar)) {
+    operation.error.emplace(
+        ErrorKind::kMismatch,
+        fmt::format("{} of {} got a rank-zero tensor, which has no rows; give it the shape [1]",
+                    name_of(description.kind), operation.label()));
+  }
+}
+
+std::vector<AdasumTensor> adasum_tensors_of(const Batch& batch) {
+  std::vector<AdasumTensor> tensors;
+  for (const Piece& piece : batch) {
+    tensors.push_back({piece.buffers().input, piece.buffers().output, piece.buffers().bytes});
+  }
+  return tensors;
+}
+
 Executor::Executor(Backend& backend, const Membership& members, std::size_t fusion_threshold,
                    Recorder recorder)
     : backend_(&backend),
@@ -83,9 +88,8 @@ Executor::Executor(Backend& backend, const Membership& members, std::size_t fusi
 
 // A barrier has no tensors and needs no transfer: that all ranks announced it is all that it says.
 void Executor::run(std::span<Operation* const> operations) {
-  for (Operation* operation : operations) refuse_if_without_rows(*operation);
   for (const Batch& batch : fuse(operations, fusion_threshold_)) {
-    recorder_.record_transfer(batch, [&] { transfer(batch); });
+    recorder_.record_transfer(batch, [&] { transfer(batch, *backend_); });
   }
 }
 
@@ -100,7 +104,8 @@ void Executor::run_from_cargo(Operation& operation, std::span<const std::string_
   });
 }
 
-void Executor::transfer(const Batch& batch) {
+void Executor::transfer(const Batch& batch, Collectives& carrier) {
+  carrier_ = &carrier;
   input_.clear();
   output_.clear();
   const Description& first = batch.front().operation->description;
@@ -113,22 +118,18 @@ void Executor::transfer(const Batch& batch) {
     input_.add(piece.buffers().input, piece.buffers().bytes);
     output_.add(piece.buffers().output, piece.buffers().bytes);
   }
-  backend_->broadcast(input_, output_, members_->index_of(first.root).value());
+  carrier_->broadcast(input_, output_, members_->index_of(first.root).value());
 }
 
 void Executor::allreduce(const Batch& batch) {
   const Reduction reduction = reduction_of(batch.front());
   if (reduction.op == ReduceOp::kAdasum) {
-    std::vector<AdasumTensor> tensors;
-    for (const Piece& piece : batch) {
-      tensors.push_back({piece.buffers().input, piece.buffers().output, piece.buffers().bytes});
-    }
-    return adasum(*backend_, rank_, size_, tensors, reduction);
+    // GPU tensors must get the same result when they are staged.
+    const bool averages_hosts = batch.front().operation->description.is_on_gpu;
+    return adasum(*backend_, rank_, size_, adasum_tensors_of(batch), reduction,
+                  averages_hosts ? members_->hosts : std::span<const int>());
   }
-  // A stand-in's neutral element would not stay one if it were scaled, unless it is zero.
-  const bool scales_beforehand = batch.front().operation->has_stand_ins &&
-                                 reduction.prescale != 1 && reduction.op != ReduceOp::kSum &&
-                                 reduction.op != ReduceOp::kAverage;
+  const bool scales_beforehand = this->scales_beforehand(batch.front());
   for (const Piece& piece : batch) {
     const Buffers& buffers = piece.buffers();
     if (scales_beforehand && !piece.operation->is_stand_in) {
@@ -137,7 +138,7 @@ void Executor::allreduce(const Batch& batch) {
     input_.add(scales_beforehand ? buffers.output : buffers.input, buffers.bytes);
     output_.add(buffers.output, buffers.bytes);
   }
-  backend_->allreduce(input_, output_,
+  carrier_->allreduce(input_, output_,
                       scales_beforehand ? reduction.without_prescale() : reduction);
 }
 
@@ -153,7 +154,8 @@ void Executor::reducescatter(const Batch& batch) {
     }
     parts.add(input_.size() - parts.total());
   }
-  backend_->reducescatter(input_, parts, output_, reduction_of(batch.front()));
+  if (batch.size() == 1) input_ = {batch.front().buffers().input, parts.total()};
+  carrier_->reducescatter(input_, parts, output_, reduction_of(batch.front()));
 }
 
 // Row counts are traded here and not announced, so that changing ones do not defeat the cache.
@@ -181,7 +183,9 @@ void Executor::allgather(const Batch& batch) {
     }
     parts.add(output_.size() - parts.total());
   }
-  backend_->allgather(input_, output_, parts);
+  // In one piece, which a GPU need not copy.
+  if (batch.size() == 1) output_ = {batch.front().buffers().output, parts.total()};
+  carrier_->allgather(input_, output_, parts);
 }
 
 void Executor::alltoall(const Piece& piece) {
@@ -194,11 +198,19 @@ void Executor::alltoall(const Piece& piece) {
   const Buffers& buffers = piece.buffers();
   const Partition sent = in_bytes(operation.send_rows, buffers.row_bytes);
   const Partition received = in_bytes(received_rows, buffers.row_bytes);
-  backend_->alltoall({buffers.input, sent.total()}, sent, {buffers.output, received.total()},
+  carrier_->alltoall({buffers.input, sent.total()}, sent, {buffers.output, received.total()},
                      received);
   if (operation.received_rows != nullptr) {
     std::copy(received_rows.begin(), received_rows.end(), operation.received_rows);
   }
+}
+
+// A stand-in's neutral element would not stay one if it were scaled, unless it is zero.
+bool Executor::scales_beforehand(const Piece& piece) const {
+  const Reduction reduction = reduction_of(piece);
+  return piece.operation->has_stand_ins && reduction.prescale != 1 &&
+         reduction.op != ReduceOp::kSum && reduction.op != ReduceOp::kAverage &&
+         reduction.op != ReduceOp::kAdasum;
 }
 
 Reduction Executor::reduction_of(const Piece& piece) const {

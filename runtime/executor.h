@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/adasum.h"
 #include "backends/backend.h"
 #include "runtime/fusion.h"
 #include "runtime/membership.h"
@@ -17,28 +18,45 @@ namespace hvd {
 // Of `rows` rows, the ones that reducescatter leaves with `rank`.
 Range share_of_rows(std::size_t rows, int rank, int size);
 
+// Gives an error to an operation that no rank can run. Horovod reports these on completion and not
+// on submission, and scripts catch them accordingly.
+void refuse_if_without_rows(Operation& operation);
+
+std::vector<AdasumTensor> adasum_tensors_of(const Batch& batch);
+
 class Executor {
  public:
   // The first two must outlive it.
   Executor(Backend& backend, const Membership& members, std::size_t fusion_threshold,
            Recorder recorder);
 
-  // Every rank passes the same operations. One that no rank can run gets its error set. Anything
-  // thrown leaves the ranks out of step, and so ends the job.
+  // Every rank passes the same operations, whose tensors are on the host. Anything thrown leaves
+  // the ranks out of step, and so ends the job.
   void run(std::span<Operation* const> operations);
+  // One batch. The tensors go through `carrier`, and only their numbers of rows through the
+  // backend. With another carrier than that, it must be neither an Adasum nor scale beforehand.
+  void transfer(const Batch& batch, Collectives& carrier);
+
+  Backend& backend() const { return *backend_; }
+  Reduction reduction_of(const Piece& piece) const;
+  // Of a reducescatter.
+  Range own_rows_of(const Piece& piece) const {
+    return share_of_rows(piece.tensor().shape.front(), rank_, size_);
+  }
+  // Whether it scales its inputs on the host, before the transfer.
+  bool scales_beforehand(const Piece& piece) const;
 
   // Finishes an allreduce of one tensor whose inputs came along with the round.
   void run_from_cargo(Operation& operation, std::span<const std::string_view> inputs);
 
  private:
-  void transfer(const Batch& batch);
   void allreduce(const Batch& batch);
   void reducescatter(const Batch& batch);
   void allgather(const Batch& batch);
   void alltoall(const Piece& piece);
-  Reduction reduction_of(const Piece& piece) const;
 
   Backend* backend_;
+  Collectives* carrier_ = nullptr;  // During a transfer.
   const Membership* members_;
   Recorder recorder_;
   int rank_;  // Within the set.

@@ -1,5 +1,6 @@
 #include "runtime/fusion.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
@@ -30,7 +31,8 @@ std::size_t agreed_bytes(const Piece& piece) {
 
 }  // namespace
 
-std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold) {
+std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold,
+                        std::size_t alone_from) {
   struct OpenBatch {
     std::size_t index;
     std::size_t room;
@@ -42,7 +44,8 @@ std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t thre
     for (std::size_t index = 0; index < operation->buffers.size(); ++index) {
       const Piece piece{operation, index};
       const std::size_t bytes = agreed_bytes(piece);
-      if (bytes >= threshold || operation->description.kind == Collective::kAlltoall) {
+      if (bytes >= std::min(threshold, alone_from) ||
+          operation->description.kind == Collective::kAlltoall) {
         batches.push_back({piece});
         continue;
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -21,8 +22,10 @@ struct Piece {
 // Pieces that one call of the backend can serve. Never empty.
 using Batch = std::vector<Piece>;
 
-// Depends only on what ranks have agreed on, so all get the same batches. A tensor above
-// `threshold` bytes travels alone. Operations that have failed are left out.
-std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold);
+// Depends only on what ranks have agreed on, so all get the same batches. A batch holds up to
+// `threshold` bytes, and a tensor of that size or of `alone_from` travels alone. Operations that
+// have failed are left out.
+std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold,
+                        std::size_t alone_from = SIZE_MAX);
 
 }  // namespace hvd

@@ -10,6 +10,9 @@ namespace hvd {
 struct Membership {
   std::vector<int> ranks;  // Of the job, ascending.
   int own_rank = 0;        // Of the job. It need not be a member.
+  int process_set = 0;
+  std::vector<int>
+      hosts;  // Of each member, numbered from 0 in the order in which they first appear.
 
   int size() const { return static_cast<int>(ranks.size()); }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,6 +14,8 @@
 #include "runtime/description.h"
 
 namespace hvd {
+
+class GpuUse;
 
 struct Buffers {
   const std::byte* input = nullptr;
@@ -30,6 +33,7 @@ struct Operation {
   Description description;
   std::vector<Buffers> buffers;  // One for each tensor.
   Allocator allocate;
+  std::shared_ptr<GpuUse> gpu;          // Set if the buffers are on one.
   std::vector<std::int64_t> send_rows;  // For alltoall, one for each rank.
   std::int64_t* received_rows = nullptr;
   std::int32_t* last_to_join = nullptr;  // For a join; it may be null.

@@ -1,17 +1,25 @@
 #include "runtime/pipeline.h"
 
+#include <algorithm>
 #include <utility>
+#include <vector>
+
+#include "runtime/gpu/gpu_executor.h"
 
 namespace hvd {
 
 Pipeline::Pipeline(Backend& backend, Membership members, const Tuning& tuning,
-                   const Recorder& recorder)
+                   const Recorder& recorder, GpuContext& gpu)
     : members_(std::move(members)),
       recorder_(recorder),
       rounds_(&backend.rounds()),
       max_cargo_(backend.traits().max_cargo),
       negotiator_(members_.own_rank, members_.size(), tuning.cache_capacity),
-      executor_(backend, members_, tuning.fusion_threshold, recorder) {}
+      executor_(backend, members_, tuning.fusion_threshold, recorder),
+      gpu_executor_(std::make_unique<GpuExecutor>(gpu, executor_, members_, tuning.fusion_threshold,
+                                                  recorder)) {}
+
+Pipeline::~Pipeline() = default;
 
 void Pipeline::begin_round(std::span<Operation* const> operations, bool has_no_others) {
   if (recorder_.is_on()) recorder_.note_announced(operations);
@@ -30,9 +38,21 @@ const Verdicts* Pipeline::finish_round(Deadline deadline) {
   if (verdicts.is_unanimous && !round->cargo.empty()) {
     executor_.run_from_cargo(*verdicts.agreed.front(), round->cargo);
   } else {
-    executor_.run(verdicts.agreed);
+    run(verdicts.agreed);
   }
   return &verdicts;
+}
+
+// GPU work goes first, since it only has to be queued.
+void Pipeline::run(std::span<Operation* const> operations) {
+  for (Operation* operation : operations) refuse_if_without_rows(*operation);
+  const auto is_on_gpu = [](const Operation* each) { return each->description.is_on_gpu; };
+  if (std::ranges::none_of(operations, is_on_gpu)) return executor_.run(operations);
+  std::vector<Operation*> on_gpu;
+  std::vector<Operation*> on_host;
+  for (Operation* each : operations) (is_on_gpu(each) ? on_gpu : on_host).push_back(each);
+  gpu_executor_->run(on_gpu);
+  executor_.run(on_host);
 }
 
 // A lone small allreduce takes its input along, and is then done after a single wait.
@@ -40,7 +60,7 @@ std::string_view Pipeline::cargo_for(std::span<Operation* const> operations) con
   if (operations.size() != 1) return {};
   const Operation& operation = *operations.front();
   if (operation.description.kind != Collective::kAllreduce || operation.buffers.size() != 1 ||
-      operation.description.op == ReduceOp::kAdasum) {
+      operation.description.op == ReduceOp::kAdasum || operation.description.is_on_gpu) {
     return {};
   }
   const Buffers& buffers = operation.buffers.front();

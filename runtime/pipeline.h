@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
 #include "backends/backend.h"
@@ -11,12 +12,17 @@
 
 namespace hvd {
 
+class GpuContext;
+class GpuExecutor;
+
 // One thread at a time drives it. A round may be begun by one thread and finished by another.
 class Pipeline {
  public:
-  Pipeline(Backend& backend, Membership members, const Tuning& tuning, const Recorder& recorder);
+  Pipeline(Backend& backend, Membership members, const Tuning& tuning, const Recorder& recorder,
+           GpuContext& gpu);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
+  ~Pipeline();
 
   bool is_in_round() const { return is_in_round_; }
 
@@ -28,6 +34,7 @@ class Pipeline {
   const Verdicts* finish_round(Deadline deadline);
 
  private:
+  void run(std::span<Operation* const> operations);
   std::string_view cargo_for(std::span<Operation* const> operations) const;
 
   Membership members_;
@@ -36,6 +43,7 @@ class Pipeline {
   std::size_t max_cargo_;
   Negotiator negotiator_;
   Executor executor_;
+  std::unique_ptr<GpuExecutor> gpu_executor_;
   bool is_in_round_ = false;
 };
 

@@ -3,10 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "backends/choose.h"
 #include "common/record.h"
+#include "runtime/gpu/gpu_context.h"
 #include "runtime/negotiation/round_message.h"
 
 namespace hvd {
@@ -36,6 +38,16 @@ void agree(const ProcessSet& set, std::string terms) {
   }
 }
 
+std::vector<int> number_hosts(const std::vector<int>& ranks, const Session* session) {
+  std::map<int, int> numbers;
+  std::vector<int> hosts;
+  for (const int rank : ranks) {
+    const int host = session == nullptr ? 0 : session->welcome().host_of_rank[rank];
+    hosts.push_back(numbers.emplace(host, numbers.size()).first->second);
+  }
+  return hosts;
+}
+
 void tell(const ProcessSet& set, const Ending& ending) {
   if (!set.engine) return;
   if (ending.follows_departure) return set.engine->fail_unless_ending(ending.error);
@@ -47,9 +59,9 @@ void tell(const ProcessSet& set, const Ending& ending) {
 
 }  // namespace
 
-ProcessSets::ProcessSets(Group world, const Settings& settings, Timeline& timeline,
+ProcessSets::ProcessSets(Group world, const Settings& settings, Timeline& timeline, GpuContext& gpu,
                          const InterruptCheck& check)
-    : everybody_(std::move(world)), settings_(settings), timeline_(&timeline) {
+    : everybody_(std::move(world)), settings_(settings), timeline_(&timeline), gpu_(&gpu) {
   world_ = connect(0, everybody_.members, check);
   enlist(world_);
 }
@@ -106,10 +118,11 @@ void ProcessSets::check_new(const std::vector<int>& ranks) {
 std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
                                                  const InterruptCheck& check) {
   auto set = std::make_shared<ProcessSet>(
-      ProcessSet{id, next_serial_++, {std::move(ranks), everybody_.rank}});
+      ProcessSet{id, next_serial_++, {std::move(ranks), everybody_.rank, id}});
   if (!set->members.own_index()) return set;
 
   Session* session = everybody_.session;
+  set->members.hosts = number_hosts(set->members.ranks, session);
   BackendChoice choice;
   if (session == nullptr) {
     choice.backend = make_solo_backend();
@@ -125,7 +138,7 @@ std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
   }
   const Recorder recorder(*timeline_, id, choice.backend->traits().name);
   set->engine = std::make_shared<Engine>(std::move(choice.backend), set->members, settings_.tuning,
-                                         recorder, session);
+                                         recorder, session, *gpu_);
   return set;
 }
 
@@ -151,7 +164,11 @@ void ProcessSets::remove(int id) {
   }
   // A connection that closed sooner would look like a failure to a member that has not stopped.
   agree(*world_, "having removed a set");
-  if (set->engine) set->engine->close();
+  if (set->engine) {
+    set->engine->close();
+    gpu_->drain();
+    gpu_->communicators().close(id);
+  }
   free_ids_.push_back(id);
   const std::scoped_lock lock(mutex_);
   sets_.erase(id);

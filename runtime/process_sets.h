@@ -27,7 +27,7 @@ struct ProcessSet {
 class ProcessSets {
  public:
   // Blocks until all ranks are connected. `world` has no session in a job without a launcher.
-  ProcessSets(Group world, const Settings& settings, Timeline& timeline,
+  ProcessSets(Group world, const Settings& settings, Timeline& timeline, GpuContext& gpu,
               const InterruptCheck& check);
 
   const ProcessSet& world() const { return *world_; }
@@ -55,6 +55,7 @@ class ProcessSets {
   Group everybody_;
   Settings settings_;
   Timeline* timeline_;
+  GpuContext* gpu_;
   std::shared_ptr<const ProcessSet> world_;
 
   std::mutex change_mutex_;  // Held throughout a change, for the next three.

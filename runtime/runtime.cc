@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "rendezvous/network/address_choice.h"
+#include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 
@@ -37,6 +38,7 @@ Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
     watch_ = session_->watch([this](const Ending& ending) {
       sets_->heed(ending);
       mail_->heed(ending);
+      gpu_->heed(ending);
     });
     reporting_ = session_->vitals().report([this] {
       Activity activity = sets_->survey();
@@ -86,8 +88,9 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
                   .log = settings.log()};
   std::iota(everybody.members.begin(), everybody.members.end(), 0);
   if (session_) everybody.address = find_address(settings, check);
-  mail_.emplace(everybody);
-  sets_.emplace(everybody, settings, timeline_, check);
+  gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
+  mail_.emplace(everybody, *gpu_);
+  sets_.emplace(everybody, settings, timeline_, *gpu_, check);
 }
 
 std::string Runtime::find_address(const Settings& settings, const InterruptCheck& check) {
@@ -125,10 +128,12 @@ void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
 void Runtime::shut_down() {
   std::string progress = sets_->stop();
   mail_->stop();
+  gpu_->drain();
   watch_.reset();
   reporting_.reset();
   if (session_) session_->leave(std::move(progress));
   sets_->close();
+  gpu_->communicators().close(std::nullopt);
   timeline_.stop();
 }
 

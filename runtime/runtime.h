@@ -1,6 +1,7 @@
 // One rank of one job, from init to shutdown. It has no globals, so ranks can be threads.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -25,6 +26,7 @@ class Runtime {
   // That of the process set of all ranks.
   Engine& engine() { return *sets_->world().engine; }
   Mail& mail() { return *mail_; }
+  GpuContext& gpu() { return *gpu_; }
   // Null in a process on its own.
   Session* session() { return session_ ? &*session_ : nullptr; }
 
@@ -45,6 +47,7 @@ class Runtime {
   Layout layout_;
   Timeline timeline_;
   std::optional<Session> session_;
+  std::unique_ptr<GpuContext> gpu_;
   std::optional<Mail> mail_;
   std::optional<ProcessSets> sets_;
   Session::Watch watch_;

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "rendezvous/session.h"
 
 namespace hvd {
+
+class Gpus;
 
 // Ranks would fall out of step if these differed, so the roster compares them.
 struct Tuning {
@@ -52,7 +55,12 @@ struct Settings {
   LogLevel log_level = LogLevel::kWarning;
   bool log_shows_time = true;
   bool is_verbose = false;
+  // Otherwise a wait for an operation on a GPU makes the host wait too.
+  bool completes_on_stream = true;
+
+  // These two belong to the process, and are optional.
   Session::StackSource stack_source;
+  std::shared_ptr<Gpus> gpus;
 };
 
 }  // namespace hvd

@@ -26,7 +26,8 @@ std::string build_report(const Installation& installation) {
   report += box(installation.mpi.vendor.has_value(), "MPI");
   report += box(has_gloo, "Gloo");
   report += "\n\nAvailable Tensor Operations:";
-  for (const char* absent : {"NCCL", "DDL", "CCL", "MPI"}) report += box(false, absent);
+  report += box(has_gloo && installation.nccl, "NCCL");
+  for (const char* absent : {"DDL", "CCL", "MPI"}) report += box(false, absent);
   return report + box(has_gloo, "Gloo") + "    \n";
 }
 
@@ -39,7 +40,7 @@ std::string build_details(const Installation& installation) {
   text += detail("Gloo", installation.library.empty() ? "libhvd.so.1, which holds it, was not found"
                                                       : "in " + installation.library);
   text += detail("MPI", installation.mpi.finding + ". It only starts ranks, and carries no tensor");
-  text += detail("NCCL", "this version has no NCCL backend");
+  text += detail("NCCL", (installation.nccl ? "" : "not found: ") + installation.nccl.describe());
   text += detail("DDL", "IBM's DDL is not supported");
   text += detail("CCL", "Intel's oneCCL is not supported");
   return text + '\n';

@@ -33,6 +33,7 @@ def report(part, value):
 report("python", "%s at %s" % (sys.version.split()[0], sys.executable))
 report("horovod", os.path.dirname(origin("horovod") or ""))
 report("library", ours("libhvd.so.1"))
+report("nccl", ":".join(os.path.join(f, "nvidia/nccl/lib") for f in sys.path))
 for name in "tensorflow", "torch", "mxnet":
     report(name, os.path.dirname(origin(name) or ""))
     report("horovod." + name, ours(name + "/__init__.py"))
@@ -124,6 +125,12 @@ Installation inspect_installation(const fs::path& executable) {
   installation.package = found(findings, "horovod");
   installation.library = found(findings, "library");
   if (installation.library.empty()) installation.library = find_plain_library(executable);
+  const std::string nccl_folders = found(findings, "nccl");
+  std::vector<std::string> folders;
+  for (const std::string_view folder : split_at(nccl_folders, ':')) {
+    if (!folder.empty()) folders.emplace_back(folder);
+  }
+  installation.nccl = NcclLibrary::find(Environment::current(), folders);
   installation.frameworks = {judge("TensorFlow", "tensorflow", findings),
                              judge("PyTorch", "torch", findings),
                              judge("MXNet", "mxnet", findings)};

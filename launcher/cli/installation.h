@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/nccl_library.h"
 #include "launcher/mpi/installed_mpi.h"
 
 namespace hvd::launcher {
@@ -24,6 +25,7 @@ struct Installation {
   std::string library;         // libhvd.so, which has Gloo built in. Empty if there is none.
   std::vector<Framework> frameworks;
   InstalledMpi mpi;
+  NcclLibrary nccl;
 };
 
 // Asks the Python that `executable` was installed for. No framework is imported: one is usable if

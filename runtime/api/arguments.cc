@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -9,6 +10,7 @@
 
 #include "runtime/api/library_call.h"
 #include "runtime/executor.h"
+#include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 namespace {
@@ -45,7 +47,8 @@ ReduceOp read_op(hvd_reduce_op op) {
   }
 }
 
-void read_reduction(const hvd_options& options, int size, Description& description) {
+void read_reduction(const hvd_options& options, const Membership& members,
+                    Description& description) {
   if (!std::isfinite(options.prescale) || !std::isfinite(options.postscale)) {
     reject("the scale factors must be finite, but are {} and {}", options.prescale,
            options.postscale);
@@ -63,15 +66,18 @@ void read_reduction(const hvd_options& options, int size, Description& descripti
       reject("Tensor type {} is not supported by {}", name_of(tensor.type), name_of(op));
     }
   }
+  const int count = description.is_on_gpu ? std::ranges::max(members.hosts) + 1 : members.size();
   if (description.op == ReduceOp::kAdasum &&
-      (description.kind != Collective::kAllreduce || !std::has_single_bit(unsigned(size)))) {
-    reject("Adasum is for an allreduce over a power of two of ranks; there are {}", size);
+      (description.kind != Collective::kAllreduce || !std::has_single_bit(unsigned(count)))) {
+    reject("Adasum is for an allreduce over a power of two of {}; there are {}",
+           description.is_on_gpu ? "hosts, with GPU tensors" : "ranks", count);
   }
 }
 
 TensorType read_type(const hvd_tensor& tensor) {
-  if (tensor.device_type != HVD_DEVICE_CPU) {
-    reject("device type {} is not supported; the tensor must be on the CPU", tensor.device_type);
+  if (tensor.device_type != HVD_DEVICE_CPU && tensor.device_type != HVD_DEVICE_CUDA) {
+    reject("device type {} is not supported; the tensor must be on the CPU or a CUDA GPU",
+           tensor.device_type);
   }
   if (tensor.dtype < 0 || tensor.dtype >= kDataTypeCount)
     reject("{} is no data type", tensor.dtype);
@@ -107,12 +113,26 @@ void check_output(const Buffers& buffers, std::size_t output_bytes, bool may_be_
   }
 }
 
+void check_place(const hvd_tensor& tensor, const hvd_tensor& first, DataType type) {
+  const bool is_on_gpu = tensor.device_type == HVD_DEVICE_CUDA;
+  if (tensor.device_type != first.device_type ||
+      (is_on_gpu && (tensor.device_index != first.device_index || tensor.stream != first.stream))) {
+    reject("the tensors of a group must be on the same device, and have the same stream");
+  }
+  const std::size_t alignment = size_of(type) / (is_complex(type) ? 2 : 1);
+  const auto bits = reinterpret_cast<std::uintptr_t>(tensor.input) |
+                    reinterpret_cast<std::uintptr_t>(tensor.output);
+  if (is_on_gpu && bits % alignment != 0) reject("a tensor on a GPU is not aligned to its type");
+}
+
 void read_tensors(const Call& call, const Membership& members, Operation& operation) {
   if (call.count == 0 || call.tensors == nullptr) reject("there is no tensor");
+  operation.description.is_on_gpu = call.tensors->device_type == HVD_DEVICE_CUDA;
   for (hvd_tensor tensor : std::span(call.tensors, call.count)) {
     if (call.kind == Collective::kReceive) tensor.input = tensor.output;
     const TensorType& type = operation.description.tensors.emplace_back(read_type(tensor));
     const Buffers& buffers = operation.buffers.emplace_back(read_buffers(tensor, type));
+    check_place(tensor, *call.tensors, type.type);
     if (call.kind == Collective::kReducescatter) {
       if (type.shape.empty()) reject("it does not support scalar inputs, which have no rows");
       const Range own_rows =
@@ -182,7 +202,7 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
   if (has_free_rows(call.kind)) operation.allocate = read_allocator(options);
 
   if (call.kind == Collective::kAllreduce || call.kind == Collective::kReducescatter) {
-    read_reduction(options, members.size(), description);
+    read_reduction(options, members, description);
   } else if (call.kind == Collective::kBroadcast) {
     description.root = read_member(call.root, "root", set);
   } else if (is_pairwise(call.kind)) {
@@ -212,7 +232,7 @@ const hvd_options& options_of(const Call& call) {
   return *call.options;
 }
 
-Operation make_operation(const Call& call, const ProcessSet& set) {
+Operation make_operation(const Call& call, const ProcessSet& set, GpuContext& gpu) {
   const hvd_options& options = options_of(call);
   Operation operation;
   operation.is_blocking = (options.flags & HVD_WAIT_FOLLOWS) != 0;
@@ -222,6 +242,10 @@ Operation make_operation(const Call& call, const ProcessSet& set) {
   if (!description.name.empty()) description.scope = read_name(options.scope, "scope");
   try {
     read_details(call, options, set, operation);
+    if (description.is_on_gpu) {
+      operation.gpu =
+          gpu.use(call.tensors->device_index, static_cast<cuda::Stream>(call.tensors->stream));
+    }
   } catch (const Error& fault) {
     reject("cannot start {} of {}: {}", name_of(call.kind),
            description.name.empty() ? "an unnamed tensor" : operation.label(), fault.what());

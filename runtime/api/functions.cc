@@ -8,6 +8,7 @@
 #include "runtime/api/init_options.h"
 #include "runtime/api/library_call.h"
 #include "runtime/api/process.h"
+#include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 namespace {
@@ -172,6 +173,47 @@ hvd_status hvd_start_timeline(const char* path, int mark_cycles) {
 
 hvd_status hvd_stop_timeline() {
   return hvd::guarded([] { Process::current().runtime()->stop_timeline(); });
+}
+
+hvd_status hvd_gpu_synchronize() {
+  return hvd::guarded([] { Process::current().runtime()->gpu().synchronize(); });
+}
+
+hvd_status hvd_gpu_get_stream(int32_t device, void** stream) {
+  return hvd::guarded([&] {
+    void*& answer = hvd::required(stream, "stream");
+    answer = Process::current().gpus().open(device).stream();
+  });
+}
+
+hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory) {
+  return hvd::guarded([&] {
+    void*& answer = hvd::required(memory, "memory");
+    answer = bytes == 0 ? nullptr : Process::current().gpus().open(device).allocate(bytes);
+  });
+}
+
+hvd_status hvd_gpu_release(int32_t device, void* memory, void* to, size_t bytes, void* stream) {
+  return hvd::guarded([&] {
+    if (memory == nullptr) return;
+    auto* source = static_cast<std::byte*>(memory);
+    auto* target = static_cast<std::byte*>(to);
+    if (bytes > 0) hvd::required(target, "to");
+    hvd::Gpu& gpu = Process::current().gpus().open(device);
+    gpu.copy(target, source, bytes, static_cast<hvd::cuda::Stream>(stream));
+    gpu.free(source, static_cast<hvd::cuda::Stream>(stream));
+  });
+}
+
+hvd_status hvd_add_nccl_folder(const char* folder) {
+  return hvd::guarded(
+      [&] { Process::current().gpus().add_nccl_folder(&hvd::required(folder, "folder")); });
+}
+
+int32_t hvd_nccl_version() {
+  int32_t version = 0;
+  hvd::guarded([&] { version = Process::current().gpus().find_nccl_version(); });
+  return version;
 }
 
 hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count, const hvd_options* options,

@@ -8,6 +8,7 @@
 
 #include "common/scope_exit.h"
 #include "runtime/api/library_call.h"
+#include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 namespace {
@@ -17,6 +18,8 @@ namespace {
 }
 
 }  // namespace
+
+Process::Process() : gpus_(std::make_shared<Gpus>()) {}
 
 Process& Process::current() { return *instance(); }
 
@@ -49,6 +52,7 @@ void Process::init(const JoinRequest& request) {
   {
     Settings settings = bootstrap_.prepare(Environment::current(), request);
     settings.stack_source = [this](auto answer) { stack_printer_->request(std::move(answer)); };
+    settings.gpus = gpus_;
     const ScopeExit conclude([&] { bootstrap_.conclude(runtime != nullptr); });
     runtime = std::make_shared<Runtime>(settings, request.check);
   }
@@ -97,14 +101,27 @@ Layout Process::layout() {
 
 Process::Request Process::prepare(const std::shared_ptr<Runtime>& runtime, const Call& call) {
   const auto set = runtime->process_sets().find(options_of(call).process_set);
-  auto operation = std::make_shared<Operation>(make_operation(call, *set));
-  if (is_pairwise(call.kind)) return {{runtime, &runtime->mail()}, std::move(operation)};
-  return {set->engine, std::move(operation)};
+  Request request{set->engine,
+                  std::make_shared<Operation>(make_operation(call, *set, runtime->gpu()))};
+  if (is_pairwise(call.kind)) request.queue = {runtime, &runtime->mail()};
+  if (request.operation->gpu) request.gpu = {runtime, &runtime->gpu()};
+  return request;
+}
+
+void Process::Request::conclude() const {
+  if (operation->error) {
+    if (gpu) operation->gpu->hold_back_caller();
+    throw Error(*operation->error);
+  }
+  if (gpu) gpu->conclude(*operation->gpu);
 }
 
 void Process::run(const Call& call) {
-  const auto [queue, operation] = prepare(runtime(), call);
-  queue->run(*operation);
+  const Request request = prepare(runtime(), call);
+  request.operation->is_blocking = true;
+  request.queue->submit(*request.operation);
+  request.queue->wait(*request.operation, Deadline::never());
+  request.conclude();
 }
 
 hvd_request Process::start(const Call& call) {
@@ -120,19 +137,19 @@ hvd_request Process::start(const Call& call) {
 }
 
 bool Process::wait(hvd_request request, Deadline deadline) {
-  const auto [queue, operation] = find(request);
-  if (!queue->wait(*operation, deadline)) return false;
+  const Request found = find(request);
+  if (!found.queue->wait(*found.operation, deadline)) return false;
   {
     const std::scoped_lock lock(mutex_);
     requests_.erase(request);
   }
-  if (operation->error) throw Error(*operation->error);
+  found.conclude();
   return true;
 }
 
 bool Process::poll(hvd_request request) {
-  const auto [queue, operation] = find(request);
-  return queue->poll(*operation);
+  const Request found = find(request);
+  return found.queue->poll(*found.operation);
 }
 
 std::shared_ptr<Runtime> Process::runtime() {

@@ -18,6 +18,7 @@ namespace hvd {
 class Process {
  public:
   static Process& current();
+  Process();
 
   void init(const JoinRequest& request);
   void shut_down();
@@ -25,6 +26,7 @@ class Process {
   Layout layout();
   // Throws unless this process can take part in operations.
   std::shared_ptr<Runtime> runtime();
+  Gpus& gpus() { return *gpus_; }
   StackPrinter& stack_printer() { return *stack_printer_; }
 
   // Blocks until the operation has finished, and throws its error.
@@ -39,6 +41,10 @@ class Process {
   struct Request {
     std::shared_ptr<OperationQueue> queue;
     std::shared_ptr<Operation> operation;
+    std::shared_ptr<GpuContext> gpu;  // Only for an operation on one.
+
+    // Throws the error of an operation that has finished.
+    void conclude() const;
   };
 
   static Request prepare(const std::shared_ptr<Runtime>& runtime, const Call& call);
@@ -48,6 +54,7 @@ class Process {
   const std::shared_ptr<Runtime>& runtime_locked() const;
   Request find(hvd_request request);
 
+  const std::shared_ptr<Gpus> gpus_;
   const std::shared_ptr<StackPrinter> stack_printer_ = std::make_shared<StackPrinter>();
 
   std::mutex life_cycle_mutex_;  // Held throughout init and shutdown, which may take long.

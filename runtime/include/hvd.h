@@ -213,13 +213,15 @@ HVD_API int32_t hvd_nccl_version(void);
 /* The values are Horovod's. The result is postscale * op(prescale * input).
  * Integers wrap, and each scaling step truncates toward zero. For HVD_BOOL, Sum and Max mean
  * "any", and the others "all". Min and Max pass NaN on, and take no complex numbers. Adasum is for
- * an allreduce of real floats, over a power of two of ranks. */
+ * an allreduce of real floats, over a power of two of ranks. On GPUs it is the mean within each
+ * host and Adasum over a power of two of hosts, and NCCL's Min and Max may drop a NaN. */
 typedef int32_t hvd_reduce_op;
 enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_ADASUM = 2, HVD_MIN = 3, HVD_MAX = 4, HVD_PRODUCT = 5 };
 
 /* Provides the result for tensor `index` of an operation, once its shape is known. It may run on
- * a thread of the library, and must not call the library. Returning NULL for more than 0 bytes
- * fails the job. The memory belongs to the caller, whether or not the operation succeeds. */
+ * a thread of the library, and must call nothing of it but hvd_gpu_allocate. Returning NULL for
+ * more than 0 bytes fails the job. The memory belongs to the caller, whether or not the operation
+ * succeeds. */
 typedef void* (*hvd_allocator)(void* context, size_t index, const int64_t* shape, int32_t ndim,
                                size_t bytes);
 

@@ -10,6 +10,7 @@
 #include "common/record.h"
 #include "common/thread.h"
 #include "rendezvous/dial.h"
+#include "runtime/mail/gpu_courier.h"
 
 namespace hvd {
 
@@ -25,7 +26,7 @@ std::string address_key(int rank) { return fmt::format("mail/{}", rank); }
 
 }  // namespace
 
-Mail::Mail(Group everybody) : everybody_(std::move(everybody)) {
+Mail::Mail(Group everybody, GpuContext& gpu) : everybody_(std::move(everybody)), gpu_(&gpu) {
   if (everybody_.session != nullptr && everybody_.size() > 1) listen();
 }
 
@@ -55,23 +56,24 @@ void Mail::admit(Descriptor socket) {
 }
 
 void Mail::submit(Operation& operation) {
-  const Lock lock(mutex_);
+  const Description& description = operation.description;
+  std::optional<Letter> to_self;
+  if (description.kind == Collective::kSend && description.root == everybody_.rank) {
+    to_self = Letter::copy_of(operation);
+  }
+  Lock lock(mutex_);
   if (failure_) refuse(operation, *failure_);
   log_.note_submitted(operation);
-  const Description& description = operation.description;
   Peer& peer = meet(description.root);
   if (description.kind == Collective::kReceive) {
     if (const auto letter = peer.mailbox.claim_letter(description)) {
-      open_letter(*letter, operation);
-      return finish(operation);
+      return open_and_finish(lock, *letter, operation);
     }
     if (peer.cannot_receive) refuse(operation, *peer.cannot_receive);
     if (peer.mailbox.is_full()) changed_.notify_all();
     peer.mailbox.keep(operation);
-  } else if (description.root == everybody_.rank) {
-    Letter letter(description);
-    std::copy_n(operation.buffers.front().input, letter.size, letter.bytes.get());
-    deliver(peer, std::move(letter));
+  } else if (to_self) {
+    deliver(lock, peer, std::move(*to_self));
     finish(operation);
   } else {
     if (peer.cannot_send) refuse(operation, *peer.cannot_send);
@@ -116,6 +118,7 @@ void Mail::heed(const Ending& ending) {
 void Mail::stop() {
   Lock lock(mutex_);
   is_stopping_ = true;
+  changed_.wait(lock, [this] { return promised_launches_ == 0; });
   fail(Error(ErrorKind::kShutDown, "Horovod has been shut down on this rank"));
   std::list<std::thread> threads = std::exchange(threads_, {});
   lock.unlock();
@@ -172,7 +175,8 @@ void Mail::serve_caller(const Stream& stream) {
       changed_.notify_all();
     }
     stream.write("");
-    while (true) read_message(stream, *peer, claimed);
+    GpuCourier courier(*gpu_, stream, [this] { return promise_launch(); });
+    while (true) read_message(stream, courier, *peer, claimed);
   } catch (const std::exception& fault) {
     if (peer == nullptr) return;
     Lock lock(mutex_);
@@ -182,32 +186,51 @@ void Mail::serve_caller(const Stream& stream) {
   }
 }
 
-void Mail::read_message(const Stream& stream, Peer& peer, Operation*& claimed) {
+void Mail::read_message(const Stream& stream, GpuCourier& courier, Peer& peer,
+                        Operation*& claimed) {
   Description sent = decode_description(stream.read_text());
   Lock lock(mutex_);
   changed_.wait(lock, [&] { return !peer.mailbox.is_full() || failure_; });
   claimed = peer.mailbox.claim_receive(sent);
   lock.unlock();
-  if (claimed != nullptr && fits(sent, *claimed)) {
-    stream.read({claimed->buffers.front().output, claimed->buffers.front().bytes});
-  } else {
-    Letter letter(std::move(sent));
-    stream.read({letter.bytes.get(), letter.size});
-    if (claimed == nullptr) {
-      lock.lock();
-      return deliver(peer, std::move(letter));
+  std::optional<Letter> letter;
+  if (!sent.is_on_gpu || !courier.receive(sent, claimed, letter)) {
+    if (claimed != nullptr && !claimed->gpu && fits(sent, *claimed)) {
+      stream.read({claimed->buffers.front().output, claimed->buffers.front().bytes});
+    } else {
+      letter.emplace(std::move(sent));
+      stream.read({letter->bytes.get(), letter->size});
     }
-    open_letter(letter, *claimed);
   }
   lock.lock();
-  finish(*std::exchange(claimed, nullptr));
+  if (!letter) return finish(*std::exchange(claimed, nullptr));
+  if (claimed == nullptr) return deliver(lock, peer, std::move(*letter));
+  open_and_finish(lock, *letter, *std::exchange(claimed, nullptr));
 }
 
-void Mail::deliver(Peer& peer, Letter letter) {
+Registration Mail::promise_launch() {
+  const Lock lock(mutex_);
+  if (failure_ || is_stopping_) throw Error(ErrorKind::kShutDown, "this rank is leaving");
+  ++promised_launches_;
+  return {this, [this](void*) {
+            const Lock kept(mutex_);
+            --promised_launches_;
+            changed_.notify_all();
+          }};
+}
+
+void Mail::deliver(Lock& lock, Peer& peer, Letter letter) {
   Operation* receive = peer.mailbox.claim_receive(letter.description);
   if (receive == nullptr) return peer.mailbox.keep(std::move(letter));
-  open_letter(letter, *receive);
-  finish(*receive);
+  open_and_finish(lock, letter, *receive);
+}
+
+// Without the mutex, since a copy may wait for a GPU, and heartbeats must not.
+void Mail::open_and_finish(Lock& lock, const Letter& letter, Operation& receive) {
+  lock.unlock();
+  open_letter(letter, receive);
+  lock.lock();
+  finish(receive);
 }
 
 void Mail::serve_callee(int rank) {
@@ -217,6 +240,7 @@ void Mail::serve_callee(int rank) {
   lock.unlock();
   try {
     const Stream& stream = call(rank, peer);
+    GpuCourier courier(*gpu_, stream, [this] { return promise_launch(); });
     while (true) {
       lock.lock();
       if (claimed != nullptr) finish(*std::exchange(claimed, nullptr));
@@ -226,7 +250,11 @@ void Mail::serve_callee(int rank) {
       peer.sends.pop_front();
       lock.unlock();
       const Buffers& buffers = claimed->buffers.front();
-      stream.write(encode(claimed->description), {buffers.input, buffers.bytes});
+      if (claimed->gpu) {
+        courier.send(*claimed);
+      } else {
+        stream.write(encode(claimed->description), {buffers.input, buffers.bytes});
+      }
     }
   } catch (const std::exception& fault) {
     lock.lock();

@@ -23,10 +23,13 @@
 
 namespace hvd {
 
+class GpuContext;
+class GpuCourier;
+
 class Mail final : public OperationQueue {
  public:
   // Without a session, the only peer is this rank itself.
-  explicit Mail(Group everybody);
+  Mail(Group everybody, GpuContext& gpu);
   ~Mail() override;
 
   void submit(Operation& operation) override;
@@ -58,10 +61,12 @@ class Mail final : public OperationQueue {
   const Stream& adopt(Descriptor socket);
   void watch_link(const Stream& stream, int rank);
   void serve_caller(const Stream& stream);
-  void read_message(const Stream& stream, Peer& peer, Operation*& claimed);
+  void read_message(const Stream& stream, GpuCourier& courier, Peer& peer, Operation*& claimed);
   void serve_callee(int rank);
   const Stream& call(int rank, Peer& peer);
-  void deliver(Peer& peer, Letter letter);
+  Registration promise_launch();
+  void deliver(Lock& lock, Peer& peer, Letter letter);
+  void open_and_finish(Lock& lock, const Letter& letter, Operation& receive);
   Error explain(Lock& lock, int rank, const std::exception& fault);
   void cut_off(Peer& peer, const Error& cause, bool is_silent);
   void fail(const Error& cause);
@@ -70,6 +75,7 @@ class Mail final : public OperationQueue {
   void finish(Operation& operation, const Error* error = nullptr);
 
   Group everybody_;
+  GpuContext* gpu_;
   std::unique_ptr<asio::io_context> loop_;
   Descriptor listener_;
   std::optional<Gate> gate_;
@@ -82,6 +88,7 @@ class Mail final : public OperationQueue {
   std::vector<Registration> links_;
   OperationLog log_;
   std::optional<Error> failure_;
+  int promised_launches_ = 0;
   bool is_stopping_ = false;
   bool has_heard_departure_ = false;
 };

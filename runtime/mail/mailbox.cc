@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/gpu/gpu_use.h"
+
 namespace hvd {
 namespace {
 
@@ -16,12 +18,51 @@ std::string show(const TensorType& tensor) {
   return fmt::format("{} [{}]", name_of(tensor.type), fmt::join(tensor.shape, ", "));
 }
 
+void copy_letter(const Letter& letter, const Operation& receive) {
+  std::byte* output = receive.buffers.front().output;
+  Gpu* target = receive.gpu ? &receive.gpu->gpu() : nullptr;
+  if (letter.gpu != nullptr && letter.gpu != target) {
+    const Letter on_host(letter.description);
+    letter.gpu->download(on_host.bytes.get(), letter.gpu_bytes.get(), letter.size);
+    letter.gpu->drain();
+    return copy_letter(on_host, receive);
+  }
+  if (target == nullptr) {
+    std::copy_n(letter.bytes.get(), letter.size, output);
+    return;
+  }
+  receive.gpu->await_input();
+  if (letter.gpu != nullptr) {
+    target->copy(output, letter.gpu_bytes.get(), letter.size);
+  } else {
+    target->upload(output, letter.bytes.get(), letter.size);
+  }
+  receive.gpu->set_done(target->record(target->stream()));
+}
+
 }  // namespace
 
-Letter::Letter(Description sent)
-    : description(std::move(sent)),
-      size(description.tensors.at(0).bytes()),
-      bytes(std::make_unique_for_overwrite<std::byte[]>(size)) {}
+Letter::Letter(Description sent, Gpu* on)
+    : description(std::move(sent)), size(description.tensors.at(0).bytes()), gpu(on) {
+  if (gpu != nullptr) {
+    gpu_bytes = gpu->borrow(size);
+  } else {
+    bytes = std::make_unique_for_overwrite<std::byte[]>(size);
+  }
+}
+
+Letter Letter::copy_of(const Operation& send) {
+  Letter letter(send.description);
+  const std::byte* input = send.buffers.front().input;
+  if (!send.gpu) {
+    std::copy_n(input, letter.size, letter.bytes.get());
+    return letter;
+  }
+  send.gpu->await_input();
+  send.gpu->gpu().download(letter.bytes.get(), input, letter.size);
+  send.gpu->gpu().drain();
+  return letter;
+}
 
 Operation* Mailbox::claim_receive(const Description& sent) {
   const auto found = std::ranges::find_if(receives_, [&](const Operation* receive) {
@@ -61,7 +102,11 @@ bool fits(const Description& sent, const Operation& receive) {
 void open_letter(const Letter& letter, Operation& receive) {
   const Description& wanted = receive.description;
   if (fits(letter.description, receive)) {
-    std::copy_n(letter.bytes.get(), letter.size, receive.buffers.front().output);
+    try {
+      copy_letter(letter, receive);
+    } catch (const std::exception& fault) {
+      receive.error.emplace(ErrorKind::kSystem, fault.what());
+    }
     return;
   }
   const TensorType& sent = letter.description.tensors.front();

@@ -8,16 +8,22 @@
 #include <memory>
 #include <optional>
 
+#include "backends/gpu/gpu.h"
 #include "runtime/operation.h"
 
 namespace hvd {
 
 // A tensor that came before its receive.
 struct Letter {
-  explicit Letter(Description sent);
+  // With room for it on that GPU, or else on the host.
+  explicit Letter(Description sent, Gpu* on = nullptr);
+  // A copy of what `send` sends, on the host. That waits for a GPU.
+  static Letter copy_of(const Operation& send);
 
   Description description;
   std::size_t size;
+  Gpu* gpu;
+  GpuScratch gpu_bytes;
   std::unique_ptr<std::byte[]> bytes;
 };
 
@@ -48,7 +54,8 @@ class Mailbox {
 // Whether the receive has room for just what was sent.
 bool fits(const Description& sent, const Operation& receive);
 
-// Copies the letter into the receive's tensor, or else gives the receive an error.
+// Copies the letter into the receive's tensor, or else gives the receive an error. It may wait for
+// a GPU.
 void open_letter(const Letter& letter, Operation& receive);
 
 }  // namespace hvd

@@ -17,6 +17,7 @@ class Stream {
 
   // A text with its length before it, and then the bytes.
   void write(std::string_view text, std::span<const std::byte> bytes = {}) const;
+  void write_bytes(std::span<const std::byte> bytes) const { send(bytes, false); }
   std::string read_text() const;
   void read(std::span<std::byte> room) const;
 

@@ -96,10 +96,12 @@ void find_first_difference(Explanation& explanation) {
   const auto factors = [](const Description& d) {
     return fmt::format("{} and {}", d.prescale, d.postscale);
   };
+  const auto device = [](const Description& d) { return std::string(d.is_on_gpu ? "GPU" : "CPU"); };
   const auto root = [](const Description& d) { return fmt::format("root {}", d.root); };
   if (explanation.finds("operations", kind) || explanation.finds("scopes", scope) ||
       explanation.finds("arguments", [](const Description& d) { return d.terms; }) ||
-      finds_in_tensors(explanation) || explanation.finds("reduction operation", op) ||
+      explanation.finds("CPU/GPU device selection", device) || finds_in_tensors(explanation) ||
+      explanation.finds("reduction operation", op) ||
       explanation.finds("prescale and/or postscale factors", factors)) {
     return;
   }

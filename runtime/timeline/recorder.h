@@ -17,6 +17,13 @@ class Recorder {
   // The timeline must outlive its use. `backend` is the backend's name for people.
   Recorder(Timeline& timeline, int process_set, std::string_view backend);
 
+  // For transfers that go by other means than the backend, in capitals.
+  Recorder through(std::string_view means) const {
+    Recorder other = *this;
+    other.means_ = means;
+    return other;
+  }
+
   bool is_on() const { return timeline_->is_on(); }
 
   void note_announced(std::span<Operation* const> operations) const;

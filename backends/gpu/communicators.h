@@ -1,0 +1,60 @@
+// All NCCL communicators of one rank in one job. It watches them, and aborts them if the job fails.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "backends/gpu/communicator.h"
+
+namespace hvd {
+
+// Any thread may call it.
+class Communicators {
+ public:
+  // Gets NCCL's asynchronous errors, on our thread. The job's verdict comes back through abort().
+  using Report = std::function<void(const std::string& cause)>;
+
+  // `verdict_limit` is how long a better explanation of such an error may take to come.
+  Communicators(Report report, std::chrono::seconds verdict_limit);
+  Communicators(const Communicators&) = delete;
+  Communicators& operator=(const Communicators&) = delete;
+  ~Communicators();
+
+  // Blocks until all members have come. `owner` is any number, for close().
+  std::shared_ptr<Communicator> connect(int owner, const nccl::Api& api, Gpu& gpu,
+                                        const nccl::UniqueId& id, int rank, int size);
+
+  // Never waits. Every kernel and every set-up then ends, and later ones fail.
+  void abort(const Error& cause);
+  void throw_if_aborted() const { failure_.throw_if_raised(); }
+
+  // Those of one owner, or all. Their work must have finished.
+  void close(std::optional<int> owner);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  using List = std::vector<std::shared_ptr<Communicator>>;
+
+  void watch();
+  void explain(Lock& lock, const std::string& error);
+  List take(std::optional<int> owner);
+
+  const Report report_;
+  const std::chrono::seconds verdict_limit_;
+  FirstError failure_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::multimap<int, std::shared_ptr<Communicator>> by_owner_;
+  bool is_stopping_ = false;
+  std::thread watcher_;  // From the first communicator on.
+};
+
+}  // namespace hvd

@@ -1,0 +1,67 @@
+// The CUDA driver, NCCL and the devices of one process. Each is opened at its first use.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/gpu/gpu.h"
+#include "backends/gpu/nccl_api.h"
+#include "backends/gpu/pinned_arena.h"
+#include "common/nccl_library.h"
+
+namespace hvd {
+
+// It outlives a shutdown, since frameworks remember our streams. Any thread may call it.
+class Gpus {
+ public:
+  struct Nccl {
+    std::optional<nccl::Api> api;
+    std::string finding;  // Its version and path, or why it cannot be used.
+  };
+
+  // Without an environment, it reads the process's own when it needs to.
+  explicit Gpus(std::optional<Environment> environment = std::nullopt)
+      : environment_(std::move(environment)) {}
+
+  // Throws an Error of kind kInvalidArgument that says why there is no such GPU.
+  Gpu& open(int index);
+  PinnedArena& pinned_memory_of(const Gpu& gpu);
+  const Nccl& nccl();
+  // What NCCL tells GPUs apart by. Two ranks with the same cannot share a communicator.
+  std::string identity_of(const Gpu& gpu) const;
+
+  void add_nccl_folder(std::string folder);
+  // It keeps none open, since a framework that is imported later must get its own.
+  int find_nccl_version();
+
+  // True once.
+  bool claim_notice() { return !has_given_notice_.exchange(true); }
+
+ private:
+  struct Device {
+    Device(const cuda::Api& api, int index) : gpu(api, index) {}
+
+    Gpu gpu;
+    PinnedArena pinned{gpu};
+  };
+
+  Environment environment() const { return environment_ ? *environment_ : Environment::current(); }
+
+  const std::optional<Environment> environment_;
+  std::atomic<bool> has_given_notice_ = false;
+
+  std::mutex device_mutex_;
+  std::optional<cuda::Api> driver_;
+  std::map<int, Device> devices_;
+
+  std::mutex nccl_mutex_;
+  std::vector<std::string> nccl_folders_;
+  std::optional<Nccl> nccl_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,34 @@
+// Pinned host memory for tensors that are staged, which a GPU can copy to and from by itself.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "backends/gpu/gpu.h"
+
+namespace hvd {
+
+// It only grows, since freeing pinned memory waits for the whole device. One thread at a time.
+class PinnedArena {
+ public:
+  explicit PinnedArena(Gpu& gpu) : gpu_(&gpu) {}
+  PinnedArena(const PinnedArena&) = delete;
+  PinnedArena& operator=(const PinnedArena&) = delete;
+  ~PinnedArena();
+
+  std::byte* take(std::size_t bytes);
+  // All may then be taken again. The host must wait for the GPU's stream before it writes there.
+  void reset();
+
+ private:
+  struct Block {
+    std::byte* memory;
+    std::size_t size;
+    std::size_t used;
+  };
+
+  Gpu* gpu_;
+  std::vector<Block> blocks_;
+};
+
+}  // namespace hvd

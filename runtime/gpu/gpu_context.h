@@ -1,0 +1,81 @@
+// What all GPU work of one rank in one job shares. Until there is some, it opens no library.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <string>
+
+#include "backends/gpu/communicators.h"
+#include "backends/gpu/gpus.h"
+#include "backends/gpu/launch_order.h"
+#include "runtime/gpu/gpu_use.h"
+#include "runtime/settings.h"
+
+namespace hvd {
+
+// What decides whether a rank's GPU can be in a communicator with others.
+struct GpuProfile {
+  int rank = 0;  // In the job.
+  std::string identity;
+  int nccl_version = 0;  // 0 if it has no NCCL.
+  std::string nccl_finding;
+  std::string kernel_refusal;
+};
+inline auto fields_of(GpuProfile& it) {
+  return std::tie(it.rank, it.identity, it.nccl_version, it.nccl_finding, it.kernel_refusal);
+}
+
+// Any thread may call it.
+class GpuContext {
+ public:
+  // `session` is null in a process on its own.
+  GpuContext(const Settings& settings, int rank, Session* session);
+
+  Gpus& gpus() { return *gpus_; }
+  LaunchOrder& order() { return order_; }
+  Communicators& communicators() { return communicators_; }
+
+  // Throws an Error of kind kInvalidArgument if the device or the stream cannot be used.
+  std::shared_ptr<GpuUse> use(int device, cuda::Stream stream);
+  // Null if this rank has used none in this job.
+  Gpu* last_used();
+
+  GpuProfile profile_of(Gpu& gpu);
+  // Why these ranks cannot form a communicator, or nothing. The first of them says so, once.
+  std::string find_objection(std::span<const GpuProfile> profiles);
+  // Likewise, whether all have the kernels.
+  bool have_kernels(std::span<const GpuProfile> profiles);
+  std::shared_ptr<Communicator> connect(int owner, Gpu& gpu, const nccl::UniqueId& id, int rank,
+                                        int size);
+  nccl::UniqueId make_id(const Gpu& gpu);
+
+  // Makes the caller's stream wait for the operation, and the host too if the settings ask for it.
+  void conclude(const GpuUse& use);
+  // Waits for all that has been launched. Throws if a failure may have cut some of it short.
+  void synchronize();
+
+  void heed(const Ending& ending);
+  // The same wait, which throws nothing. It must end before this rank says goodbye.
+  void drain() noexcept;
+
+ private:
+  std::set<Gpu*> used_gpus();
+  void give_notice(std::span<const GpuProfile> profiles, const std::string& text);
+  std::string describe(int rank) const;
+
+  const Settings settings_;
+  const std::shared_ptr<Gpus> gpus_;
+  const int rank_;
+  Session* const session_;
+  LaunchOrder order_;
+  Communicators communicators_;
+
+  std::mutex mutex_;
+  std::set<Gpu*> used_;
+  Gpu* last_used_ = nullptr;
+};
+
+}  // namespace hvd

@@ -1,0 +1,51 @@
+// Carries a message from one GPU to another through NCCL, as its two ranks agree on their stream.
+//
+//   sender -> receiver   the description, and an offer with its device
+//   receiver -> sender   a refusal, and the bytes follow on the stream; or a proposed turn
+//   sender -> receiver   the turn, and an id if they have no communicator yet
+//
+// The receiver takes a message even if no receive waits for it yet, into a letter on its GPU. So
+// here too a send never waits for its receive.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "runtime/gpu/gpu_context.h"
+#include "runtime/mail/mailbox.h"
+#include "runtime/mail/stream.h"
+
+namespace hvd {
+
+// One for each stream, and it belongs to that stream's thread.
+class GpuCourier {
+ public:
+  // Called before this rank promises to launch. It throws if the rank is leaving, and else keeps
+  // it from leaving while the result lives: the peer's kernel would wait for ever.
+  using Promise = std::function<Registration()>;
+
+  GpuCourier(GpuContext& context, const Stream& stream, Promise promise);
+
+  void send(Operation& operation);
+
+  // Call it after a description that says GPU. `receive` is null, or waits for that message.
+  // Returns false if the bytes follow. Otherwise they are on their way to `receive`, or else to
+  // `letter`.
+  bool receive(const Description& sent, Operation* receive, std::optional<Letter>& letter);
+
+ private:
+  using Devices = std::pair<int, int>;  // The sender's, and the receiver's.
+
+  const GpuProfile& profile_of(Gpu& gpu);
+
+  GpuContext* context_;
+  const Stream* stream_;
+  Promise promise_;
+  std::map<int, GpuProfile> profiles_;  // Our own, by device.
+  std::map<Devices, std::shared_ptr<Communicator>> communicators_;
+};
+
+}  // namespace hvd
