@@ -12,7 +12,7 @@ void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Error(ErrorKind::kInvalidArgument, otherwise);
 }
 
-Communicator read_communicator(const hvd_communicator& given) {
+ProgramCommunicator read_communicator(const hvd_communicator& given) {
   require(given.size >= 1 && given.size <= kMaxRanks && given.rank >= 0 && given.rank < given.size,
           fmt::format("the communicator says that this is rank {} of {}; a job has 1 to {} ranks",
                       given.rank, given.size, kMaxRanks));

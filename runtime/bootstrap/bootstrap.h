@@ -17,7 +17,7 @@
 namespace hvd {
 
 // A group of processes that the program has formed by its own means.
-struct Communicator {
+struct ProgramCommunicator {
   int rank = 0;
   int size = 1;
   Broadcast broadcast;
@@ -26,7 +26,7 @@ struct Communicator {
 // What the caller of init asks for. At most one of the first two is given.
 struct JoinRequest {
   std::vector<int> ranks;
-  std::optional<Communicator> communicator;
+  std::optional<ProgramCommunicator> communicator;
   std::string agreement;
   InterruptCheck check;
 };

@@ -176,7 +176,7 @@ std::vector<Sizes> awkward_splits(const Subject& subject, std::size_t width) {
 }
 
 TEST_CASE("allreduce gives the plain loop's result for every type, operation and scaling") {
-  for (const Subject& subject : small_subjects()) {
+  for (const Subject& subject : with_gpus(small_subjects())) {
     std::vector<Call> calls;
     for (const DataType type : all_types()) {
       for (const Reduction& reduction : all_reductions(type, subject.size)) {
@@ -191,7 +191,7 @@ TEST_CASE("allreduce gives the plain loop's result for every type, operation and
 
 TEST_CASE("allreduce is right for no element, for one, and around every edge of a pass") {
   // With 4 ranks nobody is a guest in Gloo's hypercube, and with 6 half the corners have one.
-  for (const Subject& subject : small_subjects({1, 2, 3, 4, 6, 7})) {
+  for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 6, 7}))) {
     std::vector<Call> calls;
     for (const DataType type : {DataType::kUint8, DataType::kBfloat16, DataType::kFloat64}) {
       for (const std::size_t count : awkward_counts(subject, size_of(type))) {
@@ -203,7 +203,7 @@ TEST_CASE("allreduce is right for no element, for one, and around every edge of 
 }
 
 TEST_CASE("reducescatter gives the plain loop's result for every type, operation and scaling") {
-  for (const Subject& subject : small_subjects()) {
+  for (const Subject& subject : with_gpus(small_subjects())) {
     std::vector<Call> calls;
     for (const DataType type : all_types()) {
       Sizes counts(subject.size, 3);
@@ -217,7 +217,7 @@ TEST_CASE("reducescatter gives the plain loop's result for every type, operation
 }
 
 TEST_CASE("reducescatter leaves each rank its share, however uneven") {
-  for (const Subject& subject : small_subjects({1, 2, 3, 4, 7})) {
+  for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 7}))) {
     const Reduction average{DataType::kFloat32, ReduceOp::kAverage, 1, 1, subject.size};
     std::vector<Call> calls;
     for (const Sizes& counts : awkward_splits(subject, sizeof(float))) {
@@ -228,7 +228,7 @@ TEST_CASE("reducescatter leaves each rank its share, however uneven") {
 }
 
 TEST_CASE("allgather joins the inputs in rank order, however uneven") {
-  for (const Subject& subject : small_subjects({1, 2, 3, 4, 7})) {
+  for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 7}))) {
     std::vector<Call> calls;
     for (const Sizes& sizes : awkward_splits(subject, 1)) calls.push_back(allgather(sizes));
     check_all(subject, calls, subject.size <= 3 ? 9 : 1);
@@ -236,7 +236,7 @@ TEST_CASE("allgather joins the inputs in rank order, however uneven") {
 }
 
 TEST_CASE("broadcast copies the input of any root") {
-  for (const Subject& subject : small_subjects({1, 2, 3, 4, 7})) {
+  for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 7}))) {
     std::vector<Call> calls;
     for (const std::size_t bytes : awkward_counts(subject, 1)) {
       for (int root = 0; root < subject.size; ++root) {
@@ -248,7 +248,7 @@ TEST_CASE("broadcast copies the input of any root") {
 }
 
 TEST_CASE("alltoall delivers every part, however uneven") {
-  for (const Subject& subject : small_subjects()) {
+  for (const Subject& subject : with_gpus(small_subjects())) {
     const std::vector<Sizes> splits = awkward_splits(subject, 1);
     std::vector<Call> calls;
     for (std::size_t index = 0; index < splits.size(); ++index) {
@@ -265,7 +265,7 @@ TEST_CASE("alltoall delivers every part, however uneven") {
 }
 
 TEST_CASE("different collectives may follow each other in any order") {
-  for (const Subject& subject : small_subjects({2, 3, 7})) {
+  for (const Subject& subject : with_gpus(small_subjects({2, 3, 7}))) {
     std::vector<Call> calls;
     const Reduction sum{DataType::kInt32, ReduceOp::kSum};
     for (int index = 0; index < 12; ++index) {
@@ -302,20 +302,6 @@ TEST_CASE("every collective is right with the buffer sizes of a real job") {
     calls.push_back(alltoall(sent));
     check_all(subject, calls);
   }
-}
-
-std::vector<double> adasum_plainly(std::span<const std::vector<double>> inputs) {
-  if (inputs.size() == 1) return inputs.front();
-  std::vector<double> a = adasum_plainly(inputs.first(inputs.size() / 2));
-  const std::vector<double> b = adasum_plainly(inputs.last(inputs.size() / 2));
-  const auto dot = [](const auto& x, const auto& y) {
-    return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
-  };
-  const double of_a = 1 - dot(a, b) / (2 * dot(a, a));
-  const double of_b = 1 - dot(a, b) / (2 * dot(b, b));
-  for (std::size_t index = 0; index < a.size(); ++index)
-    a[index] = of_a * a[index] + of_b * b[index];
-  return a;
 }
 
 TEST_CASE("Adasum follows its formula for each tensor, whatever it is fused with") {

@@ -242,6 +242,20 @@ Bytes reduce_plainly(const std::vector<Bytes>& inputs, const Reduction& reductio
   return result;
 }
 
+std::vector<double> adasum_plainly(std::span<const std::vector<double>> inputs) {
+  if (inputs.size() == 1) return inputs.front();
+  std::vector<double> a = adasum_plainly(inputs.first(inputs.size() / 2));
+  const std::vector<double> b = adasum_plainly(inputs.last(inputs.size() / 2));
+  const auto dot = [](const auto& x, const auto& y) {
+    return std::inner_product(x.begin(), x.end(), y.begin(), 0.0);
+  };
+  const double of_a = 1 - dot(a, b) / (2 * dot(a, a));
+  const double of_b = 1 - dot(a, b) / (2 * dot(b, b));
+  for (std::size_t index = 0; index < a.size(); ++index)
+    a[index] = of_a * a[index] + of_b * b[index];
+  return a;
+}
+
 void expect_equal(std::span<const std::byte> actual, std::span<const std::byte> expected,
                   const std::string& what) {
   expect(actual.size() == expected.size(), what + ": the sizes differ");

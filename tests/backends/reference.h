@@ -35,6 +35,9 @@ std::vector<Bytes> exact_inputs(const Reduction& reduction, int ranks, std::size
 // Floats are combined in double precision, and rounded at the end.
 Bytes reduce_plainly(const std::vector<Bytes>& inputs, const Reduction& reduction);
 
+// The formula, over a power of two of vectors.
+std::vector<double> adasum_plainly(std::span<const std::vector<double>> inputs);
+
 // Throws, with `what` and the first byte that differs.
 void expect_equal(std::span<const std::byte> actual, std::span<const std::byte> expected,
                   const std::string& what);

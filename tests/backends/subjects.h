@@ -33,6 +33,8 @@ Subject gloo_subject(int size, std::size_t chunk_bytes);
 
 // With buffers so small that a few hundred bytes take several passes.
 std::vector<Subject> small_subjects(const std::vector<int>& sizes = {1, 2, 3, 7});
+// Adds NCCL with 1, 2 and 3 ranks. It has no rounds of its own, and promises no order of sums.
+std::vector<Subject> with_gpus(std::vector<Subject> subjects);
 // As a job gets them.
 std::vector<Subject> real_subjects(const std::vector<int>& sizes);
 

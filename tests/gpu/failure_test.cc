@@ -1,0 +1,111 @@
+// What goes wrong with GPUs ends in an error that names it, and leaves no rank in a kernel.
+#include <catch2/catch.hpp>
+#include <future>
+
+#include "double/control.h"
+#include "gpu_job.h"
+#include "runtime/gpu/gpu_context.h"
+
+namespace hvd::testing {
+namespace {
+
+void expect_words(const std::function<void()>& action, std::string_view words) {
+  const std::string message = error_of(action).what();
+  expect(message.find(words) != std::string::npos, message);
+}
+
+void await_counter(const char* name, std::int64_t value) {
+  while (simgpu_counter(name) < value) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+Machines old_or_new() { return {.options = {{"nccl_version", GENERATE(21003, 22703)}}}; }
+
+TEST_CASE("a peer's death ends a kernel that waits for it, and its output is not trusted") {
+  std::promise<void> survivor_is_free;
+  run_gpu_job(2, old_or_new(), [&](GpuRank& self) {
+    self.sum(1);
+    if (self.rank == 1) simgpu_hold(self.device, self.stream);
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    if (self.rank == 0) {
+      call.wait();
+      self.job->rank_exited(1, "was killed");
+      expect_words([&] { self.runtime.gpu().synchronize(); }, "rank 1 on localhost was killed");
+      survivor_is_free.set_value();
+    } else {
+      survivor_is_free.get_future().wait();
+      simgpu_release(self.device, self.stream);
+    }
+  });
+  CHECK(simgpu_counter("live_comms") == 0);
+}
+
+TEST_CASE("a peer's death ends the set-up of a communicator") {
+  Machines machines = old_or_new();
+  machines.options["setup_delay_ms"] = -1;
+  run_gpu_job(2, machines, [](GpuRank& self) {
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    if (self.rank == 0) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      self.job->rank_exited(1, "was killed");
+    }
+    expect_words([&] { call.wait(); }, "rank 1 on localhost was killed");
+  });
+  // An old NCCL's set-up has been left behind, and tidies up when it ends after all.
+  simgpu_set_option("setup_delay_ms", 0);
+  await_counter("comms_aborted", simgpu_counter("comms_made"));
+  CHECK(simgpu_counter("nccl_calls") == 0);
+}
+
+TEST_CASE("an asynchronous error fails the job, in NCCL's own words") {
+  run_gpu_job(2, {}, [](GpuRank& self) {
+    self.sum(1);
+    Operation barrier{};
+    self.runtime.engine().run(barrier);
+    if (self.rank == 0) simgpu_raise_nccl_error("port 1 is down");
+    Operation never{.description = {.name = std::to_string(self.rank)}};
+    expect_words([&] { self.runtime.engine().run(never); }, "port 1 is down");
+  });
+  CHECK(simgpu_counter("comms_aborted") == 2);
+}
+
+TEST_CASE("a set-up that fails is an error on every rank, and no reason to stage") {
+  run_gpu_job(2, {.options = {{"setup_error", 3}}}, [](GpuRank& self) {
+    expect_words([&] { self.sum(1); }, "cannot connect through NCCL");
+  });
+}
+
+TEST_CASE("what a rank had agreed to still finishes after it has left") {
+  run_gpu_job(2, {}, [](GpuRank& self) {
+    self.sum(1);
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    call.wait();
+    if (self.rank == 1) return;
+    expect_words([&] { self.sum(1); }, "has been shut down");
+    self.runtime.gpu().synchronize();
+    expect(call.floats() == Floats{2}, "wrong");
+  });
+  CHECK(simgpu_counter("comms_aborted") == 0);
+}
+
+TEST_CASE("a machine without a usable GPU says why") {
+  const auto [option, value, words] = GENERATE(table<std::string, int, std::string>(
+      {{"init_error", 34, "is a stub"},
+       {"devices", 0, "no usable GPU: cannot start the CUDA driver"},
+       {"driver_version", 11020, "its driver is for CUDA 11.2"}}));
+  simgpu_reset();
+  simgpu_set_option(option.c_str(), value);
+  Gpus gpus(Environment({{"HOROVOD_FORCE_CUDA", SIMULATED_GPU_PATH}}));
+  CHECK_THROWS_WITH(gpus.open(0), Catch::Contains(words));
+  simgpu_reset();
+  CHECK_THROWS_WITH(gpus.open(9), Catch::Contains("there is no GPU 9"));
+  CHECK_THROWS_WITH(Gpus(Environment({{"HOROVOD_FORCE_CUDA", "/no/driver"}})).open(0),
+                    Catch::Contains("no usable GPU: /no/driver"));
+}
+
+TEST_CASE("an operation is refused while its stream is captured into a graph") {
+  run_gpu_job(1, {.options = {{"capturing", 1}}},
+              [](GpuRank& self) { expect_words([&] { self.sum(1); }, "CUDA graph"); });
+}
+
+}  // namespace
+}  // namespace hvd::testing
