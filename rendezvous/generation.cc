@@ -159,7 +159,12 @@ void Generation::on(int rank, const Leave& goodbye) {
 }
 
 void Generation::on(int rank, const ReportFailure& report) {
-  fail(Fault::kReported, fmt::format("{} {}", describe(rank), report.cause), {rank});
+  std::vector<int> ranks{rank};
+  for (const int peer : report.unconnected) {
+    if (peer >= std::ssize(members_)) throw Error(ErrorKind::kProtocol, "it has no such peer");
+    ranks.push_back(peer);
+  }
+  fail(Fault::kReported, fmt::format("{} {}", describe(rank), report.cause), ranks);
 }
 
 void Generation::on(int rank, const ReportBrokenLink& report) {

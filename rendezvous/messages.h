@@ -55,6 +55,7 @@ struct Vote {
 };
 struct ReportFailure {
   std::string cause;
+  std::vector<int> unconnected;  // Ranks with which the sender could make no connection.
 };
 // Answered by a Farewell.
 struct Leave {

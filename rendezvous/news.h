@@ -19,9 +19,11 @@ enum class Fault : std::uint8_t {
   kGone,      // The owner has said so itself.
   kVanished,  // The worker's connection ended, though its process may live.
   kSilence,
-  kLink,      // Between the two workers.
-  kStall,     // The workers are those who kept the others waiting. In a deadlock there are none.
-  kReported,  // By the worker. It gets the error too, and may form the next generation.
+  kLink,   // Between the two workers.
+  kStall,  // The workers are those who kept the others waiting. In a deadlock there are none.
+  // By the first worker. It gets the error too, and may form the next generation. Any others are
+  // those with which it could make no connection.
+  kReported,
 };
 
 namespace news {

@@ -113,7 +113,15 @@ Session::Watch Session::watch(Watcher watcher) {
           }};
 }
 
-void Session::report_failure(std::string cause) { send(ReportFailure{std::move(cause)}); }
+void Session::report_failure(std::string cause) {
+  const std::scoped_lock lock(mutex_);
+  send(ReportFailure{std::move(cause), unconnected_});
+}
+
+void Session::note_no_connection(int peer) {
+  const std::scoped_lock lock(mutex_);
+  unconnected_.push_back(peer);
+}
 
 Error Session::await_verdict(const Error& fault) {
   std::unique_lock lock(mutex_);
@@ -121,6 +129,7 @@ Error Session::await_verdict(const Error& fault) {
   const bool is_symptom = fault.kind() == ErrorKind::kTransport;
   if (is_symptom) changed_.wait_for(lock, kVerdictLimit, has_failed);
   if (failure_) return *failure_;
+  lock.unlock();
   report_failure(fmt::format("failed during init: {}", fault.what()));
   return is_symptom ? Error(ErrorKind::kJobFailed, fault.what()) : fault;
 }
@@ -191,7 +200,7 @@ void Session::receive(ServerMessage message) {
           },
           [&](PeerLeft& left) {
             has_heard_departure_ = true;
-            end({departure_of(describe(left.rank)), std::move(left.progress)});
+            end({departure_of(describe(left.rank)), std::move(left.progress), left.rank});
           },
           [&](const JobFailed& failed) { end({Error(ErrorKind::kJobFailed, failed.cause)}); },
           [&](const Dismissed& dismissed) {

@@ -36,6 +36,7 @@ struct Ending {
   Error error;
   // Set if a rank left cleanly: what it had finished, which the others may still finish too.
   std::optional<std::string> progress;
+  int departed_rank = 0;  // If there is progress.
   // The server is lost, perhaps with the rank that left. What that had agreed to may still finish.
   bool follows_departure = false;
 };
@@ -80,6 +81,8 @@ class Session {
 
   // `cause` continues the sentence "rank 2 on node1 ...".
   void report_failure(std::string cause);
+  // Goes with any later report, so that an elastic job knows which hosts to suspect.
+  void note_no_connection(int peer);
   // For a fault during set-up. Returns the job's first cause, if the fault may be a result of that.
   // Otherwise the others are told, and it returns the fault.
   Error await_verdict(const Error& fault);
@@ -135,6 +138,7 @@ class Session {
   std::unordered_map<std::string, std::string> values_;
   std::optional<Error> failure_;
   HostsChanged hosts_changed_;
+  std::vector<int> unconnected_;
   bool has_parted_ = false;
 
   // Held while watchers run, and never together with mutex_.

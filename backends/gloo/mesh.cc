@@ -99,7 +99,14 @@ void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
   }
   for (const int peer : callees) {
     const std::string address = group_.session->get(address_key(peer, group_.rank), may_go_on);
-    guarded(peer, [&] { add_pair(peer, call_member(group_, peer, address, may_go_on)); });
+    try {
+      guarded(peer, [&] { add_pair(peer, call_member(group_, peer, address, may_go_on)); });
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kTransport) {
+        group_.session->note_no_connection(group_.members[peer]);
+      }
+      throw;
+    }
   }
   while (!callers.empty()) {
     Switchboard::Call call = switchboard->await_call(may_go_on);

@@ -103,11 +103,14 @@ void ElasticDriver::on(const news::Failed& failed, Time now) {
     if (++barren_generations_ < kMaxBarrenGenerations) return say(failed.cause);
     barren_generations_ = 0;
     blame_->note_cause(failed.cause);
-    const std::string& host = crew_->host_name_of(muster_.members().back());
-    say(
-        fmt::format("{}. The job has failed {} times with no commit between, so its newest host "
-                    "is suspected; {}",
-                    failed.cause, kMaxBarrenGenerations, staffing_.ban(host, now)));
+    const bool has_link = failed.workers.size() > 1;
+    const int newest = std::ranges::max(has_link ? failed.workers : muster_.members(), {},
+                                        [this](int worker) { return (*crew_)[worker].rank; });
+    say(fmt::format(
+        "{}. The job has failed {} times with no commit between, so {} is suspected; {}",
+        failed.cause, kMaxBarrenGenerations,
+        has_link ? "the newest host that cannot connect" : "its newest host",
+        staffing_.ban(crew_->host_name_of(newest), now)));
   }
 }
 

@@ -56,7 +56,8 @@ class HostSearch {
   }
 
   Interface run() {
-    agree("offered", make_offer());
+    if (const std::string lack = make_offer(); !lack.empty()) give_up(lack, {host_});
+    vote("offered", "");
     for (const int distance : distances_) probe(distance);
     std::vector<Findings> findings;
     findings.reserve(distances_.size());
@@ -64,7 +65,8 @@ class HostSearch {
       findings.push_back(decode_record<Findings>(get(findings_key(host_, distance))));
     }
     const auto best = best_address(offered_, findings, Family::kAny);
-    agree("reached", best ? "" : explain(findings));
+    if (!best) give_up(explain(findings), thwarted_probers(findings));
+    vote("reached", "");
 
     // Gloo connects only addresses of one family. IPv6 is for jobs that gain by it, or need it.
     const auto ipv4 = best_address(offered_, findings, Family::kIpv4);
@@ -137,6 +139,25 @@ class HostSearch {
       // As on a link whose ends disagree on the MTU.
       finding = {.has_failed = true, .reason = "it connects, but carries no large packets"};
     }
+  }
+
+  // Not by a vote: the failure must come from this host, and not from whichever hears of it first.
+  [[noreturn]] void give_up(const std::string& reason, const std::vector<int>& hosts) {
+    const std::vector<int>& host_of_rank = session_->welcome().host_of_rank;
+    for (const int host : hosts) {
+      session_->note_no_connection(
+          static_cast<int>(std::ranges::find(host_of_rank, host) - host_of_rank.begin()));
+    }
+    throw Error(ErrorKind::kTransport, reason);
+  }
+
+  std::vector<int> thwarted_probers(const std::vector<Findings>& by_prober) const {
+    std::vector<int> probers;
+    for (auto distance = distances_.begin(); const Findings& findings : by_prober) {
+      const int prober = (host_ + hosts_ - *distance++) % hosts_;
+      if (std::ranges::none_of(findings, &Finding::has_answered)) probers.push_back(prober);
+    }
+    return probers;
   }
 
   std::string explain(const std::vector<Findings>& by_prober) const {

@@ -109,7 +109,7 @@ QueueActivity Mail::survey() {
 void Mail::heed(const Ending& ending) {
   const Lock lock(mutex_);
   if (!ending.progress) return fail(ending.error);
-  has_heard_departure_ = true;
+  if (!first_to_leave_) first_to_leave_ = ending.departed_rank;
   changed_.notify_all();
 }
 
@@ -264,16 +264,20 @@ const Stream& Mail::call(int rank, Peer& peer) {
 
 Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
   const bool is_our_own = dynamic_cast<const Error*>(&fault) == nullptr;  // Out of memory.
-  const auto has_verdict = [this] { return failure_ || has_heard_departure_; };
+  const auto has_verdict = [this] { return failure_ || first_to_leave_; };
   if (!is_our_own) changed_.wait_for(lock, Session::kVerdictLimit, has_verdict);
   if (failure_) return *failure_;
-  if (has_heard_departure_ && !is_our_own) {
-    return {
-        ErrorKind::kShutDown,
-        fmt::format(
-            "Horovod has been shut down: {} has left the job, and sends and receives nothing more",
-            everybody_.describe(rank))};
+  if (first_to_leave_ && !is_our_own) {
+    std::string text = fmt::format(
+        "Horovod has been shut down: {} has left the job, and sends and receives nothing more",
+        everybody_.describe(rank));
+    // Along a ring or a pipeline, each departure brings about the next.
+    if (first_to_leave_ != rank) {
+      text += ". The first to leave was " + everybody_.describe(*first_to_leave_);
+    }
+    return {ErrorKind::kShutDown, text};
   }
+  if (!is_our_own) everybody_.session->note_no_connection(rank);
   const std::string cause =
       fmt::format("cannot send to or receive from {}: {}", everybody_.describe(rank), fault.what());
   everybody_.session->report_failure(cause);

@@ -83,7 +83,7 @@ class Mail final : public OperationQueue {
   OperationLog log_;
   std::optional<Error> failure_;
   bool is_stopping_ = false;
-  bool has_heard_departure_ = false;
+  std::optional<int> first_to_leave_;
 };
 
 }  // namespace hvd

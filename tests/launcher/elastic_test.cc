@@ -231,5 +231,17 @@ TEST_CASE("a discovery script's lines are read in order, and repeats count once"
   CHECK_THROWS_WITH(parse_discovered_hosts(rubbish, 1), Contains("Invalid host input"));
 }
 
+TEST_CASE("of hosts that keep failing to connect, the newest is blacklisted, and no bystander") {
+  const auto [named, left] = GENERATE(table<Workers, Workers>(
+      {{{0, 1}, {0, 2}}, {{1, 0}, {0, 2}}, {{0, 0}, {1, 2}}, {{0}, {0, 1}}}));
+  ElasticJob job({.start_count = 3, .min_count = 1, .max_count = 3});
+  job.start({{"a", 1}, {"b", 1}, {"c", 1}});
+  for (int attempt = 1; attempt <= 3; ++attempt) {
+    job.tell(news::Failed{Fault::kReported, "cannot connect", named});
+    job.arrive({0, 1, 2});
+    CHECK(job.formed() == (attempt < 3 ? Workers{0, 1, 2} : left));
+  }
+}
+
 }  // namespace
 }  // namespace hvd::launcher
