@@ -49,6 +49,31 @@ class Switches:
         self._holder.communicate()
 
 
+def cut(sender: Host, receiver: Host) -> None:
+    """Lose every packet that goes this way on the first network. The sender is told nothing."""
+    _filter(
+        receiver,
+        "add table ip cuts",
+        "add chain ip cuts arrivals { type filter hook prerouting priority 0; }",
+        f"add rule ip cuts arrivals ip saddr {address_of(int(sender.name[1:]))} drop",
+    )
+
+
+def unplug(host: Host) -> None:
+    _configure(host.pid, ["link set eth0 down"])
+
+
+def mend(host: Host) -> None:
+    """Undo `unplug`, and every `cut` of which this host is the receiver."""
+    _filter(host, "flush ruleset")
+    _configure(host.pid, ["link set eth0 up"])
+
+
+def _filter(host: Host, *commands: str) -> None:
+    nft = ["nsenter", f"--target={host.pid}", "--net", "nft", "; ".join(commands)]
+    subprocess.run(nft, check=True)
+
+
 def _configure(pid: int, commands: Sequence[str]) -> None:
     ip = ["nsenter", f"--target={pid}", "--net", "ip", "-batch", "-"]
     subprocess.run(ip, input="\n".join(commands), text=True, check=True)

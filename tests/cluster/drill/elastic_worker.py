@@ -1,0 +1,58 @@
+"""An elastic worker without PyTorch, which shares out samples as ElasticSampler does.
+
+Usage: python -m drill.elastic_worker <JSON of the arguments of main>
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import random
+import sys
+import time
+from typing import Iterator
+
+from drill.fates import accept_fates
+from drill.journal import note
+from drill.operations import total
+from drill.training import BATCH, SAMPLES, Learner, train
+from horovod.common.elastic import ObjectState, run_fn
+from horovod.common.layout import rank, size
+from horovod.common.life_cycle import init, shutdown
+from horovod.common.objects import broadcast_object
+
+
+def main(steps_per_commit: int = 1, pause: float = 0.02, reset_pause: float = 0) -> None:
+    """`reset_pause` makes a reset last, so that a fault can fall into it."""
+
+    def batches() -> Iterator[list[int]]:
+        rest = random.Random(state.epoch).sample(range(SAMPLES), SAMPLES)[state.used :]
+        padded = itertools.islice(itertools.cycle(rest), -(-len(rest) // size()) * size())
+        own = list(padded)[rank() :: size()]
+        return (own[start : start + BATCH] for start in range(0, len(own), BATCH))
+
+    def learn(batch: list[int]) -> None:
+        state.weight += total(sum(index**2 for index in batch), "gradients", count=20_000)
+        state.used += BATCH * size()
+
+    def begin_epoch(_epoch: int) -> None:
+        state.used = 0
+
+    def reset() -> None:
+        note("reset")
+        time.sleep(random.uniform(0, reset_pause))
+        shutdown()
+        time.sleep(random.uniform(0, reset_pause))
+        init()
+        time.sleep(random.uniform(0, reset_pause))
+
+    accept_fates()
+    note("started")
+    init()
+    state = ObjectState(broadcast_object, rank, epoch=0, tokens=[], used=0, weight=0)
+    learner = Learner(batches, learn, begin_epoch, lambda: state.weight)
+    run_fn(train, reset)(state, learner, steps_per_commit, pause)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
