@@ -1,0 +1,1 @@
+"""Jobs with random faults at random moments. scripts/chaos runs them."""

@@ -1,0 +1,120 @@
+"""What a seed stands for. It fixes all but the scheduling of the processes."""
+
+from __future__ import annotations
+
+import random
+from typing import NamedTuple
+
+from drill.faults import AGENT_FAULTS, DEATHS, HOST_FAULTS
+from drill.job import hosts_of_ranks, static_worker, worker_command
+from drill.suspensions import SUSPENSIONS
+
+PEER_CUTS = {"cut h2>h3": ">", "cut h2<h3": "<", "cut h2<>h3": "<>"}
+
+_TORCH_SHARE = 0.1
+_RANK_FAULTS = [*DEATHS, "stopped", "stopped"]
+# A worker that exits with 0 has finished an elastic job, and so is no fault there.
+_WORKER_FAULTS = ["killed", "killed", "crashed", "exit 7", "stopped"]
+_HOST_FAULTS = [*AGENT_FAULTS, *AGENT_FAULTS, *HOST_FAULTS]
+
+
+class Blow(NamedTuple):
+    what: str  # A fault, a cut between peers, or a suspension.
+    slot: int  # The victim is whoever is in the place that this rank had at first.
+    moment: str  # "start-up", "training", or "reset": when the last blow has been noticed.
+    delay: float
+
+    def __str__(self) -> str:
+        victim = "" if self.what in (*PEER_CUTS, *SUSPENSIONS) else f" slot {self.slot}"
+        return f"{self.what}{victim} {self.delay:.2f} s into {self.moment}"
+
+
+class Plan(NamedTuple):
+    is_elastic: bool
+    layout: str
+    workers: list[str]
+    blows: list[Blow]
+
+    def __str__(self) -> str:
+        return f"{' '.join(self.workers[2:])} on {self.layout}: {'; '.join(map(str, self.blows))}"
+
+
+def draw_plan(seed: int) -> Plan:
+    """Any four seeds in a row have a static and an elastic job, on one host and on three."""
+    draw = random.Random(seed)
+    if seed % 2:
+        # h2 and h3 are neighbours in these orders, and so have a connection.
+        hosts = draw.choice([("h2", "h3", "h1"), ("h3", "h2", "h1"), ("h1", "h2", "h3")])
+        layout = ",".join(f"{host}:{draw.randint(1, 2)}" for host in hosts)
+    else:
+        layout = f"h1:{draw.randint(2, 4)}"
+    return _draw_elastic(draw, layout) if seed // 2 % 2 else _draw_static(draw, layout)
+
+
+def _draw_static(draw: random.Random, layout: str) -> Plan:
+    ranks = hosts_of_ranks(layout)
+    slot = draw.randrange(len(ranks))
+    what = _draw_fault(draw, layout, slot, _RANK_FAULTS + list(AGENT_FAULTS))
+    count = draw.choice([1, 1000, 200_000])
+    if draw.random() < 0.2:
+        workers = static_worker("ring", count=count)
+    else:
+        pause, delay = draw.choice([0.001, 0.02]), draw.choice([0, 0, 0.05])
+        workers = static_worker("loop", count=count, pause=pause, delay=delay)
+    blows = [_time(draw, what, slot, draw.choice(["start-up", "training"]))]
+    if draw.random() < 0.15:
+        blows = [_draw_suspension(draw), blows[0]._replace(moment="training")]
+        if "loop" in workers and draw.random() < 0.5:
+            blows.pop()
+    return Plan(False, layout, workers, blows)
+
+
+def _draw_elastic(draw: random.Random, layout: str) -> Plan:
+    """One worker on h1 is spared, so the state survives. No slot fails three times."""
+    ranks = hosts_of_ranks(layout)
+    spared = draw.choice([slot for slot, host in enumerate(ranks) if host == "h1"])
+    targets = [slot for slot in range(len(ranks)) if slot != spared] * 2
+    blows = [_draw_suspension(draw)] if draw.random() < 0.1 else []
+    moments = ["training"] if blows else ["start-up", "training"]
+    for _ in range(draw.randint(1, 3)):
+        if not targets:
+            break
+        slot = targets.pop(draw.randrange(len(targets)))
+        is_whole = all(blow.what not in _HOST_FAULTS for blow in blows)
+        what = _draw_fault(draw, layout, slot, _WORKER_FAULTS, may_cut_peers=is_whole)
+        blows.append(_time(draw, what, slot, draw.choice(moments)))
+        moments = ["reset", "reset", "training"]
+        if what in _HOST_FAULTS:
+            targets = [each for each in targets if ranks[each] != ranks[slot]]
+        elif what in PEER_CUTS:
+            targets = [each for each in targets if ranks[each] == "h1"]
+    steps_per_commit = draw.choice([1, 1, 3])
+    if draw.random() < _TORCH_SHARE:
+        workers = worker_command("torch_worker", steps_per_commit=steps_per_commit)
+    else:
+        pause = draw.choice([0, 0.05])
+        workers = worker_command(
+            "elastic_worker", steps_per_commit=steps_per_commit, reset_pause=pause
+        )
+    return Plan(True, layout, workers, blows)
+
+
+def _draw_fault(
+    draw: random.Random, layout: str, slot: int, anywhere: list[str], may_cut_peers: bool = True
+) -> str:
+    if hosts_of_ranks(layout)[slot] == "h1" or draw.random() < 0.35:
+        return draw.choice(anywhere)
+    if may_cut_peers and layout.split(",")[-1].startswith("h1") and draw.random() < 0.3:
+        return draw.choice(list(PEER_CUTS))
+    return draw.choice(_HOST_FAULTS)
+
+
+def _draw_suspension(draw: random.Random) -> Blow:
+    way = draw.choice(SUSPENSIONS)
+    is_whole = way in ("Ctrl-Z", "every process")
+    return _time(draw, way, 0, draw.choice(["start-up", "training"]) if is_whole else "training")
+
+
+def _time(draw: random.Random, what: str, slot: int, moment: str) -> Blow:
+    """Mostly early, where much happens."""
+    return Blow(what, slot, moment, 0.5 * draw.random() ** 3)
