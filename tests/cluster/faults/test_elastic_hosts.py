@@ -125,5 +125,7 @@ def test_h1_resumes_whenever_the_workers_and_the_agent_of_h2_are_killed(seed):
         await_commit(job, 2, after=struck)
         finish_and_audit(job)
         assert {Worker.of(each) for each in job.notes("done")} == {job.worker(0), job.worker(1)}
-        assert job.remarks()[-1] == "the job goes on at size 2, on h1:2"
+        # The launcher may hear of the workers first, and go on before it hears of the agent.
+        resets = [remark for remark in job.remarks() if remark.startswith("the job goes on")]
+        assert resets[-1] == "the job goes on at size 2, on h1:2"
         assert not any(re.search(r"on h1\b(?!:)", remark) for remark in job.remarks())
