@@ -90,7 +90,7 @@ class Mail final : public OperationQueue {
   std::optional<Error> failure_;
   int promised_launches_ = 0;
   bool is_stopping_ = false;
-  bool has_heard_departure_ = false;
+  std::optional<int> first_to_leave_;
 };
 
 }  // namespace hvd
