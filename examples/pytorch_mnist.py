@@ -40,6 +40,11 @@ def main() -> None:
     # Horovod: join the job.
     hvd.init()
     torch.manual_seed(args.seed + hvd.rank())
+    device = torch.device("cpu")
+    if torch.cuda.is_available() and not args.no_cuda:
+        # Horovod: each rank of a host takes a GPU of its own, as far as they go.
+        device = torch.device("cuda", hvd.local_rank() % torch.cuda.device_count())
+        torch.cuda.set_device(device)
 
     # Horovod: each rank trains on its own share of the images.
     sampler: DistributedSampler[int] = DistributedSampler(
@@ -47,7 +52,7 @@ def main() -> None:
     )
     batches = DataLoader(training_set, batch_size=args.batch_size, sampler=sampler)
 
-    model = make_model()
+    model = make_model().to(device)
     # Horovod: more ranks make a larger batch, which bears a larger step.
     adam = torch.optim.Adam(model.parameters(), lr=args.lr * math.sqrt(hvd.size()))
     # Horovod: average the gradients over the ranks, and start them all from rank 0's state.
@@ -82,10 +87,11 @@ def train_epoch(
     model: nn.Module, optimizer: torch.optim.Optimizer, batches: DataLoader[tuple[Tensor, ...]]
 ) -> float:
     model.train()
+    device = next(model.parameters()).device
     losses = []
     for images, labels in batches:
         optimizer.zero_grad()
-        loss = cross_entropy(model(images), labels)
+        loss = cross_entropy(model(images.to(device)), labels.to(device))
         loss.backward()
         optimizer.step()
         losses.append(loss.detach())
@@ -98,9 +104,10 @@ def evaluate(model: nn.Module, dataset: TensorDataset) -> float:
     model.eval()
     # Horovod: share the images out by hand, since a sampler would repeat some to even the shares.
     share = Subset(dataset, range(hvd.rank(), len(dataset), hvd.size()))
-    correct = torch.tensor(0)
+    device = next(model.parameters()).device
+    correct = torch.tensor(0, device=device)
     for images, labels in DataLoader(share, batch_size=500):
-        correct += (model(images).argmax(dim=1) == labels).sum()
+        correct += (model(images.to(device)).argmax(dim=1) == labels.to(device)).sum()
     return hvd.allreduce(correct, name="correct", op=hvd.Sum).item() / len(dataset)
 
 
@@ -187,6 +194,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch-size", type=int, default=32, help="per rank; default: %(default)s")
     parser.add_argument("--lr", type=float, default=0.003, help="for 1 rank; default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    parser.add_argument("--no-cuda", action="store_true", help="train on the CPU, even with a GPU")
     parser.add_argument(
         "--data-dir",
         type=Path,
