@@ -151,7 +151,11 @@ BROKEN_LINK = (
     rf"for {SILENCE_LIMIT} s, though both are alive\. Check the network between these two hosts"
 )
 # A link that is cut before it carries a connection is found by whoever tries to make one.
-NO_CONNECTION = r"rank \d+ on h\d (cannot|failed during init:) .*\bh[23]\b.*"
+# That rank's own error does not begin with its name.
+NO_CONNECTION = (
+    r"(rank \d+ on h[23] |this rank )?(failed during init: )?"
+    r"cannot (talk to rank \d+ on|send to or receive from rank \d+ on|connect the hosts:) h[23]\b.*"
+)
 
 
 def cut_between_peers(job: Job, ways: str) -> float:
