@@ -94,12 +94,13 @@ TEST_CASE("a machine without a usable GPU says why") {
        {"driver_version", 11020, "its driver is for CUDA 11.2"}}));
   simgpu_reset();
   simgpu_set_option(option.c_str(), value);
-  Gpus gpus(Environment({{"HOROVOD_FORCE_CUDA", SIMULATED_GPU_PATH}}));
+  Gpus gpus(Environment(Environment::Variables{{"HOROVOD_FORCE_CUDA", SIMULATED_GPU_PATH}}));
   CHECK_THROWS_WITH(gpus.open(0), Catch::Contains(words));
   simgpu_reset();
   CHECK_THROWS_WITH(gpus.open(9), Catch::Contains("there is no GPU 9"));
-  CHECK_THROWS_WITH(Gpus(Environment({{"HOROVOD_FORCE_CUDA", "/no/driver"}})).open(0),
-                    Catch::Contains("no usable GPU: /no/driver"));
+  CHECK_THROWS_WITH(
+      Gpus(Environment(Environment::Variables{{"HOROVOD_FORCE_CUDA", "/no/driver"}})).open(0),
+      Catch::Contains("no usable GPU: /no/driver"));
 }
 
 TEST_CASE("an operation is refused while its stream is captured into a graph") {
