@@ -26,9 +26,12 @@ std::vector<Integer> unpack(PyObject* bytes) {
   return values;
 }
 
+void* to_address(PyObject* number);
+
 class Tensors {
  public:
-  // `buffers` is a tuple of (owner, input address, output address, shape, dtype) tuples.
+  // `buffers` is a tuple of (owner, input address, output address, shape, dtype) tuples. On a
+  // GPU, each goes on with (device index, stream).
   explicit Tensors(PyObject* buffers);
 
   std::span<const hvd_tensor> all() const { return tensors_; }

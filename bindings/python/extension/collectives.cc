@@ -43,11 +43,12 @@ Reference run(Call& call, Submit submit) {
   Operations& operations = Operations::instance();
   const hvd_request request = operations.start([&](Operation& operation) {
     operation.buffers = share(call.buffers);
+    operation.is_on_gpu = !tensors.all().empty() && tensors.all()[0].device_type == HVD_DEVICE_CUDA;
     if (!blocking) operation.finish = share(call.finish);
     if (call.options.allocate != nullptr) {
       call.options.allocator_context = &operation;
       for (const hvd_tensor& tensor : tensors.all()) {
-        operation.results.push_back(std::make_unique<Result>(tensor.dtype));
+        operation.results.push_back(std::make_unique<Result>(tensor));
       }
     }
     hvd_request started = 0;

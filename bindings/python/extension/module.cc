@@ -1,5 +1,6 @@
 // Defines horovod._native, the one way from Python to hvd.h. It knows no framework.
 #include "collectives.h"
+#include "gpus.h"
 #include "life_cycle.h"
 #include "python.h"
 #include "result.h"
@@ -58,6 +59,11 @@ PyMethodDef methods[] = {
     {"wait", entry<wait>, METH_O},
     {"release", entry<release>, METH_O},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
+    {"gpu_stream", entry<gpu_stream>, METH_VARARGS},
+    {"gpu_synchronize", entry<gpu_synchronize>, METH_NOARGS},
+    {"move_gpu_result", entry<move_gpu_result>, METH_VARARGS},
+    {"add_nccl_folder", entry<add_nccl_folder>, METH_VARARGS},
+    {"nccl_version", entry<nccl_version>, METH_NOARGS},
     {},
 };
 

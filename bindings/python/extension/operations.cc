@@ -20,13 +20,15 @@ hvd_status wait_for_outcome_or_signal(hvd_request request) {
 
 Reference value_of(Operation& operation) {
   const auto count = static_cast<Py_ssize_t>(operation.results.size());
-  Reference capsules = own(PyTuple_New(count));
+  Reference results = own(PyTuple_New(count));
   for (Py_ssize_t i = 0; i < count; ++i) {
-    Reference capsule = Result::to_capsule(std::move(operation.results[i]));
-    PyTuple_SetItem(capsules.get(), i, capsule.release());
+    Reference result = Result::to_python(std::move(operation.results[i]));
+    PyTuple_SetItem(results.get(), i, result.release());
   }
-  if (!operation.finish) return capsules;
-  return own(PyTuple_Pack(2, operation.finish.get(), capsules.get()));
+  if (!operation.finish) return results;
+  const Reference gpu_buffers =
+      operation.is_on_gpu ? share(operation.buffers.get()) : own(PyTuple_New(0));
+  return own(PyTuple_Pack(3, operation.finish.get(), results.get(), gpu_buffers.get()));
 }
 
 const char* explain(hvd_status status) {

@@ -24,6 +24,7 @@ struct Operation {
                         std::int32_t ndim, std::size_t bytes) noexcept;
 
   Reference buffers;
+  bool is_on_gpu = false;
   // Makes the caller's value from the results. Null for a blocking call, which has no handle.
   Reference finish;
   // One for each tensor, where the library chooses the shapes.
@@ -51,9 +52,9 @@ class Operations {
     return table_.insert(std::move(entry)).position->first;
   }
 
-  // Waits, and returns the tuple of result capsules, paired with `finish` if there is one. Returns
-  // None for an unknown request. If a signal handler raises, the operation goes on. One that has a
-  // `finish` gives the same outcome again until it is released.
+  // Waits, and returns the tuple of results, or with a `finish` (finish, results, GPU buffers).
+  // Returns None for an unknown request. If a signal handler raises, the operation goes on. One
+  // that has a `finish` gives the same outcome again until it is released.
   Reference wait(hvd_request request);
   void release(hvd_request request);
 

@@ -3,6 +3,8 @@
 import functools
 import subprocess
 
+from horovod import _native
+from horovod.common.gpus import offer_nccl_wheels
 from horovod.common.process_sets import global_process_set
 
 _MPIRUN_MARKS = b"Open MPI", b"OpenRTE", b"IBM Spectrum MPI", b"MPICH", b"HYDRA", b"Intel(R) MPI"
@@ -41,17 +43,18 @@ def mpi_threads_supported() -> bool:
 
 
 def nccl_built() -> int:
-    """Return NCCL's version code, which is 0 because this build has no NCCL backend."""
-    return 0
+    """Return the version code of the NCCL that would be used, such as 21605, or 0 for none."""
+    offer_nccl_wheels()
+    return _native.nccl_version()
 
 
 def cuda_built() -> bool:
-    """Return False: this build takes CPU tensors only."""
-    return False
+    """Return whether NCCL is found. Without it, CUDA tensors go through host memory."""
+    return nccl_built() != 0
 
 
 def rocm_built() -> bool:
-    """Return False: this build takes CPU tensors only."""
+    """Return False: AMD's GPUs are not supported."""
     return False
 
 

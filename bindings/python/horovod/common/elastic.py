@@ -17,6 +17,7 @@ from horovod.common.exceptions import (
     HostsUpdatedInterrupt,
     PermanentHorovodInternalError,
 )
+from horovod.common.gpus import confirm_gpu_results
 from horovod.common.life_cycle import is_elastic, is_initialized
 from horovod.data.prefetcher import outdate_read_ahead
 
@@ -48,6 +49,7 @@ class State:
 
         Every rank calls it at the same point. Once it has ended on any, all have saved.
         """
+        confirm_gpu_results()
         self.save()
         try:
             self.check_host_updates()
@@ -69,6 +71,7 @@ class State:
             "commit", bool(changes & _HOSTS_REMOVED), bool(changes & _HOSTS_ADDED)
         )
         if removed or added:
+            confirm_gpu_results()  # The present values outlive the reset.
             raise HostsUpdatedInterrupt(skip_sync=not added)
 
     def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
@@ -115,10 +118,12 @@ class ObjectState(State):
     ) -> None:
         super().__init__(bcast_object, get_rank)
         self._adopt(kwargs)
+        confirm_gpu_results()
         self._saved_state = _copy_of(kwargs)
 
     def save(self) -> None:
         """Take a deep copy of the values."""
+        confirm_gpu_results()
         self._take_snapshot()
 
     def restore(self) -> None:
@@ -129,8 +134,10 @@ class ObjectState(State):
         """Give every rank the present values of rank 0, and save them."""
         # A failure must go back to these values: they may be newer than the snapshot, as when a
         # checkpoint has just been loaded.
+        confirm_gpu_results()
         self._take_snapshot()
         self._receive_values()
+        confirm_gpu_results()
         self._take_snapshot()
 
     # Apart from `save`, which a subclass may extend to do what only a commit should.
@@ -175,7 +182,9 @@ def run_fn(func: Callable[..., _Result], reset: Callable[[], object]) -> Callabl
                 if on_any_rank("sync", needs_sync)[0]:
                     state.sync()
                 _report(_STATE_SYNCED)
-                return func(state, *args, **kwargs)
+                result = func(state, *args, **kwargs)
+                confirm_gpu_results()
+                return result
             except PermanentHorovodInternalError:
                 raise
             except HorovodInternalError as error:

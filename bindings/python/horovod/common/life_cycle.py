@@ -14,6 +14,7 @@ from horovod.common.exceptions import (
     RemovedFromJob,
     StartupHorovodInternalError,
 )
+from horovod.common.gpus import offer_nccl_wheels
 from horovod.common.layout import rank, size
 from horovod.common.membership import read_comm
 from horovod.common.process_sets import (
@@ -66,6 +67,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
     static_sets = resolve_communicators(listed, comm)
     offer_stacks()
+    offer_nccl_wheels()
     # Before joining, so that an interrupt cannot leave a member that never says goodbye.
     atexit.unregister(shutdown)
     atexit.register(shutdown)

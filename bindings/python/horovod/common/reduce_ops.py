@@ -28,10 +28,10 @@ def choose_op(op: int | None, average: bool | None = None) -> int:
     return Average if op is None else op
 
 
-def check_adasum(process_set: ProcessSet) -> None:
+def check_adasum(process_set: ProcessSet, is_on_gpu: bool) -> None:
     """Raise NotImplementedError unless `Adasum` can run in this set."""
     _, size = place_in(process_set)
     if process_set.process_set_id != 0:
         raise NotImplementedError("Adasum works only in the global process set")
-    if size & (size - 1):
+    if not is_on_gpu and size & (size - 1):  # On GPUs it is the hosts, which the library counts.
         raise NotImplementedError(f"Adasum needs a power of 2 of ranks, but there are {size}")

@@ -26,7 +26,7 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
-    """Return whether operations take this framework's GPU tensors."""
+    """Return whether this framework's GPU tensors have a backend. It does not look for a GPU."""
     has_backend = capabilities.cuda_built() or capabilities.rocm_built()
     return has_backend and extension_available(ext_base_name)
 

@@ -24,6 +24,7 @@ def synchronize(handle: int) -> Any:
     """Wait for an operation and return its output, or None if the handle is unknown.
 
     This consumes the handle, unless the wait is interrupted. Other threads keep running.
+    On a GPU, it waits until the operation is queued, and the current stream waits for the rest.
 
     Raises:
         HorovodInternalError: The operation failed.
@@ -36,7 +37,9 @@ def synchronize(handle: int) -> Any:
         raise
     if outcome is None:
         return None
-    finish, results = outcome
+    finish, results, gpu_buffers = outcome
+    for buffer in gpu_buffers:
+        buffer[0].end()
     output = finish(*results)
     _native.release(handle)  # Last, so that a call that was interrupted can be repeated.
     return output
@@ -70,7 +73,7 @@ def join(device: int = -1) -> int:
     It passes their barriers, and their other collectives fail. It is for the global set only.
 
     Args:
-        device: Has no effect on CPU tensors.
+        device: Has no effect. This rank takes part through the GPU that it used last, if any.
 
     Returns:
         The last rank to join, which is the same on every rank.

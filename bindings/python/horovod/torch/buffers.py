@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Tuple
+from typing import Any, Tuple, Union
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from horovod import _native
+from horovod.torch import cuda_calls
+from horovod.torch.streams import Loan, take_result
 
-Buffer = Tuple[object, int, int, Tuple[int, ...], int]
+Buffer = Union[
+    Tuple[object, int, int, Tuple[int, ...], int],
+    Tuple[Loan, int, int, Tuple[int, ...], int, int, int],
+]
 
 # Old versions of PyTorch lack some of the unsigned types.
 _DTYPES = {
@@ -42,7 +47,7 @@ def dense(tensor: Tensor) -> Tensor:
     """
     if not (
         isinstance(tensor, Tensor)
-        and tensor.is_cpu
+        and (tensor.is_cpu or cuda_calls.device_of(tensor) is not None)
         and tensor.layout is torch.strided
         and tensor.dtype in _DTYPES
     ):
@@ -65,6 +70,11 @@ def describe(source: Tensor, output: Tensor) -> Buffer:
     The caller may point its tensor at other memory, as `Module.to` does, while the operation runs:
     after an asynchronous call, or an interrupted one. So it is the storage that is kept alive.
     """
+    if not source.is_cpu:
+        loan = Loan(source, output)
+        addresses = source.data_ptr(), output.data_ptr()
+        place = loan.device, loan.stream.cuda_stream
+        return (loan, *addresses, source.shape, _DTYPES[source.dtype], *place)
     return (
         (_hold_storage(source), output),
         source.data_ptr(),
@@ -88,6 +98,9 @@ def restore(result: Tensor, dtype: torch.dtype) -> Tensor:
 
 def adopt(result: Any, dtype: torch.dtype) -> Tensor:
     """Make a tensor of memory that the library allocated for an input of this type."""
+    if type(result) is tuple:
+        memory, device, shape = result
+        return restore(take_result(memory, device, shape, _WIDER.get(dtype, dtype)), dtype)
     return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)
 
 
@@ -99,9 +112,10 @@ def new_sparse(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
 def _refusal(tensor: object) -> Exception:
     if not isinstance(tensor, Tensor):
         return TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu:
+    if not tensor.is_cpu and cuda_calls.device_of(tensor) is None:
         return NotImplementedError(
-            f"Tensors on the device '{tensor.device}' are not supported; pass tensor.cpu()"
+            f"Tensors on the device '{tensor.device}' are not supported, only those on the CPU "
+            "or an NVIDIA GPU; pass tensor.cpu()"
         )
     if tensor.layout is not torch.strided:
         return NotImplementedError(

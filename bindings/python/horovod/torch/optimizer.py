@@ -89,7 +89,8 @@ def _check_op(
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be hvd.Average, Sum, Adasum, Min, Max or Product, not {op!r}")
     if op == Adasum:
-        check_adasum(process_set)
+        parameters = (each for group in optimizer.param_groups for each in group["params"])
+        check_adasum(process_set, not all(each.is_cpu for each in parameters))
     if op in (Min, Max, Product) and isinstance(optimizer, SparseAdam) and not sparse_as_dense:
         raise NotImplementedError(
             "The gradients of SparseAdam are sparse, which needs op=hvd.Average or op=hvd.Sum; "

@@ -21,6 +21,13 @@ class _TensorOutline(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
+    is_cpu: bool  # Beside a parameter on a GPU, some state stays there, such as Adam's step.
+
+
+class _FromGpu(NamedTuple):
+    """A tensor that travels in the pickle, where it would keep the index of the root's GPU."""
+
+    on_cpu: Tensor
 
 
 def broadcast_optimizer_state(
@@ -49,7 +56,8 @@ def broadcast_optimizer_state(
     options, outlines = broadcast_object((own_options, own_outlines), root_rank, _NAME)
 
     for group, group_options in zip(optimizer.param_groups, options):
-        group.update(group_options)
+        for key, value in group_options.items():
+            group[key] = _unpack(value, group["params"][0]) if group["params"] else value
     tensors = {}
     for index, (parameter, outline) in enumerate(zip(parameters, outlines)):
         state = _conform(optimizer, parameter, outline)
@@ -73,19 +81,27 @@ def _check_same_groups(optimizer: Optimizer) -> None:
 
 
 def _options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
+    return {key: _pack(value) for key, value in group.items() if key != "params"}
 
 
 def _outline(state: dict[str, Any]) -> dict[str, Any]:
     # A sparse tensor, such as the momentum of a sparse gradient, travels in the pickle.
     return {
-        key: _outline_of(value) if isinstance(value, Tensor) and not value.is_sparse else value
+        key: _outline_of(value) if isinstance(value, Tensor) and not value.is_sparse else _pack(value)
         for key, value in state.items()
     }
 
 
 def _outline_of(tensor: Tensor) -> _TensorOutline:
-    return _TensorOutline(tuple(tensor.shape), tensor.dtype)
+    return _TensorOutline(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
+
+
+def _pack(value: object) -> object:
+    return _FromGpu(value.cpu()) if isinstance(value, Tensor) and not value.is_cpu else value
+
+
+def _unpack(value: object, parameter: Tensor) -> object:
+    return value.on_cpu.to(parameter.device) if isinstance(value, _FromGpu) else value
 
 
 def _conform(optimizer: Optimizer, parameter: Tensor, outline: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +113,7 @@ def _conform(optimizer: Optimizer, parameter: Tensor, outline: dict[str, Any]) -
     optimizer.state[parameter] = state = {
         key: _room_for(value, old.get(key), parameter)
         if isinstance(value, _TensorOutline)
-        else value
+        else _unpack(value, parameter)
         for key, value in outline.items()
     }
     return state
@@ -106,10 +122,12 @@ def _conform(optimizer: Optimizer, parameter: Tensor, outline: dict[str, Any]) -
 def _room_for(outline: _TensorOutline, present: object, parameter: Tensor) -> Tensor:
     if isinstance(present, Tensor) and not present.is_sparse and _outline_of(present) == outline:
         return present
+    if outline.is_cpu and not parameter.is_cpu:
+        return torch.empty(outline.shape, dtype=outline.dtype, device="cpu")
     if outline.shape == parameter.shape:
         # Fused optimizers count on state that has the parameter's strides.
         return torch.empty_like(parameter, dtype=outline.dtype)
-    return torch.empty(outline.shape, dtype=outline.dtype, device=parameter.device)
+    return parameter.new_empty(outline.shape, dtype=outline.dtype)
 
 
 def _add_zero_gradients(

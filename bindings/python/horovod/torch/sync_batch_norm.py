@@ -19,7 +19,7 @@ _NAME = "sync_batch_norm"
 
 
 class _Statistics(NamedTuple):
-    count_per_channel: int
+    count_per_channel: Tensor  # Reading it would make the host wait for a GPU.
     mean: Tensor
     variance: Tensor  # Biased.
 
@@ -60,21 +60,23 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         statistics = _measure(input.detach())
-        if statistics.count_per_channel == 1:
+        # With two values of its own, this rank knows enough about the total.
+        at_least = 2 if input.numel() > input.shape[1] else int(statistics.count_per_channel)
+        if at_least == 1:
             raise ValueError(
                 "SyncBatchNorm expected more than 1 value per channel, over all ranks together"
             )
         if self.training and self.track_running_stats:
-            self._track(statistics)
+            self._track(statistics, is_empty=at_least == 0)
         output: Tensor = _Normalize.apply(input, self.weight, self.bias, statistics, self.eps)
         return output
 
-    def _track(self, statistics: _Statistics) -> None:
+    def _track(self, statistics: _Statistics, is_empty: bool) -> None:
         if self.running_mean is None or self.running_var is None:
             return
-        batches = 1 if self.num_batches_tracked is None else int(self.num_batches_tracked.add_(1))
+        batches = 1 if self.num_batches_tracked is None else self.num_batches_tracked.add_(1).double()
         count, mean, variance = statistics
-        if count == 0:
+        if is_empty:
             return
         share = 1 / batches if self.momentum is None else self.momentum
         unbiased = variance * (count / (count - 1))
@@ -86,11 +88,11 @@ def _measure(input: Tensor) -> _Statistics:
     channels = input.shape[1]
     own = input.new_zeros((1, 3, channels), dtype=torch.float64)
     if input.numel() > 0:
-        own[0, 0] = input.numel() // channels
+        own[0, 0].fill_(input.numel() // channels)
         own[0, 2], own[0, 1] = torch.var_mean(_widen(input), _batch_dims(input), unbiased=False)
     counts, means, variances = allgather(own, _NAME).unbind(1)
-    count = int(counts[:, :1].sum())
-    shares = counts / max(count, 1)
+    count = counts[:, :1].sum()
+    shares = counts / count.clamp(min=1)
     mean = (shares * means).sum(0)
     # From deviations, since a sum of squares loses a variance that is small beside the mean.
     return _Statistics(count, mean, (shares * (variances + (means - mean) ** 2)).sum(0))
@@ -108,7 +110,7 @@ class _Normalize(torch.autograd.Function):
     ) -> Tensor:
         inverse_deviation = (statistics.variance + eps).rsqrt()
         scale = inverse_deviation if weight is None else inverse_deviation * weight
-        ctx.count = max(statistics.count_per_channel, 1)
+        ctx.count = statistics.count_per_channel.clamp(min=1)
         ctx.save_for_backward(input, statistics.mean, inverse_deviation, scale)
         output = _center(input, statistics.mean)
         output *= _per_channel(scale, output)

@@ -72,7 +72,7 @@ def allreduce(
         None,
         _SCOPE,
         name,
-        _check(op, process_set),
+        _check(op, process_set, source),
         op,
         prescale_factor,
         postscale_factor,
@@ -102,7 +102,7 @@ def allreduce_(
         None,
         _SCOPE,
         name,
-        _check(op, process_set),
+        _check(op, process_set, source),
         op,
         prescale_factor,
         postscale_factor,
@@ -128,7 +128,7 @@ def allreduce_async(
         lambda: restore(output, dtype),
         _SCOPE,
         name,
-        _check(op, process_set),
+        _check(op, process_set, source),
         op,
         prescale_factor,
         postscale_factor,
@@ -152,7 +152,7 @@ def allreduce_async_(
         lambda: write_back(tensor, source),
         _SCOPE,
         name,
-        _check(op, process_set),
+        _check(op, process_set, source),
         op,
         prescale_factor,
         postscale_factor,
@@ -166,8 +166,8 @@ def _traced(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
     return trace_allreduce(tensor, name, *recipe)
 
 
-def _check(op: int, process_set: ProcessSet) -> int:
+def _check(op: int, process_set: ProcessSet, source: Tensor) -> int:
     """Return the set's id, if `op` can run there."""
     if op == Adasum:
-        check_adasum(process_set)
+        check_adasum(process_set, not source.is_cpu)
     return id_of(process_set)

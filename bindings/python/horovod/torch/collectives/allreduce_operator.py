@@ -41,6 +41,7 @@ def _outside_graph(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
 @torch.library.custom_op(
     "horovod::allreduce",
     mutates_args=(),
+    tags=(torch.Tag.cudagraph_unsafe,),  # A replay would not meet the other ranks.
     schema="(Tensor tensor, str? name, int op, float prescale, float postscale, int set) -> Tensor",
 )
 def _operator(

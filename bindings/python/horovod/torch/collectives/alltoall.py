@@ -44,7 +44,7 @@ def alltoall(
         output, received_splits = _Alltoall.apply(tensor, splits, name, process_set)
     else:
         output, received_splits = _call(tensor, splits, name, process_set).run()
-    return output if splits is None else (output, received_splits)
+    return output if splits is None else (output, _beside(splits, received_splits))
 
 
 def alltoall_async(
@@ -54,7 +54,21 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `alltoall`, and return a handle that yields the rows and the received splits."""
-    return _call(tensor, splits, name, process_set).start()
+    call = _call(tensor, splits, name, process_set)
+
+    def finish(*results: object) -> tuple[Tensor, Tensor]:
+        output, received_splits = call.finish(*results)
+        return output, _beside(splits, received_splits)
+
+    return call._replace(finish=finish).start()
+
+
+def _beside(splits: object, received_splits: Tensor) -> Tensor:
+    """Move the received splits from the CPU to the device of those that were sent."""
+    if not isinstance(splits, Tensor) or splits.is_cpu:
+        return received_splits
+    room = splits.new_empty(received_splits.shape, dtype=received_splits.dtype)
+    return room.copy_(received_splits, non_blocking=True)
 
 
 def _call(
@@ -62,12 +76,11 @@ def _call(
 ) -> Call:
     source, dtype = dense(tensor), tensor.dtype
     _, members = place_in(process_set)
-    device = splits.device if isinstance(splits, Tensor) else "cpu"
 
     def finish(rows: Any, counts: Any) -> tuple[Tensor, Tensor]:
         received = array("q", _native.to_bytes(counts)).tolist()
         count_type = torch.int32 if max(received) <= _INT32_MAX else torch.int64
-        return adopt(rows, dtype), torch.tensor(received, dtype=count_type, device=device)
+        return adopt(rows, dtype), torch.tensor(received, dtype=count_type, device="cpu")
 
     details = members, None if splits is None else _pack(splits, members)
     buffers = [describe(source, source)]

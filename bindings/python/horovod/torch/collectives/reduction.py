@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from horovod import _native
+from horovod.common.layout import cross_rank, is_homogeneous
+from horovod.common.objects import allgather_object
 from horovod.common.process_sets import ProcessSet, place_in
 from horovod.common.reduce_ops import Adasum, Average, Max, Min, Product, Sum, check_adasum
 from horovod.torch.buffers import dense, describe, needs_gradient, new_output, restore, write_back
@@ -26,9 +28,9 @@ class Recipe(NamedTuple):
         self, scope: str, name: str | None, tensors: Sequence[Tensor], in_place: bool = False
     ) -> Call:
         """Return the call, whose value is a tuple."""
-        if self.op == Adasum:
-            check_adasum(self.process_set)
         sources = [dense(tensor) for tensor in tensors]
+        if self.op == Adasum:
+            check_adasum(self.process_set, not all(source.is_cpu for source in sources))
         outputs = sources if in_place else list(map(new_output, tensors, sources))
         dtypes = [tensor.dtype for tensor in tensors]
 
@@ -85,10 +87,22 @@ def _pull_back(recipe: Recipe, own_input: Tensor, gradient: Tensor) -> Tensor:
     # Old versions of PyTorch cannot do this in 16 bits.
     wide = inputs.to(torch.promote_types(inputs.dtype, torch.float32)).requires_grad_()
     with torch.enable_grad():
-        result = recipe.postscale * _combine(recipe.op, recipe.prescale * wide)
+        terms = _average_within_hosts(wide) if recipe.op == Adasum and not wide.is_cpu else wide
+        result = recipe.postscale * _combine(recipe.op, recipe.prescale * terms)
     (of_all,) = torch.autograd.grad(result, wide, gradient.to(wide.dtype))
     own: Tensor = of_all[place_in(recipe.process_set)[0]]
     return own.to(own_input.dtype)
+
+
+def _average_within_hosts(inputs: Tensor) -> Tensor:
+    if not is_homogeneous():
+        raise NotImplementedError(
+            "On GPUs, Adasum has a gradient only if every host has as many ranks"
+        )
+    by_host: dict[int, list[Tensor]] = {}
+    for host, row in zip(allgather_object(cross_rank()), inputs):
+        by_host.setdefault(host, []).append(row)
+    return torch.stack([torch.stack(by_host[host]).mean(0) for host in sorted(by_host)])
 
 
 def _combine(op: int, inputs: Tensor) -> Tensor:

@@ -49,8 +49,9 @@ def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSe
         )
     entries, shape = tensor.detach().coalesce(), tensor.shape
     _, members = place_in(process_set)
+    own_values = entries.values()
     # The last has no rows, and only has the ranks' shapes compared.
-    parts = entries.indices().t(), entries.values(), torch.empty((0, *shape), dtype=torch.uint8)
+    parts = entries.indices().t(), own_values, own_values.new_empty((0, *shape), dtype=torch.uint8)
     call = gather("sparse_allreduce", name, parts, process_set)
 
     def finish(*results: object) -> Tensor:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from horovod.common.elastic import ObjectState
+from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import rank
 from horovod.common.objects import broadcast_object
 from horovod.torch.elastic.sampler import ElasticSampler
@@ -143,6 +144,7 @@ class TorchState(ObjectState):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_handlers", ()):
+            confirm_gpu_results()
             self._handlers[name].set_value(value)
         super().__setattr__(name, value)
 

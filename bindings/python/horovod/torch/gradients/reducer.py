@@ -8,6 +8,7 @@ finished. So ranks may use different parameters, and in any order.
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 from collections import Counter
 from typing import Mapping, Sequence
@@ -19,6 +20,7 @@ from horovod.common.reduce_ops import Sum
 from horovod.torch.gradients.exchange import Exchange, Reduction
 from horovod.torch.gradients.guard import GradientGuard
 from horovod.torch.gradients.hooks import GradientHook, after_backward
+from horovod.torch.streams import Origin
 
 # Of several optimizers with one parameter, only the one last used may write to its gradient.
 # The key is the id of the parameter, which its owner keeps alive.
@@ -46,6 +48,8 @@ class GradientReducer:
         self._sparse_dims: dict[Tensor, int] = {}
         self._passes: Counter[Tensor] = Counter()
         self._complete: set[Tensor] = set()
+        self._origins: dict[Tensor, Origin] = {}
+        self._hook_lock = threading.RLock()
         self._exchange: Exchange | None = None
         self._has_news = False
         self._guard = GradientGuard(self.finish_round)
@@ -63,7 +67,7 @@ class GradientReducer:
             if _owners.get(id(parameter)) is not self:
                 self._take_over(parameter, name, keeps_gradients)
             if parameter.requires_grad and parameter not in self._hooks:
-                self._hooks[parameter] = GradientHook(parameter, self._count_pass)
+                self._hooks[parameter] = GradientHook(parameter, self._on_gradient)
         self._names = dict(names)
 
     def restart_count(self, passes_per_round: int) -> None:
@@ -128,6 +132,10 @@ class GradientReducer:
         if self._expects_sparse:
             self._sparse_dims[parameter] = 1
 
+    def _on_gradient(self, parameter: Tensor) -> None:
+        with self._hook_lock:  # Autograd has a thread for each device.
+            self._count_pass(parameter)
+
     def _count_pass(self, parameter: Tensor) -> None:
         self.is_reduced = False
         if parameter not in self._names or _owners.get(id(parameter)) is not self:
@@ -141,6 +149,8 @@ class GradientReducer:
         self._passes[parameter] += 1
         if self._passes[parameter] >= self.passes_per_round:
             self._complete.add(parameter)
+            if parameter in self._group_of and not parameter.is_cpu:
+                self._origins[parameter] = Origin(parameter)
             self._has_news = True
             # Each time, since a pass that raises never runs its callbacks.
             after_backward(self._end_pass)
@@ -153,7 +163,14 @@ class GradientReducer:
         if all(member in self._complete or not member.requires_grad for member in group):
             for member in group:
                 if member in self._complete:
+                    self._catch_up_with(member)
                     exchange.start_if_dense(member, self._names[member])
+
+    def _catch_up_with(self, member: Tensor) -> None:
+        # A group sets out from the hook of its last member, where other streams may be current.
+        origin, gradient = self._origins.pop(member, None), member.grad
+        if origin is not None and gradient is not None:
+            origin.hand_over(gradient._values() if gradient.is_sparse else gradient)
 
     def _end_pass(self) -> None:
         if not self._has_news or self._exchange is None:
@@ -178,6 +195,7 @@ class GradientReducer:
         self._exchange = None
         self._passes.clear()
         self._complete.clear()
+        self._origins.clear()
 
 
 def _remove_all(hooks: dict[Tensor, GradientHook]) -> None:

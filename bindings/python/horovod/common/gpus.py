@@ -1,0 +1,24 @@
+"""What GPUs need from every framework's binding. Without one, none of it has any effect."""
+
+import os
+import sys
+
+from horovod import _native
+
+
+def offer_nccl_wheels() -> None:
+    """Tell the library where this interpreter's `nvidia-nccl` wheels are."""
+    for entry in sys.path:
+        folder = os.path.join(str(entry), "nvidia", "nccl", "lib")
+        if os.path.isdir(folder):
+            _native.add_nccl_folder(os.fsencode(os.path.abspath(folder)))
+
+
+def confirm_gpu_results() -> None:
+    """Wait until the GPUs have run the operations that have finished, which are only queued.
+
+    Raises:
+        HorovodInternalError: The job failed meanwhile, so their outputs may be garbage.
+    """
+    if _native.is_initialized():
+        _native.gpu_synchronize()
