@@ -9,6 +9,7 @@ import functools
 import inspect
 
 import cloudpickle
+import gpu_double
 import pytest
 from launcher_harness import HANG_GUARD
 from own_job import clean_environment
@@ -67,6 +68,24 @@ def on_every_backend(request, shared_job):
 def on_two_ranks(shared_job):
     """For what no backend has a part in."""
     return shared_job((2,), "shm")
+
+
+def _job_on_gpus(ranks):
+    import simulated_gpu  # Only now, since it imports PyTorch.
+
+    job = SharedJob((ranks,), clean_environment(**gpu_double.VARIABLES), simulated_gpu.install)
+    yield job
+    job.finish()
+
+
+@pytest.fixture(scope="module")
+def on_one_gpu():
+    yield from _job_on_gpus(1)
+
+
+@pytest.fixture(scope="module")
+def on_two_gpus():
+    yield from _job_on_gpus(2)
 
 
 @pytest.hookimpl(tryfirst=True)

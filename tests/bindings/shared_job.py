@@ -21,11 +21,12 @@ SECONDS_AFTER_FAILURE = 2
 class SharedJob:
     """Starts on first use, and again after a failure, which may have left the ranks out of step."""
 
-    def __init__(self, slots, environment):
+    def __init__(self, slots, environment, prepare=None):
         """`slots` holds the number of ranks on each host: one or two, both on this machine."""
         self.size = sum(slots)
         self._hosts = ",".join(f"{host}:{count}" for host, count in zip(HOSTS, slots))
         self._environment = environment
+        self._prepare = prepare
         self._launcher = None
         self._ranks = []
 
@@ -34,6 +35,8 @@ class SharedJob:
         try:
             if self._launcher is None:
                 self._start()
+                if self._prepare:
+                    self.call(self._prepare)
             for rank in self._ranks:
                 rank.send_bytes(cloudpickle.dumps(function))
             failures = self._collect_failures(hang_guard)

@@ -124,6 +124,7 @@ def test_every_public_name_has_a_docstring_and_the_package_is_typed():
 
 def test_what_the_queries_say_before_and_after_init():
     result = run_without_launcher("""
+        os.environ["HOROVOD_FORCE_NCCL"] = "/no/such"
         from horovod.common.capabilities import *
         from horovod.common.process_sets import global_process_set as everybody, remove_process_set
         from horovod.common.waiting import join

@@ -44,6 +44,7 @@ def test_env_sets_variables_and_restores_them_even_after_an_error(monkeypatch):
 
 def test_the_probes_import_no_framework():
     result = run_without_launcher("""
+        os.environ["HOROVOD_FORCE_NCCL"] = "/no/such"
         import horovod.data
         from horovod.common import capabilities, util
         print(util.extension_available("torch", True), util.extension_available("runner"))

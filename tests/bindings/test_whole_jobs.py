@@ -22,6 +22,7 @@ def test_a_script_without_a_launcher_is_rank_0_of_1():
         import torch
         import horovod.torch as hvd
 
+        os.environ["HOROVOD_FORCE_NCCL"] = "/no/such"
         hvd.shutdown()
         print(hvd.is_initialized(), hvd.gloo_built(), hvd.mpi_built(), hvd.nccl_built())
         hvd.init()

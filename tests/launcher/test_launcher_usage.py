@@ -8,6 +8,7 @@ import sys
 import venv
 from importlib import metadata
 
+import gpu_double
 import pytest
 from launcher_harness import HANG_GUARD, HOROVODRUN, run
 
@@ -70,7 +71,7 @@ def test_the_python_module_is_the_launcher():
     assert b"Warning" not in result.stderr
 
 
-def check_build(prefix, site_files, *options):
+def check_build(prefix, site_files, *options, nccl="/no/such"):
     """The report of a launcher in a new environment that holds just `site_files`."""
     venv.create(prefix, symlinks=True)
     [site] = prefix.glob("lib/python*/site-packages")
@@ -80,6 +81,7 @@ def check_build(prefix, site_files, *options):
     launcher = shutil.copy(HOROVODRUN, prefix / "bin")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment["PATH"] = str(prefix / "bin")  # It has no mpirun.
+    environment["HOROVOD_FORCE_NCCL"] = nccl
     return subprocess.check_output(
         [launcher, "--check-build", *options],
         cwd=prefix,
@@ -130,7 +132,18 @@ def test_check_build_finds_the_library_of_a_plain_install(tmp_path):
 
 
 def test_check_build_finds_what_this_checkout_installs():
-    assert ticked(run("--check-build").stdout.decode()) == ["PyTorch", "MPI", "Gloo", "Gloo"]
+    report = run("--check-build", env={**os.environ, "HOROVOD_FORCE_NCCL": "/no/such"}).stdout
+    assert ticked(report.decode()) == ["PyTorch", "MPI", "Gloo", "Gloo"]
+
+
+def test_check_build_ticks_nccl_where_it_is_found_and_says_which(tmp_path):
+    ours = ["horovod/__init__.py", "horovod/libhvd.so.1"]
+    report = check_build(tmp_path / "with", ours, "--verbose", nccl=gpu_double.PATH)
+    assert ticked(report) == ["Gloo", "NCCL", "Gloo"]
+    assert re.search(rf"NCCL: +2\.27\.3 at {re.escape(gpu_double.PATH)}\n", report)
+    report = check_build(tmp_path / "without", ours, "--verbose")
+    assert ticked(report) == ["Gloo", "Gloo"]
+    assert re.search(r"NCCL: +not found: /no/such", report)
 
 
 def test_verbose_check_build_unticks_a_framework_that_fails_and_says_why(tmp_path):

@@ -87,7 +87,9 @@ def _options_of(group: dict[str, Any]) -> dict[str, Any]:
 def _outline(state: dict[str, Any]) -> dict[str, Any]:
     # A sparse tensor, such as the momentum of a sparse gradient, travels in the pickle.
     return {
-        key: _outline_of(value) if isinstance(value, Tensor) and not value.is_sparse else _pack(value)
+        key: _outline_of(value)
+        if isinstance(value, Tensor) and not value.is_sparse
+        else _pack(value)
         for key, value in state.items()
     }
 

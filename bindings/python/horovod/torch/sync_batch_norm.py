@@ -74,7 +74,9 @@ class SyncBatchNorm(_BatchNorm):
     def _track(self, statistics: _Statistics, is_empty: bool) -> None:
         if self.running_mean is None or self.running_var is None:
             return
-        batches = 1 if self.num_batches_tracked is None else self.num_batches_tracked.add_(1).double()
+        batches = (
+            1 if self.num_batches_tracked is None else self.num_batches_tracked.add_(1).double()
+        )
         count, mean, variance = statistics
         if is_empty:
             return

@@ -39,7 +39,9 @@ def share_overflow(parameters: Iterable[Tensor]) -> None:
     """If any rank has a gradient that is not finite, give each one, so that all skip the step."""
     gradients = [each.grad.detach() for each in parameters if each.grad is not None]
     values = [each._values() if each.is_sparse else each for each in gradients]
-    are_finite = [each.isfinite().all() for each in values]  # All queued before a GPU is waited for.
+    are_finite = [
+        each.isfinite().all() for each in values
+    ]  # All queued before a GPU is waited for.
     has_overflow = torch.tensor(not all(are_finite), device="cpu")
     if allreduce_(has_overflow.byte(), name="gradient overflow", op=Max):
         for each in values:

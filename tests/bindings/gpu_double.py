@@ -1,0 +1,87 @@
+"""The simulated driver and NCCL of tests/gpu/double, for programs that need no PyTorch."""
+
+import ctypes
+import functools
+from array import array
+from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+from horovod import _native
+
+HERE = Path(__file__).resolve().parent
+PATH = str(HERE.parents[1] / "build/release/bin/libsimulated_gpu.so")
+VARIABLES = {"HOROVOD_FORCE_CUDA": PATH, "HOROVOD_FORCE_NCCL": PATH}
+
+_TRANSFER = None, c_void_p, c_void_p, c_size_t, c_void_p
+_SIGNATURES = {
+    "set_option": (None, c_char_p, c_int64),
+    "reset": (None,),
+    "counter": (c_int64, c_char_p),
+    "reset_counters": (None,),
+    "violation_count": (c_int32,),
+    "violation": (c_char_p, c_int32),
+    "create_stream": (c_void_p, c_int32),
+    "wait_stream": (None, c_int32, c_void_p, c_void_p),
+    "synchronize": (None, c_int32, c_void_p),
+    "hold": (None, c_int32, c_void_p),
+    "release": (None, c_int32, c_void_p),
+    "allocate": (c_void_p, c_int32, c_size_t, c_void_p),
+    "record_stream": (None, c_void_p, c_void_p),
+    "free": (None, c_void_p),
+    "write": _TRANSFER,
+    "read": _TRANSFER,
+    "copy": _TRANSFER,
+}
+
+
+class _Controls:
+    """The functions of control.h, without their prefix."""
+
+    @functools.cached_property
+    def _library(self):
+        return ctypes.CDLL(PATH)
+
+    def __getattr__(self, name):
+        if name not in _SIGNATURES:
+            raise AttributeError(name)
+        function = getattr(self._library, f"simgpu_{name}")
+        function.restype, *function.argtypes = _SIGNATURES[name]
+        setattr(self, name, function)
+        return function
+
+    def __reduce__(self):
+        return "double"
+
+
+double = _Controls()
+
+
+def count(name):
+    return double.counter(name.encode())
+
+
+class Vector:
+    """Floats on a GPU's default stream, which last as long as the process."""
+
+    def __init__(self, device, values):
+        host = array("f", values)
+        self.device, self.length = device, len(host)
+        self.address = double.allocate(device, 4 * len(host), None) or 0
+        double.write(self.address, host.buffer_info()[0], 4 * len(host), None)
+
+    def read(self):
+        host = array("f", [0] * self.length)
+        double.read(host.buffer_info()[0], self.address, 4 * self.length, None)
+        return host.tolist()
+
+    def run(self, operation, *details, output=None):
+        """Blocks in an operation of the extension, and returns the vector with its result."""
+        output = output or self
+        layout = (self.length,), _native.DTYPES["float32"]
+        buffer = (self, self.address, output.address, *layout, self.device, 0)
+        results = getattr(_native, operation)((buffer,), None, operation, None, 0, *details)
+        if results:
+            memory, device, (length,) = results[0]
+            output = Vector(device, [0] * length)
+            _native.move_gpu_result(memory, output.address, 0)
+        return output
