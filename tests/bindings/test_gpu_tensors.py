@@ -115,7 +115,7 @@ def test_the_operator_of_compiled_graphs():
     # Its body, since the dispatcher would hand the whole call to the simulated tensor.
     result = _operator._init_fn(on_gpu(torch.ones(2)), None, hvd.Sum, 1.0, 3.0, 0)
     check(result, torch.full((2,), 6.0))
-    assert torch.Tag.cudagraph_unsafe in torch.ops.horovod.allreduce.default.tags
+    assert torch.Tag.cudagraph_unsafe in _operator._opoverload.tags
 
 
 def test_a_group_on_mixed_devices_is_refused():
