@@ -56,7 +56,6 @@ def compare():
         medians = {key: statistics.median(each[key] for each in samples) for key in models}
         if hvd.rank() == 0:
             times = ", ".join(f"{key} {1e3 * seconds:.2f} ms" for key, seconds in medians.items())
-            print(
-                f"figure: {name}: {times}; Roundel / DDP = {medians['Roundel'] / medians['DDP']:.2f}"
-            )
+            ratio = medians["Roundel"] / medians["DDP"]
+            print(f"figure: {name}: {times}; Roundel / DDP = {ratio:.2f}")
     dist.destroy_process_group()
