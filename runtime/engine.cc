@@ -220,7 +220,9 @@ void Engine::handle_fault(Lock& lock, const Error& fault) {
   const bool is_due_to_departure = departure_ && (fault.kind() == ErrorKind::kTransport ||
                                                   finished_rounds_ >= departure_->rounds);
   if (is_due_to_departure) return fail_locked(departure_->cause);
-  if (failure_) return fail_locked(*failure_);
+  // A rank that is leaving still owes its peers the launches that it has agreed to.
+  const bool breaks_promise = is_stopping_ && fault.kind() == ErrorKind::kSystem;
+  if (failure_ && !breaks_promise) return fail_locked(*failure_);
   if (session_ != nullptr) {
     session_->report_failure(fault.what());
     // Another rank may have failed first, and all should name the same cause.

@@ -3,15 +3,21 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <future>
 #include <numeric>
 #include <utility>
 
+#include "common/thread.h"
 #include "rendezvous/network/address_choice.h"
 #include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 
 namespace {
+
+// A goodbye waits for the GPUs, so that a failure can still abort their work. But not for long: a
+// peer may launch what they wait for only once it knows that our other operations are off.
+constexpr std::chrono::seconds kDrainBeforeGoodbye = Session::kVerdictLimit / 2;
 
 Join application_of(const Settings& settings) {
   const auto count = [](std::chrono::seconds time) { return static_cast<int>(time.count()); };
@@ -128,10 +134,17 @@ void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
 void Runtime::shut_down() {
   std::string progress = sets_->stop();
   mail_->stop();
-  gpu_->drain();
+  std::packaged_task<void()> drain([this] { gpu_->drain(); });
+  const std::future<void> drained = drain.get_future();
+  std::thread drainer;
+  if (gpu_->last_used() != nullptr) {
+    drainer = start_thread("hvd-gpu-drain", [&drain] { drain(); });
+    drained.wait_for(kDrainBeforeGoodbye);
+  }
   watch_.reset();
   reporting_.reset();
   if (session_) session_->leave(std::move(progress));
+  if (drainer.joinable()) drainer.join();
   sets_->close();
   gpu_->communicators().close(std::nullopt);
   timeline_.stop();

@@ -19,6 +19,8 @@ constexpr std::chrono::microseconds kSpinTime{200};
 constexpr std::chrono::microseconds kNap{200};
 // A call that is only queueing work has returned by then.
 constexpr std::chrono::milliseconds kStuckCallTime{200};
+// A non-blocking one is stuck only if the stream's queue is full, but is less safe to abort.
+constexpr std::chrono::milliseconds kFullQueueTime{2000};
 
 // Runs `action` in the GPU's context, without an owner that would have to outlive it.
 std::function<void()> in_context(const Gpu& gpu, std::function<void()> action) {
@@ -153,7 +155,7 @@ std::optional<std::string> Communicator::find_async_error() {
 
 void Communicator::abort() {
   std::unique_lock lock(mutex_, std::defer_lock);
-  const Deadline limit = is_blocking_ ? Deadline::after(kStuckCallTime) : Deadline::never();
+  const Deadline limit = Deadline::after(is_blocking_ ? kStuckCallTime : kFullQueueTime);
   while (!lock.try_lock() && !limit.has_passed()) std::this_thread::sleep_for(kNap);
   if (nccl::Comm comm = comm_.exchange(nullptr)) in_context(*gpu_, [&] { api_.abort(comm); })();
 }

@@ -113,7 +113,12 @@ void Process::Request::conclude() const {
     if (gpu) operation->gpu->hold_back_caller();
     throw Error(*operation->error);
   }
-  if (gpu) gpu->conclude(*operation->gpu);
+  if (!gpu) return;
+  // CUDA and NCCL may have been loaded since init, and we must leave before their exit handlers.
+  [[maybe_unused]] static const int once = std::atexit([] {
+    if (!LibraryCall::is_on_this_thread()) current().shut_down();
+  });
+  gpu->conclude(*operation->gpu);
 }
 
 void Process::run(const Call& call) {

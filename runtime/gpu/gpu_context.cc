@@ -106,13 +106,15 @@ void GpuContext::synchronize() {
 
 // After a departure, what the rank had agreed to still runs.
 void GpuContext::heed(const Ending& ending) {
-  if (!ending.progress && !ending.follows_departure) communicators_.abort(ending.error);
+  if (!ending.progress) communicators_.abort(ending.error);
 }
 
 void GpuContext::drain() noexcept {
   try {
-    synchronize();
+    for (Gpu* gpu : used_gpus()) gpu->drain();
   } catch (const std::exception& error) {
+    // As after a device-side assert. Our kernels will never run, and the peers' wait for them.
+    if (session_ != nullptr) session_->report_failure(error.what());
     communicators_.abort(Error(ErrorKind::kJobFailed, error.what()));
   }
 }

@@ -58,7 +58,7 @@ class GpuContext {
   void synchronize();
 
   void heed(const Ending& ending);
-  // The same wait, which throws nothing. It must end before this rank says goodbye.
+  // The same wait, which fails the job instead of throwing.
   void drain() noexcept;
 
  private:

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <exception>
 
 #include "common/record.h"
+#include "common/scope_exit.h"
 
 namespace hvd {
 namespace courier {
@@ -37,6 +39,13 @@ constexpr int kOwner = -1;  // No process set has this id.
 constexpr int kSender = 0;
 constexpr int kReceiver = 1;
 
+// The peer waits for our next word, and meanwhile can neither launch anything else nor leave.
+auto hang_up_on_throw(const Stream& stream) {
+  return ScopeExit([&stream, before = std::uncaught_exceptions()] {
+    if (std::uncaught_exceptions() > before) stream.break_off();
+  });
+}
+
 // `use` is null for a letter.
 void launch(Communicator& communicator, GpuUse* use, const Communicator::Calls& calls) {
   const auto mark_done = [&] {
@@ -58,6 +67,7 @@ GpuCourier::GpuCourier(GpuContext& context, const Stream& stream, Promise promis
     : context_(&context), stream_(&stream), promise_(std::move(promise)) {}
 
 void GpuCourier::send(Operation& operation) {
+  const auto guard = hang_up_on_throw(*stream_);
   Gpu& gpu = operation.gpu->gpu();
   stream_->write(encode(operation.description));
   stream_->write(encode_record(Offer{gpu.index(), profile_of(gpu)}));
@@ -85,6 +95,7 @@ void GpuCourier::send(Operation& operation) {
 
 bool GpuCourier::receive(const Description& sent, Operation* receive,
                          std::optional<Letter>& letter) {
+  const auto guard = hang_up_on_throw(*stream_);
   const auto offer = decode_record<Offer>(stream_->read_text());
   const std::size_t bytes = sent.tensors.at(0).bytes();
   Gpu* gpu = receive == nullptr ? context_->last_used() : nullptr;

@@ -66,8 +66,8 @@ void Mail::submit(Operation& operation) {
   log_.note_submitted(operation);
   Peer& peer = meet(description.root);
   if (description.kind == Collective::kReceive) {
-    if (const auto letter = peer.mailbox.claim_letter(description)) {
-      return open_and_finish(lock, *letter, operation);
+    if (auto letter = peer.mailbox.claim_letter(description)) {
+      return open_and_finish(lock, std::move(*letter), operation);
     }
     if (peer.cannot_receive) refuse(operation, *peer.cannot_receive);
     if (peer.mailbox.is_full()) changed_.notify_all();
@@ -131,6 +131,7 @@ void Mail::stop() {
   lock.lock();
   links_.clear();
   streams_.clear();
+  lock.unlock();  // Nobody touches letters any more, and freeing one may wait for a GPU.
   for (auto& [rank, peer] : peers_) peer.mailbox.drop_letters();
 }
 
@@ -205,7 +206,7 @@ void Mail::read_message(const Stream& stream, GpuCourier& courier, Peer& peer,
   lock.lock();
   if (!letter) return finish(*std::exchange(claimed, nullptr));
   if (claimed == nullptr) return deliver(lock, peer, std::move(*letter));
-  open_and_finish(lock, *letter, *std::exchange(claimed, nullptr));
+  open_and_finish(lock, std::move(*letter), *std::exchange(claimed, nullptr));
 }
 
 Registration Mail::promise_launch() {
@@ -222,13 +223,13 @@ Registration Mail::promise_launch() {
 void Mail::deliver(Lock& lock, Peer& peer, Letter letter) {
   Operation* receive = peer.mailbox.claim_receive(letter.description);
   if (receive == nullptr) return peer.mailbox.keep(std::move(letter));
-  open_and_finish(lock, letter, *receive);
+  open_and_finish(lock, std::move(letter), *receive);
 }
 
-// Without the mutex, since a copy may wait for a GPU, and heartbeats must not.
-void Mail::open_and_finish(Lock& lock, const Letter& letter, Operation& receive) {
+// Without the mutex, since copying or freeing it may wait for a GPU, and heartbeats must not.
+void Mail::open_and_finish(Lock& lock, Letter letter, Operation& receive) {
   lock.unlock();
-  open_letter(letter, receive);
+  open_letter(Letter(std::move(letter)), receive);
   lock.lock();
   finish(receive);
 }
@@ -272,8 +273,13 @@ const Stream& Mail::call(int rank, Peer& peer) {
   };
   Session& session = *everybody_.session;
   const auto address = decode_record<MailAddress>(session.get(address_key(rank), check));
-  Descriptor socket = dial(Endpoint::resolve(address.host, address.port).front(), session.secret(),
-                           {Deadline::after(everybody_.silence_limit), check});
+  Descriptor socket;
+  try {
+    socket = dial(Endpoint::resolve(address.host, address.port).front(), session.secret(),
+                  {Deadline::after(everybody_.silence_limit), check});
+  } catch (const Error& error) {
+    throw Error(ErrorKind::kTransport, error.what());  // A refusal may mean that the peer is gone.
+  }
   Lock lock(mutex_);
   if (failure_) throw Error(*failure_);
   const Stream& stream = adopt(std::move(socket));
@@ -291,7 +297,9 @@ const Stream& Mail::call(int rank, Peer& peer) {
 }
 
 Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
-  const bool is_our_own = dynamic_cast<const Error*>(&fault) == nullptr;  // Out of memory.
+  // Out of memory, or a fault of the GPU.
+  const auto* error = dynamic_cast<const Error*>(&fault);
+  const bool is_our_own = error == nullptr || error->kind() == ErrorKind::kSystem;
   const auto has_verdict = [this] { return failure_ || first_to_leave_; };
   if (!is_our_own) changed_.wait_for(lock, Session::kVerdictLimit, has_verdict);
   if (failure_) return *failure_;

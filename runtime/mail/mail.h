@@ -66,7 +66,7 @@ class Mail final : public OperationQueue {
   const Stream& call(int rank, Peer& peer);
   Registration promise_launch();
   void deliver(Lock& lock, Peer& peer, Letter letter);
-  void open_and_finish(Lock& lock, const Letter& letter, Operation& receive);
+  void open_and_finish(Lock& lock, Letter letter, Operation& receive);
   Error explain(Lock& lock, int rank, const std::exception& fault);
   void cut_off(Peer& peer, const Error& cause, bool is_silent);
   void fail(const Error& cause);

@@ -1,6 +1,7 @@
 // What goes wrong with GPUs ends in an error that names it, and leaves no rank in a kernel.
 #include <catch2/catch.hpp>
 #include <future>
+#include <list>
 
 #include "double/control.h"
 #include "gpu_job.h"
@@ -83,6 +84,48 @@ TEST_CASE("what a rank had agreed to still finishes after it has left") {
     expect_words([&] { self.sum(1); }, "has been shut down");
     self.runtime.gpu().synchronize();
     expect(call.floats() == Floats{2}, "wrong");
+  });
+  CHECK(simgpu_counter("comms_aborted") == 0);
+}
+
+TEST_CASE("a rank's goodbye does not wait for a GPU that waits for its peer") {
+  std::promise<const GpuRank*> leaver;
+  run_gpu_job(2, {}, [&](GpuRank& self) {
+    self.sum(1);
+    if (self.rank == 1) simgpu_hold(self.device, self.stream);
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    call.wait();
+    if (self.rank == 1) {
+      leaver.set_value(&self);
+      self.runtime.shut_down();
+    } else {
+      const GpuRank* held = leaver.get_future().get();
+      Operation barrier{};
+      expect_words([&] { self.runtime.engine().run(barrier); }, "has been shut down");
+      simgpu_release(held->device, held->stream);
+    }
+    expect(call.floats() == Floats{2}, "wrong");
+  });
+  CHECK(simgpu_counter("comms_aborted") == 0);
+}
+
+TEST_CASE("ranks that leave while they send to each other fail nobody") {
+  const int pause = GENERATE(range(0, 2000, 100));
+  run_gpu_job(2, {}, [&](GpuRank& self) {
+    const GpuCall::Spec message{
+        .kind = Collective::kSend, .inputs = {bytes_of(Floats{1})}, .root = 1 - self.rank};
+    self.sum(1);
+    std::list<GpuCall> sends;
+    for (int count = 0; count < 4; ++count) sends.emplace_back(self, message);
+    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    self.runtime.shut_down();
+    for (GpuCall& send : sends) {
+      try {
+        send.wait();
+      } catch (const Error& error) {
+        expect(error.kind() == ErrorKind::kShutDown, error.what());
+      }
+    }
   });
   CHECK(simgpu_counter("comms_aborted") == 0);
 }

@@ -50,6 +50,8 @@ class State:
         Every rank calls it at the same point. Once it has ended on any, all have saved.
         """
         confirm_gpu_results()
+        # A peer that has aborted its kernel may have fed ours garbage before we heard of it.
+        on_any_rank("results are sound", True)
         self.save()
         try:
             self.check_host_updates()
