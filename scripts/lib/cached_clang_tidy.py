@@ -17,8 +17,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CLANG_TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
-SCAN_DEPS = ["clang-scan-deps-19", "--format=experimental-full"]
+# From 22 on it leaves system headers alone, and takes a third of the time.
+CLANG_TIDY = ["clang-tidy-22", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
+SCAN_DEPS = ["clang-scan-deps-22", "--format=experimental-full"]
 
 
 def output_of(*command: str) -> str:
