@@ -31,7 +31,7 @@ Layout layout_for(const Options& options) {
   const ElasticOptions& elastic = options.elastic;
   if (options.hosts.empty() && elastic.is_on()) return {};
   if (options.mode != Mode::kCheckHosts) {
-    const Layout layout = place_ranks(options.hosts, options.process_count);
+    Layout layout = place_ranks(options.hosts, options.process_count);
     if (!elastic.is_on()) return layout;
     const auto most =
         std::min<std::int64_t>(total_slots(options.hosts), elastic.max_count.value_or(kMaxRanks));

@@ -98,7 +98,9 @@ void Watchdog::watch_stopped_ranks(Clock::duration elapsed) {
   for (auto& [worker, time] : stopped_for_) {
     const bool is_awaited =
         server_->hears_ranks() && !server_->is_connected(worker) && server_->awaits(worker);
-    if (is_awaited && (time += elapsed) >= limit_) frozen.push_back(worker);
+    if (!is_awaited) continue;
+    time += elapsed;
+    if (time >= limit_) frozen.push_back(worker);
   }
   for (const int worker : frozen) {
     explain({worker, static_cast<int>(limit_.count())});
