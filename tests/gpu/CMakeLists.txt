@@ -27,7 +27,7 @@ set_source_files_properties(real_libraries_test.cc PROPERTIES COMPILE_DEFINITION
 
 function(hvd_check_headers target cuda_header nccl_folder)
   add_library(${target} OBJECT real_headers.cc)
-  target_compile_definitions(${target} PRIVATE CUDA_HEADER=<${cuda_header}>)
+  target_compile_definitions(${target} PRIVATE CUDA_HEADER="${cuda_header}")
   target_include_directories(${target} PRIVATE
     $<TARGET_PROPERTY:hvd_backends,INTERFACE_INCLUDE_DIRECTORIES>)
   target_include_directories(${target} SYSTEM PRIVATE ${nccl_folder}/include ${ARGN}

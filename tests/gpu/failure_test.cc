@@ -116,16 +116,19 @@ TEST_CASE("ranks that leave while they send to each other fail nobody") {
         .kind = Collective::kSend, .inputs = {bytes_of(Floats{1})}, .root = 1 - self.rank};
     self.sum(1);
     std::list<GpuCall> sends;
-    for (int count = 0; count < 4; ++count) sends.emplace_back(self, message);
-    std::this_thread::sleep_for(std::chrono::microseconds(pause));
-    self.runtime.shut_down();
-    for (GpuCall& send : sends) {
+    const auto allow_shutdown = [](const std::function<void()>& action) {
       try {
-        send.wait();
+        action();
       } catch (const Error& error) {
         expect(error.kind() == ErrorKind::kShutDown, error.what());
       }
+    };
+    for (int count = 0; count < 4; ++count) {
+      allow_shutdown([&] { sends.emplace_back(self, message); });
     }
+    std::this_thread::sleep_for(std::chrono::microseconds(pause));
+    self.runtime.shut_down();
+    for (GpuCall& send : sends) allow_shutdown([&] { send.wait(); });
   });
   CHECK(simgpu_counter("comms_aborted") == 0);
 }

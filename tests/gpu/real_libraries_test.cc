@@ -46,7 +46,7 @@ TEST_CASE("NVIDIA's assembler takes the kernels, and they need no local memory",
   const std::string gpu = GENERATE("sm_70", "sm_80");
   const std::string command = "'" NVIDIA_FOLDER "/cuda_nvcc/bin/ptxas' --verbose --gpu-name " +
                               gpu + " --output-file /dev/null '" KERNELS_PTX_PATH "' 2>&1";
-  FILE* pipe = popen(command.c_str(), "r");
+  FILE* pipe = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor)
   REQUIRE(pipe != nullptr);
   std::string output;
   for (int next = 0; (next = std::fgetc(pipe)) != EOF;) output += static_cast<char>(next);

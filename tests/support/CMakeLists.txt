@@ -5,3 +5,4 @@ target_link_libraries(hvd_test_support PUBLIC Catch2::Catch2 hvd_rendezvous)
 target_sources(hvd_test_support INTERFACE tsan_suppressions.cc)
 # Optimising Catch2's macros takes far longer than the tests gain by it.
 target_compile_options(hvd_test_support PUBLIC -O1)
+set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -204,7 +204,8 @@ Result ncclCommGetAsyncError(Comm handle, Result* state) {
     const auto comm = find(handle);
     *state = comm->error;
     if (comm->error != Result::kSuccess) return Result::kSuccess;
-    if (!comm->is_connected || (comm->polls_left > 0 && --comm->polls_left > 0)) {
+    if (comm->is_connected && comm->polls_left > 0) --comm->polls_left;
+    if (!comm->is_connected || comm->polls_left > 0) {
       *state = Result::kInProgress;
     } else if (const auto work = std::exchange(comm->after_polls, nullptr)) {
       work();
