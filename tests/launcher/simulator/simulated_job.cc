@@ -148,6 +148,7 @@ class SimulatedJob {
     const auto size = std::ssize(workers);
     require(size >= rules_.min_count && size <= rules_.max_count, "the size is out of bounds");
     std::vector<int> hosts;
+    hosts.reserve(workers.size());
     for (const int worker : workers) hosts.push_back(crew()[worker].host);
     hosts.erase(std::unique(hosts.begin(), hosts.end()), hosts.end());
     require(std::set(hosts.begin(), hosts.end()).size() == hosts.size(),
