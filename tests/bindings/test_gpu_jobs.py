@@ -7,7 +7,9 @@ import pytest
 from elastic_job import elastic_python, run_elastic, told
 from gpu_double import HERE, PATH, VARIABLES
 from launcher_harness import run
-from own_job import clean_environment, python, run_without_launcher
+from own_job import clean_environment, python, run_command, run_without_launcher
+
+from horovod import _native
 
 PRELUDE = f"""\
 os.environ.update({VARIABLES})
@@ -116,3 +118,10 @@ def test_nccl_is_found_in_a_wheel_on_the_path(tmp_path):
         source, PYTHONPATH=str(tmp_path), SIMULATED_GPU_NCCL_VERSION="21605"
     )
     assert result.stdout == "21605 True True\n", result.stderr
+
+
+def test_nothing_is_linked_to_cuda_or_nccl():
+    listing = run_command(["ldd", _native.__file__]).stdout
+    libraries = [line.split()[0] for line in listing.splitlines()]
+    assert any(name.startswith("libhvd.so") for name in libraries)
+    assert not [name for name in libraries if re.match("lib(cu|nccl|nv)", name)]
