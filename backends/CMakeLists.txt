@@ -12,11 +12,12 @@ hvd_add_layer(backends
   adasum.cc choose.cc group.cc partition.cc spans.cc
   composed/composed_backend.cc composed/composed_rounds.cc composed/side_thread.cc
   composed/topology.cc
-  gloo/adopted_pair.cc gloo/gloo_backend.cc gloo/gloo_device.cc gloo/gloo_rounds.cc
-  gloo/hypercube.cc gloo/mesh.cc gloo/pairwise.cc gloo/switchboard.cc
+  gloo/adopted_pair.cc gloo/conveyor.cc gloo/gloo_backend.cc gloo/gloo_device.cc
+  gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc gloo/pairwise.cc gloo/route.cc
+  gloo/switchboard.cc
   reduce/complex.cc reduce/integers.cc reduce/neutral.cc reduce/reduce.cc
-  shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/segment.cc shm/shm_backend.cc
-  shm/shm_rounds.cc)
+  shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/moves.cc shm/segment.cc
+  shm/shm_backend.cc shm/shm_rounds.cc)
 target_link_libraries(hvd_backends PUBLIC hvd_rendezvous PRIVATE hvd_gloo hwy::hwy)
 add_subdirectory(gpu)
 

@@ -49,45 +49,33 @@ struct Products {
   double bb = 0;
 };
 
-Products multiply(const Vector& a, const Vector& b) {
-  Products products;
+void accumulate(const Vector& a, const Vector& b, Products& products) {
+  Products sums = products;
   for (std::size_t index = 0; index < a.size(); ++index) {
-    products.ab += a[index] * b[index];
-    products.aa += a[index] * a[index];
-    products.bb += b[index] * b[index];
+    sums.ab += a[index] * b[index];
+    sums.aa += a[index] * a[index];
+    sums.bb += b[index] * b[index];
   }
-  return products;
+  products = sums;
 }
 
 double coefficient(double ab, double own_square) {
   return own_square < std::numeric_limits<double>::min() ? 1 : 1 - ab / (2 * own_square);
 }
 
-// `slices` holds a list of vectors for each tensor. It adds neighbours, which halves each list.
-void add_neighbours(Backend& backend, std::vector<std::vector<Vector>>& slices) {
-  std::vector<Products> products;
-  for (const std::vector<Vector>& list : slices) {
-    for (std::size_t a = 0; a < list.size(); a += 2)
-      products.push_back(multiply(list[a], list[a + 1]));
-  }
-  const auto bytes = std::as_writable_bytes(std::span(products));
-  backend.allreduce({bytes.data(), bytes.size()}, {bytes.data(), bytes.size()},
-                    {DataType::kFloat64});
-
-  auto whole = products.begin();
-  for (std::vector<Vector>& list : slices) {
-    for (std::size_t pair = 0; 2 * pair < list.size(); ++pair, ++whole) {
-      Vector sum = std::move(list[2 * pair]);
-      const Vector& b = list[2 * pair + 1];
-      const double of_a = coefficient(whole->ab, whole->aa);
-      const double of_b = coefficient(whole->ab, whole->bb);
-      for (std::size_t index = 0; index < sum.size(); ++index) {
-        sum[index] = of_a * sum[index] + of_b * b[index];
-      }
-      list[pair] = std::move(sum);
+// Halves the list. `whole` has the products of each two neighbours, over the whole tensor.
+void add_neighbours(std::vector<Vector>& list, const Products* whole) {
+  for (std::size_t pair = 0; 2 * pair < list.size(); ++pair, ++whole) {
+    Vector sum = std::move(list[2 * pair]);
+    const Vector& b = list[2 * pair + 1];
+    const double of_a = coefficient(whole->ab, whole->aa);
+    const double of_b = coefficient(whole->ab, whole->bb);
+    for (std::size_t index = 0; index < sum.size(); ++index) {
+      sum[index] = of_a * sum[index] + of_b * b[index];
     }
-    list.resize(list.size() / 2);
+    list[pair] = std::move(sum);
   }
+  list.resize(list.size() / 2);
 }
 
 std::vector<Vector> average_teams(const std::vector<Vector>& members, std::span<const int> teams) {
@@ -102,51 +90,161 @@ std::vector<Vector> average_teams(const std::vector<Vector>& members, std::span<
   return means;
 }
 
+// Part of one tensor, within a member's slice of it.
+struct Stretch {
+  std::size_t tensor;
+  Range range;
+  // Only for our own: a vector for each member, or for each node of one level of the tree.
+  std::vector<Vector> vectors;
+};
+
+// A member's share is its slice of each tensor in turn. This takes the shares window by window.
+class Slicer {
+ public:
+  Slicer(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
+         std::size_t window_bytes)
+      : backend_(&backend), rank_(rank), size_(size), tensors_(tensors), shares_(size) {
+    for (const AdasumTensor& tensor : tensors) {
+      const Partition& cut = cuts_.emplace_back(Partition::even(tensor.bytes, size));
+      for (int member = 0; member < size; ++member) shares_[member].add(cut.part(member).size);
+    }
+    // The first member's is the largest.
+    const std::size_t largest = shares_.front().total();
+    stride_ = std::max(kCacheLine, std::min(whole_lines(window_bytes / size), largest));
+    windows_ = count_passes(largest, stride_);
+  }
+
+  std::size_t windows() const { return windows_; }
+
+  // Every member's data for our window.
+  std::vector<Stretch> fetch(std::size_t pass, const Reduction& reduction) {
+    InputSpans inputs;
+    const Partition sent = lay_out(pass, [&](const AdasumTensor& tensor, Range range) {
+      const bool is_absent = tensor.input == nullptr;
+      inputs.add(is_absent ? spare(inputs.size(), range.size) : tensor.input + range.offset,
+                 range.size);
+    });
+    Partition arrivals;
+    for (int member = 0; member < size_; ++member) arrivals.add(sent.part(rank_).size);
+    std::byte* arrived = borrow(buffer_, arrivals.total()).data();
+    backend_->alltoall(inputs, sent, {arrived, arrivals.total()}, arrivals);
+
+    std::vector<Stretch> own = stretches_of(rank_, pass);
+    for (int member = 0; member < size_; ++member) {
+      for (Stretch& stretch : own) {
+        const std::size_t count = stretch.range.size / size_of(reduction.type);
+        stretch.vectors.push_back(widen(arrived, count, reduction));
+        arrived += stretch.range.size;
+      }
+    }
+    return own;
+  }
+
+  // Gives everybody the one vector that is left of each stretch.
+  void publish(std::size_t pass, std::vector<Stretch>& own, const Reduction& reduction) {
+    std::size_t bytes = 0;
+    for (Stretch& stretch : own) {
+      narrow(stretch.vectors.front(), buffer_.data() + bytes, reduction);
+      bytes += stretch.range.size;
+    }
+    OutputSpans outputs;
+    const Partition parts = lay_out(pass, [&](const AdasumTensor& tensor, Range range) {
+      const bool is_absent = tensor.output == nullptr;
+      outputs.add(is_absent ? spare(outputs.size(), range.size) : tensor.output + range.offset,
+                  range.size);
+    });
+    backend_->allgather({buffer_.data(), bytes}, outputs, parts);
+  }
+
+ private:
+  std::vector<Stretch> stretches_of(int member, std::size_t pass) const {
+    const Partition& share = shares_[member];
+    const Range wanted = window({0, share.total()}, pass, stride_);
+    std::vector<Stretch> stretches;
+    for (std::size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
+      const Range slice = share.part(static_cast<int>(tensor));
+      const std::size_t begin = std::max(slice.offset, wanted.offset);
+      const std::size_t end = std::min(slice.offset + slice.size, wanted.offset + wanted.size);
+      if (begin >= end) continue;
+      const std::size_t offset = cuts_[tensor].part(member).offset + (begin - slice.offset);
+      stretches.push_back({tensor, {offset, end - begin}});
+    }
+    return stretches;
+  }
+
+  template <typename Add>
+  Partition lay_out(std::size_t pass, Add add) const {
+    Partition parts;
+    for (int member = 0; member < size_; ++member) {
+      for (const Stretch& each : stretches_of(member, pass)) add(tensors_[each.tensor], each.range);
+      parts.add(window({0, shares_[member].total()}, pass, stride_).size);
+    }
+    return parts;
+  }
+
+  // Zeros, at a place of their own within the window.
+  std::byte* spare(std::size_t offset, std::size_t bytes) {
+    const auto room = borrow(spare_, stride_ * size_).subspan(offset, bytes);
+    std::ranges::fill(room, std::byte{});
+    return room.data();
+  }
+
+  Backend* backend_;
+  int rank_;
+  int size_;
+  std::span<const AdasumTensor> tensors_;
+  std::vector<Partition> cuts_;    // Of each tensor, by member.
+  std::vector<Partition> shares_;  // Of each member, by tensor.
+  std::size_t stride_ = 0;
+  std::size_t windows_ = 0;
+  std::vector<std::byte> buffer_;
+  std::vector<std::byte> spare_;
+};
+
 }  // namespace
 
 // Each rank gets one slice of every rank's tensors, and works through the whole tree for it. Only
-// the dot products need the others. So the data moves as much as for a plain sum.
+// the dot products need the others. Each level needs them whole, and so takes a sweep over the
+// data.
 void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
-            const Reduction& reduction, std::span<const int> teams) {
-  std::vector<Partition> cuts;
-  for (const AdasumTensor& tensor : tensors) cuts.push_back(Partition::even(tensor.bytes, size));
-  InputSpans inputs;
-  OutputSpans outputs;
-  Partition shares;
-  for (int member = 0; member < size; ++member) {
-    for (std::size_t index = 0; index < tensors.size(); ++index) {
-      const Range slice = cuts[index].part(member);
-      inputs.add(tensors[index].input + slice.offset, slice.size);
-      outputs.add(tensors[index].output + slice.offset, slice.size);
+            const Reduction& reduction, std::span<const int> teams, std::size_t window_bytes) {
+  Slicer slicer(backend, rank, size, tensors, window_bytes);
+  std::vector<std::vector<Products>> levels;  // By tensor, and then by pair.
+  std::vector<Stretch> own;
+  const auto climb = [&](std::size_t pass) {
+    const bool is_at_hand = slicer.windows() == 1 && !levels.empty();
+    if (!is_at_hand) {
+      own.clear();  // Before its successor takes as much memory.
+      own = slicer.fetch(pass, reduction);
     }
-    shares.add(inputs.size() - shares.total());
-  }
-  const std::size_t own_bytes = shares.part(rank).size;
-  Partition arrivals;
-  for (int member = 0; member < size; ++member) arrivals.add(own_bytes);
-  std::vector<std::byte> buffer(arrivals.total());
-  backend.alltoall(inputs, shares, {buffer.data(), buffer.size()}, arrivals);
-
-  std::vector<std::vector<Vector>> slices(tensors.size());
-  const std::byte* arrived = buffer.data();
-  for (int member = 0; member < size; ++member) {
-    for (std::size_t index = 0; index < tensors.size(); ++index) {
-      const std::size_t bytes = cuts[index].part(rank).size;
-      slices[index].push_back(widen(arrived, bytes / size_of(reduction.type), reduction));
-      arrived += bytes;
+    for (Stretch& stretch : own) {
+      if (!is_at_hand && !teams.empty()) stretch.vectors = average_teams(stretch.vectors, teams);
+      for (const auto& level : std::span(levels).last(is_at_hand ? 1 : levels.size())) {
+        add_neighbours(stretch.vectors, &level[stretch.tensor * stretch.vectors.size() / 2]);
+      }
     }
-  }
-  for (std::vector<Vector>& list : slices) {
-    if (!teams.empty()) list = average_teams(list, teams);
-  }
-  while (!slices.empty() && slices.front().size() > 1) add_neighbours(backend, slices);
+  };
 
-  std::byte* result = buffer.data();
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    narrow(slices[index].front(), result, reduction);
-    result += cuts[index].part(rank).size;
+  const std::size_t leaves = teams.empty() ? size : std::ranges::max(teams) + 1;
+  for (std::size_t pairs = leaves / 2; pairs > 0; pairs /= 2) {
+    std::vector<Products> products(tensors.size() * pairs);
+    for (std::size_t pass = 0; pass < slicer.windows(); ++pass) {
+      climb(pass);
+      for (const auto& [tensor, range, vectors] : own) {
+        for (std::size_t pair = 0; pair < pairs; ++pair) {
+          accumulate(vectors[2 * pair], vectors[2 * pair + 1], products[tensor * pairs + pair]);
+        }
+      }
+    }
+    const auto bytes = std::as_writable_bytes(std::span(products));
+    backend.allreduce({bytes.data(), bytes.size()}, {bytes.data(), bytes.size()},
+                      {DataType::kFloat64});
+    levels.push_back(std::move(products));
   }
-  backend.allgather({buffer.data(), own_bytes}, outputs, shares);
+  for (std::size_t pass = 0; pass < slicer.windows(); ++pass) {
+    climb(pass);
+    slicer.publish(pass, own, reduction);
+  }
 }
 
 }  // namespace hvd

@@ -28,6 +28,7 @@ class Backend : public Collectives {
     bool callers_may_drive = false;
     // Whether a background thread can run without taking a core from training.
     bool has_spare_core = true;
+    bool is_within_host = false;
     std::size_t max_cargo = 0;
   };
 

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "backends/reduce/reduce.h"
 #include "common/deadline.h"
 
 namespace hvd {
@@ -14,11 +15,19 @@ namespace hvd {
 // logarithm of the job's size. Equal arguments must give equal bytes on every rank.
 using MergeMessages = std::function<std::string(std::string_view lower, std::string_view upper)>;
 
+// The input of a small allreduce that rides along with a round, in the hope that all members have
+// it.
+struct Cargo {
+  std::string_view bytes;  // At most Traits::max_cargo.
+  Reduction reduction;
+};
+
 struct RoundResult {
   // Together they cover every member once: host by host, in rank order. Some may have been merged.
   std::vector<std::string_view> messages;
-  // One per member if all of them carried cargo, else none.
-  std::vector<std::string_view> cargo;
+  // The very bits that an allreduce gives, if all members asked for one reduction. It is empty on
+  // all of them unless all carried equally many bytes.
+  std::string_view cargo;
 };
 
 // A round is resumable: it may be begun by one thread and ended by another, one at a time. Only
@@ -30,9 +39,9 @@ class Rounds {
   Rounds& operator=(const Rounds&) = delete;
   virtual ~Rounds() = default;
 
-  // Never waits. `cargo` is at most Traits::max_cargo bytes. `peers_may_sleep` is the same on every
-  // member, and true if any of them might be in await_peer().
-  virtual void begin(std::string_view message, std::string_view cargo, bool peers_may_sleep) = 0;
+  // Never waits. `peers_may_sleep` is the same on every member, and true if any of them might be in
+  // await_peer().
+  virtual void begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) = 0;
 
   // The result is valid until the next round or transfer. Null if woken or past the deadline.
   virtual const RoundResult* await_end(Deadline deadline) = 0;

@@ -85,6 +85,18 @@ std::vector<int> allowed_cpus() {
   return cpus;
 }
 
+void move_away_from(const std::vector<int>& cpus) {
+  std::vector<cpu_set_t> mask(kMaskCount);
+  const std::size_t bytes = mask.size() * sizeof(cpu_set_t);
+  if (::sched_getaffinity(0, bytes, mask.data()) != 0) return;
+  std::vector<cpu_set_t> elsewhere = mask;
+  for (const int cpu : cpus) CPU_CLR_S(cpu, bytes, elsewhere.data());
+  // The kernel has moved the thread when this returns. It refuses an empty mask.
+  if (::sched_setaffinity(0, bytes, elsewhere.data()) == 0) {
+    ::sched_setaffinity(0, bytes, mask.data());
+  }
+}
+
 std::optional<int> cgroup_core_quota(const std::string& root) {
   std::optional<int> tightest;
   for (const Hierarchy& hierarchy : cpu_hierarchies(root)) {

@@ -1,4 +1,4 @@
-// How many cores this process may really use.
+// Which cores this process may really use.
 #pragma once
 
 #include <optional>
@@ -9,6 +9,10 @@ namespace hvd {
 
 // The ids in the calling thread's affinity mask, ascending.
 std::vector<int> allowed_cpus();
+
+// Moves the calling thread to a CPU of its mask that is not among `cpus`, if there is one. The mask
+// is the same afterwards.
+void move_away_from(const std::vector<int>& cpus);
 
 // The tightest CPU quota (cgroup v1 or v2) over this process, in cores, rounded down but at
 // least 1. Tests pass a `root` that stands in for "/".

@@ -22,8 +22,14 @@ std::size_t TensorType::bytes() const {
 }
 
 std::string encode(const Description& description) {
-  constexpr std::size_t kUsualBytesBesidesName = 32;
   std::string bytes;
+  encode(description, bytes);
+  return bytes;
+}
+
+void encode(const Description& description, std::string& bytes) {
+  constexpr std::size_t kUsualBytesBesidesName = 32;
+  bytes.clear();
   bytes.reserve(description.scope.size() + description.name.size() + kUsualBytesBesidesName);
   WireWriter writer(bytes);
   writer.text(description.scope).text(description.name);
@@ -39,7 +45,6 @@ std::string encode(const Description& description) {
       writer.number(std::exchange(is_free, false) ? 0 : extent);
     }
   }
-  return bytes;
 }
 
 Description decode_description(std::string_view encoded) {

@@ -60,6 +60,7 @@ struct Description {
 
 // Two descriptions match exactly if their encodings are equal, so free row counts are left out.
 std::string encode(const Description& description);
+void encode(const Description& description, std::string& bytes);  // Replaces them.
 Description decode_description(std::string_view encoded);
 
 // The start of an encoding, which holds its scope and name.

@@ -14,6 +14,10 @@ namespace {
 // Without a spare core, our thread can only take time from training. So work waits this long for a
 // caller, and is fused meanwhile. It is short enough to overlap with a backward pass that matters.
 constexpr std::chrono::milliseconds kGraceForCaller{5};
+// A caller that submits as many within that time does little else, and will soon wait. Ranks that
+// were interrupted would be so at different points, which makes their rounds dearer.
+constexpr std::size_t kBurst = 128;
+constexpr Clock::time_point kAtOnce = Clock::time_point::min();
 
 template <typename Action>
 auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
@@ -138,6 +142,9 @@ void Engine::run_own_thread() {
       own_thread_has_alarm_ = true;
       own_thread_summoned_.wait_until(lock, due);
       own_thread_has_alarm_ = false;
+    } else if (is_in_burst(due)) {
+      own_thread_due_.reset();
+      summon_own_thread_soon();
     } else {
       drive_while(lock, Driver::kOwnThread, Deadline::never(), [this] {
         return !pending_.empty() && !(traits_.callers_may_drive && waiting_callers_ > 0);
@@ -148,6 +155,11 @@ void Engine::run_own_thread() {
   if (!is_stopping_) unlocked(lock, [this] { close(); });
 }
 
+bool Engine::is_in_burst(Clock::time_point due) const {
+  return due != kAtOnce && !traits_.has_spare_core &&
+         pending_.size() >= pending_at_summons_ + kBurst;
+}
+
 // A driver sees to the pending work itself, and summons us when it stops short of the end.
 void Engine::summon_own_thread() {
   traits_.has_spare_core ? summon_own_thread_now() : summon_own_thread_soon();
@@ -156,13 +168,14 @@ void Engine::summon_own_thread() {
 void Engine::summon_own_thread_soon() {
   if (driver_ != Driver::kNobody || pending_.empty() || own_thread_due_) return;
   own_thread_due_ = Clock::now() + kGraceForCaller;
+  pending_at_summons_ = pending_.size();
   // An alarm that is still set is an earlier one, so a loop of quick calls wakes nobody.
   if (!own_thread_has_alarm_) own_thread_summoned_.notify_one();
 }
 
 void Engine::summon_own_thread_now() {
   if (driver_ != Driver::kNobody || pending_.empty()) return;
-  own_thread_due_ = Clock::time_point::min();
+  own_thread_due_ = kAtOnce;
   own_thread_summoned_.notify_one();
 }
 

@@ -62,6 +62,7 @@ class Engine final : public OperationQueue {
   };
 
   void run_own_thread();
+  bool is_in_burst(Clock::time_point due) const;
   void summon_own_thread();
   void summon_own_thread_soon();
   void summon_own_thread_now();
@@ -97,6 +98,7 @@ class Engine final : public OperationQueue {
   std::condition_variable changed_;  // For all but the idle own thread.
 
   std::optional<Clock::time_point> own_thread_due_;
+  std::size_t pending_at_summons_ = 0;
   bool own_thread_has_alarm_ = false;
   std::condition_variable own_thread_summoned_;
   std::once_flag own_thread_joined_;

@@ -3,10 +3,19 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
+
+#include "backends/reduce/neutral.h"
 
 namespace hvd {
 namespace {
+
+// The most that a joined rank holds of the others' tensors.
+constexpr std::size_t kStandInWindowBytes = std::size_t{8} << 20;
+// Adasum keeps up to six times as much. Beyond it, data moves again for each level of its tree,
+// which only shared memory makes cheap.
+constexpr std::size_t kAdasumWindowBytes = std::size_t{2} << 20;
 
 using RowCounts = std::vector<std::int64_t>;
 
@@ -93,15 +102,10 @@ void Executor::run(std::span<Operation* const> operations) {
   }
 }
 
-void Executor::run_from_cargo(Operation& operation, std::span<const std::string_view> inputs) {
+void Executor::run_from_cargo(Operation& operation, std::string_view result) {
   const Piece piece{&operation, 0};
-  sources_.clear();
-  for (const std::string_view input : inputs) {
-    sources_.push_back(reinterpret_cast<const std::byte*>(input.data()));
-  }
-  recorder_.record_transfer({&piece, 1}, [&] {
-    reduce(piece.buffers().output, sources_, piece.buffers().bytes, reduction_of(piece));
-  });
+  recorder_.record_transfer(
+      {&piece, 1}, [&] { std::memcpy(piece.buffers().output, result.data(), result.size()); });
 }
 
 void Executor::transfer(const Batch& batch, Collectives& carrier) {
@@ -127,7 +131,8 @@ void Executor::allreduce(const Batch& batch) {
     // GPU tensors must get the same result when they are staged.
     const bool averages_hosts = batch.front().operation->description.is_on_gpu;
     return adasum(*backend_, rank_, size_, adasum_tensors_of(batch), reduction,
-                  averages_hosts ? members_->hosts : std::span<const int>());
+                  averages_hosts ? members_->hosts : std::span<const int>(),
+                  backend_->traits().is_within_host ? kAdasumWindowBytes : SIZE_MAX);
   }
   const bool scales_beforehand = this->scales_beforehand(batch.front());
   for (const Piece& piece : batch) {
@@ -135,11 +140,48 @@ void Executor::allreduce(const Batch& batch) {
     if (scales_beforehand && !piece.operation->is_stand_in) {
       reduce(buffers.output, {&buffers.input, 1}, buffers.bytes, reduction.without_postscale());
     }
+  }
+  const Reduction remaining = scales_beforehand ? reduction.without_prescale() : reduction;
+  const Operation& first = *batch.front().operation;
+  if (first.has_stand_ins && !first.description.is_on_gpu) {
+    return allreduce_in_windows(batch, remaining, scales_beforehand);
+  }
+  for (const Piece& piece : batch) {
+    const Buffers& buffers = piece.buffers();
     input_.add(scales_beforehand ? buffers.output : buffers.input, buffers.bytes);
     output_.add(buffers.output, buffers.bytes);
   }
-  carrier_->allreduce(input_, output_,
-                      scales_beforehand ? reduction.without_prescale() : reduction);
+  carrier_->allreduce(input_, output_, remaining);
+}
+
+// A stand-in has no memory. It gets the part of one buffer at which it lies in each window.
+void Executor::allreduce_in_windows(const Batch& batch, const Reduction& reduction,
+                                    bool reads_outputs) {
+  std::vector<std::byte> neutral;
+  const auto flush = [&] {
+    carrier_->allreduce(input_, output_, reduction);
+    input_.clear();
+    output_.clear();
+  };
+  for (const Piece& piece : batch) {
+    const Buffers& buffers = piece.buffers();
+    for (std::size_t done = 0; done < buffers.bytes;) {
+      const std::size_t size = std::min(buffers.bytes - done, kStandInWindowBytes - input_.size());
+      if (piece.operation->is_stand_in) {
+        neutral.reserve(kStandInWindowBytes);  // So that it never moves.
+        const auto room = borrow(neutral, input_.size() + size).last(size);
+        fill_neutral(room, reduction.type, reduction.op);
+        input_.add(room.data(), size);
+        output_.add(room.data(), size);
+      } else {
+        input_.add((reads_outputs ? buffers.output : buffers.input) + done, size);
+        output_.add(buffers.output + done, size);
+      }
+      done += size;
+      if (input_.size() == kStandInWindowBytes) flush();
+    }
+  }
+  flush();
 }
 
 void Executor::reducescatter(const Batch& batch) {

@@ -46,11 +46,12 @@ class Executor {
   // Whether it scales its inputs on the host, before the transfer.
   bool scales_beforehand(const Piece& piece) const;
 
-  // Finishes an allreduce of one tensor whose inputs came along with the round.
-  void run_from_cargo(Operation& operation, std::span<const std::string_view> inputs);
+  // Finishes an allreduce of one tensor whose result came along with the round.
+  void run_from_cargo(Operation& operation, std::string_view result);
 
  private:
   void allreduce(const Batch& batch);
+  void allreduce_in_windows(const Batch& batch, const Reduction& reduction, bool reads_outputs);
   void reducescatter(const Batch& batch);
   void allgather(const Batch& batch);
   void alltoall(const Piece& piece);
@@ -65,7 +66,6 @@ class Executor {
   // Kept for their capacity.
   InputSpans input_;
   OutputSpans output_;
-  std::vector<const std::byte*> sources_;
 };
 
 }  // namespace hvd

@@ -22,7 +22,7 @@ void PendingOperations::add(Operation& operation) {
   }
   make_room(all_);
   make_room(unannounced_);
-  operation.encoded = encode(operation.description);
+  encode(operation.description, operation.encoded);
   if (operation.description.kind == Collective::kJoin) {
     is_joining_ = true;
   } else if (operation.description.name.empty()) {

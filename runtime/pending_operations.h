@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory_resource>
 #include <string_view>
 #include <unordered_set>
 #include <vector>
@@ -34,7 +35,8 @@ class PendingOperations {
  private:
   std::vector<Operation*> all_;
   std::vector<Operation*> unannounced_;
-  std::unordered_set<std::string_view> names_;
+  std::pmr::unsynchronized_pool_resource memory_;
+  std::pmr::unordered_set<std::string_view> names_{&memory_};
   std::uint64_t unnamed_count_ = 0;
   bool is_joining_ = false;
   OperationLog log_;

@@ -56,16 +56,17 @@ void Pipeline::run(std::span<Operation* const> operations) {
 }
 
 // A lone small allreduce takes its input along, and is then done after a single wait.
-std::string_view Pipeline::cargo_for(std::span<Operation* const> operations) const {
+Cargo Pipeline::cargo_for(std::span<Operation* const> operations) const {
   if (operations.size() != 1) return {};
-  const Operation& operation = *operations.front();
+  Operation& operation = *operations.front();
   if (operation.description.kind != Collective::kAllreduce || operation.buffers.size() != 1 ||
       operation.description.op == ReduceOp::kAdasum || operation.description.is_on_gpu) {
     return {};
   }
   const Buffers& buffers = operation.buffers.front();
   if (buffers.bytes > max_cargo_) return {};
-  return {reinterpret_cast<const char*>(buffers.input), buffers.bytes};
+  return {{reinterpret_cast<const char*>(buffers.input), buffers.bytes},
+          executor_.reduction_of({&operation, 0})};
 }
 
 }  // namespace hvd

@@ -35,7 +35,7 @@ class Pipeline {
 
  private:
   void run(std::span<Operation* const> operations);
-  std::string_view cargo_for(std::span<Operation* const> operations) const;
+  Cargo cargo_for(std::span<Operation* const> operations) const;
 
   Membership members_;
   Recorder recorder_;

@@ -42,7 +42,7 @@ ComposedBackend::ComposedBackend(const Group& group, std::unique_ptr<ShmBackend>
       host_(std::move(host)),
       lane_(connect_lane(group, topology_, merge, check)),
       direct_(group),
-      pairwise_(direct_, topology_.nearby(), GlooBackend::kChunkBytes),
+      pairwise_(direct_, topology_.nearby(), Pairwise::kChunksAtOnce * GlooBackend::kChunkBytes),
       rounds_(host_->rounds(), is_leader() ? &lane_->rounds() : nullptr,
               topology_.nearby().size() == 1, side_, merge) {
   // Or a quick rank could be gone, and the server with it, while another lane is still connecting.

@@ -26,7 +26,9 @@ class ComposedBackend final : public Backend {
   ComposedBackend(const Group& group, std::unique_ptr<ShmBackend> host, const MergeMessages& merge,
                   const InterruptCheck& check, std::size_t chunk_bytes = kChunkBytes);
 
-  Traits traits() const override { return {.name = "shared memory and Gloo"}; }
+  Traits traits() const override {
+    return {.name = "shared memory and Gloo", .max_cargo = host_->traits().max_cargo};
+  }
   Rounds& rounds() override { return rounds_; }
 
   void allreduce(const InputSpans& input, const OutputSpans& output,

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backends/cargo.h"
 #include "common/scope_exit.h"
 
 namespace hvd {
@@ -14,11 +15,11 @@ ComposedRounds::ComposedRounds(Rounds& within_host, Rounds* between_hosts, bool 
       side_(&side),
       merge_(std::move(merge)) {}
 
-void ComposedRounds::begin(std::string_view message, std::string_view /*cargo*/,
-                           bool peers_may_sleep) {
+void ComposedRounds::begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) {
   stage_ = Stage::kGathering;
   peers_may_sleep_ = peers_may_sleep;
-  within_->begin(message, "", peers_may_sleep);
+  reduction_ = cargo.reduction;
+  within_->begin(message, {cargo.bytes, reduction_.without_postscale()}, peers_may_sleep);
 }
 
 const RoundResult* ComposedRounds::await_end(Deadline /*deadline*/) {
@@ -35,7 +36,9 @@ bool ComposedRounds::advance() {
   if (ended == nullptr) return false;
   const std::vector<std::string_view>& messages = ended->messages;
   if (stage_ == Stage::kSharing) {
-    result_.messages.assign(1, messages.front());
+    const auto [cargo, message] = Shipment::read(messages.front());
+    result_.messages.assign(1, message);
+    result_.cargo = cargo;
     return true;
   }
   if (stage_ == Stage::kGathering && between_ != nullptr) {
@@ -44,10 +47,12 @@ bool ComposedRounds::advance() {
     for (std::size_t next = 1; next < messages.size(); ++next) {
       merged = merge_(merged, messages[next]);
     }
-    between_->begin(merged, "", peers_may_sleep_);
+    between_->begin(merged, {ended->cargo, reduction_.without_prescale()}, peers_may_sleep_);
     stage_ = Stage::kTrading;
   } else {
-    within_->begin(between_ != nullptr ? messages.front() : "", "", false);
+    std::string outcome;
+    if (between_ != nullptr) Shipment{ended->cargo, messages.front()}.append_to(outcome);
+    within_->begin(outcome, {}, false);
     stage_ = Stage::kSharing;
   }
   return false;

@@ -9,14 +9,14 @@
 
 namespace hvd {
 
-// Waits have no deadline, and cargo is not carried.
+// Waits have no deadline.
 class ComposedRounds final : public Rounds {
  public:
   // Only a host's leader has `between_hosts`.
   ComposedRounds(Rounds& within_host, Rounds* between_hosts, bool is_alone_on_host,
                  SideThread& side, MergeMessages merge);
 
-  void begin(std::string_view message, std::string_view cargo, bool peers_may_sleep) override;
+  void begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) override;
   const RoundResult* await_end(Deadline deadline) override;
   bool await_peer(Deadline deadline) override;
   void wake() override;
@@ -35,6 +35,7 @@ class ComposedRounds final : public Rounds {
 
   Stage stage_ = Stage::kGathering;
   bool peers_may_sleep_ = false;
+  Reduction reduction_;
   RoundResult result_;
   // A wake-up goes to both stages, and stays in one of them. Only this says that it is for us.
   std::atomic<bool> woken_ = false;

@@ -1,14 +1,14 @@
 // Collectives over TCP, built on Gloo's point-to-point sends and receives.
 //
 // Gloo's own ring sums in an order that depends on an element's position, takes a linear number of
-// steps, and needs every pair connected. These algorithms follow the Hypercube instead.
+// steps, and needs every pair connected. Our routes follow the Hypercube instead.
 #pragma once
 
 #include <cstddef>
-#include <span>
-#include <vector>
 
 #include "backends/backend.h"
+#include "backends/cargo.h"
+#include "backends/gloo/conveyor.h"
 #include "backends/gloo/gloo_rounds.h"
 #include "backends/gloo/hypercube.h"
 #include "backends/gloo/mesh.h"
@@ -19,14 +19,14 @@ namespace hvd {
 
 class GlooBackend final : public Backend {
  public:
-  // Large enough to amortise a pass's round trips; a few such buffers are all that we take.
-  static constexpr std::size_t kChunkBytes = std::size_t{4} << 20;
+  // It stays in the cache, and is a millisecond's worth of a 10 Gbit/s link.
+  static constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 
   // Blocks until every member is connected.
   GlooBackend(const Group& group, MergeMessages merge, const InterruptCheck& check,
               std::size_t chunk_bytes = kChunkBytes);
 
-  Traits traits() const override { return {.name = "Gloo"}; }
+  Traits traits() const override { return {.name = "Gloo", .max_cargo = kMaxCargo}; }
   Rounds& rounds() override { return rounds_; }
 
   void allreduce(const InputSpans& input, const OutputSpans& output,
@@ -44,39 +44,19 @@ class GlooBackend final : public Backend {
   void abort(const Error& cause) override { mesh_.abort(cause); }
 
  private:
-  using Bytes = std::span<std::byte>;
-
-  // Where one pass keeps each rank's window, so that every corner's ranks form one block.
-  struct Arrangement {
-    Partition blocks;
-    std::vector<Range> of_rank;
-  };
-
-  std::size_t stride_per_rank() const;
+  std::size_t stride_for(std::size_t bytes) const;
+  std::size_t stride_per_rank(const Partition& parts) const;
   Arrangement arrange(const Partition& parts, std::size_t pass) const;
-  // The output's own memory if `range` is in one piece, else a buffer.
-  Bytes workspace(const OutputSpans& output, Range range);
-
-  // Scales our contribution and hands it to our host, or takes in our guest's.
-  void enter_reduction(Bytes work, const Reduction& reduction);
-  // These three are for corners only.
-  void reduce_whole(Bytes work, const Reduction& reduction);
-  void reduce_by_halving(Bytes work, const Partition& blocks, const Reduction& reduction);
-  void gather_by_doubling(Bytes work, const Partition& blocks);
-  // Sends `given` to a partner, and reduces what it sends into `kept`.
-  void trade(int dimension, Bytes given, Bytes kept, const Reduction& reduction);
-  void pass_to_guest(Bytes bytes);
-  void spread(Bytes bytes, int root);
+  RoutePlanner planner_for(const Chunk& chunk) const { return {size_, rank_, chunk.index}; }
+  void scale_beforehand(const Chunk& chunk, const Reduction& reduction) const;
 
   int rank_;
   int size_;
   std::size_t chunk_bytes_;
-  Hypercube cube_;
   Mesh mesh_;
   GlooRounds rounds_;
   Pairwise pairwise_;
-  std::vector<std::byte> work_;
-  std::vector<std::byte> scratch_;
+  Conveyor conveyor_;
 };
 
 }  // namespace hvd

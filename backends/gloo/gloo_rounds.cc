@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "backends/cargo.h"
+
 namespace hvd {
 namespace {
 
@@ -12,30 +14,29 @@ constexpr std::byte kRing{1};
 
 }  // namespace
 
-GlooRounds::GlooRounds(Mesh& mesh, const Hypercube& cube, MergeMessages merge)
+GlooRounds::GlooRounds(Mesh& mesh, MergeMessages merge)
     : mesh_(&mesh),
       merge_(std::move(merge)),
-      neighbours_(cube.neighbours(mesh.group().rank)),
+      neighbours_(Hypercube(mesh.group().size()).neighbours(mesh.group().rank)),
       doorbell_room_(neighbours_.size()) {
-  const int rank = mesh.group().rank;
-  const auto companion = cube.companion(rank);
-  if (companion && cube.is_guest(rank)) {
-    hops_.push_back({*companion, true, Arrival::kReplace});
-    return;
+  for (const Hop& hop : RoutePlanner(mesh.group().size(), mesh.group().rank, 0).round()) {
+    if (hop.sent.size > 0 || hop.received.size > 0) stops_.push_back({hop});
   }
-  if (companion) hops_.push_back({*companion, false, Arrival::kMerge});
-  for (int dimension = 0; dimension < cube.dimensions(); ++dimension) {
-    hops_.push_back({cube.partner(rank, dimension), true, Arrival::kMerge});
-  }
-  if (companion) hops_.push_back({*companion, true, Arrival::kNone});
 }
 
-void GlooRounds::begin(std::string_view message, std::string_view /*cargo*/, bool peers_may_sleep) {
+void GlooRounds::begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) {
   merged_ = message;
-  next_hop_ = 0;
-  if (hops_.empty()) return;
+  cargo_ = cargo.bytes;
+  reduction_ = cargo.reduction;
+  if (stops_.empty() || reduction_.prescale != 1) {
+    const std::array own{bytes_of(cargo_)};
+    reduce(writable_bytes_of(cargo_), own, cargo_.size(),
+           stops_.empty() ? reduction_ : reduction_.without_postscale());
+  }
+  next_stop_ = 0;
+  if (stops_.empty()) return;
   open_inboxes();
-  send(hops_.front());
+  send(stops_.front());
   if (!peers_may_sleep) return;
   open_doorbell();
   for (const int peer : neighbours_) {
@@ -44,16 +45,17 @@ void GlooRounds::begin(std::string_view message, std::string_view /*cargo*/, boo
 }
 
 const RoundResult* GlooRounds::await_end(Deadline /*deadline*/) {
-  while (next_hop_ < hops_.size()) {
-    Hop& hop = hops_[next_hop_];
-    if (hop.arrival != Arrival::kNone) {
-      if (!mesh_->await_unless_woken(hop.incoming)) return nullptr;
-      absorb(hop);
+  while (next_stop_ < stops_.size()) {
+    Stop& stop = stops_[next_stop_];
+    if (stop.hop.received.size > 0) {
+      if (!mesh_->await_unless_woken(stop.incoming)) return nullptr;
+      absorb(stop);
     }
-    if (++next_hop_ < hops_.size()) send(hops_[next_hop_]);
+    if (++next_stop_ < stops_.size()) send(stops_[next_stop_]);
   }
   finish();
   result_.messages = {merged_};
+  result_.cargo = cargo_;
   return &result_;
 }
 
@@ -64,10 +66,10 @@ bool GlooRounds::await_peer(Deadline /*deadline*/) {
 }
 
 void GlooRounds::open_inboxes() {
-  for (Hop& hop : hops_) {
-    if (hop.arrival == Arrival::kNone || hop.incoming) continue;
-    hop.inbox.resize(kInboxBytes);
-    hop.incoming = mesh_->receive(hop.peer, Lane::kRound, hop.inbox);
+  for (Stop& stop : stops_) {
+    if (stop.hop.received.size == 0 || stop.incoming) continue;
+    stop.inbox.resize(kInboxBytes);
+    stop.incoming = mesh_->receive(stop.hop.peer, Lane::kRound, stop.inbox);
   }
 }
 
@@ -76,40 +78,48 @@ void GlooRounds::open_doorbell() {
   doorbell_ = mesh_->receive_from_each(neighbours_, Lane::kDoorbell, doorbell_room_);
 }
 
-void GlooRounds::send(Hop& hop) {
-  if (!hop.sends) return;
-  const auto length = static_cast<Length>(merged_.size());
-  hop.outbox.assign(reinterpret_cast<const char*>(&length), sizeof(length)).append(merged_);
-  const auto bytes = std::as_bytes(std::span(hop.outbox));
+void GlooRounds::send(Stop& stop) {
+  if (stop.hop.sent.size == 0) return;
+  stop.outbox.assign(sizeof(Length), '\0');
+  Shipment{cargo_, merged_}.append_to(stop.outbox);
+  const auto length = static_cast<Length>(stop.outbox.size() - sizeof(Length));
+  std::memcpy(stop.outbox.data(), &length, sizeof(length));
+  const auto bytes = std::as_bytes(std::span(stop.outbox));
   const std::size_t fitted = std::min(bytes.size(), kInboxBytes);
-  hop.outgoing[0] = mesh_->send(hop.peer, Lane::kRound, bytes.first(fitted));
+  stop.outgoing[0] = mesh_->send(stop.hop.peer, Lane::kRound, bytes.first(fitted));
   if (fitted < bytes.size()) {
-    hop.outgoing[1] = mesh_->send(hop.peer, Lane::kRoundOverflow, bytes.subspan(fitted));
+    stop.outgoing[1] = mesh_->send(stop.hop.peer, Lane::kRoundOverflow, bytes.subspan(fitted));
   }
 }
 
-void GlooRounds::absorb(Hop& hop) {
-  hop.incoming = {};
+void GlooRounds::absorb(Stop& stop) {
+  stop.incoming = {};
   Length length = 0;
-  std::memcpy(&length, hop.inbox.data(), sizeof(length));
-  std::string message(length, '\0');
+  std::memcpy(&length, stop.inbox.data(), sizeof(length));
+  std::string arrived(length, '\0');
   const std::size_t fitted = std::min<std::size_t>(length, kInboxBytes - sizeof(length));
-  std::memcpy(message.data(), hop.inbox.data() + sizeof(length), fitted);
+  std::memcpy(arrived.data(), stop.inbox.data() + sizeof(length), fitted);
   if (fitted < length) {
-    const auto rest = std::as_writable_bytes(std::span(message)).subspan(fitted);
-    mesh_->await(mesh_->receive(hop.peer, Lane::kRoundOverflow, rest));
+    const auto rest = std::as_writable_bytes(std::span(arrived)).subspan(fitted);
+    mesh_->await(mesh_->receive(stop.hop.peer, Lane::kRoundOverflow, rest));
   }
-  if (hop.arrival == Arrival::kReplace) {
-    merged_ = std::move(message);
-  } else {
-    merged_ = hop.peer < mesh_->group().rank ? merge_(message, merged_) : merge_(merged_, message);
+  const auto [cargo, message] = Shipment::read(arrived);
+  const Hop& hop = stop.hop;
+  if (hop.arrival == Hop::Arrival::kReplaces) {
+    merged_ = message;
+    cargo_ = cargo;
+    return;
   }
+  const int rank = mesh_->group().rank;
+  merged_ = hop.peer < rank ? merge_(message, merged_) : merge_(merged_, message);
+  if (cargo.size() != cargo_.size()) cargo_.clear();
+  hop.reduce_into({writable_bytes_of(cargo_), cargo_.size()}, bytes_of(cargo), rank, reduction_);
 }
 
 // Every member is in the round by now, so these waits are short.
 void GlooRounds::finish() {
-  for (Hop& hop : hops_) {
-    for (Transfer& transfer : hop.outgoing) {
+  for (Stop& stop : stops_) {
+    for (Transfer& transfer : stop.outgoing) {
       if (transfer) mesh_->await(std::exchange(transfer, {}));
     }
   }

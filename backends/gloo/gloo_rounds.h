@@ -1,24 +1,24 @@
-// Negotiation rounds over Gloo: recursive doubling, with messages merged at every hop.
+// Negotiation rounds over Gloo. They take the route of a small allreduce, with messages merged and
+// cargo reduced at every hop.
 #pragma once
 
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <string>
 #include <vector>
 
-#include "backends/gloo/hypercube.h"
 #include "backends/gloo/mesh.h"
+#include "backends/gloo/route.h"
 #include "backends/rounds.h"
 
 namespace hvd {
 
-// Waits have no deadline, and cargo is not carried.
+// Waits have no deadline.
 class GlooRounds final : public Rounds {
  public:
-  GlooRounds(Mesh& mesh, const Hypercube& cube, MergeMessages merge);
+  GlooRounds(Mesh& mesh, MergeMessages merge);
 
-  void begin(std::string_view message, std::string_view cargo, bool peers_may_sleep) override;
+  void begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) override;
   const RoundResult* await_end(Deadline deadline) override;
   bool await_peer(Deadline deadline) override;
   void wake() override { mesh_->wake(); }
@@ -27,13 +27,9 @@ class GlooRounds final : public Rounds {
   // Gloo needs a receive's room before the length is known. What does not fit follows separately.
   static constexpr std::size_t kInboxBytes = 16384;
 
-  enum class Arrival : std::uint8_t { kNone, kMerge, kReplace };
-
   // The transfers come last, so that they are destroyed before the memory that they use.
-  struct Hop {
-    int peer;
-    bool sends;
-    Arrival arrival;
+  struct Stop {
+    Hop hop;
     std::string outbox;
     std::vector<std::byte> inbox;
     Transfer incoming;
@@ -41,16 +37,18 @@ class GlooRounds final : public Rounds {
   };
 
   void open_inboxes();
-  void send(Hop& hop);
-  void absorb(Hop& hop);
+  void send(Stop& stop);
+  void absorb(Stop& stop);
   void finish();
   void open_doorbell();
 
   Mesh* mesh_;
   MergeMessages merge_;
-  std::vector<Hop> hops_;
-  std::size_t next_hop_ = 0;
+  std::vector<Stop> stops_;
+  std::size_t next_stop_ = 0;
   std::string merged_;
+  std::string cargo_;  // Reduced as far as `merged_` is merged.
+  Reduction reduction_;
   RoundResult result_;
 
   // A sleeper cannot wait on all of its inboxes at once. So when there may be sleepers, each rank

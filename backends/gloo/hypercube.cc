@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
 
 namespace hvd {
 
-Hypercube::Hypercube(int size)
+Hypercube::Hypercube(int size, std::size_t turn)
     : dimensions_(static_cast<int>(std::bit_width(static_cast<unsigned>(size))) - 1),
-      guests_(size - corners()) {}
+      guests_(size - corners()),
+      swap_(static_cast<int>(turn % 2)) {}
 
 std::optional<int> Hypercube::companion(int rank) const {
   if (rank >= 2 * guests_) return std::nullopt;
@@ -22,6 +24,13 @@ std::vector<int> Hypercube::neighbours(int rank) const {
     ranks.push_back(partner(rank, dimension));
   }
   std::sort(ranks.begin(), ranks.end());
+  return ranks;
+}
+
+std::vector<int> Hypercube::neighbours_in_any_turn(int size, int rank) {
+  std::vector<int> ranks;
+  std::ranges::set_union(Hypercube(size, 0).neighbours(rank), Hypercube(size, 1).neighbours(rank),
+                         std::back_inserter(ranks));
   return ranks;
 }
 

@@ -1,10 +1,11 @@
 // Who talks to whom, so that every collective takes a logarithmic number of steps and connections.
 //
 // A power of two of the ranks are the corners of a hypercube. Each remaining rank is the guest of
-// the corner just before it, which acts for both. Sums therefore follow one fixed tree: a corner
-// with its guest, then neighbouring corners, then neighbouring pairs, and so on.
+// the corner next to it, which acts for both. Sums therefore follow one fixed tree: a corner with
+// its guest, then neighbouring corners, then neighbouring pairs, and so on.
 #pragma once
 
+#include <cstddef>
 #include <optional>
 #include <vector>
 
@@ -12,20 +13,23 @@ namespace hvd {
 
 class Hypercube {
  public:
-  explicit Hypercube(int size);
+  // In odd turns a host and its guest swap roles, so that they share the traffic.
+  explicit Hypercube(int size, std::size_t turn = 0);
 
   int corners() const { return 1 << dimensions_; }
   int dimensions() const { return dimensions_; }
+  bool has_guests() const { return guests_ > 0; }
 
-  bool is_guest(int rank) const { return rank < 2 * guests_ && rank % 2 == 1; }
+  bool is_guest(int rank) const { return rank < 2 * guests_ && rank % 2 != swap_; }
   // For a guest, the corner of its host.
   int corner_of(int rank) const { return rank < 2 * guests_ ? rank / 2 : rank - guests_; }
-  int rank_at(int corner) const { return corner < guests_ ? 2 * corner : corner + guests_; }
+  int rank_at(int corner) const { return corner < guests_ ? 2 * corner + swap_ : corner + guests_; }
   // The other of a guest and its host.
   std::optional<int> companion(int rank) const;
   int partner(int rank, int dimension) const { return rank_at(corner_of(rank) ^ (1 << dimension)); }
   // Every rank that `rank` exchanges with, ascending.
   std::vector<int> neighbours(int rank) const;
+  static std::vector<int> neighbours_in_any_turn(int size, int rank);
 
   // Halving starts between neighbouring corners, which leaves each with the block at its number
   // with the bits reversed. The mapping is its own inverse.
@@ -34,6 +38,7 @@ class Hypercube {
  private:
   int dimensions_;
   int guests_;
+  int swap_;
 };
 
 }  // namespace hvd

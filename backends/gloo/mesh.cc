@@ -141,13 +141,13 @@ Transfer Mesh::prepare(int peer, std::span<const std::byte> memory, bool is_send
 
 Transfer Mesh::send(int peer, Lane lane, std::span<const std::byte> bytes) {
   Transfer transfer = prepare(peer, bytes, true);
-  guarded(peer, [&] { transfer.buffer_->send(peer, static_cast<std::uint64_t>(lane)); });
+  guarded(peer, [&] { transfer.buffer_->send(peer, lane.slot); });
   return transfer;
 }
 
 Transfer Mesh::receive(int peer, Lane lane, std::span<std::byte> room) {
   Transfer transfer = prepare(peer, room, false);
-  guarded(peer, [&] { transfer.buffer_->recv(peer, static_cast<std::uint64_t>(lane)); });
+  guarded(peer, [&] { transfer.buffer_->recv(peer, lane.slot); });
   return transfer;
 }
 
@@ -155,9 +155,7 @@ Transfer Mesh::receive_from_each(const std::vector<int>& peers, Lane lane,
                                  std::span<std::byte> room) {
   Transfer transfer = prepare(-1, room, false);
   for (std::size_t index = 0; index < peers.size(); ++index) {
-    guarded(peers[index], [&] {
-      transfer.buffer_->recv(peers[index], static_cast<std::uint64_t>(lane), index, 1);
-    });
+    guarded(peers[index], [&] { transfer.buffer_->recv(peers[index], lane.slot, index, 1); });
   }
   return transfer;
 }

@@ -21,7 +21,18 @@ class UnboundBuffer;
 namespace hvd {
 
 // Sends and receives match in order, per peer and lane.
-enum class Lane : std::uint8_t { kData, kRound, kRoundOverflow, kDoorbell };
+struct Lane {
+  enum Kind : std::uint8_t { kData, kRound, kRoundOverflow, kDoorbell, kFirstHop };
+
+  Lane(Kind kind) : slot(kind) {}  // NOLINT(google-explicit-constructor)
+  static Lane of_hop(std::size_t index) {
+    Lane lane(kFirstHop);
+    lane.slot += index;
+    return lane;
+  }
+
+  std::uint64_t slot;
+};
 
 // A send or receive in flight. Once it is destroyed, its memory is no longer touched.
 class Transfer {
@@ -65,10 +76,8 @@ class Mesh {
   // False if woken; the wait can then be resumed.
   bool await_unless_woken(const Transfer& transfer) { return wait(transfer, true); }
 
-  // Blocking forms on the data lane. Empty spans are skipped, on both sides alike.
+  // Blocks, on the data lane. Empty spans are skipped, on both sides alike.
   void exchange(int to, std::span<const std::byte> bytes, int from, std::span<std::byte> room);
-  void send_now(int peer, std::span<const std::byte> bytes) { exchange(peer, bytes, peer, {}); }
-  void receive_now(int peer, std::span<std::byte> room) { exchange(peer, {}, peer, room); }
 
   void wake();
   void abort(const Error& cause);

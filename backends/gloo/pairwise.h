@@ -11,6 +11,9 @@ namespace hvd {
 
 class Pairwise {
  public:
+  // Its exchanges do not overlap, so each must be long against a round trip.
+  static constexpr std::size_t kChunksAtOnce = 4;
+
   // The parts for and from `nearby` members, ourselves among them, are left to the caller.
   Pairwise(Mesh& mesh, const std::vector<int>& nearby, std::size_t chunk_bytes);
 

@@ -21,6 +21,7 @@ struct Reduction {
   // For a reduction in several steps, of which only the first and the last scale.
   Reduction without_prescale() const { return {type, op, 1, postscale, divisor}; }
   Reduction without_postscale() const { return {type, op, prescale, 1, 1}; }
+  Reduction without_scaling() const { return {type, op}; }
 };
 
 // Combines the sources from first to last. Every instruction set gives the same bits, except for

@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
+
+#include "common/cores.h"
 
 namespace hvd {
 namespace {
@@ -13,6 +16,9 @@ namespace {
 constexpr std::chrono::microseconds kSpinLimit{250};
 // A few microseconds' worth.
 constexpr int kPollsBetweenYields = 128;
+// Hundreds of times what a move costs, in case the scheduler has reason to keep undoing it.
+constexpr std::chrono::milliseconds kMeanPauseBetweenMoves{20};
+constexpr int kMovesInBurst = 8;
 
 void relax() {
 #if defined(__x86_64__)
@@ -31,15 +37,6 @@ bool poll_briefly(Condition condition) {
   return false;
 }
 
-template <typename Condition>
-void spin(Condition condition, Deadline deadline) {
-  if (poll_briefly(condition)) return;
-  const Deadline limit =
-      Deadline::after(std::min<Clock::duration>(kSpinLimit, deadline.remaining()));
-  // The yield is for a peer that the scheduler has put on this very core.
-  while (!poll_briefly(condition) && !limit.has_passed()) ::sched_yield();
-}
-
 }  // namespace
 
 Lockstep::Lockstep(std::shared_ptr<const Segment> segment, int rank)
@@ -48,6 +45,7 @@ Lockstep::Lockstep(std::shared_ptr<const Segment> segment, int rank)
 void Lockstep::post() {
   ++step_;
   first_missing_ = 0;
+  head(rank_, step_).cpu.store(::sched_getcpu(), std::memory_order_relaxed);
   stamp(rank_, step_) = step_;
   Segment::Header& header = segment_->header();
   header.step_begun.ring();
@@ -79,8 +77,44 @@ void Lockstep::abort(const Error& cause) {
   ring_bells();
 }
 
-std::atomic<std::uint32_t>& Lockstep::stamp(int peer, std::uint32_t step) const {
-  return reinterpret_cast<Segment::SlotHead*>(segment_->slot(peer, step))->stamp;
+Segment::SlotHead& Lockstep::head(int peer, std::uint32_t step) const {
+  return *reinterpret_cast<Segment::SlotHead*>(segment_->slot(peer, step));
+}
+
+int Lockstep::last_cpu_of(int peer) const {
+  const std::uint32_t latest = stamp(peer, step_) == step_ ? step_ : step_ - 1;
+  return head(peer, latest).cpu.load(std::memory_order_relaxed);
+}
+
+// A scheduler puts a thread beside the one that woke it, and sees no reason to part two that take
+// turns. Each step then costs a switch, for up to seconds. So of two such ranks the higher moves.
+void Lockstep::leave_crowded_cpu() {
+  const int own = ::sched_getcpu();
+  int lower = 0;
+  while (lower < rank_ && last_cpu_of(lower) != own) ++lower;
+  if (lower == rank_ || Clock::now() < next_move_) return;
+  next_move_ = std::max(next_move_, Clock::now() - kMovesInBurst * kMeanPauseBetweenMoves) +
+               kMeanPauseBetweenMoves;
+  std::vector<int> taken;
+  taken.reserve(size());
+  for (int peer = 0; peer < size(); ++peer)
+    taken.push_back(peer == rank_ ? own : last_cpu_of(peer));
+  move_away_from(taken);
+}
+
+template <typename Condition>
+void Lockstep::spin(Condition condition, Deadline deadline) {
+  if (condition()) return;
+  const bool keeps_peer_off_cpu =
+      first_missing_ < size() && last_cpu_of(first_missing_) == ::sched_getcpu();
+  if (!keeps_peer_off_cpu && poll_briefly(condition)) return;
+  leave_crowded_cpu();
+  const Deadline limit =
+      Deadline::after(std::min<Clock::duration>(kSpinLimit, deadline.remaining()));
+  // The yield is for a peer that the scheduler has put on this very core.
+  do {
+    ::sched_yield();
+  } while (!poll_briefly(condition) && !limit.has_passed());
 }
 
 bool Lockstep::all_posted() {

@@ -1,8 +1,9 @@
 // The one primitive under every shared-memory collective. In each step a rank fills its outbox,
-// posts it, waits until all have posted, and may then read everybody's until it posts again.
+// posts it, waits until all have posted, and may then read everybody's until it posts again. It may
+// also write an answer there, in a place that no other rank uses.
 //
 // Two slots per rank suffice, and no collective needs a closing barrier: when all have posted step
-// t, none still reads step t - 1, whose slot is the outbox of step t + 1.
+// t, none still uses step t - 1, whose slot is the outbox of step t + 1.
 #pragma once
 
 #include <atomic>
@@ -29,7 +30,7 @@ class Lockstep {
 
   // Each has capacity() bytes, and another kNoteBytes just before it.
   std::byte* outbox() const { return segment_->slot(rank_, step_ + 1) + sizeof(Segment::SlotHead); }
-  const std::byte* inbox(int peer) const {
+  std::byte* inbox(int peer) const {
     return segment_->slot(peer, step_) + sizeof(Segment::SlotHead);
   }
 
@@ -45,7 +46,14 @@ class Lockstep {
   void abort(const Error& cause);
 
  private:
-  std::atomic<std::uint32_t>& stamp(int peer, std::uint32_t step) const;
+  Segment::SlotHead& head(int peer, std::uint32_t step) const;
+  std::atomic<std::uint32_t>& stamp(int peer, std::uint32_t step) const {
+    return head(peer, step).stamp;
+  }
+  int last_cpu_of(int peer) const;
+  void leave_crowded_cpu();
+  template <typename Condition>
+  void spin(Condition condition, Deadline deadline);
   bool all_posted();
   bool any_posted_next() const;
   template <typename Condition>
@@ -57,6 +65,7 @@ class Lockstep {
   std::uint32_t step_ = 0;  // The last that we posted.
   int first_missing_ = 0;   // All peers before this one have posted it too.
   bool spins_ = false;
+  Clock::time_point next_move_;
   std::atomic<bool> woken_ = false;
   FirstError aborted_;
 };

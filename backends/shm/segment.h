@@ -35,6 +35,7 @@ class Segment {
   // arrives in the same cache line as the stamp that announces it.
   struct alignas(kCacheLine) SlotHead {
     std::atomic<std::uint32_t> stamp;
+    std::atomic<std::int32_t> cpu;  // Where it was posted.
     alignas(8) std::array<std::byte, kCacheLine - 8> note;
   };
 

@@ -10,6 +10,12 @@ namespace {
 // While a rank would read no more than this from its peers, saving a step beats sharing the work.
 constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
 
+std::vector<int> peers_of(int rank, int size) {
+  std::vector<int> peers;
+  for (int distance = 1; distance < size; ++distance) peers.push_back((rank + distance) % size);
+  return peers;
+}
+
 }  // namespace
 
 ShmBackend::ShmBackend(std::shared_ptr<const Segment> segment, int rank, int cores)
@@ -18,14 +24,16 @@ ShmBackend::ShmBackend(std::shared_ptr<const Segment> segment, int rank, int cor
       rank_(rank),
       size_(lockstep_.size()),
       cores_(cores),
-      sources_(size_) {
-  for (int distance = 1; distance < size_; ++distance) peers_.push_back((rank + distance) % size_);
-}
+      peers_(peers_of(rank, size_)),
+      sources_(size_),
+      places_(size_),
+      reduce_and_return_(rank, peers_) {}
 
 Backend::Traits ShmBackend::traits() const {
   return {.name = "shared memory",
           .callers_may_drive = true,
           .has_spare_core = cores_ >= 2 * size_,
+          .is_within_host = true,
           .max_cargo = rounds_.max_cargo()};
 }
 
@@ -54,29 +62,23 @@ void ShmBackend::allreduce_in_one_step(const InputSpans& input, const OutputSpan
   });
 }
 
-// Rank r reduces part r. Each step deals out one window, reduces the one before it, and collects
-// the results of the one before that.
+// Rank r reduces part r, and returns each window's result in the very places that it came in. A
+// rank finds those in its outbox two steps later, and trades them for the next window.
 void ShmBackend::allreduce_pipelined(const InputSpans& input, const OutputSpans& output,
                                      const Reduction& reduction) {
   const Partition parts = Partition::even(input.size(), size_);
   const std::size_t stride = whole_lines(lockstep_.capacity() / size_);
   const std::size_t passes = count_passes(parts.largest(), stride);
-  // A rank deals nothing to itself, which leaves that place in its outbox for its result.
-  const std::size_t own_place = rank_ * stride;
-  for (std::size_t step = 0; step <= passes; ++step) {
-    if (step > 0) {
-      const Range own = window(parts.part(rank_), step - 1, stride);
-      std::byte* result = lockstep_.outbox() + own_place;
-      reduce_inboxes(input, own, own_place, result, reduction);
-      unpack(result, output, own);
-    }
-    deal(input, parts, step, stride);
-    lockstep_.exchange();
-    if (step == 0) continue;
+  for (std::size_t step = 0;; ++step) {
     for (const int peer : peers_) {
-      unpack(lockstep_.inbox(peer) + peer * stride, output,
-             window(parts.part(peer), step - 1, stride));
+      const Range part = parts.part(peer);
+      trade(lockstep_.outbox() + peer * stride, output,
+            step < 2 ? Range() : window(part, step - 2, stride), input, window(part, step, stride));
     }
+    if (step > passes) return;
+    lockstep_.exchange();
+    for (const int peer : peers_) places_[peer] = lockstep_.inbox(peer) + rank_ * stride;
+    reduce_and_return_(input, output, window(parts.part(rank_), step, stride), places_, reduction);
   }
 }
 
@@ -85,7 +87,9 @@ void ShmBackend::reducescatter(const InputSpans& input, const Partition& parts,
   const std::size_t stride = whole_lines(lockstep_.capacity() / size_);
   const std::size_t passes = count_passes(parts.largest(), stride);
   for (std::size_t pass = 0; pass < passes; ++pass) {
-    deal(input, parts, pass, stride);
+    for (const int peer : peers_) {
+      give(input, window(parts.part(peer), pass, stride), lockstep_.outbox() + peer * stride);
+    }
     lockstep_.exchange();
     const Range own = window(parts.part(rank_), pass, stride);
     output.for_each({pass * stride, own.size}, [&](std::byte* result, Range part) {
@@ -101,10 +105,11 @@ void ShmBackend::allgather(const InputSpans& input, const OutputSpans& output,
   const std::size_t passes = count_passes(parts.largest(), stride);
   for (std::size_t pass = 0; pass < passes; ++pass) {
     const Range own = window({0, input.size()}, pass, stride);
-    pack(input, own, lockstep_.outbox());
-    copy(input, own, output, parts.part(rank_).offset + own.offset);
+    give_and_keep(input, own, lockstep_.outbox(), output, parts.part(rank_).offset + own.offset);
     lockstep_.exchange();
-    collect(output, parts, pass, stride, 0);
+    for (const int peer : peers_) {
+      take(lockstep_.inbox(peer), output, window(parts.part(peer), pass, stride));
+    }
   }
 }
 
@@ -112,40 +117,38 @@ void ShmBackend::broadcast(const InputSpans& input, const OutputSpans& output, i
   const std::size_t stride = lockstep_.capacity();
   for (std::size_t pass = 0; pass < count_passes(output.size(), stride); ++pass) {
     const Range range = window({0, output.size()}, pass, stride);
-    if (rank_ == root) pack(input, range, lockstep_.outbox());
+    if (rank_ == root) give_and_keep(input, range, lockstep_.outbox(), output, range.offset);
     lockstep_.exchange();
-    if (rank_ == root) {
-      copy(input, range, output, range.offset);
-    } else {
-      unpack(lockstep_.inbox(root), output, range);
-    }
+    if (rank_ != root) take(lockstep_.inbox(root), output, range);
   }
 }
 
+// Even windows go through the sender's outbox. The receiver trades each for an odd one, which the
+// other finds there two steps later.
 void ShmBackend::alltoall(const InputSpans& input, const Partition& sent, const OutputSpans& output,
                           const Partition& received) {
   const std::size_t stride = whole_lines(lockstep_.capacity() / size_);
-  // No rank knows every part, so each notes how many passes it needs and all take the most.
-  std::size_t passes = std::max<std::size_t>(1, count_passes(sent.largest(), stride));
-  for (std::size_t pass = 0; pass < passes; ++pass) {
-    std::memcpy(lockstep_.outbox() - sizeof(passes), &passes, sizeof(passes));
-    deal(input, sent, pass, stride);
+  // No rank knows every part, so each notes how many windows it has and all take the most.
+  std::size_t windows = count_passes(sent.largest(), stride);
+  std::memcpy(lockstep_.outbox() - sizeof(windows), &windows, sizeof(windows));
+  for (std::size_t even = 0;; even += 2) {
+    for (const int peer : peers_) {
+      trade(lockstep_.outbox() + peer * stride, output,
+            even < 4 ? Range() : window(received.part(peer), even - 3, stride), input,
+            window(sent.part(peer), even, stride));
+    }
+    if (even > windows) break;
     lockstep_.exchange();
     for (const int peer : peers_) {
-      std::size_t needed = 0;
-      std::memcpy(&needed, lockstep_.inbox(peer) - sizeof(needed), sizeof(needed));
-      passes = std::max(passes, needed);
+      std::size_t noted = 0;
+      if (even == 0) std::memcpy(&noted, lockstep_.inbox(peer) - sizeof(noted), sizeof(noted));
+      windows = std::max(windows, noted);
+      trade(lockstep_.inbox(peer) + rank_ * stride, output,
+            window(received.part(peer), even, stride), input,
+            window(sent.part(peer), even + 1, stride));
     }
-    collect(output, received, pass, stride, rank_ * stride);
   }
-  copy(input, sent.part(rank_), output, received.part(rank_).offset);
-}
-
-void ShmBackend::deal(const InputSpans& input, const Partition& parts, std::size_t pass,
-                      std::size_t stride) {
-  for (const int peer : peers_) {
-    pack(input, window(parts.part(peer), pass, stride), lockstep_.outbox() + peer * stride);
-  }
+  keep(input, sent.part(rank_), output, received.part(rank_).offset);
 }
 
 void ShmBackend::reduce_inboxes(const InputSpans& input, Range range, std::size_t offset,
@@ -155,13 +158,6 @@ void ShmBackend::reduce_inboxes(const InputSpans& input, Range range, std::size_
     sources_[rank_] = own;
     reduce(result + part.offset, sources_, part.size, reduction);
   });
-}
-
-void ShmBackend::collect(const OutputSpans& output, const Partition& parts, std::size_t pass,
-                         std::size_t stride, std::size_t offset) {
-  for (const int peer : peers_) {
-    unpack(lockstep_.inbox(peer) + offset, output, window(parts.part(peer), pass, stride));
-  }
 }
 
 }  // namespace hvd

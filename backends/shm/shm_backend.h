@@ -6,6 +6,7 @@
 
 #include "backends/backend.h"
 #include "backends/shm/lockstep.h"
+#include "backends/shm/moves.h"
 #include "backends/shm/shm_rounds.h"
 
 namespace hvd {
@@ -39,14 +40,9 @@ class ShmBackend final : public Backend {
   void allreduce_pipelined(const InputSpans& input, const OutputSpans& output,
                            const Reduction& reduction);
 
-  // Puts each peer's window of the input at peer * stride in the outbox.
-  void deal(const InputSpans& input, const Partition& parts, std::size_t pass, std::size_t stride);
   // Reduces `range` of our own input with what lies at `offset` in every peer's inbox.
   void reduce_inboxes(const InputSpans& input, Range range, std::size_t offset, std::byte* result,
                       const Reduction& reduction);
-  // Takes each peer's window of the output from `offset` in its inbox.
-  void collect(const OutputSpans& output, const Partition& parts, std::size_t pass,
-               std::size_t stride, std::size_t offset);
 
   Lockstep lockstep_;
   ShmRounds rounds_;
@@ -55,6 +51,8 @@ class ShmBackend final : public Backend {
   int cores_;
   std::vector<int> peers_;  // Starting after us, so that ranks do not all read the same slot.
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> places_;
+  ReduceAndReturn reduce_and_return_;
 };
 
 }  // namespace hvd

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "backends/cargo.h"
+
 namespace hvd {
 namespace {
-
-// Up to here it is cheaper for every rank to sum everything than to take a second step.
-constexpr std::size_t kMaxCargo = 4096;
 
 // Starts a slot's note. The cargo follows, and then as much of the message as fits.
 struct Label {
@@ -25,37 +24,42 @@ std::size_t ShmRounds::room_for_message(std::size_t cargo_bytes) const {
   return Lockstep::kNoteBytes + lockstep_->capacity() - sizeof(Label) - cargo_bytes;
 }
 
-void ShmRounds::begin(std::string_view message, std::string_view cargo, bool /*peers_may_sleep*/) {
+void ShmRounds::begin(std::string_view message, const Cargo& cargo, bool /*peers_may_sleep*/) {
   const Label label{static_cast<std::uint32_t>(message.size()),
-                    static_cast<std::uint32_t>(cargo.size())};
+                    static_cast<std::uint32_t>(cargo.bytes.size())};
   char* cursor = reinterpret_cast<char*>(lockstep_->outbox() - Lockstep::kNoteBytes);
   std::memcpy(cursor, &label, sizeof(label));
   cursor += sizeof(label);
-  cursor += cargo.copy(cursor, cargo.size());
-  const std::size_t fitted = message.copy(cursor, room_for_message(cargo.size()));
+  cursor += cargo.bytes.copy(cursor, label.cargo_bytes);
+  const std::size_t fitted = message.copy(cursor, room_for_message(label.cargo_bytes));
   lockstep_->post();
+  reduction_ = cargo.reduction;
   own_overflow_ = message.substr(fitted);
 }
 
 const RoundResult* ShmRounds::await_end(Deadline deadline) {
   if (!lockstep_->await_all(deadline)) return nullptr;
   result_.messages.clear();
-  result_.cargo.clear();
+  operands_.clear();
   missing_bytes_.clear();
   bool overflows = false;
+  std::size_t cargo_bytes = 0;
   for (int peer = 0; peer < lockstep_->size(); ++peer) {
     const char* note = as_text(lockstep_->inbox(peer) - Lockstep::kNoteBytes);
     Label label{};
     std::memcpy(&label, note, sizeof(label));
     const std::size_t fitted =
         std::min<std::size_t>(label.message_bytes, room_for_message(label.cargo_bytes));
-    if (label.cargo_bytes > 0) result_.cargo.emplace_back(note + sizeof(label), label.cargo_bytes);
+    cargo_bytes = peer == 0 || label.cargo_bytes == cargo_bytes ? label.cargo_bytes : 0;
+    operands_.push_back(lockstep_->inbox(peer) - Lockstep::kNoteBytes + sizeof(label));
     result_.messages.emplace_back(note + sizeof(label) + label.cargo_bytes, fitted);
     missing_bytes_.push_back(label.message_bytes - fitted);
     overflows |= fitted < label.message_bytes;
   }
-  // Further steps would overwrite the cargo.
-  if (overflows || result_.cargo.size() < result_.messages.size()) result_.cargo.clear();
+  // Before further steps overwrite the operands.
+  if (sum_.size() < cargo_bytes) sum_.resize(cargo_bytes);
+  if (cargo_bytes > 0) reduce(writable_bytes_of(sum_), operands_, cargo_bytes, reduction_);
+  result_.cargo = {sum_.data(), cargo_bytes};
   if (overflows) fetch_overflow();
   return &result_;
 }

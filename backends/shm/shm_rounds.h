@@ -15,7 +15,7 @@ class ShmRounds final : public Rounds {
 
   std::size_t max_cargo() const;
 
-  void begin(std::string_view message, std::string_view cargo, bool peers_may_sleep) override;
+  void begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) override;
   const RoundResult* await_end(Deadline deadline) override;
   bool await_peer(Deadline deadline) override { return lockstep_->await_any_next(deadline); }
   void wake() override { lockstep_->wake(); }
@@ -26,6 +26,9 @@ class ShmRounds final : public Rounds {
 
   Lockstep* lockstep_;
   RoundResult result_;
+  Reduction reduction_;
+  std::vector<const std::byte*> operands_;
+  std::string sum_;
   // For messages that do not fit a slot.
   std::string own_overflow_;
   std::vector<std::size_t> missing_bytes_;

@@ -20,7 +20,7 @@ template <typename... Values>
   throw Error(ErrorKind::kInvalidArgument, fmt::format(format, std::forward<Values>(values)...));
 }
 
-std::string read_name(const char* text, std::string_view what) {
+std::string_view read_name(const char* text, std::string_view what) {
   if (text == nullptr) return {};
   const std::size_t length = ::strnlen(text, HVD_MAX_NAME_BYTES + 1);
   if (length > HVD_MAX_NAME_BYTES)
@@ -74,7 +74,7 @@ void read_reduction(const hvd_options& options, const Membership& members,
   }
 }
 
-TensorType read_type(const hvd_tensor& tensor) {
+void read_type(const hvd_tensor& tensor, TensorType& type) {
   if (tensor.device_type != HVD_DEVICE_CPU && tensor.device_type != HVD_DEVICE_CUDA) {
     reject("device type {} is not supported; the tensor must be on the CPU or a CUDA GPU",
            tensor.device_type);
@@ -85,7 +85,8 @@ TensorType read_type(const hvd_tensor& tensor) {
     reject("a tensor has {} dimensions, but 0 to {} are allowed", tensor.ndim, +HVD_MAX_DIMENSIONS);
   }
   if (tensor.ndim > 0 && tensor.shape == nullptr) reject("a tensor's shape is NULL");
-  return {static_cast<DataType>(tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
+  type.type = static_cast<DataType>(tensor.dtype);
+  type.shape.assign(tensor.shape, tensor.shape + tensor.ndim);
 }
 
 Buffers read_buffers(const hvd_tensor& tensor, const TensorType& type) {
@@ -128,9 +129,12 @@ void check_place(const hvd_tensor& tensor, const hvd_tensor& first, DataType typ
 void read_tensors(const Call& call, const Membership& members, Operation& operation) {
   if (call.count == 0 || call.tensors == nullptr) reject("there is no tensor");
   operation.description.is_on_gpu = call.tensors->device_type == HVD_DEVICE_CUDA;
+  std::vector<TensorType>& types = operation.description.tensors;
   for (hvd_tensor tensor : std::span(call.tensors, call.count)) {
     if (call.kind == Collective::kReceive) tensor.input = tensor.output;
-    const TensorType& type = operation.description.tensors.emplace_back(read_type(tensor));
+    types.resize(operation.buffers.size() + 1);
+    TensorType& type = types.back();
+    read_type(tensor, type);
     const Buffers& buffers = operation.buffers.emplace_back(read_buffers(tensor, type));
     check_place(tensor, *call.tensors, type.type);
     if (call.kind == Collective::kReducescatter) {
@@ -192,6 +196,8 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
   if ((options.flags & ~std::uint32_t{HVD_WAIT_FOLLOWS}) != 0) {
     reject("the flags {:#x} are unknown", options.flags);
   }
+  if (call.kind == Collective::kJoin || call.kind == Collective::kBarrier)
+    description.tensors.clear();
   if (call.kind == Collective::kJoin) {
     if (set.id != 0 || !description.name.empty())
       reject("it is for the global set, and takes no name");
@@ -232,9 +238,9 @@ const hvd_options& options_of(const Call& call) {
   return *call.options;
 }
 
-Operation make_operation(const Call& call, const ProcessSet& set, GpuContext& gpu) {
+void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu,
+                    Operation& operation) {
   const hvd_options& options = options_of(call);
-  Operation operation;
   operation.is_blocking = (options.flags & HVD_WAIT_FOLLOWS) != 0;
   Description& description = operation.description;
   description.kind = call.kind;
@@ -250,7 +256,6 @@ Operation make_operation(const Call& call, const ProcessSet& set, GpuContext& gp
     reject("cannot start {} of {}: {}", name_of(call.kind),
            description.name.empty() ? "an unnamed tensor" : operation.label(), fault.what());
   }
-  return operation;
 }
 
 }  // namespace hvd

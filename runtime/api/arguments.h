@@ -25,7 +25,8 @@ struct Call {
 
 // Both throw an Error of kind kInvalidArgument that names the fault.
 const hvd_options& options_of(const Call& call);
-Operation make_operation(const Call& call, const ProcessSet& set, GpuContext& gpu);
+// `operation` is new, or comes from an OperationPool.
+void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu, Operation& operation);
 
 // Throws the same unless `struct_size` is that of a version of the struct that this library knows.
 void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type);

@@ -99,10 +99,11 @@ Layout Process::layout() {
   return *layout_;
 }
 
-Process::Request Process::prepare(const std::shared_ptr<Runtime>& runtime, const Call& call) {
+Process::Request Process::prepare_locked(const Call& call) {
+  const std::shared_ptr<Runtime>& runtime = runtime_locked();
   const auto set = runtime->process_sets().find(options_of(call).process_set);
-  Request request{set->engine,
-                  std::make_shared<Operation>(make_operation(call, *set, runtime->gpu()))};
+  Request request{set->engine, pool_.take()};
+  read_operation(call, *set, runtime->gpu(), *request.operation);
   if (is_pairwise(call.kind)) request.queue = {runtime, &runtime->mail()};
   if (request.operation->gpu) request.gpu = {runtime, &runtime->gpu()};
   return request;
@@ -121,17 +122,31 @@ void Process::Request::conclude() const {
   gpu->conclude(*operation->gpu);
 }
 
+// All who share an operation that may be used again let go of it under the mutex, so that the last
+// can tell that it is.
+void Process::end(Request request, Lock lock) {
+  if (request.gpu || request.operation->error) {
+    lock.unlock();
+    return request.conclude();
+  }
+  if (request.operation.use_count() == 1) pool_.give_back(std::move(request.operation));
+  request.operation.reset();
+  lock.unlock();  // Before the queue, which may be the last of a job, is dropped.
+}
+
 void Process::run(const Call& call) {
-  const Request request = prepare(runtime(), call);
+  Lock lock(mutex_);
+  Request request = prepare_locked(call);
+  lock.unlock();
   request.operation->is_blocking = true;
   request.queue->submit(*request.operation);
   request.queue->wait(*request.operation, Deadline::never());
-  request.conclude();
+  end(std::move(request), Lock(mutex_));
 }
 
 hvd_request Process::start(const Call& call) {
   const std::scoped_lock lock(mutex_);
-  const auto entry = requests_.emplace(last_request_ + 1, prepare(runtime_locked(), call)).first;
+  const auto entry = requests_.emplace(last_request_ + 1, prepare_locked(call)).first;
   try {
     entry->second.queue->submit(*entry->second.operation);
   } catch (...) {
@@ -142,18 +157,24 @@ hvd_request Process::start(const Call& call) {
 }
 
 bool Process::wait(hvd_request request, Deadline deadline) {
-  const Request found = find(request);
-  if (!found.queue->wait(*found.operation, deadline)) return false;
-  {
-    const std::scoped_lock lock(mutex_);
-    requests_.erase(request);
+  Lock lock(mutex_);
+  Request found = find_locked(request);
+  lock.unlock();
+  const bool is_finished = found.queue->wait(*found.operation, deadline);
+  lock.lock();
+  if (!is_finished) {
+    found.operation.reset();
+    lock.unlock();
+    return false;
   }
-  found.conclude();
+  requests_.erase(request);
+  end(std::move(found), std::move(lock));
   return true;
 }
 
 bool Process::poll(hvd_request request) {
-  const Request found = find(request);
+  const std::scoped_lock lock(mutex_);
+  const Request& found = find_locked(request);
   return found.queue->poll(*found.operation);
 }
 
@@ -171,8 +192,7 @@ const std::shared_ptr<Runtime>& Process::runtime_locked() const {
                           layout_->rank));
 }
 
-Process::Request Process::find(hvd_request request) {
-  const std::scoped_lock lock(mutex_);
+const Process::Request& Process::find_locked(hvd_request request) const {
   const auto entry = requests_.find(request);
   if (entry == requests_.end()) {
     throw Error(ErrorKind::kInvalidArgument,

@@ -3,11 +3,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
 
 #include "runtime/api/arguments.h"
+#include "runtime/api/operation_pool.h"
 #include "runtime/api/stack_printer.h"
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/runtime.h"
@@ -37,22 +39,25 @@ class Process {
   bool poll(hvd_request request);
 
  private:
+  using Lock = std::unique_lock<std::mutex>;
+
   // Keeps both alive while a thread waits, even through a shutdown.
   struct Request {
     std::shared_ptr<OperationQueue> queue;
     std::shared_ptr<Operation> operation;
     std::shared_ptr<GpuContext> gpu;  // Only for an operation on one.
 
-    // Throws the error of an operation that has finished.
     void conclude() const;
   };
 
-  static Request prepare(const std::shared_ptr<Runtime>& runtime, const Call& call);
+  Request prepare_locked(const Call& call);
+  // Throws the error of an operation that has finished.
+  void end(Request request, Lock lock);
   static Process*& instance();
   static void install_hooks();
   void leave_at_exit(int status);
   const std::shared_ptr<Runtime>& runtime_locked() const;
-  Request find(hvd_request request);
+  const Request& find_locked(hvd_request request) const;
 
   const std::shared_ptr<Gpus> gpus_;
   const std::shared_ptr<StackPrinter> stack_printer_ = std::make_shared<StackPrinter>();
@@ -64,7 +69,9 @@ class Process {
   std::shared_ptr<Runtime> runtime_;
   // A forked child keeps its parent's layout, but has no runtime.
   std::optional<Layout> layout_;
-  std::unordered_map<hvd_request, Request> requests_;
+  std::pmr::unsynchronized_pool_resource memory_;
+  std::pmr::unordered_map<hvd_request, Request> requests_{&memory_};
+  OperationPool pool_;
   hvd_request last_request_ = 0;
 };
 

@@ -8,6 +8,7 @@
 
 namespace hvd {
 
+// On the CPU its buffers are null, and the executor makes up their contents bit by bit.
 class StandIn {
  public:
   StandIn(std::string encoded, std::uint64_t sequence);

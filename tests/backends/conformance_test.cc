@@ -320,6 +320,9 @@ TEST_CASE("Adasum follows its formula for each tensor, whatever it is fused with
         adasum(backend, rank, subject.size, std::span(tensors).first(1), {type});
         adasum(backend, rank, subject.size, std::span(tensors).last(2), {type});
         expect_equal(fused, alone, "fused");
+        fused = input;
+        adasum(backend, rank, subject.size, std::span(tensors).last(2), {type}, {}, 4 * kCacheLine);
+        expect_equal(fused, alone, "window by window");
 
         std::vector<std::vector<double>> inputs(subject.size);
         for (int each = 0; each < subject.size; ++each) {

@@ -45,7 +45,7 @@ std::map<std::string, Wait> every_wait(int size) {
       {"await_peer", [](Backend& b, const Buffers&) { b.rounds().await_peer(Deadline::never()); }},
       {"await_end",
        [](Backend& b, const Buffers&) {
-         b.rounds().begin("message", "", true);
+         b.rounds().begin("message", {}, true);
          b.rounds().await_end(Deadline::never());
        }},
   };
@@ -112,7 +112,7 @@ TEST_CASE("a member may leave as soon as its own part is done") {
       INFO(subject.name << ", " << entry.first);
       Team team(subject);
       CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
-        backend.rounds().begin("agreed", "", false);
+        backend.rounds().begin("agreed", {}, false);
         backend.rounds().await_end(Deadline::never());
         entry.second(backend, Buffers(subject.size, 300 << 10));
         team.dismiss(rank);

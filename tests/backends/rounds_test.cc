@@ -40,7 +40,7 @@ const RoundResult& finish(Rounds& rounds) {
 
 void expect_round(Rounds& rounds, int round, int rank, const Subject& subject,
                   bool peers_may_sleep) {
-  rounds.begin(text_of(5, round, rank), "", peers_may_sleep);
+  rounds.begin(text_of(5, round, rank), {}, peers_may_sleep);
   expect(joined(finish(rounds).messages) == text_of_all(5, round, subject), "wrong messages");
 }
 
@@ -69,7 +69,7 @@ TEST_CASE("messages of any length arrive whole, beside empty ones") {
     // Around the room in a slot, which has a note before it, and in one of Gloo's inboxes.
     const std::size_t slot = subject.pass_bytes + 48;
     const std::vector<std::size_t> lengths{0,     slot - 1, slot,  slot + 1, 3 * slot,
-                                           16379, 16380,    16381, 40000};
+                                           16378, 16379,    16380, 40000};
     Team team(subject);
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
       for (int round = 0; round < 2 * std::ssize(lengths); ++round) {
@@ -81,7 +81,7 @@ TEST_CASE("messages of any length arrive whole, beside empty ones") {
         };
         std::string expected;
         for (const int member : subject.ranks_by_host()) expected += message_of(member);
-        backend.rounds().begin(message_of(rank), "", false);
+        backend.rounds().begin(message_of(rank), {}, false);
         expect(joined(finish(backend.rounds()).messages) == expected,
                fmt::format("round {}", round));
       }
@@ -89,34 +89,41 @@ TEST_CASE("messages of any length arrive whole, beside empty ones") {
   }
 }
 
-TEST_CASE("cargo arrives only if every member carried it and no message displaced it") {
-  std::vector<Subject> subjects = small_subjects({1, 2, 7});
+TEST_CASE("cargo comes back with the bits of an allreduce, if every member carried as much") {
+  std::vector<Subject> subjects = small_subjects({1, 2, 3, 4, 7});
   for (Subject& subject : real_subjects({3})) subjects.push_back(std::move(subject));
-  int carriers = 0;
   for (const Subject& subject : subjects) {
     INFO(subject.name);
     Team team(subject);
-    const std::size_t most = team.backend(0).traits().max_cargo;
-    if (most == 0) continue;
-    ++carriers;
+    std::size_t most = SIZE_MAX;
+    for (int rank = 0; rank < subject.size; ++rank) {
+      most = std::min(most, team.backend(rank).traits().max_cargo);
+    }
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
-      const auto carry = [&](std::size_t message_bytes, std::size_t cargo_bytes) {
-        backend.rounds().begin(text_of(message_bytes, 0, rank), text_of(cargo_bytes, 1, rank),
-                               false);
+      const auto carry = [&](std::size_t message_bytes, const Bytes& input, Reduction reduction) {
+        const Cargo cargo{{reinterpret_cast<const char*>(input.data()), input.size()}, reduction};
+        backend.rounds().begin(text_of(message_bytes, 0, rank), cargo, false);
         const RoundResult& result = finish(backend.rounds());
         expect(joined(result.messages) == text_of_all(message_bytes, 0, subject), "messages");
-        return result.cargo;
+        const auto bytes = std::as_bytes(std::span(result.cargo));
+        return Bytes(bytes.begin(), bytes.end());
       };
-      for (const std::size_t bytes : {std::size_t{1}, most}) {
-        const auto cargo = carry(9, bytes);
-        expect(std::ssize(cargo) == subject.size, "cargo was lost");
-        expect(joined(cargo) == text_of_all(bytes, 1, subject), "wrong cargo");
+      for (const DataType type : {DataType::kBfloat16, DataType::kFloat32}) {
+        const std::size_t message_bytes = type == DataType::kFloat32 ? 9 : 2 * subject.pass_bytes;
+        for (const Reduction& reduction : all_reductions(type, subject.size)) {
+          const Bytes input = noisy_floats(type, most / size_of(type), rank);
+          Bytes sum(most);
+          backend.allreduce({input.data(), most}, {sum.data(), most}, reduction);
+          const std::size_t length = reduction.op == ReduceOp::kSum ? message_bytes : 0;
+          expect_equal(carry(length, input, reduction), sum, describe(reduction));
+        }
       }
-      expect(carry(9, rank == subject.size - 1 ? 0 : 4).empty(), "partial cargo counted");
-      expect(carry(2 * subject.pass_bytes, most).empty(), "overwritten cargo counted");
+      for (int odd_one = 0; odd_one < subject.size && subject.size > 1; ++odd_one) {
+        const Bytes input(rank == odd_one ? 8 * (odd_one % 2) : 4);
+        expect(carry(9, input, {}).empty(), "unequal cargo counted");
+      }
     }));
   }
-  CHECK(carriers > 0);
 }
 
 TEST_CASE("members that wait for a peer are woken by whoever begins the round") {
@@ -166,7 +173,7 @@ TEST_CASE("wake ends one wait, whether it comes before or during it, and the rou
         {
           const ScopeExit release([&] { others_may_begin.count_down(); });
           expect(is_woken([&] { return rounds.await_peer(Deadline::never()); }), "await_peer");
-          rounds.begin(text_of(5, 0, rank), "", true);
+          rounds.begin(text_of(5, 0, rank), {}, true);
           expect(is_woken([&] { return rounds.await_end(Deadline::never()); }), "await_end");
         }
         const RoundResult* result = rounds.await_end(Deadline::never());
@@ -253,7 +260,7 @@ TEST_CASE("one thread may begin a round and another end it") {
     INFO(subject.name);
     Team team(subject);
     team.run(
-        [](int rank, Backend& backend) { backend.rounds().begin(text_of(5, 0, rank), "", true); });
+        [](int rank, Backend& backend) { backend.rounds().begin(text_of(5, 0, rank), {}, true); });
     CHECK_NOTHROW(team.run([&](int, Backend& backend) {
       expect(joined(finish(backend.rounds()).messages) == text_of_all(5, 0, subject),
              "wrong messages");
@@ -274,14 +281,14 @@ TEST_CASE("where callers may drive, a wait ends at its deadline and can be resum
       const Deadline first = Deadline::after(milliseconds(5));
       CHECK_FALSE(rounds.await_peer(first));
       CHECK(first.has_passed());
-      rounds.begin("a", "", true);
+      rounds.begin("a", {}, true);
       CHECK(rounds.await_end(first) == nullptr);
       const Deadline second = Deadline::after(milliseconds(5));
       CHECK(rounds.await_end(second) == nullptr);
       CHECK(second.has_passed());
 
       CHECK(team.backend(1).rounds().await_peer(first));
-      team.backend(1).rounds().begin("b", "", true);
+      team.backend(1).rounds().begin("b", {}, true);
       CHECK(joined(finish(team.backend(1).rounds()).messages) == "ab");
       const RoundResult* result = rounds.await_end(first);
       REQUIRE(result != nullptr);

@@ -84,3 +84,15 @@ def test_a_set_without_joined_ranks_is_not_affected():
             gathered = hvd.allgather(torch.tensor([hvd.rank()]), process_set=others)
             assert gathered.tolist() == others.ranks
         hvd.join()
+
+
+def test_a_joined_rank_stands_in_for_more_than_it_holds_at_once():
+    if hvd.rank() != 0:
+        lengths = (3, 2**21 - 1, 2**22 + 5, 7)
+        ramps = [torch.arange(length) % 251 + 1.0 for length in lengths]
+        results = hvd.grouped_allreduce(
+            [ramp * hvd.rank() for ramp in ramps], op=hvd.Min, prescale_factor=2
+        )
+        for result, ramp in zip(results, ramps):
+            assert torch.equal(result, 2 * ramp)
+    hvd.join()

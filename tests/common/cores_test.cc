@@ -96,5 +96,13 @@ TEST_CASE("the usable cores follow the calling thread's affinity mask") {
   CHECK(usable == 1);
 }
 
+TEST_CASE("a thread that moves away from a CPU keeps its mask") {
+  const std::vector<int> mask = allowed_cpus();
+  move_away_from({mask.front(), -1});
+  CHECK(allowed_cpus() == mask);
+  move_away_from(mask);
+  CHECK(allowed_cpus() == mask);
+}
+
 }  // namespace
 }  // namespace hvd

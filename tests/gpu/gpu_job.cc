@@ -56,9 +56,9 @@ GpuCall::GpuCall(GpuRank& rank, const Spec& spec)
     self.outputs_.at(index) = {self.library_memory_.emplace_back(memory), bytes};
     return memory;
   };
-  operation_ = make_operation({spec.kind, tensors.data(), tensors.size(), &options, spec.root,
-                               spec.send_rows.empty() ? nullptr : spec.send_rows.data()},
-                              *set, rank.runtime.gpu());
+  read_operation({spec.kind, tensors.data(), tensors.size(), &options, spec.root,
+                  spec.send_rows.empty() ? nullptr : spec.send_rows.data()},
+                 *set, rank.runtime.gpu(), operation_);
   queue_ = set->engine.get();
   if (is_pairwise(spec.kind)) queue_ = &rank.runtime.mail();
   queue_->submit(operation_);

@@ -98,8 +98,9 @@ TEST_CASE("a buffer that is freed before the stream has passed it is found") {
     const std::int64_t count = 1;
     const hvd_tensor tensor{memory,      memory,          &count,      1,
                             HVD_FLOAT32, HVD_DEVICE_CUDA, self.device, self.stream};
-    Operation operation = make_operation({Collective::kAllreduce, &tensor, 1},
-                                         self.runtime.process_sets().world(), self.runtime.gpu());
+    Operation operation;
+    read_operation({Collective::kAllreduce, &tensor, 1}, self.runtime.process_sets().world(),
+                   self.runtime.gpu(), operation);
     self.runtime.engine().run(operation);
     simgpu_free(memory);
     self.runtime.gpu().synchronize();

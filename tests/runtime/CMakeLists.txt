@@ -1,6 +1,6 @@
 hvd_add_tests(runtime
   bootstrap_test.cc collectives_test.cc engine_test.cc fusion_test.cc negotiation_test.cc settings_test.cc
-  join_test.cc mail_test.cc process_sets_test.cc
+  growth_test.cc join_test.cc mail_test.cc process_sets_test.cc
   simulation_test.cc threaded_job.cc simulator/script.cc simulator/simulation.cc)
 target_include_directories(runtime_tests PRIVATE .)
 

@@ -1,0 +1,54 @@
+// Takes the chunks of a transfer along their routes, each one hop behind the last.
+//
+// So all of a rank's links are busy at once, and none waits for a sum or for a round trip.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "backends/gloo/mesh.h"
+#include "backends/gloo/route.h"
+#include "backends/reduce/reduce.h"
+
+namespace hvd {
+
+struct Chunk {
+  std::size_t index = 0;
+  std::span<std::byte> bytes;
+  Route route;
+  std::vector<std::byte> buffer;  // For `bytes`, where they cannot lie in the output.
+};
+
+class Conveyor {
+ public:
+  using Handler = std::function<void(Chunk&)>;
+
+  explicit Conveyor(Mesh& mesh) : mesh_(&mesh) {}
+
+  // `load` gives a chunk its bytes and its route, and `unload` takes the result. Nothing is scaled
+  // beforehand.
+  void run(std::size_t chunks, const Handler& load, const Handler& unload,
+           const Reduction& reduction = {});
+
+ private:
+  // The transfers come last, so that they are destroyed before the memory that they use.
+  struct Carrier {
+    Chunk chunk;
+    std::vector<std::byte> operands;  // What arrives to be reduced, hop after hop.
+    std::size_t operands_used = 0;
+    std::vector<Transfer> incoming;  // By hop.
+    Transfer outgoing;
+  };
+
+  void open(Carrier& carrier, std::size_t index, const Handler& load);
+  void begin_hop(Carrier& carrier, std::size_t index);
+  void end_hop(Carrier& carrier, std::size_t index, const Reduction& reduction);
+
+  Mesh* mesh_;
+  std::deque<Carrier> carriers_;
+};
+
+}  // namespace hvd
