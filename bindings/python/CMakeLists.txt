@@ -3,8 +3,8 @@ find_package(dlpack REQUIRED)
 
 add_library(hvd_python MODULE
   extension/arguments.cc extension/collectives.cc extension/errors.cc extension/gpus.cc
-  extension/life_cycle.cc extension/module.cc extension/operations.cc extension/result.cc
-  extension/stacks.cc)
+  extension/life_cycle.cc extension/module.cc extension/operations.cc extension/plain_tensors.cc
+  extension/result.cc extension/stacks.cc)
 target_link_libraries(hvd_python PRIVATE hvd dlpack::dlpack Python::Module)
 # The limited API of Python 3.8, so that one file serves every later version.
 target_compile_definitions(hvd_python PRIVATE Py_LIMITED_API=0x03080000 PY_SSIZE_T_CLEAN)

@@ -125,3 +125,22 @@ def test_any_object_with_the_two_methods_is_a_compressor():
 
     result = hvd.allreduce(sample(hvd.rank(), (20,)), compression=Signs(), op=hvd.Sum)
     assert_same(result, samples((20,)).sign().sum(0))
+
+
+def test_the_short_way_for_plain_tensors_matches_the_long_way_on_another_rank():
+    class Subclass(torch.Tensor):
+        pass
+
+    values = torch.arange(6.0).reshape(2, 3)
+    for disguise in (
+        lambda tensor: tensor.as_subclass(Subclass),
+        lambda tensor: tensor.t().contiguous().t(),
+        lambda tensor: torch._neg_view(-tensor),
+        lambda tensor: torch.nn.Parameter(tensor, requires_grad=False),
+    ):
+        for reduce in (hvd.allreduce, hvd.allreduce_, hvd.allreduce_async, hvd.allreduce_async_):
+            tensor = values.clone() if hvd.rank() == 0 else disguise(values.clone())
+            result = reduce(tensor, name="either way", op=hvd.Sum)
+            result = hvd.synchronize(result) if isinstance(result, int) else result
+            assert result.tolist() == (values * hvd.size()).tolist()
+            assert (result is tensor) == reduce.__name__.endswith("_")

@@ -42,18 +42,30 @@ def test_ranks_end_with_the_weights_of_one_process_on_the_combined_batches(kind)
     assert hvd.allgather_object(weights) == [weights] * hvd.size()
 
 
-def test_the_last_layer_is_reduced_before_backward_reaches_the_first():
-    model, optimizer = distributed()
-    expected = combined_gradients()["3.weight"]
+def test_a_large_last_layer_is_reduced_before_backward_reaches_the_first():
+    first, last = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(2**16))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([first, last], lr=1), op=hvd.Sum)
+    expected = torch.full_like(last, sum(range(hvd.size() + 1)))
     was_reduced = []
 
     def hold_backward(_gradient):
-        was_reduced.append(eventually(lambda: torch.allclose(model[3].weight.grad, expected)))
+        was_reduced.append(eventually(lambda: torch.equal(last.grad, expected)))
 
-    model[0].weight.register_hook(hold_backward)
-    own_loss(model, 0).backward()
+    hidden = first * (hvd.rank() + 1)
+    hidden.register_hook(hold_backward)
+    (hidden * last).sum().backward()
     optimizer.step()
     assert was_reduced == [True]
+
+
+def test_small_gradients_set_out_as_backward_ends_so_ranks_may_step_at_different_times():
+    model, optimizer = distributed()
+    own_loss(model, 0).backward()
+    if hvd.rank() == 0:
+        optimizer.synchronize()
+    hvd.barrier()
+    assert_close(gradients_of(model), combined_gradients())
+    optimizer.zero_grad()
 
 
 def test_parameters_need_no_names():

@@ -7,6 +7,14 @@ namespace {
 
 constexpr Py_ssize_t kFieldsOnCpu = 5;
 
+void check_same_device(const hvd_tensor& tensor, const hvd_tensor& first) {
+  if (tensor.device_type == first.device_type && tensor.device_index == first.device_index) return;
+  raise_internal_error(HVD_ERROR_MISMATCH,
+                       "The tensors of a group must be on the same device; make a group for each");
+}
+
+}  // namespace
+
 Py_ssize_t length_of(PyObject* tuple) {
   const Py_ssize_t length = PyTuple_Size(tuple);
   if (length < 0) throw PythonError{};
@@ -24,14 +32,6 @@ std::int64_t to_integer(PyObject* number) {
   if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError{};
   return value;
 }
-
-void check_same_device(const hvd_tensor& tensor, const hvd_tensor& first) {
-  if (tensor.device_type == first.device_type && tensor.device_index == first.device_index) return;
-  raise_internal_error(HVD_ERROR_MISMATCH,
-                       "The tensors of a group must be on the same device; make a group for each");
-}
-
-}  // namespace
 
 void* to_address(PyObject* number) {
   void* address = PyLong_AsVoidPtr(number);

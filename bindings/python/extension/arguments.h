@@ -26,6 +26,9 @@ std::vector<Integer> unpack(PyObject* bytes) {
   return values;
 }
 
+Py_ssize_t length_of(PyObject* tuple);
+PyObject* item_of(PyObject* tuple, Py_ssize_t index);
+std::int64_t to_integer(PyObject* number);
 void* to_address(PyObject* number);
 
 class Tensors {

@@ -44,6 +44,7 @@ Reference run(Call& call, Submit submit) {
   const hvd_request request = operations.start([&](Operation& operation) {
     operation.buffers = share(call.buffers);
     operation.is_on_gpu = !tensors.all().empty() && tensors.all()[0].device_type == HVD_DEVICE_CUDA;
+    operation.has_handle = !blocking;
     if (!blocking) operation.finish = share(call.finish);
     if (call.options.allocate != nullptr) {
       call.options.allocator_context = &operation;
@@ -159,6 +160,8 @@ Reference poll(PyObject* handle) {
 }
 
 Reference wait(PyObject* handle) { return Operations::instance().wait(to_request(handle)); }
+
+Reference collect(PyObject* handle) { return Operations::instance().collect(to_request(handle)); }
 
 Reference release(PyObject* handle) {
   Operations::instance().release(to_request(handle));

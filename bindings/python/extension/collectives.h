@@ -17,6 +17,7 @@ Reference recv(PyObject* arguments);
 
 Reference poll(PyObject* handle);
 Reference wait(PyObject* handle);
+Reference collect(PyObject* handle);
 Reference release(PyObject* handle);
 
 }  // namespace hvd::python

@@ -1,7 +1,8 @@
-// Defines horovod._native, the one way from Python to hvd.h. It knows no framework.
+// Defines horovod._native, the one way from Python to hvd.h. It is compiled against no framework.
 #include "collectives.h"
 #include "gpus.h"
 #include "life_cycle.h"
+#include "plain_tensors.h"
 #include "python.h"
 #include "result.h"
 #include "stacks.h"
@@ -47,6 +48,8 @@ PyMethodDef methods[] = {
     {"start_timeline", entry<start_timeline>, METH_VARARGS},
     {"stop_timeline", entry<stop_timeline>, METH_NOARGS},
     {"allreduce", entry<allreduce>, METH_VARARGS},
+    {"define_plain_tensors", entry<define_plain_tensors>, METH_VARARGS},
+    {"allreduce_plain", entry<allreduce_plain>, METH_VARARGS},
     {"allgather", entry<allgather>, METH_VARARGS},
     {"broadcast", entry<broadcast>, METH_VARARGS},
     {"barrier", entry<barrier>, METH_VARARGS},
@@ -57,6 +60,7 @@ PyMethodDef methods[] = {
     {"recv", entry<recv>, METH_VARARGS},
     {"poll", entry<poll>, METH_O},
     {"wait", entry<wait>, METH_O},
+    {"collect", entry<collect>, METH_O},
     {"release", entry<release>, METH_O},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
     {"gpu_stream", entry<gpu_stream>, METH_VARARGS},

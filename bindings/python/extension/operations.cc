@@ -9,6 +9,7 @@ namespace {
 
 // How long a Ctrl-C can go unnoticed.
 constexpr std::int64_t kWaitSliceMs = 100;
+constexpr std::size_t kMostSpareEntries = 4096;
 
 // Returns HVD_PENDING, with an exception set, if a signal handler raised.
 hvd_status wait_for_outcome_or_signal(hvd_request request) {
@@ -62,22 +63,46 @@ Reference Operations::wait(hvd_request request) {
   const auto entry = table_.find(request);
   if (entry == table_.end()) return none();
   Operation& operation = entry->second;
-  if (operation.awaited) raise(PyExc_ValueError, "another thread is waiting for this handle");
-
-  if (operation.status == HVD_PENDING) {
-    operation.awaited = true;
-    operation.status = wait_for_outcome_or_signal(request);
-    operation.awaited = false;
-    if (operation.status == HVD_PENDING) {
-      if (!operation.finish) abandoned_.push_back(request);
-      throw PythonError{};
-    }
-    if (operation.status != HVD_OK) operation.error = explain(operation.status);
-  }
-  if (operation.finish) return outcome_of(operation);
+  await_outcome(request, operation);
+  if (operation.has_handle) return outcome_of(operation);
   // Out of the table before it is dropped, since dropping it may run code that comes back here.
   const Table::node_type finished = table_.extract(entry);
   return outcome_of(finished.mapped());
+}
+
+Reference Operations::collect(hvd_request request) {
+  const auto entry = table_.find(request);
+  if (entry == table_.end() || !entry->second.output) return none();
+  await_outcome(request, entry->second);
+  Table::node_type spare = table_.extract(entry);
+  Operation finished = std::exchange(spare.mapped(), {});
+  if (spare_entries_.size() < spare_entries_.capacity()) spare_entries_.push_back(std::move(spare));
+  if (finished.status != HVD_OK) raise_internal_error(finished.status, finished.error.c_str());
+  return std::move(finished.output);
+}
+
+Operations::Table::node_type Operations::new_entry() {
+  if (spare_entries_.empty()) {
+    spare_entries_.reserve(kMostSpareEntries);
+    Table staging;
+    return staging.extract(staging.try_emplace(0).first);
+  }
+  Table::node_type entry = std::move(spare_entries_.back());
+  spare_entries_.pop_back();
+  return entry;
+}
+
+void Operations::await_outcome(hvd_request request, Operation& operation) {
+  if (operation.awaited) raise(PyExc_ValueError, "another thread is waiting for this handle");
+  if (operation.status != HVD_PENDING) return;
+  operation.awaited = true;
+  operation.status = wait_for_outcome_or_signal(request);
+  operation.awaited = false;
+  if (operation.status == HVD_PENDING) {
+    if (!operation.has_handle) abandoned_.push_back(request);
+    throw PythonError{};
+  }
+  if (operation.status != HVD_OK) operation.error = explain(operation.status);
 }
 
 void Operations::release(hvd_request request) {

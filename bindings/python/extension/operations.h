@@ -25,8 +25,10 @@ struct Operation {
 
   Reference buffers;
   bool is_on_gpu = false;
-  // Makes the caller's value from the results. Null for a blocking call, which has no handle.
+  bool has_handle = false;  // A blocking call has none.
+  // With a handle, `finish` makes the caller's value from the results, unless that is `output`.
   Reference finish;
+  Reference output;
   // One for each tensor, where the library chooses the shapes.
   std::vector<std::unique_ptr<Result>> results;
   // The outcome stays here until it is released, so that an interrupt cannot lose it.
@@ -46,10 +48,9 @@ class Operations {
   hvd_request start(Submit submit) {
     if (!abandoned_.empty()) release_abandoned();
     // The entry is made first, because nothing may fail once the library has the buffers.
-    Table staging;
-    Table::node_type entry = staging.extract(staging.try_emplace(0).first);
+    Table::node_type entry = new_entry();
     entry.key() = submit(entry.mapped());
-    return table_.insert(std::move(entry)).position->first;
+    return table_.insert(table_.end(), std::move(entry))->first;
   }
 
   // Waits, and returns the tuple of results, or with a `finish` (finish, results, GPU buffers).
@@ -57,6 +58,8 @@ class Operations {
   // that has a `finish` gives the same outcome again until it is released.
   Reference wait(hvd_request request);
   void release(hvd_request request);
+  // Both in one for an operation with an `output`, which it returns. For any other it returns None.
+  Reference collect(hvd_request request);
 
   bool is_finished(hvd_request request) const;
 
@@ -68,9 +71,12 @@ class Operations {
  private:
   using Table = std::map<hvd_request, Operation>;
 
+  Table::node_type new_entry();
+  void await_outcome(hvd_request request, Operation& operation);
   void release_abandoned();
 
   Table table_;
+  std::vector<Table::node_type> spare_entries_;
   // Blocking calls that were interrupted. Nobody will wait for them again.
   std::vector<hvd_request> abandoned_;
 };

@@ -51,6 +51,21 @@ join: _Operation  # Its result is the last rank to join, as an int32.
 send: _Operation  # peer
 recv: _Operation  # peer
 
+# `types` are Tensor and Parameter, and `dtypes` maps those that are plain to values of DTYPES.
+def define_plain_tensors(
+    types: tuple[type, type],
+    dtypes: dict[Any, int],
+    hold_storage: Callable[[Any], object],
+    empty_like: Callable[[Any], object],
+    /,
+) -> None: ...
+
+# Returns None, having done nothing, unless the tensor is plain. `flags` adds 1 for in place, and 2
+# for a handle instead of the output. `collect` takes such a handle, and gives None for any other.
+def allreduce_plain(
+    tensor: object, flags: int, name: str | None, set: int, op: int, pre: float, post: float, /
+) -> Any: ...
+def collect(handle: int, /) -> Any: ...
 def version() -> str: ...
 def init(
     agreement: str,

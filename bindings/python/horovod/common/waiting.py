@@ -30,6 +30,9 @@ def synchronize(handle: int) -> Any:
         HorovodInternalError: The operation failed.
         ValueError: Another thread is waiting for this handle.
     """
+    output = _native.collect(handle)
+    if output is not None:
+        return output
     try:
         outcome = _native.wait(handle)
     except HorovodInternalError:

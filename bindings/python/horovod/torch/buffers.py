@@ -32,6 +32,12 @@ _UNCHECKED: dict[str, Any] = (
 )
 # PyTorch 1.13 has only the slower way.
 _hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)
+_native.define_plain_tensors(
+    (Tensor, torch.nn.Parameter),
+    {dtype: code for dtype, code in _DTYPES.items() if not dtype.is_complex},
+    _hold_storage,
+    torch.empty_like,
+)
 
 
 def needs_gradient(tensor: object) -> bool:

@@ -74,6 +74,8 @@ class DistributedMixin(Optimizer):
         )
         self._reducer = reducer
         self._parameter_names = names
+        self._current_names: dict[Tensor, str] = {}
+        self._named_ids: list[list[int]] = []
         self._skips_synchronize = False
         self._was_synchronized = False
         self._has_peers: bool | None = None
@@ -220,11 +222,15 @@ class DistributedMixin(Optimizer):
         """Catch up with parameters that were added or unfrozen, and return all."""
         if self._has_peers is None:
             self._has_peers = self._can_have_peers()
-        names = name_parameters(self, self._parameter_names)
-        self._parameter_names.update(names)
+        # The names hold the parameters, so their ids are not used again meanwhile.
+        ids = [list(map(id, group["params"])) for group in self.__dict__["param_groups"]]
+        if ids != self._named_ids:
+            self._current_names = name_parameters(self, self._parameter_names)
+            self._parameter_names.update(self._current_names)
+            self._named_ids = ids
         if self._has_peers and not self._combines_changes:
-            self._reducer.cover(names, keeps_gradients)
-        return names
+            self._reducer.cover(self._current_names, keeps_gradients)
+        return self._current_names
 
     @eager
     def _reduce_gradients(self) -> None:

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from horovod import _native
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
-from horovod.common.reduce_ops import Adasum, check_adasum, choose_op
-from horovod.torch.buffers import dense, describe, needs_gradient, new_output, restore, write_back
+from horovod.common.reduce_ops import choose_op
+from horovod.torch.buffers import needs_gradient
 from horovod.torch.collectives.reduction import Recipe, reduce_differentiably
 from horovod.torch.compiling import is_tracing, traceable
 from horovod.torch.compression import Compression, Compressor, NoneCompressor
 
-# These functions call the library themselves: each layer between would cost a tenth of their time.
 _SCOPE = "allreduce"
+# Each function tries the extension's short way itself: a layer between would cost a tenth more.
+_TO_NEW, _IN_PLACE, _ASYNC, _ASYNC_IN_PLACE = range(4)
 
 
 @traceable
@@ -62,22 +63,15 @@ def allreduce(
         return compression.decompress(reduced, context)
     if is_tracing():
         return _traced(tensor, name, op, prescale_factor, postscale_factor, process_set)
-    if needs_gradient(tensor):
-        recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-        return reduce_differentiably(recipe, _SCOPE, name, (tensor,))[0]
-    source = dense(tensor)
-    output = new_output(tensor, source)
-    _native.allreduce(
-        (describe(source, output),),
-        None,
-        _SCOPE,
-        name,
-        _check(op, process_set, source),
-        op,
-        prescale_factor,
-        postscale_factor,
-    )
-    return restore(output, tensor.dtype)
+    if not needs_gradient(tensor):
+        set_id = 0 if process_set is global_process_set else id_of(process_set)
+        output: Tensor | None = _native.allreduce_plain(
+            tensor, _TO_NEW, name, set_id, op, prescale_factor, postscale_factor
+        )
+        if output is not None:
+            return output
+    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
+    return reduce_differentiably(recipe, _SCOPE, name, (tensor,))[0]
 
 
 @traceable
@@ -96,18 +90,15 @@ def allreduce_(
         target = tensor.detach()
         target.copy_(_traced(target, name, op, prescale_factor, postscale_factor, process_set))
         return tensor
-    source = dense(tensor)
-    _native.allreduce(
-        (describe(source, source),),
-        None,
-        _SCOPE,
-        name,
-        _check(op, process_set, source),
-        op,
-        prescale_factor,
-        postscale_factor,
+    set_id = 0 if process_set is global_process_set else id_of(process_set)
+    output: Tensor | None = _native.allreduce_plain(
+        tensor, _IN_PLACE, name, set_id, op, prescale_factor, postscale_factor
     )
-    return write_back(tensor, source)
+    if output is not None:
+        return output
+    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
+    recipe.allreduce(_SCOPE, name, (tensor,), in_place=True).run()
+    return tensor
 
 
 def allreduce_async(
@@ -121,18 +112,14 @@ def allreduce_async(
 ) -> int:
     """Start an `allreduce` and return its handle. Leave `tensor` unchanged until `synchronize`."""
     op = choose_op(op, average)
-    source = dense(tensor)
-    output, dtype = new_output(tensor, source), tensor.dtype
-    return _native.allreduce(
-        (describe(source, output),),
-        lambda: restore(output, dtype),
-        _SCOPE,
-        name,
-        _check(op, process_set, source),
-        op,
-        prescale_factor,
-        postscale_factor,
+    set_id = 0 if process_set is global_process_set else id_of(process_set)
+    handle: int | None = _native.allreduce_plain(
+        tensor, _ASYNC, name, set_id, op, prescale_factor, postscale_factor
     )
+    if handle is not None:
+        return handle
+    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
+    return recipe.allreduce(_SCOPE, name, (tensor,)).of_one().start()
 
 
 def allreduce_async_(
@@ -146,17 +133,14 @@ def allreduce_async_(
 ) -> int:
     """Start an `allreduce_` and return its handle. Leave `tensor` alone until `synchronize`."""
     op = choose_op(op, average)
-    source = dense(tensor)
-    return _native.allreduce(
-        (describe(source, source),),
-        lambda: write_back(tensor, source),
-        _SCOPE,
-        name,
-        _check(op, process_set, source),
-        op,
-        prescale_factor,
-        postscale_factor,
+    set_id = 0 if process_set is global_process_set else id_of(process_set)
+    handle: int | None = _native.allreduce_plain(
+        tensor, _ASYNC_IN_PLACE, name, set_id, op, prescale_factor, postscale_factor
     )
+    if handle is not None:
+        return handle
+    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
+    return recipe.allreduce(_SCOPE, name, (tensor,), in_place=True).of_one().start()
 
 
 def _traced(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
@@ -164,10 +148,3 @@ def _traced(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
     from horovod.torch.collectives.allreduce_operator import trace_allreduce
 
     return trace_allreduce(tensor, name, *recipe)
-
-
-def _check(op: int, process_set: ProcessSet, source: Tensor) -> int:
-    """Return the set's id, if `op` can run there."""
-    if op == Adasum:
-        check_adasum(process_set, not source.is_cpu)
-    return id_of(process_set)

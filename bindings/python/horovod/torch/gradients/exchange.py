@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import weakref
-from typing import Any, Callable, Container, Mapping, MutableMapping, NamedTuple
+from typing import Callable, NamedTuple, Sequence
 
-import torch
 from torch import Tensor
 
+from horovod import _native
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
 from horovod.common.life_cycle import count_shutdowns
-from horovod.common.process_sets import ProcessSet
+from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.reduce_ops import Average, Max, Sum
 from horovod.common.waiting import synchronize, synchronize_all
 from horovod.torch.collectives.allreduce import allreduce_async_
-from horovod.torch.collectives.reduction import Recipe
 from horovod.torch.collectives.sparse import sum_sparse
 from horovod.torch.compression import Compressor
+from horovod.torch.gradients.entry import Entry
 from horovod.torch.gradients.layouts import (
-    FROZEN,
     UNUSED,
     gradient_of,
     layout_of,
@@ -39,15 +39,10 @@ class Reduction(NamedTuple):
     process_set: ProcessSet
 
 
-class _Transfer(NamedTuple):
-    handle: int
-    gradient: Callable[[], Tensor]  # Valid once the handle has been synchronized.
-
-
 class _Census(NamedTuple):
     handle: int
-    parameters: list[Tensor]
-    layouts: Tensor
+    entries: Sequence[Entry]
+    layouts: array.array[int]
 
 
 _open_exchanges: weakref.WeakSet[Exchange] = weakref.WeakSet()
@@ -59,77 +54,71 @@ class Exchange:
     def __init__(self, reduction: Reduction) -> None:
         self._reduction = reduction
         self._shutdowns = count_shutdowns()
-        self._transfers: dict[Tensor, _Transfer] = {}
-        self._names_in_flight: set[str] = set()
+        self._handles: list[int] = []
+        # Each function gives the reduced gradient, once the handles have been synchronized.
+        self._results: dict[Entry, Callable[[], Tensor]] = {}
+        self._dense_names: set[str] = set()
         self._census: _Census | None = None
         _open_exchanges.add(self)
 
-    def start_if_dense(self, parameter: Tensor, name: str) -> None:
+    def start_if_dense(self, entry: Entry) -> None:
         """Start reducing a gradient, unless its way depends on what the other ranks have."""
-        gradient = gradient_of(parameter)
-        if gradient is None or parameter in self._transfers:
+        if entry in self._results:
             return
-        if not gradient.is_sparse or self._reduction.sparse_as_dense:
-            self._start_dense(parameter, name)
+        gradient = gradient_of(entry.parameter)
+        if gradient is not None and (not gradient.is_sparse or self._reduction.sparse_as_dense):
+            self._start_dense(entry, gradient)
 
-    def start_census(self, names: Mapping[Tensor, str], due: Container[Tensor]) -> None:
+    def start_census(self, by_name: Sequence[Entry]) -> None:
         """Tell the other ranks which gradients this one has, if that has not been done."""
-        if self._census is not None or not names:
+        if self._census is not None or not by_name:
             return
-        parameters = sorted(names, key=names.__getitem__)
-        own = bytearray(layout_of(parameter, parameter in due) for parameter in parameters)
-        layouts = torch.frombuffer(own, dtype=torch.uint8)
-        recipe = Recipe(Max, 1, 1, self._reduction.process_set)
-        call = recipe.allreduce("parameters_of_optimizer", names[parameters[0]], [layouts], True)
-        self._census = _Census(call.start(), parameters, layouts)
+        layouts = array.array("B", [layout_of(each.parameter, each.is_due()) for each in by_name])
+        address, count = layouts.buffer_info()
+        buffer = layouts, address, address, (count,), _native.DTYPES["uint8"]
+        place = "parameters_of_optimizer", by_name[0].name, id_of(self._reduction.process_set)
+        handle = _native.allreduce((buffer,), tuple, *place, Max, 1, 1)
+        self._census = _Census(handle, by_name, layouts)
 
-    def finish(
-        self,
-        names: Mapping[Tensor, str],
-        due: Container[Tensor],
-        sparse_dims: MutableMapping[Tensor, int],
-    ) -> None:
+    def finish(self, entries: Sequence[Entry], by_name: Sequence[Entry]) -> None:
         """Leave the results in `.grad`. If this is interrupted, it can be called again.
 
-        Args:
-            names: All parameters of the optimizer.
-            due: Those that this rank wants reduced.
-            sparse_dims: The form of each gradient when last seen, for those that no rank has.
+        Both arguments list all parameters of the optimizer.
         """
         if self._shutdowns != count_shutdowns():
             raise HorovodInternalError(
                 "Horovod has been shut down since backward, so the gradients were not reduced"
             )
-        for parameter, name in names.items():
-            if parameter in due:
-                self.start_if_dense(parameter, name)
-        self.start_census(names, due)
+        for entry in entries:
+            if entry not in self._results and entry.is_due():
+                self.start_if_dense(entry)
+        self.start_census(by_name)
         layouts = self._await_census()
-        for parameter, layout in layouts.items():
+        for entry, layout in layouts:
             if layout > UNUSED:
-                sparse_dims[parameter] = sparse_dims_in(layout)
-                if parameter not in due:  # It is trainable on other ranks.
-                    parameter.grad = None
-                if parameter not in self._transfers:
-                    self._start_late(parameter, names[parameter], sparse_dims[parameter])
+                entry.sparse_dims = sparse_dims_in(layout)
+                if not entry.is_due():  # It is trainable on other ranks.
+                    entry.parameter.grad = None
+                if entry not in self._results:
+                    self._start_late(entry)
         self.await_transfers()
-        for parameter, transfer in self._transfers.items():
-            _store(parameter, transfer.gradient(), sparse_dims.get(parameter, 0))
-        for parameter, layout in layouts.items():
-            if layout != FROZEN and parameter.grad is None:
-                parameter.grad = zero_gradient(parameter, sparse_dims.get(parameter, 0))
+        for entry, result in self._results.items():
+            _store(entry.parameter, result(), entry.sparse_dims)
+        for entry, layout in layouts:
+            if layout == UNUSED and entry.parameter.grad is None:
+                entry.parameter.grad = zero_gradient(entry.parameter, entry.sparse_dims)
 
     def await_transfers(self) -> None:
         """Wait until nothing writes to a gradient."""
-        synchronize_all([transfer.handle for transfer in self._transfers.values()])
+        synchronize_all(self._handles)
 
     def close(self) -> None:
         """Free the names for other optimizers."""
         _open_exchanges.discard(self)
 
-    def _await_census(self) -> dict[Tensor, int]:
+    def _await_census(self) -> list[tuple[Entry, int]]:
         if self._census is None:
-            return {}
+            return []
         try:
             synchronize(self._census.handle)
         except HorovodInternalError as error:
@@ -141,51 +130,55 @@ class Exchange:
             with contextlib.suppress(HorovodInternalError):
                 self.await_transfers()
             raise
-        return dict(zip(self._census.parameters, self._census.layouts.tolist()))
+        return list(zip(self._census.entries, self._census.layouts))
 
-    def _start_late(self, parameter: Tensor, name: str, sparse_dims: int) -> None:
-        travels_sparse = sparse_dims > 0 and not self._reduction.sparse_as_dense
-        if gradient_of(parameter) is None:
-            parameter.grad = zero_gradient(parameter, sparse_dims if travels_sparse else 0)
+    def _start_late(self, entry: Entry) -> None:
+        parameter = entry.parameter
+        travels_sparse = entry.sparse_dims > 0 and not self._reduction.sparse_as_dense
+        gradient = gradient_of(parameter)
+        if gradient is None:
+            gradient = zero_gradient(parameter, entry.sparse_dims if travels_sparse else 0)
+            parameter.grad = gradient
         if travels_sparse:
-            self._start_sparse(parameter, name)
+            self._start_sparse(entry, gradient)
         else:
-            self._start_dense(parameter, name)
+            self._start_dense(entry, gradient)
 
-    def _start_dense(self, parameter: Tensor, name: str) -> None:
+    def _start_dense(self, entry: Entry, gradient: Tensor) -> None:
         compression, op, factor, _, process_set = self._reduction
-        self._claim(name)
-        gradient: Any = parameter.grad
+        if len(_open_exchanges) > 1:
+            self._refuse_if_taken(entry.name)
         compressed, context = compression.compress(
-            gradient.to_dense() if gradient.is_sparse else own_gradient(parameter)
+            gradient.to_dense() if gradient.is_sparse else own_gradient(entry.parameter)
         )
-        handle = allreduce_async_(compressed, None, name, op, 1 / factor, factor, process_set)
-        self._transfers[parameter] = _Transfer(
-            handle, lambda: compression.decompress(compressed, context)
+        self._handles.append(
+            allreduce_async_(compressed, None, entry.name, op, 1 / factor, factor, process_set)
         )
+        self._results[entry] = lambda: compression.decompress(compressed, context)
+        self._dense_names.add(entry.name)
 
-    def _start_sparse(self, parameter: Tensor, name: str) -> None:
+    def _start_sparse(self, entry: Entry, gradient: Tensor) -> None:
         _, op, _, _, process_set = self._reduction
         if op not in (Average, Sum):
             raise NotImplementedError(
-                f"The gradient of '{name}' is sparse, which needs op=hvd.Average or op=hvd.Sum; "
-                "for another op, pass sparse_as_dense=True"
+                f"The gradient of '{entry.name}' is sparse, which needs op=hvd.Average or "
+                "op=hvd.Sum; for another op, pass sparse_as_dense=True"
             )
-        gradient: Any = parameter.grad
-        call = sum_sparse(gradient, name, op, process_set)
+        call = sum_sparse(gradient, entry.name, op, process_set)
 
         def keep(*results: object) -> None:
             nonlocal gradient
             # Coalesced, since GradScaler looks for overflow in the entries and not in their sums.
             gradient = call.finish(*results).coalesce()
 
-        self._transfers[parameter] = _Transfer(call._replace(finish=keep).start(), lambda: gradient)
+        self._handles.append(call._replace(finish=keep).start())
+        self._results[entry] = lambda: gradient
 
-    def _claim(self, name: str) -> None:
+    def _refuse_if_taken(self, name: str) -> None:
         # The library would notice only while the other is unfinished, which is a matter of timing.
         for other in _open_exchanges:
             if (
-                name in other._names_in_flight
+                name in other._dense_names
                 and other is not self
                 and other._reduction.process_set is self._reduction.process_set
                 and other._shutdowns == self._shutdowns
@@ -195,11 +188,12 @@ class Exchange:
                     "optimizer is reducing. Tell them apart with "
                     "named_parameters=model.named_parameters(prefix=...)"
                 )
-        self._names_in_flight.add(name)
 
 
 def _store(parameter: Tensor, reduced: Tensor, sparse_dims: int) -> None:
     gradient = parameter.grad
+    if gradient is reduced and not sparse_dims:
+        return
     if sparse_dims and not reduced.is_sparse:
         parameter.grad = reduced.to_sparse(sparse_dims)
     elif gradient is None or gradient.is_sparse:

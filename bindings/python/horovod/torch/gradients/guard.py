@@ -18,7 +18,7 @@ from torch import Tensor
 from horovod.torch.gradients.hooks import is_in_backward
 
 # By the id of the parameter, which its guard keeps alive.
-_guards: weakref.WeakValueDictionary[int, GradientGuard] = weakref.WeakValueDictionary()
+_guards: dict[int, weakref.ref[GradientGuard]] = {}
 
 
 class GradientGuard:
@@ -31,34 +31,35 @@ class GradientGuard:
     def __init__(self, settle: Callable[[], None]) -> None:
         self.settle = weakref.WeakMethod(settle)
         self.is_armed = False
-        self._classes: dict[Tensor, type[Tensor]] = {}
+        self._classes: list[tuple[Tensor, type[Tensor]]] = []
         weakref.finalize(self, _restore_classes, self._classes)
 
     def raise_over(self, parameters: Iterable[Tensor]) -> None:
         """Guard these parameters too, and arm."""
         self.is_armed = True
+        weak_self = weakref.ref(self)
         for parameter in parameters:
             if id(parameter) not in _guards:
-                _guards[id(parameter)] = self
-                self._classes[parameter] = type(parameter)
+                self._classes.append((parameter, type(parameter)))
+                _guards[id(parameter)] = weak_self
                 parameter.__class__ = _guarded_class(type(parameter))
 
     def lower(self) -> None:
         """Give the parameters their own classes back."""
         self.is_armed = False
-        for parameter in self._classes:
-            _guards.pop(id(parameter), None)
         _restore_classes(self._classes)
 
 
-def _restore_classes(classes: dict[Tensor, type[Tensor]]) -> None:
-    for parameter, original in classes.items():
+def _restore_classes(classes: list[tuple[Tensor, type[Tensor]]]) -> None:
+    for parameter, original in classes:
+        _guards.pop(id(parameter), None)
         parameter.__class__ = original
     classes.clear()
 
 
 def _settle(parameter: Tensor) -> None:
-    guard = _guards.get(id(parameter))
+    weak_guard = _guards.get(id(parameter))
+    guard = weak_guard() if weak_guard else None
     settle = guard.settle() if guard and guard.is_armed else None
     # Inside backward, more gradients are to come.
     if settle and not is_in_backward():

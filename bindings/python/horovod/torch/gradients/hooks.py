@@ -13,17 +13,16 @@ _engine = torch.autograd.Variable._execution_engine
 
 
 class GradientHook:
-    """Calls a method each time a parameter's gradient has been accumulated."""
+    """Calls `function(owner, id(parameter))` each time a gradient has been accumulated."""
 
-    def __init__(self, parameter: Tensor, method: Callable[[Tensor], None]) -> None:
+    def __init__(self, parameter: Tensor, owner: Any, function: Callable[[Any, int], None]) -> None:
         # Weakly, or the parameter would keep a discarded optimizer alive and reducing.
-        weak_method = weakref.WeakMethod(method)
-        weak_parameter = weakref.ref(parameter)
+        weak_owner, key = weakref.ref(owner), id(parameter)
 
         def call(*_: object) -> None:
-            live_method, live_parameter = weak_method(), weak_parameter()
-            if live_method is not None and live_parameter is not None:
-                live_method(live_parameter)
+            live_owner = weak_owner()
+            if live_owner is not None:
+                function(live_owner, key)
 
         self.handle: RemovableHandle
         if hasattr(parameter, "register_post_accumulate_grad_hook"):
