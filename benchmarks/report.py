@@ -15,7 +15,7 @@ class Row(NamedTuple):
 def describe_times(seconds: list[float]) -> str:
     low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
     scale, unit = (1e6, "us") if median < 1e-3 else (1e3, "ms")
-    digits = max(0, 2 - math.floor(math.log10(median * scale)))
+    digits = max(0, 2 - math.floor(math.log10(max(1, median * scale))))
     return (
         f"{median * scale:.{digits}f} {unit} ({low * scale:.{digits}f}-{high * scale:.{digits}f})"
     )

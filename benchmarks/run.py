@@ -1,87 +1,130 @@
-"""Measures Roundel beside torch.distributed (Gloo), and exits 1 if a target is missed.
+"""Measures Roundel beside its peers, and exits 1 if a target is missed.
 
-Both run in the same processes, by turns, and every result is checked. Run it on a quiet machine.
+The contenders take turns, and every result is checked. Run it on a quiet machine.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
-import math
 import os
-import statistics
+import platform
+import re
 import subprocess
 import sys
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Callable, Iterable
 
-from report import Row, describe_times, print_table
-from workloads import WORKLOADS
+import one_host
+import plot
+import targets
+import two_hosts
+from jobs import Job, Results
+from report import print_table
+from tqdm import tqdm
 
-HOROVODRUN = Path(sys.executable).parent / "horovodrun"
-IDLE_TARGET = 0.005
-HEADINGS = ("Case", "Ranks", "Roundel", "torch.distributed", "Speed-up", "Target", "Met")
-
-
-def run_job(script: str, ranks: int, argument: float, **variables: str) -> Any:
-    """Run a script of this folder on every rank, and return what it measured."""
-    print(f"Running {script} on {ranks} ranks", file=sys.stderr)
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **variables}
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        program = [sys.executable, str(Path(__file__).parent / script), str(result), str(argument)]
-        command = [str(HOROVODRUN), "-np", str(ranks), *program]
-        job = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=False)
-        if job.returncode != 0:
-            sys.exit(f"{script} failed with status {job.returncode}")
-        return json.loads(result.read_text())
+PARTS = ("c", "python", "training", "growth", "crowded", "idle", "links")
 
 
-def compare_speed(samples: int) -> list[Row]:
-    sizes = sorted({workload.ranks for workload in WORKLOADS})
-    results = {ranks: run_job("time_allreduce.py", ranks, samples) for ranks in sizes}
-    rows = []
-    for workload in WORKLOADS:
-        seconds = results[workload.ranks][workload.title]
-        speed_up = statistics.median(seconds["torch"]) / statistics.median(seconds["roundel"])
-        times = describe_times(seconds["roundel"]), describe_times(seconds["torch"])
-        ratios = f"{speed_up:.1f}x", f"{workload.target:g}x"
-        cells = (workload.title, str(workload.ranks), *times, *ratios)
-        rows.append(Row(cells, speed_up >= workload.target))
-    return rows
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
 
 
-def measure_idleness(seconds: float) -> list[Row]:
-    rows = []
-    for backend, shm in (("shared memory", "1"), ("Gloo", "0")):
-        share = run_job("time_idle.py", 2, seconds, HOROVOD_SHM=shm)
-        cells = (f"Idle, {backend}", "2", f"{share:.3%} of a core", "", "", f"<{IDLE_TARGET:.1%}")
-        rows.append(Row(cells, share < IDLE_TARGET))
-    return rows
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument("--rounds", type=positive, default=3, help="turns of each; default: 3")
+    parser.add_argument("--samples", type=positive, default=5, help="in each turn; default: 5")
+    output = Path("build/benchmark")
+    parser.add_argument("--output", type=Path, default=output, help=f"default: {output}")
+    parser.add_argument("--horovod", type=Path, help="a conda environment with Horovod and MPICH")
+    args = parser.parse_args()
+    if args.rounds * args.samples < 2:
+        parser.error("a spread takes at least 2 samples in all")
+    if "python" in args.parts and not (args.horovod and (args.horovod / "bin/mpirun").exists()):
+        parser.error("the part 'python' needs --horovod; scripts/benchmark provides it")
+    return args
+
+
+def measure(args: argparse.Namespace) -> Results:
+    results = Results()
+    with contextlib.ExitStack() as stack:
+        parts: dict[str, Callable[[int], Iterable[Job]]] = {
+            "c": one_host.from_c,
+            "python": lambda samples: one_host.from_python(samples, args.horovod),
+            "training": one_host.training,
+            "growth": one_host.growth,
+            "crowded": one_host.crowded,
+            "idle": one_host.idle,
+            "links": lambda samples: two_hosts.links(samples, stack),
+        }
+        jobs = [job for part in dict.fromkeys(args.parts) for job in parts[part](args.samples)]
+        turns = [job for turn in range(args.rounds) for job in jobs[:: -1 if turn % 2 else 1]]
+        with tqdm(turns, unit="job", leave=False) as progress:
+            for job in progress:
+                progress.set_description(f"{job.part}: {job.contender}, {job.setting}")
+                results.add(job, job.run())
+    return results
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+
+
+def list_versions(horovod: Path | None) -> dict[str, str]:
+    versions = {name: version(name) for name in ("roundel", "torch", "mpi4py")}
+    versions["python"] = platform.python_version()
+    with contextlib.suppress(OSError):
+        query = ["dpkg-query", "--show", "openmpi-bin", "mpich", "libgloo-dev"]
+        listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+        versions.update(line.split("\t") for line in listing.splitlines())
+    for record in horovod.glob("conda-meta/horovod-*.json") if horovod else ():
+        versions["horovod"] = record.stem.partition("-")[2]
+    return versions
+
+
+def hand_to_caller(*paths: Path) -> None:
+    """The test cluster takes root, but the files are for whoever ran sudo."""
+    for path in paths if "SUDO_UID" in os.environ else ():
+        os.chown(path, int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"]))
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=21, help="per case; default: %(default)s")
-    parser.add_argument("--idle-seconds", type=float, default=10, help="default: %(default)s")
-    args = parser.parse_args()
-    if args.samples < 2:
-        parser.error("--samples must be at least 2")
-    if not 0 < args.idle_seconds < math.inf:
-        parser.error("--idle-seconds must be a number above 0")
-    if not HOROVODRUN.exists():
-        parser.error(f"{HOROVODRUN} is missing; run this through scripts/benchmark")
+    args = parse_arguments()
+    try:
+        if not args.output.is_dir():
+            args.output.mkdir(parents=True)
+            hand_to_caller(args.output)
+    except OSError as error:
+        sys.exit(f"cannot write to {args.output}: {error.strerror}")
+    results = measure(args)
+    machine, versions = describe_machine(), list_versions(args.horovod)
+    print(f"{machine}; {', '.join(map(' '.join, versions.items()))}")
+    print("A float32 sum on 2 ranks, unless it says otherwise: median (quartiles).\n")
+    verdicts = []
+    for headings, rows in (
+        (targets.RACE_HEADINGS, list(targets.judge_races(results))),
+        (targets.BOUND_HEADINGS, list(targets.judge_bounds(results))),
+    ):
+        if rows:
+            print_table(headings, rows)
+            print()
+        verdicts += [dict(zip(headings, (*row.cells, row.is_met))) for row in rows]
 
-    rows = compare_speed(args.samples) + measure_idleness(args.idle_seconds)
-    print(
-        f"\nRoundel {version('roundel')}, PyTorch {version('torch')}, "
-        f"{len(os.sched_getaffinity(0))} cores. Time of one float32 sum over all ranks: "
-        f"median (quartiles) of {args.samples} samples.\n"
-    )
-    print_table(HEADINGS, rows)
-    return 0 if all(row.is_met for row in rows) else 1
+    record = {"machine": machine, "versions": versions, "verdicts": verdicts}
+    files = [args.output / "results.json"]
+    files[0].write_text(json.dumps({**record, "samples": results.samples}, indent=1))
+    if "c" in args.parts:
+        files.append(args.output / "allreduce.png")
+        plot.draw(results, machine, files[1])
+    hand_to_caller(*files)
+    print("Wrote", " and ".join(map(str, files)))
+    return 0 if all(verdict["Met"] for verdict in verdicts) else 1
 
 
 if __name__ == "__main__":

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import subprocess
-from typing import Sequence
+import sys
+from pathlib import Path
+from typing import Iterator, Sequence
 
 from lab.host import Host
 
@@ -47,6 +50,26 @@ class Switches:
 
     def shut_down(self) -> None:
         self._holder.communicate()
+
+
+@contextlib.contextmanager
+def delayed_link(one: Host, other: Host, seconds: float) -> Iterator[None]:
+    """Join two hosts that are not wired. Each packet takes this long, either way."""
+    line = [sys.executable, Path(__file__).with_name("delay_line.py"), seconds, one.pid, other.pid]
+    with subprocess.Popen(
+        [*map(str, line)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as cable:
+        if cable.stdout is None or not cable.stdout.readline():
+            raise RuntimeError("this machine allows no TAP devices")
+        for host in (one, other):
+            address = address_of(int(host.name[1:]))
+            _configure(host.pid, [f"address add {address}/24 dev eth0", "link set eth0 up"])
+        yield
+
+
+def limit_rate(host: Host, rate: str) -> None:
+    """Let the host send no faster than `rate`, such as "1gbit"."""
+    host.administer(f"tc qdisc replace dev eth0 root tbf rate {rate} burst 256kb latency 20ms")
 
 
 def cut(sender: Host, receiver: Host) -> None:

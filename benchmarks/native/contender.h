@@ -1,0 +1,28 @@
+// What time_collectives.cc needs of a library. Each library has a file that defines it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace benchmark {
+
+enum class Collective : std::uint8_t {
+  kAllreduce,
+  kAllgather,
+  kBroadcast,
+  kAlltoall,
+  kReducescatter
+};
+
+struct Place {
+  int rank;
+  int size;
+};
+
+// These throw std::runtime_error, or end the process.
+Place join_job();
+// Reductions sum, rank 0 is the root, and every rank has an equal share.
+void run(Collective collective, std::span<float> input, std::span<float> output);
+void leave_job();
+
+}  // namespace benchmark

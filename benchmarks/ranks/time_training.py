@@ -1,0 +1,101 @@
+"""A rank that times training steps by turns: alone, with Roundel, and with DDP.
+
+Usage: time_training.py <samples> <model>:<steps per sample>...
+
+All ranks step at once, also when they are "alone".
+"""
+
+from __future__ import annotations
+
+import copy
+import statistics
+import sys
+import time
+from typing import Any, Callable
+
+import torch
+from python_ranks import join_torch, report
+from torch import Tensor, nn
+
+import horovod.torch as hvd
+
+WARM_UP_SAMPLES = 2
+BATCH = 64
+
+
+def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
+    """Return a model and the shape of one input."""
+    if name == "mlp":  # 12.6 million parameters.
+        hidden = [layer for _ in range(2) for layer in (nn.Linear(2304, 2304), nn.ReLU())]
+        return nn.Sequential(nn.Linear(784, 2304), nn.ReLU(), *hidden, nn.Linear(2304, 10)), (784,)
+    features = nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(10, 20, 5)
+    head = nn.Flatten(), nn.Linear(320, 50), nn.ReLU(), nn.Linear(50, 10)
+    return nn.Sequential(*features, nn.MaxPool2d(2), nn.ReLU(), *head), (1, 28, 28)
+
+
+class Trainer:
+    def __init__(self, model: nn.Module, wrap: Callable[[Any, nn.Module], Any] | None) -> None:
+        self.model = model
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.5)
+        self.optimizer = optimizer if wrap is None else wrap(optimizer, model)
+
+    def time_steps(self, steps: int, inputs: Tensor, labels: Tensor) -> float:
+        hvd.allreduce(torch.zeros(1), name="start")
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.optimizer.zero_grad()
+            nn.functional.cross_entropy(self.model(inputs), labels).backward()
+            self.optimizer.step()
+        seconds = torch.tensor([(time.perf_counter() - start) / steps])
+        return float(hvd.allgather(seconds, name="seconds").max())
+
+    def weights(self) -> Tensor:
+        return nn.utils.parameters_to_vector(self.model.parameters()).detach()
+
+
+def distribute(optimizer: Any, model: nn.Module) -> Any:
+    return hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
+
+
+def measure(case: str, samples: int) -> None:
+    name, steps = case.split(":")
+    torch.manual_seed(0)
+    model, shape = build(name)
+    trainers = {"alone": Trainer(model, None), "hvd": Trainer(copy.deepcopy(model), distribute)}
+    for views in (False, True):
+        ddp = nn.parallel.DistributedDataParallel(
+            copy.deepcopy(model), gradient_as_bucket_view=views, static_graph=views
+        )
+        trainers["ddp-views" if views else "ddp"] = Trainer(ddp, None)
+    torch.manual_seed(1 + hvd.rank())
+    batch = torch.randn(BATCH, *shape), torch.randint(10, (BATCH,))
+
+    seconds: dict[str, list[float]] = {way: [] for way in trainers}
+    for sample in range(WARM_UP_SAMPLES + samples):
+        for way in sorted(trainers, reverse=sample % 2 == 1):
+            seconds[way].append(trainers[way].time_steps(int(steps), *batch))
+
+    if not torch.allclose(trainers["hvd"].weights(), trainers["ddp"].weights(), atol=1e-4):
+        sys.exit(f"the weights differ from DDP's for {case}")
+    alone = seconds.pop("alone")[WARM_UP_SAMPLES:]
+    report(hvd.rank(), f"{case}/alone", alone)
+    # Each against the sample beside it, since the machine's speed drifts.
+    added = {
+        way: [with_it - without for with_it, without in zip(times[WARM_UP_SAMPLES:], alone)]
+        for way, times in seconds.items()
+    }
+    report(hvd.rank(), case, added.pop("hvd"))
+    report(hvd.rank(), f"{case}/DDP", min(added.values(), key=statistics.median))
+
+
+def main() -> None:
+    samples, *cases = sys.argv[1:]
+    torch.set_num_threads(1)
+    hvd.init()
+    join_torch()
+    for case in cases:
+        measure(case, int(samples))
+
+
+if __name__ == "__main__":
+    main()

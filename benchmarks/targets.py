@@ -1,0 +1,119 @@
+"""Holds the results against the targets."""
+
+from __future__ import annotations
+
+import statistics
+from typing import Iterator, NamedTuple
+
+import cases
+from cases import KIB, MIB, sized
+from jobs import DEFAULT, Results
+from report import Row, describe_times
+
+from horovod.benchmark.units import describe_bytes
+
+RACE_HEADINGS = ("Case", "Roundel", "Peer", "Its time", "Speed-up", "Target", "Met")
+BOUND_HEADINGS = ("Case", "Roundel", "Target", "Met")
+
+MPI = ("Open MPI", "MPICH")
+TORCH = ("torch.distributed",)
+HOROVOD = ("Horovod",)
+MPI4PY = ("mpi4py",)
+
+
+class Race(NamedTuple):
+    title: str
+    case: str
+    peers: tuple[str, ...]  # The fastest of them counts.
+    least_speed_up: float | None = None
+    setting: str | None = None  # Instead of the peer's best.
+
+
+def _python_races(title: str, case: str, *targets: tuple[tuple[str, ...], float]) -> list[Race]:
+    case = f"python {case}"
+    named = {peer for peers, _ in targets for peer in peers}
+    others = [peers for peers in (HOROVOD, TORCH, MPI4PY) if peers[0] not in named]
+    return [
+        *(Race(f"Python, {title}", case, *target) for target in targets),
+        *(Race(f"Python, {title}", case, peers) for peers in others),
+    ]
+
+
+RACES = [
+    Race("C, 4 B", f"c {sized(4)}", MPI, 1 / 3),
+    Race("C, 64 KiB", f"c {sized(64 * KIB)}", MPI, 1),
+    Race("C, 4 MiB", f"c {sized(4 * MIB)}", MPI, 1.3),
+    Race("C, 4 MiB to another buffer", f"c {sized(4 * MIB, 'allreduce-to')}", MPI, 1.3),
+    Race("C, 64 MiB", f"c {sized(64 * MIB)}", MPI, 1.3),
+    *(
+        Race(f"C, {kind} of 4 MiB", f"c {sized(4 * MIB, kind)}", MPI, 1)
+        for kind in cases.OTHER_COLLECTIVES
+    ),
+    Race("Python, 4 B", f"python {sized(4)}", HOROVOD, 100, DEFAULT),
+    *_python_races("4 B", sized(4), (HOROVOD, 100), (TORCH, 20)),
+    *_python_races("4 B to a new tensor", sized(4, "allreduce-to"), (TORCH, 20)),
+    *_python_races("4 MiB", sized(4 * MIB), (TORCH, 4)),
+    *_python_races("1,000 x 1 KiB, asynchronous", cases.kibibytes(1000), (HOROVOD, 6)),
+    *_python_races("ResNet-50's gradients", cases.RESNET, (HOROVOD + TORCH, 6)),
+    Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 3),
+    Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 3),
+    Race(f"C, 4 B, {cases.CROWD} ranks", f"crowded {cases.CROWDED[0]}", MPI, 1 / 3),
+    Race(f"C, 4 MiB, {cases.CROWD} ranks", f"crowded {cases.CROWDED[1]}", MPI, 1),
+    *(
+        Race(f"4 B, 2 hosts x {ranks}{how}", f"{part}{suffix} {cases.SMALL_ON_LINK}", *target)
+        for part, how in (("link", ""), ("delayed", ", 1 ms apart"))
+        for ranks, suffix, target in (
+            (1, "", (("Gloo",), 0.5)),
+            (1, "", (("TCP",), None)),
+            (2, "-2x2", (("Gloo",), 0.5)),
+        )
+    ),
+    Race("64 MiB, 2 hosts x 2, 1 Gbit/s", f"gigabit {cases.LARGE_ON_LINK}", ("TCP",), 0.92),
+]
+
+
+def judge_races(results: Results) -> Iterator[Row]:
+    for title, case, peers, target, setting in RACES:
+        entries = [
+            (statistics.median(seconds), peer, name, seconds)
+            for peer in peers
+            for name, seconds in results.samples.get(case, {}).get(peer, {}).items()
+            if setting in (None, name)
+        ]
+        if not entries:
+            continue
+        own = results.best(case, "Roundel")
+        time, peer, name, seconds = min(entries)
+        # A small difference of two times may come out as none.
+        speed_up = time / max(statistics.median(own), time / 1000)
+        peer += "" if name == DEFAULT else f" ({name})"
+        ratios = f"{speed_up:.3g}x", "" if target is None else f"{target:.3g}x"
+        cells = title, describe_times(own), peer, describe_times(seconds), *ratios
+        yield Row(cells, target is None or speed_up >= target)
+
+
+def judge_bounds(results: Results) -> Iterator[Row]:
+    def median(case: str) -> float | None:
+        samples = results.best(case, "Roundel")
+        return statistics.median(samples) if samples else None
+
+    pairs = [
+        *((describe_bytes(size), sized(size), sized(10 * size)) for size in cases.GROWING_BYTES),
+        *(
+            (f"{count} tensors", cases.kibibytes(count), cases.kibibytes(10 * count))
+            for count in cases.GROWING_TENSORS
+        ),
+    ]
+    for title, *both in pairs:
+        small, large = (median(f"growth {case}") for case in both)
+        if small and large:
+            cells = f"Ten times {title}", f"{large / small:.1f} times the time", "at most 12"
+            yield Row(cells, large / small <= 12)
+    if added := results.best("growth memory", "Roundel"):
+        title = f"Memory added, with tensors of {describe_bytes(10 * max(cases.GROWING_BYTES))}"
+        yield Row((title, f"{max(added) / MIB:.1f} MiB", "under 32 MiB"), max(added) < 32 * MIB)
+    if (hidden := median("gigabit overlap")) is not None:
+        yield Row(("Hidden by overlap, 1 Gbit/s", f"{hidden:.0%}", "at least 80%"), hidden >= 0.8)
+    for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):
+        if (share := median(f"idle {case}")) is not None:
+            yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
