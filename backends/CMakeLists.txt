@@ -13,8 +13,8 @@ hvd_add_layer(backends
   composed/composed_backend.cc composed/composed_rounds.cc composed/side_thread.cc
   composed/topology.cc
   gloo/adopted_pair.cc gloo/conveyor.cc gloo/gloo_backend.cc gloo/gloo_device.cc
-  gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc gloo/pairwise.cc gloo/route.cc
-  gloo/switchboard.cc
+  gloo/gloo_rounds.cc gloo/hypercube.cc gloo/mesh.cc gloo/pairwise.cc gloo/prompt_thread.cc
+  gloo/route.cc gloo/switchboard.cc
   reduce/complex.cc reduce/integers.cc reduce/neutral.cc reduce/reduce.cc
   shm/attach.cc shm/bell.cc shm/handover.cc shm/lockstep.cc shm/moves.cc shm/segment.cc
   shm/shm_backend.cc shm/shm_rounds.cc)

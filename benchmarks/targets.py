@@ -112,8 +112,11 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     if added := results.best("growth memory", "Roundel"):
         title = f"Memory added, with tensors of {describe_bytes(10 * max(cases.GROWING_BYTES))}"
         yield Row((title, f"{max(added) / MIB:.1f} MiB", "under 32 MiB"), max(added) < 32 * MIB)
-    if (hidden := median("gigabit overlap")) is not None:
-        yield Row(("Hidden by overlap, 1 Gbit/s", f"{hidden:.0%}", "at least 80%"), hidden >= 0.8)
+    for case in ("busy", "offloaded"):
+        if (hidden := median(f"gigabit {case}")) is not None:
+            yardstick = statistics.median(results.best(f"gigabit {case}", "TCP"))
+            share = f"{hidden:.0%} (plain TCP: {yardstick:.0%})"
+            yield Row((f"Hidden by overlap, {case} backward", share, "at least 80%"), hidden >= 0.8)
     for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)

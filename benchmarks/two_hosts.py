@@ -50,5 +50,5 @@ def links(samples: int, stack: contextlib.ExitStack) -> Iterator[Job]:
     work = samples, cases.LARGE_ON_LINK
     yield Job("gigabit", "Roundel", DEFAULT, run(2, NATIVE / "time_roundel", *work))
     yield Job("gigabit", "TCP", DEFAULT, run(1, sys.executable, RANKS / "time_tcp.py", "h1", *work))
-    overlap = run(1, sys.executable, RANKS / "time_overlap.py", samples, "overlap")
+    overlap = run(1, sys.executable, RANKS / "time_overlap.py", "h1", samples)
     yield Job("gigabit", "Roundel", DEFAULT, overlap)

@@ -26,6 +26,7 @@ class AdoptedPair final : public gloo::transport::tcp::Pair {
   void adopt(Descriptor socket, Observer observer);
 
  private:
+  void handleEvents(int events) override;
   void changeState(state next) noexcept override;
 
   Observer observer_;

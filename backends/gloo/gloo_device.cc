@@ -2,8 +2,6 @@
 
 #include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/device.h>
-#include <sched.h>
-#include <sys/prctl.h>
 #include <sys/timerfd.h>
 #include <unistd.h>
 
@@ -11,6 +9,7 @@
 #include <cstdint>
 #include <mutex>
 
+#include "backends/gloo/timer_slack.h"
 #include "common/descriptor.h"
 #include "common/thread.h"
 
@@ -21,39 +20,6 @@ namespace {
 // timeouts may be this late; events wake it at once.
 constexpr std::chrono::nanoseconds kTimerSlack = std::chrono::milliseconds(200);
 constexpr std::chrono::nanoseconds kFirstTick = std::chrono::microseconds(500);
-
-// Threads that start while this lives do not preempt others when they wake. Gloo's thread
-// busy-waits for a pair's lock, so if it preempts the holder, each message costs a whole time
-// slice.
-class BatchScheduling {
- public:
-  BatchScheduling() : is_on_(::sched_getscheduler(0) == SCHED_OTHER && use(SCHED_BATCH)) {}
-  BatchScheduling(const BatchScheduling&) = delete;
-  BatchScheduling& operator=(const BatchScheduling&) = delete;
-  ~BatchScheduling() {
-    if (is_on_) use(SCHED_OTHER);
-  }
-
- private:
-  static bool use(int policy) {
-    const sched_param no_priority{};
-    return ::sched_setscheduler(0, policy, &no_priority) == 0;
-  }
-
-  bool is_on_;
-};
-
-// Threads that start while this lives inherit the slack.
-class SlackTimers {
- public:
-  SlackTimers() { ::prctl(PR_SET_TIMERSLACK, kTimerSlack.count()); }
-  SlackTimers(const SlackTimers&) = delete;
-  SlackTimers& operator=(const SlackTimers&) = delete;
-  ~SlackTimers() { ::prctl(PR_SET_TIMERSLACK, static_cast<long>(previous_)); }
-
- private:
-  int previous_ = ::prctl(PR_GET_TIMERSLACK);
-};
 
 // Each new pair listens at its device's address for a moment, and would take any caller. This is
 // loopback's broadcast address: Linux lets TCP listen there, but lets nobody connect.
@@ -101,10 +67,9 @@ class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
 };
 
 GlooDevice::GlooDevice(const std::string& address) : ticker_(std::make_unique<Ticker>()) {
-  // All three are for the thread that the device starts.
+  // Both are for the thread that the device starts.
   const SignalBlock block;
-  const BatchScheduling batch;
-  const SlackTimers slack;
+  const TimerSlack slack(kTimerSlack);
   device_ = std::static_pointer_cast<gloo::transport::tcp::Device>(create_device(address));
   device_->registerDescriptor(ticker_->descriptor(), EPOLLIN, ticker_.get());
 }

@@ -1,4 +1,4 @@
-// Gloo's TCP device, with its thread tamed: it preempts nobody, and rests while nothing happens.
+// Gloo's TCP device, with a thread that rests while nothing happens.
 #pragma once
 
 #include <memory>

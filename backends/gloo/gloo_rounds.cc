@@ -35,7 +35,7 @@ void GlooRounds::begin(std::string_view message, const Cargo& cargo, bool peers_
   }
   next_stop_ = 0;
   if (stops_.empty()) return;
-  open_inboxes();
+  open_inboxes();  // First, since a peer that has our message may finish and leave.
   send(stops_.front());
   if (!peers_may_sleep) return;
   open_doorbell();
@@ -48,7 +48,7 @@ const RoundResult* GlooRounds::await_end(Deadline /*deadline*/) {
   while (next_stop_ < stops_.size()) {
     Stop& stop = stops_[next_stop_];
     if (stop.hop.received.size > 0) {
-      if (!mesh_->await_unless_woken(stop.incoming)) return nullptr;
+      if (!mesh_->await_unless_woken(stop.inboxes[round_ % 2].incoming)) return nullptr;
       absorb(stop);
     }
     if (++next_stop_ < stops_.size()) send(stops_[next_stop_]);
@@ -65,11 +65,16 @@ bool GlooRounds::await_peer(Deadline /*deadline*/) {
   return rings_heard_ > 0;
 }
 
+// Gloo sends only to a receive that it has heard of. With the next two open, a peer has heard of
+// each in time, even when rounds follow each other without a pause.
 void GlooRounds::open_inboxes() {
   for (Stop& stop : stops_) {
-    if (stop.hop.received.size == 0 || stop.incoming) continue;
-    stop.inbox.resize(kInboxBytes);
-    stop.incoming = mesh_->receive(stop.hop.peer, Lane::kRound, stop.inbox);
+    for (const std::size_t round : {round_, round_ + 1}) {
+      Inbox& inbox = stop.inboxes[round % 2];
+      if (stop.hop.received.size == 0 || inbox.incoming) continue;
+      inbox.bytes.resize(kInboxBytes);
+      inbox.incoming = mesh_->receive(stop.hop.peer, Lane::kRound, inbox.bytes);
+    }
   }
 }
 
@@ -93,12 +98,13 @@ void GlooRounds::send(Stop& stop) {
 }
 
 void GlooRounds::absorb(Stop& stop) {
-  stop.incoming = {};
+  Inbox& inbox = stop.inboxes[round_ % 2];
+  inbox.incoming = {};
   Length length = 0;
-  std::memcpy(&length, stop.inbox.data(), sizeof(length));
+  std::memcpy(&length, inbox.bytes.data(), sizeof(length));
   std::string arrived(length, '\0');
   const std::size_t fitted = std::min<std::size_t>(length, kInboxBytes - sizeof(length));
-  std::memcpy(arrived.data(), stop.inbox.data() + sizeof(length), fitted);
+  std::memcpy(arrived.data(), inbox.bytes.data() + sizeof(length), fitted);
   if (fitted < length) {
     const auto rest = std::as_writable_bytes(std::span(arrived)).subspan(fitted);
     mesh_->await(mesh_->receive(stop.hop.peer, Lane::kRoundOverflow, rest));
@@ -130,12 +136,7 @@ void GlooRounds::finish() {
     rings_heard_ = 0;
     doorbell_ = {};
   }
-  try {
-    // Gloo sends only to a receive that it has heard of, so an open inbox saves a round trip.
-    open_inboxes();
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    // That peer has finished this round and left. It is the next round that must fail.
-  }
+  ++round_;
 }
 
 }  // namespace hvd

@@ -28,11 +28,14 @@ class GlooRounds final : public Rounds {
   static constexpr std::size_t kInboxBytes = 16384;
 
   // The transfers come last, so that they are destroyed before the memory that they use.
+  struct Inbox {
+    std::vector<std::byte> bytes;
+    Transfer incoming;
+  };
   struct Stop {
     Hop hop;
     std::string outbox;
-    std::vector<std::byte> inbox;
-    Transfer incoming;
+    std::array<Inbox, 2> inboxes;  // For even and for odd rounds.
     std::array<Transfer, 2> outgoing;
   };
 
@@ -45,6 +48,7 @@ class GlooRounds final : public Rounds {
   Mesh* mesh_;
   MergeMessages merge_;
   std::vector<Stop> stops_;
+  std::size_t round_ = 0;
   std::size_t next_stop_ = 0;
   std::string merged_;
   std::string cargo_;  // Reduced as far as `merged_` is merged.

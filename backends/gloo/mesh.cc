@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "backends/gloo/adopted_pair.h"
+#include "backends/gloo/prompt_thread.h"
 #include "backends/gloo/switchboard.h"
 #include "common/scope_exit.h"
 
@@ -168,6 +169,7 @@ void Mesh::exchange(int to, std::span<const std::byte> bytes, int from, std::spa
 }
 
 bool Mesh::wait(const Transfer& transfer, bool is_wakeable) {
+  ask_to_run_promptly();
   const ScopeExit forget([this] {
     const std::scoped_lock lock(mutex_);
     awaited_ = nullptr;

@@ -30,11 +30,13 @@ Arrangement::Arrangement(const Hypercube& cube, const std::vector<std::size_t>& 
   }
 }
 
-// Doubling saves a step in each dimension, and sends everything in each instead of under twice in
-// all. Between two corners that costs nothing.
+// Doubling saves a step in each dimension. It sends and sums everything in each, where halving
+// sends under twice as much and sums under once in all. Summing a byte takes about a quarter as
+// long.
 bool RoutePlanner::is_bound_by_latency(int size, std::size_t bytes, std::size_t bytes_per_latency) {
   const Hypercube cube(size);
-  const double further_copies = cube.dimensions() - 2 * (1 - 1.0 / cube.corners());
+  const double others = 1 - 1.0 / cube.corners();
+  const double further_copies = (cube.dimensions() - 2 * others) + (cube.dimensions() - others) / 4;
   return further_copies * static_cast<double>(bytes) <=
          static_cast<double>(cube.dimensions() * bytes_per_latency);
 }

@@ -133,13 +133,12 @@ TEST_CASE("no rank sends much more than the least that any algorithm must") {
         1.5);
 }
 
-TEST_CASE("doubling is chosen for less as hosts grow, and always between two") {
+TEST_CASE("doubling is chosen for less and less as hosts grow") {
   constexpr std::size_t kPerLatency = 1000;
-  CHECK(RoutePlanner::is_bound_by_latency(2, std::size_t{1} << 40, kPerLatency));
-  CHECK(RoutePlanner::is_bound_by_latency(4, 4 * kPerLatency, kPerLatency));
-  CHECK_FALSE(RoutePlanner::is_bound_by_latency(4, 5 * kPerLatency, kPerLatency));
-  CHECK(RoutePlanner::is_bound_by_latency(512, kPerLatency, kPerLatency));
-  CHECK_FALSE(RoutePlanner::is_bound_by_latency(512, 2 * kPerLatency, kPerLatency));
+  for (const auto& [size, most] : {std::pair(2, 8), std::pair(4, 2), std::pair(512, 1)}) {
+    CHECK(RoutePlanner::is_bound_by_latency(size, most * kPerLatency * 9 / 10, kPerLatency));
+    CHECK_FALSE(RoutePlanner::is_bound_by_latency(size, (most + 1) * kPerLatency, kPerLatency));
+  }
 }
 
 }  // namespace
