@@ -82,7 +82,7 @@ def list_versions(horovod: Path | None) -> dict[str, str]:
     with contextlib.suppress(OSError):
         query = ["dpkg-query", "--show", "openmpi-bin", "mpich", "libgloo-dev"]
         listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-        versions.update(line.split("\t") for line in listing.splitlines())
+        versions.update(re.findall(r"([^\s:]+)\S*\t(\S+)", listing))
     for record in horovod.glob("conda-meta/horovod-*.json") if horovod else ():
         versions["horovod"] = record.stem.partition("-")[2]
     return versions

@@ -115,8 +115,8 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     for case in ("busy", "offloaded"):
         if (hidden := median(f"gigabit {case}")) is not None:
             yardstick = statistics.median(results.best(f"gigabit {case}", "TCP"))
-            share = f"{hidden:.0%} (plain TCP: {yardstick:.0%})"
-            yield Row((f"Hidden by overlap, {case} backward", share, "at least 80%"), hidden >= 0.8)
+            text = f"{hidden:.0%} (plain TCP: {yardstick:.0%})"
+            yield Row((f"Hidden by overlap, {case} backward", text, "at least 80%"), hidden >= 0.8)
     for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)

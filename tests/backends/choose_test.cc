@@ -6,8 +6,9 @@
 #include <sys/resource.h>
 
 #include <catch2/catch.hpp>
-#include <filesystem>
+#include <thread>
 
+#include "backends/gloo/prompt_thread.h"
 #include "backends/shm/attach.h"
 #include "backends/shm/handover.h"
 #include "common/scope_exit.h"
@@ -118,23 +119,25 @@ TEST_CASE("the caller's check or a failure of the job ends the wait for an absen
   }
 }
 
-int count_batch_threads() {
-  int count = 0;
-  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
-    count += ::sched_getscheduler(std::stoi(task.path().filename())) == SCHED_BATCH ? 1 : 0;
-  }
-  return count;
-}
-
-TEST_CASE("Gloo's thread preempts nobody, and the caller keeps its own scheduling") {
-  const int policy = ::sched_getscheduler(0);
+TEST_CASE("starting Gloo's thread leaves the caller's timers as they were") {
   const int slack = ::prctl(PR_GET_TIMERSLACK);
   JoinedRanks ranks(1);
   const BackendChoice choice = choose_backend(ranks.world(0), false, concatenate, nullptr);
-  CHECK(::sched_getscheduler(0) == policy);
   CHECK(::prctl(PR_GET_TIMERSLACK) == slack);
-  // A policy that the user chose is left alone.
-  if (policy == SCHED_OTHER) CHECK(count_batch_threads() >= 1);
+}
+
+TEST_CASE("a thread that asks to run promptly keeps the policy and priority that it was given") {
+  constexpr int kNice = 19;
+  const int policy = GENERATE(SCHED_OTHER, SCHED_BATCH);
+  std::pair<int, int> afterwards;
+  std::thread([&] {
+    const sched_param no_priority{};
+    ::sched_setscheduler(0, policy, &no_priority);
+    ::setpriority(PRIO_PROCESS, 0, kNice);
+    ask_to_run_promptly();
+    afterwards = {::sched_getscheduler(0), ::getpriority(PRIO_PROCESS, 0)};
+  }).join();
+  CHECK(afterwards == std::pair(policy, kNice));
 }
 
 TEST_CASE("the solo backend needs no job") { CHECK(sum_over(*make_solo_backend(), 41) == 41); }

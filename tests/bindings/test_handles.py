@@ -141,21 +141,22 @@ def test_ctrl_c_abandons_the_wait_but_not_the_operation(form, tmp_path):
     hvd.barrier()
 
 
-def test_an_interrupt_as_the_operation_finishes_loses_nothing(tmp_path):
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_an_interrupt_as_the_operation_finishes_loses_nothing(tmp_path, is_plain):
     def interrupt(*_):
         raise TimeoutError
 
     signal.signal(signal.SIGUSR1, interrupt)
     pid = hvd.broadcast_object(os.getpid())
     about_to_wait = tmp_path / "about-to-wait"
-    tensor = torch.ones(2, 3).T  # The result has to be copied back.
+    tensor = torch.ones(3, 2) if is_plain else torch.ones(2, 3).T  # This has to be copied back.
 
     if hvd.rank() == 0:
         handle = hvd.allreduce_async_(tensor, op=hvd.Sum)
 
         def wait():
             about_to_wait.touch()
-            synchronize_all([handle])
+            hvd.synchronize(handle) if is_plain else synchronize_all([handle])
 
         with pytest.raises(TimeoutError):
             wait()

@@ -73,7 +73,15 @@ Reference Operations::wait(hvd_request request) {
 Reference Operations::collect(hvd_request request) {
   const auto entry = table_.find(request);
   if (entry == table_.end() || !entry->second.output) return none();
-  await_outcome(request, entry->second);
+  Operation& operation = entry->second;
+  await_outcome(request, operation);
+  if (operation.has_handle) {
+    // A signal that came during the wait must raise now, while the outcome is still here.
+    operation.awaited = true;
+    const bool has_raised = PyErr_CheckSignals() != 0;
+    operation.awaited = false;
+    if (has_raised) throw PythonError{};
+  }
   Table::node_type spare = table_.extract(entry);
   Operation finished = std::exchange(spare.mapped(), {});
   if (spare_entries_.size() < spare_entries_.capacity()) spare_entries_.push_back(std::move(spare));
