@@ -52,7 +52,9 @@ ComposedBackend::ComposedBackend(const Group& group, std::unique_ptr<ShmBackend>
 // While chunk n crosses the network, the host shares chunk n - 1 and then reduces chunk n + 1.
 void ComposedBackend::allreduce(const InputSpans& input, const OutputSpans& output,
                                 const Reduction& reduction) {
-  const std::size_t stride = chunk_bytes_ * topology_.lanes();
+  // A lane's hops grow with the hosts, and only what crosses in one call can hide their latency.
+  const int depth = std::max(1, Hypercube(static_cast<int>(topology_.hosts().size())).dimensions());
+  const std::size_t stride = chunk_bytes_ * topology_.lanes() * depth;
   const std::size_t count = count_passes(input.size(), stride);
   const auto prepare = [&](std::size_t index) {
     reduce_within_host(input, window({0, input.size()}, index, stride), reduction,

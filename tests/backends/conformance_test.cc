@@ -368,7 +368,7 @@ void expect_near_sum(const Bytes& sum, const std::vector<Bytes>& inputs, DataTyp
 }
 
 TEST_CASE("sums that round have the same bits on every rank, whatever the fusion") {
-  for (const Subject& subject : small_subjects({2, 3, 4, 7})) {
+  for (const Subject& subject : small_subjects({2, 3, 4, 5, 7})) {
     Team team(subject);
     for (const DataType type : {DataType::kFloat16, DataType::kBfloat16, DataType::kFloat32}) {
       INFO(subject.name << ", " << name_of(type));

@@ -45,8 +45,9 @@ Subject composed(const std::string& hosts, Segment::Shape (*shape_for)(int),
 
 // Even and uneven hosts, one lane and several, and ranks that were dealt out in turn.
 std::vector<std::string> layouts_for(int size) {
-  const std::map<int, std::vector<std::string>> layouts{
-      {2, {"ab"}}, {3, {"aab"}}, {4, {"aabb", "abab"}}, {6, {"aaabbb"}}, {7, {"abcabcb"}}};
+  const std::map<int, std::vector<std::string>> layouts{{2, {"ab"}},           {3, {"aab"}},
+                                                        {4, {"aabb", "abab"}}, {5, {"abcda"}},
+                                                        {6, {"aaabbb"}},       {7, {"abcabcb"}}};
   return layouts.contains(size) ? layouts.at(size) : std::vector<std::string>();
 }
 

@@ -24,7 +24,7 @@ def test_it_times_every_collective_at_every_size_on_an_odd_number_of_ranks(tmp_p
     assert (record["ranks"], record["hosts"]) == (3, 1)
     rows = [(each["collective"], each["bytes"], len(each["seconds"])) for each in record["results"]]
     assert rows == [(kind, size * 1024, 2) for kind in KINDS for size in (12, 48, 96)]
-    assert job.stdout.count(" KiB") == len(rows)
+    assert job.stdout.count(b" KiB") == len(rows)
 
 
 def test_it_runs_alone_and_loads_no_framework():
@@ -45,7 +45,7 @@ def test_a_wrong_result_fails_it_and_keeps_an_earlier_file(tmp_path):
         __main__.main()
     """)
     assert job.returncode == 1
-    assert "allreduce of 4 B: ranks [0, 1] got a wrong result" in job.stderr
+    assert b"allreduce of 4 B: ranks [0, 1] got a wrong result" in job.stderr
     assert file.read_text() == "earlier"
 
 

@@ -27,6 +27,6 @@ PROGRAM = """
 def test_a_rank_adds_under_32_mib_for_tensors_of_128():
     job = run_on_two_ranks(PROGRAM)
     assert job.returncode == 0, job.stderr
-    added = [float(line.rpartition(":")[2]) for line in job.stdout.splitlines()]
+    added = [float(line.rpartition(b":")[2]) for line in job.stdout.splitlines()]
     assert len(added) == 2
     assert max(added) < 32
