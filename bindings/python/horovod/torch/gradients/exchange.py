@@ -192,8 +192,6 @@ class Exchange:
 
 def _store(parameter: Tensor, reduced: Tensor, sparse_dims: int) -> None:
     gradient = parameter.grad
-    if gradient is reduced and not sparse_dims:
-        return
     if sparse_dims and not reduced.is_sparse:
         parameter.grad = reduced.to_sparse(sparse_dims)
     elif gradient is None or gradient.is_sparse:

@@ -177,7 +177,7 @@ class GradientReducer:
         entry.is_complete = self._has_news = True
         # Each time, since a pass that raises never runs its callbacks.
         after_backward(self._end_pass)
-        exchange = self._exchange or self._open()
+        exchange = self._open()
         is_on_cpu = entry.parameter.is_cpu
         if entry.group:
             entry.origin = None if is_on_cpu else Origin(entry.parameter)
