@@ -21,12 +21,13 @@ SECONDS_AFTER_FAILURE = 2
 class SharedJob:
     """Starts on first use, and again after a failure, which may have left the ranks out of step."""
 
-    def __init__(self, slots, environment, prepare=None):
+    def __init__(self, slots, environment, prepare=None, module="horovod.torch"):
         """`slots` holds the number of ranks on each host: one or two, both on this machine."""
         self.size = sum(slots)
         self._hosts = ",".join(f"{host}:{count}" for host, count in zip(HOSTS, slots))
         self._environment = environment
         self._prepare = prepare
+        self._module = module
         self._launcher = None
         self._ranks = []
 
@@ -62,7 +63,7 @@ class SharedJob:
             address = f"{folder}/socket"
             listener.bind(address)
             listener.listen()
-            program = sys.executable, RANK_PROGRAM, address
+            program = sys.executable, RANK_PROGRAM, address, self._module
             # The output is inherited, so pytest shows it with the test that failed.
             self._launcher = subprocess.Popen(
                 [HOROVODRUN, "-np", str(self.size), "-H", self._hosts, *program],

@@ -1,13 +1,12 @@
 """A rank of a SharedJob: answers each function with None, or with the traceback of its failure."""
 
 import gc
+import importlib
 import sys
 import traceback
 from multiprocessing.connection import Client
 
-import torch
-
-import horovod.torch as hvd
+import horovod.common.exports as hvd
 
 
 def failure_of(function):
@@ -19,8 +18,10 @@ def failure_of(function):
 
 
 def main():
-    torch.set_num_threads(1)  # There are more ranks than cores.
-    gc.freeze()  # Or each full collection, and the exit, would walk all of PyTorch.
+    importlib.import_module(sys.argv[2])
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)  # There are more ranks than cores.
+    gc.freeze()  # Or each full collection, and the exit, would walk all of the framework.
     hvd.init()
     with Client(sys.argv[1]) as connection:
         connection.send(hvd.rank())

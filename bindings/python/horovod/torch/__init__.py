@@ -9,6 +9,7 @@ A script changes in a few lines:
     hvd.broadcast_parameters(model.state_dict(), root_rank=0)
 """
 
+from horovod.common.exports import *  # noqa: F403
 from horovod.torch import compiling, elastic, functions, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import *  # noqa: F403

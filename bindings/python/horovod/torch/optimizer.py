@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from typing import Iterable, Sequence
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 
+from horovod.common.gradient_options import (
+    check_op,
+    check_passes,
+    check_predivide_factor,
+    cut_into_groups,
+    read_groups,
+)
 from horovod.common.layout import size
 from horovod.common.life_cycle import is_elastic
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
@@ -17,14 +24,12 @@ from horovod.common.reduce_ops import (
     Max,
     Min,
     Product,
-    Sum,
     check_adasum,
     choose_op,
 )
 from horovod.torch.compression import Compression, Compressor
 from horovod.torch.gradients.exchange import Reduction
-from horovod.torch.gradients.groups import read_groups
-from horovod.torch.optimizer_mixin import DistributedMixin, check_passes, distribute
+from horovod.torch.optimizer_mixin import DistributedMixin, distribute
 from horovod.torch.parameter_names import name_parameters, read_names
 
 
@@ -72,22 +77,25 @@ def DistributedOptimizer(  # noqa: N802
     op = choose_op(op)
     check_passes(backward_passes_per_step)
     _check_op(op, optimizer, sparse_as_dense, process_set)
-    _check_predivide_factor(gradient_predivide_factor, op)
+    check_predivide_factor(gradient_predivide_factor, op)
     names = read_names(optimizer, named_parameters)
+    own = name_parameters(optimizer, names)
+    chosen = read_groups(groups, num_groups, torch.is_tensor, lambda each: own.get(each, "?"))
+    if isinstance(chosen, int):
+        chosen = cut_into_groups([each for each in own if each.requires_grad], chosen)
     return distribute(
         optimizer,
         names,
         Reduction(compression, op, gradient_predivide_factor, sparse_as_dense, process_set),
         backward_passes_per_step,
-        read_groups(groups, num_groups, name_parameters(optimizer, names)),
+        [[member for member in group if member in own] for group in chosen or []],
     )
 
 
 def _check_op(
     op: int, optimizer: Optimizer, sparse_as_dense: bool, process_set: ProcessSet
 ) -> None:
-    if op not in (Average, Sum, Adasum, Min, Max, Product):
-        raise ValueError(f"op must be hvd.Average, Sum, Adasum, Min, Max or Product, not {op!r}")
+    check_op(op)
     if op == Adasum:
         parameters = (each for group in optimizer.param_groups for each in group["params"])
         check_adasum(process_set, not all(each.is_cpu for each in parameters))
@@ -96,10 +104,3 @@ def _check_op(
             "The gradients of SparseAdam are sparse, which needs op=hvd.Average or op=hvd.Sum; "
             "for another op, pass sparse_as_dense=True"
         )
-
-
-def _check_predivide_factor(factor: float, op: int) -> None:
-    if factor == 0 or not math.isfinite(factor):
-        raise ValueError(f"gradient_predivide_factor must be finite and not zero, but is {factor}")
-    if factor != 1.0 and op != Average:
-        raise ValueError("gradient_predivide_factor works only with op=hvd.Average")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
+from horovod.common.gradient_options import check_passes
 from horovod.common.layout import size
 from horovod.common.life_cycle import is_elastic, is_initialized
 from horovod.common.process_sets import global_process_set
@@ -55,12 +56,6 @@ def distribute(
     distributed._attach(reducer, names)
     _live[id(distributed)] = distributed
     return distributed
-
-
-def check_passes(passes: int) -> None:
-    """Raise ValueError unless this can be `backward_passes_per_step`."""
-    if passes <= 0:
-        raise ValueError(f"backward_passes_per_step must be at least 1, not {passes}")
 
 
 class DistributedMixin(Optimizer):
