@@ -48,6 +48,7 @@ void Engine::submit(Operation& operation) {
   pending_.add(operation);
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
   if (operation.is_blocking && traits_.callers_may_drive) return;
+  if (operation.notify != nullptr) return summon_own_thread_now();
   // A launch takes no time, so nothing would ever gather behind it to be fused.
   operation.gpu && !operation.is_blocking ? summon_own_thread_soon() : summon_own_thread();
 }

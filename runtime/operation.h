@@ -39,6 +39,9 @@ struct Operation {
   std::int32_t* last_to_join = nullptr;  // For a join; it may be null.
   // The submitter goes straight on to wait for it.
   bool is_blocking = false;
+  // Set if nobody will wait for it before this has been called.
+  void (*notify)(void*) = nullptr;
+  void* notify_context = nullptr;
 
   // ---- Set by the engine ----
   std::string encoded;         // The description.
@@ -52,6 +55,12 @@ struct Operation {
   std::optional<Error> error;  // Only the driver touches it until is_finished is set.
 
   std::string label() const { return label_of(description, sequence); }
+
+  // Under its queue's mutex, which whoever is notified needs before it can take the operation back.
+  void mark_finished() {
+    is_finished = true;
+    if (notify != nullptr) notify(notify_context);
+  }
 };
 
 }  // namespace hvd

@@ -55,7 +55,7 @@ void PendingOperations::finish(Operation& operation) {
   all_[operation.place] = all_.back();
   all_.pop_back();
   if (!operation.error) log_.note_finished(operation);
-  operation.is_finished = true;
+  operation.mark_finished();
 }
 
 void PendingOperations::fail_all(const Error& error) {

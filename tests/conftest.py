@@ -1,8 +1,17 @@
 """What the Python tests of several folders share."""
 
+import functools
+import inspect
 import os
 
+import cloudpickle
 import pytest
+from launcher_harness import HANG_GUARD
+
+SLOW_HANG_GUARD = 1800
+
+# They need environments of their own, and are collected only when they are named.
+collect_ignore = ["deepmd", "mxnet"]
 
 
 def pytest_addoption(parser):
@@ -31,3 +40,19 @@ def environment(backend):
     """The variables for a job on `backend`, free of any Horovod setting of the developer's."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("HOROVOD_")}
     return {**inherited, "HOROVOD_SHM": "0"} if backend == "gloo" else inherited
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs the body of a test on the ranks of its `on_` fixture, which is a SharedJob."""
+    jobs = [each for name, each in pyfuncitem.funcargs.items() if name.startswith("on_")]
+    if not jobs:
+        return None
+    (job,) = jobs
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    # By value, so that the ranks run pytest's rewritten asserts, which show what differed.
+    cloudpickle.register_pickle_by_value(pyfuncitem.module)
+    hang_guard = SLOW_HANG_GUARD if pyfuncitem.get_closest_marker("slow") else HANG_GUARD
+    job.call(functools.partial(pyfuncitem.obj, **arguments), hang_guard)
+    return True

@@ -44,6 +44,10 @@ Api Api::load(const std::string& library) {
                              version / 1000, version % 1000 / 10));
   }
   if (missing != nullptr) throw no_gpu(fmt::format("{} lacks {}", library, missing));
+  if (version >= kFirstDriverWithContextEvents) {
+    api.record_context =
+        reinterpret_cast<decltype(api.record_context)>(::dlsym(handle, "cuCtxRecordEvent"));
+  }
   return api;
 }
 

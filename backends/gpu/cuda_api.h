@@ -27,6 +27,7 @@ using Module = CUmod_st*;
 using Stream = CUstream_st*;
 
 inline constexpr int kOldestDriver = 11030;
+inline constexpr int kFirstDriverWithContextEvents = 12050;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kStubLibrary = 34;
@@ -34,6 +35,7 @@ inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventBlockingSync = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kAttributeMemoryPools = 115;
+inline constexpr int kPointerDeviceIndex = 9;
 inline constexpr int kNotCapturing = 0;
 
 // X(member, symbol, parameters). Each is in every driver from kOldestDriver on.
@@ -49,6 +51,8 @@ inline constexpr int kNotCapturing = 0;
   X(release_context, cuDevicePrimaryCtxRelease_v2, (Device))                                 \
   X(push_context, cuCtxPushCurrent_v2, (Context))                                            \
   X(pop_context, cuCtxPopCurrent_v2, (Context*))                                             \
+  X(synchronize_context, cuCtxSynchronize, ())                                               \
+  X(get_pointer_attribute, cuPointerGetAttribute, (void*, int, Address))                     \
   X(get_priority_range, cuCtxGetStreamPriorityRange, (int*, int*))                           \
   X(create_stream, cuStreamCreateWithPriority, (Stream*, unsigned, int))                     \
   X(destroy_stream, cuStreamDestroy_v2, (Stream))                                            \
@@ -84,6 +88,8 @@ struct Api {
 #define HVD_MEMBER(member, symbol, parameters) Result(*member) parameters = nullptr;
   HVD_CUDA_FUNCTIONS(HVD_MEMBER)
 #undef HVD_MEMBER
+  // cuCtxRecordEvent. Null before kFirstDriverWithContextEvents.
+  Result (*record_context)(Context, Event) = nullptr;
 };
 
 }  // namespace hvd::cuda

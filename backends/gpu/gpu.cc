@@ -73,8 +73,7 @@ bool Gpu::is_capturing(cuda::Stream stream) const {
 }
 
 // A wait that is queued keeps the place that the event had then, so the event may be used again.
-GpuEvent Gpu::record(cuda::Stream stream) {
-  const CurrentContext current = make_current();
+GpuEvent Gpu::take_event() {
   cuda::Event event = nullptr;
   if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {
     event = spare_events_.back();
@@ -84,12 +83,27 @@ GpuEvent Gpu::record(cuda::Stream stream) {
     api_.check(api_.create_event(&event, cuda::kEventDisableTiming | cuda::kEventBlockingSync),
                "make an event");
   }
-  GpuEvent owner(event, [this](cuda::Event spare) {
-    const std::scoped_lock lock(mutex_);
-    spare_events_.push_back(spare);
-  });
-  api_.check(api_.record_event(event, stream), "record an event");
-  return owner;
+  return {event, [this](cuda::Event spare) {
+            const std::scoped_lock lock(mutex_);
+            spare_events_.push_back(spare);
+          }};
+}
+
+GpuEvent Gpu::record(cuda::Stream stream) {
+  const CurrentContext current = make_current();
+  GpuEvent event = take_event();
+  api_.check(api_.record_event(event.get(), stream), "record an event");
+  return event;
+}
+
+void Gpu::await_all_streams(cuda::Stream stream) {
+  const CurrentContext current = make_current();
+  if (api_.record_context == nullptr) {
+    return api_.check(api_.synchronize_context(), "wait for the GPU");
+  }
+  const GpuEvent event = take_event();
+  api_.check(api_.record_context(context_, event.get()), "record an event for all streams");
+  make_wait(stream, event);
 }
 
 void Gpu::make_wait(cuda::Stream stream, const GpuEvent& event) const {

@@ -53,6 +53,8 @@ class Gpu {
   bool is_capturing(cuda::Stream stream) const;
   GpuEvent record(cuda::Stream stream);
   void make_wait(cuda::Stream stream, const GpuEvent& event) const;
+  // Likewise for all that any stream holds now. With an old driver, the host waits instead.
+  void await_all_streams(cuda::Stream stream);
   // These two make the host wait: for the event, or for all that our stream holds.
   void await(const GpuEvent& event) const;
   void drain() { await(record(stream_)); }
@@ -73,6 +75,7 @@ class Gpu {
   void launch(Kernel kernel, std::uint32_t blocks, void* arguments) const;
 
  private:
+  GpuEvent take_event();
   void give_back(std::byte* memory, std::size_t size) noexcept;
 
   const cuda::Api api_;

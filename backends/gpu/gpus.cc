@@ -12,12 +12,25 @@
 
 namespace hvd {
 
-Gpu& Gpus::open(int index) {
-  const std::scoped_lock lock(device_mutex_);
+const cuda::Api& Gpus::driver_locked() {
   if (!driver_) {
     driver_ = cuda::Api::load(environment().text("HOROVOD_FORCE_CUDA").value_or("libcuda.so.1"));
   }
-  return devices_.try_emplace(index, *driver_, index).first->second.gpu;
+  return *driver_;
+}
+
+Gpu& Gpus::open(int index) {
+  const std::scoped_lock lock(device_mutex_);
+  return devices_.try_emplace(index, driver_locked(), index).first->second.gpu;
+}
+
+int Gpus::find_index(const std::byte* memory) {
+  const std::scoped_lock lock(device_mutex_);
+  const cuda::Api& api = driver_locked();
+  int index = 0;
+  api.check(api.get_pointer_attribute(&index, cuda::kPointerDeviceIndex, address_of(memory)),
+            "find the GPU that holds a tensor");
+  return index;
 }
 
 PinnedArena& Gpus::pinned_memory_of(const Gpu& gpu) {

@@ -30,6 +30,7 @@ class Gpus {
 
   // Throws an Error of kind kInvalidArgument that says why there is no such GPU.
   Gpu& open(int index);
+  int find_index(const std::byte* memory);
   PinnedArena& pinned_memory_of(const Gpu& gpu);
   const Nccl& nccl();
   // What NCCL tells GPUs apart by. Two ranks with the same cannot share a communicator.
@@ -50,6 +51,7 @@ class Gpus {
     PinnedArena pinned{gpu};
   };
 
+  const cuda::Api& driver_locked();
   Environment environment() const { return environment_ ? *environment_ : Environment::current(); }
 
   const std::optional<Environment> environment_;

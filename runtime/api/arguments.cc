@@ -242,6 +242,8 @@ void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu,
                     Operation& operation) {
   const hvd_options& options = options_of(call);
   operation.is_blocking = (options.flags & HVD_WAIT_FOLLOWS) != 0;
+  operation.notify = options.notify;
+  operation.notify_context = options.notify_context;
   Description& description = operation.description;
   description.kind = call.kind;
   description.name = read_name(options.name, "name");

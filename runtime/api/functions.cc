@@ -165,6 +165,14 @@ hvd_status hvd_remove_process_set(hvd_process_set set) {
   return hvd::guarded([&] { Process::current().runtime()->process_sets().remove(set); });
 }
 
+hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t* size) {
+  return hvd::guarded([&] {
+    const auto found = Process::current().runtime()->process_sets().find(set);
+    hvd::required(position, "position") = found->members.own_index().value_or(-1);
+    hvd::required(size, "size") = found->members.size();
+  });
+}
+
 hvd_status hvd_start_timeline(const char* path, int mark_cycles) {
   return hvd::guarded([&] {
     Process::current().runtime()->start_timeline(&hvd::required(path, "path"), mark_cycles != 0);
@@ -183,6 +191,20 @@ hvd_status hvd_gpu_get_stream(int32_t device, void** stream) {
   return hvd::guarded([&] {
     void*& answer = hvd::required(stream, "stream");
     answer = Process::current().gpus().open(device).stream();
+  });
+}
+
+hvd_status hvd_gpu_await_all_streams(int32_t device, void* stream) {
+  return hvd::guarded([&] {
+    Process::current().gpus().open(device).await_all_streams(
+        static_cast<hvd::cuda::Stream>(stream));
+  });
+}
+
+hvd_status hvd_gpu_find_device(const void* memory, int32_t* device) {
+  return hvd::guarded([&] {
+    int32_t& answer = hvd::required(device, "device");
+    answer = Process::current().gpus().find_index(static_cast<const std::byte*>(memory));
   });
 }
 

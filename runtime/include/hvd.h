@@ -131,6 +131,9 @@ enum { HVD_GLOBAL_PROCESS_SET = 0 };
 HVD_API hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set);
 HVD_API hvd_status hvd_remove_process_set(hvd_process_set set);
 
+/* Gives this rank's position among the members, or -1 if it is none, and their number. */
+HVD_API hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t* size);
+
 /* ---- Timeline ---- */
 
 /* Rank 0 records its operations in `path`, as Chrome trace JSON; other ranks do nothing. The path
@@ -191,8 +194,17 @@ typedef struct hvd_tensor {
 HVD_API hvd_status hvd_gpu_synchronize(void);
 
 /* The library's own stream for a device, which lasts as long as the process. A caching allocator
- * needs it, to know when a buffer is free. It fails, and says why, if there is no such GPU. */
+ * needs it, to know when a buffer is free. It fails, and says why, if there is no such GPU. An
+ * allocator may call it. */
 HVD_API hvd_status hvd_gpu_get_stream(int32_t device, void** stream);
+
+/* These two are for a framework that tells neither its stream nor its device's index.
+ *
+ * The first makes `stream` wait for all that any stream of the device holds now. With a driver
+ * before CUDA 12.5, the host waits instead. No stream of the device may be in a graph capture. An
+ * allocator may call it. The second says which device holds `memory`. */
+HVD_API hvd_status hvd_gpu_await_all_streams(int32_t device, void* stream);
+HVD_API hvd_status hvd_gpu_find_device(const void* memory, int32_t* device);
 
 /* Memory for a result, in the order of the library's stream. An allocator may call it. */
 HVD_API hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory);
@@ -219,9 +231,9 @@ typedef int32_t hvd_reduce_op;
 enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_ADASUM = 2, HVD_MIN = 3, HVD_MAX = 4, HVD_PRODUCT = 5 };
 
 /* Provides the result for tensor `index` of an operation, once its shape is known. It may run on
- * a thread of the library, and must call nothing of it but hvd_gpu_allocate. Returning NULL for
- * more than 0 bytes fails the job. The memory belongs to the caller, whether or not the operation
- * succeeds. */
+ * a thread of the library, and must call only those of its functions that say so. Returning NULL
+ * for more than 0 bytes fails the job. The memory belongs to the caller, whether or not the
+ * operation succeeds. */
 typedef void* (*hvd_allocator)(void* context, size_t index, const int64_t* shape, int32_t ndim,
                                size_t bytes);
 
@@ -246,8 +258,15 @@ typedef struct hvd_options {
   /* Names are matched within it. Results are in the order of its members' ranks, and "all ranks"
    * below means those. A root or a peer is always a rank of the job. */
   hvd_process_set process_set;
+  /* Optional, for an event loop. If the operation is started, this is called exactly once, when
+   * hvd_wait would no longer wait; that may be before the starting call has returned. It runs on
+   * any thread, under a lock: it must only wake another thread, and call nothing of the library.
+   * Such an operation is never held back for a caller that might wait. */
+  void (*notify)(void* context);
+  void* notify_context;
 } hvd_options;
-#define HVD_OPTIONS_INIT {sizeof(hvd_options), NULL, NULL, 0, HVD_AVERAGE, 1.0, 1.0, NULL, NULL, 0}
+#define HVD_OPTIONS_INIT \
+  {sizeof(hvd_options), NULL, NULL, 0, HVD_AVERAGE, 1.0, 1.0, NULL, NULL, 0, NULL, NULL}
 
 /* Names an operation in flight. Never 0, and never reused within a process. */
 typedef uint64_t hvd_request;

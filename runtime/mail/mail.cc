@@ -354,7 +354,7 @@ void Mail::finish(Operation& operation, const Error* error) {
   } else {
     log_.note_finished(operation);
   }
-  operation.is_finished = true;
+  operation.mark_finished();
   changed_.notify_all();
 }
 

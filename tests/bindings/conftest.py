@@ -1,4 +1,4 @@
-"""Runs the body of a test on every rank of a real job.
+"""The real jobs on whose ranks the bodies of tests run.
 
 Importing PyTorch takes each rank seconds, so tests share a job for each backend and layout. A test
 asks for this with one of the `on_` fixtures; its other arguments reach the ranks as pickles.
@@ -6,16 +6,12 @@ asks for this with one of the `on_` fixtures; its other arguments reach the rank
 
 import contextlib
 import functools
-import inspect
 
-import cloudpickle
 import gpu_double
 import pytest
-from launcher_harness import HANG_GUARD
 from own_job import clean_environment
 from shared_job import SharedJob
 
-SLOW_HANG_GUARD = 1800
 LAYOUTS = {
     "shm-2ranks": ((2,), "shm"),
     "shm-3ranks": ((3,), "shm"),
@@ -86,18 +82,3 @@ def on_one_gpu():
 @pytest.fixture(scope="module")
 def on_two_gpus():
     yield from _job_on_gpus(2)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    jobs = [each for name, each in pyfuncitem.funcargs.items() if name.startswith("on_")]
-    if not jobs:
-        return None
-    (job,) = jobs
-    names = inspect.signature(pyfuncitem.obj).parameters
-    arguments = {name: pyfuncitem.funcargs[name] for name in names}
-    # By value, so that the ranks run pytest's rewritten asserts, which show what differed.
-    cloudpickle.register_pickle_by_value(pyfuncitem.module)
-    hang_guard = SLOW_HANG_GUARD if pyfuncitem.get_closest_marker("slow") else HANG_GUARD
-    job.call(functools.partial(pyfuncitem.obj, **arguments), hang_guard)
-    return True

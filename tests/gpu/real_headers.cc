@@ -28,6 +28,7 @@ struct Ours<Result(Parameters...)> : std::type_identity<OursFor<Result>(OursFor<
   static_assert(sizeof(ours) == sizeof(theirs) && alignof(ours) == alignof(theirs))
 HVD_STANDS_FOR(int, CUresult);
 HVD_STANDS_FOR(int, CUdevice_attribute);
+HVD_STANDS_FOR(int, CUpointer_attribute);
 HVD_STANDS_FOR(int, CUstreamCaptureStatus);
 HVD_STANDS_FOR(nccl::Result, ncclResult_t);
 HVD_STANDS_FOR(nccl::Type, ncclDataType_t);
@@ -46,6 +47,9 @@ struct Ours<ncclConfig_t> : std::type_identity<nccl::Config> {};
 #define HVD_CHECK_NCCL(member, symbol, ...) HVD_CHECK(nccl::Api, member, symbol, #symbol)
 HVD_CUDA_FUNCTIONS(HVD_CHECK_CUDA)
 HVD_NCCL_FUNCTIONS(HVD_CHECK_NCCL)
+#if CUDA_VERSION >= 12050
+HVD_CHECK_CUDA(record_context, cuCtxRecordEvent)
+#endif
 
 #define HVD_SAME(ours, theirs) static_assert(static_cast<int>(ours) == static_cast<int>(theirs))
 HVD_SAME(cuda::kSuccess, CUDA_SUCCESS);
@@ -54,6 +58,7 @@ HVD_SAME(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 HVD_SAME(cuda::kEventBlockingSync, CU_EVENT_BLOCKING_SYNC);
 HVD_SAME(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
 HVD_SAME(cuda::kAttributeMemoryPools, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED);
+HVD_SAME(cuda::kPointerDeviceIndex, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 HVD_SAME(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
 
 HVD_SAME(nccl::Result::kSuccess, ncclSuccess);

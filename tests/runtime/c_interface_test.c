@@ -191,6 +191,42 @@ static void a_forked_child_knows_its_rank_but_never_speaks_for_it(void) {
   CHECK(hvd_barrier(NULL, NULL) == HVD_OK);
 }
 
+static void write_a_byte(void* descriptor) { CHECK(write(*(int*)descriptor, "", 1) == 1); }
+
+static void an_operation_that_nobody_waits_for_notifies_once(void) {
+  const int64_t one = 1;
+  int32_t value = 1;
+  const hvd_tensor tensor = vector_of(&value, &value, &one);
+  hvd_options options = HVD_OPTIONS_INIT;
+  hvd_request request = 0;
+  int ends[2];
+  char bytes[2];
+  CHECK(pipe(ends) == 0);
+  options.op = HVD_SUM;
+  options.notify = write_a_byte;
+  options.notify_context = &ends[1];
+  CHECK_INVALID(hvd_broadcast(&tensor, 1, size, &options, &request), "invalid root rank");
+  CHECK(hvd_allreduce(&tensor, 1, &options, &request) == HVD_OK);
+  CHECK(read(ends[0], bytes, 2) == 1 && hvd_wait(request, 0) == HVD_OK && value == size);
+  CHECK(hvd_barrier(NULL, NULL) == HVD_OK);
+  CHECK(close(ends[1]) == 0 && read(ends[0], bytes, 2) == 0 && close(ends[0]) == 0);
+}
+
+static void a_rank_knows_its_place_in_a_set(void) {
+  const int32_t last = size - 1;
+  hvd_process_set set = 0;
+  int32_t position = 0;
+  int32_t members = 0;
+  CHECK(hvd_get_place_in_set(set, &position, &members) == HVD_OK);
+  CHECK(position == rank && members == size);
+  CHECK_INVALID(hvd_get_place_in_set(77, &position, &members), "does not exist");
+  if (size == 1) return;
+  CHECK(hvd_add_process_set(&last, 1, &set) == HVD_OK);
+  CHECK(hvd_get_place_in_set(set, &position, &members) == HVD_OK);
+  CHECK(position == (rank == last ? 0 : -1) && members == 1);
+  CHECK(hvd_remove_process_set(set) == HVD_OK);
+}
+
 static void a_shutdown_makes_requests_stale(void) {
   char own_name[16];
   hvd_options options = HVD_OPTIONS_INIT;
@@ -212,6 +248,8 @@ int main(void) {
   a_group_is_reduced_and_its_request_then_goes_stale();
   each_rank_sends_as_many_rows_as_the_receiver_has_rank();
   a_set_a_message_and_a_join_work_from_c();
+  an_operation_that_nobody_waits_for_notifies_once();
+  a_rank_knows_its_place_in_a_set();
   a_forked_child_knows_its_rank_but_never_speaks_for_it();
   a_shutdown_makes_requests_stale();
   nothing_works_outside_a_job();

@@ -63,7 +63,7 @@ SIMGPU_API void simgpu_raise_nccl_error(const char* text);
  *   nccl_launches                    a whole group is one
  *   comms_made, comms_aborted, comms_destroyed, live_comms
  *   host_waits                       cuEventSynchronize, and downloads to pageable memory
- *   device_syncs                     cuMemFree and cuMemFreeHost
+ *   device_syncs                     cuCtxSynchronize, cuMemFree and cuMemFreeHost
  *   live_allocations                 of device memory by the driver's functions
  *   live_user_allocations            by simgpu_allocate
  *   live_pinned, live_events, live_streams */

@@ -174,6 +174,26 @@ Result cuCtxPopCurrent_v2(Context* context) {
   });
 }
 
+Result cuCtxSynchronize() {
+  return call(__func__, [&] { synchronize_device(current_device()); });
+}
+
+SIMGPU_API Result cuCtxRecordEvent(Context context, Event event) {
+  return call(__func__, [&] {
+    require(option("driver_version") >= kFirstDriverWithContextEvents, "this driver lacks it");
+    const int device = find_event(event).device;
+    require(context == &driver().contexts[device], "the event is of another context");
+    event->mark = mark_device(device);
+  });
+}
+
+Result cuPointerGetAttribute(void* value, int attribute, Address address) {
+  return call(__func__, [&] {
+    require(attribute == kPointerDeviceIndex, "attribute ", attribute, " is not simulated");
+    *static_cast<int*>(value) = find_allocation(address).device;
+  });
+}
+
 Result cuCtxGetStreamPriorityRange(int* least, int* greatest) {
   return call(__func__, [&] {
     current_device();

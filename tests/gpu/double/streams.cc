@@ -14,6 +14,7 @@ constexpr int kMaxDelayMicroseconds = 600;
 struct Streams {
   std::map<void*, std::unique_ptr<Stream>> all;  // Kept, so that a stale handle is recognised.
   std::map<int, Stream*> defaults;
+  std::map<int, Stream*> followers;  // For mark_device.
   std::vector<Stream*> busy;
   Clock host;
   bool is_running = false;
@@ -142,6 +143,15 @@ void enqueue(Stream& stream, Step step) {
 void make_wait(Stream& stream, const Mark& mark) {
   stream.clock.join(mark.clock);
   enqueue(stream, [mark] { return mark.is_reached(); });
+}
+
+Mark mark_device(int device) {
+  Stream*& follower = streams().followers[device];
+  if (follower == nullptr) follower = &create_stream(device, false);
+  for (const auto& [handle, stream] : streams().all) {
+    if (stream->device == device && stream.get() != follower) make_wait(*follower, mark(*stream));
+  }
+  return mark(*follower);
 }
 
 void synchronize(const Mark& mark) {

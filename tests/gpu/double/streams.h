@@ -62,6 +62,8 @@ Stream& find_stream(void* handle, int device);
 const Clock& host_clock();
 void enqueue(Stream& stream, Step step);
 inline Mark mark(Stream& stream) { return {&stream, stream.clock}; }
+// The end of all that any stream of the device holds.
+Mark mark_device(int device);
 void make_wait(Stream& stream, const Mark& mark);
 // These let go of the lock while they wait.
 void synchronize(const Mark& mark);

@@ -60,7 +60,8 @@ def allreduce(
             postscale_factor,
             process_set,
         )
-        return compression.decompress(reduced, context)
+        restored: Tensor = compression.decompress(reduced, context)
+        return restored
     if is_tracing():
         return _traced(tensor, name, op, prescale_factor, postscale_factor, process_set)
     if not needs_gradient(tensor):
