@@ -50,7 +50,9 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     (job,) = jobs
     names = inspect.signature(pyfuncitem.obj).parameters
-    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    arguments = {
+        name: None if name.startswith("on_") else pyfuncitem.funcargs[name] for name in names
+    }
     # By value, so that the ranks run pytest's rewritten asserts, which show what differed.
     cloudpickle.register_pickle_by_value(pyfuncitem.module)
     hang_guard = SLOW_HANG_GUARD if pyfuncitem.get_closest_marker("slow") else HANG_GUARD

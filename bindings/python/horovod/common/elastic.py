@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import functools
 import pickle
-from typing import TYPE_CHECKING, Any, Callable, Iterable, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, TypeVar
 
 import cloudpickle
 
@@ -165,12 +166,17 @@ class ObjectState(State):
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
-def run_fn(func: Callable[..., _Result], reset: Callable[[], object]) -> Callable[..., _Result]:
+def run_fn(
+    func: Callable[..., _Result],
+    reset: Callable[[], object],
+    translating: Callable[[], ContextManager[object]] = contextlib.nullcontext,
+) -> Callable[..., _Result]:
     """Return a function that calls `func(state, ...)` again after each change of workers.
 
     Args:
         func: Trains from wherever `state` says, and commits it now and then.
         reset: Leaves the job and joins it again.
+        translating: Turns a framework's own errors into HorovodInternalError.
     """
 
     @functools.wraps(func)
@@ -178,15 +184,16 @@ def run_fn(func: Callable[..., _Result], reset: Callable[[], object]) -> Callabl
         needs_sync, was_reset = True, False
         while True:
             try:
-                if was_reset:
-                    state.on_reset()
-                # One rank may have had an error where another had the interrupt, or be new.
-                if on_any_rank("sync", needs_sync)[0]:
-                    state.sync()
-                _report(_STATE_SYNCED)
-                result = func(state, *args, **kwargs)
-                confirm_gpu_results()
-                return result
+                with translating():
+                    if was_reset:
+                        state.on_reset()
+                    # One rank may have had an error where another had the interrupt, or be new.
+                    if on_any_rank("sync", needs_sync)[0]:
+                        state.sync()
+                    _report(_STATE_SYNCED)
+                    result = func(state, *args, **kwargs)
+                    confirm_gpu_results()
+                    return result
             except PermanentHorovodInternalError:
                 raise
             except HorovodInternalError as error:

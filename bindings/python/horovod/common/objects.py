@@ -11,7 +11,7 @@ import cloudpickle
 
 from horovod import _native
 from horovod.common.exceptions import PermanentHorovodInternalError
-from horovod.common.layout import rank, size
+from horovod.common.layout import rank
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 
 
@@ -47,13 +47,19 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     Raises:
         HorovodInternalError: Another rank could not pickle its object, and raises pickle's error.
     """
+    return allgather_object_in(global_process_set, obj, name)
+
+
+def allgather_object_in(process_set: ProcessSet, obj: Any, name: str | None) -> list[Any]:
+    """Do what `allgather_object` does, among the members of a set."""
+    place = name, id_of(process_set)
     pickled, error = _pickle(obj)
-    (gathered,) = _native.allgather((as_buffer(pickled),), None, "allgather_object", name, 0)
+    (gathered,) = _native.allgather((as_buffer(pickled),), None, "allgather_object", *place)
     if error is not None:
         raise error
     # A pickle marks its own end, so the lengths need not travel.
     stream = io.BytesIO(_native.to_bytes(gathered))
-    return [pickle.load(stream) for _ in range(size())]
+    return [pickle.load(stream) for _ in process_set.ranks or ()]
 
 
 class _Refusal:

@@ -1,0 +1,185 @@
+"""Allreduce and reducescatter, of one tensor or a group."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from horovod.common.layout import size
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.common.reduce_ops import Adasum, Average, Sum, check_adasum, choose_op
+from horovod.tensorflow import xla
+from horovod.tensorflow.compression import Compression, Compressor
+from horovod.tensorflow.groups import as_group, launch_by_type
+from horovod.tensorflow.launch import choose_name, is_compiling, launch, on_device, place
+from horovod.tensorflow.queries import size_op
+
+
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """Combine the tensors of all ranks, element by element.
+
+    Args:
+        tensor: A tensor or a variable, of one shape and type on all ranks. Or `IndexedSlices`,
+            whose values and indices are then gathered; that takes only `Average` or `Sum`.
+        average: Deprecated form of `op`.
+        device_dense: Where to place the op for a dense tensor.
+        device_sparse: Where to place the ops for `IndexedSlices`.
+        compression: Applied to a dense tensor for its trip.
+        op: `Average`, the default, or `Sum`, `Adasum`, `Min`, `Max` or `Product`.
+        prescale_factor: Multiplies each input.
+        postscale_factor: Multiplies the result.
+        name: Of the node, by which ranks match it. Eager calls match by their order instead.
+        process_set: The ranks that take part.
+        ignore_name_scope: Match by only the part of the node's name after its last slash.
+    """
+    attributes = _read_allreduce(
+        choose_op(op, average), prescale_factor, postscale_factor, process_set, ignore_name_scope
+    )
+    if isinstance(tensor, tf.IndexedSlices):
+        with on_device(device_sparse):
+            return _reduce_slices(tensor, name, attributes)
+    with on_device(device_dense):
+        return _compressed(compression, [tensor], _reducer("Allreduce", name, attributes))[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = Compression.none,
+    op: int | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """Return a list with the `allreduce` of each tensor. The dense ones of a type are one op."""
+    attributes = _read_allreduce(
+        choose_op(op, average), prescale_factor, postscale_factor, process_set, ignore_name_scope
+    )
+    tensors = as_group(tensors)
+    dense = [each for each in tensors if not isinstance(each, tf.IndexedSlices)]
+    with on_device(device_dense):
+        results = iter(
+            _compressed(compression, dense, _reducer("GroupedAllreduce", name, attributes))
+        )
+    with on_device(device_sparse):
+        return [
+            _reduce_slices(each, name and f"{name}_{index}", attributes)
+            if isinstance(each, tf.IndexedSlices)
+            else next(results)
+            for index, each in enumerate(tensors)
+        ]
+
+
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> tf.Tensor:
+    """Return this rank's share of the rows of the `Average` or `Sum` over all ranks.
+
+    The first ranks get one more where the rows do not divide. The arguments are `allreduce`'s.
+    """
+    attributes = _read(op, prescale_factor, postscale_factor, process_set, ignore_name_scope)
+    with on_device(device_dense):
+        return _compressed(compression, [tensor], _reducer("Reducescatter", name, attributes))[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Compressor = Compression.none,
+    op: int = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> list[tf.Tensor]:
+    """Return a list with the `reducescatter` of each tensor. Those of a type are one op."""
+    attributes = _read(op, prescale_factor, postscale_factor, process_set, False)
+    reduce = _reducer("GroupedReducescatter", None, attributes)
+    with on_device(device_dense):
+        return _compressed(compression, as_group(tensors), reduce)
+
+
+def _read(
+    op: int, prescale: float, postscale: float, process_set: ProcessSet, ignore_name_scope: bool
+) -> dict[str, Any]:
+    scales = {"prescale_factor": float(prescale), "postscale_factor": float(postscale)}
+    return {"reduce_op": op, **scales, **place(process_set, ignore_name_scope)}
+
+
+def _read_allreduce(
+    op: int, prescale: float, postscale: float, process_set: ProcessSet, ignore_name_scope: bool
+) -> dict[str, Any]:
+    size()  # Raises unless Horovod is initialized.
+    attributes = _read(op, prescale, postscale, process_set, ignore_name_scope)
+    if op == Adasum:
+        check_adasum(process_set, bool(tf.config.get_visible_devices("GPU")))
+    return attributes
+
+
+_Reducer = Callable[[Sequence[Any]], Sequence[tf.Tensor]]
+
+
+def _reducer(kind: str, name: str | None, attributes: dict[str, Any]) -> _Reducer:
+    if kind.endswith("Allreduce") and is_compiling():
+        return lambda tensors: xla.allreduce(
+            list(map(tf.convert_to_tensor, tensors)), choose_name(kind, name, tensors), **attributes
+        )
+    if kind.startswith("Grouped"):
+        return functools.partial(launch_by_type, kind, name, **attributes)
+    return lambda tensors: [launch(kind, name, *tensors, **attributes)]
+
+
+def _compressed(compression: Compressor, tensors: Sequence[Any], reduce: _Reducer) -> list[Any]:
+    if not tensors:
+        return []
+    smaller, contexts = zip(*map(compression.compress, tensors))
+    return list(map(compression.decompress, reduce(smaller), contexts))
+
+
+def _reduce_slices(
+    slices: tf.IndexedSlices, name: str | None, attributes: dict[str, Any]
+) -> tf.IndexedSlices:
+    op = attributes["reduce_op"]
+    if op not in (Average, Sum):
+        raise NotImplementedError(
+            "IndexedSlices can be reduced only with op=hvd.Average or op=hvd.Sum; for another op, "
+            "pass tf.convert_to_tensor(slices), or sparse_as_dense=True to an optimizer"
+        )
+    if attributes["prescale_factor"] != 1 or attributes["postscale_factor"] != 1:
+        raise NotImplementedError("IndexedSlices take no prescale_factor or postscale_factor")
+    if is_compiling():  # The number of all ranks' slices is not known in advance.
+        (dense,) = _reducer("Allreduce", name, attributes)([tf.convert_to_tensor(slices)])
+        rows = tf.range(dense.shape[0], dtype=slices.indices.dtype)
+        return tf.IndexedSlices(dense, rows, slices.dense_shape)
+    where = {key: attributes[key] for key in ("process_set_id", "ignore_name_scope")}
+    values = launch("Allgather", name and f"{name}_values", slices.values, **where)
+    indices = launch("Allgather", name and f"{name}_indices", slices.indices, **where)
+    if op == Average:
+        ranks = tf.cast(size_op(where["process_set_id"]), values.dtype)
+        values = tf.truncatediv(values, ranks) if values.dtype.is_integer else values / ranks
+    return tf.IndexedSlices(values, indices, slices.dense_shape)

@@ -1,0 +1,169 @@
+"""Gives variables the values of one rank."""
+
+from __future__ import annotations
+
+from typing import Any, Iterable, Sequence
+
+import tensorflow as tf
+from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.tensorflow import library
+from horovod.tensorflow.launch import choose_name, launch, on_device, set_id
+from horovod.tensorflow.queries import rank_op
+from horovod.tensorflow.transfers import broadcast
+
+
+def unwrap(variable: Any) -> Any:
+    """Return the tf.Variable inside one of Keras 3 or of mixed precision, or else the argument."""
+    if not isinstance(variable, tf.Variable) and hasattr(variable, "path"):
+        variable = variable.value
+    inner = getattr(variable, "_variable", None)
+    return inner if isinstance(inner, tf.Variable) else variable
+
+
+def is_variable(value: object) -> bool:
+    """Return whether `value` is a variable of TensorFlow or of Keras."""
+    return isinstance(unwrap(value), tf.Variable)
+
+
+def broadcast_(
+    variables: Sequence[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[tf.Tensor]:
+    """Overwrite variables of one device with the root's values, in place, and return those.
+
+    Raises:
+        ValueError: They are neither all resource variables, nor all reference variables of a type.
+    """
+    variables = _as_variables(variables)
+    if not variables:
+        return []
+    references = {each.dtype for each in variables if not hasattr(each, "handle")}
+    if references and any(references != {each.dtype} for each in variables):
+        raise ValueError(
+            "broadcast_ takes resource variables, or else reference variables of one type"
+        )
+    is_staged = library.STAGES_GPU_TENSORS and "CPU" not in variables[0].device
+    if is_staged or any(each.dtype.base_dtype == tf.string for each in variables):
+        return _assign(variables, root_rank, process_set, name)
+    name = choose_name("BroadcastInplace", name, variables)
+    attributes = {
+        "root_rank": root_rank,
+        "process_set_id": set_id(process_set),
+        "variable_names": [each.name for each in variables],
+    }
+    if references:
+        return list(launch("BroadcastInplace", name, variables, **attributes))
+    handles = [each.handle for each in variables]
+    # TensorFlow aborts the process if the kernel meets a variable that has not been initialized.
+    with tf.control_dependencies([tf.raw_ops.VariableShape(input=each) for each in handles]):
+        done = launch("BroadcastInplaceResource", name, handles, **attributes)
+    with tf.control_dependencies([] if tf.executing_eagerly() else [done]):
+        return [each.read_value() for each in variables]
+
+
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> tf.Operation | None:
+    """Give the variables the values that they have on `root_rank`.
+
+    Args:
+        variables: The same ones on every rank. In a session, only the root's need be initialized.
+        root_rank: A rank of the job.
+        process_set: The ranks that take part.
+        inplace: Use no memory for a second copy. The variables must then all be initialized.
+
+    Returns:
+        None when executing eagerly, and else the op that does it.
+    """
+    variables = _as_variables(variables)
+    if not inplace:
+        values = _assign(variables, root_rank, process_set)
+    else:
+        alike: dict[object, list[Any]] = {}
+        for each in variables:
+            kind = hasattr(each, "handle") or each.dtype, each.dtype.base_dtype == tf.string
+            alike.setdefault((each.device, kind), []).append(each)
+        values = [broadcast_(group, root_rank, None, process_set) for group in alike.values()]
+    return None if tf.executing_eagerly() else tf.group(values)
+
+
+def broadcast_global_variables(root_rank: int) -> tf.Operation:
+    """Return the op that broadcasts all global variables of a `tf.compat.v1` graph."""
+    if tf.executing_eagerly():
+        raise RuntimeError(
+            "broadcast_global_variables does not support eager execution, which has no list of "
+            "all variables; use broadcast_variables(model.variables, root_rank)"
+        )
+    return broadcast_variables(tf.compat.v1.global_variables(), root_rank)
+
+
+class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: ignore[misc]
+    """Broadcasts all global variables as soon as a monitored session has initialized them.
+
+    Args:
+        root_rank: Whose values all ranks get.
+        device: Where to place the ops.
+    """
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.device = device
+        self.bcast_op: tf.Operation | None = None
+
+    def begin(self) -> None:
+        """Add the op to the default graph, unless it is there."""
+        if self.bcast_op is None or self.bcast_op.graph is not tf.compat.v1.get_default_graph():
+            with on_device(self.device):
+                self.bcast_op = broadcast_global_variables(self.root_rank)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        """Run the op."""
+        session.run(self.bcast_op)
+
+
+def _as_variables(variables: Iterable[Any]) -> list[Any]:
+    if is_variable(variables):
+        raise ValueError("Expected a list of variables, not one variable")
+    unique = {id(each): each for each in map(unwrap, variables)}
+    for each in unique.values():
+        if not isinstance(each, tf.Variable):
+            raise ValueError(f"Expected only variables, but there is a {type(each).__name__}")
+    return list(unique.values())
+
+
+def _assign(
+    variables: Sequence[Any], root_rank: int, process_set: ProcessSet, name: str | None = None
+) -> list[tf.Tensor]:
+    if tf.compat.v1.executing_eagerly_outside_functions():
+        # Keras numbers its layers by all that this process has made, so order is the safer guide.
+        names = [name or f"HorovodBroadcast_variable_{index}" for index in range(len(variables))]
+        values = variables
+    else:
+        names = [choose_name("Broadcast", name, [each]) for each in variables]
+        values = _read_on_root(variables, root_rank) if variables else []
+    return [
+        variable.assign(broadcast(value, root_rank, own_name, process_set=process_set))
+        for variable, value, own_name in zip(variables, values, names)
+    ]
+
+
+def _read_on_root(variables: Sequence[Any], root_rank: int) -> Any:
+    """The other ranks pass zeros, since their variables need not be initialized."""
+
+    def stand_in(variable: Any) -> tf.Tensor:
+        if not variable.shape.is_fully_defined():
+            return variable.read_value()
+        return tf.zeros(variable.shape, variable.dtype.base_dtype)
+
+    return tf.compat.v1.cond(
+        tf.equal(rank_op(), root_rank),
+        lambda: [each.read_value() for each in variables],
+        lambda: list(map(stand_in, variables)),
+        strict=True,
+    )

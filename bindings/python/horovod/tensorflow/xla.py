@@ -1,0 +1,88 @@
+"""The allreduce of functions with `jit_compile=True`: a custom call, as xla.h describes it."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_custom_call_v2
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+import tensorflow as tf
+from horovod.common.reduce_ops import Average, Sum
+from horovod.tensorflow import library
+
+# By device. Each call reads one and writes it back, and so waits for the one before it, even in
+# another function. The calls block, so ranks on which XLA chose other orders would deadlock.
+_tokens: dict[str, Any] = {}
+
+
+def allreduce(tensors: Sequence[tf.Tensor], name: str, **attributes: Any) -> list[tf.Tensor]:
+    """Return the reduced tensors. The attributes are those of the op `HorovodAllreduce`."""
+    if not library.HAS_CUSTOM_CALLS:
+        raise NotImplementedError(
+            f"The XLA of TensorFlow {tf.__version__} cannot call Horovod; use jit_compile=False"
+        )
+    for tensor in tensors:
+        if not tensor.shape.is_fully_defined():
+            raise ValueError(
+                f"Under jit_compile=True an allreduce needs its shape while it is traced, but "
+                f"'{name}' has {tensor.shape}. Use tf.ensure_shape, or jit_compile=False"
+            )
+
+    def reduce(inputs: Sequence[tf.Tensor], name: str) -> list[tf.Tensor]:
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def call(*values: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
+            return _emit(values, name, attributes), differentiate
+
+        def differentiate(*gradients: tf.Tensor) -> list[tf.Tensor]:
+            if attributes["reduce_op"] not in (Average, Sum):
+                raise NotImplementedError(
+                    "Under XLA only Sum and Average have a gradient; use jit_compile=False"
+                )
+            shaped = [
+                tf.zeros_like(tensor) if each is None else tf.ensure_shape(each, tensor.shape)
+                for each, tensor in zip(gradients, inputs)
+            ]
+            return reduce(shaped, f"{name}_gradient")
+
+        return list(call(*inputs))
+
+    return reduce(tensors, name)
+
+
+def _emit(tensors: Sequence[tf.Tensor], name: str, attributes: dict[str, Any]) -> list[tf.Tensor]:
+    name = tf.compat.v1.get_default_graph().unique_name(name)
+    keys = "process_set_id", "reduce_op", "prescale_factor", "postscale_factor"
+    words = [*(attributes[key] for key in keys), len(tensors)]
+    for tensor in tensors:
+        words += [tensor.dtype.as_datatype_enum, tensor.shape.rank, *tensor.shape]
+    words.append(name.rpartition("/")[2] if attributes["ignore_name_scope"] else name)
+
+    handle = _token_handle()
+    token = (
+        tf.zeros(())
+        if handle is None
+        else tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+    )
+    # XLA chooses the order of a tensor's axes in memory, but a vector has only one.
+    operands = [*(tf.reshape(each, [-1]) for each in tensors), tf.ensure_shape(token, ())]
+    *results, token = xla_custom_call_v2(
+        operands=operands,
+        call_target_name="horovod_allreduce",
+        backend_config=" ".join(map(str, words)),
+        has_side_effect=True,
+        result_dtypes=[each.dtype for each in operands],
+        result_shapes=[each.shape for each in operands],
+    )
+    if handle is not None:
+        tf.raw_ops.AssignVariableOp(resource=handle, value=token)
+    return [tf.reshape(result, tensor.shape) for result, tensor in zip(results, tensors)]
+
+
+def _token_handle() -> tf.Tensor | None:
+    with tf.init_scope():
+        if not tf.executing_eagerly():  # In a session, nobody would initialize it.
+            return None
+        # Unlike tf.Variable, its class may be called in any trace. It lands on our device.
+        token = ResourceVariable(0.0, trainable=False, name="horovod_xla_token")
+        return _tokens.setdefault(token.device, token).handle

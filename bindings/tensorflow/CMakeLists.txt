@@ -1,0 +1,10 @@
+find_package(Threads REQUIRED)
+
+# TensorFlow is not needed to build this: its functions are looked up when it loads the file.
+add_library(hvd_tensorflow MODULE
+  c_api.cc call.cc collectives.cc completions.cc definitions.cc fault.cc node.cc plugin.cc
+  queries.cc xla.cc)
+target_link_libraries(hvd_tensorflow PRIVATE hvd Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(hvd_tensorflow PROPERTIES INSTALL_RPATH $ORIGIN)
+
+install(TARGETS hvd_tensorflow LIBRARY DESTINATION horovod)

@@ -1,0 +1,82 @@
+// One run of a collective's kernel: its tensors, from TensorFlow to the library and back.
+//
+// TensorFlow does not tell a GPU kernel its stream. So the operation waits for all streams of the
+// device, and the call ends only once the GPU has run it.
+#pragma once
+
+#include <hvd.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "fault.h"
+#include "node.h"
+
+namespace hvd::tf {
+
+// The library's type for one of TensorFlow's. Throws a Fault if there is none.
+hvd_dtype library_type_of(DataType type);
+
+class Call {
+ public:
+  // Adds the tensors, and returns what the library's function did with options() and request().
+  using Start = hvd_status (*)(Call&);
+
+  // These two end the call on every path, or leave that to Completions.
+  static void run(Start start, Node& node, Context* context, TF_AsyncOpKernelDoneCallback* done);
+  static void collect(std::unique_ptr<Call> call);
+
+  Call(Node& node, Context* context, std::function<void()> done);
+
+  // ---- For Start ----
+  const Node& node() const { return *node_; }
+  Context* context() const { return context_; }
+  Owned<TF_Tensor> input(int index) const;
+  // Describes a tensor that the context or keep() holds. The output is left to the caller.
+  hvd_tensor& add(const TF_Tensor* tensor);
+  TF_Tensor* keep(Owned<TF_Tensor> tensor);
+  void* allocate_output(int index, DataType type, std::span<const std::int64_t> shape,
+                        std::size_t bytes) const;
+
+  const hvd_tensor* tensors() const { return tensors_.data(); }
+  std::size_t count() const { return tensors_.size(); }
+  // Call it after all outputs that are known have been allocated.
+  const hvd_options* options();
+  hvd_request* request() { return node_->is_eager() ? nullptr : &request_; }
+
+  // Runs after a success.
+  std::function<void()> epilogue;
+  // Completions' own.
+  Call* next = nullptr;
+
+ private:
+  static void* allocate(void* self, std::size_t index, const std::int64_t* shape, std::int32_t ndim,
+                        std::size_t bytes);
+  static void arrive(void* self);
+  static void end(std::unique_ptr<Call> call, std::optional<Fault> fault);
+
+  Node* node_;
+  Context* context_;
+  std::function<void()> done_;
+  std::string name_;
+  std::int32_t gpu_ = -1;
+  hvd_options options_;
+
+  std::vector<hvd_tensor> tensors_;
+  std::vector<std::vector<std::int64_t>> shapes_;
+  std::vector<DataType> types_;
+  std::vector<Owned<TF_Tensor>> kept_;
+  std::optional<Fault> allocation_fault_;
+
+  hvd_request request_ = 0;
+  // The notification may come before the request is known. Whichever is last hands the call on.
+  std::atomic<int> awaited_arrivals_ = 2;
+};
+
+}  // namespace hvd::tf

@@ -1,0 +1,36 @@
+// What TensorFlow and horovod/tensorflow/library.py see of this library.
+#include <string>
+
+#include "collectives.h"
+#include "definitions.h"
+#include "fault.h"
+#include "queries.h"
+#include "xla.h"
+
+#define HVD_TF_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace hvd::tf {
+namespace {
+
+// tf.load_op_library makes Python functions of the ops that are registered while it loads us.
+const std::optional<Fault> load_fault = fault_of(register_definitions);
+
+}  // namespace
+}  // namespace hvd::tf
+
+// Returns why this TensorFlow cannot be used, or null. Only the first call registers anything.
+HVD_TF_EXPORT const char* hvd_tensorflow_register_kernels(int stages_gpu_tensors) {
+  using namespace hvd::tf;
+  static const std::optional<Fault> fault = load_fault ? load_fault : fault_of([&] {
+    register_collectives(Placement::kCpu);
+    register_collectives(stages_gpu_tensors != 0 ? Placement::kStagedGpu : Placement::kGpu);
+    register_queries("CPU");
+    register_queries("GPU");
+  });
+  return fault ? fault->what() : nullptr;
+}
+
+// Returns 0 if this TensorFlow's XLA cannot call us.
+HVD_TF_EXPORT int hvd_tensorflow_register_custom_calls() {
+  return hvd::tf::register_custom_calls() ? 1 : 0;
+}
