@@ -1,6 +1,6 @@
 hvd_add_layer(launcher)
 target_link_libraries(hvd_launcher PUBLIC hvd_rendezvous)
-foreach(folder agent check cli elastic job mpi output plan remote status supervisor system)
+foreach(folder agent check cli elastic job mpi output plan pmi remote status supervisor system)
   add_subdirectory(${folder})
 endforeach()
 

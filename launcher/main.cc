@@ -1,4 +1,4 @@
-// The entry point of horovodrun, as the launcher and as its agent.
+// The entry point of horovodrun, as the launcher, as its agent and as an agent's PMIx server.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -20,6 +20,7 @@
 #include "launcher/job/job.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/mpi/hand_over.h"
+#include "launcher/pmi/pmix_main.h"
 #include "launcher/status/status_client.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
@@ -43,9 +44,15 @@ int show(const std::string& text) {
 
 std::string check_build(bool is_verbose) {
   Installation installation = inspect_installation(std::filesystem::canonical("/proc/self/exe"));
-  if (!is_verbose) return build_report(installation);
-  try_frameworks(installation);
-  return build_details(installation) + build_report(installation);
+  if (is_verbose) {
+    try_frameworks(installation);
+    return build_details(installation) + build_report(installation);
+  }
+  // Tools read the report, so this goes beside it.
+  for (const Framework& each : installation.frameworks) {
+    if (each.has_wrong_version) complain(fmt::format("{} {}", each.label, each.finding).c_str());
+  }
+  return build_report(installation);
 }
 
 int report_on_hosts(const LaunchPlan& plan) {
@@ -77,6 +84,9 @@ int dispatch(const std::vector<std::string>& arguments) {
   restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
   if (!arguments.empty() && arguments[0] == kAgentArgument) {
     return agent_main({arguments.begin() + 1, arguments.end()});
+  }
+  if (!arguments.empty() && arguments[0] == kPmixArgument) {
+    return pmix_main({arguments.begin() + 1, arguments.end()});
   }
 
   const Options options = parse_command_line(arguments, Environment::current());

@@ -11,6 +11,7 @@
 #include "common/variables.h"
 #include "launcher/agent/agent_main.h"
 #include "launcher/agent/inspection.h"
+#include "launcher/pmi/mpi_variables.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/spawn.h"
@@ -48,6 +49,7 @@ std::vector<int> Agent::signals_to_watch() {
 
 void Agent::run() {
   loop_.run();
+  stop_serving_mpi();
   exterminate_descendants();
 }
 
@@ -59,6 +61,7 @@ void Agent::on_frame(std::string_view frame) {
   } catch (const std::exception& error) {
     // The pipes may have used up the descriptors that are needed to find the processes.
     output_.close_all();
+    stop_serving_mpi();
     exterminate_descendants();
     finish(error.what());
   }
@@ -95,17 +98,23 @@ void Agent::obey(const order::Start& start) {
   is_scheduled_ = start.is_scheduled;
   expects_more_ = !start.recruits.empty();
   oom_.look();
-  const Program program = on_this_host(start.program, own_environment_);
+  Program program = on_this_host(start.program, own_environment_);
+  isolate_from_outer_mpi(program.variables);
   enter_directory(program.directory);
   const int cores = usable_cores();
   const Machine machine = start.binding == Binding::kNone ? Machine() : survey_machine();
   const std::vector<Cpus> shares = divide_machine(machine, start.binding, start.share_count);
+  if (!start.mpi_world.hosts.empty()) {
+    mpi_.emplace(loop_, start.mpi_world, start.host, Environment(program.variables),
+                 [this](const Report& report) { on_mpi_report(report); });
+  }
   for (const Placement& place : start.host.ranks) {
     const auto recruit =
         std::ranges::find(start.recruits, place.local_rank, &order::Recruit::local_rank);
     if (expects_more_ && recruit == start.recruits.end()) continue;
     Environment environment = rank_environment(program, start.host, place, cores);
     if (expects_more_) environment.set(variables::kWorker, std::to_string(recruit->worker));
+    mpi_ ? mpi_->invite(place.rank, cores, environment) : leave_mpi_alone(environment);
     start_rank(program, expects_more_ ? recruit->worker : place.rank, std::move(environment),
                shares.at(start.first_share + place.local_rank));
   }
@@ -147,6 +156,10 @@ void Agent::obey(const order::Ping& ping) {
     if (is_stopped(pid)) pong.stopped_workers.push_back(worker);
   }
   send(pong);
+}
+
+void Agent::obey(const order::MpiRelease& release) {
+  if (mpi_) mpi_->release(release);
 }
 
 void Agent::on_signal(int signal) {
@@ -205,6 +218,7 @@ void Agent::collect_children() {
   const bool has_children =
       reap_children([this](pid_t pid, const ExitStatus& status) { on_exit(pid, status); });
   if (expects_more_) return;
+  if (is_killing_ || running_.empty()) stop_serving_mpi();
   if (!has_children) {
     finish("");
   } else if (is_killing_) {
@@ -221,8 +235,12 @@ void Agent::on_exit(pid_t pid, const ExitStatus& status) {
   running_.erase(found);
   output_.drain(worker);
   report::Exited exited{worker, status};
-  // A wrapper script passes the death of its program on as a status.
-  exited.status.is_out_of_memory = status.shell_status() == 128 + SIGKILL && oom_.has_just_killed();
+  if (const auto code = abort_codes_.extract(worker)) {
+    exited.status = {.code = code.mapped(), .has_aborted_mpi = true};
+  } else if (status.shell_status() == 128 + SIGKILL) {
+    // A wrapper script passes the death of its program on as a status.
+    exited.status.is_out_of_memory = oom_.has_just_killed();
+  }
   send(exited);
   // The job goes on, and the rank's helpers must not keep the memory that its successor needs.
   if (expects_more_ && !status.is_success() && !dismissed_groups_.erase(pid)) ::kill(-pid, SIGKILL);
@@ -236,6 +254,23 @@ void Agent::dismiss_strays() {
     ::kill(stray.pid, SIGTERM);
     ::kill(stray.pid, SIGCONT);
   }
+}
+
+// A library that aborts waits to be killed, and a wrapper script must not go on without it.
+void Agent::on_mpi_report(const Report& report) {
+  const auto* aborted = std::get_if<report::MpiAborted>(&report);
+  if (aborted == nullptr) return send(report);
+  if (const auto found = running_.find(aborted->worker); found != running_.end()) {
+    abort_codes_.emplace(aborted->worker, aborted->code);
+    ::kill(-found->second, SIGKILL);
+  }
+}
+
+// The ranks go first: they would take the end of the service for a fault of its own.
+void Agent::stop_serving_mpi() {
+  if (!mpi_) return;
+  for (const auto& [worker, pid] : running_) ::kill(-pid, SIGKILL);
+  mpi_.reset();
 }
 
 void Agent::finish(std::string error) {

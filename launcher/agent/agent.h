@@ -16,6 +16,7 @@
 #include "launcher/agent/oom_watch.h"
 #include "launcher/agent/output_relay.h"
 #include "launcher/agent/protocol.h"
+#include "launcher/pmi/mpi_service.h"
 #include "launcher/system/event_loop.h"
 #include "launcher/system/signals.h"
 #include "rendezvous/channel.h"
@@ -23,7 +24,7 @@
 namespace hvd::launcher {
 
 // It leaves decisions and timers to the supervisor. The process must be a subreaper with a single
-// thread and no other children.
+// thread, and no children but those that the agent starts.
 class Agent {
  public:
   Agent(Descriptor orders, Descriptor reports);
@@ -50,6 +51,7 @@ class Agent {
   void obey(const order::Input& input);
   void obey(const order::Credit& credit);
   void obey(const order::Ping& ping);
+  void obey(const order::MpiRelease& release);
 
   void on_signal(int signal);
   bool was_swept(int worker, int signal);
@@ -59,6 +61,8 @@ class Agent {
   void collect_children();
   void on_exit(pid_t pid, const ExitStatus& status);
   void dismiss_strays();
+  void on_mpi_report(const Report& report);
+  void stop_serving_mpi();
   void finish(std::string error);
   void send(const Report& report);
 
@@ -71,10 +75,12 @@ class Agent {
   OutputRelay output_;
   std::optional<InputFeed> input_;
   std::optional<Lifeline> lifeline_;
+  std::optional<MpiService> mpi_;  // While ranks run.
   OomWatch oom_;
 
   std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Already told to end, and not to be told twice.
+  std::map<int, int> abort_codes_;    // By worker, of those that have called MPI_Abort.
   std::map<int, Sweep> sweeps_;       // By signal.
   bool is_scheduled_ = false;
   bool has_started_ = false;

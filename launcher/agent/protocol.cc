@@ -45,8 +45,10 @@ auto fields_of(HostLayout& it) { return std::tie(it.name, it.ranks); }
 auto fields_of(Program& it) {
   return std::tie(it.command, it.directory, it.variables, it.assigned, it.is_remote);
 }
+auto fields_of(MpiWorld::Host& it) { return std::tie(it.name, it.size); }
+auto fields_of(MpiWorld& it) { return std::tie(it.name, it.hosts); }
 auto fields_of(ExitStatus& it) {
-  return std::tie(it.code, it.signal, it.start_error, it.is_out_of_memory);
+  return std::tie(it.code, it.signal, it.start_error, it.is_out_of_memory, it.has_aborted_mpi);
 }
 
 namespace order {
@@ -57,7 +59,7 @@ auto fields_of(Meet& it) {
 auto fields_of(Recruit& it) { return std::tie(it.worker, it.local_rank); }
 auto fields_of(Start& it) {
   return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled,
-                  it.recruits);
+                  it.recruits, it.mpi_world);
 }
 auto fields_of(Inspect& it) {
   return std::tie(it.program, it.host_name, it.position, it.host_count, it.address, it.port,
@@ -67,6 +69,7 @@ auto fields_of(Signal& it) { return std::tie(it.worker, it.signal, it.to_group);
 auto fields_of(Input& it) { return std::tie(it.bytes); }
 auto fields_of(Credit& it) { return std::tie(it.stream, it.bytes); }
 auto fields_of(Ping& it) { return std::tie(it.serial); }
+auto fields_of(MpiRelease& it) { return std::tie(it.data); }
 }  // namespace order
 
 namespace report {
@@ -83,6 +86,11 @@ auto fields_of(Measured& it) {
   return std::tie(it.interface, it.address, it.round_trip_nanoseconds, it.bits_per_second,
                   it.error);
 }
+auto fields_of(MpiEntered& it) { return std::tie(it.worker); }
+auto fields_of(MpiFence& it) { return std::tie(it.rank_count, it.data); }
+auto fields_of(MpiFinalized& it) { return std::tie(it.worker); }
+auto fields_of(MpiAborted& it) { return std::tie(it.worker, it.code); }
+auto fields_of(MpiFailed& it) { return std::tie(it.worker, it.error); }
 auto fields_of(Finished& it) { return std::tie(it.error); }
 }  // namespace report
 

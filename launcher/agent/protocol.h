@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "launcher/output/stream.h"
+#include "launcher/plan/mpi_world.h"
 #include "launcher/plan/program.h"
 #include "launcher/system/exit_status.h"
 
@@ -55,6 +56,7 @@ struct Start {
   bool is_scheduled = false;  // Then a signal that the agent gets has reached its ranks too.
   // In an elastic job only these of the host's ranks start, and the agent stays until Retire.
   std::vector<Recruit> recruits;
+  MpiWorld mpi_world;
 };
 // No more ranks will start.
 struct Retire {};
@@ -87,6 +89,10 @@ struct Credit {
 // The answer shows that the agent is alive, and has carried out all earlier orders.
 struct Ping {
   std::uint64_t serial = 0;
+};
+// Every rank has entered the fence. The data is that of all MpiFences, joined.
+struct MpiRelease {
+  std::string data;
 };
 
 }  // namespace order
@@ -135,6 +141,28 @@ struct Measured {
   std::uint64_t bits_per_second = 0;
   std::string error;
 };
+// These five come only if ranks use MPI themselves.
+struct MpiEntered {
+  int worker = 0;
+};
+// So many more ranks wait for an MpiRelease.
+struct MpiFence {
+  int rank_count = 0;
+  std::string data;
+};
+struct MpiFinalized {
+  int worker = 0;
+};
+// This one stops at the agent, which ends the rank and says why in its Exited.
+struct MpiAborted {
+  int worker = 0;
+  int code = 0;
+};
+// The agent has hung up on its MPI library.
+struct MpiFailed {
+  int worker = 0;
+  std::string error;
+};
 // The last message: no process of the job is left on the host.
 struct Finished {
   std::string error;  // Why the agent gave up, if it did.
@@ -142,11 +170,13 @@ struct Finished {
 
 }  // namespace report
 
-using Order = std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
-                           order::Meet, order::Inspect, order::Ping, order::Retire>;
+using Order =
+    std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
+                 order::Meet, order::Inspect, order::Ping, order::Retire, order::MpiRelease>;
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
                             report::Finished, report::Ready, report::Signalled, report::Inspected,
-                            report::Measured, report::Pong>;
+                            report::Measured, report::Pong, report::MpiEntered, report::MpiFence,
+                            report::MpiFinalized, report::MpiAborted, report::MpiFailed>;
 
 std::string encode(const Order& order);
 std::string encode(const Report& report);

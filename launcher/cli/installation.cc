@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <cstdint>
+
 #include "launcher/cli/capture.h"
 #include "launcher/plan/input_text.h"
 #include "launcher/system/spawn.h"
@@ -13,8 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 // Prints a line for each part that it finds. An editable install spreads a package over folders.
-constexpr std::string_view kProbe = R"(
-import os, sys
+constexpr std::string_view kProbe = R"python(
+import os, re, sys
 sys.path = [folder for folder in sys.path if folder]
 from importlib.util import find_spec
 
@@ -26,6 +28,29 @@ def ours(path):
     folders = origin("horovod") and find_spec("horovod").submodule_search_locations or []
     return next(filter(os.path.isfile, (os.path.join(f, path) for f in folders)), None)
 
+def version_in(path):
+    try:
+        with open(path, errors="replace") as file:
+            match = re.search(r"""(?m)^__version__\b[^=]*= *['"]([^'"]+)""", file.read())
+    except OSError:
+        return None
+    return match and match[1]
+
+def version_beside(folder, distributions):
+    pattern = r"(?i)(?:%s)-(\d[^-]*)(-py[\d.]+)?\.(dist|egg)-info" % distributions
+    parent = os.path.dirname(folder)
+    names = sorted(os.listdir(parent)) if os.path.isdir(parent) else []
+    return next((match[1] for match in (re.fullmatch(pattern, n) for n in names) if match), None)
+
+VERSIONS = {
+    "tensorflow": lambda folder: version_beside(
+        folder, r"(?:intel_)?(?:tensorflow|tf_nightly)(?:_cpu|_cpu_aws|_gpu|_rocm|_aarch64)?"
+    ),
+    "torch": lambda folder: version_in(folder + "/version.py"),
+    "mxnet": lambda folder: version_in(folder + "/libinfo.py"),
+    "numpy": lambda folder: version_beside(folder, "numpy"),
+}
+
 def report(part, value):
     if value:
         sys.stdout.buffer.write(os.fsencode("\nfound:%s=%s\n" % (part, value)))
@@ -34,10 +59,12 @@ report("python", "%s at %s" % (sys.version.split()[0], sys.executable))
 report("horovod", os.path.dirname(origin("horovod") or ""))
 report("library", ours("libhvd.so.1"))
 report("nccl", ":".join(os.path.join(f, "nvidia/nccl/lib") for f in sys.path))
-for name in "tensorflow", "torch", "mxnet":
-    report(name, os.path.dirname(origin(name) or ""))
+for name, read_version in VERSIONS.items():
+    folder = os.path.dirname(origin(name) or "")
+    report(name, folder)
+    report(name + ".version", folder and read_version(folder))
     report("horovod." + name, ours(name + "/__init__.py"))
-)";
+)python";
 
 // The alarm ends an import that hangs.
 constexpr std::string_view kTrial = R"(
@@ -49,8 +76,12 @@ try:
     framework = importlib.import_module(name)
     hvd = importlib.import_module("horovod." + name)
     hvd.init()
-    tensor = framework.tensor if name == "torch" else framework.constant
-    total = float(hvd.allreduce(tensor([hvd.rank() + 1.0]), op=hvd.Sum)[0])
+    values = [hvd.rank() + 1.0]
+    if name == "mxnet":
+        total = float(hvd.allreduce(framework.nd.array(values), op=hvd.Sum).asscalar())
+    else:
+        tensor = framework.tensor if name == "torch" else framework.constant
+        total = float(hvd.allreduce(tensor(values), op=hvd.Sum)[0])
     if total != 3:
         raise ArithmeticError("the sum of 1 and 2 came out as %s" % total)
 except BaseException as error:
@@ -101,6 +132,31 @@ std::string find_plain_library(const fs::path& executable) {
   return {};
 }
 
+// The leading numbers: {2, 1, 0} of "2.1.0+cpu".
+std::vector<std::int64_t> numbers_of(std::string_view version) {
+  std::vector<std::int64_t> numbers;
+  for (const auto part :
+       split_at(version.substr(0, version.find_first_not_of("0123456789.")), '.')) {
+    if (const auto number = parse_integer(part)) numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+// Empty if the version will do, or cannot be told without importing the framework.
+std::string object_to_version(const std::string& module, std::string_view findings) {
+  const auto is_before = [&](const std::string& package, std::string_view version) {
+    return numbers_of(found(findings, package + ".version")) < numbers_of(version);
+  };
+  if (is_before(module, "0")) return {};
+  if (module != "mxnet") {
+    const std::string oldest = module == "torch" ? "1.13" : "2.13";
+    return is_before(module, oldest) ? "the oldest supported version is " + oldest : "";
+  }
+  if (is_before(module, "1.9.1") || !is_before(module, "2")) return "only 1.9.1 is supported";
+  if (is_before("numpy", "1.24")) return {};
+  return "it needs a NumPy below 1.24, not " + found(findings, "numpy.version");
+}
+
 Framework judge(const std::string& label, const std::string& module, std::string_view findings) {
   const auto unusable = [&](const std::string& reason) {
     return Framework{label, module, false, reason};
@@ -112,6 +168,12 @@ Framework judge(const std::string& label, const std::string& module, std::string
   }
   const std::string folder = found(findings, module);
   if (folder.empty()) return unusable("this Python has no package " + module);
+  if (const std::string objection = object_to_version(module, findings); !objection.empty()) {
+    Framework refused = unusable(
+        fmt::format("{} at {}; {}", found(findings, module + ".version"), folder, objection));
+    refused.has_wrong_version = true;
+    return refused;
+  }
   return {label, module, true, folder};
 }
 

@@ -15,6 +15,7 @@ struct Framework {
   std::string module;  // "torch"
   bool is_usable = false;
   std::string finding;  // Its path and version, or why it is not usable.
+  bool has_wrong_version = false;
 };
 
 struct Installation {
@@ -29,7 +30,7 @@ struct Installation {
 };
 
 // Asks the Python that `executable` was installed for. No framework is imported: one is usable if
-// both it and our module for it are there.
+// a supported version of it and our module for it are there.
 Installation inspect_installation(const std::filesystem::path& executable);
 
 // Runs an allreduce on two ranks in each usable framework, and records the outcome.

@@ -11,6 +11,7 @@
 #include "launcher/elastic/discovery.h"
 #include "launcher/job/input_reader.h"
 #include "launcher/job/job_signals.h"
+#include "launcher/job/mpi_exchange.h"
 #include "launcher/job/supervision.h"
 #include "launcher/output/console.h"
 #include "launcher/output/last_lines.h"
@@ -64,6 +65,7 @@ class Job {
   Console console_;
   InputReader input_;
   StatusService status_;
+  MpiExchange mpi_;
   std::optional<Discovery> discovery_;
   Timer supervisor_timer_{loop_};
   Timer last_output_timer_{loop_};
@@ -107,7 +109,15 @@ Job::Job(LaunchPlan plan)
                [this](Stream stream, int error) { on_console_progress(stream, error); }),
       input_(loop_, [this](const std::string& bytes) { fleet_.send(0, order::Input{bytes}); }),
       status_(loop_, plan_.options.command, crew(), server_,
-              [this](int worker) { return watchdog_.is_stopped(worker); }) {}
+              [this](int worker) { return watchdog_.is_stopped(worker); }),
+      mpi_(loop_, crew(), {plan_.stall_warning, plan_.stall_shutdown},
+           {.on_release =
+                [this](const order::MpiRelease& release) {
+                  for (const int host : crew().live_hosts()) fleet_.send(host, release);
+                },
+            .on_warning = [this](const std::string& text) { warn(LogLevel::kWarning, text); },
+            .on_failure = [this](const std::string& cause) { supervise(event::Aborted{cause}); }}) {
+}
 
 int Job::run() {
   narrate(
@@ -150,6 +160,7 @@ void Job::on_report(int host, const Report& report) {
               }
             }
             if constexpr (requires { this->on(message); }) this->on(message);
+            if constexpr (requires { mpi_.on(message); }) mpi_.on(message);
           }},
       report);
 }

@@ -8,11 +8,14 @@
 #include "common/error.h"
 #include "common/variables.h"
 #include "rendezvous/network/interfaces.h"
+#include "rendezvous/secret.h"
 
 namespace hvd::launcher {
 namespace {
 
 constexpr int kDefaultStartSeconds = 30;
+constexpr int kDefaultStallSeconds = 60;
+constexpr std::size_t kWorldNameLength = 48;
 
 std::chrono::seconds seconds_in(const Environment& environment, std::string_view variable,
                                 int otherwise) {
@@ -44,6 +47,32 @@ Layout layout_for(const Options& options) {
   return place_ranks(hosts, std::max(1, static_cast<int>(hosts.size())));
 }
 
+// A world cannot change, as an elastic job does. For one rank MPI needs no help, except in a step
+// of Slurm.
+MpiWorld mpi_world_for(const Options& options, const Layout& layout,
+                       const Environment& environment) {
+  const bool is_wanted = environment.toggle(kMpiWorldVariable).value_or(true);
+  const bool is_under_slurm =
+      options.scheduler == Scheduler::kSlurmJob || options.scheduler == Scheduler::kSlurmTask;
+  const bool is_needed = options.process_count > 1 || is_under_slurm;
+  if (!is_wanted || !is_needed || options.elastic.is_on()) return {};
+  MpiWorld world{random_text(kWorldNameLength)};
+  for (const HostLayout& host : layout) {
+    world.hosts.push_back({host.name, static_cast<int>(host.ranks.size())});
+  }
+  return world;
+}
+
+void read_stall_limits(const Environment& environment, LaunchPlan& plan) {
+  if (environment.toggle(variables::kNoStallCheck).value_or(false)) return;
+  constexpr int kMost = std::numeric_limits<int>::max();
+  const auto warning = environment.integer(variables::kStallWarning, 0, kMost);
+  const auto shutdown = environment.integer(variables::kStallShutdown, 0, kMost).value_or(0);
+  plan.stall_warning =
+      std::chrono::seconds(std::max<std::int64_t>(warning.value_or(kDefaultStallSeconds), 1));
+  if (shutdown >= warning.value_or(0)) plan.stall_shutdown = std::chrono::seconds(shutdown);
+}
+
 }  // namespace
 
 LaunchPlan LaunchPlan::make(const Options& options) {
@@ -62,6 +91,8 @@ LaunchPlan LaunchPlan::make(const Options& options) {
       .log_level = log_level,
       .log = Log(log_level, !environment.toggle(variables::kLogHideTime).value_or(false))};
   plan.routes = plan_routes(options, plan.layout, inherited);
+  plan.mpi_world = mpi_world_for(options, plan.layout, environment);
+  if (!plan.mpi_world.hosts.empty()) read_stall_limits(environment, plan);
   return plan;
 }
 
@@ -88,7 +119,8 @@ order::Start LaunchPlan::start_order(const HostLayout& host, Program program) co
                      .host = host,
                      .binding = binding,
                      .share_count = static_cast<int>(host.ranks.size()),
-                     .is_scheduled = options.scheduler != Scheduler::kNone};
+                     .is_scheduled = options.scheduler != Scheduler::kNone,
+                     .mpi_world = mpi_world};
   // Several names for this machine must not each take all of its cores.
   for (std::size_t other = 0; is_local && other < layout.size(); ++other) {
     if (!routes[other].is_local()) continue;

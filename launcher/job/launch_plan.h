@@ -20,9 +20,13 @@ struct LaunchPlan {
   std::string directory;
   Layout layout;
   std::vector<Route> routes;
+  MpiWorld mpi_world;
   Binding binding = Binding::kNone;
   std::chrono::seconds start_limit{};
   std::chrono::seconds silence_limit{};
+  // Zero means never. The ranks read these for themselves; here they are for waits in MPI.
+  std::chrono::seconds stall_warning{};
+  std::chrono::seconds stall_shutdown{};
   LogLevel log_level = LogLevel::kWarning;
   Log log;
 

@@ -62,7 +62,9 @@ int gpus_on_this_node(const Environment& environment, std::string_view indices) 
 
 // A shell from `srun --pty` or salloc stands for the whole job, like a batch script.
 bool is_task(const Environment& environment) {
-  const auto step = parse_integer(environment.text("SLURM_STEP_ID").value_or(""));
+  // Under another horovodrun, only the older name may be left.
+  const auto step = parse_integer(
+      environment.text("SLURM_STEP_ID").value_or(environment.text("SLURM_STEPID").value_or("")));
   return step && *step >= 0 && *step < kFirstSpecialStep && !environment.text("SLURM_PTY_PORT");
 }
 

@@ -1,2 +1,2 @@
 target_sources(hvd_launcher PRIVATE
-  account.cc descendants.cc descriptors.cc event_loop.cc exit_status.cc signals.cc spawn.cc)
+  account.cc descendants.cc descriptors.cc event_loop.cc exit_status.cc signals.cc socket_owner.cc spawn.cc)

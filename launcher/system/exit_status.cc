@@ -42,6 +42,7 @@ ExitStatus ExitStatus::from_wait(int wait_status) {
 
 std::string ExitStatus::describe() const {
   if (!start_error.empty()) return fmt::format("did not start (status {}): {}", code, start_error);
+  if (has_aborted_mpi) return fmt::format("called MPI_Abort with code {}", code);
   const std::string how = signal != 0 ? "was killed by " + describe_signal(signal)
                                       : fmt::format("exited with status {}", code);
   return is_out_of_memory ? how + ", most likely because it ran out of memory" : how;

@@ -12,11 +12,15 @@ struct ExitStatus {
   std::string start_error;  // Not empty if the program never ran.
   bool is_out_of_memory =
       false;  // The kernel has just killed a process of that host for its memory.
+  bool has_aborted_mpi = false;  // Then `code` is the one that it passed.
 
   static ExitStatus from_wait(int wait_status);
 
   // What a shell puts in $?.
-  int shell_status() const { return signal != 0 ? 128 + signal : code; }
+  int shell_status() const {
+    if (has_aborted_mpi && code == 0) return 1;
+    return signal != 0 ? 128 + signal : code;
+  }
   bool is_success() const { return shell_status() == 0; }
   // Continues the sentence "rank 2 on node1 ...".
   std::string describe() const;

@@ -185,13 +185,6 @@ def test_each_part_of_a_split_communicator_is_a_job(two_strangers):
     assert set(found) == {*parts, *one_job("h1", "h1", "h2", note=True)}
 
 
-def test_a_communicator_under_horovodrun_is_refused_and_never_n_jobs(two_hosts):
-    body = "from mpi4py import MPI; init(comm=MPI.COMM_WORLD)"
-    result = two_hosts[0].run("horovodrun", "-np", "2", *program(body))
-    assert result.returncode == 1
-    assert "horovodrun --mpi" in result.stderr
-
-
 def test_the_workers_of_torchrun_are_one_job(two_hosts):
     h1, h2 = two_hosts
     h1.write("worker.py", source())

@@ -71,13 +71,16 @@ def test_the_python_module_is_the_launcher():
     assert b"Warning" not in result.stderr
 
 
-def check_build(prefix, site_files, *options, nccl="/no/such"):
-    """The report of a launcher in a new environment that holds just `site_files`."""
+def check_build(prefix, site_files, *options, nccl="/no/such", stderr=None):
+    """The report of a launcher in a new environment that holds just `site_files`.
+
+    A name may be followed by a line for its file, after a blank.
+    """
     venv.create(prefix, symlinks=True)
     [site] = prefix.glob("lib/python*/site-packages")
-    for name in site_files:
+    for name, _, line in (each.partition(" ") for each in site_files):
         (site / name).parent.mkdir(parents=True, exist_ok=True)
-        (site / name).write_text(EXPLOSIVE)
+        (site / name).write_text(f"{EXPLOSIVE}\n{line}")
     launcher = shutil.copy(HOROVODRUN, prefix / "bin")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     environment["PATH"] = str(prefix / "bin")  # It has no mpirun.
@@ -86,6 +89,7 @@ def check_build(prefix, site_files, *options, nccl="/no/such"):
         [launcher, "--check-build", *options],
         cwd=prefix,
         env=environment,
+        stderr=stderr,
         text=True,
         timeout=HANG_GUARD,
     )
@@ -118,6 +122,35 @@ def test_check_build_has_horovods_layout_and_imports_nothing(tmp_path):
         "    [X] Gloo    ",
         "",
     ]
+
+
+@pytest.mark.parametrize(
+    ("versions", "expected"),
+    [
+        ("2.13.0rc1 1.13.1+cpu 1.9.1 1.23.5", ["TensorFlow", "PyTorch", "MXNet"]),
+        ("2.9.3 1.9.0 1.8.0.post0 1.23.5", ["is 2.13", "is 1.13", "only 1.9.1"]),
+        ("2.20.0 2.0.0a0+git1 1.9.1 1.24.0", ["TensorFlow", "PyTorch", "below 1.24, not 1.24.0"]),
+        ("1.15.5 1.12.1 2.0.0b1 1.23.5", ["is 2.13", "is 1.13", "only 1.9.1"]),
+    ],
+)
+def test_check_build_ticks_supported_versions_and_explains_others(tmp_path, versions, expected):
+    tensorflow, torch, mxnet, numpy = versions.split()
+    modules = ("tensorflow", "torch", "mxnet")
+    files = [
+        *(f"{name}/__init__.py" for name in ("horovod", "numpy", *modules)),
+        *(f"horovod/{name}/__init__.py" for name in modules),
+        f"tensorflow_cpu-{tensorflow}.dist-info/METADATA",
+        "tensorflow_addons-0.23.0.dist-info/METADATA",
+        f"torch/version.py __version__ = '{torch}'",
+        f'mxnet/libinfo.py __version__ = "{mxnet}"',
+        f"numpy-{numpy}.dist-info/METADATA",
+    ]
+    report = check_build(tmp_path, files, stderr=subprocess.STDOUT)
+    labels = ("TensorFlow", "PyTorch", "MXNet")
+    assert ticked(report) == [label for label in labels if label in expected]
+    for label, version, words in zip(labels, versions.split(), expected):
+        reason = re.search(rf"horovodrun: {label} {re.escape(version)} at \S+; (.*)", report)
+        assert reason is None if words == label else words in reason[1]
 
 
 def test_check_build_is_not_fooled_by_the_working_directory(tmp_path):

@@ -7,6 +7,8 @@ import os
 import sys
 from typing import Any
 
+from horovod.common.mpi_world import keep_world_from_children
+
 
 def is_communicator(value: object) -> bool:
     """Return whether `value` is one of mpi4py's."""
@@ -17,6 +19,7 @@ def is_communicator(value: object) -> bool:
 
 def read_comm(comm: Any) -> tuple[Any, ...]:
     """Return the arguments for the extension's `init`."""
+    keep_world_from_children()
     if is_communicator(comm):
         _check_communicator(comm, sys.modules["mpi4py.MPI"])
         return b"", comm.Get_rank(), comm.Get_size(), comm.bcast
@@ -35,6 +38,7 @@ def _check_communicator(comm: Any, mpi: Any) -> None:
         raise ValueError("comm must be an intracommunicator that this process is a member of")
     if mpi.COMM_WORLD.Get_size() == 1 and os.environ.get("HOROVOD_SIZE", "1") not in ("", "1"):
         raise ValueError(
-            "comm is an MPI communicator, but to MPI this process is alone, since mpirun did not "
-            "start it. Use `horovodrun --mpi`, or pass a list of ranks"
+            "comm is an MPI communicator, but to MPI this process is alone. That is so in an "
+            "elastic job, with HOROVOD_MPI_WORLD=0, and for Open MPI where libpmix.so.2 is not "
+            "found. Set HOROVOD_PMIX_LIB to it, use `horovodrun --mpi`, or pass a list of ranks"
         )

@@ -1,0 +1,45 @@
+"""Spares a program that uses mpi4py two hazards of the MPI world that horovodrun gives it."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import sys
+
+_PLACE_VARIABLES = ("PMIX_SERVER_URI", "PMIX_NAMESPACE", "PMIX_RANK", "OMPI_MCA_schizo")
+
+
+def keep_world_from_children() -> None:
+    """Let processes that this rank starts from now on import mpi4py, each as a world of one.
+
+    A data loader's workers do so when they import the main module. Open MPI would take each for
+    this rank, whose place is taken. For MPICH, the agent can tell them apart.
+    """
+    if not _is_in_world() or not os.environ.get("PMIX_SERVER_URI3", "").startswith("hvd-agent."):
+        return
+    for name in [name for name in os.environ if name.startswith(_PLACE_VARIABLES)]:
+        del os.environ[name]
+    os.unsetenv("SLURM_STEP_ID")  # Or they would ask Slurm. os.environ keeps it.
+
+
+def _is_in_world() -> bool:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or "PMI_ID" not in os.environ or "HOROVOD_RANK" not in os.environ:
+        return False
+    return bool(mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1)
+
+
+def _has_crashed() -> bool:
+    """Return whether an exception has ended the program. Test runners record theirs there too."""
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is None or hasattr(sys, "ps1"):
+        return False
+    return traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
+
+
+@atexit.register
+def _abort_if_crashed() -> None:
+    """Keep mpi4py from MPI_Finalize, where the rank would wait unnoticed for all the others."""
+    if _has_crashed() and _is_in_world():
+        importlib.import_module("mpi4py.run").set_abort_status(1)

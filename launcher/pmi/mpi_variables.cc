@@ -1,0 +1,76 @@
+#include "launcher/pmi/mpi_variables.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+namespace hvd::launcher {
+namespace {
+
+constexpr auto kIdentityPrefixes = std::to_array<std::string_view>(
+    {"PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_ess_base_", "OMPI_MCA_orte_ess_"});
+// These say how the library is installed or tuned.
+constexpr auto kSettingPrefixes =
+    std::to_array<std::string_view>({"PMI_DEBUG", "PMIX_DEBUG", "PMIX_MCA_", "PMIX_INSTALL_PREFIX",
+                                     "PMIX_PREFIX", "PMIX_ROOT", "PMIX_HOME", "PMIX_DIR"});
+constexpr auto kIdentityNames = std::to_array<std::string_view>(
+    {"MPI_LOCALNRANKS", "MPI_LOCALRANKID", "OMPI_APP_CTX_NUM_PROCS", "OMPI_FIRST_RANKS",
+     "OMPI_MCA_ess", "OMPI_MCA_orte_app_num", "OMPI_MCA_orte_bound_at_launch",
+     "OMPI_MCA_orte_hnp_uri", "OMPI_MCA_orte_jobfam_session_dir", "OMPI_MCA_orte_launch",
+     "OMPI_MCA_orte_local_daemon_uri", "OMPI_MCA_orte_num_nodes", "OMPI_MCA_orte_top_session_dir",
+     "OMPI_MCA_pmix", "OMPI_NUM_APP_CTX", "OMPI_UNIVERSE_SIZE"});
+
+// Open MPI 4 guesses its launcher with these components. The one for Slurm takes any process in a
+// step for a task, and the one for mpirun takes any other for a process on its own.
+constexpr std::string_view kGuessers = "OMPI_MCA_schizo";
+constexpr std::string_view kNoGuess = "ompi";
+
+bool is_identity(std::string_view name) {
+  const auto begins = [name](std::string_view prefix) { return name.starts_with(prefix); };
+  return std::ranges::count(kIdentityNames, name) > 0 ||
+         (std::ranges::any_of(kIdentityPrefixes, begins) &&
+          std::ranges::none_of(kSettingPrefixes, begins));
+}
+
+void direct_pmix_to(const MpiDoor& door, Environment& environment) {
+  environment.set("PMIX_NAMESPACE", door.world_name);
+  environment.set("PMIX_RANK", std::to_string(door.rank));
+  environment.set("PMIX_HOSTNAME", door.host_name);
+  environment.set("PMIX_SECURITY_MODE", "native");
+  environment.set("PMIX_GDS_MODULE", "hash");
+  // A client takes the newest that it knows.
+  for (const char* version : {"21", "3", "4", "41"}) {
+    environment.set(fmt::format("PMIX_SERVER_URI{}", version),
+                    fmt::format("{}.0;tcp4://127.0.0.1:{}", kPmixServerName, door.port));
+  }
+  environment.set(kGuessers, std::string(kNoGuess));
+  // Addresses travel with the fence, and cannot be fetched later.
+  environment.set("OMPI_MCA_pmix_base_async_modex", "0");
+  environment.set("OMPI_MCA_pmix_base_collect_data", "1");
+  // Then a rank that waits yields its core.
+  if (door.is_oversubscribed) environment.set("OMPI_MCA_mpi_oversubscribe", "1");
+}
+
+}  // namespace
+
+void isolate_from_outer_mpi(Environment::Variables& variables) {
+  std::erase_if(variables, [](const auto& variable) {
+    return is_identity(variable.first) ||
+           (variable.first == kGuessers && variable.second == kNoGuess);
+  });
+}
+
+// Otherwise Open MPI 4 aborts, for want of Slurm's PMI. SLURM_STEPID still has the number.
+void leave_mpi_alone(Environment& environment) { environment.unset("SLURM_STEP_ID"); }
+
+// With PMI_FD instead, MPI would fail under any wrapper that closes descriptors. It also takes
+// PMI_RANK and PMI_SIZE, from which other libraries conclude that mpirun has started them.
+void direct_mpi_to(const MpiDoor& door, Environment& environment) {
+  environment.set("PMI_PORT", fmt::format("127.0.0.1:{}", door.port));
+  environment.set("PMI_ID", std::to_string(door.pmi_id));
+  if (!door.world_name.empty()) direct_pmix_to(door, environment);
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,241 @@
+#include "launcher/pmi/pmix_main.h"
+
+#include <dlfcn.h>
+#include <fmt/core.h>
+#include <pmix.h>
+#include <pmix_server.h>
+#include <sys/prctl.h>
+#include <unistd.h>
+
+#include <array>
+#include <deque>
+#include <future>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "common/error.h"
+#include "launcher/agent/protocol.h"
+#include "launcher/pmi/mpi_variables.h"
+#include "launcher/pmi/pmix_job.h"
+#include "launcher/system/event_loop.h"
+#include "rendezvous/channel.h"
+
+namespace hvd::launcher {
+namespace {
+
+class Library {
+ public:
+  explicit Library(const std::string& name)
+      // Its plug-ins expect to find its symbols.
+      : name_(name), handle_(::dlopen(name.c_str(), RTLD_NOW | RTLD_GLOBAL)) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it per thread.
+    if (handle_ == nullptr) throw Error(ErrorKind::kSystem, ::dlerror());
+  }
+
+  template <typename Function, typename... Arguments>
+  void call(const char* function, Arguments... arguments) const {
+    check(function, find<Function>(function)(arguments...));
+  }
+
+  // For a function that ends with a callback. Old versions cannot do without one.
+  template <typename Function, typename... Arguments>
+  void call_and_wait(const char* function, Arguments... arguments) const {
+    using Promise = std::promise<pmix_status_t>;
+    auto promise = std::make_unique<Promise>();
+    std::future<pmix_status_t> result = promise->get_future();
+    const pmix_op_cbfunc_t keep = [](pmix_status_t status, void* context) {
+      std::unique_ptr<Promise>(static_cast<Promise*>(context))->set_value(status);
+    };
+    const pmix_status_t status = find<Function>(function)(arguments..., keep, promise.get());
+    if (status != PMIX_SUCCESS) return check(function, status);
+    static_cast<void>(promise.release());  // NOLINT(bugprone-unused-return-value): `keep` owns it.
+    check(function, result.get());
+  }
+
+ private:
+  template <typename Function>
+  Function* find(const char* function) const {
+    if (void* address = ::dlsym(handle_, function)) return reinterpret_cast<Function*>(address);
+    throw Error(ErrorKind::kSystem, fmt::format("{} has no {}", name_, function));
+  }
+
+  void check(const char* function, pmix_status_t status) const {
+    if (status == PMIX_SUCCESS || status == PMIX_OPERATION_SUCCEEDED) return;
+    throw Error(ErrorKind::kSystem,
+                fmt::format("{} of {} failed: {}", function, name_,
+                            find<decltype(PMIx_Error_string)>("PMIx_Error_string")(status)));
+  }
+
+  std::string name_;
+  void* handle_;
+};
+
+pmix_proc_t name_process(const std::string& world, int rank) {
+  pmix_proc_t process{.rank = static_cast<pmix_rank_t>(rank)};
+  world.copy(process.nspace, PMIX_MAX_NSLEN);
+  return process;
+}
+
+// The library calls the static functions on its own thread, and gives them no context.
+class Server {
+ public:
+  Server(std::string library, std::string directory)
+      : library_name_(std::move(library)),
+        directory_(std::move(directory)),
+        agent_(loop_.context(), input_.duplicate(), kMaxAgentFrame,
+               {.on_frame = [this](std::string_view frame) { obey(decode_order(frame)); },
+                .on_close = [this](const std::string& /*reason*/) { loop_.stop(); }}) {
+    instance = this;
+  }
+
+  // Finalizing removes the files that ranks have registered, such as their shared memory.
+  void run() {
+    loop_.run();
+    if (is_serving_) library_->call<decltype(PMIx_server_finalize)>("PMIx_server_finalize");
+  }
+
+ private:
+  struct Fence {
+    pmix_modex_cbfunc_t finish;
+    void* context;
+  };
+
+  void obey(const Order& order) {
+    if (const auto* release = std::get_if<order::MpiRelease>(&order)) return finish_fence(*release);
+    try {
+      const auto& start = std::get<order::Start>(order);
+      serve(start.mpi_world, start.host);
+      const pmix_proc_t first = name_process(start.mpi_world.name, start.host.ranks.front().rank);
+      agent_.send(encode(report::Ready{find_port(first)}));
+    } catch (const Error& error) {
+      agent_.send(encode(report::Ready{.error = error.what()}));
+    }
+  }
+
+  void serve(const MpiWorld& world, const HostLayout& host) {
+    size_ = world.size();
+    local_size_ = static_cast<int>(host.ranks.size());
+    library_.emplace(library_name_);
+    PmixInfos settings;
+    settings.add_text(PMIX_SERVER_NSPACE, kPmixServerName);
+    settings.add_rank(PMIX_SERVER_RANK, 0);
+    settings.add_text(PMIX_HOSTNAME, host.name);
+    settings.add_text(PMIX_SERVER_TMPDIR, directory_);
+    settings.add_text(PMIX_SYSTEM_TMPDIR, directory_);
+    settings.add_flag(PMIX_TCP_DISABLE_IPV6, true);
+    library_->call<decltype(PMIx_server_init)>("PMIx_server_init", &module_.known, settings.data(),
+                                               settings.size());
+    is_serving_ = true;
+    PmixInfos job = describe_to_pmix(world, host, directory_);
+    const pmix_proc_t any = name_process(world.name, 0);
+    library_->call_and_wait<decltype(PMIx_server_register_nspace)>(
+        "PMIx_server_register_nspace", &any.nspace[0], local_size_, job.data(), job.size());
+    for (const Placement& place : host.ranks) {
+      const pmix_proc_t client = name_process(world.name, place.rank);
+      library_->call_and_wait<decltype(PMIx_server_register_client)>(
+          "PMIx_server_register_client", &client, ::geteuid(), ::getegid(), nullptr);
+    }
+  }
+
+  // The library tells it only as part of a client's environment.
+  std::string find_port(const pmix_proc_t& client) const {
+    char** variables = nullptr;
+    library_->call<decltype(PMIx_server_setup_fork)>("PMIx_server_setup_fork", &client, &variables);
+    constexpr std::string_view kLoopback = "tcp4://127.0.0.1:";
+    for (; variables != nullptr && *variables != nullptr; ++variables) {
+      const std::string_view variable(*variables);
+      const std::size_t address = variable.find(kLoopback);
+      if (variable.starts_with("PMIX_SERVER_URI") && address != std::string_view::npos) {
+        return std::string(variable.substr(address + kLoopback.size()));
+      }
+    }
+    throw Error(ErrorKind::kSystem, library_name_ + " does not listen on 127.0.0.1");
+  }
+
+  void finish_fence(const order::MpiRelease& release) {
+    if (fences_.empty()) return;
+    const Fence fence = fences_.front();
+    fences_.pop_front();
+    auto* data = new std::string(release.data);
+    fence.finish(
+        PMIX_SUCCESS, data->data(), data->size(), fence.context,
+        [](void* owner) { delete static_cast<std::string*>(owner); }, data);
+  }
+
+  // The rank goes on only after the report has left.
+  static pmix_status_t on_finalize(const pmix_proc_t* process, void* /*object*/,
+                                   pmix_op_cbfunc_t go_on, void* context) {
+    instance->post_([rank = static_cast<int>(process->rank), go_on, context] {
+      instance->agent_.send(encode(report::MpiFinalized{rank}));
+      if (go_on != nullptr) go_on(PMIX_SUCCESS, context);
+    });
+    return PMIX_SUCCESS;
+  }
+
+  // The rank gets no answer: the agent kills it.
+  static pmix_status_t on_abort(const pmix_proc_t* process, void* /*object*/, int status,
+                                const char* /*message*/, pmix_proc_t* /*victims*/,
+                                std::size_t /*victim_count*/, pmix_op_cbfunc_t /*go_on*/,
+                                void* /*context*/) {
+    instance->post_([aborted = report::MpiAborted{static_cast<int>(process->rank), status & 0xff}] {
+      instance->agent_.send(encode(aborted));
+    });
+    return PMIX_SUCCESS;
+  }
+
+  // It comes when all of this host's ranks have entered the fence.
+  static pmix_status_t on_fence(const pmix_proc_t* members, std::size_t member_count,
+                                const pmix_info_t* /*options*/, std::size_t /*option_count*/,
+                                char* data, std::size_t size, pmix_modex_cbfunc_t finish,
+                                void* context) {
+    if (members->rank != PMIX_RANK_WILDCARD && std::cmp_not_equal(member_count, instance->size_)) {
+      return PMIX_ERR_NOT_SUPPORTED;
+    }
+    instance->post_([bytes = std::string(data, size), finish, context] {
+      instance->fences_.push_back({finish, context});
+      instance->agent_.send(encode(report::MpiFence{instance->local_size_, bytes}));
+    });
+    return PMIX_SUCCESS;
+  }
+
+  // Without this function, the library refuses even the requests to remove files that it serves.
+  static pmix_status_t on_job_control(const pmix_proc_t* /*process*/,
+                                      const pmix_proc_t* /*targets*/, std::size_t /*target_count*/,
+                                      const pmix_info_t* /*orders*/, std::size_t /*order_count*/,
+                                      pmix_info_cbfunc_t /*go_on*/, void* /*context*/) {
+    return PMIX_ERR_NOT_SUPPORTED;
+  }
+
+  static inline Server* instance = nullptr;
+
+  // A newer library reads a longer table.
+  struct {
+    pmix_server_module_t known{.client_finalized = on_finalize,
+                               .abort = on_abort,
+                               .fence_nb = on_fence,
+                               .job_control = on_job_control};
+    std::array<void*, 32> unknown{};
+  } module_;
+  std::string library_name_;
+  std::string directory_;
+  Descriptor input_{STDIN_FILENO};  // The agent takes its closing to mean that all is cleaned up.
+  EventLoop loop_;
+  EventLoop::Poster post_ = loop_.poster();
+  Channel agent_;
+  std::optional<Library> library_;
+  std::deque<Fence> fences_;
+  int size_ = 0;
+  int local_size_ = 0;
+  bool is_serving_ = false;
+};
+
+}  // namespace
+
+int pmix_main(const std::vector<std::string>& arguments) {
+  ::prctl(PR_SET_NAME, kPmixProcessName);
+  Server(arguments.at(0), arguments.at(1)).run();
+  return 0;
+}
+
+}  // namespace hvd::launcher

@@ -1,0 +1,73 @@
+#include "launcher/pmi/pmix_process.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+#include <filesystem>
+#include <utility>
+
+#include "launcher/pmi/pmix_main.h"
+#include "launcher/system/descriptors.h"
+#include "launcher/system/spawn.h"
+
+namespace hvd::launcher {
+namespace {
+
+constexpr int kCleanUpMilliseconds = 1000;
+
+// A TMPDIR that came from the launcher's host may not exist on this one.
+std::string make_directory(const Environment& environment) {
+  for (const std::string& parent : {environment.text("TMPDIR").value_or("/tmp"), {"/tmp"}}) {
+    std::string path = parent + "/hvd-pmix-XXXXXX";
+    if (::mkdtemp(path.data()) != nullptr) return path;
+  }
+  throw system_error("create a directory in /tmp");
+}
+
+}  // namespace
+
+PmixProcess::PmixProcess(EventLoop& loop, const std::string& library, Environment environment,
+                         const MpiWorld& world, const HostLayout& host,
+                         const std::function<void(const Report&)>& on_report) {
+  std::array<int, 2> pair{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair.data()) != 0) {
+    throw system_error("connect to the PMIx server");
+  }
+  socket_ = Descriptor(pair[0]);
+  const Descriptor theirs(pair[1]);
+  const Descriptor nowhere = open_null_device();
+  directory_ = make_directory(environment);
+  // The ranks were told of these two before there was a server to ask.
+  environment.set("PMIX_MCA_gds", "hash");
+  environment.set("PMIX_MCA_psec", "native");
+  spawn({.program = "/proc/self/exe",
+         .arguments = {kPmixProcessName, std::string(kPmixArgument), library, directory_},
+         .environment = std::move(environment),
+         .standard_descriptors = {theirs.get(), nowhere.get(), nowhere.get()},
+         .dies_with_parent = true,
+         // Ranks that a scheduler has signalled still need it in order to end well.
+         .ignored_signals = {SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}});
+  channel_ = std::make_unique<Channel>(
+      loop.context(), socket_.duplicate(), kMaxAgentFrame,
+      Channel::Handlers{
+          .on_frame = [on_report](std::string_view frame) { on_report(decode_report(frame)); },
+          .on_close =
+              [on_report, library](const std::string& /*reason*/) {
+                on_report(report::Ready{.error = "the process that ran " + library + " has died"});
+              }});
+  send(order::Start{.host = host, .mpi_world = world});
+}
+
+PmixProcess::~PmixProcess() {
+  channel_.reset();
+  ::shutdown(socket_.get(), SHUT_WR);
+  pollfd end{.fd = socket_.get(), .events = POLLRDHUP};
+  ::poll(&end, 1, kCleanUpMilliseconds);
+  std::error_code ignored;
+  std::filesystem::remove_all(directory_, ignored);
+}
+
+}  // namespace hvd::launcher
