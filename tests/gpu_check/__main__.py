@@ -6,12 +6,13 @@ import re
 import subprocess
 import sys
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-CHECKS = "conformance", "streams", "kill", "mnist", "speed"
+CHECKS = "conformance", "streams", "kill", "mnist", "tensorflow", "speed"
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "pytorch_mnist.py"
 LIMIT_SECONDS = 150
 # NCCL takes ranks with different host ids for different hosts, and so lets them share a GPU.
@@ -61,9 +62,10 @@ def find_fault(check, way, size, status, output):
 
 def run(check, way, digits):
     size = sum(int(host.split(":")[1]) for host in way.hosts.split(","))
-    program = (
-        (EXAMPLE, "--data-dir", digits) if check == "mnist" else ("-m", "gpu_check.rank", check)
-    )
+    program = {
+        "mnist": (EXAMPLE, "--data-dir", digits),
+        "tensorflow": ("-m", "gpu_check.tensorflow_ops"),
+    }.get(check, ("-m", "gpu_check.rank", check))
     launcher = "timeout", str(LIMIT_SECONDS), "horovodrun", f"-np={size}", f"--hosts={way.hosts}"
     start = time.monotonic()
     job = subprocess.run(
@@ -93,11 +95,15 @@ def main():
     gpus = torch.cuda.device_count()
     nccl = ".".join(map(str, torch.cuda.nccl.version()))
     print(f"{gpus} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}, NCCL {nccl}")
+    wanted = set(args.checks or CHECKS)
+    if not args.checks and find_spec("tensorflow") is None:
+        print("TensorFlow is not installed, so its ops are not checked")
+        wanted.remove("tensorflow")
     passes = [
         run(check, way, args.digits)
         for way in list_ways(gpus)
         for check in way.checks
-        if check in (args.checks or CHECKS)
+        if check in wanted
     ]
     print(f"{sum(passes)} of {len(passes)} passed")
     return 0 if all(passes) else 1

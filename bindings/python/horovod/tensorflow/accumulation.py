@@ -6,6 +6,7 @@ from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 from horovod.tensorflow import provenance
+from horovod.tensorflow.branches import branch
 from horovod.tensorflow.gradients import GradientReducer
 
 
@@ -64,7 +65,7 @@ class Accumulator:
 
         with tf.control_dependencies(totals):
             is_last = self.counter.read_value() + 1 >= self._passes
-        chosen = dict(zip(present, tf.compat.v1.cond(is_last, finish, go_on, strict=True)))
+        chosen = dict(zip(present, branch(is_last, finish, go_on)))
         for gradient in chosen.values():
             provenance.mark(gradient)
         return [chosen.get(index) for index in range(len(gradients))]
@@ -80,7 +81,7 @@ class Accumulator:
         def count() -> tf.Operation:
             return tf.group([] if global_step is None else global_step.assign_add(1))
 
-        return tf.group(tf.compat.v1.cond(is_due, lambda: tf.group(apply()), count), name=name)
+        return tf.group(branch(is_due, lambda: tf.group(apply()), count), name=name)
 
     def _dense(self, gradient: Any) -> tf.Tensor:
         if isinstance(gradient, tf.IndexedSlices) and not self._sparse_as_dense:

@@ -7,6 +7,7 @@ from typing import Any, Iterable, Sequence
 import tensorflow as tf
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import library
+from horovod.tensorflow.branches import branch
 from horovod.tensorflow.launch import choose_name, launch, on_device, set_id
 from horovod.tensorflow.queries import rank_op
 from horovod.tensorflow.transfers import broadcast
@@ -161,9 +162,8 @@ def _read_on_root(variables: Sequence[Any], root_rank: int) -> Any:
             return variable.read_value()
         return tf.zeros(variable.shape, variable.dtype.base_dtype)
 
-    return tf.compat.v1.cond(
+    return branch(
         tf.equal(rank_op(), root_rank),
         lambda: [each.read_value() for each in variables],
         lambda: list(map(stand_in, variables)),
-        strict=True,
     )
