@@ -166,7 +166,7 @@ def test_check_build_finds_the_library_of_a_plain_install(tmp_path):
 
 def test_check_build_finds_what_this_checkout_installs():
     report = run("--check-build", env={**os.environ, "HOROVOD_FORCE_NCCL": "/no/such"}).stdout
-    assert ticked(report.decode()) == ["PyTorch", "MPI", "Gloo", "Gloo"]
+    assert ticked(report.decode()) == ["TensorFlow", "PyTorch", "MPI", "Gloo", "Gloo"]
 
 
 def test_check_build_ticks_nccl_where_it_is_found_and_says_which(tmp_path):
@@ -192,4 +192,5 @@ def test_verbose_check_build_runs_an_allreduce():
     report = run("--check-build", "--verbose").stdout.decode()
     release = re.escape(metadata.version("torch").split("+")[0])
     assert re.search(rf"PyTorch: +{release}\S* at /\S+; an allreduce on 2 ranks gave", report)
+    assert re.search(r"TensorFlow: +2\.\S+ at /\S+; an allreduce on 2 ranks gave", report)
     assert report.endswith("\n\n" + run("--check-build").stdout.decode())

@@ -7,6 +7,8 @@ import importlib
 import os
 import sys
 
+from horovod.common.crashes import has_crashed
+
 _PLACE_VARIABLES = ("PMIX_SERVER_URI", "PMIX_NAMESPACE", "PMIX_RANK", "OMPI_MCA_schizo")
 
 
@@ -30,16 +32,8 @@ def _is_in_world() -> bool:
     return bool(mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1)
 
 
-def _has_crashed() -> bool:
-    """Return whether an exception has ended the program. Test runners record theirs there too."""
-    traceback = getattr(sys, "last_traceback", None)
-    if traceback is None or hasattr(sys, "ps1"):
-        return False
-    return traceback.tb_frame.f_globals.get("__name__") in ("__main__", "runpy")
-
-
 @atexit.register
 def _abort_if_crashed() -> None:
     """Keep mpi4py from MPI_Finalize, where the rank would wait unnoticed for all the others."""
-    if _has_crashed() and _is_in_world():
+    if has_crashed() and _is_in_world():
         importlib.import_module("mpi4py.run").set_abort_status(1)

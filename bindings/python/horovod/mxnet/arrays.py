@@ -1,0 +1,72 @@
+"""Makes and copies MXNet's arrays, whether they are of `mx.nd` or of `mx.np`."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from typing import Any, Iterable, Iterator, Sequence
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, check_call
+
+from horovod import _native
+
+NDArray = Any  # MXNet has no annotations.
+
+
+def code_of_type(tensor: NDArray) -> int:
+    """Return the library's number for the type of the elements."""
+    dtype = np.dtype(tensor.dtype)
+    return _native.DTYPES[dtype.names[0] if dtype.names else dtype.name]  # bfloat16 is a record.
+
+
+def as_group(tensors: Iterable[NDArray]) -> list[NDArray]:
+    """Return the tensors of a call, once they are known to be MXNet's."""
+    if isinstance(tensors, mx.nd.NDArray):
+        raise TypeError("A grouped operation takes a list of tensors, not one tensor")
+    group = list(tensors)
+    for each in group:
+        if not isinstance(each, mx.nd.NDArray):
+            raise TypeError(f"Expected an NDArray of MXNet, not {type(each).__name__}")
+    return group
+
+
+@contextlib.contextmanager
+def handling_arrays() -> Iterator[None]:
+    """Hide what is done from autograd, and allow shapes that are empty or hold a 0."""
+    with mx.autograd.pause(), mx.np_shape(True):
+        yield
+
+
+class Buffer:
+    """Dense memory on the CPU that only copies and the library write, so that its address holds.
+
+    A user's tensor may be sparse, on a GPU, or in a layout of oneDNN's that a pending operator has
+    yet to choose.
+    """
+
+    def __init__(self, like: NDArray, shape: Sequence[int]) -> None:
+        self.array = mx.nd.empty(tuple(shape), mx.cpu(), like.dtype)
+        address = ctypes.c_void_p()
+        check_call(_LIB.MXNDArrayGetData(self.array.handle, ctypes.byref(address)))
+        self.address = address.value or 0
+
+    @classmethod
+    def copy_of(cls, tensor: NDArray) -> Buffer:
+        """Return one that holds the values of `tensor`, once the engine has got that far."""
+        buffer = cls(tensor, tensor.shape)
+        copy(tensor, buffer.array)
+        return buffer
+
+    def present(self, like: NDArray) -> NDArray:
+        """Return it as a result: on the device of `like`, and of its class if that is dense."""
+        result = self.array.as_in_context(like.ctx)
+        return result.as_np_ndarray() if isinstance(like, mx.np.ndarray) else result
+
+
+def copy(source: NDArray, target: NDArray) -> NDArray:
+    """Schedule a copy, and return `target`."""
+    if all(source.shape):
+        mx.nd._internal._copyto(source.as_nd_ndarray(), out=target.as_nd_ndarray())
+    return target

@@ -1,0 +1,152 @@
+"""Hands operations to MXNet's engine, which starts each when its inputs have been computed."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import itertools
+import os
+import weakref
+from enum import IntEnum
+from pathlib import Path
+from typing import Iterator, NamedTuple, Sequence
+
+from mxnet.base import _LIB, check_call
+
+from horovod import _native
+from horovod.common import life_cycle, process_sets
+from horovod.common.crashes import has_crashed
+from horovod.common.exceptions import PermanentHorovodInternalError
+from horovod.common.process_sets import ProcessSet, id_of, place_in
+from horovod.mxnet.arrays import Buffer, code_of_type
+
+_WAIT_SLICE_MILLISECONDS = 100  # How long a Ctrl-C can go unnoticed.
+
+_bridge = ctypes.CDLL(str(Path(_native.__file__).with_name("libhvd_mxnet.so")))
+_unnamed_counts: weakref.WeakKeyDictionary[ProcessSet, Iterator[int]] = weakref.WeakKeyDictionary()
+# The process, and its number of shutdowns, at the latest operation.
+_session: tuple[int, int] | None = None
+
+
+class Kind(IntEnum):
+    """The operations whose results have a shape that is known at the call."""
+
+    ALLREDUCE = 0
+    BROADCAST = 1
+    REDUCESCATTER = 2
+
+
+class Call(NamedTuple):
+    """An operation, but for its tensors."""
+
+    kind: Kind
+    scope: str
+    name: str | None
+    priority: int
+    process_set: ProcessSet
+    op: int = 0
+    prescale: float = 1.0
+    postscale: float = 1.0
+    root: int = 0
+
+    def push(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
+        """Schedule it."""
+        place_in(self.process_set)
+        if not inputs:
+            return
+        _enter_session()
+        scope, name = self.scope, self.name
+        if not name:
+            # The engine picks the order of starts, so that of the calls becomes the name.
+            count = _unnamed_counts.setdefault(self.process_set, itertools.count())
+            scope, name = "unnamed", str(next(count))
+        if not isinstance(name, str) or "\0" in name:
+            raise ValueError(f"name must be a string without a null character, not {name!r}")
+        identity = scope.encode(), name.encode(), id_of(self.process_set)
+        details = self.root, self.op, self.prescale, self.postscale
+        call = _Call(self.kind, *identity, self.priority, *details)
+        tensors = (_Tensor * len(inputs))(*map(_describe, inputs, outputs))
+        count_of_tensors = ctypes.c_size_t(len(inputs))
+        check_call(
+            _bridge.hvd_mxnet_push(
+                _LIB.MXEnginePushAsyncND, ctypes.byref(call), tensors, count_of_tensors
+            )
+        )
+
+
+def shutdown() -> None:
+    """Wait for the operations that have been called, and leave the job.
+
+    It is safe to call this before `init`, or twice.
+    """
+    _finish_operations()
+    life_cycle.shutdown()
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Wait for the operations that have been called, and unregister a set. Every rank calls this.
+
+    Returns:
+        False if it is the global set, or was not registered.
+    """
+    _finish_operations()
+    return process_sets.remove_process_set(process_set)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("input_array", ctypes.c_void_p),
+        ("output_array", ctypes.c_void_p),
+        ("input", ctypes.c_void_p),
+        ("output", ctypes.c_void_p),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_int32),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_int32),
+        ("scope", ctypes.c_char_p),
+        ("name", ctypes.c_char_p),
+        ("process_set", ctypes.c_int32),
+        ("priority", ctypes.c_int32),
+        ("root", ctypes.c_int32),
+        ("op", ctypes.c_int32),
+        ("prescale", ctypes.c_double),
+        ("postscale", ctypes.c_double),
+    )
+
+
+def _describe(source: Buffer, output: Buffer) -> _Tensor:
+    array = source.array
+    shape = (ctypes.c_int64 * array.ndim)(*array.shape)
+    places = array.handle, output.array.handle, source.address, output.address
+    return _Tensor(*places, shape, len(shape), code_of_type(array))
+
+
+def _enter_session() -> None:
+    global _session  # noqa: PLW0603
+    session = os.getpid(), life_cycle.count_shutdowns()
+    if session == _session:
+        return
+    if _session is not None and _session[0] != session[0]:  # The bridge's thread stayed behind.
+        raise PermanentHorovodInternalError("A forked child of a rank cannot communicate")
+    _session = session
+    _unnamed_counts.clear()
+    # Later than the shutdown that `init` has registered, so as to run before it.
+    atexit.unregister(_finish_at_exit)
+    atexit.register(_finish_at_exit)
+
+
+def _finish_operations() -> None:
+    if _session is not None and _session[0] == os.getpid():
+        while not _bridge.hvd_mxnet_await_idle(_WAIT_SLICE_MILLISECONDS):
+            pass
+
+
+def _finish_at_exit() -> None:
+    """Let the other ranks have their results, though this one has not read its own."""
+    if not has_crashed():
+        _finish_operations()

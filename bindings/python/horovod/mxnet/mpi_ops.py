@@ -1,0 +1,31 @@
+"""Horovod's home for the operations, and for what every framework has. It only re-exports."""
+
+from horovod.common import exports
+from horovod.common.exports import *  # noqa: F403
+from horovod.mxnet.collectives import (
+    allreduce,
+    allreduce_,
+    broadcast,
+    broadcast_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_reducescatter,
+    reducescatter,
+)
+from horovod.mxnet.engine import remove_process_set, shutdown  # noqa: F401
+from horovod.mxnet.gathering import allgather, alltoall, grouped_allgather
+
+__all__ = [
+    "allgather",
+    "allreduce",
+    "allreduce_",
+    "alltoall",
+    "broadcast",
+    "broadcast_",
+    "grouped_allgather",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_reducescatter",
+    "reducescatter",
+]
+__all__ += exports.__all__
