@@ -82,11 +82,11 @@ def from_python(samples: int, horovod: Path) -> Iterator[Job]:
         )
 
 
-def training(samples: int) -> Iterator[Job]:
-    timer = [*horovodrun(), *python("time_training.py")]
+def training(samples: int, part: str = "training") -> Iterator[Job]:
+    timer = [*horovodrun(), *python(f"time_{part}.py")]
     # What is wanted is a small difference of two times, which takes more samples.
-    yield job(("training", "Roundel", DEFAULT), [*timer, 2 * samples, cases.MLP])
-    yield job(("training", "Roundel", DEFAULT), [*timer, 10 * samples, cases.CONVNET])
+    yield job((part, "Roundel", DEFAULT), [*timer, 2 * samples, cases.MLP])
+    yield job((part, "Roundel", DEFAULT), [*timer, 10 * samples, cases.CONVNET])
 
 
 def growth(samples: int) -> Iterator[Job]:

@@ -13,7 +13,7 @@ import platform
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Callable, Iterable
 
@@ -25,7 +25,7 @@ from jobs import Job, Results
 from report import print_table
 from tqdm import tqdm
 
-PARTS = ("c", "python", "training", "growth", "crowded", "idle", "links")
+PARTS = ("c", "python", "training", "keras", "growth", "crowded", "idle", "links")
 
 
 def positive(text: str) -> int:
@@ -57,6 +57,7 @@ def measure(args: argparse.Namespace) -> Results:
             "c": one_host.from_c,
             "python": lambda samples: one_host.from_python(samples, args.horovod),
             "training": one_host.training,
+            "keras": lambda samples: one_host.training(samples, "keras"),
             "growth": one_host.growth,
             "crowded": one_host.crowded,
             "idle": one_host.idle,
@@ -78,6 +79,9 @@ def describe_machine() -> str:
 
 def list_versions(horovod: Path | None) -> dict[str, str]:
     versions = {name: version(name) for name in ("roundel", "torch", "mpi4py")}
+    versions.update(
+        keras=version("keras"), tensorflow=version(packages_distributions()["tensorflow"][0])
+    )
     versions["python"] = platform.python_version()
     with contextlib.suppress(OSError):
         query = ["dpkg-query", "--show", "openmpi-bin", "mpich", "libgloo-dev"]

@@ -19,6 +19,7 @@ MPI = ("Open MPI", "MPICH")
 TORCH = ("torch.distributed",)
 HOROVOD = ("Horovod",)
 MPI4PY = ("mpi4py",)
+STRATEGY = ("MultiWorkerMirroredStrategy",)
 
 
 class Race(NamedTuple):
@@ -57,6 +58,8 @@ RACES = [
     *_python_races("ResNet-50's gradients", cases.RESNET, (HOROVOD + TORCH, 6)),
     Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 3),
     Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 3),
+    Race("Added to a Keras step of the MLP", f"keras {cases.MLP}", STRATEGY, 2),
+    Race("Added to a Keras step of the convnet", f"keras {cases.CONVNET}", STRATEGY, 2),
     Race(f"C, 4 B, {cases.CROWD} ranks", f"crowded {cases.CROWDED[0]}", MPI, 1 / 3),
     Race(f"C, 4 MiB, {cases.CROWD} ranks", f"crowded {cases.CROWDED[1]}", MPI, 1),
     *(

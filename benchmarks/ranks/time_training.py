@@ -8,18 +8,16 @@ All ranks step at once, also when they are "alone".
 from __future__ import annotations
 
 import copy
-import statistics
 import sys
 import time
 from typing import Any, Callable
 
 import torch
-from python_ranks import join_torch, report
+from python_ranks import join_torch, report_added, take_turns
 from torch import Tensor, nn
 
 import horovod.torch as hvd
 
-WARM_UP_SAMPLES = 2
 BATCH = 64
 
 
@@ -70,22 +68,10 @@ def measure(case: str, samples: int) -> None:
     torch.manual_seed(1 + hvd.rank())
     batch = torch.randn(BATCH, *shape), torch.randint(10, (BATCH,))
 
-    seconds: dict[str, list[float]] = {way: [] for way in trainers}
-    for sample in range(WARM_UP_SAMPLES + samples):
-        for way in sorted(trainers, reverse=sample % 2 == 1):
-            seconds[way].append(trainers[way].time_steps(int(steps), *batch))
-
+    seconds = take_turns(trainers, samples, lambda each: each.time_steps(int(steps), *batch))
     if not torch.allclose(trainers["hvd"].weights(), trainers["ddp"].weights(), atol=1e-4):
         sys.exit(f"the weights differ from DDP's for {case}")
-    alone = seconds.pop("alone")[WARM_UP_SAMPLES:]
-    report(hvd.rank(), f"{case}/alone", alone)
-    # Each against the sample beside it, since the machine's speed drifts.
-    added = {
-        way: [with_it - without for with_it, without in zip(times[WARM_UP_SAMPLES:], alone)]
-        for way, times in seconds.items()
-    }
-    report(hvd.rank(), case, added.pop("hvd"))
-    report(hvd.rank(), f"{case}/DDP", min(added.values(), key=statistics.median))
+    report_added(hvd.rank(), case, seconds, "DDP")
 
 
 def main() -> None:

@@ -44,7 +44,8 @@ Node::Node(Construction* construction, const char* op_type, bool is_on_gpu)
 
   const auto [text, length] = api().name_of(construction);
   const std::string_view name(text, length);
-  if (name == op_type) return;
+  // Horovod's own graphs leave the broadcasts of variables with their type as their name.
+  if (name == op_type && !name.starts_with("HorovodBroadcastInplace")) return;
   const bool ignores_scope =
       read<unsigned char>(construction, "ignore_name_scope", 0, api().read_bool) != 0;
   name_ = ignores_scope ? std::string(name.substr(name.rfind('/') + 1)) : without_counters(name);

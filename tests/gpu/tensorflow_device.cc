@@ -45,7 +45,9 @@ void add_memory(SP_StreamExecutor& it) {
     memory->size = size;
     simgpu_synchronize(device, nullptr);
   };
-  it.host_memory_allocate = [](Device, std::uint64_t size) { return std::aligned_alloc(256, size); };
+  it.host_memory_allocate = [](Device, std::uint64_t size) {
+    return std::aligned_alloc(256, size);
+  };
   it.device_memory_usage = [](Device, std::int64_t* free, std::int64_t* total) -> TF_Bool {
     *free = *total = std::int64_t{2} << 30;
     return 1;
@@ -115,7 +117,7 @@ extern "C" {
 
 SIMGPU_API void SE_InitPlugin(SE_PlatformRegistrationParams* parameters, TF_Status* /*status*/) {
   SP_Platform& platform = *parameters->platform;
-  platform.name = "Double";
+  platform.name = "DOUBLE";
   platform.type = "GPU";
   // TensorFlow's own allocator hands out memory again while queued work still uses it.
   platform.use_bfc_allocator = 1;
@@ -144,8 +146,8 @@ SIMGPU_API void TF_InitKernel() {
 
 // What XLA would call for an allreduce on CUDA. `library` is the one that holds its registry.
 SIMGPU_API void* find_custom_call(void* library) {
-  const auto global = reinterpret_cast<void* (*)()>(
-      ::dlsym(library, "_ZN3xla24CustomCallTargetRegistry6GlobalEv"));
+  const auto global =
+      reinterpret_cast<void* (*)()>(::dlsym(library, "_ZN3xla24CustomCallTargetRegistry6GlobalEv"));
   const auto look_up = reinterpret_cast<void* (*)(void*, const std::string&, const std::string&)>(
       ::dlsym(library,
               "_ZNK3xla24CustomCallTargetRegistry6LookupERKNSt7__cxx1112basic_stringIcSt11char_"

@@ -63,9 +63,14 @@ def test_tensors_stay_on_the_device_and_in_order_with_tensorflows_stream(on_gpus
     assert count("downloads") == count("device_syncs") == 0
 
 
-def test_variables_are_broadcast_and_trained_on_the_device(on_gpus):
+def test_variables_are_broadcast_on_the_device(on_gpus):
     tensorflow_ops.check_variables()
-    tensorflow_ops.check_training(is_compiled=False)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_training_of_gpu_check_passes_on_the_cpu(on_two_ranks, is_compiled):
+    """The double has no kernels that could train."""
+    tensorflow_ops.check_training(is_compiled)
 
 
 def test_the_double_would_notice_if_we_did_not_wait_for_tensorflows_stream(on_gpus):

@@ -1,6 +1,7 @@
 """What TensorFlow's optimizers, schedulers and savers do to our ops."""
 
 import concurrent.futures
+import re
 from pathlib import Path
 
 import numpy as np
@@ -217,7 +218,9 @@ def test_a_graph_that_horovod_saved_loads_and_runs(on_two_ranks):
         assert len({node.op for node in ops_of(session.graph)}) == 16
         feed = {"own:0": [1.0 + rank, 10.0 * rank]}
         session.run(v1.global_variables_initializer(), feed)
-        names = [op.name for op in session.graph.get_operations() if op.name.startswith("result_")]
+        names = [
+            op.name for op in session.graph.get_operations() if re.fullmatch(r"result_\w+", op.name)
+        ]
         results = {name[7:]: session.run(f"{name}:0", feed) for name in names}
     assert {name: np.asarray(each).tolist() for name, each in results.items()} == {
         "allreduce": [1.5, 5],

@@ -1,4 +1,4 @@
-"""Importing this gives TensorFlow a GPU that is the double's. See tests/gpu/tensorflow_device.cc."""
+"""Importing this gives TensorFlow the GPU of tests/gpu/tensorflow_device.cc."""
 
 import ctypes
 from pathlib import Path

@@ -7,9 +7,9 @@ import functools
 import re
 from typing import Any, ContextManager, Sequence
 
-import tensorflow as tf
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
+import tensorflow as tf
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.tensorflow import library
 
@@ -50,10 +50,10 @@ def is_compiling() -> bool:
 
 
 def choose_name(kind: str, name: str | None, tensors: Sequence[Any]) -> str:
-    """Return a valid name for a node, by default one made of its first and last input's."""
+    """Return a valid name for a node, by default after its input, or a group's first and last."""
     if name:
         return re.sub(r"[^A-Za-z0-9_./\-]", "_", name)
-    ends = [*tensors[:1], *tensors[1:][-1:]]
+    ends = [*tensors[:1], *tensors[-1:]] if kind.startswith("Grouped") else tensors[:1]
     words = [f"Horovod{kind}", *(getattr(each, "name", None) or "tensor" for each in ends)]
     return re.sub(r"[^A-Za-z0-9_]", "_", "_".join(words if ends else [*words, "op"]))
 
