@@ -20,6 +20,7 @@ add_subdirectory(launcher)
 
 if(SKBUILD)
   add_subdirectory(bindings/python)
+  add_subdirectory(bindings/mxnet)
   add_subdirectory(bindings/tensorflow)
 endif()
 

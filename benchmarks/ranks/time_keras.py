@@ -1,4 +1,4 @@
-"""A rank that times Keras steps by turns: alone, with Roundel, and with MultiWorkerMirroredStrategy.
+"""A rank that times Keras steps by turns: alone, with Roundel, and with a tf.distribute strategy.
 
 Usage: time_keras.py <samples> <model>:<steps per sample>...
 
@@ -18,9 +18,9 @@ from typing import Any, Callable
 import horovod.keras as hvd
 import keras
 import numpy as np
+import tensorflow as tf
 from python_ranks import report_added, take_turns
 
-import tensorflow as tf
 from horovod.common.objects import allgather_object
 
 BATCH = 64
@@ -55,7 +55,6 @@ class Trainer:
         self.batch = tf.constant(inputs), tf.constant(random.integers(10, size=BATCH))
 
         def step(batch: Any) -> None:
-            # Not its metrics, which the strategy would reduce too.
             (strategy or tf.distribute.get_strategy()).run(self.model.train_step, (batch,))
 
         self.step = tf.function(step, autograph=False)

@@ -1,10 +1,10 @@
 """TensorFlow's tensors on its GPU 0. As a program, one rank of the check on a real GPU."""
 
 import numpy as np
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 def own_values(rank, rows):

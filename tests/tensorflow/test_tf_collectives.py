@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 from tf_modes import adasum, evaluate, registered, sample, samples
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 NUMBERS = [
     "int8",

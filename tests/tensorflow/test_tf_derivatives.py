@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 from tf_modes import adasum, gradients_of, registered, sample, samples
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 def incoming(shape=(2, 3), salt=1):

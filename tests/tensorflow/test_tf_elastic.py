@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_elastic_training
 from elastic_job import run_elastic, told
 from numpy.testing import assert_allclose
@@ -11,7 +12,6 @@ from tf_modes import evaluate, new_session, registered, v1
 from tf_network import Network, batch_of
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 from horovod.common import util
 from horovod.common.exceptions import HorovodInternalError
 

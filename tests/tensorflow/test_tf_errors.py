@@ -1,10 +1,10 @@
 """Misuse gives TensorFlow's own classes of error, and leaves the job usable."""
 
 import pytest
+import tensorflow as tf
 from tf_modes import evaluate, registered
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 MISMATCHES = {
     "Mismatched data types": lambda r: hvd.allreduce(tf.ones(2, [tf.int32, tf.int64][r]), name="x"),

@@ -6,12 +6,12 @@ import sys
 import textwrap
 
 import pytest
+import tensorflow as tf
 from launcher_harness import run
 from own_job import clean_environment, run_command
 from tf_modes import QUIET
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 from horovod.common import exports
 
 SET, CODEC, SCOPE = "process_set=GLOBAL", "compression=NONE", "ignore_name_scope=False"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gpu_double
 import pytest
+import tensorflow as tf
 from gpu_double import Vector, count, double
 from own_job import clean_environment
 from shared_job import SharedJob
@@ -16,7 +17,6 @@ from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from tf_modes import QUIET
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 from gpu_check import tensorflow_ops
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from tf_modes import evaluate, new_session, ops_of, v1
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 GRAPHS = pytest.mark.parametrize("mode", ["function", "session"])
 # Made by Horovod 0.28.1 on TensorFlow 2.15, with one node of each type.

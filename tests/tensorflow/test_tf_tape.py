@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 from tf_modes import evaluate, ops_of, registered, sample
 from tf_network import Network, batch_of, combined_batch
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 def record(*variables, **options):

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 from tf_modes import adasum, new_session, ops_of, registered, v1
 from tf_network import Network, batch_of, combined_batch
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 def train(optimizer, batches, make_step=None, use_resource=True):

@@ -1,10 +1,10 @@
 """Broadcasting variables."""
 
 import pytest
+import tensorflow as tf
 from tf_modes import evaluate, new_session, ops_of, registered, v1
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 def values_on(rank):

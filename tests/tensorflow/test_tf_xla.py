@@ -1,11 +1,11 @@
 """Functions with jit_compile=True."""
 
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 from tf_modes import adasum, evaluate, registered, sample, samples
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 def compiled(function):

@@ -5,11 +5,11 @@ import signal
 import sys
 
 import numpy as np
+import tensorflow as tf
 from elastic_job import is_first_time, resize, tell
 from tf_network import Network, batch_of
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 STEPS = 6
 

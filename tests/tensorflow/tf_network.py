@@ -1,9 +1,9 @@
 """A small network in float64 with an embedding, whose gradient is sparse, and its data."""
 
 import numpy as np
+import tensorflow as tf
 
 import horovod.tensorflow as hvd
-import tensorflow as tf
 
 
 class Network:

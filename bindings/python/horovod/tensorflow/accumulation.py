@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Sequence
 
 import tensorflow as tf
+
 from horovod.tensorflow import provenance
 from horovod.tensorflow.branches import branch
 from horovod.tensorflow.gradients import GradientReducer

@@ -19,6 +19,7 @@ import re
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 import tensorflow as tf
+
 from horovod.common.elastic import ObjectState, State, run_fn
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank

@@ -6,6 +6,7 @@ import functools
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import tensorflow as tf
+
 from horovod.common.gradient_options import check_op, check_predivide_factor, cut_into_groups
 from horovod.common.life_cycle import is_elastic
 from horovod.common.process_sets import ProcessSet, global_process_set

@@ -7,9 +7,9 @@ import functools
 import re
 from typing import Any, ContextManager, Sequence
 
+import tensorflow as tf
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
-import tensorflow as tf
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.tensorflow import library
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
+
 from horovod.common.reduce_ops import Adasum
 from horovod.tensorflow.accumulation import Accumulator
 from horovod.tensorflow.compression import Compressor

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Iterable, Sequence
 
 import tensorflow as tf
+
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import library
 from horovod.tensorflow.branches import branch

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Callable, Sequence
 
+import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_custom_call_v2
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-import tensorflow as tf
 from horovod.common.reduce_ops import Average, Sum
 from horovod.tensorflow import library
 
