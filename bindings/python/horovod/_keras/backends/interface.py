@@ -1,0 +1,128 @@
+"""What an adapter provides. The defaults suit a framework on which only Keras 3 runs."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from typing import Any, Callable, ContextManager, Protocol, Sequence, TypeVar
+
+from horovod._keras.library import keras
+from horovod._keras.settings import Settings
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Reducer(Protocol):
+    """Combines the ranks' gradients."""
+
+    def add_local(self, variable: Any) -> None:
+        """Never reduce the gradient of this variable."""
+
+    def reduce(
+        self, gradients: Sequence[Any], variables: Sequence[Any], *, is_early: bool = False
+    ) -> list[Any]:
+        """Return the reduced gradients. With `is_early`, they may come here again."""
+
+    def report_drift(self) -> None:
+        """Warn of different weights, if the step that found them was unable to."""
+
+
+class Backend(ABC):
+    """A framework, as Keras uses it."""
+
+    compression: Any
+    # Whether a training step is a pure function, which sees only the variables that Keras lists.
+    is_stateless = False
+
+    @abstractmethod
+    def make_reducer(self, settings: Settings) -> Reducer:
+        """Return what reduces the gradients of one optimizer."""
+
+    @abstractmethod
+    def allreduce(
+        self, value: Any, name: str | None, op: int, pre: float, post: float, compression: Any
+    ) -> Any:
+        """Do the work of the public function, and so do the next three."""
+
+    @abstractmethod
+    def allgather(self, value: Any, name: str | None) -> Any:
+        """See `allreduce`."""
+
+    @abstractmethod
+    def broadcast(self, value: Any, root_rank: int, name: str | None) -> Any:
+        """See `allreduce`."""
+
+    @abstractmethod
+    def reducescatter(self, value: Any, name: str | None, op: int) -> Any:
+        """See `allreduce`."""
+
+    @abstractmethod
+    def run_elastically(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        """Do the work of `elastic.run`."""
+
+    @abstractmethod
+    def skip_step(self, model: Any, arguments: Sequence[Any], logs: Any) -> Any:
+        """Stand in for a call of `model.train_function`, and only use up its data."""
+
+    def as_written(self, function: Function) -> Function:
+        """Keep the framework's compiler from rewriting a function, and those that it calls."""
+        return function
+
+    def key_of(self, variable: Any) -> int:
+        """Return a number that identifies a variable while it lives."""
+        return id(variable)
+
+    def read(self, variables: Sequence[Any]) -> list[Any]:
+        """Return copies of the values, as NumPy arrays."""
+        return [keras.ops.convert_to_numpy(variable.value) for variable in variables]
+
+    def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
+        """Give the variables copies of these values."""
+        for variable, array in zip(variables, arrays):
+            variable.assign(array.copy())
+
+    def global_variables(self) -> list[Any] | None:
+        """Return all variables in TensorFlow's graph mode, and else None."""
+        return None
+
+    def fetch_variables(self, model: Any) -> None:
+        """Bring the variables of a model up to date, in the middle of `fit`."""
+        return
+
+    def abandon_step(self, model: Any) -> None:
+        """Make the variables of a model ready to be restored, after a step has failed."""
+        return
+
+    def outside_step(self) -> ContextManager[Any]:
+        """Return a scope in which variables can be made, even while a step is traced."""
+        return contextlib.nullcontext()
+
+    def new_variable(self, shape: Sequence[int], dtype: Any, name: str) -> Any:
+        """Return zeros that belong to no model."""
+        return keras.Variable("zeros", tuple(shape), dtype, trainable=False, name=name)
+
+    def densify(self, gradient: Any, is_allowed: bool) -> Any:
+        """Return a gradient that can be added to a variable."""
+        return gradient
+
+    def after(self, *updates: Any) -> ContextManager[Any]:
+        """Return a scope whose operations run after these."""
+        return contextlib.nullcontext()
+
+    def snapshot(self, variable: Any) -> Any:
+        """Return the present value, as a tensor that later assignments leave alone."""
+        return keras.ops.copy(variable.value)
+
+    def clear(self, variable: Any) -> Any:
+        """Assign zeros."""
+        return variable.assign(keras.ops.zeros_like(variable.value))
+
+    def branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """Return the result of one of two functions. In a graph they give lists of updates."""
+        return then() if condition else otherwise()
+
+    def differentiate(
+        self, loss: Any, var_list: Any, grad_loss: Any, tape: Any, scale: Callable[[Any], Any]
+    ) -> list[tuple[Any, Any]]:
+        """Return the pairs of gradient and variable for `scale(loss)`."""
+        raise NotImplementedError("_compute_gradients needs the TensorFlow backend of Keras")

@@ -1,0 +1,224 @@
+"""Keras 3 on JAX. Arrays pass through the host, from a callback where the step is compiled."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+from typing import Any, Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from horovod._keras import drift, host_arrays
+from horovod._keras.backends.grouped_reducer import GroupedReducer, fingerprint_of, judge
+from horovod._keras.backends.interface import Backend, Reducer
+from horovod._keras.library import keras
+from horovod._keras.settings import Settings
+from horovod.common.compression import NoneCompressor
+from horovod.common.elastic import run_fn
+from horovod.common.exceptions import HorovodInternalError
+from horovod.common.life_cycle import init, is_elastic, shutdown
+
+# XLA hands on only the text of what a callback raises.
+_failures: list[HorovodInternalError] = []
+
+
+class _Cast:
+    """Sends floating-point tensors in another type, and leaves the others alone."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    def compress(self, tensor: Any) -> tuple[Any, Any]:
+        is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
+        return tensor.astype(self._dtype) if is_float else tensor, tensor.dtype
+
+    def decompress(self, tensor: Any, ctx: Any) -> Any:
+        return tensor.astype(ctx)
+
+
+class Compression:
+    """The built-in compressors: `Compression.none`, `Compression.fp16` and `Compression.bf16`."""
+
+    none = NoneCompressor
+    fp16 = _Cast(jnp.float16)
+    bf16 = _Cast(jnp.bfloat16)
+
+
+class _Reducer(GroupedReducer):
+    def _exchange(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
+        compression = self._settings.compression
+        pairs = [compression.compress(_dense(each)) for each in gradients if each is not None]
+        if not pairs:
+            return gradients
+        tensors = [tensor for tensor, _ in pairs]
+        is_checked = drift.is_wanted(self._settings.process_set)
+        fingerprint = fingerprint_of(variables) if is_checked else None
+        exchange = functools.partial(self._exchange_on_host, variables)
+        reduced = _call_host(exchange, tensors, tensors, fingerprint)
+        results = map(compression.decompress, reduced, (context for _, context in pairs))
+        return [None if each is None else next(results) for each in gradients]
+
+    def _exchange_on_host(self, variables: list[Any], arrays: list[Any], fingerprint: Any) -> Any:
+        if self._count_members() == 1:
+            return arrays
+        settings, probe = self._settings, self._make_probe(variables, lambda: fingerprint)
+        *reduced, reduced_probe = host_arrays.allreduce(
+            [*arrays, probe],
+            settings.name,
+            settings.op,
+            self._prescale,
+            self._postscale,
+            settings.process_set,
+        )
+        judge(probe, reduced_probe)
+        return reduced
+
+    # A compiled step outlives a change of workers, so it must ask for their number as it runs.
+    def _is_alone(self) -> bool:
+        return not is_elastic() and super()._is_alone()
+
+    def _divisor(self) -> Any:
+        if not is_elastic():
+            return super()._divisor()
+        return _call_host(lambda: np.int32(self._count_members()), np.int32(0))
+
+
+class _Jax(Backend):
+    compression = Compression
+    is_stateless = True
+
+    def make_reducer(self, settings: Settings) -> Reducer:
+        return _Reducer(settings)
+
+    def allreduce(
+        self, value: Any, name: str | None, op: int, pre: float, post: float, compression: Any
+    ) -> Any:
+        tensor, context = compression.compress(_dense(value))
+        reduced = _transform(
+            lambda array: host_arrays.allreduce([array], name, op, pre, post)[0], tensor
+        )
+        return compression.decompress(reduced, context)
+
+    def allgather(self, value: Any, name: str | None) -> Any:
+        return jnp.array(host_arrays.allgather(_concrete(value, "allgather"), name))
+
+    def broadcast(self, value: Any, root_rank: int, name: str | None) -> Any:
+        return _transform(
+            lambda array: host_arrays.broadcast(array, root_rank, name), _dense(value)
+        )
+
+    def reducescatter(self, value: Any, name: str | None, op: int) -> Any:
+        return jnp.array(host_arrays.reducescatter(_concrete(value, "reducescatter"), name, op))
+
+    def run_elastically(self, func: Callable[..., Any]) -> Callable[..., Any]:
+        return run_fn(func, _reset, _translating)
+
+    def skip_step(self, model: Any, arguments: Sequence[Any], logs: Any) -> Any:
+        state, batches = arguments
+        # A newer Keras stacks the batches of one execution.
+        is_stacked = hasattr(sys.modules["keras.src.backend.jax.trainer"], "_unroll_steps")
+        next(batches)
+        if not is_stacked:
+            list(itertools.islice(batches, model.steps_per_execution - 1))
+        return logs, state
+
+    def read(self, variables: Sequence[Any]) -> list[Any]:
+        # A view would keep the next step from reusing the memory.
+        return [np.array(variable.value) for variable in variables]
+
+    def branch(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        if isinstance(condition, jax.core.Tracer):
+            return jax.lax.cond(condition, then, otherwise)
+        return super().branch(condition, then, otherwise)
+
+    def fetch_variables(self, model: Any) -> None:
+        (getattr(model, "state_sync", None) or model.jax_state_sync)()
+
+    def abandon_step(self, model: Any) -> None:
+        # The step has consumed its inputs, and its outputs hold only the error.
+        model._jax_state, model._jax_state_synced = None, True
+        for variable in (*model.variables, *model.metrics_variables):
+            if not _has_value(variable):
+                variable.assign(jnp.zeros(variable.shape, variable.dtype))
+
+
+def _dense(value: Any) -> Any:
+    return keras.ops.convert_to_tensor(value, sparse=False)
+
+
+def _concrete(value: Any, operation: str) -> Any:
+    tensor = _dense(value)
+    if isinstance(tensor, jax.core.Tracer):
+        raise NotImplementedError(
+            f"The shape of the result of {operation} is known only as it runs, so JAX cannot "
+            "compile it; call it outside the compiled function"
+        )
+    _await_callbacks()
+    return tensor
+
+
+def _transform(function: Callable[[Any], Any], tensor: Any) -> Any:
+    if isinstance(tensor, jax.core.Tracer):
+        return _call_host(function, tensor, tensor)
+    _await_callbacks()
+    return jnp.asarray(function(tensor))
+
+
+def _call_host(function: Callable[..., Any], results_like: Any, *arguments: Any) -> Any:
+    def remember_failure(*values: Any) -> Any:
+        try:
+            return function(*values)
+        except HorovodInternalError as error:
+            _failures[:] = _failures[:1] or [error]
+            raise
+
+    shapes = jax.tree_util.tree_map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results_like)
+    # In order, or two ranks could each block in a different collective.
+    return io_callback(remember_failure, shapes, *arguments, ordered=True)
+
+
+def _await_callbacks() -> None:
+    """Let the steps that are still running submit their collectives first."""
+    jax.effects_barrier()  # type: ignore[no-untyped-call]
+
+
+def _settle() -> None:
+    try:
+        _await_callbacks()
+    except Exception:
+        # Each ordered callback waits for the one before, and would inherit its error for ever.
+        sys.modules["jax._src.dispatch"].runtime_tokens.clear()
+
+
+def _reset() -> None:
+    shutdown()
+    init()
+
+
+@contextlib.contextmanager
+def _translating() -> Iterator[None]:
+    _failures.clear()
+    try:
+        yield
+        _await_callbacks()
+    except Exception as error:
+        _settle()
+        if _failures and error is not _failures[0]:
+            raise _failures[0] from error
+        raise
+
+
+def _has_value(variable: Any) -> bool:
+    try:
+        variable._value.block_until_ready()
+    except Exception:
+        return False
+    return True
+
+
+ADAPTER = _Jax()

@@ -1,0 +1,89 @@
+"""Where the three generations of optimizers keep things: legacy, Keras 2 and Keras 3."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+from horovod._keras.backends import backend
+from horovod._keras.layers import is_variable
+from horovod._keras.library import keras_of
+
+
+def is_optimizer(value: object) -> bool:
+    """Return whether this is an optimizer of any Keras."""
+    library = keras_of(value)
+    return library is not None and (
+        isinstance(value, library.optimizers.Optimizer) or is_legacy(value)
+    )
+
+
+def is_legacy(optimizer: object) -> bool:
+    """Return whether this is one of `keras.optimizers.legacy`."""
+    return hasattr(type(optimizer), "_create_all_weights")
+
+
+def scales_loss(optimizer: object) -> bool:
+    """Return whether this is a LossScaleOptimizer."""
+    return isinstance(optimizer, keras_of(optimizer).mixed_precision.LossScaleOptimizer)
+
+
+def innermost(optimizer: Any) -> Any:
+    """Return the optimizer that changes the weights."""
+    return optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
+
+
+def step_counter(optimizer: Any) -> Any:
+    """Return the variable behind `iterations`."""
+    inner = innermost(optimizer)
+    counter = getattr(inner, "_iterations", None)
+    return inner.iterations if counter is None else counter
+
+
+def is_built(optimizer: Any) -> bool:
+    """Return whether the slots exist."""
+    inner = innermost(optimizer)
+    if is_legacy(inner):
+        return inner._iterations is not None and bool(inner._slots)
+    return bool(getattr(optimizer, "built", False) or getattr(inner, "_built", False))
+
+
+def build(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Make the slots, unless they exist."""
+    with backend.outside_step():
+        if is_legacy(optimizer):
+            optimizer._create_all_weights(variables)
+        elif not is_built(optimizer):
+            optimizer.build(list(variables))
+
+
+def state_of(optimizer: Any) -> list[Any]:
+    """Return the variables that must be equal on all ranks, with those that Keras 2 omits."""
+    inner = innermost(optimizer)
+    # First, since a legacy optimizer makes these when it is asked for them.
+    more = [step_counter(optimizer)]
+    more.append(inner.learning_rate if is_legacy(inner) else vars(inner).get("_learning_rate"))
+    loss_scale = vars(optimizer).get("_loss_scale")
+    more += [getattr(loss_scale, name, None) for name in ("current_loss_scale", "counter")]
+    listed = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    return list({id(each): each for each in (*more, *listed) if is_variable(each)}.values())
+
+
+def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
+    """Return what the optimizer keeps for these variables."""
+    inner = innermost(optimizer)
+    if is_legacy(inner):
+        keys = (getattr(each, "_unique_id", None) or each._shared_name for each in variables)
+        return [slot for key in keys for slot in inner._slots.get(key, {}).values()]
+    positions = vars(inner).get("_trainable_variables_indices") or vars(inner).get(
+        "_index_dict", {}
+    )
+    chosen = [positions[key] for key in map(inner._var_key, variables) if key in positions]
+    # By convention, each kind of slot has a list with an entry for each variable.
+    return [
+        column[position]
+        for name, column in vars(inner).items()
+        if isinstance(column, list) and len(column) == len(positions)
+        if name not in ("_variables", "_trainable_variables")
+        for position in chosen
+        if is_variable(column[position])
+    ]

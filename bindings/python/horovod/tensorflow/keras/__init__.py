@@ -1,0 +1,9 @@
+"""Distributed training for `tf.keras`. It differs from `horovod.keras` only in two signatures."""
+
+from horovod._keras import exports as _exports
+from horovod._keras.exports import *  # noqa: F403
+from horovod._keras.optimizer.public import DistributedOptimizer
+from horovod.tensorflow.keras import callbacks, elastic
+
+__all__ = ["DistributedOptimizer", "callbacks", "elastic"]
+__all__ += _exports.__all__

@@ -1,0 +1,41 @@
+"""The installed Keras. Only the ranks import it, since a process can use just one backend."""
+
+import importlib
+import importlib.metadata
+import os
+
+from own_job import clean_environment
+
+_USES_TF_KERAS = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
+IS_KERAS_2 = _USES_TF_KERAS or importlib.metadata.version("keras").startswith("2.")
+BACKENDS = ["tensorflow"] if IS_KERAS_2 else ["tensorflow", "torch", "jax"]
+
+
+class _Module:
+    """Imports a module at its first use."""
+
+    def __init__(self, name):
+        self._name = name
+
+    def __getattr__(self, attribute):
+        if attribute.startswith(("_", "pytest")):  # What pytest and pickle look for.
+            raise AttributeError(attribute)
+        return getattr(importlib.import_module(self._name), attribute)
+
+
+keras = _Module("tf_keras" if _USES_TF_KERAS else "keras")
+hvd = _Module("horovod.keras")
+hvd_tf = _Module("horovod.tensorflow")
+hvd_tf_keras = _Module("horovod.tensorflow.keras")
+jax = _Module("jax")
+tf = _Module("tensorflow")
+torch = _Module("torch")
+
+
+def environment_for(backend):
+    return clean_environment(
+        KERAS_BACKEND=backend,
+        OMP_NUM_THREADS="1",
+        TF_CPP_MIN_LOG_LEVEL="2",
+        CUDA_VISIBLE_DEVICES="",
+    )

@@ -1,0 +1,188 @@
+"""`fit` on two ranks equals one process on the combined batch."""
+
+import numpy as np
+import pytest
+from keras_stack import IS_KERAS_2, hvd, keras
+from keras_training import (
+    IN_PAIRS,
+    RATE,
+    STEPS,
+    X,
+    Y,
+    assert_close,
+    assert_trained,
+    broadcasting,
+    descend,
+    fit,
+    fit_alone,
+    gradients_of,
+    initial_weights,
+    make_model,
+    mixed_float16,
+    our_warnings,
+    sgd,
+)
+
+from horovod.common.objects import allgather_object
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_ranks_with_different_weights_train_the_model_of_the_root():
+    def adam():
+        return keras.optimizers.Adam(0.05, global_clipnorm=0.5, weight_decay=0.1)
+
+    model = make_model(hvd.DistributedOptimizer(adam()), seed=hvd.rank())
+    with our_warnings() as texts:
+        fit(model, broadcasting(1))
+    assert_trained(model, fit_alone(make_model(adam(), seed=1)))
+    assert texts == []
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+@pytest.mark.usefixtures("on_tf_keras")
+def test_xla_compiles_the_step(passes):
+    optimizer = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=passes)
+    model = make_model(optimizer, jit_compile=True)
+    fit(model)
+    assert model.jit_compile
+    assert_trained(model, descend(IN_PAIRS, factor=2) if passes == 2 else descend())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"run_eagerly": True}, {"steps_per_execution": 3}],
+    ids=lambda each: next(iter(each)),
+)
+@pytest.mark.usefixtures("on_keras")
+def test_accumulation_works_however_the_steps_are_run(options):
+    optimizer = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2)
+    model = make_model(optimizer, **options)
+    fit(model)
+    assert_trained(model, descend(IN_PAIRS, factor=2))
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_accumulated_gradients_are_averaged_on_request():
+    optimizer = hvd.DistributedOptimizer(
+        sgd(), backward_passes_per_step=2, average_aggregated_gradients=True
+    )
+    model = make_model(optimizer, seed=hvd.rank())
+    fit(model, broadcasting(), steps=slice(3))
+    assert_trained(model, descend(IN_PAIRS[:1]))
+    assert (optimizer.iterations.numpy(), optimizer._agg_helper.counter.numpy()) == (3, 1)
+    fit(model, steps=slice(3, None))
+    assert_trained(model, descend(IN_PAIRS))
+    assert (optimizer.iterations.numpy(), optimizer._agg_helper.counter.numpy()) == (STEPS, 0)
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_a_sum_is_not_divided():
+    model = make_model(hvd.DistributedOptimizer(sgd(), op=hvd.Sum))
+    fit(model)
+    assert_trained(model, descend(factor=2))
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_compression_rounds_and_predivision_and_groups_change_nothing_else():
+    model = make_model()
+    options = {"gradient_predivide_factor": 4.0, "groups": [model.weights[::-1]]}
+    model.compile(
+        hvd.DistributedOptimizer(sgd(), compression=hvd.Compression.fp16, **options), "mse"
+    )
+    fit(model)
+    assert_trained(model, descend(), tolerance=3e-3)
+    assert np.abs(model.get_weights()[0] - descend()[0]).max() > 1e-6
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_a_rank_outside_the_process_set_trains_alone():
+    first = hvd.add_process_set([0])
+    model = make_model(hvd.DistributedOptimizer(sgd(), process_set=first))
+    fit(model)
+    assert_close(model.get_weights(), descend(ranks=hvd.rank()))
+    hvd.remove_process_set(first)
+
+
+@pytest.mark.parametrize("scaled", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.usefixtures("on_keras")
+def test_local_layers_keep_their_own_gradients(scaled):
+    own = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    shared = make_model()
+    model = keras.Model(shared.input, shared.output + own(shared.input))
+    optimizer = hvd.PartialDistributedOptimizer(
+        sgd(), local_layers=own, scale_local_gradients=scaled
+    )
+    model.compile(optimizer, "mse")
+    fit(model, broadcasting(), steps=slice(1))
+    assert_trained(shared, descend([0]))
+    gradient, _ = gradients_of(initial_weights(), X[0, hvd.rank()], Y[0, hvd.rank()])
+    assert_close(own.get_weights(), [-RATE * gradient / (2 if scaled else 1)])
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_the_sparse_gradients_of_an_embedding_are_averaged():
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(4, 1)])
+    model.set_weights([np.zeros((4, 1), "float32")])
+    model.compile(hvd.DistributedOptimizer(keras.optimizers.SGD(1.0)), "mse")
+    model.train_on_batch(np.array([[1, 1], [1, 2]][hvd.rank()]), np.ones((2, 1), "float32"))
+    assert_trained(model, [[[0], [1.5], [0.5], [0]]])
+
+
+@pytest.mark.parametrize(
+    ("nesting", "passes"),
+    [
+        ("by compile", 1),
+        ("outside", 2),
+        pytest.param("inside", 1, marks=pytest.mark.slow),
+        pytest.param("by compile", 2, marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.usefixtures("on_keras")
+def test_an_overflow_on_one_rank_makes_all_skip_the_update(nesting, passes):
+    def scaled(optimizer):
+        return keras.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=64.0)
+
+    def distributed(optimizer):
+        return hvd.DistributedOptimizer(optimizer, backward_passes_per_step=passes)
+
+    x = X.copy()
+    x[2, 1, 0, 0] = np.inf
+    if nesting == "by compile":
+        with mixed_float16():
+            model = make_model(distributed(sgd()))
+        set_initial_scale(model.optimizer, 64.0)
+    else:
+        model = make_model(
+            scaled(distributed(sgd())) if nesting == "outside" else distributed(scaled(sgd()))
+        )
+    fit(model, x=x)
+    kept = [0, 1, 3, 4, 5] if passes == 1 else IN_PAIRS[::2]
+    assert_trained(model, descend(kept, factor=passes), 2e-2 if nesting == "by compile" else 1e-5)
+    scale = model.optimizer.loss_scale if IS_KERAS_2 else model.optimizer.dynamic_scale
+    assert allgather_object(float(scale.numpy())) == [32, 32]
+
+
+def set_initial_scale(optimizer, scale):
+    if IS_KERAS_2:
+        optimizer._loss_scale.current_loss_scale.assign(scale)
+    else:
+        optimizer.initial_scale = scale
+
+
+@pytest.mark.usefixtures("on_keras")
+def test_a_forgotten_broadcast_gets_a_warning():
+    # A compiled step of TensorFlow prints it, unless XLA has compiled it.
+    options = {"jit_compile": True} if keras.backend.backend() == "tensorflow" else {}
+    model = make_model(hvd.DistributedOptimizer(sgd()), seed=hvd.rank(), **options)
+    with our_warnings() as texts:
+        fit(model)
+    assert len(texts) == 1
+    assert "The ranks have different weights" in texts[0]
+
+
+@pytest.mark.usefixtures("on_one_keras")
+def test_a_forgotten_wrapper_gets_a_warning():
+    with our_warnings() as texts:
+        fit(make_model(sgd()), broadcasting(), steps=slice(2))
+    assert len(texts) == 1
+    assert "optimizer is not distributed" in texts[0]
