@@ -141,7 +141,7 @@ class GradientReducer:
     def _reduce_in_groups(
         self, variables: Sequence[Any], use_generic_names: bool, gradients: _Gradients
     ) -> _Gradients:
-        results = {}
+        results: dict[int, Any] = {}
         for group in self._form_groups(variables, gradients):
             is_sparse = isinstance(gradients[group[0]], tf.IndexedSlices)
             factor = 1.0 if is_sparse else self._predivide_factor

@@ -38,7 +38,7 @@ def DistributedGradientTape(  # noqa: N802
         raise TypeError(f"Expected a tf.GradientTape, not {type(gradtape).__name__}")
     if isinstance(gradtape, _Distributed):
         raise ValueError("This tape is distributed already; wrap it only once")
-    tape: Any = object.__new__(_subclass_of(type(gradtape)))
+    tape: Any = object.__new__(_subclass_of(gradtape.__class__))
     tape.__dict__ = gradtape.__dict__
     tape._reducer = GradientReducer(
         "DistributedGradientTape",
@@ -75,9 +75,19 @@ def PartialDistributedGradientTape(  # noqa: N802
     """
     from horovod._keras.layers import trainable_weights_of
 
-    devices = device_dense, device_sparse
-    options = compression, sparse_as_dense, op, gradient_predivide_factor, num_groups, groups
-    tape = DistributedGradientTape(gradtape, *devices, *options, process_set, scale_local_gradients)
+    tape = DistributedGradientTape(
+        gradtape,
+        device_dense,
+        device_sparse,
+        compression,
+        sparse_as_dense,
+        op,
+        gradient_predivide_factor,
+        num_groups,
+        groups,
+        process_set,
+        scale_local_gradients,
+    )
     for weight in [] if local_layers is None else trainable_weights_of(local_layers):
         tape.register_local_source(weight)
     return tape

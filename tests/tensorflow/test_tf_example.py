@@ -1,0 +1,19 @@
+"""The TensorFlow example, run as a user would."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from launcher_harness import HOROVODRUN
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "tensorflow2_mnist.py"
+
+
+@pytest.mark.parametrize("options", [(), pytest.param(("--xla",), marks=pytest.mark.slow)])
+def test_two_ranks_learn_the_digits(options):
+    command = HOROVODRUN, "-np", "2", sys.executable, EXAMPLE, "--epochs", "2", *options
+    output = subprocess.check_output(command, stdin=subprocess.DEVNULL, text=True, timeout=300)
+    (accuracy,) = re.findall(r"Accuracy on 1000 held-out images: ([\d.]+)%", output)
+    assert float(accuracy) > 92
