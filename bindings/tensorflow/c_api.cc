@@ -21,8 +21,9 @@ Api load_api() {
   table.member = reinterpret_cast<decltype(table.member)>(find_symbol(#symbol)); \
   missing = table.member == nullptr ? #symbol : missing;
   HVD_TF_FUNCTIONS(HVD_RESOLVE)
-#undef HVD_RESOLVE
   if (missing != nullptr) throw Fault(kInternal, std::string("its C API lacks ") + missing);
+  HVD_TF_VARIABLE_FUNCTIONS(HVD_RESOLVE)
+#undef HVD_RESOLVE
   // Call's constructor copies the callback as that type, which the C API does not promise.
   if (find_symbol(kProofOfCallbackType) == nullptr) {
     throw Fault(kInternal, "its kernels do not report their end through libstdc++'s std::function");

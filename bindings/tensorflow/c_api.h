@@ -35,6 +35,7 @@ inline constexpr Code kUnknown = 2;
 inline constexpr Code kInvalidArgument = 3;
 inline constexpr Code kFailedPrecondition = 9;
 inline constexpr Code kAborted = 10;
+inline constexpr Code kUnimplemented = 12;
 inline constexpr Code kInternal = 13;
 
 struct StringView {
@@ -114,23 +115,29 @@ using CopyTensor = void (*)(Context*, TF_Tensor*, TF_Tensor*);
   X(count_inputs, TF_NumInputs, int, (Context*))                                                   \
   X(count_outputs, TF_NumOutputs, int, (Context*))                                                 \
   X(get_input, TF_GetInput, void, (Context*, int, TF_Tensor**, TF_Status*))                        \
-  X(get_variable, TF_GetInputTensorFromVariable, void,                                             \
-    (Context*, int, bool, bool, bool, CopyTensor, TF_Tensor**, TF_Status*))                        \
-  X(forward_reference, TF_OpKernelContext_ForwardRefInputToRefOutput, void,                        \
-    (Context*, std::int32_t, std::int32_t))                                                        \
   X(allocate_output, TF_AllocateOutput, TF_Tensor*,                                                \
     (Context*, int, DataType, const std::int64_t*, int, std::size_t, TF_Status*))                  \
   X(forward_or_allocate, TF_ForwardInputOrAllocateOutput, TF_Tensor*,                              \
     (Context*, const int*, int, int, const std::int64_t*, int, int*, TF_Status*))                  \
   X(allocate_temporary, TF_AllocateTemp, TF_Tensor*,                                               \
     (Context*, DataType, const std::int64_t*, int, AllocatorAttributes*, TF_Status*))
+
+// These are experimental, and some builds lack them, such as that of 2.21.
+#define HVD_TF_VARIABLE_FUNCTIONS(X)                                                               \
+  X(get_variable, TF_GetInputTensorFromVariable, void,                                             \
+    (Context*, int, bool, bool, bool, CopyTensor, TF_Tensor**, TF_Status*))                        \
+  X(forward_reference, TF_OpKernelContext_ForwardRefInputToRefOutput, void,                        \
+    (Context*, std::int32_t, std::int32_t))
 // clang-format on
 
 struct Api {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define HVD_MEMBER(member, symbol, result, parameters) result(*member) parameters = nullptr;
   HVD_TF_FUNCTIONS(HVD_MEMBER)
+  HVD_TF_VARIABLE_FUNCTIONS(HVD_MEMBER)
 #undef HVD_MEMBER
+
+  bool reaches_variables() const { return get_variable != nullptr && forward_reference != nullptr; }
 };
 
 // Null unless one of TensorFlow's libraries is loaded and has it.

@@ -68,6 +68,11 @@ void put_off_copy(Context* /*context*/, TF_Tensor* from, TF_Tensor* to) {
 }
 
 hvd_status broadcast_variables(Call& call) {
+  if (!api().reaches_variables()) {
+    throw Fault(kUnimplemented,
+                "the C API of this build of TensorFlow cannot write to variables. Build the graph "
+                "again with it, or use another version");
+  }
   const int count = api().count_inputs(call.context());
   const bool has_references = api().count_outputs(call.context()) > 0;
   const Status status;

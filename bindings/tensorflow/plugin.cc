@@ -34,3 +34,8 @@ HVD_TF_EXPORT const char* hvd_tensorflow_register_kernels(int stages_gpu_tensors
 HVD_TF_EXPORT int hvd_tensorflow_register_custom_calls() {
   return hvd::tf::register_custom_calls() ? 1 : 0;
 }
+
+// Returns 0 if the broadcasts in place cannot run in this TensorFlow.
+HVD_TF_EXPORT int hvd_tensorflow_reaches_variables() {
+  return hvd::tf::api().reaches_variables() ? 1 : 0;
+}

@@ -213,16 +213,7 @@ def test_a_saved_model_holds_real_ops_and_runs_them(on_two_ranks, tmp_path):
 
 def test_a_graph_that_horovod_saved_loads_and_runs(on_two_ranks):
     rank = hvd.rank()
-    with new_session() as session:
-        v1.train.import_meta_graph(str(HOROVOD_GRAPH))
-        assert len({node.op for node in ops_of(session.graph)}) == 16
-        feed = {"own:0": [1.0 + rank, 10.0 * rank]}
-        session.run(v1.global_variables_initializer(), feed)
-        names = [
-            op.name for op in session.graph.get_operations() if re.fullmatch(r"result_\w+", op.name)
-        ]
-        results = {name[7:]: session.run(f"{name}:0", feed) for name in names}
-    assert {name: np.asarray(each).tolist() for name, each in results.items()} == {
+    expected = {
         "allreduce": [1.5, 5],
         "grouped_allreduce": [12, 40],
         "allgather": [1, 0, 2, 10],
@@ -236,3 +227,20 @@ def test_a_graph_that_horovod_saved_loads_and_runs(on_two_ranks):
         "layout": [2, rank, 2, rank, 1],
         "join": 0,
     }
+    with new_session() as session:
+        v1.train.import_meta_graph(str(HOROVOD_GRAPH))
+        assert len({node.op for node in ops_of(session.graph)}) == 16
+        feed = {"own:0": [1.0 + rank, 10.0 * rank]}
+        session.run(v1.global_variables_initializer(), feed)
+        names = [
+            op.name for op in session.graph.get_operations() if re.fullmatch(r"result_\w+", op.name)
+        ]
+        results = {}
+        for name in names:
+            if "broadcast_re" in name and not hvd.library.REACHES_VARIABLES:
+                with pytest.raises(tf.errors.UnimplementedError, match="cannot write to variables"):
+                    session.run(f"{name}:0")
+                del expected[name[7:]]
+            else:
+                results[name[7:]] = np.asarray(session.run(f"{name}:0", feed)).tolist()
+    assert results == expected

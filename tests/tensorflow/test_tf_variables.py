@@ -45,7 +45,9 @@ def test_a_session_broadcasts_both_kinds_of_variable(on_two_ranks, use_resource,
         session.run(op)
         assert as_lists(session.run(variables)) == values_on(1)
         kind = "HorovodBroadcastInplace" + "Resource" * use_resource
-        assert (kind in {node.op for node in ops_of(session.graph)}) == inplace
+        assert (kind in {node.op for node in ops_of(session.graph)}) == (
+            inplace and hvd.library.REACHES_VARIABLES
+        )
 
 
 def test_broadcast_in_place_returns_the_values_and_keeps_to_its_set(on_three_ranks):
@@ -69,7 +71,7 @@ def test_a_broadcast_in_place_that_is_refused_changes_nothing(on_two_ranks):
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_a_variable_without_a_value_cannot_be_broadcast_in_place(on_two_ranks, use_resource):
     with new_session() as session:
-        values = hvd.broadcast_([v1.Variable(1.0, use_resource=use_resource)], 0)
+        values = hvd.broadcast_([v1.Variable(1.0, use_resource=use_resource)], hvd.rank())
         with pytest.raises(tf.errors.OpError, match=r"uninitialized|Could not find"):
             session.run(values)
 

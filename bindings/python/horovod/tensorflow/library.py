@@ -30,7 +30,7 @@ def _read_staging() -> bool:
     return _SWITCHES[text.strip().lower()]
 
 
-def _load() -> tuple[Any, bool]:
+def _load() -> tuple[Any, ctypes.CDLL]:
     if not is_version_greater_equal_than(tf.__version__, f"{OLDEST_TENSORFLOW}.0"):
         raise ImportError(
             f"horovod.tensorflow needs TensorFlow {OLDEST_TENSORFLOW} or later, the first with "
@@ -47,8 +47,10 @@ def _load() -> tuple[Any, bool]:
         raise ImportError(
             f"horovod.tensorflow cannot work with TensorFlow {tf.__version__}: {refusal.decode()}"
         )
-    return module, bool(plugin.hvd_tensorflow_register_custom_calls())
+    return module, plugin
 
 
 STAGES_GPU_TENSORS = _read_staging()
-ops, HAS_CUSTOM_CALLS = _load()
+ops, _plugin = _load()
+HAS_CUSTOM_CALLS = bool(_plugin.hvd_tensorflow_register_custom_calls())
+REACHES_VARIABLES = bool(_plugin.hvd_tensorflow_reaches_variables())

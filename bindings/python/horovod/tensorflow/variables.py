@@ -47,7 +47,8 @@ def broadcast_(
             "broadcast_ takes resource variables, or else reference variables of one type"
         )
     is_staged = library.STAGES_GPU_TENSORS and "CPU" not in variables[0].device
-    if is_staged or any(each.dtype.base_dtype == tf.string for each in variables):
+    has_strings = any(each.dtype.base_dtype == tf.string for each in variables)
+    if is_staged or has_strings or not library.REACHES_VARIABLES:
         return _assign(variables, root_rank, process_set, name)
     name = choose_name("BroadcastInplace", name, variables)
     attributes = {
