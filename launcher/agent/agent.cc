@@ -105,7 +105,8 @@ void Agent::obey(const order::Start& start) {
   const Machine machine = start.binding == Binding::kNone ? Machine() : survey_machine();
   const std::vector<Cpus> shares = divide_machine(machine, start.binding, start.share_count);
   if (!start.mpi_world.hosts.empty()) {
-    mpi_.emplace(loop_, start.mpi_world, start.host, Environment(program.variables),
+    mpi_.emplace(loop_, start.mpi_world, start.host, MpiService::Machine{cores, start.share_count},
+                 Environment(program.variables),
                  [this](const Report& report) { on_mpi_report(report); });
   }
   for (const Placement& place : start.host.ranks) {
@@ -114,7 +115,8 @@ void Agent::obey(const order::Start& start) {
     if (expects_more_ && recruit == start.recruits.end()) continue;
     Environment environment = rank_environment(program, start.host, place, cores);
     if (expects_more_) environment.set(variables::kWorker, std::to_string(recruit->worker));
-    mpi_ ? mpi_->invite(place.rank, cores, environment) : leave_mpi_alone(environment);
+    mpi_ ? mpi_->invite(place.rank, environment) : leave_mpi_alone(environment);
+    for (const auto& [name, value] : program.assigned) environment.set(name, value);
     start_rank(program, expects_more_ ? recruit->worker : place.rank, std::move(environment),
                shares.at(start.first_share + place.local_rank));
   }

@@ -31,24 +31,28 @@ int random_id() {
 
 }  // namespace
 
-MpiService::MpiService(EventLoop& loop, MpiWorld world, HostLayout host, Environment environment,
-                       std::function<void(const Report&)> send)
+MpiService::MpiService(EventLoop& loop, MpiWorld world, HostLayout host, Machine machine,
+                       Environment environment, std::function<void(const Report&)> send)
     : loop_(&loop),
       world_(std::move(world)),
       host_(std::move(host)),
+      machine_(machine),
       environment_(std::move(environment)),
       send_(std::move(send)),
       pmix_library_(find_pmix_library(environment_)),
+      pmix_directory_(PmixProcess::choose_directory(environment_)),
       pmi_id_(random_id()) {}
 
-void MpiService::invite(int rank, int cores, Environment& environment) {
+void MpiService::invite(int rank, Environment& environment) {
   Descriptor listener = Endpoint::loopback().listen();
+  const bool shares_machine = machine_.rank_count > std::ssize(host_.ranks);
   direct_mpi_to({.port = Endpoint::of(listener).port(),
                  .rank = rank,
                  .pmi_id = pmi_id_,
                  .world_name = pmix_library_.empty() ? "" : world_.name,
                  .host_name = host_.name,
-                 .is_oversubscribed = std::ssize(host_.ranks) > cores},
+                 .is_oversubscribed = machine_.rank_count > machine_.cores,
+                 .private_directory = shares_machine ? pmix_directory_ : ""},
                 environment);
   Watch& watch = listeners_.try_emplace(rank, *loop_, std::move(listener)).first->second;
   watch.when_readable([this, rank] { accept(rank); });
@@ -147,7 +151,7 @@ void MpiService::answer_lines(Caller& caller) {
 
 void MpiService::pass_on(Caller& caller) {
   if (!pmix_) {
-    pmix_.emplace(*loop_, pmix_library_, environment_, world_, host_,
+    pmix_.emplace(*loop_, pmix_library_, pmix_directory_, environment_, world_, host_,
                   [this](const Report& report) { on_pmix_report(report); });
   }
   if (pmix_port_ == 0) return;

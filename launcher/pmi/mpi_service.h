@@ -21,12 +21,17 @@ namespace hvd::launcher {
 // One process at a time holds a rank's place, so programs that run in turn each get a world.
 class MpiService {
  public:
+  struct Machine {
+    int cores = 0;
+    int rank_count = 0;  // With those of other hosts that are only other names for it.
+  };
+
   // `environment` is that of the PmixProcess.
-  MpiService(EventLoop& loop, MpiWorld world, HostLayout host, Environment environment,
-             std::function<void(const Report&)> send);
+  MpiService(EventLoop& loop, MpiWorld world, HostLayout host, Machine machine,
+             Environment environment, std::function<void(const Report&)> send);
 
   // Opens the rank's port, and tells its `environment`.
-  void invite(int rank, int cores, Environment& environment);
+  void invite(int rank, Environment& environment);
   // Ends the fence that the ranks are in.
   void release(const order::MpiRelease& release);
 
@@ -54,9 +59,11 @@ class MpiService {
   EventLoop* loop_;
   MpiWorld world_;
   HostLayout host_;
+  Machine machine_;
   Environment environment_;
   std::function<void(const Report&)> send_;
   std::string pmix_library_;
+  std::string pmix_directory_;
   int pmi_id_;
 
   Pmi1Server pmi1_{world_};

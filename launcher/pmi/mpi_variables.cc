@@ -12,9 +12,9 @@ namespace {
 constexpr auto kIdentityPrefixes = std::to_array<std::string_view>(
     {"PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_ess_base_", "OMPI_MCA_orte_ess_"});
 // These say how the library is installed or tuned.
-constexpr auto kSettingPrefixes =
-    std::to_array<std::string_view>({"PMI_DEBUG", "PMIX_DEBUG", "PMIX_MCA_", "PMIX_INSTALL_PREFIX",
-                                     "PMIX_PREFIX", "PMIX_ROOT", "PMIX_HOME", "PMIX_DIR"});
+constexpr auto kSettingPrefixes = std::to_array<std::string_view>(
+    {"PMI_DEBUG", "PMI_NO_", "PMI_MMAP_", "PMIX_DEBUG", "PMIX_MCA_", "PMIX_INSTALL_PREFIX",
+     "PMIX_PREFIX", "PMIX_ROOT", "PMIX_HOME", "PMIX_DIR"});
 constexpr auto kIdentityNames = std::to_array<std::string_view>(
     {"MPI_LOCALNRANKS", "MPI_LOCALRANKID", "OMPI_APP_CTX_NUM_PROCS", "OMPI_FIRST_RANKS",
      "OMPI_MCA_ess", "OMPI_MCA_orte_app_num", "OMPI_MCA_orte_bound_at_launch",
@@ -51,6 +51,10 @@ void direct_pmix_to(const MpiDoor& door, Environment& environment) {
   environment.set("OMPI_MCA_pmix_base_collect_data", "1");
   // Then a rank that waits yields its core.
   if (door.is_oversubscribed) environment.set("OMPI_MCA_mpi_oversubscribe", "1");
+  // Its shared memory is named by machine, job and local rank.
+  if (!door.private_directory.empty()) {
+    environment.set("OMPI_MCA_btl_vader_backing_directory", door.private_directory);
+  }
 }
 
 }  // namespace
@@ -70,6 +74,8 @@ void leave_mpi_alone(Environment& environment) { environment.unset("SLURM_STEP_I
 void direct_mpi_to(const MpiDoor& door, Environment& environment) {
   environment.set("PMI_PORT", fmt::format("127.0.0.1:{}", door.port));
   environment.set("PMI_ID", std::to_string(door.pmi_id));
+  // MPICH 5 would refuse to guess, on seeing the variables of PMIx too.
+  environment.set("MPIR_CVAR_PMI_VERSION", "1");
   if (!door.world_name.empty()) direct_pmix_to(door, environment);
 }
 

@@ -16,6 +16,7 @@ struct MpiDoor {
   std::string world_name;  // Empty if this host cannot serve PMIx.
   std::string host_name;
   bool is_oversubscribed = false;
+  std::string private_directory;  // Only if other agents of the job run on this machine.
 };
 
 // Removes what srun, mpirun or another horovodrun has told the process that started us. With that,

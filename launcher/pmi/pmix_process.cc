@@ -1,12 +1,15 @@
 #include "launcher/pmi/pmix_process.h"
 
+#include <fmt/core.h>
 #include <poll.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
-#include <cstdlib>
 #include <filesystem>
+#include <random>
 #include <utility>
 
 #include "launcher/pmi/pmix_main.h"
@@ -18,20 +21,20 @@ namespace {
 
 constexpr int kCleanUpMilliseconds = 1000;
 
-// A TMPDIR that came from the launcher's host may not exist on this one.
-std::string make_directory(const Environment& environment) {
-  for (const std::string& parent : {environment.text("TMPDIR").value_or("/tmp"), {"/tmp"}}) {
-    std::string path = parent + "/hvd-pmix-XXXXXX";
-    if (::mkdtemp(path.data()) != nullptr) return path;
-  }
-  throw system_error("create a directory in /tmp");
-}
-
 }  // namespace
 
-PmixProcess::PmixProcess(EventLoop& loop, const std::string& library, Environment environment,
-                         const MpiWorld& world, const HostLayout& host,
-                         const std::function<void(const Report&)>& on_report) {
+// A TMPDIR that came from the launcher's host may not exist on this one.
+std::string PmixProcess::choose_directory(const Environment& environment) {
+  std::string parent = environment.text("TMPDIR").value_or("/tmp");
+  if (::access(parent.c_str(), W_OK | X_OK) != 0) parent = "/tmp";
+  std::random_device random;
+  return fmt::format("{}/hvd-pmix-{:08x}{:08x}", parent, random(), random());
+}
+
+PmixProcess::PmixProcess(EventLoop& loop, const std::string& library, std::string directory,
+                         Environment environment, const MpiWorld& world, const HostLayout& host,
+                         const std::function<void(const Report&)>& on_report)
+    : directory_(std::move(directory)) {
   std::array<int, 2> pair{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair.data()) != 0) {
     throw system_error("connect to the PMIx server");
@@ -39,7 +42,7 @@ PmixProcess::PmixProcess(EventLoop& loop, const std::string& library, Environmen
   socket_ = Descriptor(pair[0]);
   const Descriptor theirs(pair[1]);
   const Descriptor nowhere = open_null_device();
-  directory_ = make_directory(environment);
+  if (::mkdir(directory_.c_str(), S_IRWXU) != 0) throw system_error("create " + directory_);
   // The ranks were told of these two before there was a server to ask.
   environment.set("PMIX_MCA_gds", "hash");
   environment.set("PMIX_MCA_psec", "native");

@@ -13,10 +13,13 @@ namespace hvd::launcher {
 
 class PmixProcess {
  public:
+  // A new name for its `directory`, which it creates.
+  static std::string choose_directory(const Environment& environment);
+
   // `on_report` gets what pmix_main.h describes. If the process ends, that is a Ready with an
   // error.
-  PmixProcess(EventLoop& loop, const std::string& library, Environment environment,
-              const MpiWorld& world, const HostLayout& host,
+  PmixProcess(EventLoop& loop, const std::string& library, std::string directory,
+              Environment environment, const MpiWorld& world, const HostLayout& host,
               const std::function<void(const Report&)>& on_report);
   PmixProcess(const PmixProcess&) = delete;
   PmixProcess& operator=(const PmixProcess&) = delete;

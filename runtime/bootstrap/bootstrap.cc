@@ -214,8 +214,10 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
     settings.rendezvous.reset();
   } else if (request.communicator) {
     // The same number may be another group each time, so nothing is kept for the next init.
-    communicator_meeting_ =
-        arranger.by_broadcast(request.communicator->broadcast, launch && launch->is_on_one_host);
+    const bool is_on_one_host = has_horovodrun ? environment.text("HOROVOD_LOCAL_SIZE") ==
+                                                     environment.text(variables::kSize)
+                                               : launch && launch->is_on_one_host;
+    communicator_meeting_ = arranger.by_broadcast(request.communicator->broadcast, is_on_one_host);
     settings.rendezvous = communicator_meeting_.address;
   } else {
     if (!meetings_.contains(settings.members)) {

@@ -28,6 +28,12 @@ def test_the_world_spans_hosts(two_strangers, vendor):
     assert answers(output) == one_job("h1", "h1", "h2", note=[vendor, [0, 1, 2]])
 
 
+def test_two_names_for_one_machine_are_two_hosts(two_hosts, vendor):
+    command = ("horovodrun", "-np", "4", "-H", "localhost:2,h1:2", *program(USES_MPI))
+    found = answers(two_hosts[0].check(*command, variables=mpi_variables(vendor)))
+    assert [each.note for each in found] == [[vendor, [0, 1, 2, 3]]] * 4
+
+
 def test_communicators_make_jobs(two_strangers, vendor):
     body = """
         from mpi4py import MPI

@@ -62,6 +62,31 @@ def test_mpi_sees_the_ranks_of_the_job_and_leaves_nothing_behind(vendor, tmp_pat
     assert list(tmp_path.iterdir()) == []
 
 
+def test_ranks_can_share_a_file_through_mpi(vendor, tmp_path):
+    source = """
+        start()
+        file = MPI.File.Open(world, "log", MPI.MODE_WRONLY | MPI.MODE_CREATE)
+        file.Set_atomicity(True)
+        file.Write_shared(b"%d\\n" % rank)
+        file.Close()
+    """
+    outputs(run("-np", "2", *program(source), env=settings(vendor), cwd=tmp_path))
+    assert sorted((tmp_path / "log").read_text().split()) == ["0", "1"]
+
+
+def test_a_job_of_the_whole_world_is_watched_by_the_launcher():
+    source = """
+        from horovod.common.life_cycle import init
+        from horovod.common.waiting import barrier
+        start()
+        init(comm=world.Dup())
+        time.sleep(1000) if rank else barrier()
+    """
+    variables = settings("MPICH", HOROVOD_STALL_SHUTDOWN_TIME_SECONDS="1")
+    result = run("-np", "2", *program(source), env=variables)
+    assert "the job stalled" in last_line(result.stderr)
+
+
 def test_programs_in_turn_each_get_the_world_through_a_wrapper_that_closes_descriptors(vendor):
     wrapper = program("for _ in range(2): subprocess.run(sys.argv[1:], check=True)")
     result = run("-np", "2", *wrapper, *program(), env=settings(vendor))
@@ -119,6 +144,12 @@ def test_ranks_inherit_settings_of_mpi_but_no_identity():
     for lines in outputs(result):
         kept = {line[:-2].decode() for line in lines if line.endswith(b"=7")}
         assert kept & set(variables) == {"PMIX_MCA_gds", "OMPI_MCA_pml"}
+
+
+def test_mpich_is_told_its_protocol_unless_the_command_assigns_another():
+    show = ("printenv", "MPIR_CVAR_PMI_VERSION")
+    assert outputs(run("-np", "2", *show)) == [[b"1"]] * 2
+    assert outputs(run("-np", "2", "MPIR_CVAR_PMI_VERSION=x", *show)) == [[b"x"]] * 2
 
 
 @pytest.mark.parametrize(("code", "status"), [(7, 7), (0, 1)])

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from horovod.common.mpi_world import keep_world_from_children
+from horovod.common.mpi_world import is_whole_job, keep_world_from_children
 
 
 def is_communicator(value: object) -> bool:
@@ -22,6 +22,8 @@ def read_comm(comm: Any) -> tuple[Any, ...]:
     keep_world_from_children()
     if is_communicator(comm):
         _check_communicator(comm, sys.modules["mpi4py.MPI"])
+        if is_whole_job(comm):  # Then the ranks meet at the launcher, which watches over them.
+            return (b"",)
         return b"", comm.Get_rank(), comm.Get_size(), comm.bcast
     if comm is not None and not isinstance(comm, (list, tuple, range)):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Spares a program that uses mpi4py two hazards of the MPI world that horovodrun gives it."""
+"""Fits a program that uses mpi4py to the MPI world that horovodrun gives it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,19 @@ import atexit
 import importlib
 import os
 import sys
+from typing import Any
 
 from horovod.common.crashes import has_crashed
 
 _PLACE_VARIABLES = ("PMIX_SERVER_URI", "PMIX_NAMESPACE", "PMIX_RANK", "OMPI_MCA_schizo")
+
+
+def is_whole_job(comm: Any) -> bool:
+    """Return whether a communicator has all of horovodrun's ranks, in their order."""
+    if not _is_in_world():
+        return False
+    mpi = sys.modules["mpi4py.MPI"]
+    return mpi.Comm.Compare(comm, mpi.COMM_WORLD) in (mpi.IDENT, mpi.CONGRUENT)
 
 
 def keep_world_from_children() -> None:
@@ -27,9 +36,12 @@ def keep_world_from_children() -> None:
 
 def _is_in_world() -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or "PMI_ID" not in os.environ or "HOROVOD_RANK" not in os.environ:
+    if mpi is None or "PMI_ID" not in os.environ or not mpi.Is_initialized() or mpi.Is_finalized():
         return False
-    return bool(mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.Get_size() > 1)
+    # An mpirun that a rank has started gives its own ranks one of these.
+    if "MPI_LOCALNRANKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return False
+    return str(mpi.COMM_WORLD.Get_size()) == os.environ.get("HOROVOD_SIZE")
 
 
 @atexit.register

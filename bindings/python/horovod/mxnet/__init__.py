@@ -9,6 +9,7 @@ A script changes in a few lines:
     trainer = hvd.DistributedTrainer(net.collect_params(), "sgd", {"learning_rate": 0.1})
 """
 
+from horovod.common.exports import *  # noqa: F403
 from horovod.mxnet import functions, mpi_ops
 from horovod.mxnet.compression import Compression
 from horovod.mxnet.functions import *  # noqa: F403
