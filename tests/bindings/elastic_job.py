@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from launcher_harness import run
-from own_job import clean_environment, python
+from own_job import clean_environment, python, python_path
 
 from horovod.common.layout import rank, size
 
@@ -30,7 +30,7 @@ def elastic_python(source):
 
 def environment_in(folder):
     here = Path(__file__).parent
-    helpers = f"{here}:{here.with_name('launcher')}"
+    helpers = python_path(here, here.with_name("launcher"))
     return clean_environment(PYTHONPATH=helpers, JOB_FOLDER=str(folder))
 
 

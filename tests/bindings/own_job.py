@@ -30,6 +30,11 @@ def clean_environment(**variables):
     return {**inherited, **variables}
 
 
+def python_path(*folders):
+    """These, and then those of the developer's PYTHONPATH."""
+    return os.pathsep.join(filter(None, (*map(str, folders), os.environ.get("PYTHONPATH"))))
+
+
 def run_command(command, **variables):
     return subprocess.run(
         command,

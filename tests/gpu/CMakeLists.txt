@@ -8,13 +8,13 @@ target_compile_definitions(gpu_tests PRIVATE SIMULATED_GPU_PATH="$<TARGET_FILE:s
 add_test(NAME gpu COMMAND gpu_tests)
 set_tests_properties(gpu PROPERTIES TIMEOUT 900)
 
-# Only this test helper is compiled against TensorFlow. tests/tensorflow loads it.
+# Only this test helper is compiled with TensorFlow's headers. It is not linked to it, so that
+# tests/tensorflow can load it into any version.
 file(GLOB tensorflow ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/tensorflow)
 if(tensorflow)
   add_library(tensorflow_device MODULE EXCLUDE_FROM_ALL tensorflow_device.cc)
   target_include_directories(tensorflow_device SYSTEM PRIVATE ${tensorflow}/include)
-  target_link_libraries(tensorflow_device PRIVATE
-    simulated_gpu ${tensorflow}/libtensorflow_framework.so.2 ${CMAKE_DL_LIBS})
+  target_link_libraries(tensorflow_device PRIVATE simulated_gpu ${CMAKE_DL_LIBS})
   set_target_properties(tensorflow_device PROPERTIES
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endif()

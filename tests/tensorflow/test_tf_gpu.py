@@ -4,14 +4,13 @@ The double ends a rank as soon as two streams could touch the same memory in eit
 """
 
 import ctypes
-import os
 from pathlib import Path
 
 import gpu_double
 import pytest
 import tensorflow as tf
 from gpu_double import Vector, count, double
-from own_job import clean_environment
+from own_job import clean_environment, python_path
 from shared_job import SharedJob
 from tensorflow.python.framework.kernels import get_registered_kernels_for_op
 from tf_modes import QUIET
@@ -21,8 +20,7 @@ from gpu_check import tensorflow_ops
 
 
 def job_on_gpus(**variables):
-    path = os.pathsep.join(str(Path(each).parent) for each in (__file__, gpu_double.__file__))
-    path = os.pathsep.join(filter(None, (path, os.environ.get("PYTHONPATH"))))
+    path = python_path(Path(__file__).parent, gpu_double.HERE)
     environment = clean_environment(**QUIET, **gpu_double.VARIABLES, **variables, PYTHONPATH=path)
     job = SharedJob((2,), environment, module="tf_simulated_gpu")
     yield job

@@ -7,6 +7,7 @@ import gpu_double
 from tensorflow.python.framework.load_library import load_pluggable_device_library
 
 _PATH = str(Path(gpu_double.PATH).with_name("libtensorflow_device.so"))
+ctypes.CDLL("libtensorflow_framework.so.2", ctypes.RTLD_GLOBAL)
 load_pluggable_device_library(_PATH)
 
 
