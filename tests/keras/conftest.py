@@ -4,13 +4,15 @@ import contextlib
 import functools
 
 import pytest
-from keras_stack import BACKENDS, IS_KERAS_2, environment_for
+from keras_stack import BACKENDS, IS_KERAS_2, USES_TF_KERAS, environment_for, slow_except
 from shared_job import SharedJob
 
 collect_ignore = ["test_keras_3.py" if IS_KERAS_2 else "test_keras_2.py"]
+collect_ignore += ["test_keras_mnist.py"] if USES_TF_KERAS else []  # The example imports `keras`.
+QUICKEST = "tensorflow" if IS_KERAS_2 else "torch"
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def keras_job():
     with contextlib.ExitStack() as endings:
 
@@ -29,10 +31,16 @@ def on_keras(request, keras_job):
     return keras_job(request.param)
 
 
+@pytest.fixture(params=slow_except(QUICKEST))
+def on_quickest_keras(request, keras_job):
+    """Each backend too, but those that must compile a step are left to the slow tests."""
+    return keras_job(request.param)
+
+
 @pytest.fixture
 def on_one_keras(keras_job):
-    """For what no backend has a part in: the one that starts a step soonest."""
-    return keras_job("torch" if "torch" in BACKENDS else "tensorflow")
+    """For what no backend has a part in."""
+    return keras_job(QUICKEST)
 
 
 @pytest.fixture

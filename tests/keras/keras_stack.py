@@ -6,8 +6,8 @@ import os
 
 from own_job import clean_environment
 
-_USES_TF_KERAS = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
-IS_KERAS_2 = _USES_TF_KERAS or importlib.metadata.version("keras").startswith("2.")
+USES_TF_KERAS = os.environ.get("TF_USE_LEGACY_KERAS") == "1"
+IS_KERAS_2 = USES_TF_KERAS or importlib.metadata.version("keras").startswith("2.")
 BACKENDS = ["tensorflow"] if IS_KERAS_2 else ["tensorflow", "torch", "jax"]
 
 
@@ -23,13 +23,21 @@ class _Module:
         return getattr(importlib.import_module(self._name), attribute)
 
 
-keras = _Module("tf_keras" if _USES_TF_KERAS else "keras")
+keras = _Module("tf_keras" if USES_TF_KERAS else "keras")
 hvd = _Module("horovod.keras")
 hvd_tf = _Module("horovod.tensorflow")
 hvd_tf_keras = _Module("horovod.tensorflow.keras")
 jax = _Module("jax")
 tf = _Module("tensorflow")
 torch = _Module("torch")
+
+
+def slow_except(backend):
+    import pytest  # Not on the workers, which start sooner without it.
+
+    return [
+        pytest.param(each, marks=() if each == backend else pytest.mark.slow) for each in BACKENDS
+    ]
 
 
 def environment_for(backend):

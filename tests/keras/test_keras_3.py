@@ -36,7 +36,7 @@ def test_apply_reduces_once_for_each_update(passes):
     assert compression.count == 2 * STEPS // passes
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_adam_with_accumulation_equals_adam_on_the_combined_batch():
     options = {"backward_passes_per_step": 2, "average_aggregated_gradients": True}
     model = make_model(hvd.DistributedOptimizer(keras.optimizers.Adam(0.05), **options))

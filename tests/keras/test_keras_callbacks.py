@@ -39,7 +39,7 @@ def rate_recorder(rates):
     return callback
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_tf_keras")
 def test_a_model_that_its_first_batch_builds_is_broadcast_after_it():
     keras.utils.set_random_seed(hvd.rank())
     model = keras.Sequential([keras.layers.Dense(1), keras.layers.BatchNormalization()])
@@ -54,7 +54,7 @@ def test_a_model_that_its_first_batch_builds_is_broadcast_after_it():
     assert means[0] != means[1]
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_local_variables_and_their_slots_are_not_broadcast():
     own = keras.layers.Dense(hvd.rank() + 1, kernel_initializer="ones")
     shared = make_model(seed=hvd.rank())
@@ -80,7 +80,7 @@ def test_models_that_differ_are_refused_on_every_rank():
         broadcasting(local_variables=model.layers)
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_later_callbacks_see_the_mean_of_each_metric():
     model = make_model(hvd.DistributedOptimizer(keras.optimizers.SGD(0.0)), metrics=["mae"])
     history = fit(model, hvd.callbacks.MetricAverageCallback()).history

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from elastic_job import run_elastic, told
-from keras_stack import BACKENDS, environment_for, hvd, keras
+from keras_stack import BACKENDS, environment_for, hvd, keras, slow_except
 from keras_training import (
     IN_PAIRS,
     RATE,
@@ -84,7 +84,7 @@ def test_an_interrupted_fit_resumes_after_the_last_committed_batch():
     assert (state.epoch, state.batch) == (2, 0)
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_an_epoch_of_executions_of_several_steps_is_resumed():
     model = make_model(hvd.DistributedOptimizer(sgd()), steps_per_execution=2)
     state = hvd.elastic.KerasState(model, batch=0, epoch=0)
@@ -123,13 +123,8 @@ def test_commits_come_every_so_many_batches_and_at_the_end_of_an_epoch():
     assert commits == [(5, 4), (6, 0), (6, 3), (7, 0), (7, 4), (8, 0)]
 
 
-@pytest.mark.parametrize(
-    "framework",
-    [
-        each if each == "tensorflow" else pytest.param(each, marks=pytest.mark.slow)
-        for each in BACKENDS
-    ],
-)
+# The last is JAX, if there is a choice: it starts soonest, and a failed step destroys the most.
+@pytest.mark.parametrize("framework", slow_except(BACKENDS[-1]))
 def test_fit_survives_the_death_of_a_worker(tmp_path, framework):
     variables = environment_for(framework)
     names = "KERAS_BACKEND", "OMP_NUM_THREADS", "TF_CPP_MIN_LOG_LEVEL", "CUDA_VISIBLE_DEVICES"

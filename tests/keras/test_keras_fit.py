@@ -53,7 +53,7 @@ def test_xla_compiles_the_step(passes):
     [{"run_eagerly": True}, {"steps_per_execution": 3}],
     ids=lambda each: next(iter(each)),
 )
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_accumulation_works_however_the_steps_are_run(options):
     optimizer = hvd.DistributedOptimizer(sgd(), backward_passes_per_step=2)
     model = make_model(optimizer, **options)
@@ -75,14 +75,14 @@ def test_accumulated_gradients_are_averaged_on_request():
     assert (optimizer.iterations.numpy(), optimizer._agg_helper.counter.numpy()) == (STEPS, 0)
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_a_sum_is_not_divided():
     model = make_model(hvd.DistributedOptimizer(sgd(), op=hvd.Sum))
     fit(model)
     assert_trained(model, descend(factor=2))
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_compression_rounds_and_predivision_and_groups_change_nothing_else():
     model = make_model()
     options = {"gradient_predivide_factor": 4.0, "groups": [model.weights[::-1]]}
@@ -94,7 +94,7 @@ def test_compression_rounds_and_predivision_and_groups_change_nothing_else():
     assert np.abs(model.get_weights()[0] - descend()[0]).max() > 1e-6
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_a_rank_outside_the_process_set_trains_alone():
     first = hvd.add_process_set([0])
     model = make_model(hvd.DistributedOptimizer(sgd(), process_set=first))
@@ -119,7 +119,7 @@ def test_local_layers_keep_their_own_gradients(scaled):
     assert_close(own.get_weights(), [-RATE * gradient / (2 if scaled else 1)])
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_tf_keras")
 def test_the_sparse_gradients_of_an_embedding_are_averaged():
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding(4, 1)])
     model.set_weights([np.zeros((4, 1), "float32")])

@@ -35,7 +35,7 @@ def test_a_large_mean_does_not_swallow_the_variance():
     assert_close([layer.moving_variance.numpy()], [[1.25]])
 
 
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_model_with_two_such_layers_is_trained_saved_and_loaded(tmp_path, jit_compile):
     def make(layer, optimizer, **options):
         dense = keras.layers.Dense(1, kernel_initializer="ones")

@@ -56,7 +56,7 @@ def test_the_result_is_a_new_instance_of_a_subclass_with_the_same_name():
     assert len(optimizer.variables()) == len(optimizer.variables) == len(plain.variables)
 
 
-@pytest.mark.usefixtures("on_keras")
+@pytest.mark.usefixtures("on_quickest_keras")
 def test_a_schedule_without_a_config_and_exclusions_from_weight_decay_are_kept():
     class Constant(keras.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):

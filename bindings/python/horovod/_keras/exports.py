@@ -1,4 +1,4 @@
-"""The names that both Keras modules have. It only re-exports."""
+"""What both Keras modules add to the names of every framework. It only re-exports."""
 
 from horovod._keras.backends import backend as _backend
 from horovod._keras.collectives import (
@@ -10,8 +10,6 @@ from horovod._keras.collectives import (
 )
 from horovod._keras.optimizer.public import PartialDistributedOptimizer
 from horovod._keras.saving import load_model
-from horovod.common import exports as _common
-from horovod.common.exports import *  # noqa: F403
 
 Compression = _backend.compression
 
@@ -25,4 +23,3 @@ __all__ = [
     "load_model",
     "reducescatter",
 ]
-__all__ += _common.__all__

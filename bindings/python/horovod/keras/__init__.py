@@ -11,8 +11,11 @@ A script changes in a few lines:
 
 from horovod._keras import exports as _exports
 from horovod._keras.exports import *  # noqa: F403
+from horovod.common import exports as _common
+from horovod.common.exports import *  # noqa: F403
 from horovod.keras import callbacks, elastic
 from horovod.keras.optimizer import DistributedOptimizer
 
 __all__ = ["DistributedOptimizer", "callbacks", "elastic"]
 __all__ += _exports.__all__
+__all__ += _common.__all__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import itertools
@@ -177,7 +178,11 @@ def _call_host(function: Callable[..., Any], results_like: Any, *arguments: Any)
             _failures[:] = _failures[:1] or [error]
             raise
 
-    shapes = jax.tree_util.tree_map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), results_like)
+    # A step may still be running as the script ends. This comes before the `shutdown` at exit.
+    atexit.unregister(_settle)
+    atexit.register(_settle)
+    describe: Any = jax.ShapeDtypeStruct
+    shapes = jax.tree_util.tree_map(lambda each: describe(each.shape, each.dtype), results_like)
     # In order, or two ranks could each block in a different collective.
     return io_callback(remember_failure, shapes, *arguments, ordered=True)
 

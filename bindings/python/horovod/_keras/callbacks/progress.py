@@ -18,6 +18,7 @@ class CommitStateCallback(Callback):
         self.state = state
         self.batches_per_commit = batches_per_commit
         self._batches = 0
+        self._supports_tf_logs = False  # They may become part of the state.
 
     def on_train_begin(self, logs: Logs = None) -> None:
         """Start counting, as a new worker does."""

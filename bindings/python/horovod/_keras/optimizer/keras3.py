@@ -14,15 +14,17 @@ from horovod.common.reduce_ops import Sum
 class DistributedKeras3(Distributed):
     """For TensorFlow and PyTorch, where a step assigns to variables."""
 
-    @property
-    def iterations(self) -> Any:
-        """The number of calls, also of those that only accumulate."""
-        count, distribution = super().iterations, vars(self).get("_distribution")
-        if distribution and distribution.accumulator and distribution.is_delegating:
-            # Adam's correction of its averages must go by the updates. Schedules do not ask here.
-            passes = distribution.settings.backward_passes_per_step
-            return count if anatomy.scales_loss(self) else count // passes
-        return count
+    if hasattr(keras.optimizers.Optimizer, "iterations"):  # At first it was a plain attribute.
+
+        @property
+        def iterations(self) -> Any:
+            """The number of calls, also of those that only accumulate."""
+            count, distribution = super().iterations, vars(self).get("_distribution")
+            if distribution and distribution.accumulator and distribution.is_delegating:
+                # Adam's bias correction must go by the updates. Schedules do not ask here.
+                passes = distribution.settings.backward_passes_per_step
+                return count if anatomy.scales_loss(self) else count // passes
+            return count
 
     @backend.as_written
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:

@@ -28,7 +28,8 @@ def distribute_in_place(optimizer: Any, settings: Settings) -> Any:
     """Make this very optimizer distributed, with its state, and return it."""
     _check_type(optimizer)
     inner = anatomy.innermost(optimizer)
-    if settings.backward_passes_per_step > 1 and getattr(inner, "gradient_accumulation_steps", 0):
+    own_passes = getattr(inner, "gradient_accumulation_steps", None)
+    if own_passes and settings.backward_passes_per_step > 1:
         raise ValueError("Use either backward_passes_per_step or gradient_accumulation_steps")
     name = settings.name or f"Distributed{type(inner).__name__}"
     _attach(optimizer, Distribution(dataclasses.replace(settings, name=name)))
@@ -65,7 +66,7 @@ def _make_class(optimizer: Any, settings: Settings) -> type:
 
     # Keras saves the names of the module and of the class, so a file makes no mention of Horovod.
     members = {"__module__": plain.__module__, "__init__": initialize, "_plain_class": plain}
-    cls: type = type(plain)(plain.__name__, (mixin, plain), members)
+    cls = type(plain.__name__, (mixin, plain), members)
     _share_registered_name(cls, plain, library)
     return cls
 
