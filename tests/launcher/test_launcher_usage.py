@@ -189,7 +189,9 @@ def test_verbose_check_build_unticks_a_framework_that_fails_and_says_why(tmp_pat
 
 
 def test_verbose_check_build_runs_an_allreduce():
-    report = run("--check-build", "--verbose").stdout.decode()
+    # Two ranks import each framework in turn.
+    command = [HOROVODRUN, "--check-build", "--verbose"]
+    report = subprocess.check_output(command, text=True, timeout=5 * HANG_GUARD)
     release = re.escape(metadata.version("torch").split("+")[0])
     assert re.search(rf"PyTorch: +{release}\S* at /\S+; an allreduce on 2 ranks gave", report)
     assert re.search(r"TensorFlow: +2\.\S+ at /\S+; an allreduce on 2 ranks gave", report)
