@@ -148,7 +148,7 @@ def test_only_the_best_model_is_saved_once_there_is_a_path(tmp_path):
     assert checkpoint.filepath is None
     with pytest.raises(ValueError, match="Set the filepath"):
         fit(model, checkpoint)
-    checkpoint.filepath = own_path(tmp_path, "{epoch}.keras")
+    checkpoint.filepath = own_path(tmp_path, "{epoch}.h5")
     score = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda epoch, logs: logs.update(score=[1, 0, 2][epoch])
     )
