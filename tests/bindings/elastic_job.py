@@ -8,7 +8,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from launcher_harness import run
+from launcher_harness import HANG_GUARD, run
 from own_job import clean_environment, python, python_path
 
 from horovod.common.layout import rank, size
@@ -40,7 +40,8 @@ def run_elastic(folder, hosts, command, least=1):
     count = sum(int(host.split(":")[1]) for host in hosts.split(","))
     discovery = f"cat {shlex.quote(str(folder / 'hosts'))}"
     options = f"-np={count}", f"--min-np={least}", f"--host-discovery-script={discovery}"
-    result = run(*options, *command, env=environment_in(folder))
+    # Its workers start one after another, and each may import a framework.
+    result = run(*options, *command, env=environment_in(folder), timeout=4 * HANG_GUARD)
     assert result.returncode == 0, result.stderr.decode()
     return result
 

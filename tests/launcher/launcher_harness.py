@@ -35,7 +35,8 @@ def run(*arguments, **options):
         options.setdefault("stdin", subprocess.DEVNULL)
     options.setdefault("stdout", subprocess.PIPE)
     options.setdefault("stderr", subprocess.PIPE)
-    return subprocess.run([HOROVODRUN, *arguments], timeout=HANG_GUARD, check=False, **options)
+    options.setdefault("timeout", HANG_GUARD)
+    return subprocess.run([HOROVODRUN, *arguments], check=False, **options)
 
 
 @contextlib.contextmanager
