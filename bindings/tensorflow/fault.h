@@ -39,7 +39,7 @@ class Status {
 
 // No exception may reach TensorFlow or the library.
 template <typename Action>
-std::optional<Fault> fault_of(Action action) noexcept {
+std::optional<Fault> fault_of(const Action& action) noexcept {
   try {
     action();
     return std::nullopt;

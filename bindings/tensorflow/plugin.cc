@@ -13,7 +13,7 @@ namespace hvd::tf {
 namespace {
 
 // tf.load_op_library makes Python functions of the ops that are registered while it loads us.
-const std::optional<Fault> load_fault = fault_of(register_definitions);
+const std::optional<Fault> kLoadFault = fault_of(register_definitions);
 
 }  // namespace
 }  // namespace hvd::tf
@@ -21,7 +21,7 @@ const std::optional<Fault> load_fault = fault_of(register_definitions);
 // Returns why this TensorFlow cannot be used, or null. Only the first call registers anything.
 HVD_TF_EXPORT const char* hvd_tensorflow_register_kernels(int stages_gpu_tensors) {
   using namespace hvd::tf;
-  static const std::optional<Fault> fault = load_fault ? load_fault : fault_of([&] {
+  static const std::optional<Fault> fault = kLoadFault ? kLoadFault : fault_of([&] {
     register_collectives(Placement::kCpu);
     register_collectives(stages_gpu_tensors != 0 ? Placement::kStagedGpu : Placement::kGpu);
     register_queries("CPU");
