@@ -1,6 +1,7 @@
 #include "courier.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <memory>
@@ -46,8 +47,18 @@ Courier& Courier::instance() {
   return *courier;
 }
 
-// Signals are for the program's own threads.
 Courier::Courier() {
+  // MXNet makes a fork wait for its engine, but only after the library has locked our thread out.
+  // A handler that is registered later runs earlier.
+  static const pid_t owner = ::getpid();
+  ::pthread_atfork(
+      [] {
+        while (::getpid() == owner && !instance().await_idle(std::chrono::hours(1))) {
+        }
+      },
+      nullptr, nullptr);
+
+  // Signals are for the program's own threads.
   sigset_t all;
   sigset_t previous;
   ::sigfillset(&all);

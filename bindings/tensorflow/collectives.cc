@@ -60,7 +60,8 @@ hvd_status broadcast(Call& call) {
   return start_broadcast(call);
 }
 
-// TensorFlow gives a variable new memory while a tensor still reads the old, and has us copy.
+// TensorFlow gives a variable new memory while a tensor still reads the old, and has us copy it.
+// A broadcast would overwrite the copy, but it may be refused.
 thread_local Owned<TF_Tensor> previous_value;
 void put_off_copy(Context* /*context*/, TF_Tensor* from, TF_Tensor* to) {
   previous_value.reset(from);
@@ -80,16 +81,17 @@ hvd_status broadcast_variables(Call& call) {
     TF_Tensor* variable = nullptr;
     api().get_variable(call.context(), index, false, false, false, put_off_copy, &variable,
                        status.get());
-    const TF_Tensor* previous = call.keep(std::move(previous_value));
+    const Owned<TF_Tensor> previous = std::move(previous_value);
     status.check();
     hvd_tensor& tensor = call.add(call.keep(Owned<TF_Tensor>(variable)));
     tensor.output = api().data_of(variable);
     if (has_references) api().forward_reference(call.context(), index, index);
-    if (previous == nullptr || api().bytes_of(previous) == 0) continue;
-    tensor.input = api().data_of(previous);
-    // The broadcast would do as the copy, but it may be refused.
+    if (previous == nullptr || api().bytes_of(previous.get()) == 0) continue;
+    const std::size_t bytes = api().bytes_of(previous.get());
     if (tensor.device_type == HVD_DEVICE_CPU) {
-      std::memcpy(tensor.output, tensor.input, api().bytes_of(previous));
+      std::memcpy(tensor.output, api().data_of(previous.get()), bytes);
+    } else {
+      check(hvd_gpu_copy(tensor.device_index, tensor.output, api().data_of(previous.get()), bytes));
     }
   }
   return start_broadcast(call);

@@ -208,6 +208,17 @@ hvd_status hvd_gpu_find_device(const void* memory, int32_t* device) {
   });
 }
 
+hvd_status hvd_gpu_copy(int32_t device, void* to, const void* from, size_t bytes) {
+  return hvd::guarded([&] {
+    if (bytes == 0) return;
+    hvd::Gpu& gpu = Process::current().gpus().open(device);
+    gpu.await_all_streams(gpu.stream());
+    gpu.copy(&hvd::required(static_cast<std::byte*>(to), "to"),
+             &hvd::required(static_cast<const std::byte*>(from), "from"), bytes);
+    gpu.drain();
+  });
+}
+
 hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory) {
   return hvd::guarded([&] {
     void*& answer = hvd::required(memory, "memory");

@@ -198,13 +198,15 @@ HVD_API hvd_status hvd_gpu_synchronize(void);
  * allocator may call it. */
 HVD_API hvd_status hvd_gpu_get_stream(int32_t device, void** stream);
 
-/* These two are for a framework that tells neither its stream nor its device's index.
+/* These three are for a framework that tells neither its stream nor its device's index.
  *
  * The first makes `stream` wait for all that any stream of the device holds now. With a driver
  * before CUDA 12.5, the host waits instead. No stream of the device may be in a graph capture. An
- * allocator may call it. The second says which device holds `memory`. */
+ * allocator may call it. The second says which device holds `memory`. The third waits likewise,
+ * copies within the device, and blocks until that is done. */
 HVD_API hvd_status hvd_gpu_await_all_streams(int32_t device, void* stream);
 HVD_API hvd_status hvd_gpu_find_device(const void* memory, int32_t* device);
+HVD_API hvd_status hvd_gpu_copy(int32_t device, void* to, const void* from, size_t bytes);
 
 /* Memory for a result, in the order of the library's stream. An allocator may call it. */
 HVD_API hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory);

@@ -67,11 +67,13 @@ def test_a_death_surfaces_as_an_error_that_names_the_rank():
     assert re.search(rb"\[0]<stderr>:.*MXNetError: .*rank 1", result.stderr), result.stderr
 
 
-def test_a_loader_can_fork_its_workers_while_an_operation_is_in_flight():
+def test_a_rank_can_fork_while_an_operation_is_in_flight():
     result = run_on_two_ranks("""
         hvd.init()
         time.sleep(0.3 * hvd.rank())
         total = hvd.allreduce(one, op=hvd.Sum)
+        import os
+        os.waitpid(os.fork() or os._exit(0), 0)
         loader = mx.gluon.data.DataLoader([1.0, 2.0], 2, num_workers=1)
         print(total.asscalar(), hvd.allreduce(next(iter(loader)), op=hvd.Sum).asnumpy())
     """)

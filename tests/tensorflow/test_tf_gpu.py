@@ -63,6 +63,12 @@ def test_tensors_stay_on_the_device_and_in_order_with_tensorflows_stream(on_gpus
 
 def test_variables_are_broadcast_on_the_device(on_gpus):
     tensorflow_ops.check_variables()
+    with tf.device("/GPU:0"):
+        variable = tf.Variable(tensorflow_ops.queue_copy(tf.constant([7.0] * 100)))
+        reader = variable.read_value()
+    with pytest.raises(tf.errors.InvalidArgumentError, match="invalid root rank"):
+        hvd.broadcast_([variable], 2)
+    assert set(variable.numpy()) == set(reader.numpy()) == {7}
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

@@ -99,33 +99,6 @@ def test_gradients_that_leave_the_graph_and_come_back_are_not_summed_again(on_tw
         assert session.run(weight) == -3
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
-@pytest.mark.parametrize(
-    "change", [lambda each: each, lambda each: each * 1.0], ids=["", "changed"]
-)
-def test_a_distributed_tape_and_the_optimizer_reduce_once(on_two_ranks, change, is_compiled):
-    shared, own = tf.Variable(0.0), tf.Variable(0.0)
-    optimizer = hvd.DistributedOptimizer(sgd(1), op=hvd.Sum)
-
-    def differentiate(wrap):
-        with tf.GradientTape() as tape:
-            loss = (hvd.rank() + 1) * (shared + own)
-        return wrap(tape).gradient(loss, [shared, own])
-
-    def distribute(plain):
-        tape = hvd.DistributedGradientTape(plain, op=hvd.Sum, scale_local_gradients=False)
-        tape.register_local_source(own)
-        return tape
-
-    compute = tf.function(differentiate, autograph=False) if is_compiled else differentiate
-    for _ in range(2):
-        optimizer.apply_gradients(zip(map(change, compute(distribute)), [shared, own]))
-    assert [shared, own] == [-6, -2 * (hvd.rank() + 1)]
-    if not is_compiled:
-        optimizer.apply_gradients([(differentiate(lambda tape: tape)[0], shared)])
-        assert shared == -9
-
-
 @pytest.mark.parametrize("make_step", [None, apply_plain_gradients], ids=["minimize", "plain"])
 @pytest.mark.parametrize("is_averaging", [False, True])
 def test_accumulation_steps_once_in_so_many_runs(on_two_ranks, is_averaging, make_step):
@@ -143,6 +116,20 @@ def test_accumulation_steps_once_in_so_many_runs(on_two_ranks, is_averaging, mak
     assert_same_end(ours, theirs)
     assert len(nodes) == 1
     assert make_step or [count for _, count in ours] == [1, 2, 3, 4, 5, 6]
+
+
+def test_train_ops_of_one_optimizer_count_their_own_passes(on_two_ranks):
+    with new_session() as session:
+        first, second = v1.Variable(0.0), v1.Variable(0.0)
+        optimizer = hvd.DistributedOptimizer(sgd(1), backward_passes_per_step=2)
+        steps = [optimizer.minimize(2 * each, var_list=[each]) for each in (first, second)]
+        steps.append(apply_plain_gradients(optimizer, (hvd.rank() + 1) * first, [first]))
+        session.run([v1.global_variables_initializer(), v1.local_variables_initializer()])
+        history = []
+        for step in 0, 1, 0, 1, 2, 2:
+            session.run(steps[step])
+            history.append(session.run([first, second]))
+        assert history == [[0, 0], [0, 0], [-4, 0], [-4, -4], [-4, -4], [-7, -4]]
 
 
 def test_accumulation_keeps_its_sums_out_of_checkpoints_and_says_what_it_needs(on_two_ranks):

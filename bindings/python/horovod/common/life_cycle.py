@@ -17,6 +17,7 @@ from horovod.common.exceptions import (
 from horovod.common.gpus import offer_nccl_wheels
 from horovod.common.layout import rank, size
 from horovod.common.membership import read_comm
+from horovod.common.mpi_world import keep_world_from_children
 from horovod.common.process_sets import (
     ProcessSet,
     add_process_set,
@@ -55,6 +56,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
             cause, it is a HorovodInternalError too.
         SystemExit: An elastic job has no place for this worker any more. The status is 0.
     """
+    keep_world_from_children()
     membership = read_comm(comm)
     listed = read_process_sets(process_sets, comm)
     if is_initialized():

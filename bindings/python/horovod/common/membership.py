@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from horovod.common.mpi_world import is_whole_job, keep_world_from_children
+from horovod.common.mpi_world import is_whole_job
 
 
 def is_communicator(value: object) -> bool:
@@ -19,7 +19,6 @@ def is_communicator(value: object) -> bool:
 
 def read_comm(comm: Any) -> tuple[Any, ...]:
     """Return the arguments for the extension's `init`."""
-    keep_world_from_children()
     if is_communicator(comm):
         _check_communicator(comm, sys.modules["mpi4py.MPI"])
         if is_whole_job(comm):  # Then the ranks meet at the launcher, which watches over them.

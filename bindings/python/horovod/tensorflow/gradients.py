@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import tensorflow as tf
@@ -72,6 +73,7 @@ class GradientReducer:
         variables: Sequence[Any],
         use_generic_names: bool = False,
         is_early: bool = False,
+        is_new: bool = False,
     ) -> list[Any]:
         """Return the gradients of all ranks together, reduced exactly once.
 
@@ -82,27 +84,34 @@ class GradientReducer:
             gradients: Tensors, `IndexedSlices` or None, with None in the same places on all ranks.
             variables: What they are the gradients of.
             use_generic_names: Name the ops `grad_<i>`, without a scope.
-            is_early: They have just been computed, and may change before an optimizer sees them.
+            is_early: They may change before an optimizer applies them.
+            is_new: They come straight from a backward pass, so none can have been reduced.
         """
         variables = list(map(unwrap, variables))
         inspector = provenance.Inspector()
         results = dict(enumerate(gradients))
-        fresh, local = {}, {}
+        fresh, local, settled_local = {}, {}, set()
         doubtful: dict[ProcessSet, dict[int, Any]] = {}
         for index, (gradient, variable) in enumerate(zip(gradients, variables)):
             if gradient is None:
                 continue
-            is_reduced = inspector.is_reduced(gradient)
-            earlier = [] if is_early else provenance.take_announcement(variable, is_reduced)
-            if is_reduced or earlier == [None]:
+            is_reduced = not is_new and inspector.is_reduced(gradient)
+            earlier = None if is_early else provenance.take_announcement(variable, is_reduced)
+            if is_reduced:
                 continue
-            if self.is_local(variable):
-                if not earlier:
+            if earlier is None or inspector.is_plain(gradient):
+                if self.is_local(variable):
                     local[index] = gradient
-            elif earlier and earlier[0] is not None:
-                doubtful.setdefault(earlier[0], {})[index] = self._shape(gradient, variable)
+                else:
+                    fresh[index] = self._shape(gradient, variable)
+                continue
+            self._warn_if_it_matters(earlier, variable)
+            if earlier.process_set is None or self.is_local(variable):
+                settled_local.add(index)
             else:
-                fresh[index] = self._shape(gradient, variable)
+                doubtful.setdefault(earlier.process_set, {})[index] = self._shape(
+                    gradient, variable
+                )
 
         with self._scope(use_generic_names):
             reduce = functools.partial(self._reduce_in_groups, variables, use_generic_names)
@@ -117,9 +126,22 @@ class GradientReducer:
         if is_early:
             for index in (*fresh, *local):
                 provenance.announce(variables[index], self._process_set if index in fresh else None)
-        for result in results.values():
-            provenance.mark(result)
+        for index, result in results.items():
+            provenance.mark(result, index in local or index in settled_local)
         return list(results.values())
+
+    def _warn_if_it_matters(self, earlier: provenance.Announcement, variable: Any) -> None:
+        own_set = None if self.is_local(variable) else self._process_set
+        is_same = earlier.process_set is own_set and (own_set is None or self._op == Average)
+        if earlier.is_from_elsewhere and not is_same:
+            warnings.warn(
+                f"{self._name} takes the gradient of '{variable.name}' for that of a distributed "
+                "tape in another tf.function, and so does not reduce it by its own options. If it "
+                "is a plain tape's, wrap that tape too. Otherwise, this warning goes away when the "
+                "gradients are computed and applied in one function",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _shape(self, gradient: Any, variable: Any) -> Any:
         """Return the gradient in the form in which it travels."""

@@ -118,7 +118,11 @@ class _Distributed(tf.GradientTape):  # type: ignore[misc]
             use_generic_names, unconnected_gradients = False, use_generic_names
         gradients = super().gradient(target, sources, output_gradients, unconnected_gradients)
         reduced = self._reducer.reduce(
-            tf.nest.flatten(gradients), tf.nest.flatten(sources), use_generic_names, is_early=True
+            tf.nest.flatten(gradients),
+            tf.nest.flatten(sources),
+            use_generic_names,
+            is_early=True,
+            is_new=True,
         )
         return tf.nest.pack_sequence_as(gradients, reduced)
 

@@ -47,10 +47,11 @@ class Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         gradients, variables = _unzip(grads_and_vars)
         if self._agg_helper is None:
             return self._step(gradients, variables, global_step, name)
-        if not self._agg_helper.has_seen(variables):
+        if not self._agg_helper.has_added(gradients, variables):
             gradients = self._agg_helper.add(gradients, variables)
         return self._agg_helper.apply_if_due(
             gradients,
+            variables,
             lambda: self._step(gradients, variables, global_step, None),
             global_step,
             name,
@@ -69,7 +70,7 @@ class Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
         return self._optimizer.variables()
 
     def _reduce(self, gradients: Sequence[Any], variables: Sequence[Any], is_early: bool) -> Any:
-        return self._reducer.reduce(gradients, variables, is_early=is_early)
+        return self._reducer.reduce(gradients, variables, is_early=is_early, is_new=is_early)
 
     def _step(
         self, gradients: Sequence[Any], variables: Sequence[Any], global_step: Any, name: Any

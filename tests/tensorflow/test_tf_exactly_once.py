@@ -1,0 +1,93 @@
+"""A distributed tape and a wrapped optimizer together."""
+
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from tf_modes import evaluate, v1
+
+import horovod.tensorflow as hvd
+
+
+class Pair:
+    """Two weights whose gradients are rank + 1. The distributed tape keeps the second local."""
+
+    def __init__(self):
+        self.weights = [tf.Variable(0.0), tf.Variable(0.0)]
+        self.optimizer = hvd.DistributedOptimizer(v1.train.GradientDescentOptimizer(1), op=hvd.Sum)
+
+    def differentiate(self, is_distributed=True):
+        with tf.GradientTape() as tape:
+            loss = (hvd.rank() + 1) * tf.add_n(self.weights)
+        if is_distributed:
+            tape = hvd.DistributedGradientTape(tape, op=hvd.Sum, scale_local_gradients=False)
+            tape.register_local_source(self.weights[1])
+        return tape.gradient(loss, self.weights)
+
+    def apply(self, gradients):
+        self.optimizer.apply_gradients(zip(gradients, self.weights))
+        return [each.read_value() for each in self.weights]
+
+
+@pytest.mark.parametrize("mode", ["eager", "function", "xla"])
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_they_reduce_once_and_a_plain_tape_afterwards_is_reduced_too(
+    on_two_ranks, mode, is_changed
+):
+    pair = Pair()
+
+    def step():
+        return pair.apply([each * 1.0 if is_changed else each for each in pair.differentiate()])
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        evaluate(mode, step)
+        assert evaluate(mode, step) == [-6, -2 * (hvd.rank() + 1)]
+        assert evaluate(mode, lambda: pair.apply(pair.differentiate(False))) == [
+            -9,
+            -3 - 2 * (hvd.rank() + 1),
+        ]
+
+
+def test_gradients_from_another_function_are_taken_for_reduced_with_a_warning(on_two_ranks):
+    pair = Pair()
+    differentiate = tf.function(pair.differentiate, autograph=False)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="distributed tape in another tf.function"):
+            pair.apply(differentiate())
+    assert pair.weights == [-6, -2 * (hvd.rank() + 1)]
+
+
+def test_a_function_with_a_plain_tape_is_not_misled_by_an_earlier_phase(on_two_ranks):
+    pair = Pair()
+    earlier_phase = tf.function(pair.differentiate, autograph=False)
+    earlier_phase()
+    assert evaluate("function", lambda: pair.apply(pair.differentiate(False))) == [-3, -3]
+
+
+@pytest.mark.parametrize("mode", ["eager", "function"])
+def test_a_norm_that_includes_local_gradients_leaves_shared_weights_alike(on_two_ranks, mode):
+    pair = Pair()
+    shared, own = evaluate(
+        mode, lambda: pair.apply(tf.clip_by_global_norm(pair.differentiate(), 1)[0])
+    )
+    norms = np.hypot(3, [1, 2])
+    assert shared == pytest.approx(-np.mean(3 / norms))
+    assert own == pytest.approx(-(hvd.rank() + 1) / norms[hvd.rank()])
+
+
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_a_loss_that_is_weighed_by_a_reduced_gradient_still_needs_reducing(
+    on_two_ranks, is_distributed
+):
+    pair = Pair()
+
+    def step():
+        weighing, _ = pair.differentiate()
+        with tf.GradientTape() as tape:
+            loss = weighing * (hvd.rank() + 1) * pair.weights[0]
+        tape = hvd.DistributedGradientTape(tape, op=hvd.Sum) if is_distributed else tape
+        return pair.apply(tape.gradient(loss, pair.weights[:1]))[0]
+
+    assert evaluate("function", step) == -9
