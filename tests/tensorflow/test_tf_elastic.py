@@ -113,6 +113,19 @@ def test_run_recovers_when_any_op_finds_that_a_rank_has_left(on_two_ranks, mode,
     assert (train(hvd.elastic.TensorFlowState([], step=5)), starts) == (6, [5, 5])
 
 
+def test_run_takes_any_unknown_error_that_names_one_of_our_ops_for_a_failure(on_two_ranks):
+    errors = [tf.errors.UnknownError(None, None, "[[node HorovodGroupedAllreduce_a_b]]")]
+
+    @hvd.elastic.run
+    def train(state):
+        state.step += 1
+        if errors:
+            raise errors.pop()
+        return state.step
+
+    assert train(hvd.elastic.TensorFlowState([], step=0)) == 1
+
+
 @pytest.mark.parametrize("mode", ["function", "xla"])
 def test_run_passes_on_what_another_try_would_not_mend(on_two_ranks, mode):
     def fail(_):

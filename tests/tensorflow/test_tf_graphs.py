@@ -168,6 +168,22 @@ def test_nodes_are_named_by_their_kind_and_inputs(on_two_ranks):
     ]
 
 
+def test_nodes_carry_horovods_attributes(on_two_ranks):
+    with tf.Graph().as_default():
+        (total,) = hvd.grouped_allreduce([tf.ones(1)], op=hvd.Max, prescale_factor=0.5)
+        shared = hvd.broadcast(total, 1, ignore_name_scope=True)
+    assert {key: total.op.get_attr(key) for key in total.op.node_def.attr} == {
+        "T": tf.float32,
+        "reduce_op": 4,
+        "prescale_factor": 0.5,
+        "postscale_factor": 1,
+        "num_tensors": 1,
+        "process_set_id": 0,
+        "ignore_name_scope": False,
+    }
+    assert [shared.op.get_attr(key) for key in ("root_rank", "ignore_name_scope")] == [1, True]
+
+
 @GRAPHS
 def test_ignore_name_scope_matches_by_the_last_part(on_two_ranks, mode):
     def build():
