@@ -26,6 +26,7 @@ class Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     ) -> None:
         super().__init__(use_locking=use_locking, name=name)
         self._optimizer = optimizer
+        optimizer._maybe_initialize_trackable()  # A restore does that only for the wrapper.
         self._reducer = reducer
         self._agg_helper = accumulator
 
