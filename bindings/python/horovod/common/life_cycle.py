@@ -120,6 +120,12 @@ def shutdown() -> None:
     forget_process_sets()
 
 
+def rejoin() -> None:
+    """Leave the job and join it again, as after a change of workers."""
+    shutdown()
+    init()
+
+
 def count_shutdowns() -> int:
     """Return a number that changes whenever all handles are forgotten."""
     return _shutdowns

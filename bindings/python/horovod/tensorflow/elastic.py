@@ -23,7 +23,7 @@ import tensorflow as tf
 from horovod.common.elastic import ObjectState, State, run_fn
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank
-from horovod.common.life_cycle import init, shutdown
+from horovod.common.life_cycle import rejoin
 from horovod.common.objects import broadcast_object
 from horovod.tensorflow.variables import broadcast_variables, unwrap
 
@@ -43,7 +43,7 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
     Each start finds rank 0's state on every rank: as last committed after a failure, and else as
     it was. Call `init` first. TensorFlow's errors are passed on, unless the job's end caused them.
     """
-    return run_fn(func, _reset, _translating)
+    return run_fn(func, rejoin, _translating)
 
 
 class TensorFlowState(ObjectState):
@@ -102,11 +102,6 @@ def __getattr__(name: str) -> Any:
     from horovod._keras.elastic import TensorFlowKerasState
 
     return TensorFlowKerasState
-
-
-def _reset() -> None:
-    shutdown()
-    init()
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from horovod.tensorflow.reductions import allreduce, grouped_allreduce
 from horovod.tensorflow.variables import unwrap
 
 # In a graph, a group of this size sets out while the rest are being computed. Each costs a few
-# hand-overs between threads, about a tenth of the time that its bytes take on one host.
+# hand-overs between threads, so small gradients share one.
 _BYTES_OF_A_GROUP = 4 << 20
 
 _Gradients = Mapping[int, Any]  # By their position in the caller's list.

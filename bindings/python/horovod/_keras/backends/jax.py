@@ -22,7 +22,7 @@ from horovod._keras.settings import Settings
 from horovod.common.compression import NoneCompressor
 from horovod.common.elastic import run_fn
 from horovod.common.exceptions import HorovodInternalError
-from horovod.common.life_cycle import init, is_elastic, shutdown
+from horovod.common.life_cycle import is_elastic, rejoin
 
 # XLA hands on only the text of what a callback raises.
 _failures: list[HorovodInternalError] = []
@@ -117,7 +117,7 @@ class _Jax(Backend):
         return jnp.array(host_arrays.reducescatter(_concrete(value, "reducescatter"), name, op))
 
     def run_elastically(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        return run_fn(func, _reset, _translating)
+        return run_fn(func, rejoin, _translating)
 
     def skip_step(self, model: Any, arguments: Sequence[Any], logs: Any) -> Any:
         state, batches = arguments
@@ -198,11 +198,6 @@ def _settle() -> None:
     except Exception:
         # Each ordered callback waits for the one before, and would inherit its error for ever.
         sys.modules["jax._src.dispatch"].runtime_tokens.clear()
-
-
-def _reset() -> None:
-    shutdown()
-    init()
 
 
 @contextlib.contextmanager

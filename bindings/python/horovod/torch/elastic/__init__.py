@@ -19,7 +19,7 @@ from typing import Any, Callable, TypeVar
 
 from horovod.common.elastic import ObjectState, State, run_fn
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
-from horovod.common.life_cycle import init, shutdown
+from horovod.common.life_cycle import rejoin
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import TorchState
 from horovod.torch.optimizer_mixin import live_optimizers
@@ -52,7 +52,6 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
 
 
 def _reset() -> None:
-    shutdown()
-    init()
+    rejoin()
     for optimizer in live_optimizers():
         optimizer._start_afresh()
