@@ -15,12 +15,12 @@ import sys
 import time
 from typing import Any, Callable
 
-import horovod.keras as hvd
 import keras
 import numpy as np
 import tensorflow as tf
 from python_ranks import report_added, take_turns
 
+import horovod.keras as hvd
 from horovod.common.objects import allgather_object
 
 BATCH = 64
