@@ -1,0 +1,104 @@
+# Gives every rank the root's model, or optimiser state.
+
+"""
+    model = broadcast_model!(model; root=0, name="model", process_set)
+
+Give `model` the values that it has on rank `root`. It is any nest of structs, tuples, named
+tuples, dictionaries and arrays, such as a network or an optimiser's state.
+
+Arrays, dictionaries and mutable structs change in place, so shared ones stay shared. Only the
+result has the root's scalars in immutable places. Random number generators stay each rank's own.
+
+If the ranks' models differ in structure, types or sizes, all ranks throw a `MismatchError` that
+says where, and no model changes.
+"""
+function broadcast_model!(
+    @nospecialize(model); root::Integer=0, name::AbstractString="model", options...
+)
+    arrays, values, layout = Any[], Any[], String[]
+    map_model!(model, "model", IdDict{Any,String}(), layout) do leaf
+        # Copies, since views and reshaped arrays may overlap.
+        is_tensor(leaf) ? push!(arrays, Array(leaf)) : push!(values, leaf)
+        return leaf
+    end
+    check_same_layout(layout; name, options...)
+
+    isempty(arrays) || grouped_broadcast!(arrays; root, name, options...)
+    values = copy(broadcast_object(values; root, name="$name.values", options...))
+    return map_model!(model, "model", IdDict{Any,String}(), String[]) do leaf
+        is_tensor(leaf) && return copyto!(leaf, popfirst!(arrays))
+        return popfirst!(values)
+    end
+end
+
+const TensorElement = Union{
+    Bool,Int8,UInt8,Int16,UInt16,Int32,UInt32,Int64,UInt64,
+    Float16,Float32,Float64,ComplexF32,ComplexF64,
+}
+
+# Other arrays, such as an Adjoint, are walked as the structs that they are.
+is_tensor(@nospecialize(x)) = x isa StridedArray{<:TensorElement} && isconcretetype(eltype(x))
+
+function is_plain_value(@nospecialize(x))
+    x isa Union{Number,AbstractString,Symbol,AbstractSet,AbstractRange} && return true
+    return isprimitivetype(typeof(x))
+end
+
+"Replace each leaf by `f(leaf)`, in place where possible, and describe each in `layout`."
+function map_model!(
+    @nospecialize(f), @nospecialize(x), path::String, seen::IdDict{Any,String},
+    layout::Vector{String},
+)
+    is_local(x) && return x
+    if is_plain_value(x)
+        push!(layout, "$path is of type $(typeof(x))")
+        return f(x)
+    end
+    if ismutable(x)
+        if haskey(seen, x)
+            push!(layout, "$path is the same object as $(seen[x])")
+            return x
+        end
+        seen[x] = path
+    end
+    if is_tensor(x)
+        push!(layout, "$path is $(describe_array(eltype(x), Base.size(x)))")
+        return f(x)
+    end
+    x === nothing && push!(layout, "$path is nothing")
+
+    keys = child_keys(x)
+    children = Any[]
+    for key in keys
+        push!(children, map_model!(f, child(x, key), child_path(path, typeof(x), key), seen, layout))
+    end
+    return replace_children!(x, keys, children)
+end
+
+function replace_children!(@nospecialize(x), keys::Vector{Any}, children::Vector{Any})
+    needs_copy = false
+    for (key, value) in zip(keys, children)
+        value === child(x, key) && continue
+        if x isa Union{AbstractDict,Array}
+            x[key] = value
+        elseif isconst(typeof(x), key)
+            needs_copy = true
+        else
+            setfield!(x, key, value, Base.isfieldatomic(typeof(x), key) ? :monotonic : :not_atomic)
+        end
+    end
+    return needs_copy ? new_struct(typeof(x), children) : x
+end
+
+function check_same_layout(layout::Vector{String}; options...)
+    ranks_agree(foldr(hash, layout; init=zero(UInt64)); options...) && return
+    layouts = gather_by_rank(layout; options...)
+    first_rank, expected = layouts[1]
+    for (other_rank, found) in layouts, line in 1:max(length(expected), length(found))
+        here, there = get(expected, line, "there is no more"), get(found, line, "there is no more")
+        here == there && continue
+        throw(MismatchError(
+            "the ranks' models differ: on rank $first_rank $here, but on rank $other_rank $there"
+        ))
+    end
+end
