@@ -17,3 +17,13 @@ it. It needs Optimisers.jl to be loaded, as Flux and Lux do.
 function DistributedOptimizer(rule; options...)
     reject("DistributedOptimizer needs a rule of Optimisers.jl, not $(typeof(rule))")
 end
+
+# Compiles the walks with the package, rather than in every rank of every job.
+let gradient = (layer=(weight=zeros(Float32, 1, 1), bias=zeros(Float32, 1)), unused=(nothing,))
+    layout = gradient_layout(gradient, Any[], false)
+    fingerprint(layout, zero(UInt64))
+    assemble!(collect_arrays!(Any[], layout, gradient), layout, gradient)
+    map_model!(identity, gradient, "model", IdDict{Any,String}(), String[])
+    precompile(broadcast_model!, (Any,))
+    precompile(average_gradients, (Any,))
+end
