@@ -11,7 +11,7 @@ key in a dictionary. What is `nothing` on all ranks stays so. For any other diff
 or size, all ranks throw a `MismatchError` that says where.
 
 Arrays come back dense, and integers as floats, except in a struct, where they are settings and
-stay as they are. A struct whose fields cannot hold the means comes back as a named tuple.
+must be equal on all ranks. A struct whose fields cannot hold the means comes back as a named tuple.
 """
 function average_gradients(@nospecialize(gradient); name::AbstractString="gradient", options...)
     layout = gradient_layout(gradient, Any[], false)
@@ -69,6 +69,9 @@ end
 # Not only `nothing`, since some packages have a zero of their own, such as ZeroTangent().
 is_absent(@nospecialize(x)) = Base.issingletontype(typeof(x))
 
+# These are compared, or else integers that were meant to be averaged would go unnoticed.
+is_setting(@nospecialize(x)) = x isa Union{Integer,AbstractArray{<:Integer}}
+
 as_container(@nospecialize(x)) = x isa AbstractArray && !(x isa Array) ? collect(x) : x
 
 "What must be equal for two branches to merge. Types would differ with those of their children."
@@ -78,7 +81,10 @@ function branch_kind(branch::Branch)::Symbol
 end
 
 function fingerprint(@nospecialize(layout), seed::UInt64)::UInt64
-    layout isa Constant && return hash(is_absent(layout.value), seed)
+    if layout isa Constant
+        is_setting(layout.value) && return foldr(hash, layout.value; init=seed)
+        return hash(is_absent(layout.value), seed)
+    end
     layout isa Summand && return hash(layout.dimensions, hash(string(layout.element), seed))
     seed = hash(layout.dimensions, hash(branch_kind(layout), hash(length(layout.keys), seed)))
     for (key, below) in zip(layout.keys, layout.children)
@@ -109,7 +115,7 @@ function merge_layouts(layouts::Vector{RankLayout}, path::String="gradient")
     if model.type <: AbstractDict
         keys = sort_keys(Set{Any}(key for (_, branch) in present for key in branch.keys))
     end
-    lookups = [rank => Dict{Any,Any}(zip(branch.keys, branch.children)) for (rank, branch) in present]
+    lookups = [rank => Dict{Any,Any}(zip(each.keys, each.children)) for (rank, each) in present]
     children = Any[]
     for key in keys
         below = RankLayout[rank => lookup[key] for (rank, lookup) in lookups if haskey(lookup, key)]
@@ -120,7 +126,9 @@ end
 
 "Layouts can merge if their descriptions are equal."
 function describe_layout(@nospecialize(layout))::String
-    layout isa Constant && return "a constant"
+    if layout isa Constant
+        return is_setting(layout.value) ? "the setting $(layout.value)" : "a constant"
+    end
     if layout isa Summand
         return layout.dimensions === nothing ? "a number" : "an array of size $(layout.dimensions)"
     end

@@ -10,7 +10,7 @@ Arrays, dictionaries and mutable structs change in place, so shared ones stay sh
 result has the root's scalars in immutable places. Random number generators stay each rank's own.
 
 If the ranks' models differ in structure, types or sizes, all ranks throw a `MismatchError` that
-says where, and no model changes.
+says where, and no model changes. So they do for a scalar that differs in a `const` field.
 """
 function broadcast_model!(
     @nospecialize(model); root::Integer=0, name::AbstractString="model", options...
@@ -44,15 +44,18 @@ function is_plain_value(@nospecialize(x))
     return isprimitivetype(typeof(x))
 end
 
-"Replace each leaf by `f(leaf)`, in place where possible, and describe each in `layout`."
+"""
+Replace each leaf by `f(leaf)`, in place where possible, and describe each in `layout`. If `x`
+`is_fixed`, its parent can take no other value in its place, so its scalars must be equal already.
+"""
 function map_model!(
     @nospecialize(f), @nospecialize(x), path::String, seen::IdDict{Any,String},
-    layout::Vector{String},
+    layout::Vector{String}, is_fixed::Bool=false,
 )
     is_local(x) && return x
     if is_plain_value(x)
-        push!(layout, "$path is of type $(typeof(x))")
-        return f(x)
+        push!(layout, is_fixed ? "$path is fixed at $(repr(x))" : "$path is of type $(typeof(x))")
+        return is_fixed ? x : f(x)
     end
     if ismutable(x)
         if haskey(seen, x)
@@ -70,9 +73,15 @@ function map_model!(
     keys = child_keys(x)
     children = Any[]
     for key in keys
-        push!(children, map_model!(f, child(x, key), child_path(path, typeof(x), key), seen, layout))
+        below, fixed = child_path(path, typeof(x), key), is_child_fixed(x, key, is_fixed)
+        push!(children, map_model!(f, child(x, key), below, seen, layout, fixed))
     end
     return replace_children!(x, keys, children)
+end
+
+function is_child_fixed(@nospecialize(x), @nospecialize(key), is_fixed::Bool)::Bool
+    x isa Union{AbstractDict,Array} && return !ismutable(x)
+    return ismutable(x) ? isconst(typeof(x), key) : is_fixed
 end
 
 function replace_children!(@nospecialize(x), keys::Vector{Any}, children::Vector{Any})
@@ -81,10 +90,11 @@ function replace_children!(@nospecialize(x), keys::Vector{Any}, children::Vector
         value === child(x, key) && continue
         if x isa Union{AbstractDict,Array}
             x[key] = value
-        elseif isconst(typeof(x), key)
+        elseif !ismutable(x)
             needs_copy = true
         else
-            setfield!(x, key, value, Base.isfieldatomic(typeof(x), key) ? :monotonic : :not_atomic)
+            order = Base.isfieldatomic(typeof(x), key) ? :monotonic : :not_atomic
+            setfield!(x, key, value, order)
         end
     end
     return needs_copy ? new_struct(typeof(x), children) : x
