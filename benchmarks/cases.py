@@ -28,6 +28,7 @@ NATIVE = [
 
 RESNET = "resnet:50:1"
 PYTHON = [sized(4), sized(4, "allreduce-to"), sized(4 * MIB), kibibytes(1000), RESNET]
+JULIA = [sized(4), sized(64 * KIB), sized(4 * MIB)]
 MLP = "mlp:1"
 CONVNET = "convnet:3"
 

@@ -15,6 +15,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 RANKS = Path(__file__).resolve().with_name("ranks")
 NATIVE = RANKS.parents[1] / "build/release/bin"
 HOROVODRUN = Path(sys.executable).parent / "horovodrun"
+JULIA = HOROVODRUN.with_name("julia")
 DEFAULT = "default"
 
 # "result <case>[/<contender>] <value>...", after whatever a launcher puts before it.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Iterator, Mapping, Sequence
 
 import cases
-from jobs import DEFAULT, HOROVODRUN, NATIVE, RANKS, Job, run_here
+from jobs import DEFAULT, HOROVODRUN, JULIA, NATIVE, RANKS, Job, run_here
 
 # MPI takes a buffer for each large call. Kept on the heap, it is not faulted in every time.
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
@@ -80,6 +80,17 @@ def from_python(samples: int, horovod: Path) -> Iterator[Job]:
             [*launch, "horovod", *work],
             {**KEEP_HEAP, **MPICH_ON_LOOPBACK, **variables},
         )
+
+
+def from_julia(samples: int) -> Iterator[Job]:
+    # Two times that should be nearly equal take more samples to tell apart.
+    work = [10 * samples, *cases.JULIA]
+    project = f"--project={RANKS.parents[1] / 'bindings/julia'}"
+    timer = [JULIA, "--startup-file=no", project, RANKS / "time_julia.jl"]
+    # The colon keeps Julia's own caches.
+    variables = {"JULIA_DEPOT_PATH": f"{sys.prefix}/julia-depot:"}
+    yield job(("julia", "Roundel", DEFAULT), [*horovodrun(), *timer, *work], variables)
+    yield job(("julia", "Roundel from C", DEFAULT), [*horovodrun(), NATIVE / "time_roundel", *work])
 
 
 def training(samples: int, part: str = "training") -> Iterator[Job]:

@@ -21,11 +21,11 @@ import one_host
 import plot
 import targets
 import two_hosts
-from jobs import Job, Results
+from jobs import JULIA, Job, Results
 from report import print_table
 from tqdm import tqdm
 
-PARTS = ("c", "python", "training", "keras", "growth", "crowded", "idle", "links")
+PARTS = ("c", "python", "julia", "training", "keras", "growth", "crowded", "idle", "links")
 
 
 def positive(text: str) -> int:
@@ -56,6 +56,7 @@ def measure(args: argparse.Namespace) -> Results:
         parts: dict[str, Callable[[int], Iterable[Job]]] = {
             "c": one_host.from_c,
             "python": lambda samples: one_host.from_python(samples, args.horovod),
+            "julia": one_host.from_julia,
             "training": one_host.training,
             "keras": lambda samples: one_host.training(samples, "keras"),
             "growth": one_host.growth,
@@ -87,6 +88,8 @@ def list_versions(horovod: Path | None) -> dict[str, str]:
         query = ["dpkg-query", "--show", "openmpi-bin", "mpich", "libgloo-dev"]
         listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
         versions.update(re.findall(r"([^\s:]+)\S*\t(\S+)", listing))
+    with contextlib.suppress(OSError):
+        versions["julia"] = subprocess.check_output([JULIA, "--version"], text=True).split()[-1]
     for record in horovod.glob("conda-meta/horovod-*.json") if horovod else ():
         versions["horovod"] = record.stem.partition("-")[2]
     return versions

@@ -19,6 +19,7 @@ MPI = ("Open MPI", "MPICH")
 TORCH = ("torch.distributed",)
 HOROVOD = ("Horovod",)
 MPI4PY = ("mpi4py",)
+OWN_C = ("Roundel from C",)
 STRATEGY = ("MultiWorkerMirroredStrategy",)
 
 
@@ -56,6 +57,9 @@ RACES = [
     *_python_races("4 MiB", sized(4 * MIB), (TORCH, 4)),
     *_python_races("1,000 x 1 KiB, asynchronous", cases.kibibytes(1000), (HOROVOD, 6)),
     *_python_races("ResNet-50's gradients", cases.RESNET, (HOROVOD + TORCH, 6)),
+    Race("Julia, 4 B", f"julia {sized(4)}", OWN_C),
+    Race("Julia, 64 KiB", f"julia {sized(64 * KIB)}", OWN_C),
+    Race("Julia, 4 MiB", f"julia {sized(4 * MIB)}", OWN_C, 1 / 1.1),  # At most 10% more time.
     Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 3),
     Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 3),
     Race("Added to a Keras step of the MLP", f"keras {cases.MLP}", STRATEGY, 2),

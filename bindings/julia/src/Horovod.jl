@@ -34,5 +34,6 @@ include("collectives.jl")
 include("objects.jl")
 include("elastic.jl")
 include("precompile.jl")
+include("training.jl")
 
 end
