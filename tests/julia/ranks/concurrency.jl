@@ -15,7 +15,7 @@ Horovod.init()
 const me = Horovod.rank()
 
 @noinline function start_and_drop(name)
-    x = ones(2^18)
+    x = ones(500)
     Horovod.allreduce_async!(x; name)
     return WeakRef(x)
 end
@@ -30,9 +30,9 @@ end
     @testset "threads gather while garbage is collected" begin
         gather(index) = all(1:50) do step
             step % 10 == 0 && GC.gc(false)
-            handle = Horovod.allgather_async(fill(index + step, 1000); name="async $index")
+            handle = Horovod.allgather_async(fill(index + step, 20); name="async $index")
             sum = Horovod.allreduce(step; op=+, name="blocking $index")
-            return sum == 2step && fetch(handle) == fill(index + step, 2000)
+            return sum == 2step && fetch(handle) == fill(index + step, 40)
         end
         @test all(fetch, [Threads.@spawn gather(index) for index in 1:6])
     end

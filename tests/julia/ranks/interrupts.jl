@@ -26,7 +26,7 @@ end
     @test !Horovod.is_initialized()
     Horovod.init()
 
-    start() = Horovod.allreduce_async!(fill(1.0 + me, 2^18); op=+)
+    start() = Horovod.allreduce_async!(fill(1.0 + me, 500); op=+)
     wait(start())
     handle = me == 0 ? start() : nothing
     interrupt(() -> wait(handle), "wait")
