@@ -14,9 +14,11 @@ HANG_GUARD = 240  # Julia compiles as it goes.
 
 
 def environment(**variables):
-    """Free of the developer's settings and ~/.julia. The trailing colon keeps Julia's own caches."""
+    """Free of the developer's settings and ~/.julia. The last colon keeps Julia's own caches."""
     inherited = {
-        key: value for key, value in os.environ.items() if not key.startswith(("HOROVOD_", "JULIA_"))
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith(("HOROVOD_", "JULIA_"))
     }
     depot = os.environ.get("HVD_TEST_JULIA_DEPOT") or Path(sys.prefix) / "julia-depot"
     return {

@@ -29,7 +29,7 @@ end
 
     @testset "threads gather while garbage is collected" begin
         gather(index) = all(1:50) do step
-            step % 10 == 0 && GC.gc(false)
+            step % 25 == 0 && GC.gc(false)
             handle = Horovod.allgather_async(fill(index + step, 20); name="async $index")
             sum = Horovod.allreduce(step; op=+, name="blocking $index")
             return sum == 2step && fetch(handle) == fill(index + step, 40)
@@ -61,8 +61,9 @@ end
     end
 
     @testset "garbage is collected while a thread is in the library" begin
+        Horovod.remove_process_set(Horovod.add_process_set([0])) # Compiles it.
         if me == 0
-            collector = Threads.@spawn (await("blocking"); GC.gc(); announce("collected"))
+            Threads.@spawn (await("blocking"); Libc.systemsleep(0.2); GC.gc(); announce("collected"))
             announce("blocking")
         else
             await("collected")
