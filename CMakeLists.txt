@@ -17,6 +17,7 @@ add_subdirectory(rendezvous)
 add_subdirectory(backends)
 add_subdirectory(runtime)
 add_subdirectory(launcher)
+include(cmake/Install.cmake)
 
 if(SKBUILD)
   add_subdirectory(bindings/python)

@@ -6,9 +6,3 @@ endforeach()
 
 add_executable(horovodrun main.cc)
 target_link_libraries(horovodrun PRIVATE hvd_launcher)
-
-if(SKBUILD)
-  install(TARGETS horovodrun RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  install(TARGETS horovodrun RUNTIME DESTINATION bin)
-endif()

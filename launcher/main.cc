@@ -23,6 +23,7 @@
 #include "launcher/pmi/pmix_main.h"
 #include "launcher/status/status_client.h"
 #include "launcher/system/descriptors.h"
+#include "launcher/system/own_library.h"
 #include "launcher/system/signals.h"
 
 namespace hvd::launcher {
@@ -53,6 +54,14 @@ std::string check_build(bool is_verbose) {
     if (each.has_wrong_version) complain(fmt::format("{} {}", each.label, each.finding).c_str());
   }
   return build_report(installation);
+}
+
+std::string require_library() {
+  std::string path = find_own_library();
+  if (!path.empty()) return path;
+  throw Error(
+      ErrorKind::kSystem,
+      "libhvd.so.1 is not installed beside this horovodrun. Set HOROVOD_LIBRARY to its path");
 }
 
 int report_on_hosts(const LaunchPlan& plan) {
@@ -101,6 +110,8 @@ int dispatch(const std::vector<std::string>& arguments) {
     case Mode::kPrintAddress:
       return show(
           fmt::format("{}\n", fmt::join(LaunchPlan::make(options).server_addresses(), ",")));
+    case Mode::kPrintLibrary:
+      return show(require_library() + '\n');
     case Mode::kDryRun:
       if (options.controller != Controller::kGloo) return show(describe_hand_over(options) + '\n');
       return show(describe_plan(present_plan(options)));

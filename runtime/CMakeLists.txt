@@ -20,8 +20,12 @@ target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header
 
 # What bindings link. They see hvd.h and nothing else.
 add_library(hvd SHARED api/functions.cc api/process.cc)
-target_link_libraries(hvd PUBLIC hvd_header PRIVATE hvd_runtime)
+target_link_libraries(hvd PUBLIC $<BUILD_INTERFACE:hvd_header> PRIVATE hvd_runtime)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 # It cannot be unloaded: its fork and exit handlers, and perhaps its threads, outlive a dlclose.
 target_link_options(hvd PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)
-set_target_properties(hvd PROPERTIES SOVERSION 1 LINK_DEPENDS ${exports})
+# In lib/ beside bin/, as in an install, where horovodrun looks for it.
+set_target_properties(hvd PROPERTIES
+  SOVERSION 1 LINK_DEPENDS ${exports} LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+# scripts/abi-check reads the interface's types from this file's debug information.
+set_source_files_properties(api/functions.cc PROPERTIES COMPILE_OPTIONS -g)

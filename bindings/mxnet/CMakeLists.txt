@@ -3,6 +3,5 @@ find_package(Threads REQUIRED)
 add_library(hvd_mxnet MODULE bridge.cc courier.cc)
 target_link_libraries(hvd_mxnet PRIVATE hvd Threads::Threads)
 set_target_properties(hvd_mxnet PROPERTIES INSTALL_RPATH $ORIGIN)
-add_dependencies(hvd_python hvd_mxnet)
 
 install(TARGETS hvd_mxnet LIBRARY DESTINATION horovod)

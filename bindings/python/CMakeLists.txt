@@ -12,5 +12,3 @@ set_target_properties(hvd_python PROPERTIES
   PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so INSTALL_RPATH $ORIGIN)
 
 install(TARGETS hvd_python LIBRARY DESTINATION horovod)
-# A wheel holds no symbolic links, so the library goes in under the name that the loader asks for.
-install(PROGRAMS $<TARGET_FILE:hvd> DESTINATION horovod RENAME $<TARGET_SONAME_FILE_NAME:hvd>)

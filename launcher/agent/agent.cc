@@ -14,6 +14,7 @@
 #include "launcher/pmi/mpi_variables.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
+#include "launcher/system/own_library.h"
 #include "launcher/system/spawn.h"
 #include "rendezvous/network/parallel_dial.h"
 
@@ -100,6 +101,7 @@ void Agent::obey(const order::Start& start) {
   oom_.look();
   Program program = on_this_host(start.program, own_environment_);
   isolate_from_outer_mpi(program.variables);
+  announce_own_library(program.variables);
   enter_directory(program.directory);
   const int cores = usable_cores();
   const Machine machine = start.binding == Binding::kNone ? Machine() : survey_machine();

@@ -102,7 +102,10 @@ Options parse_command_line(std::span<const std::string> arguments, const Environ
   Options options;
   for (const Setting& flag : flags) apply_setting(flag, options);
   const Mode mode = options.mode;
-  if (mode == Mode::kHelp || mode == Mode::kVersion || mode == Mode::kCheckBuild) return options;
+  if (mode == Mode::kHelp || mode == Mode::kVersion || mode == Mode::kCheckBuild ||
+      mode == Mode::kPrintLibrary) {
+    return options;
+  }
   check_status_options(split, options);
   if (mode == Mode::kStatus) return options;
 

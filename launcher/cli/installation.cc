@@ -7,6 +7,7 @@
 
 #include "launcher/cli/capture.h"
 #include "launcher/plan/input_text.h"
+#include "launcher/system/own_library.h"
 #include "launcher/system/spawn.h"
 
 namespace hvd::launcher {
@@ -123,15 +124,6 @@ std::string run_probe(const std::string& python) {
   }
 }
 
-std::string find_plain_library(const fs::path& executable) {
-  for (const char* folder : {"lib", "lib64"}) {
-    const fs::path path = executable.parent_path().parent_path() / folder / "libhvd.so.1";
-    std::error_code unreadable;
-    if (fs::is_regular_file(path, unreadable)) return path;
-  }
-  return {};
-}
-
 // The leading numbers: {2, 1, 0} of "2.1.0+cpu".
 std::vector<std::int64_t> numbers_of(std::string_view version) {
   std::vector<std::int64_t> numbers;
@@ -186,7 +178,7 @@ Installation inspect_installation(const fs::path& executable) {
   installation.python_finding = found(findings, "python");
   installation.package = found(findings, "horovod");
   installation.library = found(findings, "library");
-  if (installation.library.empty()) installation.library = find_plain_library(executable);
+  if (installation.library.empty()) installation.library = find_library_beside(executable);
   const std::string nccl_folders = found(findings, "nccl");
   std::vector<std::string> folders;
   for (const std::string_view folder : split_at(nccl_folders, ':')) {

@@ -14,6 +14,7 @@
 #include "launcher/plan/host_ranges.h"
 #include "launcher/remote/commands.h"
 #include "launcher/system/descriptors.h"
+#include "launcher/system/own_library.h"
 #include "launcher/system/spawn.h"
 
 namespace hvd::launcher {
@@ -43,7 +44,9 @@ std::string lasting_file(std::string_view text) {
 }
 
 Invocation prepare(const Options& options) {
-  const Environment inherited = Environment::current();
+  Environment::Variables variables = Environment::current().variables();
+  announce_own_library(variables);
+  const Environment inherited(std::move(variables));
   if (options.controller == Controller::kMpi) return plan_mpirun(require_mpi(), options, inherited);
   if (options.scheduler != Scheduler::kLsf) {
     throw input_error(

@@ -21,6 +21,7 @@ enum class Mode : std::uint8_t {
   kCheckHosts,
   kDryRun,
   kPrintAddress,
+  kPrintLibrary,
   kStatus
 };
 

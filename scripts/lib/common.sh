@@ -81,3 +81,18 @@ install_torch() {
   say "Installing $2, the default build (a few GB)"
   "$uv" pip install --quiet --python "$1" "$2"
 }
+
+# create_from_conda_forge <folder> <package>...: fails if there is no program that can.
+create_from_conda_forge() {
+  local conda
+  conda=$(command -v micromamba || command -v mamba || command -v conda) || return
+  say "Installing ${*:2} from conda-forge into $1"
+  "$conda" create --quiet --yes --prefix "$1" --override-channels -c conda-forge "${@:2}"
+} >&2
+
+# install_julia <version>: prints the program's path.
+install_julia() {
+  local folder=$cache/julia-$1
+  [[ -x $folder/bin/julia ]] || create_from_conda_forge "$folder" "julia=$1" || return
+  echo "$folder/bin/julia"
+}

@@ -196,3 +196,51 @@ def test_verbose_check_build_runs_an_allreduce():
     assert re.search(rf"PyTorch: +{release}\S* at /\S+; an allreduce on 2 ranks gave", report)
     assert re.search(r"TensorFlow: +2\.\S+ at /\S+; an allreduce on 2 ranks gave", report)
     assert report.endswith("\n\n" + run("--check-build").stdout.decode())
+
+
+def installed_with(prefix, *libraries):
+    """A copy of the launcher, among libraries that were installed in this order."""
+    (prefix / "bin").mkdir(parents=True)
+    latest = 0
+    for folder in libraries:
+        (prefix / folder).mkdir(parents=True, exist_ok=True)
+        library = prefix / folder / "libhvd.so.1"
+        while not library.exists() or library.stat().st_ctime_ns <= latest:
+            library.touch()
+        latest = library.stat().st_ctime_ns
+    return shutil.copy(HOROVODRUN, prefix / "bin")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["lib64"],
+        ["lib/x86_64-linux-gnu"],
+        ["lib", "lib/python3/dist-packages/horovod"],
+        ["lib/python3.12/site-packages/horovod", "lib/python3.8/site-packages/horovod"],
+        ["lib/python3.8/site-packages/horovod", "lib"],
+    ],
+)
+def test_the_library_is_the_one_that_was_installed_last(tmp_path, folders):
+    prefix = tmp_path / "my [own] *prefix"
+    printed = subprocess.check_output([installed_with(prefix, *folders), "--print-library"])
+    assert printed.decode() == f"{prefix / folders[-1]}/libhvd.so.1\n"
+
+
+def test_a_launcher_without_a_library_says_so_and_still_launches(tmp_path):
+    launcher = installed_with(tmp_path)
+    result = subprocess.run([launcher, "--print-library"], capture_output=True, check=False)
+    assert (result.returncode, result.stdout) == (1, b"")
+    assert b"Set HOROVOD_LIBRARY" in result.stderr
+    job = [launcher, "-np", "1", "sh", "-c", "echo ${HOROVOD_LIBRARY-unset}"]
+    assert subprocess.check_output(job, stdin=subprocess.DEVNULL) == b"[0]<stdout>:unset\n"
+
+
+@pytest.mark.parametrize("launch", [[], ["--mpi"]])
+@pytest.mark.parametrize("given", ["", "/my/libhvd.so.1"])
+def test_ranks_get_the_library_of_the_python_package_unless_one_is_given(launch, given):
+    paths = [sys.executable, "-m", "horovod.paths", "--library"]
+    expected = given.encode() + b"\n" if given else subprocess.check_output(paths)
+    variables = {**os.environ, "HOROVOD_LIBRARY": given}
+    result = run("-np", "1", *launch, "printenv", "HOROVOD_LIBRARY", env=variables)
+    assert result.stdout.endswith(expected), result.stderr
