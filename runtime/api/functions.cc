@@ -4,6 +4,8 @@
 #include <new>
 #include <string>
 
+#include "common/environment.h"
+#include "common/variables.h"
 #include "common/version.h"
 #include "runtime/api/init_options.h"
 #include "runtime/api/library_call.h"
@@ -77,6 +79,7 @@ hvd_status launch(const Call& call, hvd_request* request) {
     if (request == nullptr) {
       Process::current().run(call);
     } else {
+      *request = 0;
       *request = Process::current().start(call);
     }
   });
@@ -131,6 +134,12 @@ hvd_status hvd_set_stack_printer(void (*print)(int fd)) {
   return hvd::guarded([&] { Process::current().stack_printer().set(print); });
 }
 
+int hvd_is_elastic() {
+  bool is_elastic = false;
+  hvd::guarded([&] { is_elastic = hvd::Environment::current().text("HOROVOD_ELASTIC") == "1"; });
+  return is_elastic ? 1 : 0;
+}
+
 hvd_status hvd_get_host_updates(int32_t* changes) {
   return hvd::guarded([&] {
     int32_t& answer = hvd::required(changes, "changes");
@@ -157,6 +166,10 @@ hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_s
   return hvd::guarded([&] {
     hvd_process_set& id = hvd::required(set, "set");
     if (count > 0) hvd::required(ranks, "ranks");
+    if (count > hvd::kMaxRanks) {
+      throw hvd::Error(hvd::ErrorKind::kInvalidArgument,
+                       "a process set has at most " + std::to_string(hvd::kMaxRanks) + " ranks");
+    }
     id = Process::current().runtime()->process_sets().add({ranks, ranks + count});
   });
 }
@@ -167,9 +180,11 @@ hvd_status hvd_remove_process_set(hvd_process_set set) {
 
 hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t* size) {
   return hvd::guarded([&] {
+    hvd::required(position, "position");
+    hvd::required(size, "size");
     const auto found = Process::current().runtime()->process_sets().find(set);
-    hvd::required(position, "position") = found->members.own_index().value_or(-1);
-    hvd::required(size, "size") = found->members.size();
+    *position = found->members.own_index().value_or(-1);
+    *size = found->members.size();
   });
 }
 
@@ -204,17 +219,19 @@ hvd_status hvd_gpu_await_all_streams(int32_t device, void* stream) {
 hvd_status hvd_gpu_find_device(const void* memory, int32_t* device) {
   return hvd::guarded([&] {
     int32_t& answer = hvd::required(device, "device");
-    answer = Process::current().gpus().find_index(static_cast<const std::byte*>(memory));
+    const std::byte& first = hvd::required(static_cast<const std::byte*>(memory), "memory");
+    answer = Process::current().gpus().find_index(&first);
   });
 }
 
 hvd_status hvd_gpu_copy(int32_t device, void* to, const void* from, size_t bytes) {
   return hvd::guarded([&] {
     if (bytes == 0) return;
+    std::byte& target = hvd::required(static_cast<std::byte*>(to), "to");
+    const std::byte& source = hvd::required(static_cast<const std::byte*>(from), "from");
     hvd::Gpu& gpu = Process::current().gpus().open(device);
     gpu.await_all_streams(gpu.stream());
-    gpu.copy(&hvd::required(static_cast<std::byte*>(to), "to"),
-             &hvd::required(static_cast<const std::byte*>(from), "from"), bytes);
+    gpu.copy(&target, &source, bytes);
     gpu.drain();
   });
 }

@@ -1,12 +1,16 @@
-/* The C interface of Roundel: collective operations between the ranks of one job.
+/* The C interface of Roundel: collective operations between the ranks of one job. It is C99.
  *
- * Threads. Every function may be called from any thread.
- * Errors. A function that can fail returns a status, and hvd_last_error() says why. The library
- *   never aborts or exits the process.
- * Memory. Structs, shapes and names are copied before a call returns. Tensor data and allocator
- *   contexts are borrowed until the operation has finished.
- * Growth. A struct with a `struct_size` field may gain fields at its end. Start from its
- *   HVD_..._INIT macro, and the program keeps working with later libraries.
+ * Each function's comment ends with three lines.
+ * Memory: who owns what. "Borrowed" memory is the caller's, but must stay in place and untouched
+ *   for as long as is said. Nothing else is used after the call has returned.
+ * Threads: any thread may call any function, at any time, though not from a signal handler, nor
+ *   from a callback unless this line says so. It also says whether the call blocks.
+ * Errors: the statuses besides HVD_OK, without their prefix HVD_ERROR_. Every function that returns
+ *   a status may also give SYSTEM, and gives INVALID_ARGUMENT for a NULL pointer that is not called
+ *   optional. hvd_last_error() says more. The library never aborts or exits the process.
+ *
+ * A struct with a `struct_size` field may gain fields at its end. Start from its HVD_..._INIT
+ * macro, and the program keeps working with later libraries. All else stays as it is.
  */
 #ifndef HVD_H_
 #define HVD_H_
@@ -36,16 +40,21 @@ enum {
   HVD_ERROR_REMOVED = 9      /* An elastic job needs this process no more. It should exit. */
 };
 
-/* The message of this thread's latest error. Valid until this thread's next call. */
+/* The message of this thread's latest error, or "". A call that succeeds does not clear it.
+ * Memory: The library's, and valid until this thread's next call.
+ * Threads: Each thread has its own message. A callback may call it.
+ * Errors: None. */
 HVD_API const char* hvd_last_error(void);
 
-/* "0.28.1+roundel.X.Y.Z": the Horovod release whose interface is kept, then our own version. */
+/* "0.28.1+roundel.X.Y.Z": the Horovod release whose interface is kept, then our own version.
+ * Memory: The library's, and always valid.
+ * Threads: Never blocks.
+ * Errors: None. */
 HVD_API const char* hvd_version(void);
 
 /* ---- Life cycle ---- */
 
-/* A group of processes that the program has formed by its own means, such as an MPI communicator.
- */
+/* Processes that the program has grouped by its own means, such as an MPI communicator. */
 typedef struct hvd_communicator {
   int32_t rank, size;
   /* Overwrites the bytes with those of rank 0, as MPI_Bcast does, and returns 0 on success.
@@ -71,17 +80,27 @@ typedef struct hvd_init_options {
 } hvd_init_options;
 #define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, NULL, NULL}
 
-/* Joins the job that horovodrun, srun, mpirun or torchrun has started, and returns when every rank
- * has. Without a launcher the process is rank 0 of 1. A repeated call does nothing. `options` may
- * be NULL. */
+/* Joins the job that horovodrun, srun, mpirun or torchrun has started. Without a launcher the
+ * process is rank 0 of 1. A repeated call does nothing. `options` is optional. A program that exits
+ * without hvd_shutdown leaves the job cleanly.
+ * Memory: The options and their contexts are borrowed for the call.
+ * Threads: Blocks until every rank has called it. It starts the library's threads.
+ * Errors: INVALID_ARGUMENT for bad options or HOROVOD_ variables, INTERRUPTED, REMOVED, and
+ *   JOB_FAILED or SHUT_DOWN if another rank will not come. */
 HVD_API hvd_status hvd_init(const hvd_init_options* options);
 
 /* Finishes the operations that all ranks have agreed on, and leaves the job. All others fail with
- * HVD_ERROR_SHUT_DOWN, on every rank. Afterwards no buffer is in use, every request is stale, and
- * hvd_init may be called again. Does nothing before hvd_init, or in a forked child. */
+ * HVD_ERROR_SHUT_DOWN, on every rank. Then hvd_init may be called again. Does nothing before
+ * hvd_init, or in a forked child.
+ * Memory: Afterwards nothing is borrowed, and every request and process set is stale.
+ * Threads: Blocks until those operations are done. It ends the waits of other threads.
+ * Errors: None of its own, even after the job has failed. */
 HVD_API hvd_status hvd_shutdown(void);
 
-/* 1 between hvd_init and this process's own hvd_shutdown, else 0. */
+/* 1 between hvd_init and this process's own hvd_shutdown, else 0.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: None. */
 HVD_API int hvd_is_initialized(void);
 
 typedef struct hvd_layout {
@@ -93,12 +112,19 @@ typedef struct hvd_layout {
 } hvd_layout;
 #define HVD_LAYOUT_INIT {sizeof(hvd_layout), 0, 0, 0, 0, 0, 0, 0}
 
-/* Works in a forked child too, where operations do not. */
+/* Fills `layout`, which starts as HVD_LAYOUT_INIT. Works in a forked child too, where operations do
+ * not.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for an unknown `struct_size`. */
 HVD_API hvd_status hvd_get_layout(hvd_layout* layout);
 
 /* For `horovodrun --status --stacks`. The library calls `print` on a new thread with all signals
  * blocked, one call at a time. It writes the program's stacks to `fd`, as text of which 64 KiB are
- * shown, and returns. NULL removes it. A forked child starts without one. */
+ * shown, and returns. NULL removes it. A forked child starts without one.
+ * Memory: `fd` is the library's; do not close it.
+ * Threads: Never blocks.
+ * Errors: None of its own. */
 HVD_API hvd_status hvd_set_stack_printer(void (*print)(int fd));
 
 /* ---- Elastic jobs ---- */
@@ -107,15 +133,29 @@ HVD_API hvd_status hvd_set_stack_printer(void (*print)(int fd));
  * changed, each calls hvd_shutdown and hvd_init. The layout may then differ, but for local_rank.
  * Rank 0 has been in the job longest, and should broadcast its state. */
 
-/* Sets `*changes` to what the launcher has told this rank since hvd_init, as a sum of these bits.
- * Ranks hear it at slightly different times. It is always 0 in a job that is not elastic. */
+/* 1 if the launcher may add and remove ranks, else 0. It needs no hvd_init.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks. It reads the environment, which no other thread may be changing.
+ * Errors: None. */
+HVD_API int hvd_is_elastic(void);
+
 enum { HVD_HOSTS_REMOVED = 1, HVD_HOSTS_ADDED = 2 };
+
+/* Sets `*changes` to what the launcher has told this rank since hvd_init, as a sum of the bits
+ * above. Ranks hear it at slightly different times. It is always 0 in a job that is not elastic.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: NOT_INITIALIZED. */
 HVD_API hvd_status hvd_get_host_updates(int32_t* changes);
+
+enum { HVD_STATE_SYNCED = 1, HVD_STATE_COMMITTED = 2 };
 
 /* Tells the launcher that this rank has received the job's state, or has saved a new one. The job
  * ends when no rank with the state is left, and a host whose ranks keep failing before they commit
- * is blacklisted. It never waits, and a repeat costs nothing. */
-enum { HVD_STATE_SYNCED = 1, HVD_STATE_COMMITTED = 2 };
+ * is blacklisted. A repeat costs nothing.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for an unknown event. */
 HVD_API hvd_status hvd_report_state(int32_t event);
 
 /* ---- Process sets ---- */
@@ -125,20 +165,42 @@ HVD_API hvd_status hvd_report_state(int32_t event);
 typedef int32_t hvd_process_set;
 enum { HVD_GLOBAL_PROCESS_SET = 0 };
 
-/* Every rank of the job calls these two, member or not, in the same order and with the same
- * arguments. They block, and then succeed on all ranks or on none. Ids count from 1, and freed ones
- * are used again, oldest first. An operation that not every member had started fails at removal. */
+/* Makes a set of `count` ranks of the job, given in any order. Every rank of the job calls it,
+ * member or not, with the same ranks; it succeeds on all or on none. Ids count from 1, and freed
+ * ones are used again, oldest first.
+ * Memory: The set is the library's, until hvd_remove_process_set or hvd_shutdown.
+ * Threads: Blocks until every rank has called it. All must add and remove in one order.
+ * Errors: NOT_INITIALIZED, SHUT_DOWN, JOB_FAILED, and INVALID_ARGUMENT if the ranks differ between
+ *   callers, are not in the job, or form a set already. */
 HVD_API hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set);
+
+/* Every rank of the job calls it, member or not. An operation of the set that not every member had
+ * started fails with HVD_ERROR_MISMATCH.
+ * Memory: Frees the set. Its requests must still be waited for.
+ * Threads: As hvd_add_process_set.
+ * Errors: NOT_INITIALIZED, SHUT_DOWN, JOB_FAILED, and INVALID_ARGUMENT for a stale or the global
+ *   set, or if the callers differ. */
 HVD_API hvd_status hvd_remove_process_set(hvd_process_set set);
 
-/* Gives this rank's position among the members, or -1 if it is none, and their number. */
+/* Gives this rank's position among the members, or -1 if it is none, and their number.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for a stale set. */
 HVD_API hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t* size);
 
 /* ---- Timeline ---- */
 
 /* Rank 0 records its operations in `path`, as Chrome trace JSON; other ranks do nothing. The path
- * that is being written changes nothing. A file that cannot be written is logged, and no error. */
+ * that is being written changes nothing.
+ * Memory: The path is copied.
+ * Threads: Waits for no other rank.
+ * Errors: NOT_INITIALIZED. A file that cannot be written is logged, and no error. */
 HVD_API hvd_status hvd_start_timeline(const char* path, int mark_cycles);
+
+/* Completes and closes the file, if there is one. hvd_shutdown does so too.
+ * Memory: Nothing is kept.
+ * Threads: Blocks until the file is written. Waits for no other rank.
+ * Errors: NOT_INITIALIZED. */
 HVD_API hvd_status hvd_stop_timeline(void);
 
 /* ---- Tensors ---- */
@@ -189,37 +251,65 @@ typedef struct hvd_tensor {
  *
  * If the job fails meanwhile, the output is undefined, and only later calls return the error. */
 
-/* Blocks until the GPUs have run all operations that have finished. HVD_OK means that their outputs
- * are right. It does nothing if there were none. */
+/* Waits until the GPUs have run all operations that have finished. HVD_OK means that their outputs
+ * are right. It does nothing if there were none.
+ * Memory: Afterwards their buffers are no longer borrowed.
+ * Threads: Blocks.
+ * Errors: NOT_INITIALIZED, JOB_FAILED. */
 HVD_API hvd_status hvd_gpu_synchronize(void);
 
-/* The library's own stream for a device, which lasts as long as the process. A caching allocator
- * needs it, to know when a buffer is free. It fails, and says why, if there is no such GPU. An
- * allocator may call it. */
+/* Gives the library's own stream for a device. A caching allocator needs it, to know when a buffer
+ * is free. Neither this nor the functions below need hvd_init.
+ * Memory: The stream is the library's, and lasts as long as the process.
+ * Threads: The first use of a device blocks while it is opened. An allocator may call it.
+ * Errors: INVALID_ARGUMENT if there is no such GPU. */
 HVD_API hvd_status hvd_gpu_get_stream(int32_t device, void** stream);
 
-/* These three are for a framework that tells neither its stream nor its device's index.
- *
- * The first makes `stream` wait for all that any stream of the device holds now. With a driver
- * before CUDA 12.5, the host waits instead. No stream of the device may be in a graph capture. An
- * allocator may call it. The second says which device holds `memory`. The third waits likewise,
- * copies within the device, and blocks until that is done. */
+/* Makes `stream` wait for all that any stream of the device holds now, for a framework that does
+ * not tell its stream. No stream of the device may be in a graph capture.
+ * Memory: Nothing is kept.
+ * Threads: Blocks only with a driver before CUDA 12.5. An allocator may call it.
+ * Errors: INVALID_ARGUMENT if there is no such GPU. */
 HVD_API hvd_status hvd_gpu_await_all_streams(int32_t device, void* stream);
+
+/* Says which device holds `memory`.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: INVALID_ARGUMENT if there is no GPU, and SYSTEM if none holds it. */
 HVD_API hvd_status hvd_gpu_find_device(const void* memory, int32_t* device);
+
+/* Waits for all streams as hvd_gpu_await_all_streams does, and copies within the device.
+ * Memory: Both buffers are borrowed for the call.
+ * Threads: Blocks until the copy is done.
+ * Errors: INVALID_ARGUMENT if there is no such GPU. */
 HVD_API hvd_status hvd_gpu_copy(int32_t device, void* to, const void* from, size_t bytes);
 
-/* Memory for a result, in the order of the library's stream. An allocator may call it. */
+/* Gives memory for a result, in the order of the library's stream. For 0 bytes it is NULL.
+ * Memory: The caller's, until hvd_gpu_release.
+ * Threads: Waits for no stream. An allocator may call it.
+ * Errors: INVALID_ARGUMENT if there is no such GPU. */
 HVD_API hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory);
+
 /* Copies the first `bytes` of such memory to `to` on the same device, and frees it, both in the
  * order of `stream`. Call it after hvd_wait with the operation's stream, or else with the
- * library's. */
+ * library's. `memory` is optional, and so is `to` for 0 bytes.
+ * Memory: Takes `memory`. `to` is borrowed until `stream` has got that far.
+ * Threads: Blocks only on a device without memory pools.
+ * Errors: INVALID_ARGUMENT if there is no such GPU. */
 HVD_API hvd_status hvd_gpu_release(int32_t device, void* memory, void* to, size_t bytes,
                                    void* stream);
 
-/* Adds a folder in which to look for libnccl.so.2, before the loader's own path. */
+/* Adds a folder in which to look for libnccl.so.2, before the loader's own path.
+ * Memory: The path is copied.
+ * Threads: Never blocks.
+ * Errors: None of its own. The folder need not exist. */
 HVD_API hvd_status hvd_add_nccl_folder(const char* folder);
+
 /* The version code of the NCCL that would be used, such as 21605, or 0 if none is found. It needs
- * neither a GPU nor hvd_init. */
+ * neither a GPU nor hvd_init.
+ * Memory: Nothing is kept.
+ * Threads: May block while the library is loaded.
+ * Errors: None. */
 HVD_API int32_t hvd_nccl_version(void);
 
 /* ---- Operations ---- */
@@ -250,7 +340,8 @@ typedef struct hvd_options {
   /* Ranks match operations by name, in any order. A name is free again once its operation has
    * finished. Operations with a NULL or empty name match by their order on each rank. */
   const char* name;
-  /* Optional. Keeps equal names apart; messages show "scope.name". */
+  /* Optional. Keeps equal names apart; messages show "scope.name". Python, Julia and hvd.hpp give
+   * the function's name, such as "allreduce" or "grouped_allreduce", and "message" to a send. */
   const char* scope;
   uint32_t flags;
   hvd_reduce_op op; /* These three are for allreduce and reducescatter. */
@@ -275,58 +366,97 @@ typedef uint64_t hvd_request;
 
 /* Each function below starts one operation, which every rank must start too. With a NULL
  * `request` it blocks until the result is there. Otherwise it returns at once, and hvd_wait
- * collects the outcome. `options` may be NULL where the defaults do. Several tensors form a
- * group: one operation, with one name. */
+ * collects the outcome; if nothing was started, `*request` is 0. `options` is optional. Several
+ * tensors form a group: one operation, with one name. Structs, shapes and names are copied.
+ *
+ * Every operation may be refused with NOT_INITIALIZED, or with INVALID_ARGUMENT: for an unknown
+ * enum or flag, a negative or overflowing shape, an output that overlaps its input, a stale set,
+ * a root or peer that is no member, or a name that is in flight. Then only this rank knows.
+ * Its outcome may be MISMATCH, on all ranks alike. SHUT_DOWN and JOB_FAILED may come either way. */
 
-/* Combines the tensors of all ranks, element by element. */
+/* Combines the tensors of all ranks, element by element.
+ * Memory: Inputs and outputs are borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation. MISMATCH if types, shapes, `op` or factors differ. */
 HVD_API hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count,
                                  const hvd_options* options, hvd_request* request);
 
-/* Joins the rows of all ranks in rank order. Their number may differ between ranks. */
+/* Joins the rows of all ranks in rank order. Their number may differ between ranks.
+ * Memory: Inputs and the allocator's context are borrowed until the operation has finished. The
+ *   results are the caller's.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation. MISMATCH if types or rows' shapes differ, or for a scalar. */
 HVD_API hvd_status hvd_allgather(const hvd_tensor* tensors, size_t count,
                                  const hvd_options* options, hvd_request* request);
 
-/* Copies the input of rank `root` to the output of every rank. */
+/* Copies the input of rank `root` to the output of every rank.
+ * Memory: Inputs and outputs are borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation. MISMATCH if types, shapes or roots differ. */
 HVD_API hvd_status hvd_broadcast(const hvd_tensor* tensors, size_t count, int32_t root,
                                  const hvd_options* options, hvd_request* request);
 
 /* Sends the next `send_rows[r]` rows to each rank r, or equal parts if `send_rows` is NULL. The
- * result is in the order of the senders. `received_rows`, unless NULL, is borrowed and gets the
- * number of rows from each. */
+ * result is in the order of the senders. `received_rows` is optional, and gets the number of rows
+ * from each. Both lists have an entry for every rank.
+ * Memory: As hvd_allgather. `send_rows` is copied, and `received_rows` borrowed.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: As hvd_allgather, and INVALID_ARGUMENT if the rows cannot be split so. */
 HVD_API hvd_status hvd_alltoall(const hvd_tensor* tensor, const int64_t* send_rows,
                                 int64_t* received_rows, const hvd_options* options,
                                 hvd_request* request);
 
 /* Combines like allreduce, and leaves each rank its share of the rows in `output`, which must not
- * overlap the input. Of d rows and n ranks, rank r gets d / n, and one more if r < d % n. */
+ * overlap the input. Of d rows and n ranks, rank r gets d / n, and one more if r < d % n.
+ * Memory: Inputs and outputs are borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: As hvd_allreduce, and INVALID_ARGUMENT for a scalar. */
 HVD_API hvd_status hvd_reducescatter(const hvd_tensor* tensors, size_t count,
                                      const hvd_options* options, hvd_request* request);
 
-/* Finishes once every rank has started it. It does not wait for other operations. */
+/* Finishes once every rank has started it. It does not wait for other operations.
+ * Memory: Nothing is kept.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation. */
 HVD_API hvd_status hvd_barrier(const hvd_options* options, hvd_request* request);
 
 /* For a rank that has run out of work. It finishes once every rank of the job has started it, and
- * `last_rank`, unless NULL, is borrowed and gets the last to do so. Meanwhile this rank can start
- * nothing else in the global set. It passes the others' barriers, and adds nothing to their
- * allreduces, though it counts for Average. Their other operations fail with HVD_ERROR_MISMATCH. */
+ * `last_rank`, which is optional, gets the last to do so. Meanwhile this rank can start nothing
+ * else in the global set. It passes the others' barriers, and adds nothing to their allreduces,
+ * though it counts for Average. Their other operations fail with HVD_ERROR_MISMATCH.
+ * Memory: `last_rank` is borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation, and INVALID_ARGUMENT for a name or another set. */
 HVD_API hvd_status hvd_join(int32_t* last_rank, const hvd_options* options, hvd_request* request);
 
-/* Between two ranks only. Messages match by set and name, and among equals by their order; a name
- * may be in flight many times. A send does not wait for its receive, until the receiver holds 1 GiB
- * from this rank. A receive ignores `input`, and fails if the type or shape is not the sender's. */
+/* Sends the input to one rank. Messages match by set and name, and among equals by their order; a
+ * name may be in flight many times. A send does not wait for its receive, until the receiver holds
+ * 1 GiB from this rank.
+ * Memory: The input is borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation. */
 HVD_API hvd_status hvd_send(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
                             hvd_request* request);
+
+/* Receives what hvd_send has sent, into the output. It ignores `input`.
+ * Memory: The output is borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: Those of every operation. MISMATCH if the type or shape is not the sender's. */
 HVD_API hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
                             hvd_request* request);
 
-/* Waits up to `timeout_ms`, or without limit if that is negative. HVD_PENDING leaves the request
- * and its buffers in use. Any other status is the operation's outcome, and makes the request
- * stale. A stale request gives HVD_ERROR_INVALID_ARGUMENT. The calling thread may move data
- * itself, and then overruns the timeout by the length of that transfer. */
+/* Waits up to `timeout_ms`, or without limit if that is negative. Any status but HVD_PENDING is the
+ * operation's outcome, and makes the request stale.
+ * Memory: Frees the request, and ends all that it borrows, unless it gives HVD_PENDING.
+ * Threads: Any thread may wait, not only the one that started it. It may move data itself, and then
+ *   overruns the timeout by the length of that transfer.
+ * Errors: The operation's own, and INVALID_ARGUMENT for a stale request. */
 HVD_API hvd_status hvd_wait(hvd_request request, int64_t timeout_ms);
 
-/* Sets `*finished` to 1 if the operation has succeeded or failed, else 0. Never waits, and leaves
- * the request valid. */
+/* Sets `*finished` to 1 if the operation has succeeded or failed, else 0.
+ * Memory: The request stays valid, and must still be waited for.
+ * Threads: Never blocks.
+ * Errors: INVALID_ARGUMENT for a stale request. */
 HVD_API hvd_status hvd_poll(hvd_request request, int* finished);
 
 #ifdef __cplusplus

@@ -15,6 +15,11 @@ add_test(NAME c_interface_gloo
          COMMAND horovodrun -np 3 HOROVOD_SHM=0 $<TARGET_FILE:c_interface_test>)
 set_tests_properties(c_interface_alone c_interface_shm c_interface_gloo PROPERTIES TIMEOUT 120)
 
+add_executable(cpp_interface_test cpp_interface_test.cc)
+target_link_libraries(cpp_interface_test PRIVATE hvd hvd_test_support)
+add_test(NAME cpp_interface COMMAND horovodrun -np 3 $<TARGET_FILE:cpp_interface_test>)
+set_tests_properties(cpp_interface PROPERTIES TIMEOUT 120)
+
 # The caller runs the allocator on shared memory, and the engine's thread does on Gloo.
 add_executable(exit_in_allocator_test exit_in_allocator_test.c ../support/tsan_suppressions.cc)
 target_link_libraries(exit_in_allocator_test PRIVATE hvd)

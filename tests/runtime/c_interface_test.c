@@ -152,6 +152,61 @@ static void bad_options_are_refused(void) {
   CHECK_INVALID(hvd_get_layout(NULL), "NULL");
 }
 
+static void null_pointers_and_unknown_values_are_refused(void) {
+  hvd_init_options init = HVD_INIT_OPTIONS_INIT;
+  const hvd_communicator lame = {.rank = 0, .size = 2};
+  hvd_request request = 7;
+  hvd_process_set set = 0;
+  int32_t number = 0;
+  int finished = 0;
+  init.rank_count = 1;
+  CHECK_INVALID(hvd_init(&init), "ranks is NULL");
+  init.rank_count = 0;
+  init.communicator = &lame;
+  CHECK_INVALID(hvd_init(&init), "broadcast is NULL");
+  CHECK_INVALID(hvd_get_host_updates(NULL), "changes is NULL");
+  CHECK_INVALID(hvd_report_state(0), "the event must be");
+  CHECK_INVALID(hvd_add_process_set(NULL, 1, &set), "ranks is NULL");
+  CHECK_INVALID(hvd_add_process_set(&number, 1, NULL), "set is NULL");
+  CHECK_INVALID(hvd_add_process_set(&number, SIZE_MAX, &set), "at most");
+  CHECK_INVALID(hvd_remove_process_set(-1), "does not exist");
+  CHECK_INVALID(hvd_get_place_in_set(0, NULL, &number), "position is NULL");
+  CHECK_INVALID(hvd_get_place_in_set(0, &number, NULL), "size is NULL");
+  CHECK_INVALID(hvd_start_timeline(NULL, 0), "path is NULL");
+  CHECK_INVALID(hvd_gpu_get_stream(0, NULL), "stream is NULL");
+  CHECK_INVALID(hvd_gpu_find_device(NULL, &number), "memory is NULL");
+  CHECK_INVALID(hvd_gpu_find_device(&number, NULL), "device is NULL");
+  CHECK_INVALID(hvd_gpu_copy(0, NULL, &number, 1), "to is NULL");
+  CHECK_INVALID(hvd_gpu_copy(0, &number, NULL, 1), "from is NULL");
+  CHECK_INVALID(hvd_gpu_allocate(0, 1, NULL), "memory is NULL");
+  CHECK_INVALID(hvd_gpu_release(0, &number, NULL, 1, NULL), "to is NULL");
+  CHECK_INVALID(hvd_gpu_await_all_streams(-1, NULL), "GPU");
+  CHECK_INVALID(hvd_add_nccl_folder(NULL), "folder is NULL");
+  CHECK_INVALID(hvd_allgather(NULL, 1, NULL, NULL), "no tensor");
+  CHECK_INVALID(hvd_broadcast(NULL, 1, 0, NULL, NULL), "no tensor");
+  CHECK_INVALID(hvd_alltoall(NULL, NULL, NULL, NULL, NULL), "no tensor");
+  CHECK_INVALID(hvd_reducescatter(NULL, 1, NULL, NULL), "no tensor");
+  CHECK_INVALID(hvd_send(NULL, 0, NULL, NULL), "no tensor");
+  CHECK_INVALID(hvd_recv(NULL, 0, NULL, &request), "no tensor");
+  CHECK(request == 0);
+  CHECK_INVALID(hvd_wait(0, -1), "stale");
+  CHECK_INVALID(hvd_poll(UINT64_MAX, &finished), "stale");
+  CHECK_INVALID(hvd_poll(1, NULL), "finished is NULL");
+}
+
+/* A struct may grow, but programs that are built already pass these sizes for ever. */
+static void structs_of_their_first_sizes_work(void) {
+  hvd_init_options init = HVD_INIT_OPTIONS_INIT;
+  hvd_options options = HVD_OPTIONS_INIT;
+  hvd_layout* layout = malloc(40); /* On the heap, where a sanitizer sees an overrun. */
+  init.struct_size = 56;
+  options.struct_size = 88;
+  layout->struct_size = 40;
+  CHECK(hvd_init(&init) == HVD_OK && hvd_barrier(&options, NULL) == HVD_OK);
+  CHECK(hvd_get_layout(layout) == HVD_OK && layout->size == size && layout->struct_size == 40);
+  free(layout);
+}
+
 static void a_set_a_message_and_a_join_work_from_c(void) {
   const int64_t one = 1;
   const int32_t last = size - 1;
@@ -241,10 +296,13 @@ static void a_shutdown_makes_requests_stale(void) {
 
 int main(void) {
   CHECK(strncmp(hvd_version(), "0.28.1+roundel.", 15) == 0);
+  CHECK(!hvd_is_elastic());
   nothing_works_outside_a_job();
   join();
   bad_tensors_are_refused();
   bad_options_are_refused();
+  null_pointers_and_unknown_values_are_refused();
+  structs_of_their_first_sizes_work();
   a_group_is_reduced_and_its_request_then_goes_stale();
   each_rank_sends_as_many_rows_as_the_receiver_has_rank();
   a_set_a_message_and_a_join_work_from_c();
