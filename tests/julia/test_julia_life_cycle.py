@@ -51,6 +51,7 @@ def test_a_signal_ends_a_rank_that_is_inside_the_library():
     program = """
         import Horovod
         Horovod.init()
+        Horovod.remove_process_set(Horovod.add_process_set([0])) # Compiles it.
         Horovod.rank() == 1 && Horovod.recv!([0], 0)
         @ccall system("(sleep 0.5; kill -TERM $(getpid())) &"::Cstring)::Cint
         Horovod.add_process_set([0])

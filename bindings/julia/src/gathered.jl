@@ -53,7 +53,9 @@ function take_result!(gathered::Gathered, index::Int, input::AbstractArray{T}) w
     dims = (leading_dims(input)..., Int(rows))
     prod(dims) == 0 && return Array{T}(undef, dims)
     gathered.allocations[index] = Allocation(C_NULL, 0)
-    return unsafe_wrap(Array, Ptr{T}(memory), dims; own=true)
+    result = unsafe_wrap(Array, Ptr{T}(memory), dims; own=true)
+    # Julia 1.10 cannot resize a vector around foreign memory.
+    return VERSION < v"1.11" && result isa Vector ? copy(result) : result
 end
 
 leading_dims(x::AbstractArray) = Base.front(Base.size(x))

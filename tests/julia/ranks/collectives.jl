@@ -50,6 +50,12 @@ Horovod.Serialization.serialize(::Horovod.Serialization.AbstractSerializer, ::Un
         end
     end
 
+    isdefined(Core, :BFloat16) && @testset "allreduce of BFloat16" begin
+        bits(x) = UInt16(reinterpret(UInt32, Float32(x)) >> 16)
+        result = Horovod.allreduce(reinterpret(Core.BFloat16, [bits(3)]); op=+)
+        @test reinterpret(UInt16, result) == [bits(3n)]
+    end
+
     @testset "allreduce" begin
         x = own(3, 4)
         @test Horovod.allreduce(x) ≈ total(3, 4) / n
