@@ -50,8 +50,8 @@ function Buffer(input::AbstractArray{T}, output::AbstractArray{T}=input) where {
 end
 
 function CTensor(buffer::Buffer)
-    (; input, output, shape) = buffer
-    return CTensor(input, output, pointer(shape), length(shape), buffer.dtype, DEVICE_CPU, 0, C_NULL)
+    (; input, output, shape, dtype) = buffer
+    return CTensor(input, output, pointer(shape), length(shape), dtype, DEVICE_CPU, 0, C_NULL)
 end
 
 function any_overlap(buffers::Vector{Buffer})

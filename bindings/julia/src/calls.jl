@@ -45,9 +45,9 @@ function COptions(call::Call, flags::UInt32, bell::Base.AsyncCondition)
     gathered = call.gathered
     allocate = gathered === nothing ? C_NULL : allocator()
     results = gathered === nothing ? C_NULL : pointer_or_null(gathered.allocations)
-    return COptions(sizeof(COptions), pointer(call.name), pointer(call.scope), flags, Int32(call.op),
-                    call.prescale, call.postscale, allocate, results, call.process_set,
-                    cglobal(:uv_async_send), bell.handle)
+    return COptions(sizeof(COptions), pointer(call.name), pointer(call.scope), flags,
+                    Int32(call.op), call.prescale, call.postscale, allocate, results,
+                    call.process_set, cglobal(:uv_async_send), bell.handle)
 end
 
 # Returns the request. The library rings `bell` once the operation has finished.

@@ -106,7 +106,7 @@ function start(call::Call, @nospecialize(finish))
 end
 
 function perform(call::Call)
-    # An interrupt must not come between the start and the tracking, or memory in use could be freed.
+    # After an interrupt between the start and the tracking, memory in use could be freed.
     handle = disable_sigint() do
         request, bell = start_with_bell(call, WAIT_FOLLOWS)
         status = GC.@preserve call bell wait_for_request(request, FIRST_WAIT_MS)

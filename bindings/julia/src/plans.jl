@@ -108,7 +108,8 @@ plan_allgather(x::Value; kw...) = plan_gathering("allgather", x, identified(; kw
 function plan_grouped_allgather(group::Group; kw...)
     inputs = Any[gatherable(each) for each in members_of(group)]
     buffers, gathered = Buffer[Buffer(input) for input in inputs], Gathered(length(inputs))
-    call = Call(; kind=ALLGATHER, scope="grouped_allgather", buffers, gathered, identified(; kw...)...)
+    settings = identified(; kw...)
+    call = Call(; kind=ALLGATHER, scope="grouped_allgather", buffers, gathered, settings...)
     results() = Any[take_result!(gathered, index, input) for (index, input) in enumerate(inputs)]
     return call, () -> regroup(group, results())
 end

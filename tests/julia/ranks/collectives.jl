@@ -93,7 +93,7 @@ Horovod.Serialization.serialize(::Horovod.Serialization.AbstractSerializer, ::Un
         @test Horovod.grouped_allreduce(group; op=+) == expected
         @test Horovod.grouped_broadcast(group; root=1)[3] == input(1, 2, 2)'
         @test Horovod.grouped_allreduce!(group; op=+) === group == expected
-        @test Horovod.grouped_allreduce((loss=1.5, count=me); op=+) === (loss=1.5n, count=sum(ranks))
+        @test Horovod.grouped_allreduce((loss=1.5, seen=me); op=+) === (loss=1.5n, seen=sum(ranks))
         @test Horovod.grouped_broadcast!([own(2), own(3)]; root=1) == [input(1, 2), input(1, 3)]
         @test Horovod.grouped_allgather(Any[me, own(2, 1)]) == [ranks, hcat(of_all(2, 1)...)]
         @test Horovod.grouped_reducescatter((own(n),); op=+) == ([total(n)[me+1]],)
@@ -129,7 +129,8 @@ Horovod.Serialization.serialize(::Horovod.Serialization.AbstractSerializer, ::Un
 
     @testset "send and recv" begin
         Horovod.send(own(2, 3)', mod(me + 1, n); name="ring")
-        @test Horovod.recv!(zeros(2, 3)', mod(me - 1, n); name="ring") == input(mod(me - 1, n), 2, 3)'
+        sender = mod(me - 1, n)
+        @test Horovod.recv!(zeros(2, 3)', sender; name="ring") == input(sender, 2, 3)'
     end
 
     @testset "objects" begin

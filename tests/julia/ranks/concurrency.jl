@@ -63,7 +63,12 @@ end
     @testset "garbage is collected while a thread is in the library" begin
         Horovod.remove_process_set(Horovod.add_process_set([0])) # Compiles it.
         if me == 0
-            Threads.@spawn (await("blocking"); Libc.systemsleep(0.2); GC.gc(); announce("collected"))
+            Threads.@spawn begin
+                await("blocking")
+                Libc.systemsleep(0.2)
+                GC.gc()
+                announce("collected")
+            end
             announce("blocking")
         else
             await("collected")
