@@ -4,7 +4,7 @@ const HOSTS_REMOVED, HOSTS_ADDED = Int32(1), Int32(2)
 const STATE_EVENTS = (synced=Int32(1), committed=Int32(2))
 
 "Whether the launcher may add and remove ranks."
-is_elastic() = get(ENV, "HOROVOD_ELASTIC", "") == "1"
+is_elastic() = (@libhvd hvd_is_elastic()::Cint) != 0
 
 """
     host_updates() -> (; removed::Bool, added::Bool)
