@@ -65,6 +65,12 @@ def test_ctrl_c_ends_a_wait_and_the_job_goes_on(tmp_path):
     assert result.stdout.count(b"Test Summary:") == 2
 
 
+def test_a_shutdown_keeps_finished_results_and_ends_copies_of_sets():
+    result = run_job(2, "--compile=min", "--threads=1", RANKS / "resets.jl")
+    assert_success(result)
+    assert result.stdout.count(b"Test Summary:") == 2
+
+
 def test_an_elastic_job_goes_on_from_its_last_commit():
     options = "--min-np", "1", "-H", "localhost:1,127.0.0.1:1"
     result = run_job(2, "--compile=min", RANKS / "elastic.jl", launcher=options)

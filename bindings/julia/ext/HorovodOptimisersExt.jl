@@ -23,9 +23,12 @@ inner(state::DistributedState) = getfield(state, :tree)
 options(state::DistributedState) = getfield(state, :options)
 with_tree(state::DistributedState, tree) = DistributedState(tree, options(state))
 
-function Horovod.DistributedOptimizer(rule::Optimisers.AbstractRule; options...)
+function Horovod.DistributedOptimizer(
+    rule::Optimisers.AbstractRule;
+    name::AbstractString="gradient", process_set::Horovod.ProcessSet=Horovod.global_process_set,
+)
     rule isa DistributedRule && Horovod.reject("the rule is a DistributedOptimizer already")
-    return DistributedRule(rule, NamedTuple(options))
+    return DistributedRule(rule, (; name, process_set))
 end
 
 function Optimisers.setup(rule::DistributedRule, model)

@@ -64,4 +64,5 @@ end
 # An operation may have failed in a task that `train` has started.
 root_cause(error) = error
 root_cause(error::TaskFailedException) = root_cause(error.task.result)
+root_cause(error::CapturedException) = root_cause(error.ex)
 root_cause(error::CompositeException) = isempty(error) ? error : root_cause(first(error))

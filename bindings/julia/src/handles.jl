@@ -11,7 +11,7 @@ operation's error. All may be repeated, from any task.
 mutable struct Handle
     const request::UInt64
     const bell::Base.AsyncCondition
-    const lock::ReentrantLock # Its holder alone listens to the bell, and changes the fields below.
+    const lock::ReentrantLock # Its holder alone listens to the bell, and makes the result.
     call::Union{Call,Nothing} # Nothing once the library has let go of the memory.
     error::Union{HorovodError,Nothing}
     finish::Any               # Makes the result, and is then dropped.
@@ -64,28 +64,41 @@ function state_of(request::UInt64)
     return status != OK ? :stale : finished[] == 0 ? :pending : :finished
 end
 
-# Collects the outcome if there is one, and says so. The caller holds the handle's lock.
-function try_settle!(handle::Handle)
-    handle.call === nothing && return true
+# Only a shutdown, maybe on another thread, makes a request stale before its outcome is collected.
+function error_of_wait(status::Int32)
+    status == OK && return nothing
+    error = error_of(status)
+    error isa InvalidArgumentError || return error
+    return ShutDownError("this rank called shutdown before the operation finished")
+end
+
+# Collects the outcome if there is one, and says so. It needs no lock of the handle, so a shutdown
+# can save the outcome for a task that has not woken yet.
+function collect_outcome!(handle::Handle)
     disable_sigint() do
-        state = state_of(handle.request)
-        state === :pending && return false
-        if state === :stale
-            handle.error = ShutDownError("this rank called shutdown before the operation finished")
-        else
-            status = wait_for_request(handle.request, 0)
-            status == OK || (handle.error = error_of(status))
+        @lock FLIGHT_LOCK begin
+            handle.call === nothing && return true
+            state_of(handle.request) === :pending && return false
+            handle.error = error_of_wait(wait_for_request(handle.request, 0))
+            handle.call = nothing
+            return true
         end
-        handle.call = nothing
-        @lock FLIGHT_LOCK delete!(IN_FLIGHT, handle)
-        give_back(handle.bell)
-        return true
     end
+end
+
+# The same, and frees the bell. The caller holds the handle's lock, so nobody listens to it.
+function try_settle!(handle::Handle)
+    collect_outcome!(handle) || return false
+    disable_sigint() do
+        @lock FLIGHT_LOCK pop!(IN_FLIGHT, handle, nothing) === nothing || give_back(handle.bell)
+    end
+    return true
 end
 
 # Lets go of the operations that have finished while nobody waits for them.
 function sweep()
     for handle in @lock FLIGHT_LOCK collect(IN_FLIGHT)
+        collect_outcome!(handle) || continue
         trylock(handle.lock) || continue
         try
             try_settle!(handle)
@@ -111,7 +124,7 @@ function perform(call::Call)
         request, bell = start_with_bell(call, WAIT_FOLLOWS)
         status = GC.@preserve call bell wait_for_request(request, FIRST_WAIT_MS)
         status == PENDING && return track(request, bell, call, nothing)
-        error = status == OK ? nothing : error_of(status)
+        error = error_of_wait(status)
         give_back(bell)
         return error === nothing ? nothing : throw(error)
     end

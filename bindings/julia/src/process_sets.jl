@@ -19,6 +19,23 @@ function id_of(set::ProcessSet)
     return set.id
 end
 
+# A copy, as in an elastic job's state, would keep its id, and later stand for another set.
+Base.deepcopy_internal(set::ProcessSet, ::IdDict) = set
+
+function Serialization.serialize(stream::Serialization.AbstractSerializer, set::ProcessSet)
+    Serialization.serialize_type(stream, ProcessSet)
+    Serialization.serialize(stream, (set.id, set.ranks))
+end
+
+function Serialization.deserialize(stream::Serialization.AbstractSerializer, ::Type{ProcessSet})
+    id, members = Serialization.deserialize(stream)
+    id == global_process_set.id && return global_process_set
+    @lock SETS_LOCK for set in ADDED_SETS
+        set.id == id && set.ranks == members && return set
+    end
+    return ProcessSet(NO_ID, members)
+end
+
 function Base.show(io::IO, set::ProcessSet)
     set === global_process_set && return print(io, "Horovod.global_process_set")
     print(io, "Horovod.ProcessSet(", set.ranks, ")")

@@ -7,7 +7,7 @@ final = Horovod.run_elastic((sizes=Int[],)) do state, commit
         if state.sizes == [2, 2, 2] && Horovod.rank() == 0
             @ccall raise(9::Cint)::Cint
         end
-        @sync @async Horovod.barrier()
+        @sync @async asyncmap(_ -> Horovod.barrier(), [1]) # Each wraps the error.
         commit(state)
     end
     return state

@@ -76,3 +76,7 @@ end
         @test Horovod.average_gradients(gradient; process_set=OUTER) == ([2.0],)
     end
 end
+
+@testset "the keywords of allreduce do not reach the check of the structure" begin
+    @test_throws MethodError Horovod.average_gradients([1.0]; op=max)
+end

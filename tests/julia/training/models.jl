@@ -76,3 +76,10 @@ end
         @test Horovod.broadcast_model!(([RANK], RANK); root=2, process_set=OUTER) == ([2], 2)
     end
 end
+
+@testset "process sets stay each rank's own" begin
+    pair = Horovod.add_process_set([0, 1])
+    Horovod.broadcast_model!((set=RANK == 0 ? OUTER : pair,))
+    @test (Horovod.ranks(pair), Horovod.is_member(pair)) == ([0, 1], RANK < 2)
+    Horovod.remove_process_set(pair)
+end

@@ -76,3 +76,7 @@ end
     @test_throws "outermost" Optimisers.setup(OptimiserChain(ClipGrad(1.0), DESCENT), ([1.0],))
     @test_throws "already" Horovod.DistributedOptimizer(DESCENT)
 end
+
+@testset "an unknown keyword fails at once" begin
+    @test_throws "proces_set" Horovod.DistributedOptimizer(Momentum(1.0, 0.0); proces_set=OUTER)
+end

@@ -14,6 +14,11 @@ end
     @test order(seed=1, epoch=2) == orders[1]
 end
 
+@testset "a shuffle is the same in every version of Julia" begin
+    order = [1, 9, 3, 4, 2, 7, 6, 8, 5]  # By SplitMix64 in Python's integers.
+    @test Horovod.shard(1:9; shuffle=true, seed=-7, epoch=2) == order[(RANK + 1):3:end]
+end
+
 @testset "the arrays of a tuple stay in step, along their last dimension" begin
     images = reshape(1:36, 2, 3, 6)
     share = Horovod.shard((; images, labels=(1:6,)); shuffle=true)

@@ -13,13 +13,16 @@ or size, all ranks throw a `MismatchError` that says where.
 Arrays come back dense, and integers as floats, except in a struct, where they are settings and
 must be equal on all ranks. A struct whose fields cannot hold the means comes back as a named tuple.
 """
-function average_gradients(@nospecialize(gradient); name::AbstractString="gradient", options...)
+function average_gradients(
+    @nospecialize(gradient);
+    name::AbstractString="gradient", process_set::ProcessSet=global_process_set,
+)
     layout = gradient_layout(gradient, Any[], false)
-    if !ranks_agree(fingerprint(layout, zero(UInt64)); name, options...)
-        layout = merge_layouts(collect(RankLayout, gather_by_rank(layout; name, options...)))
+    if !ranks_agree(fingerprint(layout, zero(UInt64)); name, process_set)
+        layout = merge_layouts(collect(RankLayout, gather_by_rank(layout; name, process_set)))
     end
     arrays = collect_arrays!(Any[], layout, gradient)
-    means = isempty(arrays) ? arrays : grouped_allreduce(arrays; op=Average, name, options...)
+    means = isempty(arrays) ? arrays : grouped_allreduce(arrays; op=Average, name, process_set)
     return assemble!(collect(Any, means), layout, gradient)
 end
 

@@ -20,9 +20,22 @@ function shard(
 )
     place, members = rank(process_set), size(process_set)
     count = observation_count(data)
-    order = shuffle ? Random.randperm(Random.Xoshiro("$seed $epoch"), count) : collect(1:count)
+    order = shuffle ? shuffled_order(count, seed, epoch) : collect(1:count)
     dealt = dealt_count(count, members, remainder)
     return observations(data, [order[mod1(turn, count)] for turn in (place + 1):members:dealt])
+end
+
+# Sorts by the outputs of SplitMix64. Random's own streams change between versions of Julia.
+function shuffled_order(count::Int, seed::Integer, epoch::Integer)
+    state = split_mix(split_mix(seed % UInt64, 1) + epoch % UInt64, 1)
+    return sortperm([split_mix(state, step) for step in 1:count])
+end
+
+function split_mix(state::UInt64, step::Int)
+    bits = state + step % UInt64 * 0x9e3779b97f4a7c15
+    bits = xor(bits, bits >> 30) * 0xbf58476d1ce4e5b9
+    bits = xor(bits, bits >> 27) * 0x94d049bb133111eb
+    return xor(bits, bits >> 31)
 end
 
 function dealt_count(count::Int, ranks::Int, remainder::Symbol)

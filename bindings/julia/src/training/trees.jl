@@ -23,6 +23,7 @@ end
 
 "Whether `x` is a handle or a part of the process, which means nothing to another rank."
 function is_local(@nospecialize(x))
+    x isa ProcessSet && return true
     return x isa Union{Module,Type,Task,IO,Ptr,Regex,Base.AbstractLock,Random.AbstractRNG}
 end
 
