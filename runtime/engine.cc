@@ -163,7 +163,8 @@ bool Engine::is_in_burst(Clock::time_point due) const {
 
 // A driver sees to the pending work itself, and summons us when it stops short of the end.
 void Engine::summon_own_thread() {
-  traits_.has_spare_core ? summon_own_thread_now() : summon_own_thread_soon();
+  const bool is_urgent = traits_.has_spare_core || pending_.has_notifying();
+  is_urgent ? summon_own_thread_now() : summon_own_thread_soon();
 }
 
 void Engine::summon_own_thread_soon() {

@@ -34,6 +34,7 @@ void PendingOperations::add(Operation& operation) {
                             operation.label()));
   }
   log_.note_submitted(operation);
+  if (operation.notify != nullptr) ++notifying_count_;
   operation.place = all_.size();
   all_.push_back(&operation);
   unannounced_.push_back(&operation);
@@ -51,6 +52,7 @@ void PendingOperations::finish(Operation& operation) {
     unnamed_count_ = 0;  // The ranks have started different numbers of them.
   }
   if (operation.sequence == 0) names_.erase(full_name_in(operation.encoded));
+  if (operation.notify != nullptr) --notifying_count_;
   all_.back()->place = operation.place;
   all_[operation.place] = all_.back();
   all_.pop_back();

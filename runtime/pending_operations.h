@@ -17,6 +17,7 @@ class PendingOperations {
   std::size_t size() const { return all_.size(); }
   bool empty() const { return all_.empty(); }
   bool has_unannounced() const { return !unannounced_.empty(); }
+  bool has_notifying() const { return notifying_count_ > 0; }
 
   // Numbers an unnamed operation. Throws, and changes nothing, if the name is in use.
   void add(Operation& operation);
@@ -38,6 +39,7 @@ class PendingOperations {
   std::pmr::unsynchronized_pool_resource memory_;
   std::pmr::unordered_set<std::string_view> names_{&memory_};
   std::uint64_t unnamed_count_ = 0;
+  std::size_t notifying_count_ = 0;
   bool is_joining_ = false;
   OperationLog log_;
 };

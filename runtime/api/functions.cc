@@ -1,6 +1,7 @@
 // The functions of hvd.h. They turn exceptions into a status and a message, and nothing else.
 #include <hvd.h>
 
+#include <cstdlib>
 #include <new>
 #include <string>
 
@@ -16,6 +17,8 @@ namespace hvd {
 namespace {
 
 static_assert(static_cast<int>(DataType::kComplex128) == HVD_COMPLEX128);
+// No function's type names it, so scripts/abi-check cannot see it.
+static_assert(sizeof(hvd_allocation) == 16 && offsetof(hvd_allocation, rows) == 8);
 
 // A Deadline cannot hold much more, and no program will notice the difference.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
@@ -264,6 +267,14 @@ int32_t hvd_nccl_version() {
   int32_t version = 0;
   hvd::guarded([&] { version = Process::current().gpus().find_nccl_version(); });
   return version;
+}
+
+void* hvd_allocate_with_malloc(void* context, size_t index, const int64_t* shape, int32_t ndim,
+                               size_t bytes) {
+  if (context == nullptr || shape == nullptr || ndim < 1) return nullptr;
+  hvd_allocation& allocation = static_cast<hvd_allocation*>(context)[index];
+  allocation = {.memory = std::malloc(bytes), .rows = shape[0]};
+  return allocation.memory;
 }
 
 hvd_status hvd_allreduce(const hvd_tensor* tensors, size_t count, const hvd_options* options,

@@ -329,6 +329,18 @@ enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_ADASUM = 2, HVD_MIN = 3, HVD_MAX = 4, H
 typedef void* (*hvd_allocator)(void* context, size_t index, const int64_t* shape, int32_t ndim,
                                size_t bytes);
 
+typedef struct hvd_allocation {
+  void* memory;
+  int64_t rows;
+} hvd_allocation;
+
+/* An hvd_allocator for the CPU, whose context is an array of one hvd_allocation for each tensor.
+ * Memory: What it puts there is the caller's, to free(). Start the array as zeros.
+ * Threads: Never blocks.
+ * Errors: NULL if memory has run out, or for a NULL context. */
+HVD_API void* hvd_allocate_with_malloc(void* context, size_t index, const int64_t* shape,
+                                       int32_t ndim, size_t bytes);
+
 enum {
   /* The caller goes straight on to hvd_wait, so no background thread is woken. Until that call
    * the operation may make no progress. */

@@ -1,9 +1,11 @@
 """The manual's C and C++ programs, built outside the tree against an install, on two hosts."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,19 +28,33 @@ C_OUTPUT = "3 ranks, whose numbers add up to 3"
 CPP_OUTPUT = "3 ranks, weight 1, gradient 2"
 
 
-@pytest.fixture(scope="module")
-def head(tmp_path_factory):
-    """The first of two hosts, whose user has an install that was made elsewhere."""
-    work = tmp_path_factory.mktemp("install")
+def install_into(work):
     for name in ("python", "python3"):
         (work / name).write_text("#!/bin/sh\necho 'the build ran Python' >&2; exit 1")
         (work / name).chmod(0o755)
-    variables = {**os.environ, "PREFIX": str(work / "prefix"), "PATH": f"{work}:/usr/bin:/bin"}
-    subprocess.run(["bash", "-euc", INSTALL], cwd=ROOT, env=variables, check=True)
+    # With the compiler of the main build, ccache has every object already.
+    compiler = re.search(
+        "CXX_COMPILER:.*=(.*)", (ROOT / "build/release/CMakeCache.txt").read_text()
+    )
+    variables = {
+        "PREFIX": str(work / "prefix"),
+        "PATH": f"{work}:/usr/bin:/bin",
+        "CXX": compiler[1],
+    }
+    owner = ROOT.stat().st_uid  # These tests run as root, but the build folder stays the user's.
+    os.chown(work, owner, -1)
+    command = ["bash", "-euc", INSTALL]
+    subprocess.run(command, cwd=ROOT, env={**os.environ, **variables}, user=owner, check=True)
+
+
+@pytest.fixture(scope="module")
+def head():
+    """The first of two hosts, whose user has an install that was made elsewhere."""
     with Cluster(2) as cluster:
         host = cluster.hosts[0]
-        shutil.copytree(work / "prefix", host.path("prefix"), symlinks=True)
-        shutil.rmtree(work / "prefix")
+        with tempfile.TemporaryDirectory() as work:
+            install_into(Path(work))
+            shutil.copytree(Path(work, "prefix"), host.path("prefix"), symlinks=True)
         yield host
 
 

@@ -100,6 +100,22 @@ static void each_rank_sends_as_many_rows_as_the_receiver_has_rank(void) {
   if (size > 1) CHECK_INVALID(hvd_alltoall(&tensor, NULL, NULL, &options, NULL), "even multiple");
 }
 
+static void a_group_is_gathered_into_memory_from_malloc(void) {
+  const int64_t rows[] = {rank, 1};
+  const int32_t values[kMaxRanks] = {rank, rank, rank};
+  const hvd_tensor group[] = {vector_of(values, NULL, rows), vector_of(values, NULL, rows + 1)};
+  hvd_allocation results[2] = {{NULL, 0}, {NULL, 0}};
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.allocate = hvd_allocate_with_malloc;
+  options.allocator_context = results;
+  CHECK(hvd_allgather(group, 2, &options, NULL) == HVD_OK);
+  CHECK(results[0].rows == size * (size - 1) / 2 && results[1].rows == size);
+  for (int from = 0; from < size; ++from) CHECK(((int32_t*)results[1].memory)[from] == from);
+  free(results[0].memory);
+  free(results[1].memory);
+  CHECK(hvd_allocate_with_malloc(NULL, 0, rows, 1, 4) == NULL);
+}
+
 static void bad_tensors_are_refused(void) {
   int32_t data[4] = {0};
   const int64_t shape[] = {2, INT64_MAX, -1};
@@ -305,6 +321,7 @@ int main(void) {
   structs_of_their_first_sizes_work();
   a_group_is_reduced_and_its_request_then_goes_stale();
   each_rank_sends_as_many_rows_as_the_receiver_has_rank();
+  a_group_is_gathered_into_memory_from_malloc();
   a_set_a_message_and_a_join_work_from_c();
   an_operation_that_nobody_waits_for_notifies_once();
   a_rank_knows_its_place_in_a_set();
