@@ -6,7 +6,8 @@ target_include_directories(hvd_header INTERFACE include)
 hvd_add_layer(runtime
   description.cc engine.cc executor.cc fusion.cc layout.cc operation_log.cc
   pending_operations.cc pipeline.cc process_sets.cc runtime.cc settings.cc
-  api/arguments.cc api/init_options.cc api/operation_pool.cc api/stack_printer.cc
+  api/arguments.cc api/init_options.cc api/last_error.cc api/operation_pool.cc
+  api/stack_printer.cc
   bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
   bootstrap/hydra.cc bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/open_mpi.cc
   bootstrap/subset.cc

@@ -2,13 +2,13 @@
 #include <hvd.h>
 
 #include <cstdlib>
-#include <new>
 #include <string>
 
 #include "common/environment.h"
 #include "common/variables.h"
 #include "common/version.h"
 #include "runtime/api/init_options.h"
+#include "runtime/api/last_error.h"
 #include "runtime/api/library_call.h"
 #include "runtime/api/process.h"
 #include "runtime/gpu/gpu_context.h"
@@ -22,8 +22,6 @@ static_assert(sizeof(hvd_allocation) == 16 && offsetof(hvd_allocation, rows) == 
 
 // A Deadline cannot hold much more, and no program will notice the difference.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
-
-thread_local std::string last_error;
 
 hvd_status status_of(ErrorKind kind) {
   switch (kind) {
@@ -50,11 +48,7 @@ hvd_status status_of(ErrorKind kind) {
 }
 
 hvd_status report(hvd_status status, const char* message) {
-  try {
-    last_error = message;
-  } catch (const std::bad_alloc&) {
-    last_error = "out of memory";  // Short enough to need none.
-  }
+  set_last_error(message);
   return status;
 }
 
@@ -99,7 +93,7 @@ Deadline deadline_after(std::chrono::milliseconds timeout) {
 using hvd::Collective;
 using hvd::Process;
 
-const char* hvd_last_error() { return hvd::last_error.c_str(); }
+const char* hvd_last_error() { return hvd::last_error(); }
 
 const char* hvd_version() { return hvd::version(); }
 

@@ -4,10 +4,11 @@
  * Memory: who owns what. "Borrowed" memory is the caller's, but must stay in place and untouched
  *   for as long as is said. Nothing else is used after the call has returned.
  * Threads: any thread may call any function, at any time, though not from a signal handler, nor
- *   from a callback unless this line says so. It also says whether the call blocks.
- * Errors: the statuses besides HVD_OK, without their prefix HVD_ERROR_. Every function that returns
- *   a status may also give SYSTEM, and gives INVALID_ARGUMENT for a NULL pointer that is not called
- *   optional. hvd_last_error() says more. The library never aborts or exits the process.
+ *   from a callback unless this line says so. It also says whether the call blocks, which is to
+ *   wait for another rank, a GPU or a file. Any call may wait while another thread copies a
+ * message. Errors: the statuses besides HVD_OK, without their prefix HVD_ERROR_. Every function
+ * that returns a status may also give SYSTEM, and gives INVALID_ARGUMENT for a NULL pointer that is
+ * not called optional. hvd_last_error() says more. The library never aborts or exits the process.
  *
  * A struct with a `struct_size` field may gain fields at its end. Start from its HVD_..._INIT
  * macro, and the program keeps working with later libraries. All else stays as it is.
@@ -97,7 +98,7 @@ HVD_API hvd_status hvd_init(const hvd_init_options* options);
  * Errors: None of its own, even after the job has failed. */
 HVD_API hvd_status hvd_shutdown(void);
 
-/* 1 between hvd_init and this process's own hvd_shutdown, else 0.
+/* 1 between hvd_init and this process's own hvd_shutdown, and in a child forked meanwhile. Else 0.
  * Memory: Nothing is kept.
  * Threads: Never blocks.
  * Errors: None. */
@@ -366,7 +367,7 @@ typedef struct hvd_options {
   /* Optional, for an event loop. If the operation is started, this is called exactly once, when
    * hvd_wait would no longer wait; that may be before the starting call has returned. It runs on
    * any thread, under a lock: it must only wake another thread, and call nothing of the library.
-   * Such an operation is never held back for a caller that might wait. */
+   * Without HVD_WAIT_FOLLOWS, such an operation is never held back for a caller that might wait. */
   void (*notify)(void* context);
   void* notify_context;
 } hvd_options;
@@ -461,7 +462,7 @@ HVD_API hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_op
  * operation's outcome, and makes the request stale.
  * Memory: Frees the request, and ends all that it borrows, unless it gives HVD_PENDING.
  * Threads: Any thread may wait, not only the one that started it. It may move data itself, and then
- *   overruns the timeout by the length of that transfer.
+ *   overruns the timeout by the length of that transfer, or by seconds if it breaks.
  * Errors: The operation's own, and INVALID_ARGUMENT for a stale request. */
 HVD_API hvd_status hvd_wait(hvd_request request, int64_t timeout_ms);
 

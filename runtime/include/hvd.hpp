@@ -152,9 +152,12 @@ struct Options {
 };
 
 // An operation in flight. Its destructor waits, since the buffers are in use until then, but only
-// `wait` tells of an error.
+// `wait` tells of an error. After an exception, the others may be waiting for something that this
+// rank will never do. So then it waits for kPatience only, and leaves the job if that was in vain.
 class [[nodiscard]] Request {
  public:
+  static constexpr std::chrono::milliseconds kPatience{5000};
+
   Request() = default;
   explicit Request(hvd_request request) : request_(request) {}
   Request(Request&& other) noexcept : request_(std::exchange(other.request_, 0)) {}
@@ -163,7 +166,8 @@ class [[nodiscard]] Request {
     return *this;
   }
   ~Request() {
-    if (request_ != 0) hvd_wait(request_, -1);
+    const std::int64_t limit = std::uncaught_exceptions() > exceptions_ ? kPatience.count() : -1;
+    if (request_ != 0 && hvd_wait(request_, limit) == HVD_PENDING) hvd_shutdown();
   }
 
   // Once one of these has seen the end, they return at once.
@@ -187,6 +191,7 @@ class [[nodiscard]] Request {
   }
 
   hvd_request request_ = 0;
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 // This process is in the job while it lives, unless it was in the job before.
@@ -225,8 +230,8 @@ inline Place place_in(hvd_process_set set) {
 inline int rank() { return layout().rank; }
 inline int size() { return layout().size; }
 
-// Every rank of the job makes and destroys it, in the same order. An exception leaves it to the
-// end of the Job, since the other ranks may never come to remove it.
+// Every rank of the job makes and destroys it, in the same order and before it leaves the job. An
+// exception skips the removal, since the other ranks may never come to it.
 class ProcessSet {
  public:
   explicit ProcessSet(const std::vector<std::int32_t>& ranks) {

@@ -73,7 +73,7 @@ def build(host, name, source, commands):
 def run(host, program, *options, launcher=f"{PREFIX}/bin/horovodrun"):
     """What each rank has printed."""
     output = host.check(launcher, "-np", 3, "-H", "h1:2,h2:1", *options, program)
-    return [line.partition("<stdout>:")[2] for line in sorted(output.splitlines())]
+    return re.findall("<stdout>:(.*)", "\n".join(sorted(output.splitlines())))
 
 
 @pytest.mark.parametrize(

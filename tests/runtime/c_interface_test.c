@@ -310,7 +310,13 @@ static void a_shutdown_makes_requests_stale(void) {
   CHECK_INVALID(hvd_wait(request, -1), "stale");
 }
 
+static void an_error_is_told_in_an_exit_handler(void) {
+  CHECK(strlen(hvd_last_error()) > 0);
+  CHECK_INVALID(hvd_wait(0, 0), "stale");
+}
+
 int main(void) {
+  CHECK(atexit(an_error_is_told_in_an_exit_handler) == 0);
   CHECK(strncmp(hvd_version(), "0.28.1+roundel.", 15) == 0);
   CHECK(!hvd_is_elastic());
   nothing_works_outside_a_job();

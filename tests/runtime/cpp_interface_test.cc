@@ -134,6 +134,20 @@ TEST_CASE_METHOD(InJob, "a Request is pending until all have come, and waits whe
   CHECK(request.wait_for(std::chrono::milliseconds(0)));
 }
 
+TEST_CASE_METHOD(InJob, "an exception beside a Request that cannot finish hangs nobody") {
+  int value = 0;
+  if (rank != 0) {
+    CHECK(status_of([&] { hvd::recv(value, 0); }) == HVD_ERROR_SHUT_DOWN);
+    return;
+  }
+  const auto fail = [&] {
+    const hvd::Request answer = hvd::recv_async(value, 1);
+    throw std::range_error("");
+  };
+  CHECK_THROWS_AS(fail(), std::range_error);
+  CHECK(hvd_is_initialized() == 0);
+}
+
 TEST_CASE_METHOD(InJob, "a mismatch is thrown once, and the job goes on") {
   Ints uneven(rank + 1);
   hvd::Request request = hvd::allreduce_async(uneven, {.name = "uneven"});
