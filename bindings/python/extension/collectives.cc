@@ -112,6 +112,22 @@ Reference allgather(PyObject* arguments) {
   });
 }
 
+Reference allgather_into(PyObject* arguments) {
+  Call call;
+  PyObject* packed_sizes = nullptr;
+  parse(arguments, "OOsziO:allgather_into", call, &packed_sizes);
+  const auto sizes = unpack<std::int64_t>(packed_sizes);
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& operation) {
+    if (sizes.size() != tensors.size()) raise(PyExc_ValueError, "each output needs its size");
+    for (std::size_t i = 0; i < sizes.size(); ++i) {
+      operation.rooms.emplace_back(static_cast<std::byte*>(tensors[i].output), sizes[i]);
+    }
+    call.options.allocate = Operation::find_room;
+    call.options.allocator_context = &operation;
+    return hvd_allgather(tensors.data(), tensors.size(), &call.options, request);
+  });
+}
+
 Reference broadcast(PyObject* arguments) {
   Call call;
   int root = 0;

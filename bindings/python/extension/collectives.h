@@ -7,6 +7,7 @@ namespace hvd::python {
 
 Reference allreduce(PyObject* arguments);
 Reference allgather(PyObject* arguments);
+Reference allgather_into(PyObject* arguments);
 Reference broadcast(PyObject* arguments);
 Reference alltoall(PyObject* arguments);
 Reference reducescatter(PyObject* arguments);

@@ -51,6 +51,7 @@ PyMethodDef methods[] = {
     {"define_plain_tensors", entry<define_plain_tensors>, METH_VARARGS},
     {"allreduce_plain", entry<allreduce_plain>, METH_VARARGS},
     {"allgather", entry<allgather>, METH_VARARGS},
+    {"allgather_into", entry<allgather_into>, METH_VARARGS},
     {"broadcast", entry<broadcast>, METH_VARARGS},
     {"barrier", entry<barrier>, METH_VARARGS},
     {"alltoall", entry<alltoall>, METH_VARARGS},

@@ -53,6 +53,12 @@ void* Operation::allocate(void* context, std::size_t index, const std::int64_t* 
   return result.allocate({shape, static_cast<std::size_t>(ndim)}, bytes);
 }
 
+void* Operation::find_room(void* context, std::size_t index, const std::int64_t* /*shape*/,
+                           std::int32_t /*ndim*/, std::size_t bytes) noexcept {
+  const std::span<std::byte> room = static_cast<Operation*>(context)->rooms[index];
+  return room.size() == bytes ? room.data() : nullptr;
+}
+
 Operations& Operations::instance() {
   // Never destroyed: static destructors run when the interpreter is gone.
   static auto* operations = new Operations;

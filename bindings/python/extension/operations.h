@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ struct Operation {
   // An hvd_allocator, whose context is the Operation.
   static void* allocate(void* context, std::size_t index, const std::int64_t* shape,
                         std::int32_t ndim, std::size_t bytes) noexcept;
+  // The same for outputs that the caller has provided, which must be of just the right size.
+  static void* find_room(void* context, std::size_t index, const std::int64_t* shape,
+                         std::int32_t ndim, std::size_t bytes) noexcept;
 
   Reference buffers;
   bool is_on_gpu = false;
@@ -31,6 +35,7 @@ struct Operation {
   Reference output;
   // One for each tensor, where the library chooses the shapes.
   std::vector<std::unique_ptr<Result>> results;
+  std::vector<std::span<std::byte>> rooms;
   // The outcome stays here until it is released, so that an interrupt cannot lose it.
   hvd_status status = HVD_PENDING;
   std::string error;

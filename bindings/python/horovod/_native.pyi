@@ -44,6 +44,7 @@ DTYPES: dict[str, int]
 allreduce: _Operation  # op, prescale, postscale
 reducescatter: _Operation  # op, prescale, postscale
 allgather: _Operation
+allgather_into: _Operation  # The outputs' sizes in bytes, as int64. It has no results.
 broadcast: _Operation  # root
 alltoall: _Operation  # The set's size, and int64 splits or None. The last result is those received.
 barrier: _Operation

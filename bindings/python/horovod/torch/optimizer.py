@@ -69,7 +69,7 @@ def DistributedOptimizer(  # noqa: N802
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
-    if isinstance(optimizer, DistributedMixin):
+    if getattr(optimizer, "is_distributed", False):
         raise ValueError("This optimizer is distributed already; wrap it only once")
     size()  # Raises unless Horovod is initialized.
     if not is_elastic():  # There a new worker can register the set only once it trains.

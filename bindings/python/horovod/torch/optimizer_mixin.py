@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-import weakref
 from typing import Any, Callable, Iterator, Sequence, cast
 
 import torch
@@ -24,14 +23,8 @@ from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.layouts import gradient_of, zero_gradient
 from horovod.torch.gradients.ownership import drop_gradients
 from horovod.torch.gradients.reducer import GradientReducer
+from horovod.torch.live_optimizers import enlist
 from horovod.torch.parameter_names import name_parameters
-
-_live: weakref.WeakValueDictionary[int, DistributedMixin] = weakref.WeakValueDictionary()
-
-
-def live_optimizers() -> list[DistributedMixin]:
-    """Return the distributed optimizers of this process, oldest first."""
-    return list(_live.values())
 
 
 def distribute(
@@ -54,13 +47,14 @@ def distribute(
     vars(distributed).pop("step", None)
     reducer = GradientReducer(reduction, passes, groups, isinstance(optimizer, SparseAdam))
     distributed._attach(reducer, names)
-    _live[id(distributed)] = distributed
+    enlist(distributed)
     return distributed
 
 
 class DistributedMixin(Optimizer):
     """What every result of `DistributedOptimizer` is an instance of."""
 
+    is_distributed = True
     _plain_class: type[Optimizer]
 
     def _attach(self, reducer: GradientReducer, names: dict[Tensor, str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import Any, Callable, Iterable, NamedTuple, Sequence
 
 from torch import Tensor
@@ -80,4 +81,22 @@ def gather(
         scope,
         name,
         process_set,
+    )
+
+
+def gather_into(
+    scope: str,
+    name: str | None,
+    sources: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    process_set: ProcessSet,
+) -> Call:
+    """Return an allgather between dense tensors, whose value is None.
+
+    A source may be this rank's own part of its output. An output of the wrong size ends the job.
+    """
+    sizes = array("q", [output.numel() * output.element_size() for output in outputs])
+    buffers = list(map(describe, sources, outputs))
+    return Call(
+        _native.allgather_into, buffers, lambda: None, scope, name, process_set, (sizes.tobytes(),)
     )

@@ -22,7 +22,7 @@ from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInte
 from horovod.common.life_cycle import rejoin
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import TorchState
-from horovod.torch.optimizer_mixin import live_optimizers
+from horovod.torch.live_optimizers import live_optimizers
 
 __all__ = ["ElasticSampler", "ObjectState", "State", "TorchState", "run"]
 
