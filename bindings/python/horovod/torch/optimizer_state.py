@@ -47,6 +47,16 @@ def broadcast_optimizer_state(
         ValueError: The optimizer is LBFGS.
         HorovodInternalError: The ranks' parameter groups differ.
     """
+    if hasattr(optimizer, "_broadcast_state"):  # Its state differs from rank to rank.
+        optimizer._broadcast_state(root_rank)
+    else:
+        broadcast_plain_state(optimizer, root_rank, model)
+
+
+def broadcast_plain_state(
+    optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
+) -> None:
+    """Do what `broadcast_optimizer_state` does for a state that is the same on all ranks."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("The state of torch.optim.LBFGS cannot be broadcast")
     _check_same_groups(optimizer)
