@@ -2,6 +2,7 @@
 #include "collectives.h"
 #include "gpus.h"
 #include "life_cycle.h"
+#include "one_bit/functions.h"
 #include "plain_tensors.h"
 #include "python.h"
 #include "result.h"
@@ -69,6 +70,13 @@ PyMethodDef methods[] = {
     {"move_gpu_result", entry<move_gpu_result>, METH_VARARGS},
     {"add_nccl_folder", entry<add_nccl_folder>, METH_VARARGS},
     {"nccl_version", entry<nccl_version>, METH_NOARGS},
+    {"one_bit_update_moments", entry<one_bit_update_moments>, METH_VARARGS},
+    {"one_bit_pack", entry<one_bit_pack>, METH_VARARGS},
+    {"one_bit_combine", entry<one_bit_combine>, METH_VARARGS},
+    {"one_bit_track_variance", entry<one_bit_track_variance>, METH_VARARGS},
+    {"one_bit_descend", entry<one_bit_descend>, METH_VARARGS},
+    {"one_bit_sum_of_squares", entry<one_bit_sum_of_squares>, METH_VARARGS},
+    {"one_bit_use_instruction_set", entry<one_bit_use_instruction_set>, METH_O},
     {},
 };
 
