@@ -214,3 +214,20 @@ def test_the_roots_state_arrives_on_each_ranks_own_device():
         check(optimizer.state[own]["exp_avg"], plain.state[expected]["exp_avg"])
         assert optimizer.state[own]["step"].is_cpu
         assert optimizer.state[own]["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["OneBitAdam", "OneBitLamb"])
+def test_a_one_bit_optimizer_gives_the_weights_that_it_gives_on_the_cpu(name):
+    plain = [nn.Parameter(values_of(0, 3, 200)), nn.Parameter(values_of(1, 5))]
+    moved = [nn.Parameter(on_gpu(each.detach())) for each in plain]
+    optimizers = [getattr(hvd, name)(each, 0.1, warmup_steps=2) for each in (plain, moved)]
+    for step in range(5):
+        for twin, parameter in zip(plain, moved):
+            twin.grad = values_of(2 * step + hvd.rank(), *twin.shape) - 4
+            parameter.grad = on_gpu(twin.grad)
+        for optimizer in optimizers:
+            optimizer.step()
+        optimizers[1].load_state_dict(optimizers[1].state_dict())
+        hvd.broadcast_optimizer_state(optimizers[1], 0)
+    for twin, parameter in zip(plain, moved):
+        check(parameter, twin)

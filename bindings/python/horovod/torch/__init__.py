@@ -14,10 +14,12 @@ from horovod.torch import compiling, elastic, functions, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import *  # noqa: F403
 from horovod.torch.mpi_ops import *  # noqa: F403
+from horovod.torch.one_bit import OneBitAdam, OneBitLamb
 from horovod.torch.optimizer import DistributedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = ["Compression", "DistributedOptimizer", "SyncBatchNorm", "elastic"]
+__all__ += ["OneBitAdam", "OneBitLamb"]
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__
 
