@@ -17,6 +17,7 @@ from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Callable, Iterable
 
+import one_bit
 import one_host
 import plot
 import targets
@@ -25,7 +26,18 @@ from jobs import JULIA, Job, Results
 from report import print_table
 from tqdm import tqdm
 
-PARTS = ("c", "python", "julia", "training", "keras", "growth", "crowded", "idle", "links")
+PARTS = (
+    "c",
+    "python",
+    "julia",
+    "training",
+    "keras",
+    "growth",
+    "crowded",
+    "idle",
+    "links",
+    "one-bit",
+)
 
 
 def positive(text: str) -> int:
@@ -63,6 +75,7 @@ def measure(args: argparse.Namespace) -> Results:
             "crowded": one_host.crowded,
             "idle": one_host.idle,
             "links": lambda samples: two_hosts.links(samples, stack),
+            "one-bit": lambda samples: one_bit.jobs(stack),
         }
         jobs = [job for part in dict.fromkeys(args.parts) for job in parts[part](args.samples)]
         turns = [job for turn in range(args.rounds) for job in jobs[:: -1 if turn % 2 else 1]]

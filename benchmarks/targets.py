@@ -6,6 +6,7 @@ import statistics
 from typing import Iterator, NamedTuple
 
 import cases
+import one_bit
 from cases import KIB, MIB, sized
 from jobs import DEFAULT, Results
 from report import Row, describe_times
@@ -127,3 +128,4 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
+    yield from one_bit.judge(results)

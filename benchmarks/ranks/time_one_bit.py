@@ -27,7 +27,7 @@ import horovod.torch as hvd
 
 BATCH = 160  # Of all ranks together.
 STEPS_PER_EPOCH = 4000 // BATCH
-STEPS = 16 * STEPS_PER_EPOCH
+STEPS = 12 * STEPS_PER_EPOCH
 WARMUP_STEPS = 10
 LEARNING_RATE = 1e-3
 STEPS_PER_SNAPSHOT = 5

@@ -37,7 +37,9 @@ def follow_reference(name, ranks, process_set=hvd.global_process_set, **options)
     for step in range(9):
         gradients = {rank: gradients_at(step, rank) for rank in ranks}
         for index, (parameter, twin) in enumerate(zip(parameters, twins)):
-            users = {(1, 0): [], (1, 1): [], (2, 6): [], (0, 5): ranks[:1]}.get((index, step), ranks)
+            users = {(1, 0): [], (1, 1): [], (2, 6): [], (0, 5): ranks[:1]}.get(
+                (index, step), ranks
+            )
             parameter.grad = gradients[hvd.rank()][index] if hvd.rank() in users else None
             if users:
                 each = [gradients[rank][index].numpy() * (rank in users) for rank in ranks]
@@ -100,11 +102,11 @@ def test_rows_unseen_in_the_warm_up_learn_later_and_dead_ones_stay_near(on_two_r
         loss.backward()
         return loss
 
-    for step in range(200):
-        optimizer.param_groups[0]["lr"] = 0.03 * (1 - step / 200)
+    for step in range(300):
+        optimizer.param_groups[0]["lr"] = 0.05 * (1 - step / 300)
         assert optimizer.step(closure).isfinite()
     assert (table.weight - target)[:20].abs().mean() < 0.1
-    assert (table.weight - start)[20:].abs().mean() < 0.3
+    assert (table.weight - start)[20:].abs().max() < 0.2
     assert_same_on_all_ranks(table.parameters())
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from horovod.common.exceptions import PermanentHorovodInternalError
-from horovod.common.process_sets import ProcessSet, place_in
+from horovod.common.layout import rank
+from horovod.common.process_sets import ProcessSet
 from horovod.common.reduce_ops import Average, Max
 from horovod.torch.collectives.allreduce import allreduce_
 from horovod.torch.collectives.grouped_allreduce import grouped_allreduce
@@ -20,9 +21,10 @@ class Peers:
     """The members of a process set as they are now. A rank outside it trains alone."""
 
     def __init__(self, process_set: ProcessSet) -> None:
-        place = Place(*place_in(process_set))
+        # By its ranks alone: a new worker of an elastic job syncs before it can register the set.
+        own, ranks = rank(), process_set.ranks or []
         self.process_set = process_set
-        self.place = place if process_set.included() else Place(0, 1)
+        self.place = Place(ranks.index(own), len(ranks)) if own in ranks else Place(0, 1)
         self.is_alone = self.place.members == 1
 
     def on_any(self, question: str, answers: Sequence[bool], progress: object) -> list[bool]:

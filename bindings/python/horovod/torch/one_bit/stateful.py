@@ -122,4 +122,4 @@ class StatefulOptimizer(Optimizer):
 
     def _fingerprint(self) -> list[tuple[int, float]]:
         states = filter(is_compressing, (self.state.get(each, {}) for each in self._parameters()))
-        return [(state["step"], sum_of_squares(state["momentum"])) for state in states]
+        return [(state["step"], sum_of_squares(state["momentum"].cpu())) for state in states]
