@@ -1,5 +1,6 @@
 """A worker that trains through deaths and changes of size, and what one process makes of it."""
 
+import functools
 import os
 import signal
 import sys
@@ -11,6 +12,12 @@ from torch import nn
 import horovod.torch as hvd
 
 STEPS, PASSES = 10, 2
+WRAPPERS = {
+    "distributed": hvd.DistributedOptimizer,
+    "stage 1": hvd.ShardedOptimizer,
+    "stage 2": functools.partial(hvd.ShardedOptimizer, stage=2, bucket_bytes=16),
+    "no copies": functools.partial(hvd.ShardedOptimizer, elastic_copies=0),
+}
 
 
 def make_training(norm, wrap=lambda optimizer: optimizer, seed=0):
@@ -62,9 +69,10 @@ def train(state):
 
 def main():
     hvd.init()
+    wrapper = WRAPPERS[sys.argv[2]]
     model, optimizer, scheduler = make_training(
         hvd.SyncBatchNorm,
-        lambda plain: hvd.DistributedOptimizer(plain, backward_passes_per_step=PASSES, groups=3),
+        lambda plain: wrapper(plain, backward_passes_per_step=PASSES, groups=3),
         seed=hvd.rank(),
     )
     state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, sizes=[])

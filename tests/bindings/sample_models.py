@@ -68,6 +68,13 @@ def distributed(make_optimizer=OPTIMIZERS["momentum"], **options):
     return model, hvd.DistributedOptimizer(optimizer, model.named_parameters(), **options)
 
 
+def sharded(make_optimizer=OPTIMIZERS["AdamW"], **options):
+    """The buckets are so small that the model fills several."""
+    model, optimizer = plain(make_optimizer)
+    options = {"bucket_bytes": 64, **options}
+    return model, hvd.ShardedOptimizer(optimizer, model.named_parameters(), **options)
+
+
 def trained_in_one_process(loss_of=combined_loss, make_optimizer=OPTIMIZERS["momentum"]):
     model, optimizer = plain(make_optimizer)
     train(model, optimizer, loss_of)

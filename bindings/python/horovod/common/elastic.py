@@ -75,7 +75,8 @@ class State:
         )
         if removed or added:
             confirm_gpu_results()  # The present values outlive the reset.
-            raise HostsUpdatedInterrupt(skip_sync=not added)
+            needs_sync = self._hand_over(removed)
+            raise HostsUpdatedInterrupt(skip_sync=not (added or needs_sync))
 
     def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
         """Note a change for the next check, from any thread. The launcher does not need this.
@@ -111,6 +112,10 @@ class State:
 
     def reset(self) -> None:
         """Adapt to a new rank and size. By default there is nothing to do."""
+
+    def _hand_over(self, are_hosts_leaving: bool) -> bool:
+        """Pass on what only this rank has, while all are still there. Return whether it had any."""
+        return False
 
 
 class ObjectState(State):

@@ -16,10 +16,13 @@ from horovod.torch.functions import *  # noqa: F403
 from horovod.torch.mpi_ops import *  # noqa: F403
 from horovod.torch.one_bit import OneBitAdam, OneBitLamb
 from horovod.torch.optimizer import DistributedOptimizer
+from horovod.torch.sharding.checkpoint import read_sharded_checkpoint
+from horovod.torch.sharding.optimizer import ShardedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = ["Compression", "DistributedOptimizer", "SyncBatchNorm", "elastic"]
 __all__ += ["OneBitAdam", "OneBitLamb"]
+__all__ += ["ShardedOptimizer", "read_sharded_checkpoint"]
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__
 

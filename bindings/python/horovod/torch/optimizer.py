@@ -67,6 +67,23 @@ def DistributedOptimizer(  # noqa: N802
         sparse_as_dense: Reduce sparse gradients as dense ones. `.grad` is sparse either way.
         process_set: The ranks that take part. On the others, the optimizer steps alone.
     """
+    given = Reduction(compression, op, gradient_predivide_factor, sparse_as_dense, process_set)
+    names, reduction, chosen_groups = read_options(
+        optimizer, named_parameters, given, backward_passes_per_step, num_groups, groups
+    )
+    return distribute(optimizer, names, reduction, backward_passes_per_step, chosen_groups)
+
+
+def read_options(
+    optimizer: Optimizer,
+    named_parameters: Iterable[tuple[str, Tensor]] | None,
+    reduction: Reduction,
+    backward_passes_per_step: int,
+    num_groups: int,
+    groups: int | Sequence[Sequence[Tensor]] | None,
+) -> tuple[dict[Tensor, str], Reduction, list[list[Tensor]]]:
+    """Check the arguments of `DistributedOptimizer`, and return the names, reduction and groups."""
+    _, op, gradient_predivide_factor, sparse_as_dense, process_set = reduction
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if getattr(optimizer, "is_distributed", False):
@@ -83,13 +100,8 @@ def DistributedOptimizer(  # noqa: N802
     chosen = read_groups(groups, num_groups, torch.is_tensor, lambda each: own.get(each, "?"))
     if isinstance(chosen, int):
         chosen = cut_into_groups([each for each in own if each.requires_grad], chosen)
-    return distribute(
-        optimizer,
-        names,
-        Reduction(compression, op, gradient_predivide_factor, sparse_as_dense, process_set),
-        backward_passes_per_step,
-        [[member for member in group if member in own] for group in chosen or []],
-    )
+    own_groups = [[member for member in group if member in own] for group in chosen or []]
+    return names, reduction._replace(op=op), own_groups
 
 
 def _check_op(

@@ -12,34 +12,13 @@ from horovod.common.elastic import ObjectState
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import rank
 from horovod.common.objects import broadcast_object
+from horovod.torch.elastic.handler import StateHandler
 from horovod.torch.elastic.sampler import ElasticSampler
+from horovod.torch.elastic.sharded import ShardedOptimizerHandler
 from horovod.torch.gradients.ownership import drop_gradients
 from horovod.torch.model_state import broadcast_parameters
 from horovod.torch.optimizer_state import broadcast_optimizer_state
-
-
-class StateHandler:
-    """Saves, restores and syncs one object, `value`, which stays the same object."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def save(self) -> None:
-        """Take a snapshot."""
-        raise NotImplementedError(f"{type(self).__name__} must define save")
-
-    def restore(self) -> None:
-        """Go back to the snapshot."""
-        raise NotImplementedError(f"{type(self).__name__} must define restore")
-
-    def sync(self) -> None:
-        """Give the object on every rank the contents of rank 0's, and leave the snapshot alone."""
-        raise NotImplementedError(f"{type(self).__name__} must define sync")
-
-    def set_value(self, value: Any) -> None:
-        """Handle another object from now on, and save it."""
-        self.value = value
-        self.save()
+from horovod.torch.sharding.base import ShardedBase
 
 
 class StateDictHandler(StateHandler):
@@ -130,6 +109,13 @@ class TorchState(ObjectState):
             if not isinstance(handler, StateDictHandler):  # Those have their snapshot already.
                 handler.save()
 
+    def save(self) -> None:
+        """Take a snapshot. With a ShardedOptimizer, every rank must call it."""
+        # First all that can fail, so that the snapshot is never partly new.
+        for handler in self._sharded_handlers():
+            handler.spread(is_settled=True)
+        super().save()
+
     def restore(self) -> None:
         """Go back to the snapshot."""
         for handler in self._handlers.values():
@@ -157,6 +143,18 @@ class TorchState(ObjectState):
         for handler in self._handlers.values():
             handler.sync()
         super()._receive_values()
+        for handler in self._sharded_handlers():
+            handler.spread(is_settled=False)
+
+    def _hand_over(self, are_hosts_leaving: bool) -> bool:
+        for handler in self._sharded_handlers():
+            handler.spread(is_settled=True, to_every_host=are_hosts_leaving)
+        return bool(self._sharded_handlers())
+
+    def _sharded_handlers(self) -> list[ShardedOptimizerHandler]:
+        return [
+            each for each in self._handlers.values() if isinstance(each, ShardedOptimizerHandler)
+        ]
 
 
 def _start_afresh(value: Any) -> None:
@@ -170,6 +168,8 @@ def _start_afresh(value: Any) -> None:
 
 
 def _handler_for(value: object) -> StateHandler | None:
+    if isinstance(value, ShardedBase):  # No handler for optimizers at large could be right.
+        return ShardedOptimizerHandler(value)
     for kind, make_handler in _registry:
         if isinstance(value, kind):
             return make_handler(value)

@@ -9,6 +9,7 @@ from typing import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
+from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.reduce_ops import Adasum, Max
 from horovod.common.waiting import synchronize_all
 from horovod.torch.collectives.allreduce import allreduce_, allreduce_async_
@@ -35,7 +36,9 @@ def combining_changes(names: Mapping[Tensor, str], compression: Compressor) -> I
             parameter.add_(compression.decompress(change, context))
 
 
-def share_overflow(parameters: Iterable[Tensor]) -> None:
+def share_overflow(
+    parameters: Iterable[Tensor], process_set: ProcessSet = global_process_set
+) -> None:
     """If any rank has a gradient that is not finite, give each one, so that all skip the step."""
     gradients = [each.grad.detach() for each in parameters if each.grad is not None]
     values = [each._values() if each.is_sparse else each for each in gradients]
@@ -43,6 +46,6 @@ def share_overflow(parameters: Iterable[Tensor]) -> None:
         each.isfinite().all() for each in values
     ]  # All queued before a GPU is waited for.
     has_overflow = torch.tensor(not all(are_finite), device="cpu")
-    if allreduce_(has_overflow.byte(), name="gradient overflow", op=Max):
+    if allreduce_(has_overflow.byte(), name="gradient overflow", op=Max, process_set=process_set):
         for each in values:
             each.fill_(math.inf)

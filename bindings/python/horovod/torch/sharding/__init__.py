@@ -1,0 +1,1 @@
+"""ShardedOptimizer: each rank keeps and updates its own stretch of every parameter."""

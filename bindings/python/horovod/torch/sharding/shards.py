@@ -1,0 +1,188 @@
+"""This rank's stretch of each parameter: its state, its master copy, and its update."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, Callable, Mapping, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from horovod.common.life_cycle import count_shutdowns, is_elastic
+from horovod.common.process_sets import ProcessSet, place_in
+from horovod.torch.buffers import dense
+from horovod.torch.collectives.launch import gather_into
+from horovod.torch.sharding.engine import Engine, options_of
+from horovod.torch.sharding.pieces import WHOLE, Piece, Place, copy_to_host, cut, join
+from horovod.torch.sharding.plain_form import check_groups, from_plain
+
+SCOPE = "sharded"
+
+
+class Version(NamedTuple):
+    """Equal on ranks whose pieces belong together."""
+
+    loads: int
+    steps: int
+    was_broadcast: bool = False  # So that a new worker's own state is never taken for the job's.
+
+
+class Source(NamedTuple):
+    """What a state was loaded from. From it, one rank can give all the others their pieces."""
+
+    read: Callable[[Place], Piece]
+    identity: str | None = None
+
+
+class Storage(NamedTuple):
+    """Where and how precisely stretches are updated."""
+
+    offload: bool
+    master_weights: bool
+
+    def convert(self, values: Tensor) -> Tensor:
+        """Return `values` in that place and type, as itself if it is already."""
+        dtype = torch.float32 if self.needs_master(values) else values.dtype
+        if not self.offload or values.is_cpu:
+            return values.to(dtype)
+        room = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=values.is_cuda)
+        return room.copy_(values)
+
+    def needs_master(self, weights: Tensor) -> bool:
+        """Return whether small updates would be rounded away in `weights`."""
+        return self.master_weights and weights.dtype in (torch.bfloat16, torch.float16)
+
+
+class Shards:
+    """Shares `groups` and `state` with the optimizer that the user sees."""
+
+    def __init__(
+        self, visible: Optimizer, engine: Engine, storage: Storage, process_set: ProcessSet
+    ) -> None:
+        self.groups, self.state = visible.param_groups, visible.state
+        self.storage, self.process_set = storage, process_set
+        self.kind = type(engine.optimizer).__name__
+        self.place, self._shutdowns = self.present_place(), count_shutdowns()
+        self.version = Version(0, 0)
+        self.source: Source | None = None  # Until the next step.
+        self._engine = engine
+        self._masters: dict[Tensor, Tensor] = {}
+
+    def parameters(self) -> list[Tensor]:
+        """Return those of all groups."""
+        return [parameter for group in self.groups for parameter in group["params"]]
+
+    def present_place(self) -> Place:
+        """Return the place that this rank has in the job now. One outside the set works alone."""
+        return Place(*place_in(self.process_set)) if self.process_set.included() else WHOLE
+
+    def check_place(self) -> None:
+        """Raise if the job has changed since the state was divided."""
+        was_reset = is_elastic() and self._shutdowns != count_shutdowns()
+        if was_reset or self.place != self.present_place():
+            raise RuntimeError(
+                "The job's ranks have changed since this ShardedOptimizer divided its state. "
+                "Put it in the hvd.elastic.TorchState, or load a checkpoint"
+            )
+
+    @torch.no_grad()
+    def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """Update the own stretches by theirs of `gradients`, and give all ranks all weights."""
+        self.check_place()
+        self.source = None
+        flats = {each: dense(each.detach()).view(-1) for each in gradients}
+        own = {each: flat[self.place.stretch_of(len(flat))] for each, flat in flats.items()}
+        working = {each: self._working_copy(each, own[each]) for each in gradients}
+        stand_ins = {each: working[each].detach().requires_grad_() for each in gradients}
+        for each, gradient in gradients.items():
+            stand_ins[each].grad = self.storage.convert(gradient)
+        self.version = self.version._replace(steps=self.version.steps + 1)
+        self._engine.step(self.groups, stand_ins, self.state)
+
+        for each in gradients:
+            if working[each] is not own[each]:
+                own[each].copy_(working[each])
+        if self.place.size > 1:
+            self._gather(own, flats)
+        for each, flat in flats.items():
+            if flat.data_ptr() != each.data_ptr():
+                each.copy_(flat.view(each.shape))
+
+    def describe(self) -> Piece:
+        """Return this rank's piece, whose tensors are those that the next step changes."""
+        parameters = self.parameters()
+        index_of = {each: index for index, each in enumerate(parameters)}
+        return Piece(
+            place=(self.place.position, self.place.size),
+            shapes=[list(each.shape) for each in parameters],
+            groups=[
+                {**options_of(group), "params": [index_of[each] for each in group["params"]]}
+                for group in self.groups
+            ],
+            state={index_of[each]: self.state[each] for each in parameters if each in self.state},
+            masters={index_of[each]: master for each, master in self._masters.items()},
+        )
+
+    def copy_groups(self) -> list[dict[str, Any]]:
+        """Return the groups of `describe`, safe from later changes."""
+        return copy_to_host({**self.describe(), "state": {}, "masters": {}})["groups"]
+
+    def source_of(self, state_dict: Any) -> Source:
+        """Return the source for a plain optimizer's `state_dict`, or raise ValueError."""
+        whole = from_plain(state_dict, self.describe())
+        return Source(lambda place: join([cut(whole, place)]))
+
+    def load(self, source: Source) -> None:
+        """Take this rank's piece from `source`, or raise and change nothing."""
+        piece = source.read(self.present_place())
+        self.adopt(piece, self.version._replace(loads=self.version.loads + 1))
+        self.source = source
+
+    def adopt(self, piece: Piece, version: Version) -> None:
+        """Take over `piece` and its tensors, or raise and change nothing."""
+        check_groups(piece["groups"], self.groups)
+        parameters = self.parameters()
+        for index, (shape, parameter) in enumerate(zip(piece["shapes"], parameters)):
+            if shape != list(parameter.shape):
+                raise ValueError(
+                    f"The state is for another model: its parameter {index} has the shape "
+                    f"{shape}, but this optimizer's has {list(parameter.shape)}"
+                )
+        # The class moves each state to the device and the type of its stand-in.
+        samples = {each: self.storage.convert(each.detach().new_empty(0)) for each in parameters}
+        as_plain = {"state": piece["state"], "param_groups": copy.deepcopy(piece["groups"])}
+        options, state = self._engine.interpret(self.groups, samples, as_plain)
+        masters = {
+            parameters[index]: samples[parameters[index]].new_empty(len(each)).copy_(each)
+            for index, each in piece["masters"].items()
+            if self.storage.needs_master(parameters[index])
+        }
+
+        for group, loaded in zip(self.groups, options):
+            for key, value in loaded.items():
+                # A rate that is a tensor stays on its device.
+                stays = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
+                group[key] = group[key].copy_(value) if stays else value
+        self.state.clear()
+        self.state.update(state)
+        self._masters, self.version, self.source = masters, version, None
+        self.place, self._shutdowns = Place(*piece["place"]), count_shutdowns()
+
+    def _working_copy(self, parameter: Tensor, own: Tensor) -> Tensor:
+        present = self.storage.convert(own)
+        if not self.storage.needs_master(own):
+            return present
+        master = self._masters.setdefault(parameter, present)
+        if master is not present:
+            # The script may have loaded, broadcast or clamped the weights since the last step.
+            torch.where(master.to(own.dtype) == present, master, present, out=master)
+        return master
+
+    def _gather(self, own: Mapping[Tensor, Tensor], flats: Mapping[Tensor, Tensor]) -> None:
+        by_device: dict[torch.device | None, list[Tensor]] = {}
+        for each in flats:
+            by_device.setdefault(None if each.is_cpu else each.device, []).append(each)
+        for group in by_device.values():
+            stretches, wholes = [own[each] for each in group], [flats[each] for each in group]
+            gather_into(SCOPE, "weights", stretches, wholes, self.process_set).run()
