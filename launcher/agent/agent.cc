@@ -11,6 +11,8 @@
 #include "common/variables.h"
 #include "launcher/agent/agent_main.h"
 #include "launcher/agent/inspection.h"
+#include "launcher/agent/whereabouts.h"
+#include "launcher/plan/torchrun_variables.h"
 #include "launcher/pmi/mpi_variables.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
@@ -69,18 +71,24 @@ void Agent::on_frame(std::string_view frame) {
 }
 
 void Agent::obey(const order::Meet& meet) {
+  if (meet.host == 0) spare_port_ = reserve_port();
+  const auto report_ready = [&](const std::string& server, const std::string& own) {
+    const std::uint16_t port = meet.host == 0 ? Endpoint::of(spare_port_).port() : 0;
+    send(report::Ready{Whereabouts{server, own, port}.write()});
+  };
   // There is nothing to find out, and the first handshake of a process takes milliseconds.
   if (meet.is_same_machine && meet.addresses.size() == 1)
-    return send(report::Ready{meet.addresses.front()});
+    return report_ready(meet.addresses.front(), meet.addresses.front());
   const Patience patience{Deadline::after(std::chrono::milliseconds(meet.limit_milliseconds)),
                           [this] { require_launcher(); }};
   try {
     Reached server = dial_first(meet.addresses, meet.port, Secret(meet.secret), patience);
+    const std::string own_address = Endpoint::of(server.socket).host();
     if (!meet.is_same_machine) {
       lifeline_.emplace(loop_, std::move(server.socket), meet.host,
                         std::chrono::seconds(meet.silence_seconds), [this] { loop_.stop(); });
     }
-    send(report::Ready{server.address});
+    report_ready(server.address, own_address);
   } catch (const Error& error) {
     send(report::Ready{.error = error.what()});
   }
@@ -117,6 +125,7 @@ void Agent::obey(const order::Start& start) {
     if (expects_more_ && recruit == start.recruits.end()) continue;
     Environment environment = rank_environment(program, start.host, place, cores);
     if (expects_more_) environment.set(variables::kWorker, std::to_string(recruit->worker));
+    add_torchrun_rank(environment, start.host, place);
     mpi_ ? mpi_->invite(place.rank, environment) : leave_mpi_alone(environment);
     for (const auto& [name, value] : program.assigned) environment.set(name, value);
     start_rank(program, expects_more_ ? recruit->worker : place.rank, std::move(environment),

@@ -77,6 +77,7 @@ class Agent {
   std::optional<Lifeline> lifeline_;
   std::optional<MpiService> mpi_;  // While ranks run.
   OomWatch oom_;
+  Descriptor spare_port_;  // On the first host, for MASTER_PORT.
 
   std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Already told to end, and not to be told twice.

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "common/error.h"
+#include "launcher/agent/whereabouts.h"
 #include "launcher/job/agent_link.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
@@ -56,7 +57,7 @@ class HostCheck {
                 },
             .on_ready =
                 [this, host](const std::string& address) {
-                  server_addresses_[host] = address;
+                  server_addresses_[host] = Whereabouts::read(address).server_address;
                   settle(host);
                 },
             .on_start_failure =

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "launcher/plan/torchrun_variables.h"
 #include "launcher/remote/commands.h"
 
 namespace hvd::launcher {
@@ -21,8 +22,14 @@ std::string_view name_of(Binding binding) {
 
 Words names_that_are_set(const LaunchPlan& plan) {
   const HostLayout& host = plan.layout.front();
-  const Environment environment = rank_environment(plan.program_for(plan.routes.front(), "", 0, ""),
-                                                   host, host.ranks.front(), 1);
+  Program program = plan.program_for(plan.routes.front(), "", 0, "");
+  const bool is_like_torchrun =
+      has_torchrun_variables(plan.options, Environment(program.variables));
+  if (is_like_torchrun) {
+    add_torchrun_place(program, plan.options, {.is_on_one_machine = plan.is_on_one_machine()});
+  }
+  Environment environment = rank_environment(program, host, host.ranks.front(), 1);
+  if (is_like_torchrun) add_torchrun_rank(environment, host, host.ranks.front());
   const Environment::Variables& inherited = plan.inherited.variables();
   Words names;
   for (const auto& [name, value] : environment.variables()) {

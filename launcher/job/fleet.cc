@@ -4,10 +4,17 @@
 
 #include <utility>
 
+#include "launcher/plan/torchrun_variables.h"
+
 namespace hvd::launcher {
 
 Fleet::Fleet(EventLoop& loop, const LaunchPlan& plan, LinkSettings settings, Handlers handlers)
-    : loop_(&loop), plan_(&plan), settings_(std::move(settings)), handlers_(std::move(handlers)) {
+    : loop_(&loop),
+      plan_(&plan),
+      settings_(std::move(settings)),
+      handlers_(std::move(handlers)),
+      has_torchrun_variables_(
+          has_torchrun_variables(plan.options, user_environment(plan.options, plan.inherited))) {
   add_routes(plan.routes);
 }
 
@@ -31,9 +38,13 @@ void Fleet::start_agent(int host, const Route& route) {
       .on_ready =
           [this, host, note](const std::string& address) {
             Agent& agent = agents_.at(host);
-            if (!agent.route.is_local()) note("it reaches this host at " + address);
-            agent.server_address = address;
+            agent.whereabouts = Whereabouts::read(address);
+            if (!agent.route.is_local()) {
+              note("it reaches this host at " + agent.whereabouts.server_address);
+            }
             send_starts(host);
+            if (host != 0) return;
+            for (const auto& [other, waiting] : agents_) send_starts(other);
           },
       .on_start_failure =
           [this, host](const StartFailure& why) {
@@ -45,30 +56,56 @@ void Fleet::start_agent(int host, const Route& route) {
   settings.host = host;
   // Discovered hosts may all turn out to be this machine, whose ranks then need no network.
   if (route.is_local() && plan_->routes.empty()) settings.addresses = {Endpoint::loopback().host()};
-  agents_[host] = {route,
-                   std::make_unique<AgentLink>(*loop_, route, settings, std::move(handlers))};
+  agents_[host] = {
+      .route = route,
+      .link = std::make_unique<AgentLink>(*loop_, route, settings, std::move(handlers))};
 }
 
 void Fleet::send_starts(int host) {
   Agent& agent = agents_.at(host);
-  if (agent.server_address.empty()) return;
+  const std::string& address = agent.whereabouts.server_address;
+  if (address.empty()) return;
+  const auto first = agents_.find(0);
+  const bool is_first_ready = first != agents_.end() && first->second.whereabouts.spare_port != 0;
+  if (has_torchrun_variables_ && !is_first_ready) return;
   for (action::StartRanks& start : std::exchange(agent.starts, {})) {
     order::Start order = plan_->start_order(
-        start.layout,
-        plan_->program_for(agent.route, agent.server_address, settings_.port, settings_.secret));
+        start.layout, plan_->program_for(agent.route, address, settings_.port, settings_.secret));
     order.program.variables[std::string(variables::kSize)] = std::to_string(start.job_size);
     order.recruits = std::move(start.recruits);
+    if (has_torchrun_variables_) add_torchrun_variables(host, order.program);
     agent.link->send(order);
   }
+  for (const order::Signal& signal : std::exchange(agent.signals, {})) agent.link->send(signal);
+}
+
+void Fleet::add_torchrun_variables(int host, Program& program) const {
+  const Agent& first = agents_.at(0);
+  // If rank 0 runs beside the launcher, each host has found its own way there.
+  const bool is_beside = first.route.is_local() && !plan_->is_on_one_machine();
+  add_torchrun_place(program, plan_->options,
+                     {.master_address = is_beside ? agents_.at(host).whereabouts.server_address
+                                                  : first.whereabouts.own_address,
+                      .master_port = first.whereabouts.spare_port,
+                      .host = host,
+                      .host_count = static_cast<int>(plan_->layout.size()),
+                      .is_on_one_machine = plan_->is_on_one_machine()});
 }
 
 void Fleet::send(int host, const Order& order) {
-  if (AgentLink* link = link_to(host)) link->send(order);
+  AgentLink* link = link_to(host);
+  if (link == nullptr) return;
+  Agent& agent = agents_.at(host);
+  const auto* signal = std::get_if<order::Signal>(&order);
+  if (signal != nullptr && !agent.starts.empty()) return agent.signals.push_back(*signal);
+  link->send(order);
 }
 
 void Fleet::send_or_call_off(int host, const Order& order) {
   const AgentLink* link = link_to(host);
-  if (link == nullptr || !link->is_starting()) return send(host, order);
+  if (link == nullptr) return;
+  const bool awaits_first_host = link->is_connected() && !agents_.at(host).starts.empty();
+  if (!link->is_starting() && !awaits_first_host) return send(host, order);
   give_up(host);
   loop_->poster()([this, host] { handlers_.on_start_failure(host, ""); });
 }

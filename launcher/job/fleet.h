@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/agent/whereabouts.h"
 #include "launcher/job/agent_link.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/supervisor/events.h"
@@ -45,18 +46,21 @@ class Fleet {
   struct Agent {
     Route route;
     std::unique_ptr<AgentLink> link;
-    std::string server_address;  // Once it is ready.
+    Whereabouts whereabouts;  // Once it is ready.
     std::vector<action::StartRanks> starts;
+    std::vector<order::Signal> signals;  // For the ranks of `starts`.
   };
 
   void start_agent(int host, const Route& route);
   void send_starts(int host);
+  void add_torchrun_variables(int host, Program& program) const;
   AgentLink* link_to(int host);
 
   EventLoop* loop_;
   const LaunchPlan* plan_;
   LinkSettings settings_;
   Handlers handlers_;
+  bool has_torchrun_variables_;          // Then no rank starts before the first host is ready.
   std::map<std::string, Route> routes_;  // By host name.
   // One that has ended stays, since its own handler may still be running.
   std::map<int, Agent> agents_;

@@ -3,4 +3,4 @@ target_sources(hvd_launcher PRIVATE
   lsf_allocation.cc pbs_allocation.cc slots.cc slurm_allocation.cc)
 
 target_sources(hvd_launcher PRIVATE
-  hosts.cc layout.cc program.cc)
+  hosts.cc layout.cc program.cc torchrun_variables.cc)
