@@ -63,6 +63,8 @@ RACES = [
     Race("Julia, 4 MiB", f"julia {sized(4 * MIB)}", OWN_C, 1 / 1.1),  # At most 10% more time.
     Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 3),
     Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 3),
+    Race("Added by DDP on hvd, MLP", f"training {cases.MLP}:DDP", ("Gloo",), 2),
+    Race("Added by DDP on hvd, convnet", f"training {cases.CONVNET}:DDP", ("Gloo",), 2),
     Race("Added to a Keras step of the MLP", f"keras {cases.MLP}", STRATEGY, 2),
     Race("Added to a Keras step of the convnet", f"keras {cases.CONVNET}", STRATEGY, 2),
     Race(f"C, 4 B, {cases.CROWD} ranks", f"crowded {cases.CROWDED[0]}", MPI, 1 / 3),

@@ -55,7 +55,7 @@ def distribute(optimizer: Any, model: nn.Module) -> Any:
     return hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
 
 
-def measure(case: str, samples: int) -> None:
+def measure(case: str, samples: int, group: Any) -> None:
     name, steps = case.split(":")
     torch.manual_seed(0)
     model, shape = build(name)
@@ -65,12 +65,18 @@ def measure(case: str, samples: int) -> None:
             copy.deepcopy(model), gradient_as_bucket_view=views, static_graph=views
         )
         trainers["ddp-views" if views else "ddp"] = Trainer(ddp, None)
+    on_hvd = nn.parallel.DistributedDataParallel(copy.deepcopy(model), process_group=group)
+    trainers["ddp-hvd"] = Trainer(on_hvd, None)
     torch.manual_seed(1 + hvd.rank())
     batch = torch.randn(BATCH, *shape), torch.randint(10, (BATCH,))
 
     seconds = take_turns(trainers, samples, lambda each: each.time_steps(int(steps), *batch))
-    if not torch.allclose(trainers["hvd"].weights(), trainers["ddp"].weights(), atol=1e-4):
-        sys.exit(f"the weights differ from DDP's for {case}")
+    for way in ("hvd", "ddp-hvd"):
+        if not torch.allclose(trainers[way].weights(), trainers["ddp"].weights(), atol=1e-4):
+            sys.exit(f"the weights of {way} differ from DDP's for {case}")
+    # One unchanged script on either backend.
+    backends = {"alone": seconds["alone"], "hvd": seconds.pop("ddp-hvd"), "gloo": seconds["ddp"]}
+    report_added(hvd.rank(), f"{case}:DDP", backends, "Gloo")
     report_added(hvd.rank(), case, seconds, "DDP")
 
 
@@ -79,8 +85,9 @@ def main() -> None:
     torch.set_num_threads(1)
     hvd.init()
     join_torch()
+    group = torch.distributed.new_group(backend="hvd")
     for case in cases:
-        measure(case, int(samples))
+        measure(case, int(samples), group)
 
 
 if __name__ == "__main__":

@@ -66,6 +66,9 @@ def install():
     cuda_calls.device_of = lambda tensor: tensor.gpu if isinstance(tensor, GpuTensor) else None
     cuda_calls.current_stream = current_stream
     cuda_calls.foreign_stream = Stream
+    cuda_calls.new_stream = new_stream
+    cuda_calls.using = using
+    cuda_calls.future = lambda device: torch.futures.Future()
     cuda_calls.make_wait = make_wait
     cuda_calls.record_use = _record_use
     cuda_calls.new_tensor = _new_tensor

@@ -5,9 +5,17 @@ from __future__ import annotations
 import array
 import os
 import sys
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 from horovod.common.mpi_world import is_whole_job
+
+
+class Circle(NamedTuple):
+    """Processes that another library has grouped. `broadcast` returns the bytes of rank 0."""
+
+    rank: int
+    size: int
+    broadcast: Callable[[bytes], bytes]
 
 
 def is_communicator(value: object) -> bool:
@@ -19,6 +27,8 @@ def is_communicator(value: object) -> bool:
 
 def read_comm(comm: Any) -> tuple[Any, ...]:
     """Return the arguments for the extension's `init`."""
+    if isinstance(comm, Circle):
+        return b"", *comm
     if is_communicator(comm):
         _check_communicator(comm, sys.modules["mpi4py.MPI"])
         if is_whole_job(comm):  # Then the ranks meet at the launcher, which watches over them.

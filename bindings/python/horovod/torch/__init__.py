@@ -10,7 +10,7 @@ A script changes in a few lines:
 """
 
 from horovod.common.exports import *  # noqa: F403
-from horovod.torch import compiling, elastic, functions, mpi_ops
+from horovod.torch import compiling, distributed, elastic, functions, mpi_ops
 from horovod.torch.compression import Compression
 from horovod.torch.functions import *  # noqa: F403
 from horovod.torch.mpi_ops import *  # noqa: F403
@@ -26,4 +26,5 @@ __all__ += ["ShardedOptimizer", "read_sharded_checkpoint"]
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__
 
+distributed.register()
 compiling.hide_package(globals()[name] for name in __all__)

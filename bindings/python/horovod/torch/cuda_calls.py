@@ -5,7 +5,7 @@ Tests replace these functions, so call them through the module, and keep decisio
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, ContextManager, Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +25,21 @@ def current_stream(device: int) -> Any:
 def foreign_stream(device: int, handle: int) -> Any:
     """Return a stream that PyTorch has not made. The handle must not be that of the default one."""
     return torch.cuda.ExternalStream(handle, device=device)
+
+
+def new_stream(device: int) -> Any:
+    """Return another stream on a GPU."""
+    return torch.cuda.Stream(device)
+
+
+def using(stream: Any) -> ContextManager[object]:
+    """Return a context in which `stream` is this thread's."""
+    return torch.cuda.stream(stream)
+
+
+def future(device: int) -> Any:
+    """Return a future whose readers' streams wait for that of whoever completes it."""
+    return torch.futures.Future(devices=[torch.device("cuda", device)])
 
 
 def make_wait(stream: Any, other: Any) -> None:

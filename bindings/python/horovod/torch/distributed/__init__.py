@@ -1,0 +1,31 @@
+"""The backend of torch.distributed that is named "hvd". It is loaded when a group first asks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+NAME = "hvd"
+_OLDEST_PYTORCH = (2, 16)
+_PYTORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+
+
+def register() -> None:
+    """Make the name known. `import horovod.torch` calls this, and so does PyTorch's entry point."""
+    if not dist.is_available() or hasattr(dist.Backend, NAME.upper()):
+        return
+    devices: dict[str, Any] = {"devices": ["cpu", "cuda"]} if _PYTORCH >= (2, 1) else {}
+    dist.Backend.register_backend(NAME, _create, extended_api=True, **devices)
+
+
+def _create(request: Any, _options: object) -> Any:
+    if _PYTORCH < _OLDEST_PYTORCH:
+        raise RuntimeError(
+            f"The backend '{NAME}' needs PyTorch {'.'.join(map(str, _OLDEST_PYTORCH))} or later, "
+            f"and this is {torch.__version__}. Upgrade it, or use 'gloo' or 'nccl'"
+        )
+    from horovod.torch.distributed.groups import create_group
+
+    return create_group(request)

@@ -1,0 +1,167 @@
+"""The methods that PyTorch calls on a backend. Each hands a call to the team."""
+
+# ruff: noqa: D102
+
+from __future__ import annotations
+
+from typing import Any, Callable, List, NoReturn, Sequence, TypeVar
+
+from torch import Tensor
+from torch._C import _distributed_c10d
+
+from horovod import _native
+from horovod.torch.collectives.launch import Call
+from horovod.torch.distributed import NAME, reductions, transfers
+from horovod.torch.distributed.parts import check_parts
+from horovod.torch.distributed.team import Team
+from horovod.torch.distributed.work import Work
+
+_Item = TypeVar("_Item")
+_Tensors = List[Tensor]
+
+
+class Backend(_distributed_c10d.Backend):
+    """`opts` are PyTorch's options for each operation. Ranks are those of the group."""
+
+    def __init__(self, team: Team) -> None:
+        super().__init__(team.rank, team.size)
+        self._team = team
+
+    def getBackendName(self) -> str:  # noqa: N802
+        return NAME
+
+    def shutdown(self) -> None:
+        self._team.close()
+
+    def abort(self) -> None:
+        self._team.close()
+
+    def allreduce(self, tensors: _Tensors, opts: Any) -> Work:
+        _only(tensors)
+        return self.allreduce_coalesced(tensors, opts)
+
+    def allreduce_sparse(self, tensors: _Tensors, opts: Any) -> Work:
+        return self.allreduce(tensors, opts)
+
+    def allreduce_coalesced(self, tensors: _Tensors, opts: Any) -> Work:
+        return self._start(tensors, [], reductions.allreduce, tensors, opts.reduceOp)
+
+    def reduce(self, tensors: _Tensors, opts: Any) -> Work:
+        transfers.job_rank(self._team, opts.rootRank)
+        arguments = _only(tensors), opts.reduceOp, opts.rootRank
+        return self._start(tensors, [], reductions.reduce, *arguments)
+
+    def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
+        arguments = _only(outputs), _only(inputs), opts.reduceOp
+        return self._start(outputs, inputs[0], reductions.reduce_scatter_list, *arguments)
+
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [whole], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: _Tensors, inputs: _Tensors, opts: Any
+    ) -> Work:
+        arguments = outputs, inputs, opts.reduceOp
+        return self._start(outputs, inputs, reductions.reduce_scatter, *arguments)
+
+    def broadcast(self, tensors: _Tensors, opts: Any) -> Work:
+        return self._start(tensors, [], transfers.broadcast, _only(tensors), opts.rootRank)
+
+    def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+        return self._start(_only(outputs), inputs, transfers.allgather_lists, outputs, inputs)
+
+    def allgather_coalesced(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+        if any(len(of_a_rank) != len(inputs) for of_a_rank in outputs):
+            raise ValueError("all_gather_coalesced needs an output for each input, for each rank")
+        everything = [each for of_a_rank in outputs for each in of_a_rank]
+        by_input = list(zip(*outputs))
+        return self._start(everything, inputs, transfers.allgather_lists, by_input, inputs)
+
+    def all_gather_single(self, output: Tensor, part: Tensor, opts: Any) -> Work:
+        return self.all_gather_single_coalesced([output], [part], opts)
+
+    def all_gather_single_coalesced(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
+        return self._start(outputs, inputs, transfers.allgather, outputs, inputs)
+
+    def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
+        own = _only(inputs)
+        parts = self._at_root(outputs, own, opts)
+        return self._exchange("gather", parts, transfers.only_at(self._team, opts.rootRank, own))
+
+    def gather_single(self, output: Tensor, part: Tensor, opts: Any) -> Work:
+        team = self._team
+        if team.rank != opts.rootRank:
+            return self.gather([], [part], opts)
+        check_parts("gather", [output], [part], team.size)
+        return self.gather([list(output.detach().view(team.size, part.numel()))], [part], opts)
+
+    def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
+        own = _only(outputs)
+        rooms = transfers.only_at(self._team, opts.rootRank, own)
+        parts = self._at_root(inputs, own, opts)
+        return self._start(outputs, parts, transfers.exchange, "scatter", rooms, parts)
+
+    def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
+        return self._exchange("all_to_all", outputs, inputs)
+
+    def all_to_all_single(
+        self, output: Tensor, source: Tensor, rows_in: list[int], rows_out: list[int], opts: Any
+    ) -> Work:
+        name = "all_to_all_single"
+        rooms = transfers.split_rows(self._team, name, output, rows_in)
+        parts = transfers.split_rows(self._team, name, source, rows_out)
+        return self._start([output], [source], transfers.exchange, name, rooms, parts)
+
+    def barrier(self, opts: Any) -> Work:
+        if not opts.asyncOp:
+            self._team.settle()
+        return self._start([], [], _barrier)
+
+    def monitored_barrier(self, opts: Any, _wait_all_ranks: bool) -> None:
+        self._team.start(lambda: _barrier(self._team), []).wait(opts.timeout)
+
+    def send(self, tensors: _Tensors, peer: int, tag: int) -> Work:
+        team, tensor = self._team, _only(tensors)
+        return team.start_message(transfers.send(team, tensor, peer), tensor, tag)
+
+    def recv(self, tensors: _Tensors, peer: int, tag: int) -> Work:
+        team, tensor = self._team, _only(tensors)
+        work = team.start_message(transfers.receive(team, tensor, peer), tensor, tag)
+        work.source = peer
+        return work
+
+    def recv_anysource(self, tensors: _Tensors, tag: int) -> Work:
+        if self._team.size != 2:
+            _refuse("recv from any source in a group of more than two; pass src")
+        return self.recv(tensors, 1 - self._team.rank, tag)
+
+    def _start(
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        prepare: Callable[..., Call],
+        *arguments: Any,
+    ) -> Work:
+        team = self._team
+        return team.start(lambda: prepare(team, *arguments), outputs, inputs)
+
+    def _exchange(self, name: str, outputs: _Tensors, inputs: _Tensors) -> Work:
+        return self._start(outputs, inputs, transfers.exchange, name, outputs, inputs)
+
+    def _at_root(self, lists: list[_Tensors], like: Tensor, opts: Any) -> _Tensors:
+        is_root = self._team.rank == opts.rootRank
+        return _only(lists) if is_root else [like.new_empty(0)] * self._team.size
+
+
+def _barrier(team: Team) -> Call:
+    return team.call(_native.barrier, [], lambda: None)
+
+
+def _only(items: Sequence[_Item]) -> _Item:
+    if len(items) != 1:
+        _refuse(f"operations on {len(items)} devices of one process; pass one tensor")
+    return items[0]
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(f"The backend '{NAME}' has no {what}")

@@ -1,0 +1,108 @@
+"""Makes the process groups of the backend."""
+
+from __future__ import annotations
+
+from typing import Any, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from horovod.common import layout
+from horovod.common.life_cycle import is_initialized
+from horovod.common.process_sets import add_process_set, global_process_set
+from horovod.torch import compiling
+from horovod.torch.distributed import NAME
+from horovod.torch.distributed.backend import Backend
+from horovod.torch.distributed.joining import find_set, join_job
+from horovod.torch.distributed.team import Team
+
+_HASH_LENGTH = 40
+
+
+class Group(dist.ProcessGroup):
+    """A group whose tensors, on any device, go through Horovod."""
+
+    def __init__(self, store: Any, team: Team) -> None:
+        super().__init__(store, team.rank, team.size)
+        self._backend = Backend(team)  # PyTorch keeps only its native half alive.
+        self._set_default_backend(self.BackendType.CUSTOM)
+        for device in ("cpu", "cuda"):
+            self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
+
+    def new_group(
+        self,
+        ranks: list[int],
+        *,
+        timeout: Any,
+        backend: str,
+        pg_options: object,
+        group_name: Any,
+        group_desc: str | None,
+    ) -> dist.ProcessGroup | None:
+        """Serve `dist.new_group`. Only here do non-members take part, as a new set needs."""
+        # PyTorch numbers the groups that all ranks make, and hashes those that only members do.
+        is_made_by_all = len(group_name) < _HASH_LENGTH
+        if ranks and is_made_by_all and _names_us(backend) and find_set(ranks) is None:
+            add_process_set(ranks)
+        if self.rank() not in ranks:
+            return None
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(self.rank()),
+            ranks,
+            backend,
+            c10d._get_default_store(),
+            group_name,
+            backend_options=pg_options,
+            timeout=timeout,
+            device_id=self.bound_device_id,
+            group_desc=group_desc,
+        )
+        assert isinstance(group, dist.ProcessGroup)
+        _unregister(group)  # The caller registers it.
+        return group
+
+
+def create_group(request: Any) -> Group:
+    """Return this member's side of the group that PyTorch describes."""
+    ranks: Sequence[int] = request.global_ranks_in_group
+    if ranks:
+        join_job(request.store, *_place_in_world(ranks))
+    else:
+        join_job(request.store, request.group_rank, request.group_size)
+        ranks = range(layout.size())
+    process_set = global_process_set if len(ranks) == layout.size() else find_set(ranks)
+    if process_set is None:
+        raise NotImplementedError(
+            f"The backend '{NAME}' needs every rank's help to make the first group of the ranks "
+            f"{list(ranks)}. Make it without use_local_synchronization, under a default group on "
+            f"'{NAME}'; or first call hvd.add_process_set({sorted(ranks)}) on every rank"
+        )
+    group = Group(request.store, Team(request.group_id, ranks, process_set))
+    if request.process_group.bound_device_id is not None:
+        group.bound_device_id = request.process_group.bound_device_id
+    return group
+
+
+def _place_in_world(ranks: Sequence[int]) -> tuple[int, int]:
+    if len(ranks) != dist.get_world_size() and not is_initialized():
+        raise NotImplementedError(
+            f"The backend '{NAME}' cannot start in a group of only the ranks {list(ranks)}. Use it "
+            "for the default group, or first call hvd.init() and hvd.add_process_set on every rank"
+        )
+    return dist.get_rank(), dist.get_world_size()
+
+
+def _names_us(backend: str) -> bool:
+    return NAME in (part.split(":")[-1] for part in backend.split(","))
+
+
+def _unregister(group: dist.ProcessGroup) -> None:
+    c10d._unregister_process_group(group.group_name)
+    for groups in c10d._world.tags_to_pg.values():
+        if group in groups:
+            groups.remove(group)
+
+
+compiling.hide_package(())

@@ -1,0 +1,122 @@
+"""The ranks of one group, and the operations that they have in flight."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from typing import Any, Callable, Iterator, Sequence, TypeVar
+
+from torch import Tensor
+
+from horovod.common import layout
+from horovod.common.process_sets import ProcessSet
+from horovod.torch import cuda_calls
+from horovod.torch.collectives.launch import Call
+from horovod.torch.distributed.follower import Follower
+from horovod.torch.distributed.work import Work
+
+_Item = TypeVar("_Item")
+
+# Collectives are named by their number in the group, so that they match neither those of another
+# group of the same ranks nor the script's own. The names recur, or a timeline would drown in them.
+_NAME_COUNT = 256
+
+
+class Team:
+    """`ranks` are the job's, in the group's order. That of the process set is ascending."""
+
+    def __init__(self, name: str, ranks: Sequence[int], process_set: ProcessSet) -> None:
+        self.ranks, self.process_set = list(ranks), process_set
+        self.rank, self.size = self.ranks.index(layout.rank()), len(ranks)
+        self.is_ascending = self.ranks == sorted(ranks)
+        self._order = sorted(range(self.size), key=self.ranks.__getitem__)
+        self._scope = f"torch.distributed.{name}"
+        self._numbers = itertools.count()
+        self._collectives: dict[int, Work] = {}
+        self._message_numbers = itertools.count()
+        self._messages: dict[int, Work] = {}
+        self._follower = Follower()
+
+    def in_set_order(self, items: Sequence[_Item]) -> list[_Item]:
+        """Reorder a list that has an entry for each rank of the group."""
+        if len(items) != self.size:
+            raise ValueError(f"Expected one entry for each of {self.size} ranks, not {len(items)}")
+        return [items[index] for index in self._order]
+
+    def call(
+        self, operation: Any, buffers: Sequence[Any], finish: Callable[..., Any], *details: Any
+    ) -> Call:
+        """Return a call that has yet to get its name."""
+        return Call(operation, buffers, finish, "", None, self.process_set, details)
+
+    def start(
+        self, prepare: Callable[[], Call], outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()
+    ) -> Work:
+        """Start the next collective. `prepare` runs on the stream that the operation will use."""
+        with _beside_the_caller([*outputs, *inputs]) as sample:
+            call = prepare()
+            for oldest in list(self._collectives.values())[:1]:
+                oldest.is_completed()  # Frees it, if nobody is going to wait.
+            number = next(self._numbers) % _NAME_COUNT
+            if namesake := self._collectives.get(number):
+                namesake.settle()
+            on_end = functools.partial(self._collectives.pop, number, None)
+            work = Work(outputs, self._follower.follow, on_end)
+            work.start(call._replace(scope=self._scope, name=str(number)), sample)
+        self._collectives[number] = work
+        return work
+
+    def start_message(self, call: Call, tensor: Tensor, tag: int) -> Work:
+        """Start a send or a recv. They match by their tag, and then by their order."""
+        call = call._replace(scope=self._scope, name=f"tag {tag}")
+        number = next(self._message_numbers)
+        work = Work([tensor], _follow_alone, functools.partial(self._messages.pop, number, None))
+        work.start(call, None if tensor.is_cpu else tensor)
+        self._messages[number] = work
+        if number % _NAME_COUNT == 0:
+            for earlier in list(self._messages.values()):
+                earlier.is_completed()  # Frees it, if nobody is going to wait.
+        return work
+
+    def settle(self) -> None:
+        """Wait for the collectives that have been started."""
+        for work in list(self._collectives.values()):
+            work.settle()
+
+    def close(self) -> None:
+        """End the thread. It waits for no other rank, which may have failed."""
+        self._follower.stop()
+
+
+def _follow_alone(wait: Callable[[], None]) -> None:
+    """Messages arrive in any order, so each future has a thread of its own."""
+    follower = Follower()
+
+    def wait_and_stop() -> None:
+        wait()
+        follower.stop()
+
+    follower.follow(wait_and_stop)
+
+
+@contextlib.contextmanager
+def _beside_the_caller(tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
+    """Switch to a stream of our own, so that a wait by another thread holds up no computation."""
+    sample = next((each for each in tensors if not each.is_cpu), None)
+    device = None if sample is None else cuda_calls.device_of(sample)
+    if device is None:
+        yield None
+        return
+    stream = _side_stream(device)
+    cuda_calls.make_wait(stream, cuda_calls.current_stream(device))
+    for tensor in tensors:
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            cuda_calls.record_use(part, stream)
+    with cuda_calls.using(stream):
+        yield sample
+
+
+@functools.lru_cache(maxsize=None)
+def _side_stream(device: int) -> Any:
+    return cuda_calls.new_stream(device)

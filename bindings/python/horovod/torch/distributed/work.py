@@ -1,0 +1,145 @@
+"""An operation in flight, as torch.distributed sees one."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from datetime import timedelta
+from typing import Any, Callable, ContextManager, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from horovod.common.exceptions import HorovodInternalError
+from horovod.common.waiting import poll, synchronize
+from horovod.torch import cuda_calls
+from horovod.torch.collectives.launch import Call
+from horovod.torch.streams import Origin
+
+_LONGEST_NAP_SECONDS = 0.005
+_DONE = object()
+
+
+class Work(dist.Work):
+    """Any thread may wait, any number of times. Every wait here releases the GIL."""
+
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        follow: Callable[[Callable[[], None]], None],
+        on_end: Callable[[], object],
+    ) -> None:
+        """`follow` runs a wait without holding up the caller."""
+        super().__init__()
+        self.source: int | None = None
+        self._outputs, self._follow, self._on_end = list(outputs), follow, on_end
+        self._lock = threading.Lock()
+        self._handle: int | None = None
+        self._error: Exception | None = None
+        self._future: Any = None
+        self._origin: Origin | None = None
+
+    def start(self, call: Call, sample: Tensor | None) -> None:
+        """Start `call` on the current stream. `sample` is one of its tensors, if on a GPU."""
+
+        def finish(*results: object) -> object:
+            call.finish(*results)
+            return _DONE
+
+        self._origin = None if sample is None else Origin(sample)
+        self._handle = call._replace(finish=finish).start()
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        """Wait for the result. On a GPU, the current stream does. Zero means no limit."""
+        if timeout:
+            self._await_within(timeout.total_seconds())
+        self.settle()
+        if self._error is not None:
+            raise self._error
+        if self._origin is not None:
+            self._origin.hand_over(*(each for each in self._outputs if not each.is_sparse))
+        return True
+
+    def synchronize(self) -> None:
+        """Wait as `wait` does."""
+        self.wait()
+
+    def block_current_stream(self) -> None:
+        """Wait as `wait` does."""
+        self.wait()
+
+    def is_completed(self) -> bool:
+        """Return whether it has succeeded or failed. On a GPU, that is once it is queued."""
+        handle = self._handle
+        if handle is not None:
+            with contextlib.suppress(ValueError):  # Another thread has just consumed the handle.
+                if not poll(handle):
+                    return False
+            self.settle()
+        return True
+
+    def is_success(self) -> bool:
+        """Return whether it has not failed so far."""
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        """Return the error, if it has failed."""
+        return self._error if self.is_completed() else None
+
+    def result(self) -> list[Tensor]:
+        """Wait, and return the outputs."""
+        self.wait()
+        return self._outputs
+
+    def source_rank(self) -> int:
+        """Return the sender of what was received, as a rank of the group."""
+        if self.source is None:
+            raise ValueError("Only the work of a recv has a source rank")
+        return self.source
+
+    def get_future(self) -> Any:
+        """Return a future of the outputs."""
+        if self._future is None:
+            origin = self._origin
+            ended = torch.futures.Future() if origin is None else cuda_calls.future(origin.device)
+            # Only an exception from a callback is one to native code, such as DDP's.
+            self._future = ended.then(lambda _: self.result())
+
+            def announce() -> None:
+                self.settle()
+                with self._own_stream():
+                    ended.set_result(None)
+
+            announce() if self.is_completed() else self._follow(announce)
+        return self._future
+
+    def settle(self) -> None:
+        """Wait until the outputs are written, and keep any error for `wait`."""
+        with self._lock:
+            if self._handle is None:
+                return
+            try:
+                with self._own_stream():
+                    if synchronize(self._handle) is not _DONE:
+                        raise HorovodInternalError("Horovod was shut down during this operation")
+            except (RuntimeError, ValueError) as error:
+                self._error = error
+            self._handle = None
+            self._on_end()
+
+    def _own_stream(self) -> ContextManager[object]:
+        origin = self._origin
+        return contextlib.nullcontext() if origin is None else cuda_calls.using(origin.stream)
+
+    def _await_within(self, seconds: float) -> None:
+        start = time.monotonic()
+        while not self.is_completed():
+            waited = time.monotonic() - start
+            if waited >= seconds:
+                raise dist.DistBackendError(
+                    f"The operation has not finished within {seconds:g} s, and goes on. "
+                    "`horovodrun --status` shows which ranks it waits for"
+                )
+            time.sleep(min(waited / 8, _LONGEST_NAP_SECONDS))

@@ -1,0 +1,235 @@
+"""The operations of torch.distributed on the backend "hvd", against sums in one process."""
+
+import functools
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from hvd_groups import join_world, leaving_no_sets
+from torch.distributed import ReduceOp
+
+import horovod.torch as hvd
+
+
+def of_rank(rank, *shape, dtype=torch.float32):
+    generator = torch.Generator().manual_seed(rank)
+    return torch.randint(1, 8, shape, generator=generator).to(dtype)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected)
+
+
+def check_reductions(group):
+    rank, size = group.rank(), group.size()
+    for op, dtype, fold in [
+        (ReduceOp.SUM, torch.bfloat16, torch.add),
+        (ReduceOp.MIN, torch.int32, torch.minimum),
+        (ReduceOp.MAX, torch.float64, torch.maximum),
+        (ReduceOp.PRODUCT, torch.int64, torch.mul),
+        (ReduceOp.BAND, torch.uint8, torch.bitwise_and),
+        (ReduceOp.BOR, torch.int16, torch.bitwise_or),
+        (ReduceOp.BXOR, torch.int64, torch.bitwise_xor),
+        (ReduceOp.AVG, torch.float32, torch.add),
+        (ReduceOp.PREMUL_SUM(1 / size), torch.float32, torch.add),
+    ]:
+        inputs = [of_rank(each, size, 5, dtype=dtype) for each in range(size)]
+        expected = functools.reduce(fold, inputs)
+        expected = expected / size if dtype is torch.float32 else expected
+        strided = inputs[rank].t().contiguous().t()
+        dist.all_reduce(strided, op, group)
+        assert_same(strided, expected)
+        at_root = inputs[rank].clone()
+        dist.reduce(at_root, op=op, group=group, group_dst=size - 1)
+        assert_same(at_root, expected if rank == size - 1 else inputs[rank])
+        whole = inputs[rank].clone()
+        dist.reduce_scatter_single(whole[rank], whole.view(-1), op, group)
+        assert_same(whole[rank], expected[rank])
+        uneven = torch.empty(rank, dtype=dtype)
+        dist.reduce_scatter(uneven, [row[:n] for n, row in enumerate(inputs[rank])], op, group)
+        assert_same(uneven, expected[rank, :rank])
+
+
+def check_transfers(group):
+    rank, size = group.rank(), group.size()
+    parts = [of_rank(each, 2, 3) for each in range(size)]
+    own = parts[rank].clone()
+    dist.broadcast(own, group=group, group_src=size - 1)
+    assert_same(own, parts[-1])
+
+    whole = torch.empty(size * 2, 3)
+    own = whole[2 * rank : 2 * rank + 2].copy_(parts[rank])
+    dist.all_gather_single(whole, own, group)
+    assert_same(whole, torch.cat(parts))
+    uneven = [torch.empty(each, 2) for each in range(size)]
+    dist.all_gather(uneven, of_rank(rank, rank, 2), group)
+    assert_same(uneven, [of_rank(each, each, 2) for each in range(size)])
+
+    rooms = [torch.empty(2, 3) for _ in range(size)] if rank == 0 else None
+    dist.gather(parts[rank], rooms, group=group, group_dst=0)
+    assert_same(rooms, parts if rank == 0 else None)
+    dist.gather_single(parts[rank], whole.zero_() if rank == 0 else None, group=group, group_dst=0)
+    assert_same(whole, torch.cat(parts))
+    dist.scatter(own.zero_(), parts if rank == 0 else None, group=group, group_src=0)
+    assert_same(own, parts[rank])
+
+    sent = [of_rank(10 * rank + to, to + rank, 2) for to in range(size)]
+    expected = [of_rank(10 * by + rank, by + rank, 2) for by in range(size)]
+    rooms = [torch.empty_like(each) for each in expected]
+    dist.all_to_all(rooms, sent, group)
+    assert_same(rooms, expected)
+    rows, joined = [len(each) for each in sent], torch.empty_like(torch.cat(expected))
+    dist.all_to_all_single(joined, torch.cat(sent), rows, rows, group)
+    assert_same(joined, torch.cat(expected))
+
+    objects = [None] * size
+    dist.all_gather_object(objects, "x" * rank, group)
+    assert objects == ["x" * each for each in range(size)]
+    dist.barrier(group)
+
+
+def test_every_collective_gives_what_one_process_computes(on_every_layout):
+    join_world()
+    check_reductions(dist.group.WORLD)
+    check_transfers(dist.group.WORLD)
+    dist.monitored_barrier()
+
+
+def test_subgroups_work_in_any_order_of_ranks(on_two_hosts):
+    rank, _ = join_world()
+    with leaving_no_sets():
+        for ranks in ([0, 2, 3], [3, 0, 2], [1]):
+            group = dist.new_group(ranks, sort_ranks=False)
+            if rank in ranks:
+                assert dist.get_process_group_ranks(group) == ranks
+                check_reductions(group)
+                check_transfers(group)
+                dist.destroy_process_group(group)
+            else:
+                assert group == dist.GroupMember.NON_GROUP_MEMBER
+        if rank != 1:
+            check_transfers(dist.new_group([0, 2, 3], use_local_synchronization=True))
+        if rank < 2:
+            with pytest.raises(NotImplementedError, match="use_local_synchronization"):
+                dist.new_group([0, 1], use_local_synchronization=True)
+
+
+def test_a_subgroup_may_have_another_backend(on_two_ranks):
+    rank, _ = join_world()
+    group = dist.new_group(backend="gloo")
+    total = torch.tensor([rank + 1])
+    dist.all_reduce(total, group=group)
+    assert (dist.get_backend(group), total.item()) == ("gloo", 3)
+    dist.destroy_process_group(group)
+
+
+def test_groups_of_the_same_ranks_and_horovod_keep_their_own_order(on_two_ranks):
+    rank, _ = join_world()
+    twin = dist.new_group()
+    first, second, third = (torch.full((3,), value) for value in (1.0, 10.0, 100.0))
+    starts = [
+        lambda: dist.all_reduce(first, async_op=True).wait,
+        lambda: dist.all_reduce(second, group=twin, async_op=True).wait,
+        lambda: functools.partial(hvd.synchronize, hvd.allreduce_async_(third, op=hvd.Sum)),
+    ]
+    for wait in [start() for start in starts[:: 1 if rank == 0 else -1]]:
+        wait()
+    assert [each[0].item() for each in (first, second, third)] == [2, 20, 200]
+
+
+def test_coalesced_functional_and_sparse_forms(on_two_ranks):
+    rank, _ = join_world()
+    world = dist.group.WORLD
+    own = [of_rank(rank, 4), of_rank(rank, 2, 3)]
+    both = [[of_rank(each, *like.shape) for each in range(2)] for like in own]
+    assert_same(functional.all_reduce_coalesced(own, "sum", world), [a + b for a, b in both])
+    gathered = functional.all_gather_into_tensor_coalesced(own, world)
+    assert_same(gathered, [torch.cat(pair) for pair in both])
+    scattered = functional.reduce_scatter_tensor_coalesced(own, "sum", [0, 0], world)
+    assert_same(scattered, [(a + b).chunk(2)[rank] for a, b in both])
+    rooms = [[torch.empty_like(each) for each in own] for _ in range(2)]
+    world.allgather_coalesced(rooms, own).wait()
+    assert_same(rooms, [list(each) for each in zip(*both)])
+    sparse = torch.eye(3)[rank].to_sparse()
+    dist.all_reduce(sparse)
+    assert sparse.to_dense().tolist() == [1, 1, 0]
+
+
+def test_messages_match_by_tag(on_every_rank):
+    rank, size = join_world()
+    after, before = (rank + 1) % size, (rank - 1) % size
+    rooms = [torch.empty(3), torch.empty(3)]
+    late = dist.irecv(rooms[0], before, tag=0).get_future()
+    operations = [
+        dist.P2POp(dist.irecv, rooms[1], before, tag=1),
+        dist.P2POp(dist.isend, of_rank(rank + 10, 3), after, tag=1),
+    ]
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
+    dist.send(of_rank(rank, 3), after)
+    late.wait()
+    assert_same(rooms, [of_rank(before, 3), of_rank(before + 10, 3)])
+    if size > 2:
+        with pytest.raises(NotImplementedError, match="any source"):
+            dist.recv(rooms[0])
+    else:
+        dist.send(rooms[0], after)
+        assert dist.recv(rooms[1]) == before
+
+
+def test_work_can_be_polled_timed_and_awaited_by_many(on_two_ranks):
+    rank, _ = join_world()
+    total = torch.ones(2)
+    if rank == 1:
+        hvd.barrier()
+    work = dist.all_reduce(total, async_op=True)
+    waiter = threading.Thread(target=work.wait)
+    waiter.start()
+    future = work.get_future()
+    if rank == 0:
+        assert not work.is_completed()
+        assert not future.done()
+        with pytest.raises(RuntimeError, match="has not finished within"):
+            work.wait(timedelta(milliseconds=5))
+        hvd.barrier()
+    assert work.wait()
+    waiter.join()
+    assert work.is_completed()
+    assert future.wait()[0].tolist() == total.tolist() == [2, 2]
+
+
+def test_a_callback_may_wait_for_another_future(on_two_ranks):
+    join_world()
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    assert first.then(again).wait()[0].item() == 4
+
+
+def test_a_barrier_completes_more_dropped_work_than_there_are_names(on_two_ranks):
+    join_world()
+    table = torch.ones(2, 600)
+    for column in table.t():
+        dist.all_reduce(column, async_op=True)
+    dist.barrier()
+    assert table.eq(2).all()
+
+
+def test_bad_input_is_an_error_and_the_group_goes_on(on_two_ranks):
+    rank, _ = join_world()
+    with pytest.raises(ValueError, match="2 x 3 elements"):
+        dist.all_gather_single(torch.empty(5), torch.ones(3))
+    with pytest.raises(ValueError, match="2 equal parts"):
+        dist.all_to_all_single(torch.empty(3), torch.ones(3))
+    with pytest.raises(TypeError, match="BOR takes integers"):
+        dist.all_reduce(torch.ones(3), ReduceOp.BOR)
+    with pytest.raises(RuntimeError, match="shape"):
+        dist.all_gather_single(torch.empty(2 * rank + 2), torch.ones(rank + 1))
+    with pytest.raises(RuntimeError, match="shape"):
+        dist.all_reduce(torch.ones(rank + 1), async_op=True).get_future().wait()
+    check_transfers(dist.group.WORLD)
