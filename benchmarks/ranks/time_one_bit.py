@@ -97,8 +97,8 @@ def main() -> None:
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
     exact, compressed = copy.deepcopy(model), copy.deepcopy(model)
-    adam = torch.optim.Adam(exact.parameters(), LEARNING_RATE)
-    adam = hvd.DistributedOptimizer(adam, exact.named_parameters())
+    plain = torch.optim.Adam(exact.parameters(), LEARNING_RATE)
+    adam = hvd.DistributedOptimizer(plain, exact.named_parameters())
     one_bit = hvd.OneBitAdam(compressed.parameters(), LEARNING_RATE, warmup_steps=WARMUP_STEPS)
     runs = {
         "Adam": train(exact, adam, training, seed, interface),

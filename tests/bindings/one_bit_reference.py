@@ -70,6 +70,7 @@ class Lamb(Adam):
             return trust
         gradient = (self.m - self.beta1 * previous) / (1 - self.beta1)
         self.fresh = self.beta2 * self.fresh + (1 - self.beta2) * gradient**2
-        ratio = np.clip((self.root**2 / self.fresh).max(), 0.9 * self.ratio, 1.1 * self.ratio)
+        ratio = (self.root**2 / self.fresh)[self.m != 0].max()
+        ratio = np.clip(ratio, 0.9 * self.ratio, 1.1 * self.ratio)
         self.ratio = np.clip(ratio, *self.ratio_bounds)
         return self.ratio * self.average / (1 - 0.9**self.warmup_steps)

@@ -106,7 +106,8 @@ def test_rows_unseen_in_the_warm_up_learn_later_and_dead_ones_stay_near(on_two_r
         optimizer.param_groups[0]["lr"] = 0.05 * (1 - step / 300)
         assert optimizer.step(closure).isfinite()
     assert (table.weight - target)[:20].abs().mean() < 0.1
-    assert (table.weight - start)[20:].abs().max() < 0.2
+    # Their variance is 0, so a sign divided by its root would be a step of millions.
+    assert (table.weight - start)[20:].abs().max() < 1
     assert_same_on_all_ranks(table.parameters())
 
 
@@ -201,3 +202,12 @@ def test_double_precision_and_a_second_wrapper_are_refused():
     assert len(optimizer.param_groups) == 1
     with pytest.raises(ValueError, match=r"(?i)already"):
         hvd.DistributedOptimizer(optimizer)
+
+
+def test_a_rank_that_has_joined_makes_a_compressed_step_an_error(on_two_ranks):
+    optimizer = hvd.OneBitAdam(new_parameters(), warmup_steps=1)
+    train(optimizer, range(2))
+    if hvd.rank() == 0:
+        with pytest.raises(hvd.HorovodInternalError, match=r"(?i)join"):
+            train(optimizer, [2])
+    hvd.join()

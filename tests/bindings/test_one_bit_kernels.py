@@ -87,6 +87,12 @@ def test_what_moves_weights_rounds_each_operation_as_numpy_does(length, instruct
     assert kernels.sum_of_squares(torch.tensor(values)) == pytest.approx(expected, rel=1e-12)
 
 
+def test_a_block_of_zeros_does_not_count_for_the_least_variance(length):
+    values = np.concatenate([np.zeros(BLOCK), np.ones(length)])
+    momentum, variance = torch.zeros(len(values)), torch.ones(len(values))
+    assert kernels.track_variance(pack_with_numpy(values), momentum, variance, (0.5, 0.5)) == 2.5
+
+
 def test_memory_of_another_size_is_refused(length):
     packets = kernels.new_packets(kernels.blocks_in(length))
     with pytest.raises(ValueError, match=f"found torch.float32 of shape .{length + 1}"):

@@ -131,6 +131,7 @@ float run_tracking(const Tracking job, std::size_t count) {
     const auto square = hn::Mul(gradient, gradient);
     const auto variance = blend(d, hn::LoadU(d, job.variance + at), square, job.beta2);
     hn::StoreU(variance, d, job.variance + at);
+    if (job.packets[at / kBlock].scale == 0) return;
     hn::StoreU(hn::Min(variance, hn::LoadU(d, least.data())), d, least.data());
   });
   return std::ranges::min(least);

@@ -66,7 +66,8 @@ void pack(const Packing& job, std::size_t count);
 // Does the same for the mean of the senders' packets.
 void combine(const Combining& job, std::size_t count);
 
-// Updates `variance` by the gradient that leads from `momentum` to the packets. Returns its least.
+// Updates `variance` by the gradient that leads from `momentum` to the packets. Returns its least,
+// outside the blocks of zeros: those of unused weights would fade for ever, and decide alone.
 float track_variance(const Tracking& job, std::size_t count);
 
 // Unpacks into `momentum`, and sets `weights` to weights * retention - momentum * step_size.

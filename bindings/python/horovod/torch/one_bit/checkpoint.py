@@ -105,7 +105,7 @@ def _read_share(share: Mapping[int, Any], place: Place, counts: Mapping[int, int
     for index, count in counts.items():
         owner = f"rank {place.position}'s errors for parameter {index}"
         worker = _read_floats(share[index], "worker", count, owner)
-        server = _read_floats(share[index], "server", place.count(index, count), owner)
+        server = _read_floats(share[index], "server", place.length(index, count), owner)
         result[index] = Errors(worker, server)
     return result
 

@@ -45,7 +45,7 @@ class ErrorBuffers(NamedTuple):
                 return own
         elif self.is_complete:
             return self._spread(place, index, count)
-        return Errors(new_floats(count), new_floats(place.count(index, count)))
+        return Errors(new_floats(count), new_floats(place.length(index, count)))
 
     def _spread(self, place: Place, index: int, count: int) -> Errors:
         """Keep what the weights are owed: the mean of the workers' errors, plus the server's."""

@@ -24,7 +24,7 @@ class Place(NamedTuple):
         """Return its blocks of the parameter at `index`, which has `count` elements."""
         return range((self.position - index) % self.members, blocks_in(count), self.members)
 
-    def count(self, index: int, count: int) -> int:
+    def length(self, index: int, count: int) -> int:
         """Return how many elements those hold."""
         blocks = self.blocks(index, count)
         return (len(blocks) - 1) * BLOCK + min(BLOCK, count - blocks[-1] * BLOCK) if blocks else 0
@@ -32,7 +32,7 @@ class Place(NamedTuple):
     def elements(self, index: int, count: int) -> Tensor:
         """Return where in the parameter those elements are."""
         starts = as_indices(self.blocks(index, count)) * BLOCK
-        return (starts[:, None] + as_indices(range(BLOCK))).view(-1)[: self.count(index, count)]
+        return (starts[:, None] + as_indices(range(BLOCK))).view(-1)[: self.length(index, count)]
 
 
 def as_indices(numbers: range) -> Tensor:
