@@ -10,8 +10,10 @@ from simulated_gpu import to_device
 def test_results_reach_whichever_stream_waits(on_two_gpus):
     rank, _ = join_world()
     backend = dist.group.WORLD._backend
-    gathered, part, traded, received = (to_device(torch.zeros(size), rank) for size in (8, 2, 4, 4))
     with simulated_gpu.using(simulated_gpu.new_stream(rank)):
+        gathered, part, traded, received = (
+            to_device(torch.zeros(size), rank) for size in (8, 2, 4, 4)
+        )
         own = to_device(torch.arange(4.0) + 10 * rank, rank)
         total = own.clone()
         works = [
