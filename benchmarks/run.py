@@ -20,6 +20,7 @@ from typing import Callable, Iterable
 import one_bit
 import one_host
 import plot
+import sharding
 import targets
 import two_hosts
 from jobs import JULIA, Job, Results
@@ -36,6 +37,7 @@ PARTS = (
     "crowded",
     "idle",
     "links",
+    "sharding",
     "one-bit",
 )
 
@@ -75,6 +77,7 @@ def measure(args: argparse.Namespace) -> Results:
             "crowded": one_host.crowded,
             "idle": one_host.idle,
             "links": lambda samples: two_hosts.links(samples, stack),
+            "sharding": sharding.jobs,
             "one-bit": lambda samples: one_bit.jobs(stack),
         }
         jobs = [job for part in dict.fromkeys(args.parts) for job in parts[part](args.samples)]

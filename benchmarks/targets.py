@@ -7,6 +7,7 @@ from typing import Iterator, NamedTuple
 
 import cases
 import one_bit
+import sharding
 from cases import KIB, MIB, sized
 from jobs import DEFAULT, Results
 from report import Row, describe_times
@@ -130,4 +131,5 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
+    yield from sharding.judge(results)
     yield from one_bit.judge(results)

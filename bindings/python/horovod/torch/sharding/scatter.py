@@ -23,6 +23,7 @@ from horovod.torch.collectives.allreduce import allreduce_async_
 from horovod.torch.collectives.reducescatter import grouped_reducescatter_async
 from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.hooks import GradientHook, after_backward
+from horovod.torch.sharding.sums import GradientSums
 from horovod.torch.streams import Origin
 
 _BUCKETS_IN_FLIGHT = 3
@@ -36,12 +37,12 @@ class _Transfer(NamedTuple):
 
 
 class GradientScatter:
-    """Sums up `stretches`: this rank's part of each reduced gradient.
+    """Adds this rank's stretch of each reduced gradient to `sums`.
 
     Args:
         reduction: How gradients are combined.
         bucket_bytes: How many go into one operation.
-        convert: Turns a stretch into the form in which it is kept.
+        sums: Where they go.
         on_sweep: Returns what to call as each sweep begins, if its owner still lives.
     """
 
@@ -49,12 +50,12 @@ class GradientScatter:
         self,
         reduction: Reduction,
         bucket_bytes: int,
-        convert: Callable[[Tensor], Tensor],
+        sums: GradientSums,
         on_sweep: Callable[[], Callable[[], None] | None],
     ) -> None:
-        self.stretches: dict[Tensor, Tensor] = {}
+        self.sums = sums
         self._reduction, self._bucket_bytes = reduction, bucket_bytes
-        self._convert, self._on_sweep = convert, on_sweep
+        self._on_sweep = on_sweep
         self._lock = threading.RLock()  # Autograd has a thread for each GPU.
         self._names: dict[Tensor, str] = {}
         self._hooks: list[GradientHook] = []
@@ -83,7 +84,7 @@ class GradientScatter:
         return True
 
     def finish(self) -> None:
-        """Wait until `stretches` hold all gradients of all ranks so far."""
+        """Wait until `sums` hold all gradients of all ranks so far."""
         with self._lock:
             if not self._buckets:
                 return
@@ -105,7 +106,7 @@ class GradientScatter:
 
     def abandon(self) -> None:
         """Drop everything without a word to the other ranks."""
-        self.stretches.clear()
+        self.sums.clear()
         self._in_flight.clear()
         self._ready.clear()
         self._sweeps, self._next_bucket = 0, None
@@ -142,6 +143,7 @@ class GradientScatter:
     def _open_sweep(self) -> None:
         if notify := self._on_sweep():
             notify()
+        self.sums.make_room(self._names)
         self._sweeps += 1
         self._next_bucket = 0
 
@@ -179,14 +181,10 @@ class GradientScatter:
             except HorovodInternalError:
                 self.abandon()
                 raise
-            for index, (parameter, context) in enumerate(
-                self._in_flight.popleft().contexts.items()
-            ):
-                stretch = self._convert(
-                    self._reduction.compression.decompress(results[index], context)
-                )
-                if self.stretches.setdefault(parameter, stretch) is not stretch:
-                    self.stretches[parameter].add_(stretch)
+            contexts = self._in_flight.popleft().contexts
+            for index, (parameter, context) in enumerate(contexts.items()):
+                stretch = self._reduction.compression.decompress(results[index], context)
+                self.sums.add(parameter, stretch)
 
     def _follow_order(self, arrivals: Mapping[int, None]) -> None:
         """A gradient that comes later than guessed keeps all later buckets in memory."""

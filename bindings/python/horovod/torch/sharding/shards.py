@@ -43,11 +43,16 @@ class Storage(NamedTuple):
 
     def convert(self, values: Tensor) -> Tensor:
         """Return `values` in that place and type, as itself if it is already."""
-        dtype = torch.float32 if self.needs_master(values) else values.dtype
-        if not self.offload or values.is_cpu:
-            return values.to(dtype)
-        room = torch.empty(values.shape, dtype=dtype, device="cpu", pin_memory=values.is_cuda)
-        return room.copy_(values)
+        if self.needs_master(values) or (self.offload and not values.is_cpu):
+            return self.allocate(values, len(values)).copy_(values)
+        return values
+
+    def allocate(self, like: Tensor, count: int) -> Tensor:
+        """Return memory in that place and type."""
+        dtype = torch.float32 if self.needs_master(like) else like.dtype
+        if self.offload:
+            return torch.empty(count, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
+        return like.detach().new_empty(count, dtype=dtype)
 
     def needs_master(self, weights: Tensor) -> bool:
         """Return whether small updates would be rounded away in `weights`."""
@@ -150,11 +155,11 @@ class Shards:
                     f"{shape}, but this optimizer's has {list(parameter.shape)}"
                 )
         # The class moves each state to the device and the type of its stand-in.
-        samples = {each: self.storage.convert(each.detach().new_empty(0)) for each in parameters}
+        samples = {each: self.storage.allocate(each, 0) for each in parameters}
         as_plain = {"state": piece["state"], "param_groups": copy.deepcopy(piece["groups"])}
         options, state = self._engine.interpret(self.groups, samples, as_plain)
         masters = {
-            parameters[index]: samples[parameters[index]].new_empty(len(each)).copy_(each)
+            parameters[index]: self.storage.allocate(parameters[index], len(each)).copy_(each)
             for index, each in piece["masters"].items()
             if self.storage.needs_master(parameters[index])
         }

@@ -22,6 +22,7 @@ from horovod.torch.live_optimizers import enlist
 from horovod.torch.parameter_names import name_parameters
 from horovod.torch.sharding.base import ShardedBase
 from horovod.torch.sharding.scatter import GradientScatter
+from horovod.torch.sharding.sums import GradientSums
 
 
 class ShardedGradients(ShardedBase):
@@ -34,8 +35,9 @@ class ShardedGradients(ShardedBase):
         self._given_names = names
         self._was_unscaled = False
         self._guard = GradientGuard(self._object_to_reader)
-        convert, on_sweep = self._shards.storage.convert, weakref.WeakMethod(self._begin_sweep)
-        self._scatter = GradientScatter(reduction, bucket_bytes, convert, on_sweep)
+        self._sums = GradientSums(self._shards)
+        on_sweep = weakref.WeakMethod(self._begin_sweep)
+        self._scatter = GradientScatter(reduction, bucket_bytes, self._sums, on_sweep)
         self._cover()
         enlist(self)
 
@@ -114,14 +116,14 @@ class ShardedGradients(ShardedBase):
         self._scatter.finish()
         if self._cover():  # Parameters that were added or unfrozen still have their `.grad`.
             self._scatter.finish()
-        stretches = self._scatter.stretches
+        stretches = self._sums.present
         trainable = (each for each in self._shards.parameters() if each.requires_grad)
         return {each: stretches[each] for each in trainable if each in stretches}
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         # A step uses them up, since a model's zero_grad cannot reach them.
         gradients = self._reduced()
-        self._scatter.stretches.clear()
+        self._sums.clear()
         self._end_step()
         return gradients
 
@@ -139,7 +141,7 @@ class ShardedGradients(ShardedBase):
 
     def _begin_sweep(self) -> None:
         if self._was_unscaled:  # GradScaler has skipped the step that would have used them up.
-            self._scatter.stretches.clear()
+            self._sums.clear()
             self._was_unscaled = False
         self._guard.raise_over(self._shards.parameters()[:1])
 
