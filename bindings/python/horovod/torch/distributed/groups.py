@@ -99,7 +99,7 @@ def _names_us(backend: str) -> bool:
 
 
 def _unregister(group: dist.ProcessGroup) -> None:
-    c10d._unregister_process_group(group.group_name)
+    torch._C._distributed_c10d._unregister_process_group(group.group_name)
     for groups in c10d._world.tags_to_pg.values():
         if group in groups:
             groups.remove(group)

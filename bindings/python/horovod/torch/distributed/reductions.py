@@ -7,6 +7,7 @@ from typing import Any, Sequence
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
 from horovod import _native
 from horovod.common.reduce_ops import Average, Max, Min, Product, Sum
@@ -16,6 +17,8 @@ from horovod.torch.collectives.sparse import sum_sparse
 from horovod.torch.distributed.parts import check_parts, fill, flat, overlap
 from horovod.torch.distributed.team import Team
 
+# PyTorch searches for an operation's name each time that it is asked.
+_NAMES = {kind.value: name for name, kind in ReduceOp.RedOpType.__members__.items()}
 _OPS = {
     "SUM": Sum,
     "PREMUL_SUM": Sum,
@@ -36,7 +39,7 @@ def allreduce(team: Team, tensors: Sequence[Tensor], op: Any) -> Call:
     """Combine each tensor in place."""
     if any(tensor.is_sparse for tensor in tensors):
         return _allreduce_sparse(team, tensors, op)
-    if op.op.name in _BITWISE:
+    if _name(op) in _BITWISE:
         return _fold(team, tensors, tensors, op, slice(None))
     rooms = [dense(tensor) for tensor in tensors]
     buffers = list(map(describe, rooms, rooms))
@@ -56,7 +59,7 @@ def reduce_scatter(
     """Combine each input, and leave every rank an equal part of it."""
     check_parts("reduce_scatter", inputs, outputs, team.size)
     tables = [flat(whole).view(team.size, part.numel()) for whole, part in zip(inputs, outputs)]
-    if op.op.name in _BITWISE:
+    if _name(op) in _BITWISE:
         return _fold(team, outputs, tables, op, team.rank)
     if not team.is_ascending:
         tables = [torch.stack(team.in_set_order(table.unbind())) for table in tables]
@@ -85,10 +88,15 @@ def reduce_scatter_list(team: Team, output: Tensor, inputs: Sequence[Tensor], op
     return call._replace(finish=finish)
 
 
+def _name(op: Any) -> str:
+    return _NAMES[op.op.value]
+
+
 def _recipe(op: Any) -> tuple[int, float, float]:
-    if op.op.name not in _OPS:
-        raise NotImplementedError(f"The backend 'hvd' has no ReduceOp.{op.op.name}")
-    return _OPS[op.op.name], float(op.factor) if op.op.name == "PREMUL_SUM" else 1.0, 1.0
+    name = _name(op)
+    if name not in _OPS:
+        raise NotImplementedError(f"The backend 'hvd' has no ReduceOp.{name}")
+    return _OPS[name], float(op.factor) if name == "PREMUL_SUM" else 1.0, 1.0
 
 
 def _fold(
@@ -96,22 +104,22 @@ def _fold(
 ) -> Call:
     for each in inputs:
         if each.is_floating_point() or each.is_complex():
-            raise TypeError(f"ReduceOp.{op.op.name} takes integers or bools, not {each.dtype}")
+            raise TypeError(f"ReduceOp.{_name(op)} takes integers or bools, not {each.dtype}")
     call = gather("", None, [torch.atleast_1d(each)[None] for each in inputs], team.process_set)
 
     def finish(*results: object) -> None:
         for output, operands in zip(outputs, call.finish(*results)):
-            fill(output, functools.reduce(_BITWISE[op.op.name], operands.unbind())[part])
+            fill(output, functools.reduce(_BITWISE[_name(op)], operands.unbind())[part])
 
     return call._replace(finish=finish)
 
 
 def _allreduce_sparse(team: Team, tensors: Sequence[Tensor], op: Any) -> Call:
-    if len(tensors) != 1 or op.op.name not in ("SUM", "AVG"):
+    if len(tensors) != 1 or _name(op) not in ("SUM", "AVG"):
         raise NotImplementedError(
             "The backend 'hvd' reduces sparse tensors only one at a time, with SUM or AVG"
         )
-    call = sum_sparse(tensors[0], None, _OPS[op.op.name], team.process_set)
+    call = sum_sparse(tensors[0], None, _OPS[_name(op)], team.process_set)
 
     def finish(*results: object) -> None:
         with torch.no_grad():

@@ -54,25 +54,29 @@ class Team:
         self, prepare: Callable[[], Call], outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()
     ) -> Work:
         """Start the next collective. `prepare` runs on the stream that the operation will use."""
-        with _beside_the_caller([*outputs, *inputs]) as sample:
-            call = prepare()
-            for oldest in list(self._collectives.values())[:1]:
-                oldest.is_completed()  # Frees it, if nobody is going to wait.
-            number = next(self._numbers) % _NAME_COUNT
-            if namesake := self._collectives.get(number):
-                namesake.settle()
-            on_end = functools.partial(self._collectives.pop, number, None)
-            work = Work(outputs, self._follower.follow, on_end)
-            work.start(call._replace(scope=self._scope, name=str(number)), sample)
+        tensors = [*outputs, *inputs]
+        if all(each.is_cpu for each in tensors):
+            return self._start_next(prepare(), outputs, None)
+        with _beside_the_caller(tensors) as sample:
+            return self._start_next(prepare(), outputs, sample)
+
+    def _start_next(self, call: Call, outputs: Sequence[Tensor], sample: Tensor | None) -> Work:
+        for oldest in list(self._collectives.values())[:1]:
+            oldest.is_completed()  # Frees it, if nobody is going to wait.
+        number = next(self._numbers) % _NAME_COUNT
+        if namesake := self._collectives.get(number):
+            namesake.settle()
+        on_end = functools.partial(self._collectives.pop, number, None)
+        work = Work(outputs, self._follower.follow, on_end)
+        work.start(call, self._scope, str(number), sample)
         self._collectives[number] = work
         return work
 
     def start_message(self, call: Call, tensor: Tensor, tag: int) -> Work:
         """Start a send or a recv. They match by their tag, and then by their order."""
-        call = call._replace(scope=self._scope, name=f"tag {tag}")
         number = next(self._message_numbers)
         work = Work([tensor], _follow_alone, functools.partial(self._messages.pop, number, None))
-        work.start(call, None if tensor.is_cpu else tensor)
+        work.start(call, self._scope, f"tag {tag}", None if tensor.is_cpu else tensor)
         self._messages[number] = work
         if number % _NAME_COUNT == 0:
             for earlier in list(self._messages.values()):
@@ -103,9 +107,9 @@ def _follow_alone(wait: Callable[[], None]) -> None:
 @contextlib.contextmanager
 def _beside_the_caller(tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
     """Switch to a stream of our own, so that a wait by another thread holds up no computation."""
-    sample = next((each for each in tensors if not each.is_cpu), None)
-    device = None if sample is None else cuda_calls.device_of(sample)
-    if device is None:
+    sample = next(each for each in tensors if not each.is_cpu)
+    device = cuda_calls.device_of(sample)
+    if device is None:  # Preparing the call will name the device, and refuse it.
         yield None
         return
     stream = _side_stream(device)

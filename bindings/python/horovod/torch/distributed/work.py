@@ -41,7 +41,7 @@ class Work(dist.Work):
         self._future: Any = None
         self._origin: Origin | None = None
 
-    def start(self, call: Call, sample: Tensor | None) -> None:
+    def start(self, call: Call, scope: str, name: str, sample: Tensor | None) -> None:
         """Start `call` on the current stream. `sample` is one of its tensors, if on a GPU."""
 
         def finish(*results: object) -> object:
@@ -49,7 +49,7 @@ class Work(dist.Work):
             return _DONE
 
         self._origin = None if sample is None else Origin(sample)
-        self._handle = call._replace(finish=finish).start()
+        self._handle = call._replace(finish=finish, scope=scope, name=name).start()
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         """Wait for the result. On a GPU, the current stream does. Zero means no limit."""
@@ -112,7 +112,10 @@ class Work(dist.Work):
                 with self._own_stream():
                     ended.set_result(None)
 
-            announce() if self.is_completed() else self._follow(announce)
+            if self._handle is None:
+                announce()
+            else:
+                self._follow(announce)
         return self._future
 
     def settle(self) -> None:
