@@ -125,6 +125,7 @@ def test_bad_arguments_are_named(on_two_ranks):
         ({"stage": 3}, "FSDP2"),
         ({"op": hvd.Adasum}, "hvd.Average or hvd.Sum"),
         ({"stage": 2, "op": hvd.Max}, "At stage 2"),
+        ({"stage": 2, "compression": object}, "hvd.Compression's own"),
         ({"bucket_bytes": -1}, "bucket_bytes"),
         ({"elastic_copies": "2"}, "elastic_copies"),
     ]:
@@ -304,6 +305,7 @@ def test_stage_2_compresses(on_two_ranks):
 
 @pytest.mark.parametrize("reentrant", [None, True])
 def test_stage_2_frees_gradients_while_backward_runs(on_two_ranks, reentrant):
+    torch.manual_seed(0)
     layers = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(20))
     # In this order the first guess is as wrong as can be.
     optimizer = hvd.ShardedOptimizer(ADAMW(layers[::-1].parameters()), stage=2, bucket_bytes=1024)

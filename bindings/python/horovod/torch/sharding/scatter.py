@@ -15,14 +15,17 @@ from typing import Any, Callable, Mapping, NamedTuple
 import torch
 from torch import Tensor
 
+from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.objects import broadcast_object
 from horovod.common.reduce_ops import Max
 from horovod.common.waiting import synchronize
+from horovod.torch.buffers import dense, describe
 from horovod.torch.collectives.allreduce import allreduce_async_
-from horovod.torch.collectives.reducescatter import grouped_reducescatter_async
+from horovod.torch.collectives.launch import Call
 from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.hooks import GradientHook, after_backward
+from horovod.torch.sharding.shards import SCOPE
 from horovod.torch.sharding.sums import GradientSums
 from horovod.torch.streams import Origin
 
@@ -156,9 +159,16 @@ class GradientScatter:
         bucket = self._buckets[index]
         gradients, contexts = zip(*(compression.compress(self._take(each)) for each in bucket))
         name = f"{self._names[bucket[0]]} in pass {self._sweeps - 1}"
-        handle = grouped_reducescatter_async(
-            gradients, name, op, process_set, 1 / predivide_factor, predivide_factor
+        outputs = [
+            self.sums.output_for(each, gradient, is_first=self._sweeps == 1)
+            for each, gradient in zip(bucket, gradients)
+        ]
+        buffers = list(map(describe, map(dense, gradients), outputs))
+        details = op, 1 / predivide_factor, predivide_factor
+        call = Call(
+            _native.reducescatter, buffers, lambda: outputs, SCOPE, name, process_set, details
         )
+        handle = call.start()
         size = sum(map(_bytes_of, gradients))
         self._in_flight.append(_Transfer(handle, size, dict(zip(bucket, contexts))))
         self._next_bucket = index + 1 if index + 1 < len(self._buckets) else None

@@ -33,12 +33,21 @@ class GradientSums:
                     each, stretch.stop - stretch.start
                 )
 
+    def output_for(self, parameter: Tensor, gradient: Tensor, is_first: bool) -> Tensor:
+        """Return where a gradient's stretch should arrive: if possible, where it will stay."""
+        room = self._rooms[parameter]
+        fits = (room.dtype, room.is_cpu) == (gradient.dtype, gradient.is_cpu)
+        if fits and is_first and parameter not in self.present:
+            return room
+        return gradient.new_empty(len(room))
+
     def add(self, parameter: Tensor, stretch: Tensor) -> None:
         """Add what one pass has given."""
         if parameter in self.present:
             self.present[parameter].add_(self._shards.storage.convert(stretch))
         else:
-            self.present[parameter] = self._rooms[parameter].copy_(stretch)
+            room = self._rooms[parameter]
+            self.present[parameter] = room if stretch is room else room.copy_(stretch)
 
     def clear(self) -> None:
         """Have no gradient."""
