@@ -284,12 +284,17 @@ def test_odd_parameters_and_those_that_only_some_ranks_use(on_three_ranks, stage
 
 
 @at_each_stage
-def test_a_process_set_shards_among_its_members_and_the_rest_step_alone(on_three_ranks, stage):
+def test_a_process_set_shards_among_its_members_and_the_rest_step_alone(
+    on_three_ranks, stage, tmp_path
+):
     ends = hvd.add_process_set([0, 2])
     model, optimizer = sharded(stage=stage, process_set=ends, gradient_predivide_factor=2.0)
     hvd.broadcast_optimizer_state(optimizer, 2)
     train(model, optimizer, own_loss)
+    optimizer.consolidate_state_dict()
+    optimizer.save_checkpoint(tmp_path)
     hvd.remove_process_set(ends)
+    assert sorted(each.name[-9:] for each in tmp_path.glob("shard-*")) == ["0-of-2.pt", "1-of-2.pt"]
     ranks = [1] if hvd.rank() == 1 else [0, 2]
     expected = trained_in_one_process(lambda model, step: loss_on(model, step, ranks), ADAMW)
     assert_same_weights(model, expected)

@@ -99,7 +99,7 @@ class ShardedOptimizerHandler(StateHandler):
         own = self._snapshot
         key, groups, has_source = broadcast_object((own.key, own.groups, own.source is not None))
         if has_source or not is_elastic():
-            broadcast_shards(self._shards, 0)
+            broadcast_shards(self._shards, min(self._shards.process_set.ranks or [0]))
         else:
             self._shards.adopt({**self._divide_anew(key), "groups": groups}, key.version)
 

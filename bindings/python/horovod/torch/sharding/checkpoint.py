@@ -56,6 +56,8 @@ class _Manifest(NamedTuple):
 
 def save(shards: Shards, path: Folder) -> None:
     """Write the state of all members. An earlier checkpoint stays whole until this one is."""
+    if not shards.process_set.included():  # Its own state would take the place of theirs.
+        return
     folder, (position, size) = Path(path), shards.place
     check_same_version(shards)
     name = f"shard-{hear_from_all(shards, secrets.token_hex(6))[0]}-{position}-of-{size}.pt"

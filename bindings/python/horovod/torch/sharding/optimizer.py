@@ -63,9 +63,7 @@ def ShardedOptimizer(  # noqa: N802
     if stage not in (1, 2):
         raise ValueError(f"stage is {stage!r}, but must be 1 or 2. FSDP2 on 'hvd' gives stage 3")
     if stage == 2 and compression not in (Compression.none, Compression.fp16, Compression.bf16):
-        raise ValueError(
-            "Stage 2 takes only hvd.Compression's own, which keep a tensor's shape"
-        )
+        raise ValueError("Stage 2 takes only hvd.Compression's own, which keep a tensor's shape")
     if op == Adasum or (stage == 2 and op not in (Average, Sum)):
         raise ValueError(f"At stage {stage}, op={op} cannot be used; pass hvd.Average or hvd.Sum")
     names, reduction, chosen_groups = read_options(

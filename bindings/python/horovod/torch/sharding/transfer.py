@@ -79,6 +79,8 @@ def check_same_version(shards: Shards) -> None:
 
 def consolidate(shards: Shards, root: int) -> Piece | None:
     """Return the whole state on `root`, in host memory."""
+    if not shards.process_set.included():
+        return None
     members = _members_with(root, shards)
     check_same_version(shards)
     own = copy_to_host(cut(shards.describe(), WHOLE))
@@ -122,7 +124,7 @@ def broadcast_shards(shards: Shards, root: int) -> None:
 
 
 def _members_with(root: int, shards: Shards) -> list[int]:
-    members = list(shards.process_set.ranks or []) if shards.process_set.included() else [rank()]
+    members = list(shards.process_set.ranks or [])
     if root not in members:
         raise ValueError(f"{root!r} is none of the ranks that share this optimizer, {members}")
     return members
