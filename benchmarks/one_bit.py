@@ -5,17 +5,28 @@ from __future__ import annotations
 import contextlib
 import functools
 import statistics
+import subprocess
 import sys
 from typing import Iterator
 
 from jobs import DEFAULT, RANKS, Job, Results
-from lab import Cluster
+from lab import Cluster, Host
 from lab.network import limit_rate
 from report import Row
-from two_hosts import run_on
 
 PART = "one-bit"
 SEEDS = range(3)
+# On a busy machine, a job outlasts the patience of `Host.check`.
+LIMIT_SECONDS = 600
+
+
+def train(first: Host, seed: int) -> str:
+    launch = "horovodrun", "-np", 2, "-H", "h1:1,h2:1"
+    command = first.command(*launch, sys.executable, RANKS / "time_one_bit.py", "eth0", seed)
+    output: str = subprocess.check_output(
+        **command, stdin=subprocess.DEVNULL, text=True, timeout=LIMIT_SECONDS
+    )
+    return output
 
 
 def jobs(stack: contextlib.ExitStack) -> Iterator[Job]:
@@ -24,8 +35,7 @@ def jobs(stack: contextlib.ExitStack) -> Iterator[Job]:
     for host in hosts:
         limit_rate(host, "100mbit")
     for seed in SEEDS:
-        command = sys.executable, RANKS / "time_one_bit.py", "eth0", seed
-        yield Job(PART, "Roundel", DEFAULT, functools.partial(run_on, hosts[0], 1, *command))
+        yield Job(PART, "Roundel", DEFAULT, functools.partial(train, hosts[0], seed))
 
 
 def judge(results: Results) -> Iterator[Row]:
