@@ -115,6 +115,7 @@ def test_subgroups_work_in_any_order_of_ranks(on_two_hosts):
         if rank < 2:
             with pytest.raises(NotImplementedError, match="use_local_synchronization"):
                 dist.new_group([0, 1], use_local_synchronization=True)
+        check_transfers(dist.new_group())  # The ranks have made different numbers of groups.
 
 
 def test_a_subgroup_may_have_another_backend(on_two_ranks):

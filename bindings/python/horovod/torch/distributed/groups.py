@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any, Sequence
 
 import torch
@@ -18,6 +19,9 @@ from horovod.torch.distributed.joining import find_set, join_job
 from horovod.torch.distributed.team import Team
 
 _HASH_LENGTH = 40
+# Tells groups of the same ranks apart. PyTorch's own numbers differ between ranks once only some
+# have made a group.
+_groups_made: collections.Counter[frozenset[int]] = collections.Counter()
 
 
 class Group(dist.ProcessGroup):
@@ -79,7 +83,8 @@ def create_group(request: Any) -> Group:
             f"{list(ranks)}. Make it without use_local_synchronization, under a default group on "
             f"'{NAME}'; or first call hvd.add_process_set({sorted(ranks)}) on every rank"
         )
-    group = Group(request.store, Team(request.group_id, ranks, process_set))
+    _groups_made[frozenset(ranks)] += 1
+    group = Group(request.store, Team(str(_groups_made[frozenset(ranks)]), ranks, process_set))
     if request.process_group.bound_device_id is not None:
         group.bound_device_id = request.process_group.bound_device_id
     return group
