@@ -11,7 +11,7 @@
 #include "common/variables.h"
 #include "launcher/agent/agent_main.h"
 #include "launcher/agent/inspection.h"
-#include "launcher/agent/whereabouts.h"
+#include "launcher/agent/spare_port.h"
 #include "launcher/plan/torchrun_variables.h"
 #include "launcher/pmi/mpi_variables.h"
 #include "launcher/system/descendants.h"
@@ -74,7 +74,7 @@ void Agent::obey(const order::Meet& meet) {
   if (meet.host == 0) spare_port_ = reserve_port();
   const auto report_ready = [&](const std::string& server, const std::string& own) {
     const std::uint16_t port = meet.host == 0 ? Endpoint::of(spare_port_).port() : 0;
-    send(report::Ready{Whereabouts{server, own, port}.write()});
+    send(report::Ready{.address = server, .own_address = own, .spare_port = port});
   };
   // There is nothing to find out, and the first handshake of a process takes milliseconds.
   if (meet.is_same_machine && meet.addresses.size() == 1)

@@ -73,7 +73,7 @@ auto fields_of(MpiRelease& it) { return std::tie(it.data); }
 }  // namespace order
 
 namespace report {
-auto fields_of(Ready& it) { return std::tie(it.address, it.error); }
+auto fields_of(Ready& it) { return std::tie(it.address, it.error, it.own_address, it.spare_port); }
 auto fields_of(Started& it) { return std::tie(it.worker, it.pid); }
 auto fields_of(Output& it) { return std::tie(it.worker, it.stream, it.bytes); }
 auto fields_of(Exited& it) { return std::tie(it.worker, it.status); }

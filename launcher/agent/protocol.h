@@ -100,8 +100,10 @@ struct MpiRelease {
 namespace report {
 
 struct Ready {
-  std::string address;  // The one of Meet that works from this host.
-  std::string error;    // If none does, what was tried.
+  std::string address;           // The one of Meet that works from this host.
+  std::string error;             // If none does, what was tried.
+  std::string own_address;       // The agent's end of that way.
+  std::uint16_t spare_port = 0;  // Only on the first host.
 };
 struct Started {
   int worker = 0;

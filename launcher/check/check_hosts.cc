@@ -10,7 +10,6 @@
 #include <utility>
 
 #include "common/error.h"
-#include "launcher/agent/whereabouts.h"
 #include "launcher/job/agent_link.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/signals.h"
@@ -56,8 +55,8 @@ class HostCheck {
                   fmt::print("horovodrun: {}: {}\n", plan_->layout[host].name, text);
                 },
             .on_ready =
-                [this, host](const std::string& address) {
-                  server_addresses_[host] = Whereabouts::read(address).server_address;
+                [this, host](const report::Ready& ready) {
+                  server_addresses_[host] = ready.address;
                   settle(host);
                 },
             .on_start_failure =

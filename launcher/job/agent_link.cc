@@ -171,7 +171,7 @@ void AgentLink::on_ready(const report::Ready& ready) {
   }
   is_ready_ = true;
   start_timer_.cancel();
-  handlers_.on_ready(ready.address);
+  handlers_.on_ready(ready);
   for (const Order& order : std::exchange(waiting_orders_, {})) send(order);
 }
 

@@ -37,8 +37,8 @@ class AgentLink {
  public:
   struct Handlers {
     std::function<void(const std::string& text)> on_note;  // For --verbose.
-    // The agent has reached the rendezvous server at `address`, and takes orders from now on.
-    std::function<void(const std::string& address)> on_ready;
+    // The agent has reached the rendezvous server, and takes orders from now on.
+    std::function<void(const report::Ready&)> on_ready;
     // Runs instead of all that follows, if it did not get that far.
     std::function<void(const StartFailure& failure)> on_start_failure;
     // An Error thrown from here ends the link.

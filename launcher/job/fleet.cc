@@ -36,11 +36,11 @@ void Fleet::start_agent(int host, const Route& route) {
   AgentLink::Handlers handlers{
       .on_note = note,
       .on_ready =
-          [this, host, note](const std::string& address) {
+          [this, host, note](const report::Ready& ready) {
             Agent& agent = agents_.at(host);
-            agent.whereabouts = Whereabouts::read(address);
+            agent.ready = ready;
             if (!agent.route.is_local()) {
-              note("it reaches this host at " + agent.whereabouts.server_address);
+              note("it reaches this host at " + agent.ready.address);
             }
             send_starts(host);
             if (host != 0) return;
@@ -63,10 +63,10 @@ void Fleet::start_agent(int host, const Route& route) {
 
 void Fleet::send_starts(int host) {
   Agent& agent = agents_.at(host);
-  const std::string& address = agent.whereabouts.server_address;
+  const std::string& address = agent.ready.address;
   if (address.empty()) return;
   const auto first = agents_.find(0);
-  const bool is_first_ready = first != agents_.end() && first->second.whereabouts.spare_port != 0;
+  const bool is_first_ready = first != agents_.end() && first->second.ready.spare_port != 0;
   if (has_torchrun_variables_ && !is_first_ready) return;
   for (action::StartRanks& start : std::exchange(agent.starts, {})) {
     order::Start order = plan_->start_order(
@@ -83,13 +83,13 @@ void Fleet::add_torchrun_variables(int host, Program& program) const {
   const Agent& first = agents_.at(0);
   // If rank 0 runs beside the launcher, each host has found its own way there.
   const bool is_beside = first.route.is_local() && !plan_->is_on_one_machine();
-  add_torchrun_place(program, plan_->options,
-                     {.master_address = is_beside ? agents_.at(host).whereabouts.server_address
-                                                  : first.whereabouts.own_address,
-                      .master_port = first.whereabouts.spare_port,
-                      .host = host,
-                      .host_count = static_cast<int>(plan_->layout.size()),
-                      .is_on_one_machine = plan_->is_on_one_machine()});
+  add_torchrun_place(
+      program, plan_->options,
+      {.master_address = is_beside ? agents_.at(host).ready.address : first.ready.own_address,
+       .master_port = first.ready.spare_port,
+       .host = host,
+       .host_count = static_cast<int>(plan_->layout.size()),
+       .is_on_one_machine = plan_->is_on_one_machine()});
 }
 
 void Fleet::send(int host, const Order& order) {

@@ -7,7 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "launcher/agent/whereabouts.h"
 #include "launcher/job/agent_link.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/supervisor/events.h"
@@ -46,7 +45,7 @@ class Fleet {
   struct Agent {
     Route route;
     std::unique_ptr<AgentLink> link;
-    Whereabouts whereabouts;  // Once it is ready.
+    report::Ready ready;  // Empty until it is.
     std::vector<action::StartRanks> starts;
     std::vector<order::Signal> signals;  // For the ranks of `starts`.
   };

@@ -59,6 +59,7 @@ def run_plain_pytorch(text):
     return lines
 
 
+@pytest.mark.slow
 def test_the_loss_follows_one_process_across_a_resume(tmp_path):
     text, checkpoint = tmp_path / "text.txt", tmp_path / "checkpoint.pt"
     text.write_text(TEXT)

@@ -58,13 +58,14 @@ def error_of(monkeypatch):
     return run_to_exit
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_the_defaults_reach_93_percent(ranks):
     images, accuracy = train(ranks)
     assert images == 1000
     assert accuracy >= 93
 
 
+@pytest.mark.slow
 def test_it_learns_fashion_mnist_from_gzipped_files():
     images, accuracy = train(2, "--data-dir", FASHION_MNIST, "--epochs", "1", "--batch-size", "128")
     assert images == 10_000

@@ -1,27 +1,11 @@
-#include "launcher/agent/whereabouts.h"
+#include "launcher/agent/spare_port.h"
 
-#include <fmt/core.h>
 #include <sys/socket.h>
-
-#include <sstream>
 
 #include "common/error.h"
 #include "rendezvous/endpoint.h"
 
 namespace hvd::launcher {
-
-std::string Whereabouts::write() const {
-  return fmt::format("{} {} {}", server_address, own_address, spare_port);
-}
-
-Whereabouts Whereabouts::read(const std::string& text) {
-  Whereabouts whereabouts;
-  std::istringstream words(text);
-  if (!(words >> whereabouts.server_address >> whereabouts.own_address >> whereabouts.spare_port)) {
-    throw Error(ErrorKind::kProtocol, "it did not say where it is");
-  }
-  return whereabouts;
-}
 
 Descriptor reserve_port() {
   const Endpoint any = Endpoint::any();
