@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 import pytest
 import torch
+from elastic_job import run_elastic, told
 from sample_models import (
     OPTIMIZERS,
     assert_close,
@@ -272,3 +273,37 @@ def test_copies_of_a_piece_go_to_other_hosts():
     assert choose_holders(seats, 0, True)[:2] == [{1, 3, 5}, {3, 5}]
     assert choose_holders(seats[:3], 1, False) == [{1}, {2}, {0}]
     assert choose_holders(seats[:1], 1, True) == [set()]
+
+
+REPLACES_WHAT_IT_HAS_LOADED = """
+import os, signal, sys, torch, horovod.torch as hvd
+from elastic_job import tell
+
+def step():
+    weights.sum().backward()
+    optimizer.step()
+
+@hvd.elastic.run
+def train(state):
+    if hvd.size() == 2:
+        step()
+        optimizer.save_checkpoint(sys.argv[1])
+        optimizer.load_checkpoint(sys.argv[1])
+        state.commit()
+        step()
+        optimizer.save_checkpoint(sys.argv[1])
+        if hvd.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        hvd.barrier()
+    tell(optimizer.state[weights]["momentum_buffer"].tolist())
+
+hvd.init()
+weights = torch.nn.Parameter(torch.zeros(3))
+optimizer = hvd.ShardedOptimizer(torch.optim.SGD([weights], lr=1, momentum=0.5), stage=2)
+train(hvd.elastic.TorchState(optimizer=optimizer))
+"""
+
+
+def test_a_commit_outlives_the_checkpoint_that_it_was_loaded_from(tmp_path):
+    program = sys.executable, "-c", REPLACES_WHAT_IT_HAS_LOADED, tmp_path / "checkpoint"
+    assert told(run_elastic(tmp_path, "localhost:1,127.0.0.1:1", program)) == [[1, 1, 1]]

@@ -362,3 +362,36 @@ def test_on_gpus_the_state_is_there_or_on_the_host(on_two_gpus, stage, offload):
     optimizer.consolidate_state_dict()
     if hvd.rank() == 0:
         torch.testing.assert_close(optimizer.state_dict()["state"], lone.state_dict()["state"])
+
+
+def test_stage_2_objects_to_clipping_a_part_of_the_model(on_two_ranks):
+    model, optimizer = sharded(stage=2)
+    own_loss(model, 0).backward()
+    optimizer.synchronize()
+    with pytest.raises(RuntimeError, match=r"Call optimizer\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(model[3].parameters(), 1)
+
+
+class Optimistic(optim.Optimizer):
+    """Keeps the last gradient itself, which is sound as long as `zero_grad` sets None."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            each.sub_(0.01 * (2 * each.grad - self.state[each].get("last", 0)))
+            self.state[each]["last"] = each.grad
+
+
+def test_stage_2_does_not_overwrite_a_gradient_that_the_state_keeps(on_two_ranks):
+    def run(model, optimizer, loss_of):
+        for step in range(3):
+            optimizer.zero_grad(set_to_none=True)
+            loss_of(model, step).backward()
+            optimizer.step()
+        return model
+
+    model = run(*sharded(Optimistic, stage=2), own_loss)
+    assert_same_weights(model, run(*plain(Optimistic), combined_loss))

@@ -57,8 +57,12 @@ class ShardedOptimizerHandler(StateHandler):
         if not is_elastic():
             return
         confirm_gpu_results()
+        seat, version = (os.environ.get("HOROVOD_HOSTNAME"), local_rank()), self._shards.version
         # Nobody gets past this while another rank might yet go back to an older snapshot.
-        seats = allgather_object((os.environ.get("HOROVOD_HOSTNAME"), local_rank()), "seats")
+        seats, versions = zip(*allgather_object((seat, version), "seats"))
+        if version.was_broadcast and set(versions) == {version}:
+            # All have loaded their pieces. The checkpoint may be gone by the time of a recovery.
+            self._shards.source = None
         if is_settled:
             self._forget_all_but_snapshot()
         key, own = self._hold_own_piece()

@@ -104,6 +104,8 @@ class Shards:
             stand_ins[each].grad = self.storage.convert(gradient)
         self.version = self.version._replace(steps=self.version.steps + 1)
         self._engine.step(self.groups, stand_ins, self.state)
+        for each, gradient in gradients.items():
+            _copy_if_kept(gradient, self.state.get(each, {}))
 
         for each in gradients:
             if working[each] is not own[each]:
@@ -191,3 +193,10 @@ class Shards:
         for group in by_device.values():
             stretches, wholes = [own[each] for each in group], [flats[each] for each in group]
             gather_into(SCOPE, "weights", stretches, wholes, self.process_set).run()
+
+
+def _copy_if_kept(gradient: Tensor, state: dict[str, Any]) -> None:
+    """The next gradient may arrive in the same memory, which no optimizer expects."""
+    for key, value in state.items():
+        if isinstance(value, Tensor) and value.data_ptr() == gradient.data_ptr():
+            state[key] = value.clone()

@@ -143,7 +143,7 @@ class ShardedGradients(ShardedBase):
         if self._was_unscaled:  # GradScaler has skipped the step that would have used them up.
             self._sums.clear()
             self._was_unscaled = False
-        self._guard.raise_over(self._shards.parameters()[:1])
+        self._guard.raise_over(self._shards.parameters())
 
     def _end_step(self) -> None:
         self._guard.lower()
