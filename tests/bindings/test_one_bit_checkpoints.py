@@ -111,6 +111,24 @@ def test_a_resume_at_another_size_keeps_what_the_weights_are_owed(on_two_hosts, 
         assert all(torch.equal(weights[rank], weights[0]) for rank in new.ranks)
 
 
+def test_a_rank_that_resumes_alone_pays_the_servers_errors_too(on_two_ranks):
+    first = new_optimizer()
+    train(first, range(5))
+    first.consolidate_state_dict()
+    saved = hvd.broadcast_object(through_a_file(first.state_dict()))
+    with registered([0]) as (single,):
+        second = new_optimizer(like=first, process_set=single)
+        second.load_state_dict(saved)
+        # Without new momentum, all that is sent from now on is old debt.
+        second.param_groups[0]["betas"] = 0.0, 0.999
+        parameter = second.param_groups[0]["params"][0]
+        parameter.grad, before = torch.zeros_like(parameter), flatten([parameter])
+        for _ in range(300):
+            second.step()
+    paid = (before - flatten([parameter])).numpy() / 0.01
+    assert np.abs(paid - owed_to_first_parameter(saved)).mean() < 0.005
+
+
 def test_a_forgotten_broadcast_is_an_error_on_all_ranks(on_two_ranks):
     first, second = new_optimizer(), new_optimizer()
     train(first, range(3))

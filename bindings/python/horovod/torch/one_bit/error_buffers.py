@@ -54,7 +54,10 @@ class ErrorBuffers(NamedTuple):
             if index in share:
                 worker += share[index].worker
                 server[Place(position, self.members).elements(index, count)] = share[index].server
-        return Errors(worker.div_(self.members), server[place.elements(index, count)])
+        worker.div_(self.members)
+        if place.members == 1:  # It compresses only once, so it would never pay a server's error.
+            return Errors(worker.add_(server), new_floats(count))
+        return Errors(worker, server[place.elements(index, count)])
 
 
 def no_errors() -> ErrorBuffers:
