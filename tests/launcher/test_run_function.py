@@ -236,11 +236,11 @@ def test_a_local_job_listens_on_loopback_only():
 
 def test_the_server_serves_only_those_who_know_the_secret():
     with contextlib.closing(CallServer(b"the call", 1, "127.0.0.1")) as server:
-        silent, wrong, right = (socket.create_connection(("127.0.0.1", server.port)) for _ in "123")
+        silent, wrong, right = (socket.create_connection(("127.0.0.1", server.ticket.port)) for _ in "123")
         with silent, wrong, right:
             with pytest.raises(ConnectionError):
                 Channel(wrong, "a guess", is_caller=False)
-            channel = Channel(right, server.secret, is_caller=False)
+            channel = Channel(right, server.ticket.secret, is_caller=False)
             channel.send(b"")
             assert channel.receive() == b"the call"
             channel.send(pickle.dumps((0, b"result", "")))
@@ -252,7 +252,7 @@ def test_silent_strangers_keep_no_rank_from_the_server():
     with contextlib.ExitStack() as stack:
         server = stack.enter_context(contextlib.closing(CallServer(b"call", 1, "127.0.0.1")))
         for _ in range(300):
-            last = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-        channel = Channel(last, server.secret, is_caller=False)
+            last = stack.enter_context(socket.create_connection(("127.0.0.1", server.ticket.port)))
+        channel = Channel(last, server.ticket.secret, is_caller=False)
         channel.send(b"")
         assert channel.receive() == b"call"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+import sys
 
 TYPE_CHECKING = False  # Importing typing would take longer than all of horovod.
 if TYPE_CHECKING:
@@ -68,20 +68,25 @@ def run(
         ValueError: An argument is wrong. Nothing was started.
         RankError: The job failed.
     """
+    from horovod.runner.deprecation import renamed
     from horovod.runner.function_job import run_function
+    from horovod.runner.launcher_process import (
+        Launcher,
+        spell_cooldown,
+        spell_interfaces,
+        spell_options,
+    )
 
-    num_proc = _renamed("np", np, "num_proc", num_proc)
-    min_num_proc = _renamed("min_np", min_np, "min_num_proc", min_num_proc)
-    max_num_proc = _renamed("max_np", max_np, "max_num_proc", max_num_proc)
-    interfaces = _renamed(
+    num_proc = renamed("np", np, "num_proc", num_proc)
+    min_num_proc = renamed("min_np", min_np, "min_num_proc", min_num_proc)
+    max_num_proc = renamed("max_np", max_np, "max_num_proc", max_num_proc)
+    interfaces = renamed(
         "network_interface", network_interface, "network_interfaces", network_interfaces
     )
     if hosts is not None and hostfile is not None:
         raise ValueError("give either hosts or hostfile, not both")
     if use_gloo and use_mpi:
         raise ValueError("give either use_gloo or use_mpi, not both")
-    if interfaces is not None and not isinstance(interfaces, str):
-        interfaces = ",".join(interfaces)
 
     values = {
         "--num-proc": num_proc,
@@ -92,7 +97,6 @@ def run(
         "--ssh-identity-file": ssh_identity_file,
         "--output-filename": output_filename,
         "--mpi-args": mpi_args,
-        "--network-interfaces": interfaces or None,
     }
     switches = {"--verbose": verbose, "--mpi": use_mpi, "--disable-cache": disable_cache}
     # The other elastic arguments do nothing without one of these.
@@ -104,24 +108,11 @@ def run(
         values["--slots-per-host"] = slots
         values["--reset-limit"] = reset_limit
         values["--host-discovery-script"] = host_discovery_script
-    options = [f"{name}={value}" for name, value in values.items() if value is not None]
+    options = [*spell_options(values), *spell_interfaces(interfaces)]
     options += [name for name, is_on in switches.items() if is_on]
-    if is_elastic and cooldown_range is not None:
-        options += ["--blacklist-cooldown-range", *_two_numbers(cooldown_range)]
-    call = (func, tuple(args), dict(kwargs or {}))
-    return run_function(call, min_num_proc or num_proc, options, executable, is_elastic)
-
-
-def _two_numbers(pair: Any) -> list[str]:
-    try:
-        least, most = pair
-        return [f"{least:d}", f"{most:d}"]
-    except (TypeError, ValueError):
-        raise ValueError(f"cooldown_range must be two integers, not {pair!r}") from None
-
-
-def _renamed(old_name: str, old_value: Any, name: str, value: Any) -> Any:
-    if old_value is None:
-        return value
-    warnings.warn(f"{old_name} is now called {name}", DeprecationWarning, stacklevel=3)
-    return old_value
+    options += spell_cooldown(cooldown_range if is_elastic else None)
+    call, count = (func, tuple(args), dict(kwargs or {})), min_num_proc or num_proc
+    # The function may refer to modules beside the caller's script. Another Python has its own.
+    folders = sys.path if executable in (None, sys.executable) else []
+    results = run_function(Launcher(options), [executable or sys.executable], call, count, folders)
+    return [results.get(rank) for rank in range(count)]  # type: ignore[misc]

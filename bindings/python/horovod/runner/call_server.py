@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
-import secrets
-import socket
-import threading
 from typing import NamedTuple
 
 from horovod.runner.channel import Channel
-
-_MAX_STRANGERS = 256  # Connections that have yet to prove the secret, beyond the ranks' own.
+from horovod.runner.listener import Listener
 
 
 class Outcome(NamedTuple):
@@ -22,78 +17,15 @@ class Outcome(NamedTuple):
     traceback: str  # Empty if it returned.
 
 
-class CallServer:
-    """Serves `call` from threads, until it is closed. `outcomes` are in order of arrival."""
+class CallServer(Listener):
+    """Serves `call` until it is closed. `outcomes` are in order of arrival."""
 
     def __init__(self, call: bytes, rank_count: int, addresses: str) -> None:
-        self.secret = secrets.token_hex(32)
         self.outcomes: list[Outcome] = []
         self._call = call
-        # Every rank dials every address at once.
-        self._max_unproven = rank_count * len(addresses.split(",")) + _MAX_STRANGERS
-        self._listener = _listen(is_local=addresses == "127.0.0.1")
-        self.port: int = self._listener.getsockname()[1]
-        self._lock = threading.Lock()
-        self._sessions: dict[socket.socket, threading.Thread] = {}
-        self._unproven: dict[socket.socket, None] = {}  # Oldest first.
-        self._is_closed = threading.Event()
-        self._acceptor = threading.Thread(target=self._accept, daemon=True)
-        self._acceptor.start()
+        super().__init__(self._serve_rank, rank_count, addresses)
 
-    def close(self) -> None:
-        """End every connection and thread."""
-        self._is_closed.set()
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._acceptor.join()
-        self._listener.close()
-        with self._lock:
-            threads = list(self._sessions.values())
-            for connection in self._sessions:
-                with contextlib.suppress(OSError):
-                    connection.shutdown(socket.SHUT_RDWR)
-        for thread in threads:
-            thread.join()
-
-    def _accept(self) -> None:
-        while not self._is_closed.is_set():
-            try:
-                connection, _ = self._listener.accept()
-            except OSError:
-                self._is_closed.wait(0.1)  # Out of descriptors, unless closed.
-                continue
-            with self._lock:
-                # A rank proves itself at once, so the oldest is a stranger.
-                if len(self._unproven) >= self._max_unproven:
-                    oldest = next(iter(self._unproven))
-                    del self._unproven[oldest]
-                    with contextlib.suppress(OSError):
-                        oldest.shutdown(socket.SHUT_RDWR)
-                self._unproven[connection] = None
-                thread = threading.Thread(target=self._serve, args=(connection,), daemon=True)
-                self._sessions[connection] = thread
-                thread.start()
-
-    def _serve(self, connection: socket.socket) -> None:
-        try:
-            # A stranger, a spare connection or a dead rank. The launcher reports the last.
-            with contextlib.suppress(OSError):
-                channel = Channel(connection, self.secret, is_caller=True)
-                with self._lock:
-                    self._unproven.pop(connection, None)
-                channel.receive()  # A rank greets on every address, and asks on one.
-                channel.send(self._call)
-                self.outcomes.append(Outcome(*pickle.loads(channel.receive())))
-                channel.send(b"")
-        finally:
-            with self._lock:
-                del self._sessions[connection]
-                self._unproven.pop(connection, None)
-                connection.close()
-
-
-def _listen(is_local: bool) -> socket.socket:
-    if not is_local and socket.has_dualstack_ipv6():
-        return socket.create_server(
-            ("::", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN
-        )
-    return socket.create_server(("127.0.0.1" if is_local else "", 0), backlog=socket.SOMAXCONN)
+    def _serve_rank(self, channel: Channel, _: bytes) -> None:
+        channel.send(self._call)
+        self.outcomes.append(Outcome(*pickle.loads(channel.receive())))
+        channel.send(b"")

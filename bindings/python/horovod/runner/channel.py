@@ -1,15 +1,13 @@
-"""Signed messages between the caller of `horovod.run` and its ranks."""
+"""Signed messages between the Python program that runs a job and the job's processes."""
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import os
 import socket
 import struct
 
-ADDRESSES_VARIABLE = "HOROVOD_RUN_ADDR"
-PORT_VARIABLE = "HOROVOD_RUN_PORT"
-SECRET_VARIABLE = "HOROVOD_RUN_SECRET"
 PICKLE_PROTOCOL = 5  # Every Python from 3.8 on reads it.
 
 _GREETING_SECONDS = 60
@@ -22,7 +20,8 @@ class Channel:
     """A connection whose other end knows the job's secret. Every failure is an OSError.
 
     Unpickling runs code, so nothing is handed on, and no memory is set aside, before its signature
-    is checked. A signature holds for one place in one direction of one connection.
+    is checked. A signature holds for one place in one direction of one connection. One thread may send
+    while another receives.
     """
 
     def __init__(self, connection: socket.socket, secret: str, is_caller: bool) -> None:
@@ -51,6 +50,16 @@ class Channel:
         """Wait for one message."""
         (length,) = _LENGTH.unpack(self._read_signed(_LENGTH.size))
         return self._read_signed(length)
+
+    def hang_up(self) -> None:
+        """End the connection for both sides, and wake the threads that wait on it."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Hang up and free the socket, which no other thread may still use."""
+        self.hang_up()
+        self._connection.close()
 
     def _sign(self, part: bytes, by_caller: bool) -> bytes:
         self._counts[by_caller] += 1

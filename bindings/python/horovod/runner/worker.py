@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import queue
 import signal
-import socket
 import sys
 import threading
 import traceback
@@ -15,16 +13,10 @@ import traceback
 from horovod.common.exceptions import RemovedFromJob
 from horovod.common.life_cycle import is_elastic, last_elastic_rank
 from horovod.runner import pickling
-from horovod.runner.channel import (
-    ADDRESSES_VARIABLE,
-    PICKLE_PROTOCOL,
-    PORT_VARIABLE,
-    SECRET_VARIABLE,
-    Channel,
-)
+from horovod.runner.channel import PICKLE_PROTOCOL, Channel
+from horovod.runner.ticket import Ticket
 
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-_CONNECT_SECONDS = 30
 
 
 def main() -> int:
@@ -67,39 +59,14 @@ def _await_receipt(channel: Channel) -> None:
 
 
 def _reach_caller() -> Channel:
-    """Try all addresses at once, since a wrong one may swallow packets."""
-    secret = os.environ.pop(SECRET_VARIABLE)
-    port = int(os.environ.pop(PORT_VARIABLE))
-    addresses = os.environ.pop(ADDRESSES_VARIABLE).split(",")
-    # Those are for hosts that may yet be discovered. The caller is where the launcher is.
+    ticket = Ticket.take_from_environment()
+    # Its addresses are for hosts that may yet be discovered. The caller is where the launcher is.
     if is_elastic() and os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR") == "127.0.0.1":
-        addresses = ["127.0.0.1"]
-    attempts: queue.SimpleQueue[Channel | str] = queue.SimpleQueue()
-    is_first = threading.Lock()
-
-    def attempt(address: str) -> None:
-        try:
-            with contextlib.ExitStack() as unless_chosen:
-                connection = socket.create_connection((address, port), _CONNECT_SECONDS)
-                unless_chosen.enter_context(connection)
-                channel = Channel(connection, secret, is_caller=False)
-                if is_first.acquire(blocking=False):
-                    unless_chosen.pop_all()
-                    attempts.put(channel)
-        except OSError as error:
-            attempts.put(f"{address}: {error}")
-
-    for address in addresses:
-        threading.Thread(target=attempt, args=(address,), daemon=True).start()
-    failures = []
-    for _ in addresses:
-        result = attempts.get()
-        if isinstance(result, Channel):
-            return result
-        failures.append(result)
-    raise SystemExit(
-        f"cannot reach the caller of horovod.run on port {port}: {'; '.join(failures)}"
-    )
+        ticket = ticket.on_loopback()
+    try:
+        return ticket.dial()
+    except ConnectionError as error:
+        raise SystemExit(error) from None
 
 
 if __name__ == "__main__":

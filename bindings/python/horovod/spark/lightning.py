@@ -1,0 +1,5 @@
+"""The estimator for Lightning, which Roundel leaves out."""
+
+from horovod.spark.estimators import refuse
+
+refuse(__name__)

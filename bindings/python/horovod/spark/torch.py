@@ -1,0 +1,5 @@
+"""TorchEstimator, which Roundel leaves out."""
+
+from horovod.spark.estimators import refuse
+
+refuse(__name__)
