@@ -1,0 +1,1 @@
+"""Makes the wheels that users install from the one that the build leaves."""
