@@ -1,10 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(roundel VERSION 0.1.0 LANGUAGES C CXX)
+project(roundel VERSION 0.1.0 LANGUAGES NONE)
 
 option(HVD_BUILD_TESTS "Build the C++ tests" OFF)
 option(HVD_FUZZ "Build only the fuzzers, with libFuzzer; scripts/fuzz sets the rest" OFF)
 set(HVD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
+include(cmake/Dependencies.cmake)
 include(cmake/Toolchain.cmake)
 include(cmake/Layers.cmake)
 

@@ -1,6 +1,3 @@
-find_package(Gloo REQUIRED)
-find_package(hwy REQUIRED)
-
 add_library(hvd_gloo INTERFACE)
 target_link_libraries(hvd_gloo INTERFACE gloo)
 find_file(GLOO_MEMORY_HEADER gloo/common/memory.h)

@@ -17,7 +17,6 @@ endfunction()
 add_timer(roundel with_roundel.cc hvd)
 add_timer(gloo with_gloo.cc hvd_gloo)
 
-find_package(PkgConfig REQUIRED)
 foreach(mpi mpich ompi)
   pkg_check_modules(${mpi} QUIET IMPORTED_TARGET ${mpi})
   if(${mpi}_FOUND)

@@ -1,7 +1,3 @@
-find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(spdlog REQUIRED)
-
 hvd_add_layer(common
   cores.cc data_type.cc descriptor.cc environment.cc error.cc log.cc nccl_library.cc
   rank_tally.cc thread.cc version.cc wire.cc)

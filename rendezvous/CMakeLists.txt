@@ -1,6 +1,3 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_path(ASIO_INCLUDE_DIR asio/io_context.hpp REQUIRED)
-
 hvd_add_layer(rendezvous
   asio_library.cc channel.cc dial.cc endpoint.cc frame.cc gate.cc generation.cc handshake.cc
   lobby.cc messages.cc roster.cc rosters.cc secret.cc server.cc session.cc store.cc

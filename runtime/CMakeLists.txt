@@ -1,5 +1,3 @@
-find_package(nlohmann_json REQUIRED)
-
 add_library(hvd_header INTERFACE)
 target_include_directories(hvd_header INTERFACE include)
 

@@ -1,5 +1,3 @@
-find_package(Catch2 2.13 REQUIRED)
-
 add_subdirectory(support)
 
 # hvd_add_tests(<layer> <sources>...) builds bin/<layer>_tests, and registers it with CTest.

@@ -1,5 +1,3 @@
-find_package(Threads REQUIRED)
-
 add_library(hvd_mxnet MODULE bridge.cc courier.cc)
 target_link_libraries(hvd_mxnet PRIVATE hvd Threads::Threads)
 set_target_properties(hvd_mxnet PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -1,7 +1,3 @@
-find_package(Python 3.8 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(dlpack REQUIRED)
-find_package(hwy REQUIRED)
-
 add_library(hvd_python MODULE
   extension/arguments.cc extension/collectives.cc extension/errors.cc extension/gpus.cc
   extension/life_cycle.cc extension/module.cc extension/operations.cc extension/plain_tensors.cc

@@ -1,5 +1,3 @@
-find_package(Threads REQUIRED)
-
 # TensorFlow is not needed to build this: its functions are looked up when it loads the file.
 add_library(hvd_tensorflow MODULE
   c_api.cc call.cc collectives.cc completions.cc definitions.cc fault.cc node.cc plugin.cc

@@ -1,6 +1,3 @@
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(HWLOC REQUIRED IMPORTED_TARGET GLOBAL hwloc>=2)
-
 target_sources(hvd_launcher PRIVATE
   agent.cc agent_main.cc binding.cc contact.cc input_feed.cc inspection.cc lifeline.cc oom_watch.cc output_relay.cc
   protocol.cc spare_port.cc)

@@ -1,6 +1,3 @@
-find_package(CLI11 2.1 REQUIRED)
-find_package(yaml-cpp 0.7 REQUIRED)
-
 target_sources(hvd_launcher PRIVATE
   capture.cc check_build.cc command_line.cc config_file.cc flags.cc help.cc installation.cc
   option_table.cc setting.cc spelling.cc yaml_entries.cc)

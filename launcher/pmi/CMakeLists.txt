@@ -1,6 +1,4 @@
-# Only its headers: the library is opened at run time, where a host has it.
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(PMIX REQUIRED pmix>=3)
+# Only the headers of PMIx: the library is opened at run time, where a host has it.
 target_include_directories(hvd_launcher SYSTEM PRIVATE ${PMIX_INCLUDE_DIRS})
 
 target_sources(hvd_launcher PRIVATE

@@ -1,7 +1,3 @@
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(LIBSSH2 REQUIRED IMPORTED_TARGET GLOBAL libssh2>=1.9)
-
 target_sources(hvd_launcher PRIVATE
   call_back.cc carrier.cc commands.cc known_hosts.cc locality.cc route.cc ssh_config.cc
   ssh_login.cc ssh_session.cc start_failure.cc)

@@ -6,6 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 root=$(pwd -P)
 cd "$root"
 venv=$root/.venv
+# The system's interpreter, unlike one in somebody's home, works for every local user.
+python=${ROUNDEL_PYTHON:-/usr/bin/python3}
 # The package, the C++ tests and clang-tidy all use this one tree.
 release_build=$root/build/release
 
@@ -42,11 +44,11 @@ as_root() {
   fi
 }
 
-# install_system_packages <list>: those of the Debian packages in that file that are missing.
+# install_system_packages <list>...: those of the Debian packages in these files that are missing.
 install_system_packages() {
   [[ ${ROUNDEL_SKIP_SYSTEM_PACKAGES:-0} == 0 ]] || return 0
   local wanted missing=() package
-  read -ra wanted <<<"$(sed 's/#.*//' "$1" | tr '\n' ' ')"
+  read -ra wanted <<<"$(sed 's/#.*//' "$@" | tr '\n' ' ')"
   local by_hand="then run this again with ROUNDEL_SKIP_SYSTEM_PACKAGES=1"
   command -v apt-get >/dev/null ||
     die "this system has no apt. Install its equivalents of ${wanted[*]}, $by_hand."
@@ -65,6 +67,13 @@ install_system_packages() {
   as_root env DEBIAN_FRONTEND=noninteractive \
     apt-get install -qq --yes --no-install-recommends "${missing[@]}" ||
     die "apt could not install ${missing[*]}. Provide them by other means, $by_hand."
+}
+
+install_uv() {
+  [[ ! -x $uv ]] || return 0
+  say "Installing uv into ${uv%/bin/uv}"
+  "$python" -m venv "${uv%/bin/uv}"
+  "${uv%/uv}/pip" install --quiet uv
 }
 
 # The test cluster takes root to bring up, though its jobs run as a normal user.

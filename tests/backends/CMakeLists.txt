@@ -1,5 +1,3 @@
-find_package(hwy REQUIRED)
-
 hvd_add_tests(backends
   gpu_subject.cc guarded_buffer.cc reference.cc subjects.cc team.cc
   choose_test.cc conformance_test.cc failure_test.cc geometry_test.cc reduce_test.cc rounds_test.cc

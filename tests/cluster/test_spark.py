@@ -76,7 +76,7 @@ def await_idle_spark():
 
 
 def join():
-    from horovod.common import basics as hvd
+    from horovod.common import exports as hvd
 
     hvd.init()
     return hvd

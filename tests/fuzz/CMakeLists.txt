@@ -1,8 +1,5 @@
 # Each target is built as bin/fuzz_<name>. With HVD_FUZZ it is a libFuzzer program. Otherwise it is
 # a test that replays its seeds.
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
-find_package(fmt REQUIRED)
-find_package(hwy REQUIRED)
 
 add_library(hvd_fuzz_support OBJECT target.cc)
 target_include_directories(hvd_fuzz_support PUBLIC ${PROJECT_SOURCE_DIR})
