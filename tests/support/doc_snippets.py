@@ -1,7 +1,11 @@
 """Reads the fenced code blocks of the manual, so that tests can run them."""
 
 import re
+import sys
 from pathlib import Path
+
+from launcher_harness import HANG_GUARD, run
+from own_job import clean_environment
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -12,3 +16,12 @@ def snippets(page, language):
     blocks = re.findall(rf"^```{re.escape(language)}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
     assert blocks, f"{page} has no block of {language}"
     return blocks
+
+
+def run_on_ranks(folder, *pieces, ranks=2):
+    """The output of a job that runs these pieces of Python one after another."""
+    (folder / "example.py").write_text("\n".join(pieces))
+    job = "-np", str(ranks), sys.executable, "example.py"
+    result = run(*job, cwd=folder, env=clean_environment(), text=True, timeout=2 * HANG_GUARD)
+    assert result.returncode == 0, result.stderr
+    return result.stdout

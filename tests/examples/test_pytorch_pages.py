@@ -1,0 +1,73 @@
+"""The snippets of the manual's pages on PyTorch, each among the names that it takes for granted."""
+
+import subprocess
+import sys
+
+from doc_snippets import run_on_ranks, snippets
+from launcher_harness import HANG_GUARD
+from own_job import clean_environment
+
+SETTING = """
+import os, torch, horovod.torch as hvd
+from torch.utils.data import DataLoader, DistributedSampler
+
+torch.manual_seed(0)
+dataset, epochs, batch_size = torch.randn(16, 3), 2, 4
+rank, steps = int(os.environ["HOROVOD_RANK"]), []
+torch.manual_seed(1 + rank)
+model = torch.nn.Linear(3, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+def take_a_step(batch):
+    optimizer.zero_grad()
+    model(batch).square().mean().backward()
+    optimizer.step()
+    steps.append(batch)
+"""
+STEP = "take_a_step(dataset[rank::2])"
+RANKS_AGREE = """
+first, second = hvd.allgather(model.weight.detach())
+assert torch.equal(first, second), (first, second)
+"""
+
+
+def test_the_beginning_of_a_script_and_the_scaled_step(tmp_path):
+    beginning, _ = snippets("pytorch.md", "python")
+    wrapping, scaled_step = snippets("optimizer.md", "python")
+    assert wrapping in beginning
+    before = """
+scaler, old = torch.amp.GradScaler("cpu"), model.weight.clone()
+loss = model(dataset[list(sampler)]).square().mean()
+"""
+    after = "assert not torch.equal(old, model.weight)"
+    run_on_ranks(tmp_path, SETTING, beginning, before, scaled_step, after, RANKS_AGREE)
+
+
+def test_process_sets(tmp_path):
+    _, sets = snippets("pytorch.md", "python")
+    before, after = "tensor = torch.tensor(float(rank))", "assert average == 1 + rank % 2"
+    run_on_ranks(tmp_path, SETTING, before, sets, after, ranks=4)
+
+
+def test_the_elastic_loop(tmp_path):
+    (loop,) = snippets("elastic-state.md", "python")
+    run_on_ranks(tmp_path, SETTING, loop, "assert len(steps) == 4", RANKS_AGREE)
+
+
+def test_one_bit_adam_and_its_checkpoint(tmp_path):
+    making, saving = snippets("one-bit.md", "python")
+    run_on_ranks(tmp_path, SETTING, "hvd.init()", making, STEP, saving, STEP, RANKS_AGREE)
+    assert (tmp_path / "optimizer.pt").exists()
+
+
+def test_the_backend_of_torch_distributed(tmp_path):
+    (joining,) = snippets("torch-distributed.md", "python")
+    after = "one = torch.ones(1); dist.all_reduce(one); assert one == 2; dist.destroy_process_group()"
+    run_on_ranks(tmp_path, "import torch", joining, after)
+
+
+def test_horovod_run_prints_what_its_comment_says():
+    (script,) = snippets("run-function.md", "python")
+    command = sys.executable, "-c", script
+    output = subprocess.check_output(command, env=clean_environment(), text=True, timeout=HANG_GUARD)
+    assert output == script.rpartition("# ")[2]
