@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from typing import Any, Callable, Iterator, Sequence, cast
 
@@ -17,7 +16,7 @@ from horovod.common.life_cycle import is_elastic, is_initialized
 from horovod.common.process_sets import global_process_set
 from horovod.common.reduce_ops import Adasum
 from horovod.torch.collectives.allreduce import allreduce
-from horovod.torch.compiling import eager, is_tracing
+from horovod.torch.compiling import eager
 from horovod.torch.gradients.adasum import combining_changes, share_overflow
 from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.layouts import gradient_of, zero_gradient
@@ -25,6 +24,7 @@ from horovod.torch.gradients.ownership import drop_gradients
 from horovod.torch.gradients.reducer import GradientReducer
 from horovod.torch.live_optimizers import enlist
 from horovod.torch.parameter_names import name_parameters
+from horovod.torch.unscaling import UnscalingAware
 
 
 def distribute(
@@ -51,7 +51,7 @@ def distribute(
     return distributed
 
 
-class DistributedMixin(Optimizer):
+class DistributedMixin(UnscalingAware):
     """What every result of `DistributedOptimizer` is an instance of."""
 
     is_distributed = True
@@ -73,20 +73,6 @@ class DistributedMixin(Optimizer):
         for parameter in self._cover_parameters(keeps_gradients=False):
             if self._combines_changes and parameter.requires_grad and parameter.grad is None:
                 parameter.grad = zero_gradient(parameter, int(isinstance(self, SparseAdam)))
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """As in the base class."""
-        # GradScaler tells an optimizer nothing before it looks for overflow, except by this read.
-        # If it saw local gradients, as after a short accumulation, one rank could skip alone.
-        if not is_tracing() and sys._getframe(1).f_code.co_name == "_unscale_grads_":
-            self._prepare_for_unscaling()
-        groups: list[dict[str, Any]] = self.__dict__["param_groups"]
-        return groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.__dict__["param_groups"] = groups
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -227,10 +213,11 @@ class DistributedMixin(Optimizer):
         if self._has_peers and not self._combines_changes:
             self._reducer.finish_round()
 
-    def _prepare_for_unscaling(self) -> None:
-        self._reduce_gradients()
+    def _groups_to_unscale(self) -> list[dict[str, Any]]:
+        self._reduce_gradients()  # After a short accumulation, they are still this rank's own.
         if self._combines_changes:
             share_overflow(name_parameters(self, self._parameter_names))
+        return self.param_groups
 
     def _settle_gradients(self) -> None:
         # Even when told to skip, never step with a gradient that is being overwritten.

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
 import warnings
 from typing import Any, Callable, ContextManager, Iterator, NamedTuple
 
 import torch
 from torch import Tensor
 
-from horovod.torch.compiling import eager, is_tracing
+from horovod.torch.compiling import eager
 from horovod.torch.one_bit import kernels
 from horovod.torch.one_bit.checkpoint import is_compressing
 from horovod.torch.one_bit.error_buffers import only
@@ -19,6 +18,7 @@ from horovod.torch.one_bit.exchange import Exchange
 from horovod.torch.one_bit.options import check_parameter
 from horovod.torch.one_bit.peers import Peers
 from horovod.torch.one_bit.stateful import StatefulOptimizer
+from horovod.torch.unscaling import UnscalingAware
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 # Lets autograd notice a write that bypassed it. PyTorch 1.13 lacks it.
@@ -44,24 +44,10 @@ class Update(NamedTuple):
         return 1 - kernels.power(self.betas[0], self.state["step"])
 
 
-class OneBitOptimizer(StatefulOptimizer):
+class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
     """Does the communication. A subclass says how the weights move in each stage."""
 
     is_distributed = True
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """As in the base class."""
-        # GradScaler tells an optimizer nothing before it looks for overflow, except by this read.
-        # A rank that skipped its step alone would leave the others waiting.
-        if not is_tracing() and sys._getframe(1).f_code.co_name == "_unscale_grads_":
-            self._share_overflow()
-        groups: list[dict[str, Any]] = self.__dict__["param_groups"]
-        return groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.__dict__["param_groups"] = groups
 
     def synchronize(self) -> None:
         """Do nothing: each `.grad` stays this rank's own. For scripts that clip gradients."""
@@ -180,13 +166,14 @@ class OneBitOptimizer(StatefulOptimizer):
                 self._move_by_packets(update, weights, exchange.packets[index])
 
     @eager
-    def _share_overflow(self) -> None:
+    def _groups_to_unscale(self) -> list[dict[str, Any]]:
         gradients = [each.grad.detach() for each in self._parameters() if each.grad is not None]
         values = [each._values() if each.is_sparse else each for each in gradients]
         are_finite = [each.isfinite().all() for each in values]  # Queued before any is awaited.
         if Peers(self.process_set).on_any("overflow", [not all(are_finite)], None)[0]:
             for each in values:
                 each.fill_(math.inf)
+        return self.param_groups
 
 
 def on_host(state: dict[str, Any], key: str) -> Tensor:

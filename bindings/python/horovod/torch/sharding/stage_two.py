@@ -14,7 +14,7 @@ from torch import Tensor
 
 from horovod.common.reduce_ops import Max, Sum
 from horovod.torch.collectives.allreduce import allreduce_
-from horovod.torch.compiling import eager, is_tracing
+from horovod.torch.compiling import eager
 from horovod.torch.gradients.adasum import share_overflow
 from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.guard import GradientGuard
@@ -23,9 +23,10 @@ from horovod.torch.parameter_names import name_parameters
 from horovod.torch.sharding.base import ShardedBase
 from horovod.torch.sharding.scatter import GradientScatter
 from horovod.torch.sharding.sums import GradientSums
+from horovod.torch.unscaling import UnscalingAware
 
 
-class ShardedGradients(ShardedBase):
+class ShardedGradients(UnscalingAware, ShardedBase):
     """Every `.grad` is None after backward. The optimizer holds this rank's part until `step`."""
 
     backward_passes_per_step: int  # It has no effect, since every pass is reduced.
@@ -40,19 +41,6 @@ class ShardedGradients(ShardedBase):
         self._scatter = GradientScatter(reduction, bucket_bytes, self._sums, on_sweep)
         self._cover()
         enlist(self)
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """As in the base class."""
-        # This read is all that GradScaler tells an optimizer before it looks at the gradients.
-        if not is_tracing() and sys._getframe(1).f_code.co_name == "_unscale_grads_":
-            return [{"params": self._show_for_unscaling()}]
-        groups: list[dict[str, Any]] = self.__dict__["param_groups"]
-        return groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self.__dict__["param_groups"] = groups
 
     @eager
     def synchronize(self) -> None:
@@ -127,7 +115,7 @@ class ShardedGradients(ShardedBase):
         self._end_step()
         return gradients
 
-    def _show_for_unscaling(self) -> list[Tensor]:
+    def _groups_to_unscale(self) -> list[dict[str, Any]]:
         carriers = []
         for stretch in self._reduced().values():
             carriers.append(stretch.detach())
@@ -137,7 +125,7 @@ class ShardedGradients(ShardedBase):
         carriers[-1].grad = torch.zeros_like(carriers[-1])
         share_overflow(carriers, self.process_set)
         self._was_unscaled = True
-        return carriers
+        return [{"params": carriers}]
 
     def _begin_sweep(self) -> None:
         if self._was_unscaled:  # GradScaler has skipped the step that would have used them up.
