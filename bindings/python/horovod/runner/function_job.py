@@ -35,7 +35,7 @@ def run_function(
         status, last_errors = launcher.run(worker, server.ticket.variables())
     if status != 0:
         used_mpi = "--mpi" in launcher.options
-        raise _failure(status, last_errors, server.outcomes, used_mpi, launcher.is_elastic)
+        raise explain_failure(status, last_errors, server.outcomes, used_mpi, launcher.is_elastic)
     results = {each.rank: each.pickled for each in server.outcomes if not each.traceback}
     # An elastic job ends well once any worker has, even if another is lost at that moment.
     if not (launcher.is_elastic and results):
@@ -47,9 +47,10 @@ def run_function(
     return {rank: pickle.loads(pickled) for rank, pickled in results.items()}
 
 
-def _failure(
+def explain_failure(
     status: int, last_errors: str, outcomes: list[Outcome], used_mpi: bool, is_elastic: bool
 ) -> RankError:
+    """Return the error for a job whose launcher has ended with that status and error output."""
     raised = {outcome.rank: outcome for outcome in outcomes if outcome.traceback}
     # The peers of a rank that was killed raise too, so the launcher's verdict comes first.
     last_lines = last_errors.splitlines()
