@@ -1,0 +1,11 @@
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ include "roundel.run" . }}-driver
+  labels:
+    {{- include "roundel.selector" . | nindent 4 }}
+spec:
+  # The workers end with the first driver.
+  backoffLimit: 0
+  template:
+    {{- include "roundel.pod" (list . "driver") | nindent 4 }}

@@ -1,0 +1,48 @@
+# The TensorFlow example as a job of Kubeflow's MPI Operator. Put your image's name in both places.
+apiVersion: kubeflow.org/v2beta1
+kind: MPIJob
+metadata:
+  name: mnist
+spec:
+  slotsPerWorker: 1
+  sshAuthMountPath: /home/horovod/.ssh
+  runPolicy:
+    cleanPodPolicy: Running
+    backoffLimit: 0
+  mpiReplicaSpecs:
+    Launcher:
+      replicas: 1
+      restartPolicy: Never
+      template:
+        spec:
+          securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000}
+          containers:
+            - name: launcher
+              image: roundel:0.1.0-cpu
+              command:
+                - bash
+                - -c
+                - |
+                  trap 'exit 143' TERM
+                  hosts=(--hostfile /etc/mpi/hostfile --ssh-port 2222)
+                  # The workers and their names may come after the launcher.
+                  until horovodrun --check-hosts "${hosts[@]}"; do sleep 5; done
+                  exec horovodrun -np 2 "${hosts[@]}" \
+                    python /horovod/examples/tensorflow2/tensorflow2_mnist.py
+    Worker:
+      replicas: 2
+      template:
+        spec:
+          securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000}
+          containers:
+            - name: worker
+              image: roundel:0.1.0-cpu
+              # The operator's key serves as the host's too. Its folder is writable for all.
+              command: [/usr/sbin/sshd, -De, -p, "2222", -h, /home/horovod/.ssh/id_rsa,
+                        -o, StrictModes=no, -o, PidFile=none, -o, UsePAM=no,
+                        -o, AuthenticationMethods=publickey]
+              volumeMounts:
+                - {name: shm, mountPath: /dev/shm}
+          volumes:
+            - name: shm
+              emptyDir: {medium: Memory, sizeLimit: 2Gi}
