@@ -1,10 +1,12 @@
-# What `cmake --install` and the wheel hold for C, C++ and Julia. Both can be moved as a whole.
+# What `cmake --install` and the wheel hold beside Python's modules. Both can be moved as a whole.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 if(SKBUILD)
   # horovod/paths.py knows these folders too.
   set(bin_dir ${SKBUILD_SCRIPTS_DIR})
+  set(data_dir ${SKBUILD_DATA_DIR}/share)
+  set(man_dir ${data_dir}/man)
   set(lib_dir horovod)
   set(include_dir horovod/include)
   set(julia_dir horovod/julia)
@@ -13,6 +15,8 @@ if(SKBUILD)
   set(link_option -l:libhvd.so.1)
 else()
   set(bin_dir ${CMAKE_INSTALL_BINDIR})
+  set(data_dir ${CMAKE_INSTALL_DATADIR})
+  set(man_dir ${CMAKE_INSTALL_MANDIR})
   set(lib_dir ${CMAKE_INSTALL_LIBDIR})
   set(include_dir ${CMAKE_INSTALL_INCLUDEDIR})
   set(julia_dir ${CMAKE_INSTALL_DATADIR}/hvd/julia)
@@ -21,6 +25,12 @@ else()
 endif()
 
 install(TARGETS horovodrun RUNTIME DESTINATION ${bin_dir})
+set(document ${PROJECT_BINARY_DIR}/horovodrun)
+install(FILES ${document}.man DESTINATION ${man_dir}/man1 RENAME horovodrun.1)
+install(FILES ${document}.bash DESTINATION ${data_dir}/bash-completion/completions RENAME horovodrun)
+install(FILES ${document}.zsh DESTINATION ${data_dir}/zsh/site-functions RENAME _horovodrun)
+install(FILES ${document}.fish DESTINATION ${data_dir}/fish/vendor_completions.d)
+
 install(TARGETS hvd EXPORT hvd
         LIBRARY DESTINATION ${lib_dir} ${name_link} INCLUDES DESTINATION ${include_dir})
 install(FILES runtime/include/hvd.h runtime/include/hvd.hpp DESTINATION ${include_dir})

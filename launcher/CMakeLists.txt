@@ -6,3 +6,5 @@ endforeach()
 
 add_executable(horovodrun main.cc)
 target_link_libraries(horovodrun PRIVATE hvd_launcher)
+# Whoever builds it by name, as pip does, goes on to install these too.
+add_dependencies(horovodrun horovodrun_documents)

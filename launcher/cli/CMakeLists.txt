@@ -3,3 +3,4 @@ target_sources(hvd_launcher PRIVATE
   option_table.cc setting.cc spelling.cc yaml_entries.cc)
 # The variable names the target, whose name changed in 0.8.
 target_link_libraries(hvd_launcher PRIVATE CLI11::CLI11 ${YAML_CPP_LIBRARIES})
+add_subdirectory(documents)

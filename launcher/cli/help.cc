@@ -6,8 +6,6 @@
 #include <sstream>
 #include <utility>
 
-#include "launcher/cli/option_table.h"
-
 namespace hvd::launcher {
 namespace {
 
@@ -29,18 +27,6 @@ Exit status: 0 if every rank succeeded; else that of the rank that failed first
 (128+N for signal N); 2 for bad usage; 1 for anything else.
 )";
 
-std::string description_of(const OptionSpec& option) {
-  std::string text(option.help);
-  if (const auto* choice = std::get_if<ChoiceValue>(&option.value)) {
-    text += fmt::format(" One of {}.", fmt::join(choice->words, ", "));
-  }
-  if (const Export& exports = option.exports; !exports.variable.empty()) {
-    text += fmt::format(" Sets {}{}{}.", exports.variable, exports.constant.empty() ? "" : "=",
-                        exports.constant);
-  }
-  return text;
-}
-
 // CLI11's formatter neither wraps text nor shows names such as -np.
 std::string entry_for(const OptionSpec& option) {
   std::string entry;
@@ -60,6 +46,18 @@ std::string entry_for(const OptionSpec& option) {
 }
 
 }  // namespace
+
+std::string description_of(const OptionSpec& option) {
+  std::string text(option.help);
+  if (const auto* choice = std::get_if<ChoiceValue>(&option.value)) {
+    text += fmt::format(" One of {}.", fmt::join(choice->words, ", "));
+  }
+  if (const Export& exports = option.exports; !exports.variable.empty()) {
+    text += fmt::format(" Sets {}{}{}.", exports.variable, exports.constant.empty() ? "" : "=",
+                        exports.constant);
+  }
+  return text.starts_with(' ') ? text.substr(1) : text;
+}
 
 std::string help_text() {
   std::string text(kIntroduction);

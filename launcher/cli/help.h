@@ -3,8 +3,12 @@
 
 #include <string>
 
+#include "launcher/cli/option_table.h"
+
 namespace hvd::launcher {
 
 std::string help_text();
+// What that text says of one option.
+std::string description_of(const OptionSpec& option);
 
 }  // namespace hvd::launcher
