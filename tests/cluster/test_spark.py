@@ -51,7 +51,8 @@ def driver():
     # Spark's workers write beside Spark, unless they are told that this is a test.
     variables = {"SPARK_TESTING": "1", "SPARK_SCALA_VERSION": "2.13", "OMP_NUM_THREADS": "1"}
     with Cluster(1, sshd=False) as cluster:
-        with contextlib.closing(DriverProcess(cluster.hosts[0], variables=variables)) as process:
+        process = DriverProcess(cluster.hosts[0], variables=variables)
+        with contextlib.closing(process):
             cloudpickle.register_pickle_by_value(sys.modules[__name__])
             process.call(start_spark)
             yield process

@@ -62,12 +62,16 @@ def test_one_bit_adam_and_its_checkpoint(tmp_path):
 
 def test_the_backend_of_torch_distributed(tmp_path):
     (joining,) = snippets("torch-distributed.md", "python")
-    after = "one = torch.ones(1); dist.all_reduce(one); assert one == 2; dist.destroy_process_group()"
+    after = (
+        "one = torch.ones(1); dist.all_reduce(one); assert one == 2; dist.destroy_process_group()"
+    )
     run_on_ranks(tmp_path, "import torch", joining, after)
 
 
 def test_horovod_run_prints_what_its_comment_says():
     (script,) = snippets("run-function.md", "python")
     command = sys.executable, "-c", script
-    output = subprocess.check_output(command, env=clean_environment(), text=True, timeout=HANG_GUARD)
+    output = subprocess.check_output(
+        command, env=clean_environment(), text=True, timeout=HANG_GUARD
+    )
     assert output == script.rpartition("# ")[2]

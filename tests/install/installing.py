@@ -57,7 +57,7 @@ class Environment:
         return run(self.python, "-m", "pip", *words, **options)
 
     def borrow_frameworks(self):
-        """Those of the tests' own environment, which take gigabytes. Its own packages come first."""
+        """From the tests' environment, since they take gigabytes. Its own packages come first."""
         self.site.joinpath("frameworks.pth").write_text(sysconfig.get_path("platlib"))
 
     def launch(self, *arguments, prefix=()):

@@ -17,7 +17,13 @@ def packages_asked_for(folder, *options, **variables):
 def test_one_message_names_every_missing_library(tmp_path):
     hidden = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("Gloo", "yaml-cpp")]
     asked = packages_asked_for(tmp_path, *hidden, PKG_CONFIG_LIBDIR=str(tmp_path))
-    assert asked == ["libgloo-dev", "libhwloc-dev", "libpmix-dev", "libssh2-1-dev", "libyaml-cpp-dev"]
+    assert asked == [
+        "libgloo-dev",
+        "libhwloc-dev",
+        "libpmix-dev",
+        "libssh2-1-dev",
+        "libyaml-cpp-dev",
+    ]
 
 
 def test_without_a_compiler_it_names_all_that_a_build_takes(tmp_path):

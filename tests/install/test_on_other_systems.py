@@ -24,7 +24,17 @@ def bare_debian(tmp_path_factory):
     script = 'as_root debootstrap --variant=minbase bookworm "$@"'
     in_scripts_shell(script, root, sources.split()[0])
     packages = run("dpkg-query", f"--root={root}", "--show", "--showformat", "${Package}\n").split()
-    of_a_build = "gcc ", "g++", "cpp", "clang", "libgloo", "libspdlog", "libhwloc", "libssh2", "libhwy"
+    of_a_build = (
+        "gcc ",
+        "g++",
+        "cpp",
+        "clang",
+        "libgloo",
+        "libspdlog",
+        "libhwloc",
+        "libssh2",
+        "libhwy",
+    )
     assert [each for each in packages if f"{each} ".startswith(of_a_build)] == []
     yield root
     in_scripts_shell('as_root rm -rf "$1"', root)
@@ -83,7 +93,9 @@ def test_it_trains_on_the_runtimes_of_rhel_9(wheel, bare_debian, tmp_path):
     os.symlink("usr/lib64", system / "lib64")
     system.joinpath("usr/bin").mkdir()
     shutil.copy(bare_debian / "usr/bin/env", system / "usr/bin")
-    versions = run("readelf", "--version-info", libraries / "libstdc++.so.6", libraries / "libc.so.6")
+    versions = run(
+        "readelf", "--version-info", libraries / "libstdc++.so.6", libraries / "libc.so.6"
+    )
     assert "GLIBCXX_3.4.29" in versions
     assert "GLIBCXX_3.4.30" not in versions
     assert "GLIBC_2.35" not in versions

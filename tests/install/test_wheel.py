@@ -2,11 +2,12 @@
 
 import platform
 import re
+import shlex
 import zipfile
 
 import pytest
 from doc_snippets import snippets
-from installing import Environment, attempt, run
+from installing import CHECKOUT, Environment, attempt, run
 
 # Those of RHEL 9.
 SYSTEM_LIBRARIES = r"libc\.so\.6|libm\.so\.6|libgcc_s\.so\.1|libstdc\+\+\.so\.6|ld-linux.*"
@@ -88,8 +89,9 @@ def test_it_has_the_licences_of_what_it_bundles(unpacked, binaries):
 
 
 def test_the_name_horovod_brings_both_wheels(installed):
-    listing = installed.pip("freeze", "--path", installed.site)
-    assert re.search(r"^horovod==0\.28\.1\+roundel\.(.+)\nroundel==\1$", listing, re.MULTILINE)
+    lines = installed.pip("freeze", "--path", installed.site).splitlines()
+    versions = dict(line.split("==") for line in lines if "==" in line)
+    assert versions["horovod"] == f"0.28.1+roundel.{versions['roundel']}"
 
 
 def test_it_trains(installed):
@@ -107,6 +109,13 @@ def test_the_launcher_finds_its_libraries_in_other_layouts(installed, wheel, tmp
     installed.pip("install", "--no-deps", "--ignore-installed", option, tmp_path, wheel)
     (launcher,) = tmp_path.rglob("bin/horovodrun")
     assert run(launcher, "-np", "2", "echo", "hello").count("hello") == 2
+
+
+def test_a_c_program_builds_against_it(installed, tmp_path):
+    options = shlex.split(run(installed.python, "-m", "horovod.paths", "--cflags", "--libs"))
+    run("cc", CHECKOUT / "benchmarks/one_allreduce.c", "-o", tmp_path / "program", *options)
+    assert f"{installed.site}/horovod/libhvd.so.1" in run("ldd", tmp_path / "program")
+    run(installed.folder / "bin/horovodrun", "-np", "2", tmp_path / "program")
 
 
 def test_the_manuals_check_passes(installed):

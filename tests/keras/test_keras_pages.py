@@ -4,6 +4,7 @@ from doc_snippets import run_on_ranks, snippets
 
 SETTING = """
 import os, numpy, tensorflow as tf
+from horovod.tensorflow import allgather_object
 from tensorflow import keras
 
 rank = int(os.environ["HOROVOD_RANK"])
@@ -15,7 +16,7 @@ loss = loss_of = keras.losses.MeanSquaredError()
 optimizer, Mine, epochs = keras.optimizers.SGD(), type("Mine", (keras.optimizers.SGD,), {}), 2
 """
 RANKS_AGREE = """
-first, second = hvd.allgather_object(model.get_weights()[0])
+first, second = allgather_object(model.get_weights()[0])
 assert numpy.array_equal(first, second), (first, second)
 """
 

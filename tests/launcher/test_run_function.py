@@ -236,7 +236,8 @@ def test_a_local_job_listens_on_loopback_only():
 
 def test_the_server_serves_only_those_who_know_the_secret():
     with contextlib.closing(CallServer(b"the call", 1, "127.0.0.1")) as server:
-        silent, wrong, right = (socket.create_connection(("127.0.0.1", server.ticket.port)) for _ in "123")
+        address = "127.0.0.1", server.ticket.port
+        silent, wrong, right = (socket.create_connection(address) for _ in range(3))
         with silent, wrong, right:
             with pytest.raises(ConnectionError):
                 Channel(wrong, "a guess", is_caller=False)

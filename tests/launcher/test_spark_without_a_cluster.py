@@ -21,7 +21,8 @@ def test_a_job_needs_a_context(run):
 
 def test_ranks_are_consecutive_on_a_host_and_task_0_has_the_first():
     def task(partition, host):
-        return Task(partition, 0, (host,), Setting(f"/{partition}", {"A": "1", "B": str(partition)}))
+        setting = Setting(f"/{partition}", {"A": "1", "B": str(partition)})
+        return Task(partition, 0, (host,), setting)
 
     tasks = {"a3": task(3, "a"), "b2": task(2, "b"), "a1": task(1, "a"), "b0": task(0, "b")}
     slots, settings = group_by_host(tasks)

@@ -20,8 +20,8 @@ class Channel:
     """A connection whose other end knows the job's secret. Every failure is an OSError.
 
     Unpickling runs code, so nothing is handed on, and no memory is set aside, before its signature
-    is checked. A signature holds for one place in one direction of one connection. One thread may send
-    while another receives.
+    is checked. A signature holds for one place in one direction of one connection. One thread may
+    send while another receives.
     """
 
     def __init__(self, connection: socket.socket, secret: str, is_caller: bool) -> None:

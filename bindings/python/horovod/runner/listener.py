@@ -15,7 +15,7 @@ _MAX_STRANGERS = 256  # Connections that have yet to prove the secret, beyond th
 
 
 class Listener:
-    """Calls `answer` with each peer's channel and first message, in a thread, until it is closed."""
+    """Calls `answer` with each peer's channel and first message, in a thread, until closed."""
 
     def __init__(
         self, answer: Callable[[Channel, bytes], None], peer_count: int, addresses: str

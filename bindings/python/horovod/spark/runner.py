@@ -71,8 +71,9 @@ def run(
         options = [f"--num-proc={count}", job.placed.fixed_hosts(slots)]
         options += _output_options(verbose, prefix_output_with_timestamp)
         launcher = job.launcher(options, env, stdout=stdout, stderr=stderr)
-        call = call_as_task, (settings, set(env or ()), fn, tuple(args), dict(kwargs or {})), {}
-        results = run_function(launcher, python_of_post(executable), call, count)
+        arguments = settings, set(env or ()), fn, tuple(args), dict(kwargs or {})
+        python = python_of_post(executable)
+        results = run_function(launcher, python, (call_as_task, arguments, {}), count)
     return [results[rank] for rank in range(count)]
 
 

@@ -38,7 +38,10 @@ class PlacedJob(contextlib.ExitStack):
     """
 
     def __init__(
-        self, post_count: int, interfaces: Iterable[str] | None, **callbacks: Callable[[Any], object]
+        self,
+        post_count: int,
+        interfaces: Iterable[str] | None,
+        **callbacks: Callable[[Any], object],
     ) -> None:
         super().__init__()
         self._interfaces = spell_interfaces(interfaces)
