@@ -31,6 +31,7 @@ data:
     AuthenticationMethods publickey
     ForceCommand bash /horovod/generated/login.sh
     PidFile none
+    Subsystem sftp /usr/lib/openssh/sftp-server
     # Kubernetes makes the key's folder writable for all.
     StrictModes no
     # A driver whose node is lost closes no connection.

@@ -39,7 +39,8 @@ function __horovodrun_complete_command
     while string match -qr -- '^[^=/]+=' "$words[1]"
         set -e words[1]
     end
-    complete -C (string join ' ' -- (string escape -- $words) (commandline -ct))
+    set -l line (string escape -- $words) (commandline -ct)
+    complete --do-complete="$line"
 end
 
 complete -c horovodrun -xa '(__horovodrun_complete_command)'
