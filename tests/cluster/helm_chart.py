@@ -1,7 +1,6 @@
 """Renders the chart with the real Helm."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import yaml
 from lab import CHECKOUT
 
 CHART = CHECKOUT / "deploy/helm"
-HELM = os.environ.get("HVD_TEST_HELM") or Path(sys.executable).with_name("helm")
+HELM = Path(sys.executable).with_name("helm")
 
 
 def helm(*arguments, **options):

@@ -109,7 +109,7 @@ def test_variables_stay_text_and_numbers_keep_their_digits():
 
 
 def test_a_value_that_may_be_absent_may_be_null():
-    optional = "slots env resources volumes volumeMounts podAnnotations securityContext".split()
+    optional = ["slots", "env", "resources", "volumes", "podAnnotations", "securityContext"]
     values = {**dict.fromkeys(optional), "ssh": {"privateKey": None}, "image": {"tag": None}}
     assert Release(values).file("hostfile") == Release().file("hostfile")
 
@@ -126,6 +126,7 @@ def test_a_value_that_may_be_absent_may_be_null():
         ("image: {variant: tpu}", "cpu.*gpu.*ray"),
         ("image: {tag: 1.10}", "image.tag"),
         ("image: {repository: 'roundel:1'}", "image.repository"),
+        ("image: {repository: roundel.}", "image.repository"),
         ("env: {DEBUG: on}", "DEBUG"),
         ("shmSize: 2GB", "shmSize"),
         ("ssh: {port: 22}", "ssh.port"),

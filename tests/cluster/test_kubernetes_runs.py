@@ -1,4 +1,4 @@
-"""The chart's pods as Helm renders them, and the MPIJob's, on hosts that share no writable folder."""
+"""The chart's pods as Helm renders them, and the MPIJob's, on hosts that share no storage."""
 
 import base64
 import contextlib
@@ -168,7 +168,7 @@ def test_the_workers_end_when_the_driver_is_killed(nodes):
 
 @pytest.mark.parametrize("kind", ["ed25519", "rsa"])
 def test_a_given_key_pair_is_used_even_as_windows_saved_it(nodes, tmp_path, kind):
-    private, public = make_key(tmp_path, "-t", kind)
+    private, public = make_key(tmp_path, "-t", kind, "-b", "2048")
     keys = {
         "privateKey": encoded(private.strip().replace(b"\n", b"\r\n")),
         "publicKey": encoded(public),

@@ -6,6 +6,7 @@ source /horovod/generated/prepare.sh
 follow_lease() {
   local address
   read -r address || return
+  umask 022 # SSH refuses settings that others can write.
   # Another of the cluster's name servers may still remember that the name was unknown.
   printf 'Host %s\n  HostName %s\n' "$1" "$address" >"$state/$1.new"
   mv "$state/$1.new" "$state/$1.address"
