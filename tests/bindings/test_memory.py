@@ -1,11 +1,13 @@
-"""On one host, the runtime's memory does not grow with the tensors."""
+"""Peak memory, as the kernel counts it."""
 
 from own_job import run_on_two_ranks
 
-PROGRAM = """
+PRELUDE = """
     import re, torch, horovod.torch as hvd
     def peak_mib():
         return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+"""
+COLLECTIVES = """
     tensor = torch.full((2**25,), 2.0)
     halves = torch.full((2**25,), 2.0, dtype=torch.bfloat16)
     assert tensor.min() == halves.max() == 2  # Now, since PyTorch's code counts once it has run.
@@ -22,11 +24,31 @@ PROGRAM = """
     print(peak_mib() - before)
     assert tensor.min() == tensor.max() == halves.min() == halves.max() == 2
 """
+STAGE_TWO = """
+    hvd.init()
+    def backward_of(width):
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(32)))
+        optimizer = hvd.ShardedOptimizer(torch.optim.SGD(model.parameters(), 0.1), stage=2)
+        before = peak_mib()
+        model(torch.ones(4, width)).sum().backward()
+        optimizer.synchronize()
+        return peak_mib() - before
+    backward_of(8)
+    print(backward_of(2048))
+"""
+
+
+def added_mib(program):
+    job = run_on_two_ranks(PRELUDE + program)
+    assert job.returncode == 0, job.stderr
+    first, second = (float(line.rpartition(b":")[2]) for line in job.stdout.splitlines())
+    return max(first, second)
 
 
 def test_a_rank_adds_under_32_mib_for_tensors_of_128():
-    job = run_on_two_ranks(PROGRAM)
-    assert job.returncode == 0, job.stderr
-    added = [float(line.rpartition(b":")[2]) for line in job.stdout.splitlines()]
-    assert len(added) == 2
-    assert max(added) < 32
+    assert added_mib(COLLECTIVES) < 32
+
+
+def test_the_gradients_that_stage_two_frees_leave_the_process():
+    own_half, whole_gradient = 256, 16
+    assert added_mib(STAGE_TWO) < own_half + 7 * whole_gradient

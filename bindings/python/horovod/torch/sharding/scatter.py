@@ -25,6 +25,7 @@ from horovod.torch.collectives.allreduce import allreduce_async_
 from horovod.torch.collectives.launch import Call
 from horovod.torch.gradients.exchange import Reduction
 from horovod.torch.gradients.hooks import GradientHook, after_backward
+from horovod.torch.sharding.heap import HeapTrimmer
 from horovod.torch.sharding.shards import SCOPE
 from horovod.torch.sharding.sums import GradientSums
 from horovod.torch.streams import Origin
@@ -68,6 +69,7 @@ class GradientScatter:
         self._arrivals: dict[int, None] | None = None
         self._in_flight: collections.deque[_Transfer] = collections.deque()
         self._ready: dict[int, Origin | None] = {}
+        self._heap = HeapTrimmer()
         self._sweeps = 0
         self._next_bucket: int | None = None  # None between sweeps.
 
@@ -147,6 +149,7 @@ class GradientScatter:
         if notify := self._on_sweep():
             notify()
         self.sums.make_room(self._names)
+        self._heap = HeapTrimmer()
         self._sweeps += 1
         self._next_bucket = 0
 
@@ -195,6 +198,7 @@ class GradientScatter:
             for index, (parameter, context) in enumerate(contexts.items()):
                 stretch = self._reduction.compression.decompress(results[index], context)
                 self.sums.add(parameter, stretch)
+            self._heap.note_freed(sum(_bytes_of(each) for each in contexts if each.is_cpu))
 
     def _follow_order(self, arrivals: Mapping[int, None]) -> None:
         """A gradient that comes later than guessed keeps all later buckets in memory."""
