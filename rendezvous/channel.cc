@@ -32,9 +32,12 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
     separate_output_.close(ignored);  // NOLINT(bugprone-unused-return-value)
   }
 
-  void set_paused(bool paused) {
-    paused_ = paused;
-    read();
+  void read() {
+    if (!open_) return;
+    input_.async_read_some(asio::buffer(received_),
+                           [self = shared_from_this()](asio::error_code error, std::size_t bytes) {
+                             self->on_read(error, bytes);
+                           });
   }
 
   void send(std::string_view frame) {
@@ -48,15 +51,6 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
  private:
   asio::posix::stream_descriptor& writer() {
     return separate_output_.is_open() ? separate_output_ : input_;
-  }
-
-  void read() {
-    if (!open_ || paused_ || reading_) return;
-    reading_ = true;
-    input_.async_read_some(asio::buffer(received_),
-                           [self = shared_from_this()](asio::error_code error, std::size_t bytes) {
-                             self->on_read(error, bytes);
-                           });
   }
 
   void on_read(asio::error_code error, std::size_t bytes) {
@@ -75,7 +69,6 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
     } catch (const Error& refusal) {
       if (open_) end(refusal.what());
     }
-    reading_ = false;
     read();
   }
 
@@ -117,8 +110,6 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
   std::string queue_;
   std::size_t flushed_ = 0;
   bool open_ = true;
-  bool paused_ = false;
-  bool reading_ = false;
   bool awaiting_room_ = false;
 };
 
@@ -126,7 +117,7 @@ Channel::Channel(asio::io_context& loop, Descriptor input, Descriptor output, st
                  Handlers handlers)
     : stream_(std::make_shared<Stream>(loop, std::move(input), std::move(output), max_frame,
                                        std::move(handlers))) {
-  resume_reading();
+  stream_->read();
 }
 
 Channel::Channel(asio::io_context& loop, Descriptor socket, std::size_t max_frame,
@@ -138,9 +129,5 @@ Channel::~Channel() { stream_->close(); }
 void Channel::send(std::string_view frame) { stream_->send(frame); }
 
 std::size_t Channel::queued_bytes() const { return stream_->queued_bytes(); }
-
-void Channel::pause_reading() { stream_->set_paused(true); }
-
-void Channel::resume_reading() { stream_->set_paused(false); }
 
 }  // namespace hvd

@@ -40,10 +40,6 @@ class Channel {
   void send(std::string_view frame);
   std::size_t queued_bytes() const;
 
-  // While paused, nothing more is read, though frames that were already read still arrive.
-  void pause_reading();
-  void resume_reading();
-
  private:
   class Stream;
   std::shared_ptr<Stream> stream_;

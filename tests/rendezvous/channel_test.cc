@@ -81,16 +81,5 @@ TEST_CASE_METHOD(ChannelFixture, "a handler may destroy its channel, and none ru
   CHECK(reasons.empty());
 }
 
-TEST_CASE_METHOD(ChannelFixture, "a paused channel holds its sender back until it resumes") {
-  receiver->pause_reading();
-  sender->send(std::string(kMaxFrame, 'x'));
-  loop.poll();
-  CHECK(frames.empty());
-  CHECK(sender->queued_bytes() > 0);
-  receiver->resume_reading();
-  run_until([&] { return !frames.empty(); });
-  CHECK(frames[0].size() == kMaxFrame);
-}
-
 }  // namespace
 }  // namespace hvd
