@@ -7,6 +7,7 @@ import warnings
 from typing import Any, Callable, Sequence, TypeVar
 
 from horovod.common.reduce_ops import Adasum, Average, Max, Min, Product, Sum
+from horovod.common.shares import share_of
 
 _Item = TypeVar("_Item")
 
@@ -64,6 +65,5 @@ def read_groups(
 
 def cut_into_groups(items: Sequence[_Item], count: int) -> list[list[_Item]]:
     """Return up to `count` consecutive groups of nearly equal length, the longer ones first."""
-    each, extra = divmod(len(items), count)
-    ends = [index * each + min(index, extra) for index in range(min(count, len(items)) + 1)]
-    return [list(items[start:end]) for start, end in zip(ends, ends[1:])]
+    shares = (share_of(len(items), index, count) for index in range(min(count, len(items))))
+    return [list(items[each.start : each.stop]) for each in shares]

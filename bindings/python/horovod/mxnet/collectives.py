@@ -9,6 +9,7 @@ from typing import Iterable
 
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Adasum, Average, check_adasum, choose_op
+from horovod.common.shares import share_of
 from horovod.mxnet.arrays import Buffer, NDArray, as_group, copy, handling_arrays
 from horovod.mxnet.engine import Call, Kind
 
@@ -165,6 +166,5 @@ def _run(call: Call, tensors: Iterable[NDArray], in_place: bool = False) -> list
 def _new_share(tensor: NDArray, process_set: ProcessSet) -> Buffer:
     if not tensor.shape:
         raise ValueError("reducescatter does not support scalar inputs; pass tensor.reshape(1)")
-    position, members = place_in(process_set)
-    each, extra = divmod(tensor.shape[0], members)
-    return Buffer(tensor, (each + (position < extra), *tensor.shape[1:]))
+    rows = share_of(tensor.shape[0], *place_in(process_set))
+    return Buffer(tensor, (len(rows), *tensor.shape[1:]))

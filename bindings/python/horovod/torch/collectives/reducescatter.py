@@ -11,6 +11,7 @@ from horovod import _native
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Average, Sum
+from horovod.common.shares import share_of
 from horovod.torch.buffers import dense, describe, needs_gradient, restore
 from horovod.torch.collectives.allgather import gather_differentiably
 from horovod.torch.collectives.launch import Call, as_group, map_gradients, mark_integers
@@ -108,8 +109,8 @@ def _call(recipe: Recipe, scope: str, name: str | None, tensors: Sequence[Tensor
     position, members = place_in(recipe.process_set)
 
     def new_share(source: Tensor) -> Tensor:
-        each, extra = divmod(len(source) if source.dim() else 0, members)
-        return source.new_empty((each + (position < extra), *source.shape[1:]))
+        rows = share_of(len(source) if source.dim() else 0, position, members)
+        return source.new_empty((len(rows), *source.shape[1:]))
 
     sources = [dense(tensor) for tensor in tensors]
     shares, dtypes = list(map(new_share, sources)), [tensor.dtype for tensor in tensors]

@@ -9,6 +9,8 @@ from typing import Any, Callable, Iterable, NamedTuple, Sequence, TypedDict
 import torch
 from torch import Tensor
 
+from horovod.common.shares import share_of
+
 
 class Place(NamedTuple):
     """A position among the ranks that share a state."""
@@ -18,9 +20,8 @@ class Place(NamedTuple):
 
     def stretch_of(self, count: int) -> slice:
         """Return which of `count` elements belong here, as after a reducescatter."""
-        each, extra = divmod(count, self.size)
-        start = self.position * each + min(self.position, extra)
-        return slice(start, start + each + (self.position < extra))
+        share = share_of(count, self.position, self.size)
+        return slice(share.start, share.stop)
 
 
 WHOLE = Place(0, 1)
