@@ -7,7 +7,8 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 from horovod.ray import elastic_v2
 from horovod.ray.arguments import check_variables
 from horovod.ray.demand import Demand
-from horovod.ray.elastic_job import Callback, ElasticJob, Rules
+from horovod.ray.elastic_job import Callback, ElasticJob
+from horovod.ray.elastic_rules import Rules
 from horovod.ray.runner import without_executable
 from horovod.ray.settings import ElasticSettings, check_settings
 from horovod.ray.worker import Setup

@@ -10,12 +10,14 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from horovod.ray.demand import Demand
+from horovod.ray.elastic_rules import Rules
 from horovod.ray.events import Arrived
 from horovod.ray.supervision import Supervision
 from horovod.ray.worker import Place, Setup, create_worker
 from horovod.runner.call_server import Outcome
 from horovod.runner.placement.proxy import LOST, Exit, Watch
+
+_RESPITE_SECONDS = 60  # For the job to form, before a full node is tried again.
 
 
 @dataclass
@@ -40,8 +42,8 @@ class Crew:
 
     Args:
         supervision: The run's.
-        demand: Each worker's.
-        seconds: How long Ray may take to start one.
+        rules: The job's.
+        seconds: How long Ray may take to start a worker.
         setup: For each worker.
         func: What each then calls, with its executable.
         wants_logs: Whether to pass on what they give to `ray_logger`.
@@ -50,18 +52,29 @@ class Crew:
     def __init__(
         self,
         supervision: Supervision,
-        demand: Demand,
+        rules: Rules,
         seconds: float,
         setup: Setup,
         func: Callable[[Any], object],
         wants_logs: bool,
     ) -> None:
-        self._supervision, self._demand, self._seconds = supervision, demand, seconds
+        self._supervision, self._demand, self._seconds = supervision, rules.demand, seconds
+        self._least = rules.least
         self._setup, self._wants_logs = setup, wants_logs
         self._task = ray.put(setup), ray.put(func)
         self._hands: dict[int, _Hand] = {}
+        self._offered: dict[str, int] = {}
+        self._full: dict[str, tuple[int, float]] = {}  # By node: what fits, and until when.
         self.outcomes: list[Outcome] = []
         self.results: dict[int, Any] = {}
+
+    def limit(self, slots: dict[str, int]) -> dict[str, int]:
+        """Return the slots to offer: these, less those that Ray has lately had no room for."""
+        now = time.monotonic()
+        room = {node: count for node, (count, until) in self._full.items() if now < until}
+        counts = {node: min(count, room.get(node, count)) for node, count in slots.items()}
+        self._offered = {node: count for node, count in counts.items() if count}
+        return self._offered
 
     def hire(self, arrival: Arrived) -> None:
         """Have Ray start an actor on that proxy's node."""
@@ -100,8 +113,17 @@ class Crew:
             if hand.place and (neighbours := self._neighbours(hand)) is not None:
                 self._set_to_work(hand, hand.place, neighbours)
             elif time.monotonic() > hand.deadline:
-                wanted = f"{self._demand.bundle()} for each worker"
-                self._end(hand, LOST, f"Ray has not found {wanted} in {self._seconds:g} s")
+                self._give_up_slot(hand)
+
+    def _give_up_slot(self, hand: _Hand) -> None:
+        placed = [each.node for each in self._hands.values() if each.place]
+        if hand.place or len(placed) < self._least:
+            wanted = f"{self._demand.bundle()} for each worker"
+            self._end(hand, LOST, f"Ray has had no room for {wanted} in {self._seconds:g} s")
+        else:
+            # horovodrun drops the node's last slots. If this is not one, it gets their resources.
+            hand.deadline = time.monotonic() + self._seconds
+            self._full[hand.node] = placed.count(hand.node), hand.deadline + _RESPITE_SECONDS
 
     def _neighbours(self, hand: _Hand) -> list[Place] | None:
         """Return whose GPUs it is to see, by local rank, or None while some have none."""
@@ -112,7 +134,8 @@ class Crew:
             for each in self._hands.values()
             if each.node == hand.node and each.place
         }
-        slots = range(hand.number("LOCAL_SIZE"))
+        count = min(hand.number("LOCAL_SIZE"), self._offered.get(hand.node, 0))
+        slots = range(max(count, hand.number("LOCAL_RANK") + 1))
         return [places[slot] for slot in slots] if places.keys() >= set(slots) else None
 
     def _set_to_work(self, hand: _Hand, place: Place, neighbours: list[Place]) -> None:
@@ -132,7 +155,8 @@ class Crew:
             hand.place = None  # Its GPUs may be another's by now.
             return self._end(hand, LOST, str(error))
         if isinstance(answer, Place):
-            hand.place = answer
+            # Its neighbours' time must run out first.
+            hand.place, hand.deadline = answer, time.monotonic() + 3 * self._seconds
             return None
         outcome, result = answer
         if outcome is not None:

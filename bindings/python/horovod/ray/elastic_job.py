@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import pickle
 import time
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable
 
 import ray
 
-from horovod.ray.arguments import check_amount, check_callable, check_count
-from horovod.ray.demand import Demand
+from horovod.ray.arguments import check_callable
 from horovod.ray.elastic_crew import Crew
+from horovod.ray.elastic_rules import Rules
 from horovod.ray.elastic_v2 import RayHostDiscovery
 from horovod.ray.events import Arrived, Ended, Left, Logged, Unreachable
 from horovod.ray.nodes import NodeFinder
@@ -21,45 +20,10 @@ from horovod.ray.supervision import Supervision
 from horovod.ray.worker import Setup
 from horovod.runner import RankError
 from horovod.runner.function_job import explain_failure
-from horovod.runner.launcher_process import spell_cooldown, spell_options
 
 Callback = Callable[[Any], object]
 
 _DISCOVERY_SECONDS = 1  # As often as horovodrun looks.
-
-
-class Rules(NamedTuple):
-    """How an elastic job may change."""
-
-    demand: Demand
-    least: int
-    slot_seconds: float
-    options: list[str]
-
-    @classmethod
-    def read(
-        cls,
-        demand: Demand,
-        bounds: dict[str, Any],
-        elastic_timeout: Any,
-        reset_limit: Any,
-        cooldown_range: Any,
-    ) -> Rules:
-        """Check an executor's arguments. `bounds` has the minimum and maximum, by its names."""
-        (least_name, least), (most_name, most) = bounds.items()
-        least = check_count(least_name, least)
-        seconds = check_amount("elastic_timeout", elastic_timeout)
-        if reset_limit is not None:
-            check_count("reset_limit", reset_limit, least=0)
-        values = {
-            "--num-proc": least,
-            "--min-np": least,
-            "--max-np": None if most is None else check_count(most_name, most, least),
-            "--elastic-timeout": math.ceil(seconds),
-            "--reset-limit": reset_limit,
-        }
-        options = [*spell_options(values), *spell_cooldown(cooldown_range)]
-        return cls(demand, least, seconds, options)
 
 
 class ElasticJob:
@@ -92,10 +56,10 @@ class ElasticJob:
         rules, settings, slots = self._rules, self._settings, self._finder.find_slots()
         with contextlib.closing(Supervision()) as supervision:
             seconds = settings.placement_group_timeout_s
-            crew = Crew(supervision, rules.demand, seconds, self._setup, func, bool(callbacks))
+            crew = Crew(supervision, rules, seconds, self._setup, func, bool(callbacks))
             with contextlib.closing(crew):
                 supervision.call("open", max(rules.least, sum(slots.values())), settings.nics)
-                supervision.call("offer", slots)
+                supervision.call("offer", crew.limit(slots))
                 # Or the job would start on the quickest node, and be reset for each other.
                 supervision.call("await_posts", settings.timeout_s)
                 supervision.call("launch", rules.options, self._setup.variables, True)
@@ -139,5 +103,5 @@ class ElasticJob:
             slots = self._finder.find_slots()
         except Exception as error:
             return self._finder.warn_once(f"the discovery failed; its last list holds: {error!r}")
-        supervision.call("offer", slots)
+        supervision.call("offer", crew.limit(slots))
         return crew.crash(self._finder.find_victims())

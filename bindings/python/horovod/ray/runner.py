@@ -9,7 +9,8 @@ import ray
 
 from horovod.ray.arguments import check_callable, check_count, check_variables
 from horovod.ray.demand import Demand
-from horovod.ray.elastic_job import Callback, ElasticJob, Rules
+from horovod.ray.elastic_job import Callback, ElasticJob
+from horovod.ray.elastic_rules import Rules
 from horovod.ray.settings import Settings, check_settings
 from horovod.ray.static_job import StaticJob, gather
 from horovod.ray.static_placement import Shape

@@ -94,7 +94,7 @@ class StaticJob:
 
 
 def gather(references: list[Any]) -> list[Any]:
-    """Return the results. The first failure is raised at once: the others may wait for that rank."""
+    """Return the results. The first failure is raised at once, as others may wait for it."""
     results, pending = {}, references
     while pending:
         (ready,), pending = ray.wait(pending)

@@ -40,7 +40,7 @@ class Supervision:
             raise RankError(f"the actor that runs horovodrun is lost: {error}") from error
 
     def put(self, entry: object) -> None:
-        """Be the queue of a worker's `ray_logger`. It waits, so that the end of a job loses none."""
+        """Be the queue of a worker's `ray_logger`. It waits, so that the job's end loses none."""
         self.call("report", Logged(pickling.dumps(entry)))
 
     def close(self, is_orderly: bool = False) -> None:
