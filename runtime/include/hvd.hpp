@@ -1,7 +1,7 @@
 // hvd.h for C++20: resources that end themselves, ranges as tensors, and errors as exceptions.
 // hvd.h says what each operation does. Its functions and these can be mixed freely.
-#ifndef HVD_HPP_
-#define HVD_HPP_
+#ifndef HVD_HPP
+#define HVD_HPP
 
 #include <hvd.h>
 
@@ -435,4 +435,4 @@ inline int join() {
 }  // namespace v1
 }  // namespace hvd
 
-#endif  // HVD_HPP_
+#endif  // HVD_HPP
