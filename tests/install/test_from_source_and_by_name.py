@@ -1,20 +1,15 @@
 """The other ways to install, each with the real pip."""
 
 import pytest
-from installing import CHECKOUT, Environment, in_scripts_shell
+from installing import CHECKOUT, Environment
 
 pytestmark = pytest.mark.slow
 
 
 def install_from_source(folder, source):
     environment = Environment(folder / "venv")
-    # With the scripts' compiler cache, which must look past pip's temporary folder.
-    in_scripts_shell(
-        'cd / && CCACHE_BASEDIR=$TMPDIR "$1" -m pip install "$2"',
-        environment.python,
-        source,
-        variables={"TMPDIR": str(folder), "HOROVOD_WITH_MXNET": "1", "HOROVOD_WITHOUT_GLOO": "1"},
-    )
+    variables = {"HOROVOD_WITH_MXNET": "1", "HOROVOD_WITHOUT_GLOO": "1"}
+    environment.pip("install", source, variables=variables)
     environment.borrow_frameworks()
     return environment
 
