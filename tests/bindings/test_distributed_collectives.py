@@ -1,6 +1,7 @@
 """The operations of torch.distributed on the backend "hvd", against sums in one process."""
 
 import functools
+import signal
 import threading
 from datetime import timedelta
 
@@ -200,6 +201,35 @@ def test_work_can_be_polled_timed_and_awaited_by_many(on_two_ranks):
     waiter.join()
     assert work.is_completed()
     assert future.wait()[0].tolist() == total.tolist() == [2, 2]
+
+
+def test_a_signal_handler_may_use_the_group_and_raise_during_a_wait(on_two_ranks):
+    rank, _ = join_world()
+    total = torch.ones(1)
+
+    def handle(_, frame):
+        if frame.f_code.co_name != "_finish":
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            return
+        with pytest.raises(RuntimeError, match="signal handler cannot wait"):
+            work.wait()
+        hvd.barrier()
+        dist.barrier()
+        raise ValueError("from the handler")
+
+    if rank == 0:
+        work = dist.all_reduce(total, async_op=True)
+        previous = signal.signal(signal.SIGALRM, handle)
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        with pytest.raises(ValueError, match="from the handler"):
+            work.wait()
+        signal.signal(signal.SIGALRM, previous)
+        work.wait()
+    else:
+        hvd.barrier()
+        dist.all_reduce(total)
+        dist.barrier()
+    assert total.item() == 2
 
 
 def test_a_callback_may_wait_for_another_future(on_two_ranks):

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.waiting import poll, synchronize
 from horovod.torch import cuda_calls
@@ -35,7 +36,8 @@ class Work(dist.Work):
         super().__init__()
         self.source: int | None = None
         self._outputs, self._follow, self._on_end = list(outputs), follow, on_end
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Signal handlers run within a wait.
+        self._is_settling = False
         self._handle: int | None = None
         self._error: Exception | None = None
         self._future: Any = None
@@ -55,7 +57,8 @@ class Work(dist.Work):
         """Wait for the result. On a GPU, the current stream does. Zero means no limit."""
         if timeout:
             self._await_within(timeout.total_seconds())
-        self.settle()
+        if not self.settle():
+            raise RuntimeError("A signal handler cannot wait for the operation that it interrupted")
         if self._error is not None:
             raise self._error
         if self._origin is not None:
@@ -77,7 +80,7 @@ class Work(dist.Work):
             with contextlib.suppress(ValueError):  # Another thread has just consumed the handle.
                 if not poll(handle):
                     return False
-            self.settle()
+            return self.settle()
         return True
 
     def is_success(self) -> bool:
@@ -118,19 +121,36 @@ class Work(dist.Work):
                 self._follow(announce)
         return self._future
 
-    def settle(self) -> None:
-        """Wait until the outputs are written, and keep any error for `wait`."""
+    def settle(self) -> bool:
+        """Wait until the outputs are written, and keep any error for `wait`.
+
+        Returns:
+            False, at once, to a signal handler that has interrupted this.
+        """
         with self._lock:
-            if self._handle is None:
-                return
+            if self._is_settling:
+                return False
             try:
-                with self._own_stream():
-                    if synchronize(self._handle) is not _DONE:
-                        raise HorovodInternalError("Horovod was shut down during this operation")
-            except (RuntimeError, ValueError) as error:
-                self._error = error
-            self._handle = None
-            self._on_end()
+                self._is_settling = True
+                if self._handle is not None:
+                    self._finish(self._handle)
+            finally:
+                self._is_settling = False
+        return True
+
+    def _finish(self, handle: int) -> None:
+        # Apart, so that what a signal handler raises is not taken for the operation's error.
+        with contextlib.suppress(HorovodInternalError):
+            _native.wait(handle)
+        try:
+            with self._own_stream():
+                if synchronize(handle) is not _DONE:
+                    raise HorovodInternalError("Horovod was shut down during this operation")
+        except (RuntimeError, ValueError) as error:
+            self._error = error
+            _native.release(handle)
+        self._handle = None
+        self._on_end()
 
     def _own_stream(self) -> ContextManager[object]:
         origin = self._origin
