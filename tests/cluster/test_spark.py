@@ -129,6 +129,15 @@ def test_a_rank_has_its_own_tasks_setting_and_not_the_drivers(on_spark):
     assert horovod.spark.task.get_available_devices() == []
 
 
+def test_a_ranks_own_setting_holds_while_the_function_is_loaded(on_spark):
+    class DirectoryAtLoading:
+        def __reduce__(self):
+            return os.getcwd, ()
+
+    pairs = horovod.spark.run(lambda early: (early, os.getcwd()), args=(DirectoryAtLoading(),))
+    assert pairs[0][0] == pairs[0][1] != pairs[1][0] == pairs[1][1]
+
+
 def test_ranks_import_what_spark_ships(on_spark):
     Path("shipped").mkdir()
     Path("shipped/by_spark.py").write_text("ANSWER = 42")
@@ -281,6 +290,23 @@ def test_a_blacklisted_task_makes_way_for_a_new_attempt(on_spark):
 
     results = horovod.spark.run_elastic(count_steps, args=(fail_in_first_attempt,))
     assert results == [(6, 0, "h1-task0.0"), (6, 0, "h1-task1.1")]
+
+
+def test_results_that_take_long_to_load_fail_no_task(on_spark):
+    class SlowToLoad:
+        def __reduce__(self):
+            return time.sleep, (2.5,)
+
+    def work():
+        join()
+        return SlowToLoad()
+
+    assert horovod.spark.run_elastic(work) == [None, None]
+    tracker = context().statusTracker()
+    groups = [f"horovod.spark.run.{number}" for number in range(100)]
+    last_job = max(job for group in groups for job in tracker.getJobIdsForGroup(group))
+    (stage,) = tracker.getJobInfo(last_job).stageIds
+    assert tracker.getStageInfo(stage).numFailedTasks == 0
 
 
 def test_an_elastic_job_does_without_the_tasks_that_have_no_core(on_spark):

@@ -59,6 +59,11 @@ class Launcher:
         marks = ("--min-np=", "--host-discovery-script=")
         return any(option.startswith(marks) for option in self.options)
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether `run` has seen the job's end."""
+        return self._process is not None and self._process.returncode is not None
+
     def ask_addresses(self) -> str:
         """Return those of this machine that ranks may reach. Only horovodrun knows the hosts.
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import IO, Any, Callable, Iterable, Mapping, TypeVar
 
+from horovod.runner import pickling
 from horovod.runner.deprecation import renamed
 from horovod.runner.function_job import run_function
 from horovod.runner.launcher_process import spell_options
@@ -71,7 +72,7 @@ def run(
         options = [f"--num-proc={count}", job.placed.fixed_hosts(slots)]
         options += _output_options(verbose, prefix_output_with_timestamp)
         launcher = job.launcher(options, env, stdout=stdout, stderr=stderr)
-        arguments = settings, set(env or ()), fn, tuple(args), dict(kwargs or {})
+        arguments = settings, set(env or ()), pickling.dumps((fn, tuple(args), dict(kwargs or {})))
         python = python_of_post(executable)
         results = run_function(launcher, python, (call_as_task, arguments, {}), count)
     return [results[rank] for rank in range(count)]

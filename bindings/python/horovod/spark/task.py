@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import re
 import socket
 from pathlib import Path
-from typing import Any, Callable, Container, Mapping, NamedTuple, Sequence
+from typing import Any, Container, NamedTuple, Sequence
 
 from horovod.runner.placement import post
 from horovod.runner.ticket import Ticket
@@ -61,17 +62,12 @@ def serve_as_post(ticket: Ticket) -> list[None]:
     return []
 
 
-def call_as_task(
-    settings: Sequence[Setting],
-    users_variables: Container[str],
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-) -> Any:
-    """Call the function in the setting of this rank's own task."""
+def call_as_task(settings: Sequence[Setting], users_variables: Container[str], call: bytes) -> Any:
+    """Load and call the function in the setting of this rank's own task, which imports may read."""
     directory, variables = settings[int(os.environ["HOROVOD_RANK"])]
     os.chdir(directory)
     os.environ.update({key: text for key, text in variables.items() if key not in users_variables})
+    function, args, kwargs = pickle.loads(call)
     return function(*args, **kwargs)
 
 

@@ -129,7 +129,10 @@ class TaskJob:
 
     def _replace_task(self, name: str) -> None:
         """The launcher has no more use for that host, but may have for a new attempt."""
-        if self._is_elastic and not self._is_over.wait(_PARTING_SECONDS):
+        if not self._is_elastic or self._is_over.wait(_PARTING_SECONDS):
+            return
+        # After the launcher's end, the driver may take long to load the results.
+        if self._launcher is not None and not self._launcher.has_ended:
             self.placed.registry.dismiss(name, f"horovodrun has given up on {name}")
 
     def _cancel(self) -> None:
