@@ -378,6 +378,26 @@ def test_a_frozen_worker_is_replaced_and_its_successor_has_a_gpu_of_its_own(on_o
     assert results[0][3] != results[1][3]
 
 
+@pytest.mark.slow
+def test_a_replacement_that_is_placed_late_joins_the_survivor(on_one_node):
+    patience, other_work = 10, []
+
+    def queue_other_work(_):
+        other_work.append(ray.remote(time.sleep).remote(patience + 5))
+
+    def die_once(hvd, step):
+        if step == 2 and hvd.local_rank() == 0 and is_first_time("made way"):
+            ray_logger.log({})
+            time.sleep(3)  # So that the other work is ahead in Ray's queue.
+            os._exit(1)
+        return step > 2 and hvd.size() == 2
+
+    settings = RayExecutor.create_settings(placement_group_timeout_s=patience)
+    with started(settings=settings, min_workers=1) as executor:
+        results = executor.run(take_steps, args=[die_once], callbacks=[queue_other_work])
+    assert [sizes for _, sizes in results] == [[2, 1, 2]] * 2
+
+
 def test_the_reset_limit_ends_a_job_of_the_older_interface(on_one_node):
     def die(hvd, step):
         if step == 2 and hvd.rank() == 1:

@@ -18,6 +18,7 @@ from horovod.runner.call_server import Outcome
 from horovod.runner.placement.proxy import LOST, Exit, Watch
 
 _RESPITE_SECONDS = 60  # For the job to form, before a full node is tried again.
+_NOTICE_SECONDS = 3  # For an offer to be made, and for horovodrun to read it.
 
 
 @dataclass
@@ -28,6 +29,7 @@ class _Hand:
     awaited: Any  # The ObjectRef of its place, and later of its outcome. Or None.
     deadline: float | None  # Until it is at work.
     place: Place | None = None
+    earliest_start: float = 0.0
 
     @property
     def node(self) -> str:
@@ -108,15 +110,28 @@ class Crew:
             if hand.awaited is not None and hand.awaited in ready:
                 self._hear(hand)
         for hand in self._hands.values():
-            if hand.deadline is None:
+            if hand.deadline is None or time.monotonic() < hand.earliest_start:
                 continue
             if hand.place and (neighbours := self._neighbours(hand)) is not None:
                 self._set_to_work(hand, hand.place, neighbours)
             elif time.monotonic() > hand.deadline:
                 self._give_up_slot(hand)
 
+    def _placed_nodes(self) -> list[str]:
+        return [each.node for each in self._hands.values() if each.place]
+
+    def _note_place(self, hand: _Hand, place: Place) -> None:
+        now = time.monotonic()
+        count, until = self._full.get(hand.node, (0, now))
+        hand.place = place
+        if now < until and (placed := self._placed_nodes().count(hand.node)) > count:
+            # Or this worker would take over from one in a dropped slot, which may hold the state.
+            self._full[hand.node] = placed, until
+            hand.earliest_start = now + _NOTICE_SECONDS
+        hand.deadline = now + 3 * self._seconds  # Its neighbours' time must run out first.
+
     def _give_up_slot(self, hand: _Hand) -> None:
-        placed = [each.node for each in self._hands.values() if each.place]
+        placed = self._placed_nodes()
         if hand.place or len(placed) < self._least:
             wanted = f"{self._demand.bundle()} for each worker"
             self._end(hand, LOST, f"Ray has had no room for {wanted} in {self._seconds:g} s")
@@ -155,9 +170,7 @@ class Crew:
             hand.place = None  # Its GPUs may be another's by now.
             return self._end(hand, LOST, str(error))
         if isinstance(answer, Place):
-            # Its neighbours' time must run out first.
-            hand.place, hand.deadline = answer, time.monotonic() + 3 * self._seconds
-            return None
+            return self._note_place(hand, answer)
         outcome, result = answer
         if outcome is not None:
             self.outcomes.append(outcome)
