@@ -383,7 +383,7 @@ def test_a_replacement_that_is_placed_late_joins_the_survivor(on_one_node):
     patience, other_work = 10, []
 
     def queue_other_work(_):
-        other_work.append(ray.remote(time.sleep).remote(patience + 5))
+        other_work.append(ray.remote(lambda: time.sleep(patience + 5)).remote())
 
     def die_once(hvd, step):
         if step == 2 and hvd.local_rank() == 0 and is_first_time("made way"):
