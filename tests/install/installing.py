@@ -43,8 +43,9 @@ def in_scripts_shell(script, *arguments, **options):
 
 
 def assert_has_learnt(output):
-    assert "with 2 rank(s)" in output
-    assert float(re.search(r"held-out images: ([\d.]+)%", output)[1]) > 90
+    # Only rank 0 reports, so two jobs of one rank would report twice.
+    (accuracy,) = re.findall(r"held-out images: ([\d.]+)%", output)
+    assert float(accuracy) > 90
 
 
 class Environment:

@@ -93,12 +93,10 @@ def test_it_trains_on_the_runtimes_of_rhel_9(wheel, bare_debian, tmp_path):
     os.symlink("usr/lib64", system / "lib64")
     system.joinpath("usr/bin").mkdir()
     shutil.copy(bare_debian / "usr/bin/env", system / "usr/bin")
-    versions = run(
-        "readelf", "--version-info", libraries / "libstdc++.so.6", libraries / "libc.so.6"
-    )
+    versions = run("readelf", "--version-info", libraries / "libstdc++.so.6")
     assert "GLIBCXX_3.4.29" in versions
     assert "GLIBCXX_3.4.30" not in versions
-    assert "GLIBC_2.35" not in versions
+    assert b"stable release version 2.34." in libraries.joinpath("libc.so.6").read_bytes()
 
     sandbox = Sandbox(tmp_path, OLDEST_PYTHON, system)
     # Or this Python would bring a newer one along.
