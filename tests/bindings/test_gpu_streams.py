@@ -108,4 +108,7 @@ def test_a_program_is_right_with_the_call_and_wrong_without(call):
 
 def test_every_call_has_a_mutation():
     calls = {name for name in vars(cuda_calls) if name.islower() and name[0] != "_"}
+    # The first two only keep torch.distributed from holding up the caller's stream, and the
+    # simulated GPU has no futures.
+    calls -= {"new_stream", "using", "future"}
     assert calls - {"annotations", "torch"} == {call.split()[0] for call in MUTATIONS}

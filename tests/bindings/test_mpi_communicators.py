@@ -3,6 +3,7 @@
 import ast
 import textwrap
 
+from mpi_libraries import mpi_variables
 from own_job import python, run_command, run_without_launcher
 
 PRELUDE = """
@@ -21,7 +22,8 @@ def results_on_four_ranks(source):
     program = PRELUDE + textwrap.dedent(source)
     program += "results = world.gather(result)\nif world.rank == 0: print(results)"
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-np", "4"]
-    finished = run_command([*mpirun, *python(program)], OMPI_MCA_btl="self,vader")
+    variables = {"OMPI_MCA_btl": "self,vader", **mpi_variables("Open MPI")}
+    finished = run_command([*mpirun, *python(program)], **variables)
     assert finished.returncode == 0, finished.stderr
     return ast.literal_eval(finished.stdout)
 
