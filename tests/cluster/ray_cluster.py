@@ -23,6 +23,8 @@ VARIABLES = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Its handlers now and then abort the server that Ray forks for a client (Ray issue 63202).
+    "GRPC_ENABLE_FORK_SUPPORT": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # It would judge by what other tests use.
     "OMP_NUM_THREADS": "1",  # The nodes claim more CPUs than the machine may have.
     "CUDA_VISIBLE_DEVICES": ",".join(GPUS),

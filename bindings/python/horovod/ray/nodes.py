@@ -16,6 +16,7 @@ _logger = logging.getLogger("horovod.ray")
 
 def named_nodes() -> dict[str, Any]:
     """Return them by their addresses, or by their ids where several have one address."""
+    ray.get_runtime_context()  # Connects if need be, as most of Ray's calls do, but not the next.
     nodes = [node for node in ray.nodes() if node["Alive"]]
     counts = collections.Counter(node["NodeManagerAddress"] for node in nodes)
     return {
