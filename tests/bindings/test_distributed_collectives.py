@@ -8,11 +8,13 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed._functional_collectives as functional
 from hvd_groups import join_world, leaving_no_sets
+from marks import since
 from torch.distributed import ReduceOp
 
 import horovod.torch as hvd
+
+pytestmark = since(2, 16)
 
 
 def of_rank(rank, *shape, dtype=torch.float32):
@@ -143,6 +145,8 @@ def test_groups_of_the_same_ranks_and_horovod_keep_their_own_order(on_two_ranks)
 
 
 def test_coalesced_functional_and_sparse_forms(on_two_ranks):
+    import torch.distributed._functional_collectives as functional
+
     rank, _ = join_world()
     world = dist.group.WORLD
     own = [of_rank(rank, 4), of_rank(rank, 2, 3)]

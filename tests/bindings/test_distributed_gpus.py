@@ -4,7 +4,10 @@ import simulated_gpu
 import torch
 import torch.distributed as dist
 from hvd_groups import join_world
+from marks import since
 from simulated_gpu import to_device
+
+pytestmark = since(2, 16)
 
 
 def test_results_reach_whichever_stream_waits(on_two_gpus):

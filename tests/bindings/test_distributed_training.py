@@ -6,8 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from hvd_groups import join_world, leaving_no_sets
+from marks import since
 from torch import nn
 
+pytestmark = since(2, 16)
 BATCH = 12
 
 

@@ -31,7 +31,8 @@ def new_optimizer(name="OneBitAdam", like=None, **options):
 def through_a_file(state):
     file = io.BytesIO()
     torch.save(state, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    knows_floats = torch.__version__ >= "2"
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=knows_floats)
 
 
 def own_errors(optimizer):

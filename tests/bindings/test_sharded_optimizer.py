@@ -6,6 +6,7 @@ import weakref
 
 import pytest
 import torch
+from marks import since
 from sample_models import (
     OPTIMIZERS,
     assert_close,
@@ -342,6 +343,7 @@ def test_stage_2_frees_gradients_while_backward_runs(on_two_ranks, reentrant):
     assert most_alive in ([19, 3], [0, 0] if torch.__version__ < "2.2" else None)
 
 
+@since(2, 1)
 @at_each_stage
 @pytest.mark.parametrize("offload", [False, True])
 def test_on_gpus_the_state_is_there_or_on_the_host(on_two_gpus, stage, offload):
