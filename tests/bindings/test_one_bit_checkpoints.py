@@ -31,7 +31,7 @@ def new_optimizer(name="OneBitAdam", like=None, **options):
 def through_a_file(state):
     file = io.BytesIO()
     torch.save(state, file)
-    knows_floats = torch.__version__ >= "2"
+    knows_floats = torch.__version__ >= "2.1"
     return torch.load(io.BytesIO(file.getvalue()), weights_only=knows_floats)
 
 

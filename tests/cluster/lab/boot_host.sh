@@ -36,6 +36,8 @@ exec {state_fd}<&- {checkout_fd}<&- {cgroup_fd}<&-
 mkdir /run/lab/{etc,work} /run/sshd
 cp -a /run/lab/shared/etc/. /run/lab/etc
 mount -t overlay -o lowerdir=/etc,upperdir=/run/lab/etc,workdir=/run/lab/work overlay /etc
+# Or mpi4py takes the MPI whose headers are installed, which differs between machines.
+rm -f /etc/alternatives/libmpi.so-*
 if [[ $home == shared ]]; then
   bind /run/lab/shared/home /home
 else

@@ -80,8 +80,6 @@ class Host:
             "HOME": "/root" if root else home,
             "USER": "root" if root else name,
             "LANG": "C.UTF-8",
-            # Or mpi4py takes the MPI whose headers are installed, which differs between machines.
-            "MPI4PY_MPIABI": "openmpi",
             **(variables or {}),
         }
         return {"args": [*nsenter, "--", *map(str, arguments)], "env": environment}
