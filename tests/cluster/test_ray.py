@@ -39,6 +39,7 @@ from horovod.ray import (
     elastic_v2,
     ray_logger,
 )
+from horovod.ray.supervision import Supervision
 from horovod.runner import RankError
 
 SLOW_SECONDS = 500  # Starting many interpreters takes long on a busy machine.
@@ -419,6 +420,19 @@ def test_two_nodes_of_one_name_are_two_hosts_and_train_the_example(on_two_nodes)
         output = executor.run(run_example, ["pytorch_mnist", "--epochs", "2"])[0]
     assert "with 2 rank(s)" in output
     assert accuracy(output) > 90
+
+
+def test_horovodrun_never_runs_on_a_node_that_the_job_could_do_without(on_two_nodes):
+    supervisions = [Supervision() for _ in range(8)]
+    try:
+        places = [
+            each.actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+            for each in supervisions
+        ]
+        assert set(ray.get(places)) == {node_ids()[HEAD]}
+    finally:
+        for each in supervisions:
+            each.close()
 
 
 def test_workers_that_fill_more_than_a_node_are_ranked_by_node(on_two_nodes):

@@ -21,7 +21,8 @@ class Supervision:
     """Starts the coordinator at once, and on the driver's node, which the job needs anyway."""
 
     def __init__(self) -> None:
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # With a soft affinity, Ray puts an actor that takes no resources on a random node.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "max_concurrency": _THREADS, "scheduling_strategy": here}
         self.actor = ray.remote(**options)(Coordinator).remote()
 
