@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from launcher_harness import run
+from marks import since
 from own_job import clean_environment, run_command
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -23,6 +24,7 @@ print("conforms with", hvd.__file__)
 """
 
 
+@since(2, 1)
 @pytest.mark.parametrize("hosts", ["localhost:3", "localhost:1,127.0.0.1:1"])
 def test_its_conformance_suite_passes_on_the_double(hosts):
     size = sum(int(host[-1]) for host in hosts.split(","))
@@ -40,6 +42,7 @@ def test_it_fails_without_a_gpu():
     assert "no PyTorch that sees a GPU, so nothing was checked" in result.stderr
 
 
+@since(2, 1)
 @pytest.mark.slow
 def test_the_bundle_runs_a_job_by_itself(tmp_path):
     made = run_command([ROOT / "scripts" / "gpu-bundle"])
