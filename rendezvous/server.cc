@@ -120,7 +120,10 @@ class Server::State : public std::enable_shared_from_this<State> {
     silences_.forget(id);
     if (!rosters_.connection_lost(id)) return;
     exit_status_timer_.expires_after(kExitStatusGrace);
-    exit_status_timer_.async_wait(guarded([this] { rosters_.blame_vanished(); }));
+    exit_status_timer_.async_wait(guarded([this] {
+      // Setting a timer again does not cancel a wait that has run out, and is only queued.
+      if (exit_status_timer_.expiry() <= Clock::now()) rosters_.blame_vanished();
+    }));
   }
 
   void give_up(ConnectionId id) {
