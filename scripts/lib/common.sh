@@ -27,6 +27,7 @@ uv=$cache/uv-program/bin/uv
 
 # A compiler per core: Ninja's default of two more only adds pressure on memory.
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
+export CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-$(nproc)}
 
 say() { printf '==> %s\n' "$*"; }
 
