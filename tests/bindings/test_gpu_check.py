@@ -51,6 +51,7 @@ def test_the_bundle_runs_a_job_by_itself(tmp_path):
     run_command(["cp", "-r", ROOT / "build" / "gpu-bundle", bundle])
     # Without `site`, the editable install cannot stand in for the bundle.
     packages = next(each for each in sys.path if each.endswith("site-packages"))
-    command = bundle / "bin" / "horovodrun", "-np", "2", sys.executable, "-S", "-c", CONFORMANCE
+    launcher = bundle / "python" / "bin" / "horovodrun"
+    command = launcher, "-np", "2", sys.executable, "-S", "-c", CONFORMANCE
     result = run_command(command, PYTHONPATH=f"{bundle / 'python'}:{TEST_PATH}:{packages}")
     assert result.stdout.count(f"conforms with {bundle}") == 2, result.stderr
