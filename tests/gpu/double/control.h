@@ -28,6 +28,7 @@ extern "C" {
  *   init_error            0      what cuInit returns: 34 for the stub
  *   module_error          0      what cuModuleLoadData returns: 222 for PTX that is too new
  *   memory_pools          1      with 0, the attribute says so and cuMemAllocAsync fails
+ *   memory_mib            8192   of each device, as this process sees it
  *   capturing             0      with 1, cuStreamIsCapturing says so of every framework's stream
  *   setup_delay_ms        0      before a communicator's set-up begins; -1 for as long as it is -1
  *   setup_error           0      what that set-up then fails with: 2 for a system error

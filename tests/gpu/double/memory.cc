@@ -11,7 +11,6 @@ namespace {
 
 constexpr std::size_t kAlignment = 256;
 constexpr std::size_t kAddressSpace = std::size_t{64} << 30U;
-constexpr std::size_t kLargestAllocation = std::size_t{8} << 30U;
 constexpr int kFreshGarbage = 0x7b;
 constexpr int kFreedGarbage = 0xdd;
 
@@ -102,9 +101,18 @@ void enqueue_copy(Stream& stream, const Range& to, const Range& from, std::strin
 
 }  // namespace
 
+std::size_t free_bytes(int device) {
+  auto left = static_cast<std::size_t>(option("memory_mib")) << 20U;
+  for (const auto& [address, allocation] : memory().live) {
+    if (allocation->owner == Owner::kPinned || allocation->device != device) continue;
+    left -= std::min(left, allocation->size);
+  }
+  return left;
+}
+
 Address allocate(Owner owner, int device, std::size_t size, Stream* stream) {
   require(size > 0, "an allocation of 0 bytes");
-  if (size > kLargestAllocation) return 0;
+  if (size > (owner == Owner::kPinned ? kAddressSpace : free_bytes(device))) return 0;
   const std::size_t padded = (size + kAlignment - 1) / kAlignment * kAlignment;
   auto allocation = std::make_shared<Allocation>(
       Allocation{.size = size, .device = device, .owner = owner, .stream = stream});

@@ -51,6 +51,7 @@ struct Range {
   }
 };
 
+std::size_t free_bytes(int device);
 // Returns 0 if there is not that much.
 Address allocate(Owner owner, int device, std::size_t size, Stream* stream);
 // The device allocation that holds this byte.

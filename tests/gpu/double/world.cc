@@ -24,6 +24,7 @@ void read_options(World& state) {
                    {"init_error", 0},
                    {"module_error", 0},
                    {"memory_pools", 1},
+                   {"memory_mib", 8192},
                    {"capturing", 0},
                    {"setup_delay_ms", 0},
                    {"setup_error", 0},
