@@ -56,17 +56,36 @@ class Launch {
         number_(comm_->launches_queued++) {}
 
   bool operator()() {
-    if (!comm_->is_closed && !advance()) return false;
+    if (comm_->is_closed) {
+      for (const Operation& each : operations_) {
+        std::fill_n(each.output.data(), each.output.size, kGarbage);
+      }
+    } else if (!advance()) {
+      return false;
+    }
     ++comm_->launches_finished;
     return true;
   }
 
+  // An aborted kernel stops waiting, and passes on whatever its buffers hold. Its peers then finish
+  // with a wrong result and no error.
+  void send_garbage() {
+    for (const Operation& each : operations_) {
+      announce(each, Bytes(each.input.size, kGarbage).data());
+    }
+  }
+
  private:
+  static constexpr std::byte kGarbage{0x6b};
+
   bool advance() {
     if (comm_->launches_finished != number_ || comm_->error != nccl::Result::kSuccess) return false;
+    if (option("kernels_hang") != 0) return false;
     if (!start_) {
+      if (comm_->unstarted_launches.empty()) return false;  // It is being aborted.
+      comm_->unstarted_launches.pop_front();
       start_ = now();
-      for (const Operation& operation : operations_) announce(operation);
+      for (const Operation& each : operations_) announce(each, each.input.data());
     }
     // Nothing arrives during this loop, so a later call cannot take an earlier one's message.
     const Operation* blocked = nullptr;
@@ -83,17 +102,17 @@ class Launch {
     return false;
   }
 
-  void announce(const Operation& operation) {
+  void announce(const Operation& operation, const std::byte* input) {
     const Signature& call = operation.signature;
-    const Range& input = operation.input;
-    if (!call.is_collective()) return comm_->post(call.root, call, input.data(), input.size);
+    const std::size_t bytes = operation.input.size;
+    if (!call.is_collective()) return comm_->post(call.root, call, input, bytes);
     for (int peer = 0; peer < comm_->size; ++peer) {
       if (call.kind == Kind::kReducescatter) {
         const std::size_t share = operation.output.size;
-        comm_->post(peer, call, input.data() + (peer * share), share);
+        comm_->post(peer, call, input + (peer * share), share);
       } else {
         const bool is_wanted = call.kind != Kind::kReduce || peer == call.root;
-        comm_->post(peer, call, input.data(), is_wanted ? input.size : 0);
+        comm_->post(peer, call, input, is_wanted ? bytes : 0);
       }
     }
   }
@@ -172,7 +191,9 @@ void launch_group(const std::vector<Call>& calls) {
   }
   require(unmatched_with_self == 0, "a rank's send to itself needs its receive in the same group");
 
-  enqueue(stream, Launch(comm, operations));
+  const auto launch = std::make_shared<Launch>(comm, operations);
+  comm->unstarted_launches.emplace_back([launch] { launch->send_garbage(); });
+  enqueue(stream, [launch] { return (*launch)(); });
   comm->last_steps[&stream] = stream.clock.at(stream.id);
   ++counter("nccl_launches");
   for (const Operation& operation : operations) {

@@ -61,12 +61,15 @@ class Communicator {
   // A call is in progress on a non-blocking communicator until it has been polled this often.
   int polls_left = 0;
   std::function<void()> after_polls;
+  std::thread::id calling_thread;  // That of the call in progress.
   std::optional<std::thread::id> grouping_thread;
 
   // NCCL runs a communicator's launches in their order, whichever streams they are on.
   std::uint64_t launches_queued = 0;
   std::uint64_t launches_finished = 0;
   std::map<const Stream*, std::uint64_t> last_steps;
+  // For each launch that has sent nothing yet, how it would send garbage.
+  std::deque<std::function<void()>> unstarted_launches;
 
  private:
   struct Header {

@@ -24,7 +24,8 @@ extern "C" {
  *   seed                  1      of the order in which streams run
  *   devices               4      with 0, cuInit finds no device
  *   driver_version        12060
- *   nccl_version          22703  calling what this version lacks is a violation
+ *   nccl_version          22703  calling what this version lacks is a violation, and so is running
+ *                                into one of its faults with non-blocking communicators
  *   init_error            0      what cuInit returns: 34 for the stub
  *   module_error          0      what cuModuleLoadData returns: 222 for PTX that is too new
  *   memory_pools          1      with 0, the attribute says so and cuMemAllocAsync fails
@@ -32,6 +33,10 @@ extern "C" {
  *   capturing             0      with 1, cuStreamIsCapturing says so of every framework's stream
  *   setup_delay_ms        0      before a communicator's set-up begins; -1 for as long as it is -1
  *   setup_error           0      what that set-up then fails with: 2 for a system error
+ *   connect_hangs         0      while 1, a blocking communicator's first launch does not return,
+ *                                even after an abort, as when NCCL connects to a peer that has died
+ *   kernels_hang          0      while 1, NCCL's kernels start but never end, and raise no error
+ *   abort_hangs           0      while 1, ncclCommAbort ends the kernels but does not return
  *   remote_errors         0      with 1, a peer's death also raises ncclRemoteError
  *   abort_waits           1      ncclCommAbort blocks until the streams have passed the work of all
  *                                communicators on its device, as the real one does
@@ -63,6 +68,7 @@ SIMGPU_API void simgpu_raise_nccl_error(const char* text);
  *   allreduce, reduce, reducescatter, allgather, broadcast, send, recv
  *   nccl_launches                    a whole group is one
  *   comms_made, comms_aborted, comms_destroyed, live_comms
+ *   live_calls                       of NCCL, that connect_hangs or abort_hangs holds up
  *   host_waits                       cuEventSynchronize, and downloads to pageable memory
  *   device_syncs                     cuCtxSynchronize, cuMemFree and cuMemFreeHost
  *   live_allocations                 of device memory by the driver's functions

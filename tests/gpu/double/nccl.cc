@@ -29,6 +29,18 @@ void require_version(int version) {
   require(option("nccl_version") >= version, "NCCL ", option("nccl_version"), " lacks it");
 }
 
+// Whether the simulated version is one of 2.`first` to 2.`last`.
+bool is_version(int first, int last) {
+  const std::int64_t minor = (option("nccl_version") - 20000) / 100;
+  return first <= minor && minor <= last;
+}
+
+void hang_while(std::string_view name) {
+  ++counter("live_calls");
+  wait_until([&] { return option(name) == 0; });
+  --counter("live_calls");
+}
+
 std::shared_ptr<Communicator> find(nccl::Comm handle) {
   const auto found = live_communicators().find(handle);
   require(found != live_communicators().end(),
@@ -48,6 +60,13 @@ void require_ready(const Communicator& comm) {
 }
 
 Result defer(Communicator& comm, std::function<void()> work) {
+  // These versions keep the state of a call for each thread, and not for each communicator.
+  thread_local const Communicator* first_used = nullptr;
+  if (is_version(19, 25) && comm.is_connected) {
+    if (first_used == nullptr) first_used = &comm;
+    require(first_used == &comm, "NCCL crashes: a thread uses a second non-blocking communicator");
+  }
+  comm.calling_thread = std::this_thread::get_id();
   comm.polls_left = 2 + static_cast<int>(world().random() % 2);
   comm.after_polls = std::move(work);
   return Result::kInProgress;
@@ -79,6 +98,8 @@ Result create(nccl::Comm* handle, int size, const nccl::UniqueId& id, int rank, 
   require(rank >= 0 && rank < size, "there is no rank ", rank, " among ", size);
   require(is_unique_id(id), "the id is not from ncclGetUniqueId");
   require(!open_groups().contains(std::this_thread::get_id()), "in a group, it is not simulated");
+  require(is_blocking || current_device() == 0 || !is_version(14, 23),
+          "a non-blocking communicator on device ", current_device(), " makes a context on GPU 0");
   const auto comm = std::make_shared<Communicator>(id, rank, size, current_device(), is_blocking);
   // Handles are never used twice, so that a stale one is recognised.
   auto* made = reinterpret_cast<nccl::Comm>(&lasting<std::deque<char>>().emplace_back());
@@ -105,6 +126,7 @@ Result finish_group(std::vector<Call> calls) {
     std::vector<Call> own;
     std::ranges::copy_if(calls, std::back_inserter(own), is_its);
     std::erase_if(calls, is_its);
+    if (comm->is_blocking && comm->launches_queued == 0) hang_while("connect_hangs");
     if (comm->is_closed) return kInvalidUsage;
     if (comm->error != Result::kSuccess) return comm->error;
     if (comm->is_blocking) {
@@ -219,8 +241,14 @@ Result ncclCommAbort(Comm handle) {
   return call(__func__, [&] {
     const auto comm = find(handle);
     if (!comm->is_blocking) require_one_thread(*comm);
+    require(comm->polls_left == 0 || comm->calling_thread == std::this_thread::get_id() ||
+                !is_version(14, 18),
+            "only the thread whose call is in progress can abort it");
     ++counter("comms_aborted");
+    for (const auto& send_garbage : std::exchange(comm->unstarted_launches, {})) send_garbage();
+    wait_until([&] { return comm->has_sent_all(); });
     retire(handle);
+    hang_while("abort_hangs");
     if (option("abort_waits") != 0) wait_for_kernels(comm);
     return Result::kSuccess;
   });

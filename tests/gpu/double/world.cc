@@ -28,6 +28,9 @@ void read_options(World& state) {
                    {"capturing", 0},
                    {"setup_delay_ms", 0},
                    {"setup_error", 0},
+                   {"connect_hangs", 0},
+                   {"kernels_hang", 0},
+                   {"abort_hangs", 0},
                    {"remote_errors", 0},
                    {"abort_waits", 1},
                    {"ignore_library_waits", 0},
@@ -52,7 +55,7 @@ World* create_world() {
   std::istringstream names(
       "launches pack_launches unpack_launches adasum_launches uploads downloads copies nccl_calls "
       "allreduce reduce reducescatter allgather broadcast send recv nccl_launches comms_made "
-      "comms_aborted comms_destroyed live_comms host_waits device_syncs live_allocations "
+      "comms_aborted comms_destroyed live_comms live_calls host_waits device_syncs live_allocations "
       "live_user_allocations live_pinned live_events live_streams");
   for (std::string name; names >> name;) state->counters[name] = 0;
   return state;
