@@ -23,7 +23,6 @@ struct Memory {
 };
 Memory& memory() { return lasting<Memory>(); }
 
-bool is_device_address(Address address) { return address - memory().base < kAddressSpace; }
 std::string hex(Address address) { return text("0x", std::hex, address); }
 
 std::int64_t& live_counter(Owner owner) {
@@ -100,6 +99,8 @@ void enqueue_copy(Stream& stream, const Range& to, const Range& from, std::strin
 }
 
 }  // namespace
+
+bool is_device_address(Address address) { return address - memory().base < kAddressSpace; }
 
 std::size_t free_bytes(int device) {
   auto left = static_cast<std::size_t>(option("memory_mib")) << 20U;
@@ -221,6 +222,13 @@ bool download(Stream& stream, void* to, Address from, std::size_t size) {
 void copy(Stream& stream, Address to, Address from, std::size_t size) {
   const Range target = device_range(to, size, stream.device);
   const Range source = device_range(from, size, stream.device);
+  require(!target.overlaps(source), "the source and the target overlap");
+  enqueue_copy(stream, target, source, "a copy");
+}
+
+void copy_between_devices(Stream& stream, Address to, Address from, std::size_t size) {
+  const Range target = device_range(to, size, find_allocation(to).device);
+  const Range source = device_range(from, size, find_allocation(from).device);
   require(!target.overlaps(source), "the source and the target overlap");
   enqueue_copy(stream, target, source, "a copy");
 }

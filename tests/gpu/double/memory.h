@@ -51,6 +51,7 @@ struct Range {
   }
 };
 
+bool is_device_address(Address address);
 std::size_t free_bytes(int device);
 // Returns 0 if there is not that much.
 Address allocate(Owner owner, int device, std::size_t size, Stream* stream);
@@ -71,5 +72,7 @@ void upload(Stream& stream, Address to, const void* from, std::size_t size);
 // Returns whether it blocked, as it does for pageable memory.
 bool download(Stream& stream, void* to, Address from, std::size_t size);
 void copy(Stream& stream, Address to, Address from, std::size_t size);
+// The same, but the source and the target may be on any devices.
+void copy_between_devices(Stream& stream, Address to, Address from, std::size_t size);
 
 }  // namespace simgpu

@@ -60,6 +60,11 @@ bool run_one_step(Time& wake) {
   }
 }
 
+void count_step(Stream& stream) {
+  stream.clock.join(streams().host);
+  stream.clock.raise(stream.id, stream.clock.at(stream.id) + 1);
+}
+
 }  // namespace
 
 void Clock::raise(std::size_t stream, std::uint64_t steps) {
@@ -91,6 +96,13 @@ int pop_device() {
   const int device = current_device();
   --context_stack.depth;
   return device;
+}
+
+bool has_context() { return context_stack.depth > 0; }
+
+void set_device(int device) {
+  if (has_context()) pop_device();
+  push_device(device);
 }
 
 Stream& create_stream(int device, bool is_library) {
@@ -131,13 +143,27 @@ const Clock& host_clock() { return streams().host; }
 
 void enqueue(Stream& stream, Step step) {
   if (!std::exchange(streams().is_running, true)) start_thread(run_streams).detach();
-  stream.clock.join(streams().host);
-  stream.clock.raise(stream.id, stream.clock.at(stream.id) + 1);
+  count_step(stream);
   const std::chrono::microseconds delay(world().random() % kMaxDelayMicroseconds);
   stream.queue.push_back({std::move(step), now() + delay});
   if (stream.queue.size() > 1) return;
   streams().busy.push_back(&stream);
   world().changed.notify_all();
+}
+
+void enqueue_pause(Stream& stream, std::chrono::nanoseconds length) {
+  // The first step puts off the second.
+  enqueue(stream, [&stream, length] {
+    stream.queue[1].due = now() + length;
+    return true;
+  });
+  enqueue(stream, [] { return true; });
+}
+
+void enqueue_empty_step(Stream& stream) {
+  if (!stream.queue.empty()) return enqueue(stream, [] { return true; });
+  count_step(stream);
+  ++stream.finished;
 }
 
 void make_wait(Stream& stream, const Mark& mark) {
@@ -154,9 +180,14 @@ Mark mark_device(int device) {
   return mark(*follower);
 }
 
-void synchronize(const Mark& mark) {
-  wait_until([&] { return mark.is_reached(); });
+bool query(const Mark& mark) {
+  if (!mark.is_reached()) return false;
   streams().host.join(mark.clock);
+  return true;
+}
+
+void synchronize(const Mark& mark) {
+  wait_until([&] { return query(mark); });
 }
 
 void synchronize_device(int device) {

@@ -52,6 +52,9 @@ void check_device(int device);
 int current_device();
 void push_device(int device);
 int pop_device();
+bool has_context();
+// Replaces this thread's current context, as the CUDA runtime does.
+void set_device(int device);
 
 Stream& create_stream(int device, bool is_library);
 // A null handle is the default stream of `device`. Any other may be of any device.
@@ -61,10 +64,16 @@ Stream& find_stream(void* handle, int device);
 // All that the host has waited for.
 const Clock& host_clock();
 void enqueue(Stream& stream, Step step);
+// Keeps the stream busy for that long, from when it gets there.
+void enqueue_pause(Stream& stream, std::chrono::nanoseconds length);
+// Queues a step that does nothing. An idle stream passes it at once.
+void enqueue_empty_step(Stream& stream);
 inline Mark mark(Stream& stream) { return {&stream, stream.clock}; }
 // The end of all that any stream of the device holds.
 Mark mark_device(int device);
 void make_wait(Stream& stream, const Mark& mark);
+// Whether the mark has been reached. If so, the host knows it from now on, as after a wait.
+bool query(const Mark& mark);
 // These let go of the lock while they wait.
 void synchronize(const Mark& mark);
 void synchronize_device(int device);
