@@ -10,6 +10,14 @@ target_compile_options(simulated_gpu PRIVATE -O1 -ffp-contract=off -fno-strict-a
 target_link_options(simulated_gpu PRIVATE LINKER:-z,nodelete)
 set_target_properties(simulated_gpu PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
+# It is not linked to the double, so that building the double can build it too.
+add_library(simulated_nccl_for_pytorch MODULE nccl_for_pytorch.cc)
+target_include_directories(simulated_nccl_for_pytorch PRIVATE
+  $<TARGET_PROPERTY:hvd_backends,INTERFACE_INCLUDE_DIRECTORIES>)
+set_target_properties(simulated_nccl_for_pytorch PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_dependencies(simulated_gpu simulated_nccl_for_pytorch)
+
 # With this folder on LD_LIBRARY_PATH, whoever opens NVIDIA's driver or NVML by name gets the double.
 set(aliases ${PROJECT_BINARY_DIR}/bin/simulated_driver)
 add_custom_command(TARGET simulated_gpu POST_BUILD

@@ -70,7 +70,9 @@ SIMGPU_API Error cudaStreamSynchronize(void* stream) {
 }
 
 SIMGPU_API Error cudaStreamWaitEvent(void* stream, void* event, unsigned /*flags*/) {
-  return call(__func__, [&] { make_wait(stream_of(stream), find_event(event).mark); });
+  return call(__func__, [&] {
+    if (option("ignore_user_waits") == 0) make_wait(stream_of(stream), find_event(event).mark);
+  });
 }
 
 // CUDA graphs are not simulated, so no stream is ever being captured.

@@ -25,7 +25,9 @@ def environment(library=LIBRARY):
     return {
         "HOROVOD_FORCE_CUDA": str(library),
         "HOROVOD_FORCE_NCCL": str(library),
-        "LD_PRELOAD": _put_first("LD_PRELOAD", library),
+        "LD_PRELOAD": _put_first(
+            "LD_PRELOAD", library.with_name("libsimulated_nccl_for_pytorch.so"), library
+        ),
         "LD_LIBRARY_PATH": _put_first("LD_LIBRARY_PATH", library.with_name("simulated_driver")),
         "PYTHONPATH": _put_first("PYTHONPATH", _HERE / "startup", _HERE.parent),
         # PyTorch would replace some of its kernels with ones that it compiles at run time.
