@@ -7,8 +7,8 @@ asks for this with one of the `on_` fixtures; its other arguments reach the rank
 import contextlib
 import functools
 
-import gpu_double
 import pytest
+import simulated_cuda
 from own_job import clean_environment
 from shared_job import SharedJob
 
@@ -66,19 +66,30 @@ def on_two_ranks(shared_job):
     return shared_job((2,), "shm")
 
 
-def _job_on_gpus(ranks):
-    import simulated_gpu  # Only now, since it imports PyTorch.
+@pytest.fixture(scope="session")
+def shared_gpu_job():
+    """Gives the job with so many ranks on simulated GPUs. It lasts for the session."""
+    with contextlib.ExitStack() as endings:
 
-    job = SharedJob((ranks,), clean_environment(**gpu_double.VARIABLES), simulated_gpu.install)
-    yield job
-    job.finish()
+        @functools.lru_cache(maxsize=None)
+        def find(ranks, completion):
+            variables = simulated_cuda.environment()
+            if completion == "async":
+                variables["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "1"
+            job = SharedJob((ranks,), clean_environment(**variables))
+            endings.callback(job.finish)
+            return job
+
+        yield find
 
 
-@pytest.fixture(scope="module")
-def on_one_gpu():
-    yield from _job_on_gpus(1)
+@pytest.fixture
+def on_one_gpu(shared_gpu_job):
+    """For tests of stream order: waiting for an operation does not make the host wait."""
+    return shared_gpu_job(1, "async")
 
 
-@pytest.fixture(scope="module")
-def on_two_gpus():
-    yield from _job_on_gpus(2)
+@pytest.fixture(params=["default", "async"])
+def on_two_gpus(request, shared_gpu_job):
+    """Without and with HOROVOD_ENABLE_ASYNC_COMPLETION=1."""
+    return shared_gpu_job(2, request.param)

@@ -1,5 +1,6 @@
 """The simulated driver and NCCL of tests/gpu/double, for programs that need no PyTorch."""
 
+import contextlib
 import ctypes
 import functools
 from array import array
@@ -58,6 +59,28 @@ double = _Controls()
 
 def count(name):
     return double.counter(name.encode())
+
+
+@contextlib.contextmanager
+def holding(stream):
+    """What a stream of PyTorch's gets in this context does not run before its end."""
+    double.hold(stream.device_index, stream.cuda_stream)
+    try:
+        yield
+    finally:
+        double.release(stream.device_index, stream.cuda_stream)
+
+
+@contextlib.contextmanager
+def recording_violations():
+    """Gives a list that has their texts at the end. They do not abort the process meanwhile."""
+    violations = []
+    double.set_option(b"record_only", 1)
+    try:
+        yield violations
+        violations += [double.violation(each).decode() for each in range(double.violation_count())]
+    finally:
+        double.reset()
 
 
 class Vector:

@@ -1,114 +1,116 @@
-"""Each stream, device and lifetime call is needed: without it, the simulated GPU objects."""
+"""Each wait between streams and each record_stream is needed: without it, the double objects.
+
+The programs hold a stream, so that no operation can have ended before its memory is used again.
+A simulated kernel would block on a held stream, so they only copy there.
+"""
 
 import contextlib
 import gc
 from unittest import mock
 
 import pytest
-import simulated_gpu
 import torch
-from gpu_double import double
-from marks import since
-from simulated_gpu import Stream, make_wait, new_stream, to_device, using
+from gpu_double import double, holding, recording_violations
+from marks import needs_simulated_cuda
 
 import horovod.torch as hvd
-from horovod import _native
-from horovod.torch import cuda_calls, streams
 
-pytestmark = [since(2, 1), pytest.mark.usefixtures("on_one_gpu")]
+pytestmark = [needs_simulated_cuda, pytest.mark.usefixtures("on_one_gpu")]
 GPU = 1
 
 
-def compute_on_a_side_stream():
-    with using(new_stream(GPU)):
-        assert hvd.allgather(to_device(torch.ones(2), GPU)).tolist() == [1, 1]
+def overwrite_free_memory(zeros):
+    """Writes to the blocks that PyTorch's allocator has ready for the current stream."""
+    return [zeros.clone() for _ in range(8)]
 
 
-def drop_an_input_of_another_stream():
-    maker, user = new_stream(GPU), new_stream(GPU)
-    with using(maker):
-        tensor = to_device(torch.ones(2), GPU)
-    make_wait(user, maker)
-    with using(user):
-        result = hvd.allreduce(tensor)
+def compute_on_a_side_stream(ones, zeros):
+    stream = torch.cuda.Stream(GPU)
+    with torch.cuda.stream(stream), holding(stream):
+        return hvd.allgather(ones.clone()).clone()
+
+
+def drop_an_input_of_another_stream(ones, zeros):
+    maker, user = torch.cuda.Stream(GPU), torch.cuda.Stream(GPU)
+    with torch.cuda.stream(maker):
+        tensor = ones.clone()
+    user.wait_stream(maker)
+    with holding(user):
+        with torch.cuda.stream(user):
+            result = hvd.allreduce(tensor)
         del tensor
-        assert result.tolist() == [1, 1]
+        with torch.cuda.stream(maker):
+            overwrite_free_memory(zeros)
+    return result
 
 
-def synchronize_on_another_stream():
-    with using(new_stream(GPU)):
-        handle = hvd.allreduce_async(to_device(torch.ones(2), GPU))
-    reader = new_stream(GPU)
-    with using(reader):
-        result = hvd.synchronize(handle)
-        kept = torch.empty_like(result)
-        double.copy(kept.data_ptr(), result.data_ptr(), 8, reader.cuda_stream)
-        del result
-        assert kept.tolist() == [1, 1]
+def synchronize_on_another_stream(ones, zeros):
+    starter, reader = torch.cuda.Stream(GPU), torch.cuda.Stream(GPU)
+    with holding(starter), holding(reader):
+        with torch.cuda.stream(starter):
+            handle = hvd.allreduce_async(ones)
+        with torch.cuda.stream(reader):
+            kept = hvd.synchronize(handle).clone()
+        double.release(GPU, starter.cuda_stream)
+        starter.synchronize()
+        with torch.cuda.stream(starter):
+            overwrite_free_memory(zeros)
+    return kept
 
 
-def record_unless(is_dropped):
-    def record_use(tensor, stream):
-        if not is_dropped(stream.cuda_stream == _native.gpu_stream(GPU)):
-            simulated_gpu._record_use(tensor, stream)
+def read_on_another_stream(ones, zeros):
+    starter, reader = torch.cuda.Stream(GPU), torch.cuda.Stream(GPU)
+    with holding(starter):
+        with torch.cuda.stream(starter):
+            handle = hvd.allreduce_async(ones)
+        with torch.cuda.stream(reader):
+            return hvd.synchronize(handle).clone()
 
-    return record_use
+
+def run(program):
+    ones, zeros = torch.ones(2, device=GPU), torch.zeros(2, device=GPU)
+    hvd.allgather(ones)  # The communicator is made.
+    gc.collect()
+    torch.cuda.synchronize(GPU)
+    torch.cuda.empty_cache()
+    result = program(ones, zeros)
+    torch.cuda.synchronize(GPU)
+    return result.tolist()
 
 
-def objections_to(program):
-    double.set_option(b"record_only", 1)
-    try:
-        with contextlib.suppress(AssertionError, ValueError, hvd.HorovodInternalError):
-            program()
-        return [double.violation(index).decode() for index in range(double.violation_count())]
-    finally:
-        hvd.shutdown()
-        gc.collect()
-        double.reset()
-        streams._library_stream.cache_clear()
-        hvd.init()
+@contextlib.contextmanager
+def with_option(name):
+    double.set_option(name.encode(), 1)
+    yield
+    double.set_option(name.encode(), 0)
+
+
+def without_record_stream():
+    return mock.patch.object(torch.Tensor, "record_stream", return_value=None)
 
 
 MUTATIONS = {
-    "device_of": (compute_on_a_side_stream, lambda tensor: 0, "device"),
-    "new_tensor": (
+    "the library waits for the input": (
         compute_on_a_side_stream,
-        lambda device, *rest: simulated_gpu._new_tensor(0, *rest),
-        "memory of device 0 is used on device 1",
+        lambda: with_option("ignore_library_waits"),
     ),
-    "current_stream": (compute_on_a_side_stream, Stream, "is not ordered after"),
-    "foreign_stream": (drop_an_input_of_another_stream, lambda gpu, _: Stream(gpu), "the free"),
-    "make_wait": (synchronize_on_another_stream, lambda *_: None, "a copy on"),
-    "record_use by the library": (
-        drop_an_input_of_another_stream,
-        record_unless(lambda is_library: is_library),
-        "the free",
+    "the caller waits for the result": (
+        compute_on_a_side_stream,
+        lambda: with_option("ignore_user_waits"),
     ),
-    "record_use by the reader": (
-        synchronize_on_another_stream,
-        record_unless(lambda is_library: not is_library),
-        "the free",
+    "another stream waits for the result": (
+        read_on_another_stream,
+        lambda: mock.patch.object(torch.cuda.Stream, "wait_event"),
     ),
+    "the input is recorded": (drop_an_input_of_another_stream, without_record_stream),
+    "the result is recorded for its reader": (synchronize_on_another_stream, without_record_stream),
 }
 
 
 @pytest.mark.parametrize("call", MUTATIONS)
 def test_a_program_is_right_with_the_call_and_wrong_without(call):
-    program, mutant, words = MUTATIONS[call]
-    program()
-
-    def mutated():
-        with mock.patch.object(cuda_calls, call.split()[0], mutant):
-            streams._library_stream.cache_clear()
-            program()
-
-    objections = objections_to(mutated)
-    assert any(words in each for each in objections), objections
-
-
-def test_every_call_has_a_mutation():
-    calls = {name for name in vars(cuda_calls) if name.islower() and name[0] != "_"}
-    # The first two only keep torch.distributed from holding up the caller's stream, and the
-    # simulated GPU has no futures.
-    calls -= {"new_stream", "using", "future"}
-    assert calls - {"annotations", "torch"} == {call.split()[0] for call in MUTATIONS}
+    program, mutation = MUTATIONS[call]
+    assert run(program) == [1, 1]
+    with recording_violations() as violations, mutation():
+        run(program)
+    assert any("is not ordered after" in each for each in violations), violations

@@ -1,21 +1,17 @@
-"""The real wrappers on the simulated GPU's memory. Any misuse of it ends the rank."""
+"""Our functions with CUDA tensors on simulated GPUs. Any misuse of those ends the rank."""
 
 import copy
-import types
-from unittest import mock
 
 import pytest
 import torch
-from gpu_double import count, double
-from marks import since
-from simulated_gpu import GpuTensor, current_stream, new_stream, set_stream, to_device, using
+from gpu_double import count, holding
+from marks import needs_simulated_cuda, with_async_completion
 from torch import nn
 
 import horovod.torch as hvd
-from horovod import _native
 from horovod.torch.compiling import KEEPS_OPERATORS_IN_ORDER
 
-pytestmark = [since(2, 1), pytest.mark.usefixtures("on_two_gpus")]
+pytestmark = [needs_simulated_cuda, pytest.mark.usefixtures("on_two_gpus")]
 
 
 def gpu():
@@ -23,7 +19,9 @@ def gpu():
 
 
 def on_gpu(value):
-    return to_device(value, gpu())
+    if isinstance(value, nn.Module):
+        return value.cuda(gpu())
+    return value.detach().cuda(gpu()).requires_grad_(value.requires_grad)
 
 
 def values_of(rank, *shape):
@@ -32,8 +30,7 @@ def values_of(rank, *shape):
 
 
 def check(actual, expected):
-    assert isinstance(actual, GpuTensor)
-    assert actual.gpu == gpu()
+    assert actual.device == torch.device("cuda", gpu())
     torch.testing.assert_close(actual.detach().cpu(), expected.detach())
 
 
@@ -97,53 +94,38 @@ def test_adasum_is_the_mean_within_a_host():
 
 
 def test_sparse_entries_travel_on_the_gpu():
-    # A sparse tensor cannot have simulated memory, but its parts can.
-    entries = types.SimpleNamespace(
-        is_sparse=True,
-        shape=torch.Size([3]),
-        indices=lambda: on_gpu(torch.tensor([[hvd.rank(), 2]])),
-        values=lambda: on_gpu(torch.tensor([2.0, 4.0])),
-    )
-    entries.detach = entries.coalesce = lambda: entries
-    assert hvd.sparse_allreduce_async(entries, "s", hvd.Average)().to_dense().tolist() == [1, 1, 4]
+    entries = on_gpu(torch.tensor([[2.0, 0, 4], [0, 2.0, 4]])[hvd.rank()]).to_sparse()
+    launches = count("nccl_launches")
+    result = hvd.sparse_allreduce_async(entries, "s", hvd.Average)()
+    assert result.is_sparse
+    check(result.to_dense(), torch.tensor([1.0, 1, 4]))
+    assert count("nccl_launches") > launches
 
 
 @pytest.mark.skipif(not KEEPS_OPERATORS_IN_ORDER, reason="this PyTorch gets no operator")
 def test_the_operator_of_compiled_graphs():
     from horovod.torch.collectives.allreduce_operator import _operator
 
-    # Its body, since the dispatcher would hand the whole call to the simulated tensor.
-    result = _operator._init_fn(on_gpu(torch.ones(2)), None, hvd.Sum, 1.0, 3.0, 0)
+    result = _operator(on_gpu(torch.ones(2)), None, hvd.Sum, 1.0, 3.0, 0)
     check(result, torch.full((2,), 6.0))
     assert torch.Tag.cudagraph_unsafe in _operator._opoverload.tags
 
 
 def test_a_group_on_mixed_devices_is_refused():
-    for other in (torch.ones(1), to_device(torch.ones(1), 0)):
+    for other in (torch.ones(1), torch.ones(1, device="cuda:0")):
         with pytest.raises(hvd.HorovodInternalError, match="same device"):
             hvd.grouped_allreduce([on_gpu(torch.ones(1)), other])
 
 
+@with_async_completion
 def test_no_operation_makes_the_host_wait():
     own = on_gpu(torch.ones(2))
     hvd.allgather(own)  # The communicator is made.
-    double.hold(gpu(), None)
-    results = [hvd.allreduce(own), hvd.allgather(own), hvd.alltoall(own), hvd.broadcast(own, 0)]
-    with using(new_stream(gpu())):
-        results.append(hvd.synchronize(hvd.allgather_async(torch.empty_like(own)[:0])))
-    double.release(gpu(), None)
+    with holding(torch.cuda.current_stream(gpu())):
+        results = [hvd.allreduce(own), hvd.allgather(own), hvd.alltoall(own), hvd.broadcast(own, 0)]
+        with torch.cuda.stream(torch.cuda.Stream(gpu())):
+            results.append(hvd.synchronize(hvd.allgather_async(torch.empty_like(own)[:0])))
     assert [each.tolist() for each in results] == [[1, 1], [1] * 4, [1, 1], [1, 1], []]
-
-
-def test_a_result_that_nobody_takes_is_freed():
-    own = on_gpu(torch.ones(2))
-    hvd.allgather(own).cpu()
-    before = count("live_allocations")
-    handle = hvd.allgather_async(own)
-    _native.wait(handle)
-    assert count("live_allocations") == before + 1
-    _native.release(handle)
-    assert count("live_allocations") == before
 
 
 def new_model(norm):
@@ -153,8 +135,12 @@ def new_model(norm):
 
 def test_sync_batch_norm_reads_no_value_on_the_host():
     layer, batch = on_gpu(hvd.SyncBatchNorm(3, momentum=None)), values_of(0, 8, 3)
-    with mock.patch.object(GpuTensor, "__int__", side_effect=AssertionError):
-        layer(on_gpu(batch.chunk(2)[hvd.rank()]))
+    own = on_gpu(batch.chunk(2)[hvd.rank()])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        layer(own)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     check(layer.running_var, batch.var(0))
 
 
@@ -176,21 +162,22 @@ def test_training_equals_one_process_with_both_batches(options):
 
 
 def test_a_group_may_span_devices_and_streams():
-    weights = [
-        nn.Parameter(to_device(torch.zeros(2), each)) for each in (gpu(), gpu(), 3 * (gpu() - 1))
-    ]
+    devices = gpu(), gpu(), 3 * (gpu() - 1)
+    weights = [nn.Parameter(torch.zeros(2, device=each)) for each in devices]
     weights.append(nn.Parameter(torch.zeros(2)))
 
     def accumulate_on_a_side_stream(weight):
-        set_stream(new_stream(weight.gpu))
-        weight.grad = to_device(torch.full((2,), 1.0 + hvd.rank()), weight.gpu)
+        torch.cuda.set_stream(torch.cuda.Stream(weight.device))
+        weight.grad = torch.full((2,), 1.0 + hvd.rank(), device=weight.device)
+
+    def go_back_to_the_default_stream(weight):
+        torch.cuda.set_stream(torch.cuda.default_stream(weight.device))
 
     for weight in weights[:3]:
         weight.register_post_accumulate_grad_hook(accumulate_on_a_side_stream)
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD(weights, lr=1), groups=[weights])
     for weight in weights[:3]:
-        usual = current_stream(weight.gpu)
-        weight.register_post_accumulate_grad_hook(lambda _, usual=usual: set_stream(usual))
+        weight.register_post_accumulate_grad_hook(go_back_to_the_default_stream)
     torch.autograd.backward([each.sum() for each in weights])
     optimizer.step()
     assert [each.tolist() for each in weights] == [[-1.5, -1.5]] * 3 + [[-1, -1]]

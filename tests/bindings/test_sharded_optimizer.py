@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from marks import since
+from marks import needs_simulated_cuda
 from sample_models import (
     OPTIMIZERS,
     assert_close,
@@ -343,17 +343,15 @@ def test_stage_2_frees_gradients_while_backward_runs(on_two_ranks, reentrant):
     assert most_alive in ([19, 3], [0, 0] if torch.__version__ < "2.2" else None)
 
 
-@since(2, 1)
+@needs_simulated_cuda
 @at_each_stage
 @pytest.mark.parametrize("offload", [False, True])
 def test_on_gpus_the_state_is_there_or_on_the_host(on_two_gpus, stage, offload):
-    import simulated_gpu
-
     def loss_of(weights, step, rank):
         return sum((each * (step + rank + 1) - 1).square().sum() for each in weights)
 
     reference = [nn.Parameter(torch.linspace(-1, 1, count)) for count in (5, 8)]
-    weights = simulated_gpu.to_device(nn.ParameterList(copy.deepcopy(reference)), hvd.rank())
+    weights = nn.ParameterList(copy.deepcopy(reference)).cuda(hvd.rank())
     optimizer = wrap(weights, ADAMW(weights.parameters()), stage, offload=offload)
     train(weights, optimizer, lambda each, step: loss_of(each, step, hvd.rank()))
     lone = ADAMW(reference)
