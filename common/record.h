@@ -3,6 +3,7 @@
 //   auto fields_of(Put& put) { return std::tie(put.key, put.value); }
 //
 // Fields may be non-negative integers, bools, strings, and vectors, variants or records of these.
+// An enum may be one if it names its last value kLast.
 #pragma once
 
 #include <concepts>
@@ -27,6 +28,8 @@ template <typename T>
 void write(WireWriter& writer, const T& value) {
   if constexpr (std::integral<T>) {
     writer.number(value);
+  } else if constexpr (std::is_enum_v<T>) {
+    writer.number(static_cast<std::uint64_t>(value));
   } else if constexpr (std::same_as<T, std::string>) {
     writer.text(value);
   } else if constexpr (kIs<T, std::vector>) {
@@ -46,6 +49,8 @@ template <typename T>
 void read(WireReader& reader, T& value) {
   if constexpr (std::integral<T>) {
     value = static_cast<T>(reader.number(std::numeric_limits<T>::max()));
+  } else if constexpr (std::is_enum_v<T>) {
+    value = reader.choice(T::kLast);
   } else if constexpr (std::same_as<T, std::string>) {
     value = reader.text();
   } else if constexpr (kIs<T, std::vector>) {

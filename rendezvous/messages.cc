@@ -7,11 +7,11 @@
 namespace hvd {
 
 static auto fields_of(Wait& m) {
-  return std::tie(m.key, m.ticket, m.kind, m.name, m.number, m.peer);
+  return std::tie(m.key, m.ticket, m.kind, m.name, m.number, m.peer, m.stage);
 }
 static auto fields_of(QueueActivity& m) {
-  return std::tie(m.is_pairwise, m.process_set, m.waits, m.is_cut, m.pending_count, m.is_blocked,
-                  m.has_joined, m.finished_count, m.last_finished);
+  return std::tie(m.is_pairwise, m.is_on_gpu, m.process_set, m.waits, m.is_cut, m.pending_count,
+                  m.is_blocked, m.has_joined, m.finished_count, m.last_finished);
 }
 static auto fields_of(Limits& m) {
   return std::tie(m.silence_seconds, m.stall_warning_seconds, m.stall_shutdown_seconds);

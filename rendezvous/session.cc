@@ -1,6 +1,7 @@
 #include "rendezvous/session.h"
 
 #include <fmt/core.h>
+#include <sys/ioctl.h>
 
 #include <utility>
 
@@ -113,6 +114,27 @@ Session::Watch Session::watch(Watcher watcher) {
           }};
 }
 
+void Session::catch_up() {
+  const auto has_caught_up = std::make_shared<bool>(false);
+  after_arrived_messages([this, has_caught_up] {
+    const std::scoped_lock lock(mutex_);
+    *has_caught_up = true;
+    changed_.notify_all();
+  });
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return *has_caught_up || has_parted_; });
+}
+
+// Once the socket is empty, the handler of the last read may still be in the loop's queue. So the
+// action is queued behind it.
+void Session::after_arrived_messages(std::function<void()> action) {
+  asio::post(*loop_, [this, action = std::move(action)] {
+    int unread = 0;
+    if (vigil_) ::ioctl(socket_, FIONREAD, &unread);
+    unread > 0 ? after_arrived_messages(action) : asio::post(*loop_, action);
+  });
+}
+
 void Session::report_failure(std::string cause) {
   const std::scoped_lock lock(mutex_);
   send(ReportFailure{std::move(cause), unconnected_});
@@ -158,6 +180,8 @@ void Session::leave(std::string progress) {
   {
     std::unique_lock lock(mutex_);
     changed_.wait_for(lock, kFarewellLimit, [this] { return has_parted_; });
+    has_parted_ = true;
+    changed_.notify_all();
   }
   loop_->stop();
   thread_.join();

@@ -79,6 +79,9 @@ class Session {
   // earlier. It must be quick, and must not call watch().
   Watch watch(Watcher watcher);
 
+  // Blocks until the watchers have heard of every ending that has reached this host by now.
+  void catch_up();
+
   // `cause` continues the sentence "rank 2 on node1 ...".
   void report_failure(std::string cause);
   // Goes with any later report, so that an elastic job knows which hosts to suspect.
@@ -103,6 +106,7 @@ class Session {
   void connect(const Patience& patience);
   void send(const RankMessage& message);
   void receive(ServerMessage message);
+  void after_arrived_messages(std::function<void()> action);
   void answer_ping();
   void answer_with_stacks();
   void on_silence();

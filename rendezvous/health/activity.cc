@@ -5,8 +5,9 @@
 namespace hvd {
 
 std::string Wait::describe() const {
-  if (!name.empty()) return fmt::format("{} '{}'", kind, name);
-  return number == 0 ? kind : fmt::format("{} (unnamed operation {})", kind, number);
+  const char* place = stage == Stage::kOnHost ? "" : " on the GPU";
+  if (!name.empty()) return fmt::format("{} '{}'{}", kind, name, place);
+  return number == 0 ? kind : fmt::format("{} (unnamed operation {}){}", kind, number, place);
 }
 
 }  // namespace hvd

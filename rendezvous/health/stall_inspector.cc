@@ -29,15 +29,17 @@ std::string describe(const std::vector<int>& ranks) { return RankTally::of(ranks
 std::string who_waits(const OpenOperation& open) {
   return fmt::format(
       "{} {} for {} in {}{}", describe(open.waiting), open.waiting.size() == 1 ? "waits" : "wait",
-      describe(open.missing), open.wait.describe(),
+      open.missing.empty() ? "NCCL" : describe(open.missing), open.wait.describe(),
       open.process_set > 0 ? fmt::format(" of process set {}", open.process_set) : "");
 }
 
-// A join is meant to wait, for as long as the others have data.
+// A join is meant to wait, for as long as the others have data. Our own transfers notice a broken
+// link, but a kernel of NCCL may hang with no error, so it counts even if it lacks nobody.
 Operations find_stalled(const WaitTable& table, Clock::duration time) {
   Operations stalled = table.open_operations();
   std::erase_if(stalled, [time](const OpenOperation& open) {
-    return open.missing.empty() || open.age < time || open.wait.kind == "JOIN";
+    const bool is_running = open.missing.empty() && open.wait.stage != Wait::Stage::kInNccl;
+    return is_running || open.age < time || open.wait.kind == "JOIN";
   });
   std::ranges::stable_sort(stalled, {}, [](const auto& open) { return open.waiting.front(); });
   return stalled;
@@ -73,7 +75,7 @@ std::string list_missing_ranks(const Operations& stalled, bool is_shutdown) {
     const std::string name = open.wait.name.empty() ? open.wait.describe() : open.wait.name;
     for (const int rank : open.missing) owed[rank].insert(name);
   }
-  std::string text = "Missing ranks:\n";
+  std::string text = owed.empty() ? "" : "Missing ranks:\n";
   for (std::size_t count = 0; const auto& [rank, names] : owed) {
     if (++count > kMaxRankLines) return text + "...\n";
     const auto shown = static_cast<std::ptrdiff_t>(std::min(names.size(), kMaxNames));
@@ -113,6 +115,13 @@ std::string guess_cause(const WaitTable& table, const Operations& stalled) {
   return fmt::format("Most likely, {}. Or else {}, or {}.", causes[0], causes[1], causes[2]);
 }
 
+std::string explain_gpu_stall(const OpenOperation& open) {
+  if (open.missing.empty()) {
+    return "Every GPU has reached it, so NCCL or its network hangs. NCCL_DEBUG=INFO shows more.\n";
+  }
+  return fmt::format("Earlier work on the GPU of {} is slow, or hangs.\n", describe(open.missing));
+}
+
 std::string word_report(const WaitTable& table, const Operations& stalled, Clock::duration time,
                         bool is_shutdown) {
   std::string text = fmt::format(
@@ -120,8 +129,11 @@ std::string word_report(const WaitTable& table, const Operations& stalled, Clock
       "than {} seconds.\n{}{}",
       seconds_of(time), list_operations(stalled), list_missing_ranks(stalled, is_shutdown));
   const std::vector<int> absent = find_absent(table, stalled);
+  const auto on_gpu = std::ranges::find_if(stalled, &OpenOperation::is_on_gpu);
   if (const std::string deadlock = explain_deadlock(table, time / 2); !deadlock.empty()) {
     text += deadlock + "\n";
+  } else if (on_gpu != stalled.end()) {
+    text += explain_gpu_stall(*on_gpu);
   } else if (!absent.empty()) {
     text += fmt::format("Alive, but busy with something else: {}. ", describe(absent));
   }
@@ -176,8 +188,9 @@ std::string explain_deadlock(const WaitTable& table, Clock::duration time) {
   const Operations stalled = find_stalled(table, {});
   // An operation that lacks nobody is a long transfer, or is beyond the end of a list that is cut.
   const auto is_running = [&](const OpenOperation& operation) {
+    if (operation.is_on_gpu()) return true;
     return operation.missing.empty() && std::ranges::none_of(table.rows(), [&](const auto& row) {
-             const QueueActivity* queue = row.queue_of(operation.process_set);
+             const QueueActivity* queue = row.queue_of(operation);
              return queue != nullptr && queue->is_cut;
            });
   };

@@ -1,6 +1,7 @@
 #include "rendezvous/health/wait_table.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <set>
 #include <tuple>
@@ -14,9 +15,12 @@ namespace {
 constexpr std::size_t kMaxOpenOperations = 64;
 constexpr int kPairwise = -1;
 
-int id_of(const QueueActivity& queue) { return queue.is_pairwise ? kPairwise : queue.process_set; }
+using QueueId = std::pair<int, bool>;
 
-const QueueActivity* find_queue(const Activity& activity, int id) {
+int set_of(const QueueActivity& queue) { return queue.is_pairwise ? kPairwise : queue.process_set; }
+QueueId id_of(const QueueActivity& queue) { return {set_of(queue), queue.is_on_gpu}; }
+
+const QueueActivity* find_queue(const Activity& activity, QueueId id) {
   const auto found = std::ranges::find(activity, id, id_of);
   return found == activity.end() ? nullptr : &*found;
 }
@@ -33,8 +37,8 @@ bool WaitTable::Row::is_blocked() const {
   return std::ranges::any_of(activity, &QueueActivity::is_blocked);
 }
 
-const QueueActivity* WaitTable::Row::queue_of(int process_set) const {
-  return find_queue(activity, process_set);
+const QueueActivity* WaitTable::Row::queue_of(const OpenOperation& operation) const {
+  return find_queue(activity, {operation.process_set, operation.is_on_gpu()});
 }
 
 WaitTable::WaitTable(int size) : rows_(size), first_seen_(size) {
@@ -72,6 +76,7 @@ void WaitTable::update(int rank, Activity activity) {
 
 void WaitTable::note_finished(Row& row, const Activity& activity) const {
   for (const QueueActivity& queue : activity) {
+    if (queue.is_on_gpu) continue;  // Its operations are counted when they are launched.
     const QueueActivity* before = find_queue(row.activity, id_of(queue));
     // A lower count is that of a new set, which has the id of a removed one.
     const bool is_same = before != nullptr && before->finished_count <= queue.finished_count;
@@ -102,7 +107,7 @@ void WaitTable::charge_the_awaited(Clock::duration elapsed) {
   for (const Row& row : rows_) {
     for (const QueueActivity& queue : row.activity) {
       if (!queue.is_blocked) continue;
-      waiting_sets.insert(id_of(queue));
+      waiting_sets.insert(set_of(queue));
       if (!queue.is_pairwise) continue;
       for (const Wait& wait : queue.waits) awaited.insert(wait.peer);
     }
@@ -129,14 +134,15 @@ Clock::duration WaitTable::standstill() const {
 }
 
 std::vector<OpenOperation> WaitTable::open_operations() const {
-  std::map<std::tuple<int, std::uint64_t, int>, OpenOperation> by_key;
+  std::map<std::tuple<QueueId, std::uint64_t, int>, OpenOperation> by_key;
   for (int rank = 0; rank < std::ssize(rows_); ++rank) {
     for (const QueueActivity& queue : rows_[rank].activity) {
       // A receive may be posted long before its message is due.
       if (queue.is_pairwise && !queue.is_blocked) continue;
       for (const Wait& wait : queue.waits) {
+        if (wait.stage == Wait::Stage::kQueued) continue;  // It waits for no other rank yet.
         OpenOperation& open = by_key[{id_of(queue), wait.key, wait.peer}];
-        if (open.waiting.empty()) open = {.wait = wait, .process_set = id_of(queue)};
+        if (open.waiting.empty()) open = {.wait = wait, .process_set = set_of(queue)};
         open.age = std::max(open.age, now_ - first_seen_[rank].at({id_of(queue), wait.ticket}));
         if (open.waiting.empty() || open.waiting.back() != rank) open.waiting.push_back(rank);
       }
@@ -153,16 +159,28 @@ std::vector<OpenOperation> WaitTable::open_operations() const {
 }
 
 std::vector<int> WaitTable::find_missing(const OpenOperation& operation) const {
-  if (operation.process_set == kPairwise) return {operation.wait.peer};
-  const auto members = sets_.find(operation.process_set);
-  if (members == sets_.end()) return {};
   std::vector<int> missing;
-  for (const int rank : members->second) {
-    if (std::ranges::binary_search(operation.waiting, rank)) continue;
-    const QueueActivity* queue = rows_[rank].queue_of(operation.process_set);
-    if (queue == nullptr || !may_have_started(*queue, operation.wait)) missing.push_back(rank);
+  if (operation.process_set == kPairwise) {
+    missing = {operation.wait.peer};
+  } else if (const auto members = sets_.find(operation.process_set); members != sets_.end()) {
+    std::ranges::set_difference(members->second, operation.waiting, std::back_inserter(missing));
   }
+  std::erase_if(missing, [&](int rank) { return !is_missing(rank, operation); });
   return missing;
+}
+
+// `rank` takes part in the operation, and does not list it.
+bool WaitTable::is_missing(int rank, const OpenOperation& operation) const {
+  const QueueActivity* queue = rows_[rank].queue_of(operation);
+  const bool is_pairwise = operation.process_set == kPairwise;
+  if (!operation.is_on_gpu()) {
+    return is_pairwise || queue == nullptr || !may_have_started(*queue, operation.wait);
+  }
+  if (queue == nullptr) return !rows_[rank].has_left;
+  if (!is_pairwise) return queue->finished_count < operation.wait.key;
+  return std::ranges::any_of(queue->waits, [&](const Wait& wait) {
+    return wait.stage == Wait::Stage::kQueued && wait.peer == operation.waiting.front();
+  });
 }
 
 }  // namespace hvd

@@ -20,6 +20,8 @@ struct OpenOperation {
   Clock::duration age{};
   std::vector<int> waiting;
   std::vector<int> missing;  // Empty while it is being carried out.
+
+  bool is_on_gpu() const { return wait.stage != Wait::Stage::kOnHost; }
 };
 
 class WaitTable {
@@ -33,7 +35,8 @@ class WaitTable {
     bool has_left = false;
 
     bool is_blocked() const;
-    const QueueActivity* queue_of(int process_set) const;
+    // This rank's side of the queue that holds the operation. Null if it has none.
+    const QueueActivity* queue_of(const OpenOperation& operation) const;
   };
 
   explicit WaitTable(int size);
@@ -53,11 +56,12 @@ class WaitTable {
   std::vector<OpenOperation> open_operations() const;
 
  private:
-  // A queue, and a ticket in it.
-  using WaitId = std::pair<int, std::uint64_t>;
+  // A process set, whether the queue is that of its GPU, and a ticket in it.
+  using WaitId = std::pair<std::pair<int, bool>, std::uint64_t>;
 
   void note_finished(Row& row, const Activity& activity) const;
   std::vector<int> find_missing(const OpenOperation& operation) const;
+  bool is_missing(int rank, const OpenOperation& operation) const;
   void charge_the_awaited(Clock::duration elapsed);
 
   std::vector<Row> rows_;
