@@ -9,7 +9,8 @@ hvd_add_layer(runtime
   bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
   bootstrap/hydra.cc bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/open_mpi.cc
   bootstrap/subset.cc
-  gpu/gpu_context.cc gpu/gpu_executor.cc gpu/staging.cc
+  gpu/batch_trigger.cc gpu/gpu_context.cc gpu/gpu_executor.cc gpu/gpu_use.cc gpu/staging.cc
+  gpu/watchdog.cc
   mail/gpu_courier.cc mail/mail.cc mail/mailbox.cc mail/stream.cc
   timeline/recorder.cc timeline/timeline.cc timeline/trace_file.cc
   negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc

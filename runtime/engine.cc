@@ -11,11 +11,8 @@
 namespace hvd {
 namespace {
 
-// Without a spare core, our thread can only take time from training. So work waits this long for a
-// caller, and is fused meanwhile. It is short enough to overlap with a backward pass that matters.
-constexpr std::chrono::milliseconds kGraceForCaller{5};
-// A caller that submits as many within that time does little else, and will soon wait. Ranks that
-// were interrupted would be so at different points, which makes their rounds dearer.
+// A caller that submits as many within Tuning::gather_time does little else, and will soon wait.
+// Ranks that were interrupted would be so at different points, which makes their rounds dearer.
 constexpr std::size_t kBurst = 128;
 constexpr Clock::time_point kAtOnce = Clock::time_point::min();
 
@@ -31,6 +28,7 @@ auto unlocked(std::unique_lock<std::mutex>& lock, Action action) {
 Engine::Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
                const Recorder& recorder, Session* session, GpuContext& gpu)
     : traits_(backend->traits()),
+      gather_time_(tuning.gather_time),
       session_(session),
       backend_(std::move(backend)),
       pipeline_(*backend_, std::move(members), tuning, recorder, gpu),
@@ -49,12 +47,14 @@ void Engine::submit(Operation& operation) {
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
   if (operation.is_blocking && traits_.callers_may_drive) return;
   if (operation.notify != nullptr) return summon_own_thread_now();
-  // A launch takes no time, so nothing would ever gather behind it to be fused.
-  operation.gpu && !operation.is_blocking ? summon_own_thread_soon() : summon_own_thread();
+  if (!operation.gpu || operation.is_blocking) return summon_own_thread();
+  const bool is_due = gpu_trigger_.note_submitted(operation, Clock::now());
+  is_due ? summon_own_thread_now() : summon_own_thread_soon();
 }
 
 bool Engine::wait(const Operation& operation, Deadline deadline) {
   Lock lock(mutex_);
+  if (operation.gpu) gpu_trigger_.note_awaited();
   if (operation.is_finished) return true;
   operation.is_awaited = true;
   ++waiting_callers_;
@@ -169,7 +169,7 @@ void Engine::summon_own_thread() {
 
 void Engine::summon_own_thread_soon() {
   if (driver_ != Driver::kNobody || pending_.empty() || own_thread_due_) return;
-  own_thread_due_ = Clock::now() + kGraceForCaller;
+  own_thread_due_ = Clock::now() + gather_time_;
   pending_at_summons_ = pending_.size();
   // An alarm that is still set is an earlier one, so a loop of quick calls wakes nobody.
   if (!own_thread_has_alarm_) own_thread_summoned_.notify_one();
@@ -205,6 +205,7 @@ void Engine::take_turn(Lock& lock, Deadline deadline) {
   if (begins) {
     if (!pending_.has_unannounced() && !await_peer(lock, deadline)) return;
     pending_.take_unannounced(announcing_);
+    gpu_trigger_.note_announced();
   }
   const bool has_no_others = announcing_.size() == pending_.size();
   const Verdicts* verdicts = unlocked(lock, [&] {
@@ -260,6 +261,7 @@ void Engine::heed_departure() {
 void Engine::settle() {
   if (failure_ && driver_ == Driver::kNobody) {
     report_interruption(pending_.foremost());
+    pipeline_.abandon_round();
     pending_.fail_all(*failure_);
     own_thread_due_.reset();
     own_thread_summoned_.notify_one();

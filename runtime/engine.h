@@ -16,6 +16,7 @@
 
 #include "backends/backend.h"
 #include "rendezvous/session.h"
+#include "runtime/gpu/batch_trigger.h"
 #include "runtime/operation_queue.h"
 #include "runtime/pending_operations.h"
 #include "runtime/pipeline.h"
@@ -78,6 +79,7 @@ class Engine final : public OperationQueue {
   void report_interruption(const Operation* operation);
 
   const Backend::Traits traits_;
+  const Clock::duration gather_time_;
   Session* const session_;
 
   // The driver's own.
@@ -87,6 +89,7 @@ class Engine final : public OperationQueue {
 
   std::mutex mutex_;  // For all below, and for the operations' is_finished.
   PendingOperations pending_;
+  BatchTrigger gpu_trigger_;
   Driver driver_ = Driver::kNobody;
   bool driver_awaits_peer_ = false;
   int waiting_callers_ = 0;

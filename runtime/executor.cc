@@ -108,14 +108,14 @@ void Executor::run_from_cargo(Operation& operation, std::string_view result) {
       {&piece, 1}, [&] { std::memcpy(piece.buffers().output, result.data(), result.size()); });
 }
 
-void Executor::transfer(const Batch& batch, Collectives& carrier) {
+void Executor::transfer(const Batch& batch, Collectives& carrier, std::size_t max_gathered_bytes) {
   carrier_ = &carrier;
   input_.clear();
   output_.clear();
   const Description& first = batch.front().operation->description;
   if (first.kind == Collective::kAllreduce) return allreduce(batch);
   if (first.kind == Collective::kReducescatter) return reducescatter(batch);
-  if (first.kind == Collective::kAllgather) return allgather(batch);
+  if (first.kind == Collective::kAllgather) return allgather(batch, max_gathered_bytes);
   if (first.kind == Collective::kAlltoall) return alltoall(batch.front());
 
   for (const Piece& piece : batch) {
@@ -201,7 +201,7 @@ void Executor::reducescatter(const Batch& batch) {
 }
 
 // Row counts are traded here and not announced, so that changing ones do not defeat the cache.
-void Executor::allgather(const Batch& batch) {
+void Executor::allgather(const Batch& batch, std::size_t max_bytes) {
   RowCounts own_rows;
   for (const Piece& piece : batch) own_rows.push_back(piece.tensor().shape.front());
   RowCounts all_rows(batch.size() * size_);
@@ -213,20 +213,33 @@ void Executor::allgather(const Batch& batch) {
     RowCounts rows(size_);
     for (int rank = 0; rank < size_; ++rank) rows[rank] = all_rows[rank * batch.size() + index];
     allocate_output(batch[index], rows);
-    const Buffers& buffers = batch[index].buffers();
-    parts_of_piece.push_back(in_bytes(rows, buffers.row_bytes));
-    input_.add(buffers.input, buffers.bytes);
+    parts_of_piece.push_back(in_bytes(rows, batch[index].buffers().row_bytes));
   }
+  for (std::size_t first = 0, count = 1; first < batch.size(); first += std::exchange(count, 1)) {
+    for (std::size_t bytes = parts_of_piece[first].total(); first + count < batch.size(); ++count) {
+      bytes += parts_of_piece[first + count].total();
+      if (bytes > max_bytes) break;
+    }
+    allgather_fused(std::span(batch).subspan(first, count),
+                    std::span(parts_of_piece).subspan(first, count));
+  }
+}
+
+void Executor::allgather_fused(std::span<const Piece> pieces,
+                               std::span<const Partition> parts_of_piece) {
+  input_.clear();
+  output_.clear();
+  for (const Piece& piece : pieces) input_.add(piece.buffers().input, piece.buffers().bytes);
   Partition parts;
   for (int rank = 0; rank < size_; ++rank) {
-    for (std::size_t index = 0; index < batch.size(); ++index) {
+    for (std::size_t index = 0; index < pieces.size(); ++index) {
       const Range part = parts_of_piece[index].part(rank);
-      output_.add(batch[index].buffers().output + part.offset, part.size);
+      output_.add(pieces[index].buffers().output + part.offset, part.size);
     }
     parts.add(output_.size() - parts.total());
   }
   // In one piece, which a GPU need not copy.
-  if (batch.size() == 1) output_ = {batch.front().buffers().output, parts.total()};
+  if (pieces.size() == 1) output_ = {pieces.front().buffers().output, parts.total()};
   carrier_->allgather(input_, output_, parts);
 }
 

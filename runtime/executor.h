@@ -35,7 +35,9 @@ class Executor {
   void run(std::span<Operation* const> operations);
   // One batch. The tensors go through `carrier`, and only their numbers of rows through the
   // backend. With another carrier than that, it must be neither an Adasum nor scale beforehand.
-  void transfer(const Batch& batch, Collectives& carrier);
+  // Allgathers, whose sizes show only now, are fused up to `max_gathered_bytes` of results.
+  void transfer(const Batch& batch, Collectives& carrier,
+                std::size_t max_gathered_bytes = SIZE_MAX);
 
   Backend& backend() const { return *backend_; }
   Reduction reduction_of(const Piece& piece) const;
@@ -53,7 +55,8 @@ class Executor {
   void allreduce(const Batch& batch);
   void allreduce_in_windows(const Batch& batch, const Reduction& reduction, bool reads_outputs);
   void reducescatter(const Batch& batch);
-  void allgather(const Batch& batch);
+  void allgather(const Batch& batch, std::size_t max_bytes);
+  void allgather_fused(std::span<const Piece> pieces, std::span<const Partition> parts_of_piece);
   void alltoall(const Piece& piece);
 
   Backend* backend_;

@@ -1,8 +1,10 @@
 #include "runtime/fusion.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <tuple>
+#include <utility>
 
 namespace hvd {
 namespace {
@@ -54,11 +56,16 @@ std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t thre
       if (is_new || bytes > batch.room) {
         batch = {batches.size(), threshold};
         batches.emplace_back();
+      } else if (batch.index + 1 < batches.size()) {
+        // It moves to the end, and leaves an empty batch behind.
+        batches.push_back(std::exchange(batches[batch.index], {}));
+        batch.index = batches.size() - 1;
       }
-      batches[batch.index].push_back(piece);
+      batches.back().push_back(piece);
       batch.room -= bytes;
     }
   }
+  std::erase_if(batches, std::mem_fn(&Batch::empty));
   return batches;
 }
 

@@ -23,8 +23,9 @@ struct Piece {
 using Batch = std::vector<Piece>;
 
 // Depends only on what ranks have agreed on, so all get the same batches. A batch holds up to
-// `threshold` bytes, and a tensor of that size or of `alone_from` travels alone. Operations that
-// have failed are left out.
+// `threshold` bytes, and a tensor of that size or of `alone_from` travels alone. A batch cannot
+// start before its last piece is ready, and so takes that piece's place in the order. Operations
+// that have failed are left out.
 std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold,
                         std::size_t alone_from = SIZE_MAX);
 

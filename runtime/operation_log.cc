@@ -18,14 +18,6 @@ Wait to_wait(Collective kind, std::string_view scope, std::string_view name,
   return {.kind = std::string(name_of(kind)), .name = std::move(full_name), .number = sequence};
 }
 
-Wait to_wait(const Operation& operation) {
-  const Description& description = operation.description;
-  Wait wait = to_wait(description.kind, description.scope, description.name, operation.sequence);
-  wait.ticket = operation.ticket;
-  wait.peer = is_pairwise(description.kind) ? description.root : 0;
-  return wait;
-}
-
 // Every rank runs the same library, so the hash is the same on each.
 std::uint64_t key_of(const Operation& operation) {
   const std::hash<std::string> hash;
@@ -70,6 +62,14 @@ QueueActivity OperationLog::survey(std::span<const Operation* const> pending) {
     activity.last_finished.push_back(to_wait(kind, scope, name, sequence).describe());
   }
   return activity;
+}
+
+Wait to_wait(const Operation& operation) {
+  const Description& description = operation.description;
+  Wait wait = to_wait(description.kind, description.scope, description.name, operation.sequence);
+  wait.ticket = operation.ticket;
+  wait.peer = is_pairwise(description.kind) ? description.root : 0;
+  return wait;
 }
 
 std::string describe(const Operation& operation) { return to_wait(operation).describe(); }

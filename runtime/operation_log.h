@@ -33,6 +33,8 @@ class OperationLog {
   std::array<Finished, QueueActivity::kMaxFinished> last_finished_;  // A ring.
 };
 
+// Without its key.
+Wait to_wait(const Operation& operation);
 // "ALLREDUCE 'loss'"
 std::string describe(const Operation& operation);
 

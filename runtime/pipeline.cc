@@ -23,7 +23,15 @@ Pipeline::~Pipeline() = default;
 
 void Pipeline::begin_round(std::span<Operation* const> operations, bool has_no_others) {
   if (recorder_.is_on()) recorder_.note_announced(operations);
-  rounds_->begin(negotiator_.announce(operations, has_no_others), cargo_for(operations),
+  Cargo cargo = cargo_for(operations);
+  gpu_executor_->note_announced(operations);
+  // A rank with GPU work says by its cargo that it has reserved a launch. The result must not be
+  // taken for that of an allreduce, so the two kinds of cargo never meet in a round that uses one.
+  if (gpu_executor_->has_pending()) {
+    const bool has_reserved = cargo.bytes.empty() && gpu_executor_->reserve_launch();
+    cargo = has_reserved ? Cargo{"r", {DataType::kUint8, ReduceOp::kMax}} : Cargo{};
+  }
+  rounds_->begin(negotiator_.announce(operations, has_no_others), cargo,
                  negotiator_.has_unmatched());
   is_in_round_ = true;
 }
@@ -35,23 +43,31 @@ const Verdicts* Pipeline::finish_round(Deadline deadline) {
   if (recorder_.is_on()) recorder_.note_heard(negotiator_, round->messages);
   const Verdicts& verdicts = negotiator_.conclude(round->messages);
   if (recorder_.is_on()) recorder_.note_verdicts(verdicts);
-  if (verdicts.is_unanimous && !round->cargo.empty()) {
+  const bool have_all_carried = !round->cargo.empty();
+  if (verdicts.is_unanimous && have_all_carried && !gpu_executor_->has_pending()) {
     executor_.run_from_cargo(*verdicts.agreed.front(), round->cargo);
   } else {
-    run(verdicts.agreed);
+    gpu_executor_->note_settled(verdicts.agreed);
+    gpu_executor_->note_settled(verdicts.refused);
+    run(verdicts.agreed, have_all_carried);
   }
   return &verdicts;
 }
 
+void Pipeline::abandon_round() { gpu_executor_->cancel_reservation(); }
+
 // GPU work goes first, since it only has to be queued.
-void Pipeline::run(std::span<Operation* const> operations) {
+void Pipeline::run(std::span<Operation* const> operations, bool have_all_reserved) {
   for (Operation* operation : operations) refuse_if_without_rows(*operation);
   const auto is_on_gpu = [](const Operation* each) { return each->description.is_on_gpu; };
-  if (std::ranges::none_of(operations, is_on_gpu)) return executor_.run(operations);
+  if (std::ranges::none_of(operations, is_on_gpu)) {
+    gpu_executor_->cancel_reservation();
+    return executor_.run(operations);
+  }
   std::vector<Operation*> on_gpu;
   std::vector<Operation*> on_host;
   for (Operation* each : operations) (is_on_gpu(each) ? on_gpu : on_host).push_back(each);
-  gpu_executor_->run(on_gpu);
+  gpu_executor_->run(on_gpu, have_all_reserved);
   executor_.run(on_host);
 }
 

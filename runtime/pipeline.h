@@ -32,9 +32,11 @@ class Pipeline {
   // Waits for the other ranks, and runs what all have agreed on. Returns the operations that have
   // finished, or null if woken or past the deadline; the round then stays open.
   const Verdicts* finish_round(Deadline deadline);
+  // Call it when no round will ever be finished again.
+  void abandon_round();
 
  private:
-  void run(std::span<Operation* const> operations);
+  void run(std::span<Operation* const> operations, bool have_all_reserved);
   Cargo cargo_for(std::span<Operation* const> operations) const;
 
   Membership members_;

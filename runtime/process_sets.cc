@@ -168,6 +168,7 @@ void ProcessSets::remove(int id) {
     set->engine->close();
     gpu_->drain();
     gpu_->communicators().close(id);
+    gpu_->watchdog().forget(id);
   }
   free_ids_.push_back(id);
   const std::scoped_lock lock(mutex_);

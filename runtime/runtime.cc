@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <future>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
@@ -49,6 +50,7 @@ Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
     reporting_ = session_->vitals().report([this] {
       Activity activity = sets_->survey();
       activity.push_back(mail_->survey());
+      std::ranges::move(gpu_->watchdog().survey(), std::back_inserter(activity));
       return activity;
     });
   }
@@ -144,7 +146,13 @@ void Runtime::shut_down() {
   watch_.reset();
   reporting_.reset();
   if (session_) session_->leave(std::move(progress));
-  if (drainer.joinable()) drainer.join();
+  if (drainer.joinable()) {
+    constexpr std::chrono::seconds kSecond{1};
+    for (auto waited = kSecond; drained.wait_for(kSecond) != std::future_status::ready; ++waited) {
+      gpu_->report_stall_at_exit(waited);
+    }
+    drainer.join();
+  }
   sets_->close();
   gpu_->communicators().close(std::nullopt);
   timeline_.stop();

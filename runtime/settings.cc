@@ -125,7 +125,7 @@ Settings Settings::read(const Environment& environment) {
   settings.timeline_marks_cycles =
       environment.toggle("HOROVOD_TIMELINE_MARK_CYCLES").value_or(false);
   settings.completes_on_stream =
-      environment.toggle("HOROVOD_ENABLE_ASYNC_COMPLETION").value_or(true);
+      environment.toggle("HOROVOD_ENABLE_ASYNC_COMPLETION").value_or(false);
   settings.engine_cores = read_cores(environment);
   settings.is_verbose = environment.toggle(variables::kVerbose).value_or(false);
   return settings;

@@ -21,6 +21,9 @@ struct Tuning {
   bool allow_shared_memory = true;
   std::size_t fusion_threshold = std::size_t{128} << 20;
   std::size_t cache_capacity = 1024;
+  // How long asynchronous work waits for its caller, and is fused meanwhile: on a GPU, and where no
+  // core is spare. It is short enough to overlap with a backward pass that matters.
+  std::chrono::milliseconds gather_time{5};
 
   std::string describe() const;
 };
@@ -55,8 +58,8 @@ struct Settings {
   LogLevel log_level = LogLevel::kWarning;
   bool log_shows_time = true;
   bool is_verbose = false;
-  // Otherwise a wait for an operation on a GPU makes the host wait too.
-  bool completes_on_stream = true;
+  // If so, a wait for an operation on a GPU makes only the caller's stream wait, and not the host.
+  bool completes_on_stream = false;
 
   // These two belong to the process, and are optional.
   Session::StackSource stack_source;

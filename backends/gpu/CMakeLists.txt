@@ -1,6 +1,6 @@
 target_sources(hvd_backends PRIVATE
-  communicator.cc communicators.cc cuda_api.cc gpu.cc gpus.cc launch_order.cc nccl_adasum.cc
-  nccl_api.cc nccl_collectives.cc packer.cc pinned_arena.cc)
+  communicator.cc communicators.cc cuda_api.cc gpu.cc gpu_stream.cc gpus.cc launch_order.cc
+  nccl_adasum.cc nccl_api.cc nccl_collectives.cc packer.cc pinned_arena.cc)
 target_link_libraries(hvd_backends PRIVATE ${CMAKE_DL_LIBS})
 
 # Old PTX loads on every driver that we support, which no recent nvcc can promise. A toolkit that

@@ -3,93 +3,141 @@
 #include <fmt/core.h>
 
 #include <condition_variable>
-#include <memory>
-#include <thread>
+#include <mutex>
+#include <utility>
 
 #include "common/patience.h"
+#include "common/scope_exit.h"
 #include "common/thread.h"
 
 namespace hvd {
 namespace {
 
 using nccl::Result;
+using Lock = std::unique_lock<std::mutex>;
 
-// A launch is ready within microseconds, unless NCCL first has to connect to a peer.
-constexpr std::chrono::microseconds kSpinTime{200};
-constexpr std::chrono::microseconds kNap{200};
-// A call that is only queueing work has returned by then.
+// NCCL does not promise that an abort is safe during a call. One that is only queueing work has
+// returned within this time, and one that is stuck must not keep earlier kernels on the GPU.
 constexpr std::chrono::milliseconds kStuckCallTime{200};
-// A non-blocking one is stuck only if the stream's queue is full, but is less safe to abort.
-constexpr std::chrono::milliseconds kFullQueueTime{2000};
+// By then the communicator has been aborted, so a launch that is stuck will queue nothing more.
+constexpr std::chrono::seconds kAbandonLaunchTime{1};
 
-// Runs `action` in the GPU's context, without an owner that would have to outlive it.
-std::function<void()> in_context(const Gpu& gpu, std::function<void()> action) {
-  return [driver = gpu.api(), context = gpu.context(), run = std::move(action)] {
-    // Even a context that has failed must not keep NCCL's threads running.
-    const bool has_entered = driver.push_context(context) == cuda::kSuccess;
-    run();
-    cuda::Context popped = nullptr;
-    if (has_entered) driver.pop_context(&popped);
-  };
+Result submit(const nccl::Api& api, const NcclCall& call, nccl::Comm comm, cuda::Stream stream) {
+  using enum NcclCall::Kind;
+  const auto& [kind, input, output, count, type, op, peer] = call;
+  switch (kind) {
+    case kAllreduce:
+      return api.allreduce(input, output, count, type, op, comm, stream);
+    case kReduce:
+      return api.reduce(input, output, count, type, op, peer, comm, stream);
+    case kReducescatter:
+      return api.reducescatter(input, output, count, type, op, comm, stream);
+    case kAllgather:
+      return api.allgather(input, output, count, type, comm, stream);
+    case kBroadcast:
+      return api.broadcast(input, output, count, type, peer, comm, stream);
+    case kSend:
+      return api.send(input, count, type, peer, comm, stream);
+    case kReceive:
+      break;
+  }
+  return api.receive(output, count, type, peer, comm, stream);
 }
 
-struct Attempt {
-  std::mutex mutex;
-  std::condition_variable finished;
-  std::optional<Result> result;
-  nccl::Comm comm = nullptr;
-  bool is_abandoned = false;
-};
-
-Result init_on_a_thread(const nccl::Api& api, const Gpu& gpu, const nccl::UniqueId& id, int rank,
-                        int size, const FirstError& failure, nccl::Comm& made) {
-  const auto attempt = std::make_shared<Attempt>();
-  start_thread("hvd-nccl-init",
-               in_context(gpu,
-                          [=] {
-                            nccl::Comm comm = nullptr;
-                            const Result result = api.init_rank(&comm, size, id, rank);
-                            const std::scoped_lock lock(attempt->mutex);
-                            attempt->result = result;
-                            attempt->comm = result == Result::kSuccess ? comm : nullptr;
-                            if (attempt->is_abandoned && attempt->comm != nullptr) api.abort(comm);
-                            attempt->finished.notify_one();
-                          }))
-      .detach();
-  std::unique_lock lock(attempt->mutex);
-  while (!attempt->result) {
-    attempt->is_abandoned = failure.is_raised();
-    if (attempt->is_abandoned) failure.throw_if_raised();
-    attempt->finished.wait_for(lock, Patience::kCheckPeriod);
+Result submit_group(const nccl::Api& api, const std::vector<NcclCall>& calls, nccl::Comm comm,
+                    cuda::Stream stream) {
+  Result result = api.group_start();
+  if (result != Result::kSuccess) return result;
+  for (const NcclCall& call : calls) {
+    if (result == Result::kSuccess) result = submit(api, call, comm, stream);
   }
-  made = attempt->comm;
-  return *attempt->result;
+  const Result ended = api.group_end();
+  return result == Result::kSuccess ? ended : result;
 }
 
 }  // namespace
 
-Communicator::Communicator(const nccl::Api& api, Gpu& gpu, const nccl::UniqueId& id, int rank,
+// All that threads which may be left behind need.
+struct Communicator::State {
+  // Even a context that has failed must not keep NCCL's threads running, so nothing is thrown.
+  auto enter_context() const {
+    return ScopeExit([this, has_entered = driver.push_context(context) == cuda::kSuccess] {
+      cuda::Context popped = nullptr;
+      if (has_entered) driver.pop_context(&popped);
+    });
+  }
+
+  void serve() {
+    const auto current = enter_context();
+    Lock lock(mutex);
+    while (true) {
+      changed.wait(lock, [this] { return job || is_stopping; });
+      if (is_stopping) break;
+      nccl::Comm used = comm;
+      const bool is_set_up = used != nullptr;
+      const Job running = std::exchange(job, nullptr);
+      is_in_call = true;
+      lock.unlock();
+      const Result outcome = running(used);
+      lock.lock();
+      if (!is_set_up && outcome == Result::kSuccess) comm = used;
+      is_in_call = false;
+      result = outcome;
+      changed.notify_all();
+    }
+    // Nobody has closed it, as when its set-up has ended after all.
+    nccl::Comm unused = std::exchange(comm, nullptr);
+    lock.unlock();
+    if (unused != nullptr) api.abort(unused);
+  }
+
+  // Takes the handle away from the thread, and gives it to `end`.
+  void close(Result (*end)(nccl::Comm)) {
+    Lock lock(mutex);
+    changed.wait_for(lock, kStuckCallTime, [this] { return !is_in_call; });
+    nccl::Comm closing = std::exchange(comm, nullptr);
+    is_stopping = true;
+    changed.notify_all();
+    lock.unlock();
+    const auto current = enter_context();
+    if (closing != nullptr) end(closing);
+  }
+
+  const nccl::Api api;
+  const cuda::Api driver;
+  const cuda::Context context;  // NOLINT(misc-misplaced-const)
+
+  std::mutex mutex;  // For the rest.
+  std::condition_variable changed;
+  nccl::Comm comm = nullptr;
+  Job job;
+  std::optional<Result> result;
+  bool is_in_call = false;
+  bool is_stopping = false;
+};
+
+Communicator::Communicator(const nccl::Api& api, const Gpu& gpu, const nccl::UniqueId& id, int rank,
                            int size, const FirstError& failure)
-    : api_(api),
-      gpu_(&gpu),
-      rank_(rank),
+    : rank_(rank),
       size_(size),
       failure_(&failure),
-      is_blocking_(api.init_rank_config == nullptr) {
-  constexpr const char* kAction = "connect through NCCL";
-  const CurrentContext current = gpu.make_current();
-  nccl::Comm comm = nullptr;
-  nccl::Config config;
-  const Result result = is_blocking_ ? init_on_a_thread(api, gpu, id, rank, size, failure, comm)
-                                     : api.init_rank_config(&comm, size, id, rank, &config);
-  if (is_error(result)) fail(result, kAction);
-  comm_ = comm;
+      state_(new State{.api = api, .driver = gpu.api(), .context = gpu.context()}) {
+  start_thread("hvd-nccl-call", [state = state_] { state->serve(); }).detach();
   try {
-    await_readiness(kAction);
+    run([=](nccl::Comm& comm) { return api.init_rank(&comm, size, id, rank); },
+        "connect through NCCL", {});
   } catch (...) {
-    abort();
+    stop_thread();
     throw;
   }
+}
+
+Communicator::~Communicator() { stop_thread(); }
+
+void Communicator::stop_thread() {
+  const Lock lock(state_->mutex);
+  state_->is_stopping = true;
+  state_->changed.notify_all();
 }
 
 nccl::UniqueId Communicator::make_id(const nccl::Api& api, const Gpu& gpu) {
@@ -100,71 +148,49 @@ nccl::UniqueId Communicator::make_id(const nccl::Api& api, const Gpu& gpu) {
   throw Error(ErrorKind::kSystem, "cannot start NCCL: " + api.describe(result));
 }
 
-bool Communicator::is_error(Result result) {
-  return result != Result::kSuccess && result != Result::kInProgress;
+void Communicator::launch(std::vector<NcclCall> calls, cuda::Stream stream) {
+  if (calls.empty()) return;
+  run([api = &state_->api, group = std::move(calls),
+       stream](nccl::Comm& comm) { return submit_group(*api, group, comm, stream); },
+      "run an NCCL operation", kAbandonLaunchTime);
 }
 
-void Communicator::launch(const Calls& calls) {
-  constexpr const char* kAction = "run an NCCL operation";
-  const CurrentContext current = gpu_->make_current();
-  {
-    const std::scoped_lock lock(mutex_);
-    failure_->throw_if_raised();
-    if (comm_ == nullptr) throw Error(ErrorKind::kShutDown, "its communicator has been closed");
-    if (const Result opened = api_.group_start(); is_error(opened)) fail(opened, kAction);
-    const Result queued = calls(comm_, gpu_->stream());
-    const Result closed = api_.group_end();
-    if (is_error(queued) || is_error(closed)) fail(is_error(queued) ? queued : closed, kAction);
-  }
-  await_readiness(kAction);
-}
-
-// Until then the work is not in the stream, and an event that we recorded would come before it.
-void Communicator::await_readiness(const char* action) {
-  const Deadline spin = Deadline::after(kSpinTime);
-  while (!failure_->is_raised()) {
-    if (is_blocking_) return;
-    std::unique_lock lock(mutex_);
-    if (comm_ == nullptr) break;
-    Result state = Result::kSuccess;
-    if (const Result asked = api_.get_async_error(comm_, &state); is_error(asked)) state = asked;
-    if (state == Result::kSuccess) return;
-    if (is_error(state)) fail(state, action);
-    lock.unlock();
-    spin.has_passed() ? std::this_thread::sleep_for(kNap) : std::this_thread::yield();
-  }
-  abort();  // So that nothing is queued after we have thrown.
+void Communicator::run(Job job, const char* action, std::chrono::milliseconds wait_after_failure) {
+  State& state = *state_;
+  Lock lock(state.mutex);
   failure_->throw_if_raised();
-}
-
-// An error that a peer's death would cause may have a better explanation on its way.
-void Communicator::fail(Result result, const char* action) const {
+  state.result.reset();
+  state.job = std::move(job);
+  state.changed.notify_all();
+  const auto has_ended = [&] { return state.result || (state.is_stopping && !state.is_in_call); };
+  while (!has_ended() && !failure_->is_raised()) {
+    state.changed.wait_for(lock, Patience::kCheckPeriod);
+  }
+  state.changed.wait_for(lock, wait_after_failure, has_ended);
   failure_->throw_if_raised();
-  const bool may_be_symptom = result == Result::kSystemError || result == Result::kRemoteError;
+  if (!state.result) throw Error(ErrorKind::kShutDown, "its communicator has been closed");
+  if (state.result == Result::kSuccess) return;
+  // An error that a peer's death would cause may have a better explanation on its way.
+  const bool may_be_symptom =
+      state.result == Result::kSystemError || state.result == Result::kRemoteError;
   throw Error(may_be_symptom ? ErrorKind::kTransport : ErrorKind::kSystem,
-              fmt::format("cannot {}: {}", action, api_.describe(result)));
+              fmt::format("cannot {}: {}", action, state.api.describe(*state.result)));
 }
 
 std::optional<std::string> Communicator::find_async_error() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || comm_ == nullptr) return std::nullopt;
-  Result state = Result::kSuccess;
-  api_.get_async_error(comm_, &state);
-  return is_error(state) ? std::optional(api_.describe(state)) : std::nullopt;
+  const Lock lock(state_->mutex);
+  if (state_->is_in_call || state_->comm == nullptr) return std::nullopt;
+  Result error = Result::kSuccess;
+  state_->api.get_async_error(state_->comm, &error);
+  return error == Result::kSuccess ? std::nullopt : std::optional(state_->api.describe(error));
 }
 
-void Communicator::abort() {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  const Deadline limit = Deadline::after(is_blocking_ ? kStuckCallTime : kFullQueueTime);
-  while (!lock.try_lock() && !limit.has_passed()) std::this_thread::sleep_for(kNap);
-  if (nccl::Comm comm = comm_.exchange(nullptr)) in_context(*gpu_, [&] { api_.abort(comm); })();
+std::function<void()> Communicator::prepare_abort() {
+  return [state = state_] { state->close(state->api.abort); };
 }
 
-std::function<void()> Communicator::retire() {
-  const std::scoped_lock lock(mutex_);
-  return in_context(*gpu_, [destroy = api_.destroy, comm = comm_.exchange(nullptr)] {
-    if (comm != nullptr) destroy(comm);
-  });
+std::function<void()> Communicator::prepare_destroy() {
+  return [state = state_] { state->close(state->api.destroy); };
 }
 
 }  // namespace hvd

@@ -1,14 +1,16 @@
 // One NCCL communicator, with waits that a failure of the job can end.
 //
-// From NCCL 2.14 on it is non-blocking, as NVIDIA advises for that. An older one is made on a
-// thread that can be left behind, and is aborted under a call that is stuck in it.
+// It is a blocking one, since non-blocking ones are faulty from NCCL 2.14 to 2.25. But a blocking
+// call may never return once a peer has died, even after an abort: the set-up, and any launch for
+// which NCCL has to connect first. So a thread makes all these calls, and can be left behind.
 #pragma once
 
-#include <atomic>
+#include <cstddef>
 #include <functional>
-#include <mutex>
+#include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "backends/first_error.h"
 #include "backends/gpu/gpu.h"
@@ -16,47 +18,61 @@
 
 namespace hvd {
 
+struct NcclCall {
+  enum class Kind : std::uint8_t {
+    kAllreduce,
+    kReduce,
+    kReducescatter,
+    kAllgather,
+    kBroadcast,
+    kSend,
+    kReceive,
+  };
+
+  Kind kind = Kind::kAllreduce;
+  const std::byte* input = nullptr;
+  std::byte* output = nullptr;
+  std::size_t count = 0;
+  nccl::Type type = nccl::Type::kUint8;
+  nccl::Op op = nccl::Op::kSum;
+  int peer = 0;  // Or the root.
+};
+
 // One thread at a time launches. Any may call the rest. NCCL's errors are thrown with its own text.
 class Communicator {
  public:
-  // Makes NCCL calls with these two arguments, and returns the first result that is an error.
-  using Calls = std::function<nccl::Result(nccl::Comm comm, cuda::Stream stream)>;
-
   // Blocks until all members have come, or until `failure` is raised, which must outlive it.
-  Communicator(const nccl::Api& api, Gpu& gpu, const nccl::UniqueId& id, int rank, int size,
+  Communicator(const nccl::Api& api, const Gpu& gpu, const nccl::UniqueId& id, int rank, int size,
                const FirstError& failure);
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
-  ~Communicator() { abort(); }
+  ~Communicator();
 
   static nccl::UniqueId make_id(const nccl::Api& api, const Gpu& gpu);
-  static bool is_error(nccl::Result result);
 
-  const nccl::Api& api() const { return api_; }
-  Gpu& gpu() const { return *gpu_; }
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  // Queues the calls on the GPU's stream, as one group.
-  void launch(const Calls& calls);
+  // Queues the calls on `stream`, as one group.
+  void launch(std::vector<NcclCall> calls, cuda::Stream stream);
   std::optional<std::string> find_async_error();
-  // Ends its kernels, wherever they are.
-  void abort();
-  // For when its work is done. The task may wait for other members, and needs this object no more.
-  std::function<void()> retire();
+
+  // These two return a task that may block for ever, and that needs this object no more. The first
+  // ends the kernels, wherever they are. The second is for when they have finished.
+  std::function<void()> prepare_abort();
+  std::function<void()> prepare_destroy();
 
  private:
-  void await_readiness(const char* action);
-  [[noreturn]] void fail(nccl::Result result, const char* action) const;
+  struct State;
+  using Job = std::function<nccl::Result(nccl::Comm& comm)>;
 
-  const nccl::Api api_;
-  Gpu* const gpu_;
+  void run(Job job, const char* action, std::chrono::milliseconds wait_after_failure);
+  void stop_thread();
+
   const int rank_;
   const int size_;
   const FirstError* const failure_;
-  const bool is_blocking_;
-  std::mutex mutex_;  // Held during each call.
-  std::atomic<nccl::Comm> comm_ = nullptr;
+  const std::shared_ptr<State> state_;
 };
 
 }  // namespace hvd

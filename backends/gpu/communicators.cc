@@ -3,7 +3,6 @@
 #include <future>
 #include <utility>
 
-#include "common/deadline.h"
 #include "common/thread.h"
 
 namespace hvd {
@@ -11,18 +10,9 @@ namespace {
 
 // NCCL has no way to tell us.
 constexpr std::chrono::milliseconds kWatchPeriod{100};
-// Recent versions wait for the other members on the host, who may not be leaving.
-constexpr std::chrono::seconds kDestroyLimit{5};
-
-// Side by side, since each may wait for a stream in which another's kernel is stuck.
-void abort_together(const std::vector<std::shared_ptr<Communicator>>& communicators) {
-  std::vector<std::thread> threads;
-  threads.reserve(communicators.size());
-  for (const auto& each : communicators) {
-    threads.push_back(start_thread("hvd-nccl-abort", [&each] { each->abort(); }));
-  }
-  for (std::thread& thread : threads) thread.join();
-}
+// NCCL may wait for the other members on the host, who may be dead or not leaving. An abort has
+// ended the kernels long before.
+constexpr std::chrono::seconds kCloseLimit{5};
 
 }  // namespace
 
@@ -36,11 +26,12 @@ Communicators::~Communicators() {
     changed_.notify_all();
   }
   if (watcher_.joinable()) watcher_.join();
-  abort_together(take(std::nullopt));
+  end(take(std::nullopt), true);
 }
 
-std::shared_ptr<Communicator> Communicators::connect(int owner, const nccl::Api& api, Gpu& gpu,
-                                                     const nccl::UniqueId& id, int rank, int size) {
+std::shared_ptr<Communicator> Communicators::connect(int owner, const nccl::Api& api,
+                                                     const Gpu& gpu, const nccl::UniqueId& id,
+                                                     int rank, int size) {
   auto communicator = std::make_shared<Communicator>(api, gpu, id, rank, size, failure_);
   const Lock lock(mutex_);
   failure_.throw_if_raised();
@@ -51,19 +42,29 @@ std::shared_ptr<Communicator> Communicators::connect(int owner, const nccl::Api&
 
 void Communicators::abort(const Error& cause) {
   const Lock lock(mutex_);
+  abort_locked(cause);
+}
+
+void Communicators::abort_locked(const Error& cause) {
+  if (!failure_.is_raised()) abort_time_ = Clock::now() + kAbortDelay;
   failure_.raise(cause);
   changed_.notify_all();
 }
 
-void Communicators::close(std::optional<int> owner) {
-  if (failure_.is_raised()) return abort_together(take(owner));
+void Communicators::close(std::optional<int> owner) { end(take(owner), failure_.is_raised()); }
+
+// They end side by side, since each may wait for a kernel of another.
+void Communicators::end(const List& communicators, bool aborts) {
+  if (communicators.empty()) return;
+  if (failure_.is_raised()) std::this_thread::sleep_until(abort_time_);
   std::vector<std::future<void>> ends;
-  for (const auto& communicator : take(owner)) {
-    const auto task = std::make_shared<std::packaged_task<void()>>(communicator->retire());
+  for (const auto& each : communicators) {
+    const auto task = std::make_shared<std::packaged_task<void()>>(
+        aborts ? each->prepare_abort() : each->prepare_destroy());
     ends.push_back(task->get_future());
     start_thread("hvd-nccl-end", [task] { (*task)(); }).detach();
   }
-  const Deadline limit = Deadline::after(kDestroyLimit);
+  const Deadline limit = Deadline::after(kCloseLimit);
   for (const std::future<void>& end : ends) end.wait_until(limit.time());
 }
 
@@ -85,7 +86,7 @@ void Communicators::watch() {
     if (error) explain(lock, *error);
   }
   lock.unlock();
-  if (failure_.is_raised()) abort_together(all);
+  if (failure_.is_raised()) end(all, true);
 }
 
 // A peer's death shows as an error too, and all ranks should name the same cause.
@@ -97,7 +98,7 @@ void Communicators::explain(Lock& lock, const std::string& error) {
   report_(cause);
   lock.lock();
   changed_.wait_for(lock, verdict_limit_, is_over);
-  failure_.raise(Error(ErrorKind::kJobFailed, "this rank " + cause));
+  abort_locked(Error(ErrorKind::kJobFailed, "this rank " + cause));
 }
 
 Communicators::List Communicators::take(std::optional<int> owner) {

@@ -12,12 +12,17 @@
 #include <vector>
 
 #include "backends/gpu/communicator.h"
+#include "common/deadline.h"
 
 namespace hvd {
 
 // Any thread may call it.
 class Communicators {
  public:
+  // An aborted kernel passes garbage on, with which its peers' kernels may finish as if all were
+  // well. So it is aborted only this long after a failure, when the peers have been told of it.
+  static constexpr std::chrono::milliseconds kAbortDelay{250};
+
   // Gets NCCL's asynchronous errors, on our thread. The job's verdict comes back through abort().
   using Report = std::function<void(const std::string& cause)>;
 
@@ -28,11 +33,12 @@ class Communicators {
   ~Communicators();
 
   // Blocks until all members have come. `owner` is any number, for close().
-  std::shared_ptr<Communicator> connect(int owner, const nccl::Api& api, Gpu& gpu,
+  std::shared_ptr<Communicator> connect(int owner, const nccl::Api& api, const Gpu& gpu,
                                         const nccl::UniqueId& id, int rank, int size);
 
   // Never waits. Every kernel and every set-up then ends, and later ones fail.
   void abort(const Error& cause);
+  bool is_aborted() const { return failure_.is_raised(); }
   void throw_if_aborted() const { failure_.throw_if_raised(); }
 
   // Those of one owner, or all. Their work must have finished.
@@ -42,6 +48,8 @@ class Communicators {
   using Lock = std::unique_lock<std::mutex>;
   using List = std::vector<std::shared_ptr<Communicator>>;
 
+  void abort_locked(const Error& cause);
+  void end(const List& communicators, bool aborts);
   void watch();
   void explain(Lock& lock, const std::string& error);
   List take(std::optional<int> owner);
@@ -49,6 +57,7 @@ class Communicators {
   const Report report_;
   const std::chrono::seconds verdict_limit_;
   FirstError failure_;
+  Clock::time_point abort_time_;  // Constant once the failure is raised.
 
   std::mutex mutex_;
   std::condition_variable changed_;

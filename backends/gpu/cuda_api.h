@@ -31,12 +31,14 @@ inline constexpr int kFirstDriverWithContextEvents = 12050;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kStubLibrary = 34;
+inline constexpr Result kNotReady = 600;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventBlockingSync = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kAttributeMemoryPools = 115;
 inline constexpr int kPointerDeviceIndex = 9;
 inline constexpr int kNotCapturing = 0;
+inline constexpr int kCaptureModeRelaxed = 2;
 
 // X(member, symbol, parameters). Each is in every driver from kOldestDriver on.
 #define HVD_CUDA_FUNCTIONS(X)                                                                \
@@ -57,9 +59,11 @@ inline constexpr int kNotCapturing = 0;
   X(create_stream, cuStreamCreateWithPriority, (Stream*, unsigned, int))                     \
   X(destroy_stream, cuStreamDestroy_v2, (Stream))                                            \
   X(is_capturing, cuStreamIsCapturing, (Stream, int*))                                       \
+  X(exchange_capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                        \
   X(wait_for_event, cuStreamWaitEvent, (Stream, Event, unsigned))                            \
   X(create_event, cuEventCreate, (Event*, unsigned))                                         \
   X(record_event, cuEventRecord, (Event, Stream))                                            \
+  X(query_event, cuEventQuery, (Event))                                                      \
   X(synchronize_event, cuEventSynchronize, (Event))                                          \
   X(destroy_event, cuEventDestroy_v2, (Event))                                               \
   X(allocate, cuMemAlloc_v2, (Address*, std::size_t))                                        \
@@ -71,6 +75,7 @@ inline constexpr int kNotCapturing = 0;
   X(upload, cuMemcpyHtoDAsync_v2, (Address, const void*, std::size_t, Stream))               \
   X(download, cuMemcpyDtoHAsync_v2, (void*, Address, std::size_t, Stream))                   \
   X(copy, cuMemcpyDtoDAsync_v2, (Address, Address, std::size_t, Stream))                     \
+  X(fill, cuMemsetD8Async, (Address, unsigned char, std::size_t, Stream))                    \
   X(load_module, cuModuleLoadData, (Module*, const void*))                                   \
   X(get_function, cuModuleGetFunction, (Function*, Module, const char*))                     \
   X(launch, cuLaunchKernel,                                                                  \

@@ -2,23 +2,15 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <array>
-#include <bit>
+#include <utility>
 
+#include "backends/gpu/gpu_stream.h"
 #include "backends/gpu/kernels/elements.h"
 #include "backends/gpu/kernels/ptx.h"
 #include "common/error.h"
 
 namespace hvd {
-namespace {
-
-// The driver's pool gives its memory back at every synchronisation, so we keep some ourselves.
-constexpr std::size_t kMaxSpareBytes = std::size_t{128} << 20;
-constexpr std::size_t kLargestSpare = std::size_t{64} << 20;
-constexpr std::size_t kSmallestSpare = std::size_t{64} << 10;
-
-}  // namespace
 
 CurrentContext::CurrentContext(const cuda::Api& api, cuda::Context context) : api_(&api) {
   api.check(api.push_context(context), "enter a GPU's context");
@@ -30,7 +22,8 @@ CurrentContext::~CurrentContext() {
 }
 
 // The primary context is the one that frameworks and NCCL use too.
-Gpu::Gpu(const cuda::Api& api, int index) : api_(api), index_(index) {
+Gpu::Gpu(const cuda::Api& api, int index, std::shared_ptr<const GpuAllocator> allocator)
+    : api_(api), index_(index), allocator_(std::move(allocator)) {
   int count = 0;
   api_.check(api_.count_devices(&count), "count the GPUs");
   if (index < 0 || index >= count) {
@@ -45,24 +38,59 @@ Gpu::Gpu(const cuda::Api& api, int index) : api_(api), index_(index) {
   api_.get_attribute(&has_pools, cuda::kAttributeMemoryPools, device_);
   has_memory_pools_ = has_pools != 0;
   api_.check(api_.retain_context(&context_, device_), "open a GPU's context");
-
-  const CurrentContext current = make_current();
-  int lowest = 0;
-  int highest = 0;
-  api_.check(api_.get_priority_range(&lowest, &highest), "read a GPU's priorities");
-  api_.check(api_.create_stream(&stream_, cuda::kStreamNonBlocking, highest), "make a stream");
 }
 
 Gpu::~Gpu() {
   try {
-    for (const auto& [size, memory] : spare_memory_) free(memory, stream_);
     drain();
+    streams_.clear();
     const CurrentContext current = make_current();
     for (cuda::Event event : spare_events_) api_.destroy_event(event);
-    api_.destroy_stream(stream_);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its context has failed.
   }
   api_.release_context(device_);
+}
+
+std::shared_ptr<GpuStream> Gpu::take_stream() {
+  const std::scoped_lock lock(mutex_);
+  if (spare_streams_.empty()) {
+    spare_streams_.push_back(streams_.emplace_back(std::make_unique<GpuStream>(*this)).get());
+  }
+  GpuStream* stream = spare_streams_.back();
+  spare_streams_.pop_back();
+  return {stream, [this](GpuStream* spare) {
+            spare->release_scratch();
+            const std::scoped_lock returning(mutex_);
+            spare_streams_.push_back(spare);
+          }};
+}
+
+std::vector<GpuEvent> Gpu::record_on_own_streams() {
+  std::vector<cuda::Stream> handles;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& stream : streams_) handles.push_back(stream->handle());
+  }
+  std::vector<GpuEvent> ends;
+  ends.reserve(handles.size());
+  for (cuda::Stream handle : handles) ends.push_back(record(handle));
+  return ends;
+}
+
+void Gpu::drain() {
+  for (const GpuEvent& end : record_on_own_streams()) await(end);
+}
+
+// The handle is set first, so that a launch which the loop misses finds it.
+cuda::Stream Gpu::public_stream() {
+  std::call_once(public_stream_made_, [this] {
+    {
+      const std::scoped_lock lock(mutex_);
+      public_handle_ = streams_.emplace_back(std::make_unique<GpuStream>(*this))->handle();
+    }
+    for (const GpuEvent& end : record_on_own_streams()) make_wait(public_handle_, end);
+  });
+  return public_handle_;
 }
 
 bool Gpu::is_capturing(cuda::Stream stream) const {
@@ -70,6 +98,12 @@ bool Gpu::is_capturing(cuda::Stream stream) const {
   int status = cuda::kNotCapturing;
   api_.check(api_.is_capturing(stream, &status), "use the tensor's stream");
   return status != cuda::kNotCapturing;
+}
+
+void Gpu::ignore_captures() const {
+  const CurrentContext current = make_current();
+  int mode = cuda::kCaptureModeRelaxed;
+  api_.check(api_.exchange_capture_mode(&mode), "set a thread's capture mode");
 }
 
 // A wait that is queued keeps the place that the event had then, so the event may be used again.
@@ -111,42 +145,32 @@ void Gpu::make_wait(cuda::Stream stream, const GpuEvent& event) const {
   api_.check(api_.wait_for_event(stream, event.get(), 0), "make a stream wait");
 }
 
+bool Gpu::has_reached(const GpuEvent& event) const {
+  const CurrentContext current = make_current();
+  const cuda::Result result = api_.query_event(event.get());
+  if (result != cuda::kNotReady) api_.check(result, "wait for the GPU");
+  return result == cuda::kSuccess;
+}
+
 void Gpu::await(const GpuEvent& event) const {
   const CurrentContext current = make_current();
   api_.check(api_.synchronize_event(event.get()), "wait for the GPU");
 }
 
-GpuScratch Gpu::borrow(std::size_t bytes) {
-  if (bytes == 0) return nullptr;
-  const std::size_t size =
-      bytes > kLargestSpare ? bytes : std::bit_ceil(std::max(bytes, kSmallestSpare));
-  std::byte* memory = nullptr;
-  if (const std::scoped_lock lock(mutex_); const auto spare = spare_memory_.extract(size)) {
-    memory = spare.mapped();
-    spare_bytes_ -= size;
-  }
-  return {memory == nullptr ? allocate(size) : memory,
-          [this, size](std::byte* used) { give_back(used, size); }};
+void Gpu::set_allocator(std::shared_ptr<const GpuAllocator> allocator) {
+  const std::scoped_lock lock(mutex_);
+  allocator_ = std::move(allocator);
 }
 
-void Gpu::give_back(std::byte* memory, std::size_t size) noexcept {
-  try {
-    std::unique_lock lock(mutex_);
-    if (size <= kLargestSpare && spare_bytes_ + size <= kMaxSpareBytes) {
-      spare_memory_.emplace(size, memory);
-      spare_bytes_ += size;
-      return;
-    }
-    lock.unlock();
-    free(memory, stream_);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call fails too.
-  }
+std::shared_ptr<const GpuAllocator> Gpu::allocator() {
+  const std::scoped_lock lock(mutex_);
+  return allocator_;
 }
 
-std::byte* Gpu::allocate(std::size_t bytes) const {
+std::byte* Gpu::allocate(std::size_t bytes, cuda::Stream stream) const {
   const CurrentContext current = make_current();
   cuda::Address memory = 0;
-  const cuda::Result result = has_memory_pools_ ? api_.allocate_async(&memory, bytes, stream_)
+  const cuda::Result result = has_memory_pools_ ? api_.allocate_async(&memory, bytes, stream)
                                                 : api_.allocate(&memory, bytes);
   if (result != cuda::kSuccess) {
     api_.check(result, fmt::format("allocate {} bytes on GPU {}", bytes, index_));
@@ -162,26 +186,10 @@ void Gpu::free(std::byte* memory, cuda::Stream stream) {
              "free a GPU's memory");
 }
 
-void Gpu::copy(std::byte* to, const std::byte* from, std::size_t bytes) const {
-  copy(to, from, bytes, stream_);
-}
-
 void Gpu::copy(std::byte* to, const std::byte* from, std::size_t bytes, cuda::Stream stream) const {
   if (bytes == 0 || to == from) return;
   const CurrentContext current = make_current();
   api_.check(api_.copy(address_of(to), address_of(from), bytes, stream), "copy on a GPU");
-}
-
-void Gpu::upload(std::byte* to, const std::byte* from, std::size_t bytes) const {
-  if (bytes == 0) return;
-  const CurrentContext current = make_current();
-  api_.check(api_.upload(address_of(to), from, bytes, stream_), "copy to a GPU");
-}
-
-void Gpu::download(std::byte* to, const std::byte* from, std::size_t bytes) const {
-  if (bytes == 0) return;
-  const CurrentContext current = make_current();
-  api_.check(api_.download(to, address_of(from), bytes, stream_), "copy from a GPU");
 }
 
 const std::string& Gpu::load_kernels() {
@@ -198,13 +206,6 @@ const std::string& Gpu::load_kernels() {
     }
   });
   return kernel_refusal_;
-}
-
-void Gpu::launch(Kernel kernel, std::uint32_t blocks, void* arguments) const {
-  const CurrentContext current = make_current();
-  api_.check(api_.launch(kernel == Kernel::kPack ? pack_ : adasum_, blocks, 1, 1,
-                         kernels::kBlockThreads, 1, 1, 0, stream_, &arguments, nullptr),
-             "launch a kernel");
 }
 
 }  // namespace hvd

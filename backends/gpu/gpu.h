@@ -1,10 +1,10 @@
-// One CUDA device as this process uses it: our stream on it, events, memory and kernels.
+// One CUDA device as this process uses it: its streams, events, memory and kernels.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -16,8 +16,14 @@ namespace hvd {
 
 // A place in a stream. It goes back to its pool when its last owner lets go.
 using GpuEvent = std::shared_ptr<CUevent_st>;
-// Device memory for use on our stream alone. It may be dropped as soon as that use is queued.
-using GpuScratch = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// The framework's allocator, as hvd_gpu_allocator in hvd.h describes it.
+struct GpuAllocator {
+  std::function<void*(int device, std::size_t bytes, cuda::Stream stream)> allocate;
+  std::function<void(int device, void* memory, cuda::Stream stream)> release;
+};
+
+class GpuStream;
 
 // Makes a context the thread's current one, and then puts back what the framework had there.
 class CurrentContext {
@@ -31,14 +37,14 @@ class CurrentContext {
   const cuda::Api* api_;
 };
 
-// Any thread may call it. It must outlive its events and memory. Only what says so makes the host
+// Any thread may call it. It must outlive its streams and events. Only what says so makes the host
 // wait, and the driver's errors are thrown.
 class Gpu {
  public:
   enum class Kernel : std::uint8_t { kPack, kAdasum };
 
   // Throws an Error of kind kInvalidArgument if there is no such device.
-  Gpu(const cuda::Api& api, int index);
+  Gpu(const cuda::Api& api, int index, std::shared_ptr<const GpuAllocator> allocator);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu();
@@ -47,36 +53,45 @@ class Gpu {
   int index() const { return index_; }
   const std::string& bus_id() const { return bus_id_; }
   cuda::Context context() const { return context_; }
-  cuda::Stream stream() const { return stream_; }
   [[nodiscard]] CurrentContext make_current() const { return {api_, context_}; }
 
+  // A stream for one user. It goes back to a pool, since frameworks remember the streams they saw.
+  std::shared_ptr<GpuStream> take_stream();
+  // Makes the host wait for all that our streams hold.
+  void drain();
+
+  // The stream that hvd_gpu_get_stream shows to programs. From its first use on, it waits for all
+  // that we launch. Until then it does not exist, and so cannot tie our other streams together.
+  cuda::Stream public_stream();
+  cuda::Stream public_stream_if_used() const { return public_handle_; }
+
   bool is_capturing(cuda::Stream stream) const;
+  // Lets this thread query events while another captures a CUDA graph, which that would spoil.
+  void ignore_captures() const;
   GpuEvent record(cuda::Stream stream);
   void make_wait(cuda::Stream stream, const GpuEvent& event) const;
   // Likewise for all that any stream holds now. With an old driver, the host waits instead.
   void await_all_streams(cuda::Stream stream);
-  // These two make the host wait: for the event, or for all that our stream holds.
+  bool has_reached(const GpuEvent& event) const;
+  // Makes the host wait.
   void await(const GpuEvent& event) const;
-  void drain() { await(record(stream_)); }
 
-  GpuScratch borrow(std::size_t bytes);
-  // In the order of our stream, and of `stream`. Without memory pools, freeing makes the host wait.
-  std::byte* allocate(std::size_t bytes) const;
+  void set_allocator(std::shared_ptr<const GpuAllocator> allocator);
+  std::shared_ptr<const GpuAllocator> allocator();
+  // From the driver, in the order of `stream`. Without memory pools, freeing makes the host wait.
+  std::byte* allocate(std::size_t bytes, cuda::Stream stream) const;
   void free(std::byte* memory, cuda::Stream stream);
-
-  // On our stream, unless another is given. With host memory that is not pinned, they may wait.
-  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const;
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, cuda::Stream stream) const;
-  void upload(std::byte* to, const std::byte* from, std::size_t bytes) const;
-  void download(std::byte* to, const std::byte* from, std::size_t bytes) const;
 
   // Why the kernels cannot be loaded, or nothing. The first call may take seconds, to compile them.
   const std::string& load_kernels();
-  void launch(Kernel kernel, std::uint32_t blocks, void* arguments) const;
+  cuda::Function function_of(Kernel kernel) const {
+    return kernel == Kernel::kPack ? pack_ : adasum_;
+  }
 
  private:
   GpuEvent take_event();
-  void give_back(std::byte* memory, std::size_t size) noexcept;
+  std::vector<GpuEvent> record_on_own_streams();
 
   const cuda::Api api_;
   const int index_;
@@ -84,17 +99,20 @@ class Gpu {
   std::string bus_id_;
   bool has_memory_pools_ = false;
   cuda::Context context_ = nullptr;
-  cuda::Stream stream_ = nullptr;
 
   std::once_flag kernels_loaded_;
   std::string kernel_refusal_;
   cuda::Function pack_ = nullptr;
   cuda::Function adasum_ = nullptr;
 
+  std::once_flag public_stream_made_;
+  std::atomic<cuda::Stream> public_handle_ = nullptr;
+
   std::mutex mutex_;  // For the rest.
+  std::shared_ptr<const GpuAllocator> allocator_;
   std::vector<cuda::Event> spare_events_;
-  std::multimap<std::size_t, std::byte*> spare_memory_;  // By size.
-  std::size_t spare_bytes_ = 0;
+  std::vector<std::unique_ptr<GpuStream>> streams_;
+  std::vector<GpuStream*> spare_streams_;
 };
 
 inline cuda::Address address_of(const std::byte* memory) {

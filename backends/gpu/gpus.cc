@@ -21,7 +21,7 @@ const cuda::Api& Gpus::driver_locked() {
 
 Gpu& Gpus::open(int index) {
   const std::scoped_lock lock(device_mutex_);
-  return devices_.try_emplace(index, driver_locked(), index).first->second.gpu;
+  return devices_.try_emplace(index, driver_locked(), index, allocator_).first->second;
 }
 
 int Gpus::find_index(const std::byte* memory) {
@@ -33,9 +33,10 @@ int Gpus::find_index(const std::byte* memory) {
   return index;
 }
 
-PinnedArena& Gpus::pinned_memory_of(const Gpu& gpu) {
+void Gpus::set_allocator(std::shared_ptr<const GpuAllocator> allocator) {
   const std::scoped_lock lock(device_mutex_);
-  return devices_.at(gpu.index()).pinned;
+  allocator_ = std::move(allocator);
+  for (auto& [index, gpu] : devices_) gpu.set_allocator(allocator_);
 }
 
 const Gpus::Nccl& Gpus::nccl() {

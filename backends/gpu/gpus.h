@@ -11,7 +11,6 @@
 
 #include "backends/gpu/gpu.h"
 #include "backends/gpu/nccl_api.h"
-#include "backends/gpu/pinned_arena.h"
 #include "common/nccl_library.h"
 
 namespace hvd {
@@ -31,7 +30,8 @@ class Gpus {
   // Throws an Error of kind kInvalidArgument that says why there is no such GPU.
   Gpu& open(int index);
   int find_index(const std::byte* memory);
-  PinnedArena& pinned_memory_of(const Gpu& gpu);
+  // For all devices, from now on. With null, memory comes from the driver.
+  void set_allocator(std::shared_ptr<const GpuAllocator> allocator);
   const Nccl& nccl();
   // What NCCL tells GPUs apart by. Two ranks with the same cannot share a communicator.
   std::string identity_of(const Gpu& gpu) const;
@@ -44,13 +44,6 @@ class Gpus {
   bool claim_notice() { return !has_given_notice_.exchange(true); }
 
  private:
-  struct Device {
-    Device(const cuda::Api& api, int index) : gpu(api, index) {}
-
-    Gpu gpu;
-    PinnedArena pinned{gpu};
-  };
-
   const cuda::Api& driver_locked();
   Environment environment() const { return environment_ ? *environment_ : Environment::current(); }
 
@@ -59,7 +52,8 @@ class Gpus {
 
   std::mutex device_mutex_;
   std::optional<cuda::Api> driver_;
-  std::map<int, Device> devices_;
+  std::map<int, Gpu> devices_;
+  std::shared_ptr<const GpuAllocator> allocator_;
 
   std::mutex nccl_mutex_;
   std::vector<std::string> nccl_folders_;

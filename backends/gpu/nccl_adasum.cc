@@ -10,20 +10,22 @@ namespace {
 
 using kernels::AdasumArguments;
 using Step = AdasumArguments::Step;
+using enum NcclCall::Kind;
 
 // No thread adds more sums than this, and a launch is wide enough to fill a GPU.
 constexpr std::uint32_t kFanIn = 256;
 constexpr std::uint32_t kMaxLanes = kFanIn * kFanIn;
+constexpr std::size_t kSumsBytes = kMaxLanes * sizeof(kernels::Products);
 
 // The formula is symmetric down to its rounding, so both partners get the same bits.
-void combine(Gpu& gpu, AdasumArguments call) {
+void combine(const GpuStream& stream, AdasumArguments call) {
   const std::uint64_t elements = call.count;
   const auto run = [&](Step step, std::uint64_t count, std::uint64_t lanes) {
     call.step = step;
     call.count = count;
     call.lanes = static_cast<std::uint32_t>(std::min<std::uint64_t>(lanes, kMaxLanes));
-    gpu.launch(Gpu::Kernel::kAdasum,
-               (call.lanes + kernels::kBlockThreads - 1) / kernels::kBlockThreads, &call);
+    stream.launch(Gpu::Kernel::kAdasum,
+                  (call.lanes + kernels::kBlockThreads - 1) / kernels::kBlockThreads, &call);
   };
   const auto lanes_for = [](std::uint64_t count) { return (count + kFanIn - 1) / kFanIn; };
   run(Step::kMultiply, elements, lanes_for(elements));
@@ -31,67 +33,55 @@ void combine(Gpu& gpu, AdasumArguments call) {
   run(Step::kCombine, elements, elements);
 }
 
-void add_hosts(Communicator& everybody, std::span<const int> hosts, std::byte* own,
-               std::span<const AdasumTensor> tensors, std::size_t bytes, DataType type) {
-  Gpu& gpu = everybody.gpu();
-  const nccl::Api& api = everybody.api();
-  const GpuScratch other = gpu.borrow(bytes);
-  const GpuScratch sums = gpu.borrow(kMaxLanes * sizeof(kernels::Products));
-  for (int distance = 1; distance <= std::ranges::max(hosts); distance *= 2) {
-    const auto partner = static_cast<int>(
-        std::ranges::find(hosts, hosts[everybody.rank()] ^ distance) - hosts.begin());
-    everybody.launch([&](nccl::Comm comm, cuda::Stream stream) {
-      const nccl::Result sent = api.send(own, bytes, nccl::Type::kUint8, partner, comm, stream);
-      if (Communicator::is_error(sent)) return sent;
-      return api.receive(other.get(), bytes, nccl::Type::kUint8, partner, comm, stream);
-    });
-    for (std::size_t offset = 0; const AdasumTensor& tensor : tensors) {
-      if (tensor.bytes == 0) continue;
-      combine(gpu, {.format = format_of(type),
-                    .count = tensor.bytes / size_of(type),
-                    .a = address_of(own + offset),
-                    .b = address_of(other.get() + offset),
-                    .sums = address_of(sums.get())});
-      offset += tensor.bytes;
-    }
-  }
-}
-
 }  // namespace
 
 // Each host's first member stands for it, so the data crosses the network once for each host.
-void nccl_adasum(Communicator& everybody, Communicator* within_host, std::span<const int> hosts,
-                 std::span<const AdasumTensor> tensors, const Reduction& reduction) {
+void nccl_adasum(Communicator& everybody, Communicator* within_host, GpuStream& stream,
+                 std::span<const int> hosts, std::span<const AdasumTensor> tensors,
+                 const Reduction& reduction) {
   InputSpans input;
   OutputSpans output;
   for (const AdasumTensor& tensor : tensors) {
     input.add(tensor.input, tensor.bytes);
     output.add(tensor.output, tensor.bytes);
   }
-  const std::size_t bytes = input.size();
-  if (bytes == 0) return;
-  const DataType type = reduction.type;
-  const Packer packer(everybody.gpu(), /*has_kernels=*/true);
-  const GpuScratch flat = everybody.gpu().borrow(bytes);
-  const nccl::Api& api = everybody.api();
+  if (input.size() == 0) return;
+  // In float16, the mean could overflow or lose its small elements.
+  const bool widens = reduction.type == DataType::kFloat16;
+  const DataType type = widens ? DataType::kFloat32 : reduction.type;
+  const Conversion after{reduction.type, reduction.postscale, 1,
+                         widens ? kernels::Encoding::kFloat32 : kernels::Encoding::kPlain};
+  const std::size_t bytes = after.flat_bytes(input.size());
+  const bool is_leader = within_host == nullptr || within_host->rank() == 0;
+  const int last_host = is_leader ? std::ranges::max(hosts) : 0;
+  const auto [own, other, sums] =
+      stream.scratch(bytes, last_host > 0 ? bytes : 0, last_host > 0 ? kSumsBytes : 0);
 
-  packer.pack(input, flat.get(),
-              {type, reduction.prescale, within_host == nullptr ? 1 : within_host->size()});
+  const Packer packer(stream, /*has_kernels=*/true);
+  const int neighbours = within_host == nullptr ? 1 : within_host->size();
+  packer.pack(input, own, {reduction.type, reduction.prescale, neighbours, after.encoding});
   if (within_host != nullptr) {
-    within_host->launch([&](nccl::Comm comm, cuda::Stream stream) {
-      return api.reduce(flat.get(), flat.get(), bytes / size_of(type), nccl_type_of(type),
-                        nccl::Op::kSum, 0, comm, stream);
-    });
+    within_host->launch({{kReduce, own, own, bytes / size_of(type), nccl_type_of(type)}},
+                        stream.handle());
   }
-  if (within_host == nullptr || within_host->rank() == 0) {
-    add_hosts(everybody, hosts, flat.get(), tensors, bytes, type);
+  for (int distance = 1; distance <= last_host; distance *= 2) {
+    const auto partner = static_cast<int>(
+        std::ranges::find(hosts, hosts[everybody.rank()] ^ distance) - hosts.begin());
+    everybody.launch({{.kind = kSend, .input = own, .count = bytes, .peer = partner},
+                      {.kind = kReceive, .output = other, .count = bytes, .peer = partner}},
+                     stream.handle());
+    for (std::size_t offset = 0; const AdasumTensor& tensor : tensors) {
+      if (tensor.bytes == 0) continue;
+      combine(stream, {.format = format_of(type),
+                       .count = tensor.bytes / size_of(reduction.type),
+                       .a = address_of(own + offset),
+                       .b = address_of(other + offset),
+                       .sums = address_of(sums)});
+      offset += after.flat_bytes(tensor.bytes);
+    }
   }
-  if (within_host != nullptr) {
-    within_host->launch([&](nccl::Comm comm, cuda::Stream stream) {
-      return api.broadcast(flat.get(), flat.get(), bytes, nccl::Type::kUint8, 0, comm, stream);
-    });
-  }
-  packer.unpack(flat.get(), output, {type, reduction.postscale});
+  if (within_host != nullptr) within_host->launch({{kBroadcast, own, own, bytes}}, stream.handle());
+  packer.unpack(own, output, after);
 }
 
 }  // namespace hvd

@@ -20,7 +20,6 @@ enum class Result : int {
   kSuccess = 0,
   kSystemError = 2,
   kRemoteError = 6,
-  kInProgress = 7,
 };
 enum class Type : int {
   kInt8 = 0,
@@ -42,15 +41,6 @@ struct UniqueId {
 };
 
 inline constexpr int kVersionWithLastError = 21300;
-inline constexpr int kVersionWithConfig = 21400;
-
-// As NCCL 2.14 has it. Later versions go by `version`, and use defaults for what it lacks.
-struct Config {
-  std::size_t size = sizeof(Config);
-  unsigned magic = 0xcafebeef;
-  unsigned version = kVersionWithConfig;
-  int blocking = 0;
-};
 
 // X(member, symbol, result, parameters, the first version that has it, or 0 for all that we accept)
 #define HVD_NCCL_FUNCTIONS(X)                                                                      \
@@ -58,8 +48,6 @@ struct Config {
   X(get_last_error, ncclGetLastError, const char*, (Comm), kVersionWithLastError)                  \
   X(get_unique_id, ncclGetUniqueId, Result, (UniqueId*), 0)                                        \
   X(init_rank, ncclCommInitRank, Result, (Comm*, int, UniqueId, int), 0)                           \
-  X(init_rank_config, ncclCommInitRankConfig, Result, (Comm*, int, UniqueId, int, Config*),        \
-    kVersionWithConfig)                                                                            \
   X(get_async_error, ncclCommGetAsyncError, Result, (Comm, Result*), 0)                            \
   X(abort, ncclCommAbort, Result, (Comm), 0)                                                       \
   X(destroy, ncclCommDestroy, Result, (Comm), 0)                                                   \

@@ -1,27 +1,18 @@
 #include "backends/gpu/nccl_collectives.h"
 
 #include <array>
+#include <bit>
+#include <utility>
 
 namespace hvd {
 namespace {
 
-using nccl::Comm;
-using nccl::Result;
+using kernels::Encoding;
 using nccl::Type;
+using enum NcclCall::Kind;
 
-constexpr Type kBytes = Type::kUint8;
-
-// A reduction in NCCL's terms, and what is left to do before and after.
-struct Recipe {
-  Conversion before;
-  Conversion after;
-  Type type = Type::kUint8;
-  nccl::Op op = nccl::Op::kSum;
-
-  std::size_t count(std::size_t bytes) const {
-    return bytes / size_of(before.type) * (is_complex(before.type) ? 2 : 1);
-  }
-};
+// Up to here latency counts for more than bytes do, so 16-bit floats are summed in float32.
+constexpr std::size_t kMaxWidenedBytes = std::size_t{1} << 20;
 
 nccl::Op op_of(const Reduction& reduction) {
   using enum ReduceOp;
@@ -33,20 +24,48 @@ nccl::Op op_of(const Reduction& reduction) {
   return op == kProduct ? nccl::Op::kProduct : nccl::Op::kSum;
 }
 
-Recipe recipe_for(const Reduction& reduction, bool has_kernels) {
-  const DataType type = reduction.type;
-  Recipe recipe{{type}, {type}, nccl_type_of(type), op_of(reduction)};
-  if (type == DataType::kBool) return recipe;
-  if (has_kernels) {
-    recipe.before.factor = reduction.prescale;
-    recipe.after = {type, reduction.postscale, reduction.divisor};
-  } else if (reduction.divisor != 1) {
-    recipe.op = nccl::Op::kAverage;
-  }
-  return recipe;
+Encoding encoding_for(const Reduction& reduction, std::size_t bytes) {
+  if (!is_real_float(reduction.type)) return Encoding::kPlain;
+  if (reduction.op == ReduceOp::kMin) return Encoding::kKeyForMin;
+  if (reduction.op == ReduceOp::kMax) return Encoding::kKeyForMax;
+  if (size_of(reduction.type) > 2) return Encoding::kPlain;
+  if (bytes <= kMaxWidenedBytes || reduction.op == ReduceOp::kProduct) return Encoding::kFloat32;
+  return reduction.type == DataType::kFloat16 ? Encoding::kScaledIfFlagged : Encoding::kPlain;
+}
+
+// Null unless the tensors are one, which NCCL can use as it is or after a conversion in place.
+template <typename Byte>
+Byte* in_place(const Spans<Byte>& tensors, const Conversion& conversion = {}) {
+  return conversion.widens() ? nullptr : tensors.contiguous({0, tensors.size()});
+}
+
+// The scratch memory that each takes: none if NCCL can use the tensor's own.
+std::size_t room_for(const InputSpans& input, const Conversion& conversion = {}) {
+  const bool is_ready = conversion.is_copy() && in_place(input) != nullptr;
+  return is_ready ? 0 : conversion.flat_bytes(input.size());
+}
+std::size_t room_for(const OutputSpans& output, const Conversion& conversion = {}) {
+  return in_place(output, conversion) != nullptr ? 0 : conversion.flat_bytes(output.size());
+}
+
+std::byte* either(std::byte* room, const OutputSpans& output) {
+  return room != nullptr ? room : in_place(output);
 }
 
 }  // namespace
+
+// A reduction in NCCL's terms, and what is left to do before and after.
+struct NcclCollectives::Recipe {
+  Conversion before;
+  Conversion after;
+  Type type = Type::kUint8;
+  nccl::Op op = nccl::Op::kSum;
+  std::size_t flag_count = 0;
+
+  std::size_t count(std::size_t bytes) const {
+    return bytes / size_of(before.type) * (is_complex(before.type) ? 2 : 1);
+  }
+};
 
 Type nccl_type_of(DataType type) {
   using enum Type;
@@ -56,11 +75,11 @@ Type nccl_type_of(DataType type) {
   return kTypes.at(static_cast<std::size_t>(type));
 }
 
-NcclCollectives::NcclCollectives(Communicator& communicator, bool has_kernels)
+NcclCollectives::NcclCollectives(Communicator& communicator, GpuStream& stream, bool has_kernels)
     : communicator_(&communicator),
-      api_(&communicator.api()),
+      stream_(&stream),
       has_kernels_(has_kernels),
-      packer_(communicator.gpu(), has_kernels) {}
+      packer_(stream, has_kernels) {}
 
 bool NcclCollectives::can_run(const Reduction& reduction, bool has_kernels) {
   const DataType type = reduction.type;
@@ -68,136 +87,150 @@ bool NcclCollectives::can_run(const Reduction& reduction, bool has_kernels) {
   if (has_kernels || type == DataType::kBool) return true;
   // NCCL's own average of integers rounds otherwise than ours.
   const bool divides_integers = reduction.divisor != 1 && type < DataType::kFloat16;
-  return Conversion{type, reduction.prescale}.is_copy() && reduction.postscale == 1 &&
-         !divides_integers && reduction.op != ReduceOp::kAdasum;
+  return Conversion{type, reduction.prescale, 1, encoding_for(reduction, SIZE_MAX)}.is_copy() &&
+         reduction.postscale == 1 && !divides_integers && reduction.op != ReduceOp::kAdasum;
+}
+
+NcclCollectives::Recipe NcclCollectives::recipe_for(const Reduction& reduction,
+                                                    std::size_t bytes) const {
+  const DataType type = reduction.type;
+  Recipe recipe{{type}, {type}, nccl_type_of(type), op_of(reduction)};
+  if (type == DataType::kBool) return recipe;
+  if (!has_kernels_) {
+    if (reduction.divisor != 1) recipe.op = nccl::Op::kAverage;
+    return recipe;
+  }
+  const Encoding encoding = encoding_for(reduction, bytes);
+  recipe.before = {type, reduction.prescale, 1, encoding};
+  recipe.after = {type, reduction.postscale, reduction.divisor, encoding};
+  if (encoding == Encoding::kFloat32) {
+    recipe.type = Type::kFloat32;
+  } else if (encoding == Encoding::kKeyForMin || encoding == Encoding::kKeyForMax) {
+    recipe.type = type == DataType::kFloat64 ? Type::kInt64 : Type::kInt32;
+  } else if (encoding == Encoding::kScaledIfFlagged) {
+    // A sum can be scaled afterwards just as well, in float32, where that loses nothing.
+    recipe.after.factor *= std::exchange(recipe.before.factor, 1);
+    // Twice the members, since every step of the sum may round up.
+    recipe.before.headroom = recipe.after.headroom =
+        static_cast<float>(std::bit_ceil(2U * communicator_->size()));
+    recipe.flag_count = count_passes(recipe.count(bytes), kernels::PackArguments::kElementsPerFlag);
+  }
+  return recipe;
+}
+
+// A run of elements is scaled on all members if it is too large on any.
+void NcclCollectives::agree_on_flags(const InputSpans& input, std::byte* flags, Recipe& recipe) {
+  if (flags == nullptr) return;
+  recipe.before.flags = recipe.after.flags = flags;
+  Conversion search = recipe.before;
+  search.encoding = Encoding::kFlags;
+  stream_->zero(flags, recipe.flag_count);
+  packer_.pack(input, nullptr, search);
+  launch({{kAllreduce, flags, flags, recipe.flag_count, Type::kUint8, nccl::Op::kMax}});
 }
 
 void NcclCollectives::allreduce(const InputSpans& input, const OutputSpans& output,
                                 const Reduction& reduction) {
   if (input.size() == 0) return;
-  const Recipe recipe = recipe_for(reduction, has_kernels_);
-  const Flat<std::byte> result = room_for(output, recipe.after);
-  const std::byte* source = recipe.before.is_copy() ? input.contiguous({0, input.size()}) : nullptr;
-  if (source == nullptr) {
-    packer_.pack(input, result.data, recipe.before);
-    source = result.data;
-  }
-  communicator_->launch([&](Comm comm, cuda::Stream stream) {
-    return api_->allreduce(source, result.data, recipe.count(input.size()), recipe.type, recipe.op,
-                           comm, stream);
-  });
-  packer_.unpack(result.data, output, recipe.after);
+  Recipe recipe = recipe_for(reduction, input.size());
+  const auto [room, flags] = stream_->scratch(room_for(output, recipe.after), recipe.flag_count);
+  agree_on_flags(input, flags, recipe);
+  std::byte* result = either(room, output);
+  const std::byte* source = flatten(input, result, recipe.before);
+  launch({{kAllreduce, source, result, recipe.count(input.size()), recipe.type, recipe.op}});
+  packer_.unpack(result, output, recipe.after);
 }
 
 void NcclCollectives::reducescatter(const InputSpans& input, const Partition& parts,
                                     const OutputSpans& output, const Reduction& reduction) {
   if (input.size() == 0) return;
-  const Recipe recipe = recipe_for(reduction, has_kernels_);
-  const Flat<const std::byte> source = flatten(input, recipe.before);
-  const Flat<std::byte> result = room_for(output, recipe.after);
+  Recipe recipe = recipe_for(reduction, input.size());
+  const auto [input_room, output_room, flags] = stream_->scratch(
+      room_for(input, recipe.before), room_for(output, recipe.after), recipe.flag_count);
+  agree_on_flags(input, flags, recipe);
+  const std::byte* source = flatten(input, input_room, recipe.before);
+  std::byte* result = either(output_room, output);
   if (is_even(parts)) {
-    communicator_->launch([&](Comm comm, cuda::Stream stream) {
-      return api_->reducescatter(source.data, result.data, recipe.count(output.size()), recipe.type,
-                                 recipe.op, comm, stream);
-    });
+    launch({{kReducescatter, source, result, recipe.count(output.size()), recipe.type, recipe.op}});
   } else {
-    launch_for_each([&](int root, Comm comm, cuda::Stream stream) {
+    std::vector<NcclCall> calls;
+    for (int root = 0; root < communicator_->size(); ++root) {
       const Range part = parts.part(root);
-      if (part.size == 0) return Result::kSuccess;
-      return api_->reduce(source.data + recipe.before.flat_bytes(part.offset),
-                          root == communicator_->rank() ? result.data : nullptr,
-                          recipe.count(part.size), recipe.type, recipe.op, root, comm, stream);
-    });
+      calls.push_back({kReduce, source + recipe.before.flat_bytes(part.offset),
+                       root == communicator_->rank() ? result : nullptr, recipe.count(part.size),
+                       recipe.type, recipe.op, root});
+    }
+    launch(std::move(calls));
   }
-  packer_.unpack(result.data, output, recipe.after);
+  recipe.after.first_element = recipe.count(parts.part(communicator_->rank()).offset);
+  packer_.unpack(result, output, recipe.after);
 }
 
 void NcclCollectives::allgather(const InputSpans& input, const OutputSpans& output,
                                 const Partition& parts) {
   if (output.size() == 0) return;
-  const Flat<std::byte> result = room_for(output);
-  std::byte* own = result.data + parts.part(communicator_->rank()).offset;
-  const std::byte* source = input.contiguous({0, input.size()});
-  if (source == nullptr) {
-    packer_.pack(input, own);
-    source = own;
-  }
+  std::byte* result = either(stream_->scratch(room_for(output))[0], output);
+  const std::byte* source = flatten(input, result + parts.part(communicator_->rank()).offset);
   if (is_even(parts)) {
-    communicator_->launch([&](Comm comm, cuda::Stream stream) {
-      return api_->allgather(source, result.data, input.size(), kBytes, comm, stream);
-    });
+    launch({{kAllgather, source, result, input.size()}});
   } else {
-    launch_for_each([&](int root, Comm comm, cuda::Stream stream) {
-      const Range part = parts.part(root);
-      if (part.size == 0) return Result::kSuccess;
-      std::byte* place = result.data + part.offset;
-      return api_->broadcast(root == communicator_->rank() ? source : place, place, part.size,
-                             kBytes, root, comm, stream);
-    });
+    std::vector<NcclCall> calls;
+    for (int root = 0; root < communicator_->size(); ++root) {
+      std::byte* place = result + parts.part(root).offset;
+      calls.push_back({.kind = kBroadcast,
+                       .input = root == communicator_->rank() ? source : place,
+                       .output = place,
+                       .count = parts.part(root).size,
+                       .peer = root});
+    }
+    launch(std::move(calls));
   }
-  packer_.unpack(result.data, output);
+  packer_.unpack(result, output);
 }
 
 void NcclCollectives::broadcast(const InputSpans& input, const OutputSpans& output, int root) {
   if (output.size() == 0) return;
-  const Flat<std::byte> result = room_for(output);
-  const bool is_root = root == communicator_->rank();
-  const std::byte* source = is_root ? input.contiguous({0, input.size()}) : result.data;
-  if (source == nullptr) {
-    packer_.pack(input, result.data);
-    source = result.data;
-  }
-  communicator_->launch([&](Comm comm, cuda::Stream stream) {
-    return api_->broadcast(source, result.data, output.size(), kBytes, root, comm, stream);
-  });
-  packer_.unpack(result.data, output);
+  std::byte* result = either(stream_->scratch(room_for(output))[0], output);
+  const std::byte* source = root == communicator_->rank() ? flatten(input, result) : result;
+  launch({{.kind = kBroadcast,
+           .input = source,
+           .output = result,
+           .count = output.size(),
+           .peer = root}});
+  packer_.unpack(result, output);
 }
 
 void NcclCollectives::alltoall(const InputSpans& input, const Partition& sent,
                                const OutputSpans& output, const Partition& received) {
-  const Flat<const std::byte> source = flatten(input);
-  const Flat<std::byte> result = room_for(output);
-  launch_for_each([&](int peer, Comm comm, cuda::Stream stream) {
+  const auto [input_room, output_room] = stream_->scratch(room_for(input), room_for(output));
+  const std::byte* source = flatten(input, input_room);
+  std::byte* result = either(output_room, output);
+  std::vector<NcclCall> calls;
+  for (int peer = 0; peer < communicator_->size(); ++peer) {
     const Range out = sent.part(peer);
     const Range in = received.part(peer);
-    Result outcome = Result::kSuccess;
-    if (out.size > 0)
-      outcome = api_->send(source.data + out.offset, out.size, kBytes, peer, comm, stream);
-    if (in.size == 0 || Communicator::is_error(outcome)) return outcome;
-    return api_->receive(result.data + in.offset, in.size, kBytes, peer, comm, stream);
-  });
-  packer_.unpack(result.data, output);
+    calls.push_back({.kind = kSend, .input = source + out.offset, .count = out.size, .peer = peer});
+    calls.push_back(
+        {.kind = kReceive, .output = result + in.offset, .count = in.size, .peer = peer});
+  }
+  launch(std::move(calls));
+  packer_.unpack(result, output);
 }
 
-NcclCollectives::Flat<const std::byte> NcclCollectives::flatten(
-    const InputSpans& input, const Conversion& conversion) const {
-  const std::byte* own = conversion.is_copy() ? input.contiguous({0, input.size()}) : nullptr;
-  if (own != nullptr) return {own};
-  GpuScratch scratch = communicator_->gpu().borrow(conversion.flat_bytes(input.size()));
-  packer_.pack(input, scratch.get(), conversion);
-  return {scratch.get(), std::move(scratch)};
-}
-
-NcclCollectives::Flat<std::byte> NcclCollectives::room_for(const OutputSpans& output,
-                                                           const Conversion& conversion) const {
-  std::byte* own = conversion.widens() ? nullptr : output.contiguous({0, output.size()});
-  if (own != nullptr) return {own};
-  GpuScratch scratch = communicator_->gpu().borrow(conversion.flat_bytes(output.size()));
-  return {scratch.get(), std::move(scratch)};
+const std::byte* NcclCollectives::flatten(const InputSpans& input, std::byte* room,
+                                          const Conversion& conversion) const {
+  if (conversion.is_copy() && in_place(input) != nullptr) return in_place(input);
+  packer_.pack(input, room, conversion);
+  return room;
 }
 
 bool NcclCollectives::is_even(const Partition& parts) const {
   return parts.largest() * communicator_->size() == parts.total();
 }
 
-void NcclCollectives::launch_for_each(const std::function<Result(int, Comm, cuda::Stream)>& call) {
-  communicator_->launch([&](Comm comm, cuda::Stream stream) {
-    for (int member = 0; member < communicator_->size(); ++member) {
-      if (const Result result = call(member, comm, stream); Communicator::is_error(result))
-        return result;
-    }
-    return Result::kSuccess;
-  });
+void NcclCollectives::launch(std::vector<NcclCall> calls) {
+  std::erase_if(calls, [](const NcclCall& call) { return call.count == 0; });
+  communicator_->launch(std::move(calls), stream_->handle());
 }
 
 }  // namespace hvd

@@ -1,8 +1,10 @@
-// The collectives on device memory, through NCCL. Each call only queues its work on our stream.
+// The collectives on device memory, through NCCL. Each call only queues its work on a stream.
 //
 // The NCCL calls that it makes depend on sizes and types alone, never on where a rank's tensors
 // lie.
 #pragma once
+
+#include <vector>
 
 #include "backends/collectives.h"
 #include "backends/gpu/communicator.h"
@@ -16,7 +18,7 @@ nccl::Type nccl_type_of(DataType type);
 class NcclCollectives final : public Collectives {
  public:
   // All members must give the same `has_kernels`.
-  NcclCollectives(Communicator& communicator, bool has_kernels);
+  NcclCollectives(Communicator& communicator, GpuStream& stream, bool has_kernels);
 
   // Others must be staged through the host.
   static bool can_run(const Reduction& reduction, bool has_kernels);
@@ -32,21 +34,18 @@ class NcclCollectives final : public Collectives {
                 const Partition& received) override;
 
  private:
-  // A lone tensor's own memory where that will do, and else scratch.
-  template <typename Byte>
-  struct Flat {
-    Byte* data = nullptr;
-    GpuScratch scratch;
-  };
+  struct Recipe;
 
-  Flat<const std::byte> flatten(const InputSpans& input, const Conversion& conversion = {}) const;
-  Flat<std::byte> room_for(const OutputSpans& output, const Conversion& conversion = {}) const;
+  Recipe recipe_for(const Reduction& reduction, std::size_t bytes) const;
+  void agree_on_flags(const InputSpans& input, std::byte* flags, Recipe& recipe);
+  // Returns a lone tensor's own memory where that will do, and else packs it into `room`.
+  const std::byte* flatten(const InputSpans& input, std::byte* room,
+                           const Conversion& conversion = {}) const;
   bool is_even(const Partition& parts) const;
-  // One group, of a call for each member.
-  void launch_for_each(const std::function<nccl::Result(int, nccl::Comm, cuda::Stream)>& call);
+  void launch(std::vector<NcclCall> calls);
 
   Communicator* communicator_;
-  const nccl::Api* api_;
+  GpuStream* stream_;
   bool has_kernels_;
   Packer packer_;
 };

@@ -27,6 +27,13 @@ std::pair<Format, std::size_t> choose_unit(const InputSpans& tensors, const std:
 
 }  // namespace
 
+bool Conversion::widens() const {
+  using enum kernels::Encoding;
+  if (type == DataType::kInt16 || type == DataType::kUint16) return true;
+  return size_of(type) == 2 &&
+         (encoding == kFloat32 || encoding == kKeyForMin || encoding == kKeyForMax);
+}
+
 Format format_of(DataType type) {
   using enum Format;
   constexpr std::array<Format, kDataTypeCount> kFormats{
@@ -39,7 +46,7 @@ void Packer::pack(const InputSpans& tensors, std::byte* flat, const Conversion& 
   const Range all{0, tensors.size()};
   if (conversion.is_copy() && (!has_kernels_ || tensors.contiguous(all) != nullptr)) {
     tensors.for_each(all, [&](const std::byte* data, Range part) {
-      gpu_->copy(flat + part.offset, data, part.size);
+      stream_->copy(flat + part.offset, data, part.size);
     });
   } else {
     launch(tensors, flat, conversion, false);
@@ -50,8 +57,9 @@ void Packer::unpack(const std::byte* flat, const OutputSpans& tensors,
                     const Conversion& conversion) const {
   const Range all{0, tensors.size()};
   if (conversion.is_copy() && (!has_kernels_ || tensors.contiguous(all) != nullptr)) {
-    tensors.for_each(
-        all, [&](std::byte* data, Range part) { gpu_->copy(data, flat + part.offset, part.size); });
+    tensors.for_each(all, [&](std::byte* data, Range part) {
+      stream_->copy(data, flat + part.offset, part.size);
+    });
   } else {
     launch({tensors, all}, flat, conversion, true);
   }
@@ -62,14 +70,19 @@ void Packer::launch(const InputSpans& tensors, const std::byte* flat, const Conv
   const auto unit = choose_unit(tensors, flat, conversion);
   const std::size_t width = unit.second;
   PackArguments batch{.flat = address_of(flat),
+                      .flags = address_of(conversion.flags),
+                      .first_element = conversion.first_element,
                       .factor = conversion.factor,
+                      .headroom = conversion.headroom,
                       .divisor = conversion.divisor,
                       .format = unit.first,
+                      .encoding = conversion.encoding,
                       .is_unpack = is_unpack};
   std::uint32_t elements = 0;
   const auto flush = [&] {
     constexpr std::uint32_t kPerBlock = PackArguments::kElementsPerBlock;
-    gpu_->launch(Gpu::Kernel::kPack, (elements + kPerBlock - 1) / kPerBlock, &batch);
+    stream_->launch(Gpu::Kernel::kPack, (elements + kPerBlock - 1) / kPerBlock, &batch);
+    batch.first_element += elements;
     batch.flat += conversion.flat_bytes(std::exchange(elements, 0) * width);
     batch.tensor_count = 0;
   };

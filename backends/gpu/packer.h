@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "backends/gpu/gpu.h"
+#include "backends/gpu/gpu_stream.h"
 #include "backends/gpu/kernels/pack.h"
 #include "backends/spans.h"
 #include "common/data_type.h"
@@ -15,10 +15,17 @@ struct Conversion {
   DataType type = DataType::kUint8;
   double factor = 1;
   int divisor = 1;
+  kernels::Encoding encoding = kernels::Encoding::kPlain;
+  // For the encodings that have flags.
+  std::byte* flags = nullptr;
+  std::size_t first_element = 0;
+  float headroom = 1;
 
-  // NCCL has no 16-bit integers, so those are int32 in the flat buffer.
-  bool widens() const { return type == DataType::kInt16 || type == DataType::kUint16; }
-  bool is_copy() const { return factor == 1 && divisor == 1 && !widens(); }
+  // Whether 16 bits become 32. That is always so for integers, since NCCL has none that narrow.
+  bool widens() const;
+  bool is_copy() const {
+    return factor == 1 && divisor == 1 && encoding == kernels::Encoding::kPlain && !widens();
+  }
   std::size_t flat_bytes(std::size_t bytes) const { return widens() ? 2 * bytes : bytes; }
 };
 
@@ -28,7 +35,7 @@ kernels::Format format_of(DataType type);
 class Packer {
  public:
   // Without kernels it makes a copy for each tensor, and can do no other conversion.
-  Packer(Gpu& gpu, bool has_kernels) : gpu_(&gpu), has_kernels_(has_kernels) {}
+  Packer(const GpuStream& stream, bool has_kernels) : stream_(&stream), has_kernels_(has_kernels) {}
 
   // A lone tensor may be the flat buffer itself, unless it widens.
   void pack(const InputSpans& tensors, std::byte* flat, const Conversion& conversion = {}) const;
@@ -39,7 +46,7 @@ class Packer {
   void launch(const InputSpans& tensors, const std::byte* flat, const Conversion& conversion,
               bool is_unpack) const;
 
-  Gpu* gpu_;
+  const GpuStream* stream_;
   bool has_kernels_;
 };
 

@@ -15,7 +15,6 @@ constexpr std::size_t kSmallestBlock = std::size_t{1} << 20;
 
 PinnedArena::~PinnedArena() {
   try {
-    gpu_->drain();
     const CurrentContext current = gpu_->make_current();
     for (const Block& block : blocks_) gpu_->api().free_pinned(block.memory);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): its context has failed.

@@ -14,6 +14,7 @@ class PinnedArena {
   explicit PinnedArena(Gpu& gpu) : gpu_(&gpu) {}
   PinnedArena(const PinnedArena&) = delete;
   PinnedArena& operator=(const PinnedArena&) = delete;
+  // The GPU must have finished with the memory.
   ~PinnedArena();
 
   std::byte* take(std::size_t bytes);

@@ -148,12 +148,15 @@ void read_tensors(const Call& call, const Membership& members, Operation& operat
   }
 }
 
-Allocator read_allocator(const hvd_options& options) {
+Allocator read_allocator(const hvd_options& options, const Operation& operation) {
   if (options.allocate == nullptr) reject("the options have no allocator for the result");
-  return [allocate = options.allocate, context = options.allocator_context](
+  return [allocate = options.allocate, context = options.allocator_context, &operation](
              std::size_t tensor, std::span<const std::int64_t> shape, std::size_t bytes) {
     const LibraryCall call;
-    return allocate(context, tensor, shape.data(), static_cast<std::int32_t>(shape.size()), bytes);
+    void* memory =
+        allocate(context, tensor, shape.data(), static_cast<std::int32_t>(shape.size()), bytes);
+    if (operation.gpu) operation.gpu->await_allocation();
+    return memory;
   };
 }
 
@@ -205,7 +208,7 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
   } else if (call.kind != Collective::kBarrier) {
     read_tensors(call, members, operation);
   }
-  if (has_free_rows(call.kind)) operation.allocate = read_allocator(options);
+  if (has_free_rows(call.kind)) operation.allocate = read_allocator(options, operation);
 
   if (call.kind == Collective::kAllreduce || call.kind == Collective::kReducescatter) {
     read_reduction(options, members, description);

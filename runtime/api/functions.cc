@@ -2,7 +2,10 @@
 #include <hvd.h>
 
 #include <cstdlib>
+#include <functional>
+#include <memory>
 #include <string>
+#include <utility>
 
 #include "common/environment.h"
 #include "common/variables.h"
@@ -202,7 +205,7 @@ hvd_status hvd_gpu_synchronize() {
 hvd_status hvd_gpu_get_stream(int32_t device, void** stream) {
   return hvd::guarded([&] {
     void*& answer = hvd::required(stream, "stream");
-    answer = Process::current().gpus().open(device).stream();
+    answer = Process::current().gpus().open(device).public_stream();
   });
 }
 
@@ -226,17 +229,20 @@ hvd_status hvd_gpu_copy(int32_t device, void* to, const void* from, size_t bytes
     if (bytes == 0) return;
     std::byte& target = hvd::required(static_cast<std::byte*>(to), "to");
     const std::byte& source = hvd::required(static_cast<const std::byte*>(from), "from");
-    hvd::Gpu& gpu = Process::current().gpus().open(device);
-    gpu.await_all_streams(gpu.stream());
-    gpu.copy(&target, &source, bytes);
-    gpu.drain();
+    const auto stream = Process::current().gpus().open(device).take_stream();
+    stream->gpu().await_all_streams(stream->handle());
+    stream->copy(&target, &source, bytes);
+    stream->drain();
   });
 }
 
 hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory) {
   return hvd::guarded([&] {
     void*& answer = hvd::required(memory, "memory");
-    answer = bytes == 0 ? nullptr : Process::current().gpus().open(device).allocate(bytes);
+    answer = nullptr;
+    if (bytes == 0) return;
+    hvd::Gpu& gpu = Process::current().gpus().open(device);
+    answer = gpu.allocate(bytes, gpu.public_stream());
   });
 }
 
@@ -249,6 +255,18 @@ hvd_status hvd_gpu_release(int32_t device, void* memory, void* to, size_t bytes,
     hvd::Gpu& gpu = Process::current().gpus().open(device);
     gpu.copy(target, source, bytes, static_cast<hvd::cuda::Stream>(stream));
     gpu.free(source, static_cast<hvd::cuda::Stream>(stream));
+  });
+}
+
+hvd_status hvd_gpu_set_allocator(const hvd_gpu_allocator* allocator) {
+  return hvd::guarded([&] {
+    std::shared_ptr<const hvd::GpuAllocator> own;
+    if (allocator != nullptr) {
+      own = std::make_shared<hvd::GpuAllocator>(hvd::GpuAllocator{
+          std::bind_front(&hvd::required(allocator->allocate, "allocate"), allocator->context),
+          std::bind_front(&hvd::required(allocator->release, "release"), allocator->context)});
+    }
+    Process::current().gpus().set_allocator(std::move(own));
   });
 }
 

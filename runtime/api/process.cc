@@ -109,17 +109,27 @@ Process::Request Process::prepare_locked(const Call& call) {
   return request;
 }
 
+bool Process::Request::wait(Deadline deadline) const {
+  if (!queue->wait(*operation, deadline)) return false;
+  if (!gpu) return true;
+  // CUDA and NCCL may have been loaded since init, and we must leave before their exit handlers.
+  [[maybe_unused]] static const int once = std::atexit([] {
+    if (!LibraryCall::is_on_this_thread()) current().shut_down();
+  });
+  return operation->error || gpu->await(*operation->gpu, deadline);
+}
+
+bool Process::Request::poll() const {
+  return queue->poll(*operation) &&
+         (!gpu || operation->error || gpu->await(*operation->gpu, Deadline::after({})));
+}
+
 void Process::Request::conclude() const {
   if (operation->error) {
     if (gpu) operation->gpu->hold_back_caller();
     throw Error(*operation->error);
   }
-  if (!gpu) return;
-  // CUDA and NCCL may have been loaded since init, and we must leave before their exit handlers.
-  [[maybe_unused]] static const int once = std::atexit([] {
-    if (!LibraryCall::is_on_this_thread()) current().shut_down();
-  });
-  gpu->conclude(*operation->gpu);
+  if (gpu) gpu->conclude(*operation->gpu);
 }
 
 // All who share an operation that may be used again let go of it under the mutex, so that the last
@@ -140,7 +150,7 @@ void Process::run(const Call& call) {
   lock.unlock();
   request.operation->is_blocking = true;
   request.queue->submit(*request.operation);
-  request.queue->wait(*request.operation, Deadline::never());
+  request.wait(Deadline::never());
   end(std::move(request), Lock(mutex_));
 }
 
@@ -160,7 +170,7 @@ bool Process::wait(hvd_request request, Deadline deadline) {
   Lock lock(mutex_);
   Request found = find_locked(request);
   lock.unlock();
-  const bool is_finished = found.queue->wait(*found.operation, deadline);
+  const bool is_finished = found.wait(deadline);
   lock.lock();
   if (!is_finished) {
     found.operation.reset();
@@ -174,8 +184,7 @@ bool Process::wait(hvd_request request, Deadline deadline) {
 
 bool Process::poll(hvd_request request) {
   const std::scoped_lock lock(mutex_);
-  const Request& found = find_locked(request);
-  return found.queue->poll(*found.operation);
+  return find_locked(request).poll();
 }
 
 std::shared_ptr<Runtime> Process::runtime() {

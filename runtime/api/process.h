@@ -47,6 +47,9 @@ class Process {
     std::shared_ptr<Operation> operation;
     std::shared_ptr<GpuContext> gpu;  // Only for an operation on one.
 
+    // Whether the operation has finished, and on a GPU has run as far as the settings ask.
+    bool wait(Deadline deadline) const;
+    bool poll() const;
     void conclude() const;
   };
 

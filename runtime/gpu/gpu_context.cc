@@ -3,8 +3,18 @@
 #include <fmt/core.h>
 
 #include <map>
+#include <thread>
+#include <utility>
 
 namespace hvd {
+namespace {
+
+// The driver has no wait with a deadline, so we poll: without a pause at first, and then with one
+// that is short beside a step of training.
+constexpr std::chrono::microseconds kSpinTime{500};
+constexpr std::chrono::microseconds kNap{50};
+
+}  // namespace
 
 GpuContext::GpuContext(const Settings& settings, int rank, Session* session)
     : settings_(settings),
@@ -16,7 +26,8 @@ GpuContext::GpuContext(const Settings& settings, int rank, Session* session)
           [session](const std::string& cause) {
             if (session != nullptr) session->report_failure(cause);
           },
-          session == nullptr ? std::chrono::seconds(0) : Session::kVerdictLimit) {}
+          session == nullptr ? std::chrono::seconds(0) : Session::kVerdictLimit),
+      watchdog_(rank, [this](const Error& fault) { fail(fault); }) {}
 
 std::shared_ptr<GpuUse> GpuContext::use(int device, cuda::Stream stream) {
   Gpu& gpu = gpus_->open(device);
@@ -83,8 +94,8 @@ bool GpuContext::have_kernels(std::span<const GpuProfile> profiles) {
   return true;
 }
 
-std::shared_ptr<Communicator> GpuContext::connect(int owner, Gpu& gpu, const nccl::UniqueId& id,
-                                                  int rank, int size) {
+std::shared_ptr<Communicator> GpuContext::connect(int owner, const Gpu& gpu,
+                                                  const nccl::UniqueId& id, int rank, int size) {
   return communicators_.connect(owner, gpus_->nccl().api.value(), gpu, id, rank, size);
 }
 
@@ -92,16 +103,46 @@ nccl::UniqueId GpuContext::make_id(const Gpu& gpu) {
   return Communicator::make_id(gpus_->nccl().api.value(), gpu);
 }
 
+void GpuContext::launch(int process_set, Wait wait, GpuStream* stream,
+                        std::span<GpuUse* const> uses, const std::function<void()>& work) {
+  const auto launch = std::make_shared<GpuLaunch>(stream == nullptr ? nullptr : &stream->gpu());
+  watchdog_.watch(process_set, std::move(wait), launch);
+  launch->run(stream, uses, work);
+}
+
+bool GpuContext::await(const GpuUse& use, Deadline deadline) {
+  if (settings_.completes_on_stream || use.launch() == nullptr) return true;
+  const Deadline spin = Deadline::after(kSpinTime);
+  try {
+    while (!communicators_.is_aborted() && !use.launch()->has_finished()) {
+      if (deadline.has_passed()) return false;
+      spin.has_passed() ? std::this_thread::sleep_for(kNap) : std::this_thread::yield();
+    }
+  } catch (const Error& fault) {
+    fail(fault);
+  }
+  return true;
+}
+
 void GpuContext::conclude(const GpuUse& use) {
-  use.hold_back_caller();
-  if (!settings_.completes_on_stream) synchronize();
+  if (settings_.completes_on_stream) return use.hold_back_caller();
+  if (use.launch() == nullptr || use.launch()->is_sound) return;
+  // A peer that took part in a younger operation cannot have aborted it yet.
+  if (use.age() >= Communicators::kAbortDelay / 2 && session_ != nullptr) session_->catch_up();
+  if (communicators_.is_aborted()) {
+    use.hold_back_caller();
+    communicators_.throw_if_aborted();
+  }
+  use.launch()->is_sound = true;
 }
 
 // Only an abort lets a kernel end before its work is done, and the failure is raised before that.
 void GpuContext::synchronize() {
   const std::set<Gpu*> gpus = used_gpus();
+  if (gpus.empty()) return;
   for (Gpu* gpu : gpus) gpu->drain();
-  if (!gpus.empty()) communicators_.throw_if_aborted();
+  if (session_ != nullptr) session_->catch_up();
+  communicators_.throw_if_aborted();
 }
 
 // After a departure, what the rank had agreed to still runs.
@@ -112,11 +153,32 @@ void GpuContext::heed(const Ending& ending) {
 void GpuContext::drain() noexcept {
   try {
     for (Gpu* gpu : used_gpus()) gpu->drain();
-  } catch (const std::exception& error) {
-    // As after a device-side assert. Our kernels will never run, and the peers' wait for them.
-    if (session_ != nullptr) session_->report_failure(error.what());
-    communicators_.abort(Error(ErrorKind::kJobFailed, error.what()));
+  } catch (const std::exception& fault) {
+    fail(Error(ErrorKind::kSystem, fault.what()));
   }
+}
+
+void GpuContext::report_stall_at_exit(std::chrono::seconds waited) {
+  const auto is_due = [waited](std::chrono::seconds period) {
+    return period.count() > 0 && waited.count() % period.count() == 0;
+  };
+  const bool gives_up = is_due(settings_.stall_shutdown);
+  if (!gives_up && !is_due(settings_.stall_warning)) return;
+  std::string text =
+      fmt::format("{} has waited {} s to shut down", describe(rank_), waited.count());
+  for (const QueueActivity& queue : watchdog_.survey()) {
+    for (const Wait& wait : queue.waits) text += ", in " + wait.describe();
+  }
+  settings_.log().write(
+      gives_up ? LogLevel::kError : LogLevel::kWarning,
+      gives_up ? text + ". NCCL's work is aborted, and its output is wrong" : text);
+  if (gives_up) communicators_.abort(Error(ErrorKind::kJobFailed, text));
+}
+
+// As after a device-side assert. Our kernels will never run, and the peers' wait for them.
+void GpuContext::fail(const Error& fault) {
+  if (session_ != nullptr) session_->report_failure(fault.what());
+  communicators_.abort(Error(ErrorKind::kJobFailed, std::string("this rank ") + fault.what()));
 }
 
 std::set<Gpu*> GpuContext::used_gpus() {

@@ -12,6 +12,7 @@
 #include "backends/gpu/gpus.h"
 #include "backends/gpu/launch_order.h"
 #include "runtime/gpu/gpu_use.h"
+#include "runtime/gpu/watchdog.h"
 #include "runtime/settings.h"
 
 namespace hvd {
@@ -37,6 +38,7 @@ class GpuContext {
   Gpus& gpus() { return *gpus_; }
   LaunchOrder& order() { return order_; }
   Communicators& communicators() { return communicators_; }
+  GpuWatchdog& watchdog() { return watchdog_; }
 
   // Throws an Error of kind kInvalidArgument if the device or the stream cannot be used.
   std::shared_ptr<GpuUse> use(int device, cuda::Stream stream);
@@ -48,11 +50,18 @@ class GpuContext {
   std::string find_objection(std::span<const GpuProfile> profiles);
   // Likewise, whether all have the kernels.
   bool have_kernels(std::span<const GpuProfile> profiles);
-  std::shared_ptr<Communicator> connect(int owner, Gpu& gpu, const nccl::UniqueId& id, int rank,
-                                        int size);
+  std::shared_ptr<Communicator> connect(int owner, const Gpu& gpu, const nccl::UniqueId& id,
+                                        int rank, int size);
   nccl::UniqueId make_id(const Gpu& gpu);
 
-  // Makes the caller's stream wait for the operation, and the host too if the settings ask for it.
+  // Calls GpuLaunch::run for a launch that the watchdog follows.
+  void launch(int process_set, Wait wait, GpuStream* stream, std::span<GpuUse* const> uses,
+              const std::function<void()>& work);
+
+  // For an operation that has been launched. Waits until the GPU has run it or the job has failed,
+  // unless the settings leave that to the caller's stream. False at the deadline.
+  bool await(const GpuUse& use, Deadline deadline);
+  // Follows that wait. It throws if the output may be garbage.
   void conclude(const GpuUse& use);
   // Waits for all that has been launched. Throws if a failure may have cut some of it short.
   void synchronize();
@@ -60,8 +69,12 @@ class GpuContext {
   void heed(const Ending& ending);
   // The same wait, which fails the job instead of throwing.
   void drain() noexcept;
+  // After this rank's goodbye no heartbeat reports it, so it says itself that it has waited so long
+  // for a GPU. At the limit for stalls, it aborts the kernels.
+  void report_stall_at_exit(std::chrono::seconds waited);
 
  private:
+  void fail(const Error& fault);
   std::set<Gpu*> used_gpus();
   void give_notice(std::span<const GpuProfile> profiles, const std::string& text);
   std::string describe(int rank) const;
@@ -76,6 +89,8 @@ class GpuContext {
   std::mutex mutex_;
   std::set<Gpu*> used_;
   Gpu* last_used_ = nullptr;
+
+  GpuWatchdog watchdog_;
 };
 
 }  // namespace hvd

@@ -7,15 +7,32 @@
 #include "backends/gpu/nccl_adasum.h"
 #include "backends/gpu/nccl_collectives.h"
 #include "common/record.h"
+#include "common/scope_exit.h"
+#include "runtime/gpu/batch_trigger.h"
 #include "runtime/gpu/staging.h"
+#include "runtime/operation_log.h"
 
 namespace hvd {
 namespace {
 
 // A batch cannot start before its last input is ready, so a larger one would not overlap backward.
 constexpr std::size_t kMaxBatchBytes = std::size_t{32} << 20;
-// From here on, two more passes over a tensor cost more than a launch of its own.
-constexpr std::size_t kInPlaceBytes = std::size_t{8} << 20;
+
+// Moves a joined rank's neutral elements to the GPU. The pieces of a batch have one type, so each
+// is aligned to it.
+GpuMemory upload_stand_ins(const Batch& batch, GpuStream& stream) {
+  std::size_t bytes = 0;
+  for (const Piece& piece : batch)
+    bytes += piece.operation->is_stand_in ? piece.buffers().bytes : 0;
+  GpuMemory memory = stream.allocate(bytes);
+  for (std::byte* next = memory.get(); const Piece& piece : batch) {
+    if (!piece.operation->is_stand_in) continue;
+    Buffers& buffers = piece.buffers();
+    stream.upload(next, buffers.input, buffers.bytes);
+    buffers.input = buffers.output = std::exchange(next, next + buffers.bytes);
+  }
+  return memory;
+}
 
 }  // namespace
 
@@ -28,18 +45,45 @@ GpuExecutor::GpuExecutor(GpuContext& context, Executor& executor, const Membersh
       fusion_threshold_(std::min(fusion_threshold, kMaxBatchBytes)),
       recorder_(std::move(recorder)) {}
 
+void GpuExecutor::count(std::span<Operation* const> operations, int change) {
+  for (const Operation* operation : operations) {
+    if (!operation->gpu) continue;
+    const int device = operation->gpu->gpu().index();
+    if ((pending_by_device_[device] += change) == 0) pending_by_device_.erase(device);
+  }
+}
+
+bool GpuExecutor::reserve_launch() {
+  const bool is_as_before = !last_devices_.empty() && pending_by_device_.size() == 1 &&
+                            pending_by_device_.contains(last_devices_[rank_]);
+  if (is_as_before) reservation_ = context_->order().reserve(members_->process_set);
+  return reservation_ != nullptr;
+}
+
+void GpuExecutor::run(std::span<Operation* const> operations, bool have_all_reserved) {
+  LaunchOrder::Reservation reservation = std::move(reservation_);
+  if (!have_all_reserved) {
+    reservation.reset();
+    return agree_and_run(operations);
+  }
+  context_->communicators().throw_if_aborted();
+  Route& route = route_for(last_devices_);
+  if (!route.uses_nccl) reservation.reset();
+  run_batches(operations, last_devices_[rank_], route);
+}
+
 // One small allreduce settles both the turn, and whether any rank has changed its device.
-void GpuExecutor::run(std::span<Operation* const> operations) {
+void GpuExecutor::agree_and_run(std::span<Operation* const> operations) {
   Devices own;
   for (const Operation* operation : operations) own.push_back(device_of(*operation));
   const bool is_as_before =
       !last_devices_.empty() && std::ranges::count(own, last_devices_[rank_]) == std::ssize(own);
-  LaunchOrder::Turn turn(context_->order());
-  std::array<std::uint64_t, 2> latest{turn.proposal(), is_as_before ? 0U : 1U};
+  std::optional<LaunchOrder::Turn> turn(std::in_place, context_->order(), members_->process_set);
+  std::array<std::uint64_t, 2> latest{turn->proposal(), is_as_before ? 0U : 1U};
   const auto bytes = std::as_writable_bytes(std::span(latest));
   executor_->backend().allreduce({bytes.data(), bytes.size()}, {bytes.data(), bytes.size()},
                                  {DataType::kUint64, ReduceOp::kMax});
-  turn.await(latest[0]);
+  const bool has_turn = turn->await(latest[0]);
   context_->communicators().throw_if_aborted();
 
   const std::map<Devices, Operations> groups =
@@ -47,9 +91,11 @@ void GpuExecutor::run(std::span<Operation* const> operations) {
           ? std::map<Devices, Operations>{{last_devices_, {operations.begin(), operations.end()}}}
           : sort_by_devices(operations, own);
   for (const auto& [devices, group] : groups) {
-    Route& route = route_for(devices);
-    for (const Batch& batch : fuse(group, fusion_threshold_, kInPlaceBytes))
-      run_batch(batch, route);
+    Route staged;
+    Route& route = has_turn ? route_for(devices) : staged;
+    // Staging waits for the GPU, and other sets need not wait with it.
+    if (!route.uses_nccl && groups.size() == 1) turn.reset();
+    run_batches(group, devices[rank_], route);
   }
 }
 
@@ -75,16 +121,20 @@ std::map<GpuExecutor::Devices, GpuExecutor::Operations> GpuExecutor::sort_by_dev
 
 GpuExecutor::Route& GpuExecutor::route_for(const Devices& devices) {
   if (const auto known = routes_.find(devices); known != routes_.end()) return known->second;
-  Route route{.gpu =
-                  devices[rank_] == kNoDevice ? nullptr : &context_->gpus().open(devices[rank_])};
-  if (route.gpu != nullptr && std::ranges::count(devices, kNoDevice) == 0) {
-    const std::vector<GpuProfile> profiles = trade_profiles(*route.gpu);
-    if (context_->find_objection(profiles).empty()) {
-      route.has_kernels = context_->have_kernels(profiles);
-      route.everybody = connect(*route.gpu, std::vector<int>(devices.size()));
-    }
+  Route route;
+  if (std::ranges::count(devices, kNoDevice) == 0) {
+    const std::vector<GpuProfile> profiles = trade_profiles(context_->gpus().open(devices[rank_]));
+    route.uses_nccl = context_->find_objection(profiles).empty();
+    route.has_kernels = route.uses_nccl && context_->have_kernels(profiles);
   }
   return routes_[devices] = std::move(route);
+}
+
+GpuStream* GpuExecutor::stream_on(std::int32_t device) {
+  if (device == kNoDevice) return nullptr;
+  std::shared_ptr<GpuStream>& stream = streams_[device];
+  if (!stream) stream = context_->gpus().open(device).take_stream();
+  return stream.get();
 }
 
 std::vector<GpuProfile> GpuExecutor::trade_profiles(Gpu& gpu) {
@@ -101,7 +151,7 @@ std::vector<GpuProfile> GpuExecutor::trade_profiles(Gpu& gpu) {
 }
 
 // Members with the same number in `teams` get one communicator.
-std::shared_ptr<Communicator> GpuExecutor::connect(Gpu& gpu, std::span<const int> teams) {
+std::shared_ptr<Communicator> GpuExecutor::connect(const Gpu& gpu, std::span<const int> teams) {
   const int team = teams[rank_];
   const auto first = std::ranges::find(teams, team) - teams.begin();
   const auto rank = static_cast<int>(std::ranges::count(teams.first(rank_), team));
@@ -113,64 +163,52 @@ std::shared_ptr<Communicator> GpuExecutor::connect(Gpu& gpu, std::span<const int
                    : nullptr;
 }
 
-void GpuExecutor::run_batch(const Batch& batch, Route& route) {
-  if (route.gpu == nullptr) return executor_->transfer(batch, executor_->backend());
-  Gpu& gpu = *route.gpu;
-  const auto for_each_use = [&](const auto& action) {
-    const Operation* previous = nullptr;
+void GpuExecutor::run_batches(std::span<Operation* const> operations, std::int32_t device,
+                              Route& route) {
+  GpuStream* stream = stream_on(device);
+  for (const Batch& batch : fuse(operations, fusion_threshold_, BatchTrigger::kWorthALaunch)) {
+    std::vector<GpuUse*> uses;
     for (const Piece& piece : batch) {
-      if (std::exchange(previous, piece.operation) != piece.operation && piece.operation->gpu) {
-        action(*piece.operation->gpu);
+      GpuUse* use = piece.operation->gpu.get();
+      if (use != nullptr && (uses.empty() || uses.back() != use)) uses.push_back(use);
+    }
+    const bool is_staged = !suits_nccl(batch.front(), route);
+    Wait wait = to_wait(*batch.back().operation);
+    wait.stage = is_staged ? Wait::Stage::kStaged : Wait::Stage::kInNccl;
+    context_->launch(members_->process_set, std::move(wait), stream, uses, [&] {
+      if (stream == nullptr) return executor_->transfer(batch, executor_->backend());
+      if (is_staged) {
+        recorder_.record_transfer(batch, [&] { stage_through_host(batch, *stream, *executor_); });
+      } else {
+        stream->set_callers_stream(uses.empty() ? nullptr : uses.back()->stream());
+        recorder_.through("NCCL").record_transfer(batch, [&] { launch(batch, *stream, route); });
       }
-    }
-  };
-  const auto mark_done = [&] {
-    const GpuEvent done = gpu.record(gpu.stream());
-    for_each_use([&](GpuUse& use) { use.set_done(done); });
-  };
-  for_each_use([](const GpuUse& use) { use.await_input(); });
-  try {
-    if (suits_nccl(batch.front(), route)) {
-      recorder_.through("NCCL").record_transfer(batch, [&] { launch(batch, route); });
-    } else {
-      recorder_.record_transfer(batch, [&] {
-        stage_through_host(batch, gpu, context_->gpus().pinned_memory_of(gpu), *executor_);
-      });
-    }
-  } catch (...) {
-    mark_done();  // What was queued still uses the buffers.
-    throw;
+    });
   }
-  mark_done();
 }
 
 bool GpuExecutor::suits_nccl(const Piece& piece, const Route& route) const {
   const Collective kind = piece.operation->description.kind;
-  if (!route.everybody) return false;
+  if (!route.uses_nccl) return false;
   if (kind != Collective::kAllreduce && kind != Collective::kReducescatter) return true;
   return NcclCollectives::can_run(executor_->reduction_of(piece), route.has_kernels) &&
          !executor_->scales_beforehand(piece);
 }
 
-void GpuExecutor::launch(const Batch& batch, Route& route) {
-  std::vector<GpuScratch> stand_ins;
-  for (const Piece& piece : batch) {
-    if (!piece.operation->is_stand_in) continue;
-    Buffers& buffers = piece.buffers();
-    std::byte* memory = stand_ins.emplace_back(route.gpu->borrow(buffers.bytes)).get();
-    route.gpu->upload(memory, buffers.input, buffers.bytes);
-    buffers.input = buffers.output = memory;
-  }
+void GpuExecutor::launch(const Batch& batch, GpuStream& stream, Route& route) {
+  if (!route.everybody) route.everybody = connect(stream.gpu(), std::vector<int>(members_->size()));
+  const ScopeExit trim([&] { stream.trim_scratch(); });
+  const GpuMemory stand_ins = upload_stand_ins(batch, stream);
   if (batch.front().operation->description.op != ReduceOp::kAdasum) {
-    NcclCollectives nccl(*route.everybody, route.has_kernels);
-    return executor_->transfer(batch, nccl);
+    NcclCollectives nccl(*route.everybody, stream, route.has_kernels);
+    return executor_->transfer(batch, nccl, fusion_threshold_);
   }
-  if (!std::exchange(route.has_met_within_host, true) && members_->size() > 1) {
+  if (!route.within_host && members_->size() > 1) {
     const bool is_one_host = std::ranges::max(members_->hosts) == 0;
-    route.within_host = is_one_host ? route.everybody : connect(*route.gpu, members_->hosts);
+    route.within_host = is_one_host ? route.everybody : connect(stream.gpu(), members_->hosts);
   }
-  nccl_adasum(*route.everybody, route.within_host.get(), members_->hosts, adasum_tensors_of(batch),
-              executor_->reduction_of(batch.front()));
+  nccl_adasum(*route.everybody, route.within_host.value_or(nullptr).get(), stream, members_->hosts,
+              adasum_tensors_of(batch), executor_->reduction_of(batch.front()));
 }
 
 // Every member gives as many.

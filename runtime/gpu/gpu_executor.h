@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,8 +20,17 @@ class GpuExecutor {
   GpuExecutor(GpuContext& context, Executor& executor, const Membership& members,
               std::size_t fusion_threshold, Recorder recorder);
 
+  // These follow the operations that this rank has announced, and that have no verdict yet.
+  void note_announced(std::span<Operation* const> operations) { count(operations, 1); }
+  void note_settled(std::span<Operation* const> operations) { count(operations, -1); }
+  bool has_pending() const { return !pending_by_device_.empty(); }
+
+  // For the length of a round. If all members succeed, their launch needs no further agreement.
+  bool reserve_launch();
+  void cancel_reservation() { reservation_.reset(); }
+
   // As Executor::run, but the work may still be in the GPU's stream when it returns.
-  void run(std::span<Operation* const> operations);
+  void run(std::span<Operation* const> operations, bool have_all_reserved);
 
  private:
   // Each member's device. A rank in join() that has never used one has kNoDevice.
@@ -30,23 +40,26 @@ class GpuExecutor {
 
   // How the members' tensors travel between those devices.
   struct Route {
-    Gpu* gpu = nullptr;
-    std::shared_ptr<Communicator> everybody;  // Null if they are staged.
-    std::shared_ptr<Communicator> within_host;
-    bool has_met_within_host = false;
+    bool uses_nccl = false;  // Otherwise they are staged.
     bool has_kernels = false;
+    // These are made at their first use.
+    std::shared_ptr<Communicator> everybody;
+    std::optional<std::shared_ptr<Communicator>> within_host;
   };
 
+  void count(std::span<Operation* const> operations, int change);
+  void agree_and_run(std::span<Operation* const> operations);
   std::int32_t device_of(const Operation& operation) const;
   std::map<Devices, Operations> sort_by_devices(std::span<Operation* const> operations,
                                                 const Devices& own);
   Route& route_for(const Devices& devices);
+  GpuStream* stream_on(std::int32_t device);
   std::vector<GpuProfile> trade_profiles(Gpu& gpu);
-  std::shared_ptr<Communicator> connect(Gpu& gpu, std::span<const int> teams);
+  std::shared_ptr<Communicator> connect(const Gpu& gpu, std::span<const int> teams);
 
-  void run_batch(const Batch& batch, Route& route);
+  void run_batches(std::span<Operation* const> operations, std::int32_t device, Route& route);
   bool suits_nccl(const Piece& piece, const Route& route) const;
-  void launch(const Batch& batch, Route& route);
+  void launch(const Batch& batch, GpuStream& stream, Route& route);
 
   template <typename Item>
   std::vector<Item> gather(std::span<const Item> own);
@@ -58,7 +71,10 @@ class GpuExecutor {
   std::size_t fusion_threshold_;
   Recorder recorder_;
   std::map<Devices, Route> routes_;
+  std::map<std::int32_t, std::shared_ptr<GpuStream>> streams_;  // By device.
   Devices last_devices_;
+  std::map<std::int32_t, int> pending_by_device_;
+  LaunchOrder::Reservation reservation_;
 };
 
 }  // namespace hvd

@@ -17,7 +17,8 @@ struct Upload {
 
 }  // namespace
 
-void stage_through_host(const Batch& batch, Gpu& gpu, PinnedArena& pinned, Executor& executor) {
+void stage_through_host(const Batch& batch, GpuStream& stream, Executor& executor) {
+  PinnedArena& pinned = stream.pinned();
   pinned.reset();
   std::vector<Upload> uploads;
   const auto host_output = [&](void* on_gpu, std::size_t bytes) {
@@ -38,7 +39,7 @@ void stage_through_host(const Batch& batch, Gpu& gpu, PinnedArena& pinned, Execu
     const bool has_own_output = has_free_rows(kind) || kind == Collective::kReducescatter;
     std::byte* input =
         has_own_output ? pinned.take(buffers.bytes) : host_output(buffers.output, buffers.bytes);
-    gpu.download(input, std::exchange(buffers.input, input), buffers.bytes);
+    stream.download(input, std::exchange(buffers.input, input), buffers.bytes);
     if (kind == Collective::kReducescatter) {
       buffers.output =
           host_output(buffers.output, executor.own_rows_of(piece).size * buffers.row_bytes);
@@ -52,9 +53,9 @@ void stage_through_host(const Batch& batch, Gpu& gpu, PinnedArena& pinned, Execu
       };
     }
   }
-  gpu.drain();
+  stream.drain();
   executor.transfer(batch, executor.backend());
-  for (const auto& [to, from, bytes] : uploads) gpu.upload(to, from, bytes);
+  for (const auto& [to, from, bytes] : uploads) stream.upload(to, from, bytes);
 }
 
 }  // namespace hvd

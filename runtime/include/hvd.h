@@ -244,13 +244,15 @@ typedef struct hvd_tensor {
 
 /* ---- GPUs ---- */
 
-/* An operation on CUDA tensors runs after all that their `stream` held when it was started. It has
- * finished once it is queued on the library's own stream. hvd_wait, or the blocking call, then
- * makes `stream` wait for it, while the host does not. So the buffers are in use until `stream` has
- * got that far. The tensors of a group share one device and one stream, and are aligned to their
- * type.
+/* An operation on CUDA tensors runs after all that their `stream` held when it was started, on a
+ * stream of its process set. hvd_wait, or the blocking call, returns once the GPU has run it, and
+ * HVD_OK means that the output is right. The tensors of a group share one device and one stream,
+ * and are aligned to their type. `notify` is called earlier, once the operation is queued.
  *
- * If the job fails meanwhile, the output is undefined, and only later calls return the error. */
+ * With HOROVOD_ENABLE_ASYNC_COMPLETION=1, an operation has finished once it is queued. The wait
+ * then makes `stream` wait for it, while the host does not. So the buffers are in use until
+ * `stream` has got that far. If the job fails meanwhile, the output is undefined, and only later
+ * calls return the error. After an error, the buffers are in use like this under either setting. */
 
 /* Waits until the GPUs have run all operations that have finished. HVD_OK means that their outputs
  * are right. It does nothing if there were none.
@@ -259,8 +261,10 @@ typedef struct hvd_tensor {
  * Errors: NOT_INITIALIZED, JOB_FAILED. */
 HVD_API hvd_status hvd_gpu_synchronize(void);
 
-/* Gives the library's own stream for a device. A caching allocator needs it, to know when a buffer
- * is free. Neither this nor the functions below need hvd_init.
+/* Gives the library's stream for a device, which waits for every operation that has finished. A
+ * caching allocator can tell by it when a buffer is free. Once it has been asked for, an allgather
+ * or an alltoall waits for it in turn, and so for the work of other process sets. Neither this nor
+ * the functions below need hvd_init.
  * Memory: The stream is the library's, and lasts as long as the process.
  * Threads: The first use of a device blocks while it is opened. An allocator may call it.
  * Errors: INVALID_ARGUMENT if there is no such GPU. */
@@ -300,6 +304,26 @@ HVD_API hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory)
 HVD_API hvd_status hvd_gpu_release(int32_t device, void* memory, void* to, size_t bytes,
                                    void* stream);
 
+/* A framework's allocator of device memory. Both functions may run on any thread, and must not call
+ * the library. */
+typedef struct hvd_gpu_allocator {
+  /* Gives memory for use after all that `stream` holds now, or NULL, which fails the job. `stream`
+   * is that of an operation's tensors, or the default one. */
+  void* (*allocate)(void* context, int32_t device, size_t bytes, void* stream);
+  /* Takes memory back. It is in use until `stream` has run all that it holds now. That is one of
+   * the library's, which last as long as the process. */
+  void (*release)(void* context, int32_t device, void* memory, void* stream);
+  void* context;
+} hvd_gpu_allocator;
+
+/* Has the library take its scratch memory from `allocator`, and not from the driver, which has none
+ * left once a framework's cache is full. NULL goes back to the driver.
+ * Memory: The struct is copied. Its context is borrowed until all of its memory has been released,
+ *   which hvd_shutdown does.
+ * Threads: Never blocks.
+ * Errors: None of its own. */
+HVD_API hvd_status hvd_gpu_set_allocator(const hvd_gpu_allocator* allocator);
+
 /* Adds a folder in which to look for libnccl.so.2, before the loader's own path.
  * Memory: The path is copied.
  * Threads: Never blocks.
@@ -319,14 +343,14 @@ HVD_API int32_t hvd_nccl_version(void);
  * Integers wrap, and each scaling step truncates toward zero. For HVD_BOOL, Sum and Max mean
  * "any", and the others "all". Min and Max pass NaN on, and take no complex numbers. Adasum is for
  * an allreduce of real floats, over a power of two of ranks. On GPUs it is the mean within each
- * host and Adasum over a power of two of hosts, and NCCL's Min and Max may drop a NaN. */
+ * host and Adasum over a power of two of hosts. */
 typedef int32_t hvd_reduce_op;
 enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_ADASUM = 2, HVD_MIN = 3, HVD_MAX = 4, HVD_PRODUCT = 5 };
 
 /* Provides the result for tensor `index` of an operation, once its shape is known. It may run on
  * a thread of the library, and must call only those of its functions that say so. Returning NULL
  * for more than 0 bytes fails the job. The memory belongs to the caller, whether or not the
- * operation succeeds. */
+ * operation succeeds. On a GPU, it may be in the order of the tensor's stream or the library's. */
 typedef void* (*hvd_allocator)(void* context, size_t index, const int64_t* shape, int32_t ndim,
                                size_t bytes);
 

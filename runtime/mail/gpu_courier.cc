@@ -6,6 +6,7 @@
 
 #include "common/record.h"
 #include "common/scope_exit.h"
+#include "runtime/operation_log.h"
 
 namespace hvd {
 namespace courier {
@@ -35,7 +36,7 @@ using courier::Answer;
 using courier::Confirmation;
 using courier::Offer;
 
-constexpr int kOwner = -1;  // No process set has this id.
+constexpr int kOwner = GpuWatchdog::kMessages;  // No process set has this id.
 constexpr int kSender = 0;
 constexpr int kReceiver = 1;
 
@@ -46,51 +47,36 @@ auto hang_up_on_throw(const Stream& stream) {
   });
 }
 
-// `use` is null for a letter.
-void launch(Communicator& communicator, GpuUse* use, const Communicator::Calls& calls) {
-  const auto mark_done = [&] {
-    if (use != nullptr) use->set_done(use->gpu().record(use->gpu().stream()));
-  };
-  if (use != nullptr) use->await_input();
-  try {
-    communicator.launch(calls);
-  } catch (...) {
-    mark_done();
-    throw;
-  }
-  mark_done();
-}
-
 }  // namespace
 
-GpuCourier::GpuCourier(GpuContext& context, const Stream& stream, Promise promise)
-    : context_(&context), stream_(&stream), promise_(std::move(promise)) {}
+GpuCourier::GpuCourier(GpuContext& context, const Stream& stream, int peer, Promise promise)
+    : context_(&context), stream_(&stream), peer_(peer), promise_(std::move(promise)) {}
 
 void GpuCourier::send(Operation& operation) {
   const auto guard = hang_up_on_throw(*stream_);
   Gpu& gpu = operation.gpu->gpu();
   stream_->write(encode(operation.description));
   stream_->write(encode_record(Offer{gpu.index(), profile_of(gpu)}));
-  const auto answer = decode_record<Answer>(stream_->read_text());
-  if (!answer.accepts) {
-    const Letter letter = Letter::copy_of(operation);
-    return stream_->write_bytes({letter.bytes.get(), letter.size});
+  if (const auto answer = decode_record<Answer>(stream_->read_text()); answer.accepts) {
+    const Registration promise = promise_();
+    Link& link = link_for({gpu.index(), answer.device}, gpu);
+    const nccl::UniqueId id = link.communicator ? nccl::UniqueId() : context_->make_id(gpu);
+    LaunchOrder::Turn turn(context_->order(), kOwner);
+    const std::uint64_t time = std::max(turn.proposal(), answer.proposal);
+    stream_->write(encode_record(
+        Confirmation{time, {id.bytes.data(), link.communicator ? 0 : id.bytes.size()}}));
+    if (turn.await(time)) {
+      const Buffers& buffers = operation.buffers.front();
+      return launch(link, id,
+                    {.kind = NcclCall::Kind::kSend,
+                     .input = buffers.input,
+                     .count = buffers.bytes,
+                     .peer = kReceiver},
+                    to_wait(operation), operation.gpu.get());
+    }
   }
-
-  const Registration promise = promise_();
-  std::shared_ptr<Communicator>& communicator = communicators_[{gpu.index(), answer.device}];
-  const nccl::UniqueId id = communicator ? nccl::UniqueId() : context_->make_id(gpu);
-  LaunchOrder::Turn turn(context_->order());
-  const std::uint64_t time = std::max(turn.proposal(), answer.proposal);
-  stream_->write(
-      encode_record(Confirmation{time, {id.bytes.data(), communicator ? 0 : id.bytes.size()}}));
-  turn.await(time);
-  if (!communicator) communicator = context_->connect(kOwner, gpu, id, kSender, 2);
-  const Buffers& buffers = operation.buffers.front();
-  launch(*communicator, operation.gpu.get(), [&](nccl::Comm comm, cuda::Stream stream) {
-    return communicator->api().send(buffers.input, buffers.bytes, nccl::Type::kUint8, kReceiver,
-                                    comm, stream);
-  });
+  const Letter letter = Letter::copy_of(operation);
+  stream_->write_bytes({letter.bytes.get(), letter.size});
 }
 
 bool GpuCourier::receive(const Description& sent, Operation* receive,
@@ -100,33 +86,57 @@ bool GpuCourier::receive(const Description& sent, Operation* receive,
   const std::size_t bytes = sent.tensors.at(0).bytes();
   Gpu* gpu = receive == nullptr ? context_->last_used() : nullptr;
   if (receive != nullptr && receive->gpu && fits(sent, *receive)) gpu = &receive->gpu->gpu();
-  const bool is_connected = gpu != nullptr && communicators_.contains({offer.device, gpu->index()});
+  const bool is_known = gpu != nullptr && links_.contains({offer.device, gpu->index()});
   if (gpu == nullptr || bytes == 0 ||
-      (!is_connected &&
+      (!is_known &&
        !context_->find_objection(std::array{profile_of(*gpu), offer.profile}).empty())) {
     stream_->write(encode_record(Answer{}));
     return false;
   }
 
+  Link& link = link_for({offer.device, gpu->index()}, *gpu);
   std::byte* room = receive != nullptr ? receive->buffers.front().output
-                                       : letter.emplace(sent, gpu).gpu_bytes.get();
+                                       : letter.emplace(sent, link.stream).gpu_bytes.get();
   const Registration promise = promise_();
-  LaunchOrder::Turn turn(context_->order());
+  LaunchOrder::Turn turn(context_->order(), kOwner);
   stream_->write(encode_record(Answer{true, gpu->index(), turn.proposal()}));
   const auto confirmation = decode_record<Confirmation>(stream_->read_text());
-  turn.await(confirmation.turn);
-  std::shared_ptr<Communicator>& communicator = communicators_[{offer.device, gpu->index()}];
-  if (!communicator) {
-    nccl::UniqueId id;
-    confirmation.id.copy(id.bytes.data(), id.bytes.size());
-    communicator = context_->connect(kOwner, *gpu, id, kReceiver, 2);
+  if (!turn.await(confirmation.turn)) {
+    letter.reset();
+    return false;
   }
-  launch(*communicator, receive == nullptr ? nullptr : receive->gpu.get(),
-         [&](nccl::Comm comm, cuda::Stream stream) {
-           return communicator->api().receive(room, bytes, nccl::Type::kUint8, kSender, comm,
-                                              stream);
-         });
+  nccl::UniqueId id;
+  confirmation.id.copy(id.bytes.data(), id.bytes.size());
+  Operation named{.description = sent};
+  named.description.kind = Collective::kReceive;
+  launch(link, id,
+         {.kind = NcclCall::Kind::kReceive, .output = room, .count = bytes, .peer = kSender},
+         to_wait(named), receive == nullptr ? nullptr : receive->gpu.get());
   return true;
+}
+
+GpuCourier::Link& GpuCourier::link_for(Devices devices, Gpu& own) {
+  Link& link = links_[devices];
+  if (!link.stream) {
+    link.stream = own.take_stream();
+    link.stream->set_callers_stream(nullptr);
+  }
+  return link;
+}
+
+// `use` is null for a letter.
+void GpuCourier::launch(Link& link, const nccl::UniqueId& id, const NcclCall& call, Wait wait,
+                        GpuUse* use) {
+  wait.peer = peer_;
+  wait.stage = Wait::Stage::kInNccl;
+  context_->launch(
+      kOwner, std::move(wait), link.stream.get(), {&use, use == nullptr ? 0U : 1U}, [&] {
+        if (!link.communicator) {
+          const int own_rank = call.peer == kSender ? kReceiver : kSender;
+          link.communicator = context_->connect(kOwner, link.stream->gpu(), id, own_rank, 2);
+        }
+        link.communicator->launch({call}, link.stream->handle());
+      });
 }
 
 const GpuProfile& GpuCourier::profile_of(Gpu& gpu) {

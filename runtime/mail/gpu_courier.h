@@ -2,7 +2,8 @@
 //
 //   sender -> receiver   the description, and an offer with its device
 //   receiver -> sender   a refusal, and the bytes follow on the stream; or a proposed turn
-//   sender -> receiver   the turn, and an id if they have no communicator yet
+//   sender -> receiver   the turn, and an id if they have no communicator yet; or no turn, and the
+//                        bytes follow
 //
 // The receiver takes a message even if no receive waits for it yet, into a letter on its GPU. So
 // here too a send never waits for its receive.
@@ -27,7 +28,7 @@ class GpuCourier {
   // it from leaving while the result lives: the peer's kernel would wait for ever.
   using Promise = std::function<Registration()>;
 
-  GpuCourier(GpuContext& context, const Stream& stream, Promise promise);
+  GpuCourier(GpuContext& context, const Stream& stream, int peer, Promise promise);
 
   void send(Operation& operation);
 
@@ -39,13 +40,21 @@ class GpuCourier {
  private:
   using Devices = std::pair<int, int>;  // The sender's, and the receiver's.
 
+  struct Link {
+    std::shared_ptr<GpuStream> stream;
+    std::shared_ptr<Communicator> communicator;  // From the first launch on.
+  };
+
   const GpuProfile& profile_of(Gpu& gpu);
+  Link& link_for(Devices devices, Gpu& own);
+  void launch(Link& link, const nccl::UniqueId& id, const NcclCall& call, Wait wait, GpuUse* use);
 
   GpuContext* context_;
   const Stream* stream_;
+  int peer_;
   Promise promise_;
   std::map<int, GpuProfile> profiles_;  // Our own, by device.
-  std::map<Devices, std::shared_ptr<Communicator>> communicators_;
+  std::map<Devices, Link> links_;
 };
 
 }  // namespace hvd

@@ -176,7 +176,7 @@ void Mail::serve_caller(const Stream& stream) {
       changed_.notify_all();
     }
     stream.write("");
-    GpuCourier courier(*gpu_, stream, [this] { return promise_launch(); });
+    GpuCourier courier(*gpu_, stream, rank, [this] { return promise_launch(); });
     while (true) read_message(stream, courier, *peer, claimed);
   } catch (const std::exception& fault) {
     if (peer == nullptr) return;
@@ -241,7 +241,7 @@ void Mail::serve_callee(int rank) {
   lock.unlock();
   try {
     const Stream& stream = call(rank, peer);
-    GpuCourier courier(*gpu_, stream, [this] { return promise_launch(); });
+    GpuCourier courier(*gpu_, stream, rank, [this] { return promise_launch(); });
     while (true) {
       lock.lock();
       if (claimed != nullptr) finish(*std::exchange(claimed, nullptr));

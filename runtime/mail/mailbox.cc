@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "runtime/gpu/gpu_use.h"
@@ -21,31 +22,29 @@ std::string show(const TensorType& tensor) {
 void copy_letter(const Letter& letter, const Operation& receive) {
   std::byte* output = receive.buffers.front().output;
   Gpu* target = receive.gpu ? &receive.gpu->gpu() : nullptr;
-  if (letter.gpu != nullptr && letter.gpu != target) {
+  if (letter.stream && &letter.stream->gpu() != target) {
     const Letter on_host(letter.description);
-    letter.gpu->download(on_host.bytes.get(), letter.gpu_bytes.get(), letter.size);
-    letter.gpu->drain();
+    letter.stream->download(on_host.bytes.get(), letter.gpu_bytes.get(), letter.size);
+    letter.stream->drain();
     return copy_letter(on_host, receive);
   }
   if (target == nullptr) {
     std::copy_n(letter.bytes.get(), letter.size, output);
     return;
   }
-  receive.gpu->await_input();
-  if (letter.gpu != nullptr) {
-    target->copy(output, letter.gpu_bytes.get(), letter.size);
-  } else {
-    target->upload(output, letter.bytes.get(), letter.size);
-  }
-  receive.gpu->set_done(target->record(target->stream()));
+  const auto stream = letter.stream ? letter.stream : target->take_stream();
+  std::make_shared<GpuLaunch>(target)->run(stream.get(), std::array{receive.gpu.get()}, [&] {
+    if (letter.stream) return stream->copy(output, letter.gpu_bytes.get(), letter.size);
+    stream->upload(output, letter.bytes.get(), letter.size);
+  });
 }
 
 }  // namespace
 
-Letter::Letter(Description sent, Gpu* on)
-    : description(std::move(sent)), size(description.tensors.at(0).bytes()), gpu(on) {
-  if (gpu != nullptr) {
-    gpu_bytes = gpu->borrow(size);
+Letter::Letter(Description sent, std::shared_ptr<GpuStream> on)
+    : description(std::move(sent)), size(description.tensors.at(0).bytes()), stream(std::move(on)) {
+  if (stream) {
+    gpu_bytes = stream->allocate(size);
   } else {
     bytes = std::make_unique_for_overwrite<std::byte[]>(size);
   }
@@ -58,9 +57,12 @@ Letter Letter::copy_of(const Operation& send) {
     std::copy_n(input, letter.size, letter.bytes.get());
     return letter;
   }
-  send.gpu->await_input();
-  send.gpu->gpu().download(letter.bytes.get(), input, letter.size);
-  send.gpu->gpu().drain();
+  Gpu& gpu = send.gpu->gpu();
+  const auto stream = gpu.take_stream();
+  std::make_shared<GpuLaunch>(&gpu)->run(stream.get(), std::array{send.gpu.get()}, [&] {
+    stream->download(letter.bytes.get(), input, letter.size);
+  });
+  stream->drain();
   return letter;
 }
 

@@ -8,22 +8,22 @@
 #include <memory>
 #include <optional>
 
-#include "backends/gpu/gpu.h"
+#include "backends/gpu/gpu_stream.h"
 #include "runtime/operation.h"
 
 namespace hvd {
 
 // A tensor that came before its receive.
 struct Letter {
-  // With room for it on that GPU, or else on the host.
-  explicit Letter(Description sent, Gpu* on = nullptr);
+  // With room for it on the GPU of that stream, or else on the host.
+  explicit Letter(Description sent, std::shared_ptr<GpuStream> on = nullptr);
   // A copy of what `send` sends, on the host. That waits for a GPU.
   static Letter copy_of(const Operation& send);
 
   Description description;
   std::size_t size;
-  Gpu* gpu;
-  GpuScratch gpu_bytes;
+  std::shared_ptr<GpuStream> stream;
+  GpuMemory gpu_bytes;
   std::unique_ptr<std::byte[]> bytes;
 };
 

@@ -16,7 +16,8 @@ namespace {
 // Each piece of a call gets an allocation of its own, so the double notices any overrun.
 class Mirror {
  public:
-  Mirror(Gpu& gpu, const InputSpans& host_input, const OutputSpans& host_output) : gpu_(&gpu) {
+  Mirror(GpuStream& stream, const InputSpans& host_input, const OutputSpans& host_output)
+      : stream_(&stream) {
     host_input.for_each({0, host_input.size()}, [&](const std::byte* data, Range part) {
       input.add(copy_of(data, part.size), part.size);
     });
@@ -28,7 +29,7 @@ class Mirror {
   // The inputs come back too, since the suite checks that they are unchanged.
   void bring_back() {
     for (const auto& [host, piece] : pieces_) {
-      simgpu_read(const_cast<std::byte*>(host), piece.first, piece.second, gpu_->stream());
+      simgpu_read(const_cast<std::byte*>(host), piece.first, piece.second, stream_->handle());
       simgpu_free(piece.first);
     }
   }
@@ -40,12 +41,13 @@ class Mirror {
   std::byte* copy_of(const std::byte* host, std::size_t bytes) {
     auto& [memory, size] = pieces_[host];
     if (memory != nullptr) return memory;
-    memory = static_cast<std::byte*>(simgpu_allocate(gpu_->index(), size = bytes, gpu_->stream()));
-    simgpu_write(memory, host, bytes, gpu_->stream());
+    memory = static_cast<std::byte*>(
+        simgpu_allocate(stream_->gpu().index(), size = bytes, stream_->handle()));
+    simgpu_write(memory, host, bytes, stream_->handle());
     return memory;
   }
 
-  Gpu* gpu_;
+  GpuStream* stream_;
   std::map<const std::byte*, std::pair<std::byte*, std::size_t>> pieces_;
 };
 
@@ -56,13 +58,14 @@ class SimulatedGpuBackend final : public Backend {
         gpus_(Environment({{"HOROVOD_FORCE_CUDA", SIMULATED_GPU_PATH},
                            {"HOROVOD_FORCE_NCCL", SIMULATED_GPU_PATH}})),
         gpu_(&gpus_.open(device)),
+        stream_(gpu_->take_stream()),
         communicators_([](const std::string& /*cause*/) {}, {}) {
     const nccl::Api& api = gpus_.nccl().api.value();
     nccl::UniqueId id = group.rank == 0 ? Communicator::make_id(api, *gpu_) : nccl::UniqueId();
     const auto bytes = std::as_writable_bytes(std::span(id.bytes));
     control_.broadcast({bytes.data(), bytes.size()}, {bytes.data(), bytes.size()}, 0);
     communicator_ = communicators_.connect(0, api, *gpu_, id, group.rank, group.size());
-    nccl_.emplace(*communicator_, gpu_->load_kernels().empty());
+    nccl_.emplace(*communicator_, *stream_, gpu_->load_kernels().empty());
   }
 
   Traits traits() const override { return {.name = "NCCL"}; }
@@ -98,7 +101,7 @@ class SimulatedGpuBackend final : public Backend {
  private:
   void mirrored(const InputSpans& input, const OutputSpans& output,
                 const std::function<void(Mirror&)>& call) {
-    Mirror mirror(*gpu_, input, output);
+    Mirror mirror(*stream_, input, output);
     call(mirror);
     mirror.bring_back();
   }
@@ -106,6 +109,7 @@ class SimulatedGpuBackend final : public Backend {
   GlooBackend control_;
   Gpus gpus_;
   Gpu* gpu_;
+  std::shared_ptr<GpuStream> stream_;
   Communicators communicators_;
   std::shared_ptr<Communicator> communicator_;
   std::optional<NcclCollectives> nccl_;

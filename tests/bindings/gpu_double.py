@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from array import array
 from ctypes import c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -102,9 +103,17 @@ class Vector:
         output = output or self
         layout = (self.length,), _native.DTYPES["float32"]
         buffer = (self, self.address, output.address, *layout, self.device, 0)
+        _serve_results()
         results = getattr(_native, operation)((buffer,), None, operation, None, 0, *details)
-        if results:
-            memory, device, (length,) = results[0]
-            output = Vector(device, [0] * length)
-            _native.move_gpu_result(memory, output.address, 0)
-        return output
+        return results[0] if results else output
+
+
+@functools.lru_cache(maxsize=None)
+def _serve_results():
+    """Scratch memory still comes from the driver, since we do not offer any."""
+
+    def allocate(device, stream, shape, dtype):
+        result = Vector(device, [0] * shape[0])
+        return result, result.address
+
+    threading.Thread(target=_native.serve_gpu_memory, args=(allocate, None), daemon=True).start()

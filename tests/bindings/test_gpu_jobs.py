@@ -21,6 +21,7 @@ from horovod.common.reduce_ops import Sum
 def add_up(value, device=None):
     return Vector(local_rank() if device is None else device, [value]).run("allreduce", Sum, 1, 1)
 """
+ASYNC_COMPLETION = 'os.environ["HOROVOD_ENABLE_ASYNC_COMPLETION"] = "1"\n'
 
 
 def run_on_gpus(ranks, source, **variables):
@@ -46,7 +47,9 @@ def test_ranks_in_a_kernel_learn_who_was_killed_and_exit(nccl_version):
             shutdown()
             print(f"left with {count('live_comms')} communicators: {error}", flush=True)
     """
-    result = run_on_gpus(3, source, SIMULATED_GPU_NCCL_VERSION=nccl_version)
+    result = run_on_gpus(
+        3, ASYNC_COMPLETION + textwrap.dedent(source), SIMULATED_GPU_NCCL_VERSION=nccl_version
+    )
     assert result.returncode != 0
     reports = re.findall(r"left with 0 communicators: .*rank 1 .*killed", result.stdout)
     assert len(reports) == 2, result.stdout + result.stderr
@@ -72,7 +75,8 @@ def test_a_reset_makes_new_communicators_and_no_garbage_is_committed(tmp_path):
         init()
         train(make_state(means=[]))
     """
-    result = run_elastic(tmp_path, "localhost:3", elastic_python(PRELUDE + textwrap.dedent(source)))
+    program = elastic_python(PRELUDE + ASYNC_COMPLETION + textwrap.dedent(source))
+    result = run_elastic(tmp_path, "localhost:3", program)
     assert told(result) == [([0, 1, 2, 3], True, 1)]
 
 

@@ -49,7 +49,8 @@ except HorovodInternalError as error:
 
 def test_every_collective_and_then_a_killed_rank(two_hosts):
     options = "-np", "3", "-H", "h1:2,h2:1", "--network-interface", "eth0"
-    result = two_hosts[0].run("horovodrun", *options, *program(WORKER), variables=VARIABLES)
+    variables = {**VARIABLES, "HOROVOD_ENABLE_ASYNC_COMPLETION": "1"}
+    result = two_hosts[0].run("horovodrun", *options, *program(WORKER), variables=variables)
     reports = re.findall(r"left with 0 communicators: .*rank 2 on h2 .*killed", result.stdout)
     assert len(reports) == 2, result.stdout + result.stderr
     assert "staged" not in result.stderr

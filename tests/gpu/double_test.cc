@@ -13,6 +13,7 @@
 
 #include "backends/gpu/kernels/adasum.h"
 #include "backends/gpu/nccl_api.h"
+#include "double/communicator.h"
 #include "double/control.h"
 
 namespace hvd {
@@ -20,6 +21,7 @@ namespace {
 
 using nccl::Op;
 using nccl::Result;
+using simgpu::kInProgress;
 using Floats = std::vector<float>;
 constexpr auto kFloat = nccl::Type::kFloat32;
 constexpr const char* kPtx = ".version 4.2 .target sm_50 .entry hvd_pack( .entry hvd_adasum(";
@@ -52,6 +54,7 @@ class Double {
 #define HVD_FIND_NCCL(member, symbol, ...) HVD_FIND(nc, member, symbol)
     HVD_CUDA_FUNCTIONS(HVD_FIND_CUDA)
     HVD_NCCL_FUNCTIONS(HVD_FIND_NCCL)
+    HVD_FIND(*this, init_rank_config, ncclCommInitRankConfig)
     simgpu_reset();
     simgpu_set_option("record_only", 1);
     cu.init(0);
@@ -108,9 +111,9 @@ class Double {
   }
   nccl::Comm start_non_blocking(int size) {
     nccl::UniqueId id;
-    nccl::Config config;
+    simgpu::Config config;
     nc.get_unique_id(&id);
-    CHECK(nc.init_rank_config(&comms.emplace_back(), size, id, 0, &config) == Result::kInProgress);
+    init_rank_config(&comms.emplace_back(), size, id, 0, &config);
     return comms.back();
   }
   Result poll_while(nccl::Comm comm, Result state) const {
@@ -136,6 +139,7 @@ class Double {
 
   cuda::Api cu;
   nccl::Api nc;
+  Result (*init_rank_config)(nccl::Comm*, int, nccl::UniqueId, int, simgpu::Config*) = nullptr;
   cuda::Stream own = nullptr;
   cuda::Event event = nullptr;
   std::vector<nccl::Comm> comms;
@@ -384,11 +388,59 @@ TEST_CASE_METHOD(Double, "a non-blocking communicator queues work only once poll
   float* data = put({1});
   sum(0, data, 1);
   expect("still in progress");
-  CHECK(poll_while(comm, Result::kInProgress) == Result::kSuccess);
-  CHECK(sum(0, data, 1) == Result::kInProgress);
+  CHECK(poll_while(comm, kInProgress) == Result::kSuccess);
+  CHECK(sum(0, data, 1) == kInProgress);
   CHECK(simgpu_counter("nccl_launches") == 0);
-  CHECK(poll_while(comm, Result::kInProgress) == Result::kSuccess);
+  CHECK(poll_while(comm, kInProgress) == Result::kSuccess);
   CHECK(simgpu_counter("nccl_launches") == 1);
+}
+
+TEST_CASE_METHOD(Double, "non-blocking communicators have the faults of their versions",
+                 "[double]") {
+  const int minor = GENERATE(14, 18, 19, 23, 24, 25, 26);
+  simgpu_set_option("nccl_version", 20000 + (100 * minor));
+  const auto expect_if = [&](bool is_faulty, const std::string& words) {
+    if (is_faulty) expect(words);
+  };
+  SECTION("a thread uses a second one") {
+    std::jthread([&] {
+      enter(0);
+      for (int count = 0; count < 2; ++count) {
+        nccl::Comm comm = start_non_blocking(1);
+        poll_while(comm, kInProgress);
+        sum(count, put({1}), 1);
+        poll_while(comm, kInProgress);
+      }
+      leave(0);
+    }).join();
+    expect_if(minor >= 19 && minor <= 25, "a second non-blocking communicator");
+  }
+  SECTION("it is made on another device than the first") {
+    enter(1);
+    start_non_blocking(1);
+    leave(1);
+    expect_if(minor <= 23, "makes a context on GPU 0");
+  }
+  SECTION("another thread aborts its set-up") {
+    std::jthread(nc.abort, start_non_blocking(2)).join();
+    expect_if(minor <= 18, "only the thread whose call is in progress");
+    if (minor > 18) comms.clear();
+  }
+}
+
+TEST_CASE_METHOD(Double, "an aborted kernel makes its peer's end with garbage", "[double]") {
+  connect({0, 1});
+  float* data = put({1});
+  sum(0, data, 1);
+  simgpu_hold(1, nullptr);
+  sum(1, put({1}, 1), 1);
+  simgpu_set_option("abort_waits", 0);
+  nc.abort(std::exchange(comms[1], nullptr));
+  simgpu_release(1, nullptr);
+  CHECK(get(data, 1).front() > 1e20);
+  Result state{};
+  nc.get_async_error(comms[0], &state);
+  CHECK(state == Result::kSuccess);
 }
 
 TEST_CASE_METHOD(Double, "a set-up that lacks a rank can be aborted", "[double]") {
@@ -398,7 +450,7 @@ TEST_CASE_METHOD(Double, "a set-up that lacks a rank can be aborted", "[double]"
     pause_briefly();
     Result state{};
     nc.get_async_error(comm, &state);
-    CHECK(state == Result::kInProgress);
+    CHECK(state == kInProgress);
   }
   CHECK(nc.abort(std::exchange(comms[0], nullptr)) == Result::kSuccess);
 }

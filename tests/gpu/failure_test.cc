@@ -3,6 +3,7 @@
 #include <future>
 #include <list>
 
+#include "common/scope_exit.h"
 #include "double/control.h"
 #include "gpu_job.h"
 #include "runtime/gpu/gpu_context.h"
@@ -15,22 +16,30 @@ void expect_words(const std::function<void()>& action, std::string_view words) {
   expect(message.find(words) != std::string::npos, message);
 }
 
-void await_counter(const char* name, std::int64_t value) {
-  while (simgpu_counter(name) < value) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+// The oldest, one for each fault of non-blocking communicators, and a recent one.
+Machines any_nccl() {
+  return {.options = {{"nccl_version", GENERATE(21003, 21403, 22105, 22501, 22703)}}};
 }
 
-Machines old_or_new() { return {.options = {{"nccl_version", GENERATE(21003, 22703)}}}; }
+void await_none(const char* name) {
+  while (simgpu_counter(name) > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
 
 TEST_CASE("a peer's death ends a kernel that waits for it, and its output is not trusted") {
   std::promise<void> survivor_is_free;
-  run_gpu_job(2, old_or_new(), [&](GpuRank& self) {
+  Machines machines = any_nccl();
+  machines.completes_on_stream = GENERATE(false, true);
+  run_gpu_job(2, machines, [&](GpuRank& self) {
     self.sum(1);
     if (self.rank == 1) simgpu_hold(self.device, self.stream);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    self.barrier();
     if (self.rank == 0) {
-      call.wait();
+      if (machines.completes_on_stream) call.wait();
       self.job->rank_exited(1, "was killed");
-      expect_words([&] { self.runtime.gpu().synchronize(); }, "rank 1 on localhost was killed");
+      expect_words(
+          [&] { machines.completes_on_stream ? self.runtime.gpu().synchronize() : call.wait(); },
+          "rank 1 on localhost was killed");
       survivor_is_free.set_value();
     } else {
       survivor_is_free.get_future().wait();
@@ -41,7 +50,7 @@ TEST_CASE("a peer's death ends a kernel that waits for it, and its output is not
 }
 
 TEST_CASE("a peer's death ends the set-up of a communicator") {
-  Machines machines = old_or_new();
+  Machines machines = any_nccl();
   machines.options["setup_delay_ms"] = -1;
   run_gpu_job(2, machines, [](GpuRank& self) {
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
@@ -51,17 +60,103 @@ TEST_CASE("a peer's death ends the set-up of a communicator") {
     }
     expect_words([&] { call.wait(); }, "rank 1 on localhost was killed");
   });
-  // An old NCCL's set-up has been left behind, and tidies up when it ends after all.
+  // The set-up has been left behind, and tidies up when it ends after all.
   simgpu_set_option("setup_delay_ms", 0);
   await_counter("comms_aborted", simgpu_counter("comms_made"));
   CHECK(simgpu_counter("nccl_calls") == 0);
 }
 
+TEST_CASE("a launch that never returns, or an abort, does not keep the error from a rank") {
+  const std::string option = GENERATE("connect_hangs", "abort_hangs");
+  run_gpu_job(2, {.options = {{option, 1}, {"kernels_hang", 1}}}, [&](GpuRank& self) {
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    if (self.rank == 0) {
+      await_counter(option == "connect_hangs" ? "live_calls" : "nccl_launches", 2);
+      self.job->rank_exited(1, "was killed");
+    }
+    expect_words([&] { call.wait(); }, "rank 1 on localhost was killed");
+  });
+  CHECK(simgpu_counter("live_calls") == 2);
+  CHECK(simgpu_counter("comms_aborted") == 2);
+  simgpu_set_option(option.c_str(), 0);
+  await_none("live_calls");
+}
+
+TEST_CASE("garbage from a peer's aborted kernel is no result, though this rank hears late") {
+  std::promise<void> has_garbage;
+  run_gpu_job(2, {.options = {{"abort_waits", 0}}}, [&](GpuRank& self) {
+    self.sum(1);
+    if (self.rank == 1) simgpu_hold(self.device, self.stream);
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    self.barrier();
+    if (self.rank == 1) {
+      has_garbage.get_future().wait();
+      return simgpu_release(self.device, self.stream);
+    }
+    // The session's thread is kept busy, as if it were not scheduled, until the kernel has ended.
+    std::promise<void> is_busy;
+    std::once_flag once;
+    const Registration slow = self.runtime.session()->vitals().report([&] {
+      std::call_once(once, [&] {
+        is_busy.set_value();
+        await_counter("comms_aborted", 1);
+        std::this_thread::sleep_for(std::chrono::milliseconds(100));
+      });
+      return Activity();
+    });
+    is_busy.get_future().wait();
+    self.job->rank_exited(1, "was killed");
+    const ScopeExit release([&] { has_garbage.set_value(); });
+    expect_words([&] { call.wait(); }, "was killed");
+  });
+}
+
+TEST_CASE("a kernel that hangs ends the job as a stall does") {
+  const bool is_nccls_fault = GENERATE(false, true);
+  const Collective kind = GENERATE(Collective::kAllreduce, Collective::kSend);
+  std::promise<void> survivor_is_free;
+  run_gpu_job(2, {.stall_shutdown = std::chrono::seconds(2)}, [&](GpuRank& self) {
+    const auto start = [&] {
+      const bool receives = kind == Collective::kSend && self.rank == 0;
+      return GpuCall(self, {.kind = receives ? Collective::kReceive : kind,
+                            .inputs = {bytes_of(Floats{1})},
+                            .root = 1 - self.rank,
+                            .name = "loss"});
+    };
+    self.sum(1);
+    start().wait();
+    self.barrier();
+    if (self.rank == 1) {
+      is_nccls_fault ? simgpu_set_option("kernels_hang", 1) : simgpu_hold(self.device, self.stream);
+    }
+    self.barrier();
+    GpuCall call = start();
+    if (self.rank == 1) {
+      survivor_is_free.get_future().wait();
+      return simgpu_release(self.device, self.stream);
+    }
+    const ScopeExit release([&] { survivor_is_free.set_value(); });
+    const std::string message = error_of([&] { call.wait(); }).what();
+    for (const char* words : {"the job stalled for 2 s", "'loss' on the GPU",
+                              is_nccls_fault ? "for NCCL in" : "rank 0 waits for rank 1 in"}) {
+      expect(message.find(words) != std::string::npos, message);
+    }
+  });
+}
+
+TEST_CASE("a kernel that hangs after the goodbye is aborted at the limit for stalls") {
+  const Machines machines{.completes_on_stream = true, .stall_shutdown = std::chrono::seconds(2)};
+  run_gpu_job(1, machines, [](GpuRank& self) {
+    simgpu_set_option("kernels_hang", 1);
+    GpuCall(self, {.inputs = {bytes_of(Floats{1})}}).wait();
+  });
+  CHECK(simgpu_counter("comms_aborted") == 1);
+}
+
 TEST_CASE("an asynchronous error fails the job, in NCCL's own words") {
   run_gpu_job(2, {}, [](GpuRank& self) {
     self.sum(1);
-    Operation barrier{};
-    self.runtime.engine().run(barrier);
+    self.barrier();
     if (self.rank == 0) simgpu_raise_nccl_error("port 1 is down");
     Operation never{.description = {.name = std::to_string(self.rank)}};
     expect_words([&] { self.runtime.engine().run(never); }, "port 1 is down");
@@ -76,7 +171,7 @@ TEST_CASE("a set-up that fails is an error on every rank, and no reason to stage
 }
 
 TEST_CASE("what a rank had agreed to still finishes after it has left") {
-  run_gpu_job(2, {}, [](GpuRank& self) {
+  run_gpu_job(2, {.completes_on_stream = GENERATE(false, true)}, [](GpuRank& self) {
     self.sum(1);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
     call.wait();
@@ -90,7 +185,7 @@ TEST_CASE("what a rank had agreed to still finishes after it has left") {
 
 TEST_CASE("a rank's goodbye does not wait for a GPU that waits for its peer") {
   std::promise<const GpuRank*> leaver;
-  run_gpu_job(2, {}, [&](GpuRank& self) {
+  run_gpu_job(2, {.completes_on_stream = true}, [&](GpuRank& self) {
     self.sum(1);
     if (self.rank == 1) simgpu_hold(self.device, self.stream);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
@@ -100,8 +195,7 @@ TEST_CASE("a rank's goodbye does not wait for a GPU that waits for its peer") {
       self.runtime.shut_down();
     } else {
       const GpuRank* held = leaver.get_future().get();
-      Operation barrier{};
-      expect_words([&] { self.runtime.engine().run(barrier); }, "has been shut down");
+      expect_words([&] { self.barrier(); }, "has been shut down");
       simgpu_release(held->device, held->stream);
     }
     expect(call.floats() == Floats{2}, "wrong");

@@ -15,6 +15,7 @@ Machines any_machines() {
       GENERATE(Machines{}, Machines{.name = "two hosts", .hosts = "aba"},
                Machines{"the oldest versions",
                         {{"nccl_version", 21003}, {"driver_version", 11030}, {"memory_pools", 0}}},
+               Machines{.name = "async completion", .completes_on_stream = true},
                Machines{"no kernels", {{"module_error", 222}}},
                Machines{.name = "no NCCL", .has_nccl = false},
                Machines{.name = "a shared GPU", .share_a_gpu = true});
@@ -51,10 +52,8 @@ GpuCall::GpuCall(GpuRank& rank, const Spec& spec)
   options.allocate = [](void* context, std::size_t index, const std::int64_t* /*shape*/,
                         std::int32_t /*ndim*/, std::size_t bytes) -> void* {
     auto& self = *static_cast<GpuCall*>(context);
-    if (bytes == 0) return nullptr;
-    void* memory = self.rank_->runtime.gpu().gpus().open(self.device_).allocate(bytes);
-    self.outputs_.at(index) = {self.library_memory_.emplace_back(memory), bytes};
-    return memory;
+    self.outputs_.at(index) = {self.allocate(bytes), bytes};
+    return self.outputs_[index].first;
   };
   read_operation({spec.kind, tensors.data(), tensors.size(), &options, spec.root,
                   spec.send_rows.empty() ? nullptr : spec.send_rows.data()},
@@ -68,15 +67,14 @@ GpuCall::~GpuCall() {
   queue_->wait(operation_, Deadline::never());
   if (!has_waited_) operation_.gpu->hold_back_caller();
   for (void* memory : own_memory_) simgpu_free(memory);
-  for (void* memory : library_memory_) {
-    operation_.gpu->gpu().free(static_cast<std::byte*>(memory), static_cast<cuda::Stream>(stream_));
-  }
 }
 
 void GpuCall::wait() {
   queue_->wait(operation_, Deadline::never());
   if (operation_.error) throw Error(*operation_.error);
-  if (!std::exchange(has_waited_, true)) rank_->runtime.gpu().conclude(*operation_.gpu);
+  if (std::exchange(has_waited_, true)) return;
+  rank_->runtime.gpu().await(*operation_.gpu, Deadline::never());
+  rank_->runtime.gpu().conclude(*operation_.gpu);
 }
 
 std::vector<Bytes> GpuCall::results() {
@@ -114,6 +112,15 @@ float GpuRank::sum(float value, int process_set) {
       .front();
 }
 
+void GpuRank::barrier() {
+  Operation operation{};
+  runtime.engine().run(operation);
+}
+
+void await_counter(const char* name, std::int64_t value) {
+  while (simgpu_counter(name) < value) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 void run_gpu_job(int size, const Machines& machines, const std::function<void(GpuRank&)>& body) {
   INFO(machines.name << ", " << size << " ranks");
   simgpu_reset();
@@ -128,7 +135,10 @@ void run_gpu_job(int size, const Machines& machines, const std::function<void(Gp
         .size = size,
         .host = machines.hosts.empty() ? "localhost" : machines.hosts.substr(rank, 1),
         .rendezvous = job.address(),
+        .tuning = machines.tuning,
+        .stall_shutdown = machines.stall_shutdown,
         .log_level = LogLevel::kError,
+        .completes_on_stream = machines.completes_on_stream,
         .gpus = std::make_shared<Gpus>(environment)};
     GpuRank own(job, settings, machines.share_a_gpu ? 0 : rank);
     body(own);

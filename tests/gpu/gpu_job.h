@@ -28,6 +28,9 @@ struct Machines {
   bool has_nccl = true;
   bool share_a_gpu = false;
   std::string hosts;  // A letter for each rank's. Empty if all share one.
+  bool completes_on_stream = false;
+  Tuning tuning;
+  std::chrono::seconds stall_shutdown{0};
 
   bool stages() const { return !has_nccl || share_a_gpu; }
 };
@@ -77,7 +80,6 @@ class GpuCall {
   std::vector<void*> inputs_;
   std::vector<std::pair<void*, std::size_t>> outputs_;
   std::vector<void*> own_memory_;
-  std::vector<void*> library_memory_;
   OperationQueue* queue_ = nullptr;
   Operation operation_;
   bool has_waited_ = false;
@@ -91,6 +93,8 @@ class GpuRank {
   void use_device(int index);
   // A blocking allreduce of one number.
   float sum(float value, int process_set = 0);
+  // It also tells that all operations which every rank had started have been launched.
+  void barrier();
 
   LocalJob* job;
   Runtime runtime;
@@ -98,6 +102,9 @@ class GpuRank {
   int device = 0;
   void* stream = nullptr;
 };
+
+// Blocks until a counter of the double has reached `value`.
+void await_counter(const char* name, std::int64_t value);
 
 // Counters start at 0. A violation aborts the test, unless the options say otherwise.
 void run_gpu_job(int size, const Machines& machines, const std::function<void(GpuRank&)>& body);

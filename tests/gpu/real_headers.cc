@@ -29,13 +29,12 @@ struct Ours<Result(Parameters...)> : std::type_identity<OursFor<Result>(OursFor<
 HVD_STANDS_FOR(int, CUresult);
 HVD_STANDS_FOR(int, CUdevice_attribute);
 HVD_STANDS_FOR(int, CUpointer_attribute);
+HVD_STANDS_FOR(int, CUstreamCaptureMode);
 HVD_STANDS_FOR(int, CUstreamCaptureStatus);
 HVD_STANDS_FOR(nccl::Result, ncclResult_t);
 HVD_STANDS_FOR(nccl::Type, ncclDataType_t);
 HVD_STANDS_FOR(nccl::Op, ncclRedOp_t);
 HVD_STANDS_FOR(nccl::UniqueId, ncclUniqueId);
-template <>
-struct Ours<ncclConfig_t> : std::type_identity<nccl::Config> {};
 
 // cuda.h renames a function that has a newer version, so a name that is not renamed is current.
 #define HVD_QUOTE(symbol) #symbol
@@ -54,6 +53,8 @@ HVD_CHECK_CUDA(record_context, cuCtxRecordEvent)
 #define HVD_SAME(ours, theirs) static_assert(static_cast<int>(ours) == static_cast<int>(theirs))
 HVD_SAME(cuda::kSuccess, CUDA_SUCCESS);
 HVD_SAME(cuda::kStubLibrary, CUDA_ERROR_STUB_LIBRARY);
+HVD_SAME(cuda::kNotReady, CUDA_ERROR_NOT_READY);
+HVD_SAME(cuda::kCaptureModeRelaxed, CU_STREAM_CAPTURE_MODE_RELAXED);
 HVD_SAME(cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING);
 HVD_SAME(cuda::kEventBlockingSync, CU_EVENT_BLOCKING_SYNC);
 HVD_SAME(cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING);
@@ -64,7 +65,6 @@ HVD_SAME(cuda::kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
 HVD_SAME(nccl::Result::kSuccess, ncclSuccess);
 HVD_SAME(nccl::Result::kSystemError, ncclSystemError);
 HVD_SAME(nccl::Result::kRemoteError, ncclRemoteError);
-HVD_SAME(nccl::Result::kInProgress, ncclInProgress);
 HVD_SAME(nccl::Type::kInt8, ncclInt8);
 HVD_SAME(nccl::Type::kUint8, ncclUint8);
 HVD_SAME(nccl::Type::kInt32, ncclInt32);
@@ -81,22 +81,9 @@ HVD_SAME(nccl::Op::kMax, ncclMax);
 HVD_SAME(nccl::Op::kMin, ncclMin);
 HVD_SAME(nccl::Op::kAverage, ncclAvg);
 HVD_SAME(nccl::kVersionWithLastError, NCCL_VERSION(2, 13, 0));
-HVD_SAME(nccl::kVersionWithConfig, NCCL_VERSION(2, 14, 0));
 
 // It is passed by value.
 static_assert(std::is_trivially_copyable_v<nccl::UniqueId>);
-
-#define HVD_SAME_FIELD(field)                                                     \
-  static_assert(offsetof(nccl::Config, field) == offsetof(ncclConfig_t, field) && \
-                std::is_same_v<decltype(nccl::Config::field), decltype(ncclConfig_t::field)>)
-HVD_SAME_FIELD(size);
-HVD_SAME_FIELD(magic);
-HVD_SAME_FIELD(version);
-HVD_SAME_FIELD(blocking);
-constexpr ncclConfig_t kTheirConfig = NCCL_CONFIG_INITIALIZER;
-static_assert(nccl::Config().magic == kTheirConfig.magic);
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 17, 0) ||
-              nccl::Config().size == kTheirConfig.size);
 
 }  // namespace
 }  // namespace hvd

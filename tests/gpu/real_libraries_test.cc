@@ -26,7 +26,7 @@ TEST_CASE("the real NCCL has every function of the table", "[real]") {
   const auto get_version = reinterpret_cast<int (*)(int*)>(dlsym(library, "ncclGetVersion"));
   int version = 0;
   REQUIRE(get_version(&version) == 0);
-  CHECK(version >= nccl::kVersionWithConfig);
+  CHECK(version >= nccl::kVersionWithLastError);
   const auto get_last_error =
       reinterpret_cast<decltype(nccl::Api::get_last_error)>(dlsym(library, "ncclGetLastError"));
   CHECK(get_last_error(nullptr) == std::string());

@@ -13,11 +13,9 @@ namespace {
 std::map<std::string, std::int64_t> count_calls(const std::function<void(GpuRank&)>& action) {
   std::map<std::string, std::int64_t> counts;
   const auto on_rank_zero_alone = [](GpuRank& self, const std::function<void()>& step) {
-    Operation before{};
-    self.runtime.engine().run(before);
+    self.barrier();
     if (self.rank == 0) step();
-    Operation after{};
-    self.runtime.engine().run(after);
+    self.barrier();
   };
   run_gpu_job(2, {}, [&](GpuRank& self) {
     self.sum(1);
@@ -72,8 +70,8 @@ TEST_CASE("more tensors than one launch can list are still one NCCL call") {
         decltype(counts){{"pack_launches", 3}, {"nccl_calls", 1}, {"unpack_launches", 3}});
 }
 
-TEST_CASE("an operation finishes on the host while its input is not even computed") {
-  run_gpu_job(2, {}, [](GpuRank& self) {
+TEST_CASE("with async completion, an operation finishes before its input is even computed") {
+  run_gpu_job(2, {.completes_on_stream = true}, [](GpuRank& self) {
     self.sum(1);
     simgpu_hold(self.device, self.stream);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1}), bytes_of(Floats{2})}});
@@ -83,10 +81,67 @@ TEST_CASE("an operation finishes on the host while its input is not even compute
   });
 }
 
+TEST_CASE("a process set whose GPU work is held up does not hold up another") {
+  const Machines machines = GENERATE(Machines{}, Machines{.has_nccl = false});
+  run_gpu_job(3, machines, [](GpuRank& self) {
+    const int pair = self.runtime.process_sets().add({0, 1});
+    std::optional<GpuCall> held;
+    void* held_stream = self.stream;
+    self.sum(1);
+    if (self.rank < 2) {
+      self.sum(1, pair);
+      self.sum(1, pair);
+      simgpu_hold(self.device, held_stream);
+      held.emplace(self, GpuCall::Spec{.inputs = {bytes_of(Floats{1})}, .process_set = pair});
+      self.use_device(self.device);
+    }
+    for (int step = 0; step < 20; ++step) expect(self.sum(1) == 3, "the other set is wrong");
+    simgpu_release(self.device, held_stream);
+    if (held) expect(held->floats() == Floats{2}, "the held set is wrong");
+  });
+}
+
+TEST_CASE("the stream that programs are shown follows the work of every process set") {
+  const bool is_asked_for_first = GENERATE(false, true);
+  run_gpu_job(2, {.completes_on_stream = true}, [&](GpuRank& self) {
+    Gpu& gpu = self.runtime.gpu().gpus().open(self.device);
+    if (is_asked_for_first) gpu.public_stream();
+    const int alone = self.runtime.process_sets().add({0});
+    if (self.rank != 0) return;
+    for (const int set : {alone, alone}) {
+      GpuCall call(self, {.inputs = {bytes_of(Floats{1})},
+                          .prescale = 3,
+                          .process_set = set,
+                          .is_in_place = true});
+      call.wait();
+      float value = 0;
+      simgpu_read(&value, call.input(0), sizeof(value), gpu.public_stream());
+      expect(value == 3, "wrong");
+    }
+  });
+}
+
+TEST_CASE("a repeated step is launched with no wait for more operations") {
+  // Nobody waits for the second step, and the timer would take an hour.
+  run_gpu_job(2, {.tuning = {.gather_time = std::chrono::hours(1)}}, [](GpuRank& self) {
+    for (int step = 0; step < 2; ++step) {
+      const std::int64_t before = simgpu_counter("allreduce");
+      self.barrier();
+      std::list<GpuCall> calls;
+      for (const char* name : {"a", "b", "c"}) {
+        calls.emplace_back(self, GpuCall::Spec{.inputs = {bytes_of(Floats{1})}, .name = name});
+      }
+      if (step == 1) await_counter("allreduce", before + 2);
+      for (GpuCall& call : calls) expect(call.floats() == Floats{2}, "wrong");
+    }
+  });
+}
+
 TEST_CASE("without either event wait, the double finds the race") {
   Machines machines = GENERATE(Machines{}, Machines{.has_nccl = false});
   const std::string missing = GENERATE("ignore_library_waits", "ignore_user_waits");
   machines.options = {{"record_only", 1}, {missing, 1}};
+  machines.completes_on_stream = true;
   run_gpu_job(1, machines, [](GpuRank& self) { self.sum(1); });
   CHECK(simgpu_violation_count() > 0);
   simgpu_reset();

@@ -31,7 +31,13 @@ constexpr Collective kSum = Collective::kAllreduce;
 TEST_CASE("a batch fills up to the threshold, and a larger tensor travels alone") {
   CHECK(plan({operation_of(kSum, 60), operation_of(kSum, 500), operation_of(kSum, 40),
               operation_of(kSum, 4)},
-             100) == Plan{{0, 2}, {1}, {3}});
+             100) == Plan{{1}, {0, 2}, {3}});
+}
+
+TEST_CASE("a large tensor does not wait behind a batch that is complete only later") {
+  CHECK(plan({operation_of(kSum, 4), operation_of(kSum, 500), operation_of(kSum, 4),
+              operation_of(kSum, 500), operation_of(kSum, 4), operation_of(kSum, 500)},
+             100) == Plan{{1}, {3}, {0, 2, 4}, {5}});
 }
 
 TEST_CASE("a threshold of zero turns fusion off") {
@@ -42,7 +48,7 @@ TEST_CASE("sums fuse by type, even if interleaved, and copies whatever their typ
   for (const Collective kind : {kSum, Collective::kBroadcast}) {
     CHECK(
         plan({operation_of(kind, 4), operation_of(kind, 4, DataType::kInt8), operation_of(kind, 4)},
-             100) == (kind == kSum ? Plan{{0, 2}, {1}} : Plan{{0, 1, 2}}));
+             100) == (kind == kSum ? Plan{{1}, {0, 2}} : Plan{{0, 1, 2}}));
   }
 }
 

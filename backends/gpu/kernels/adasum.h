@@ -23,7 +23,7 @@ struct AdasumArguments {
   };
 
   Step step = Step::kMultiply;
-  Format format = Format::kFloat32;  // Of a and b: one of the floats.
+  Format format = Format::kFloat32;  // Of a and b: a float, but not float16.
   std::uint32_t lanes = 0;           // How many threads take part.
   std::uint64_t count = 0;
   std::uint64_t a = 0;
@@ -68,7 +68,6 @@ HVD_KERNEL_INLINE void adasum_as(const AdasumArguments& call, std::uint32_t lane
 HVD_KERNEL_INLINE void adasum(const AdasumArguments& call, Thread thread) {
   const std::uint32_t lane = (thread.block * kBlockThreads) + thread.index;
   if (lane >= call.lanes) return;
-  if (call.format == Format::kFloat16) return adasum_as<Float16>(call, lane);
   if (call.format == Format::kBfloat16) return adasum_as<Bfloat16>(call, lane);
   if (call.format == Format::kFloat32) return adasum_as<float>(call, lane);
   adasum_as<double>(call, lane);

@@ -82,6 +82,20 @@ HVD_KERNEL_INLINE T scale_float(T stored, double factor, std::int32_t divisor) {
   return stored;
 }
 
+// Integers that are ordered as the floats are, with NaN at the end that `nan_wins_max` says.
+template <typename Key, typename Float>
+HVD_KERNEL_INLINE Key to_key(Float value, bool nan_wins_max) {
+  constexpr Key kMax = static_cast<Key>(~std::uint64_t{0} >> (65 - 8 * sizeof(Key)));
+  if (__builtin_isnan(value)) return nan_wins_max ? kMax : ~kMax;
+  const Key bits = __builtin_bit_cast(Key, value);
+  return bits < 0 ? bits ^ kMax : bits;
+}
+template <typename Float, typename Key>
+HVD_KERNEL_INLINE Float from_key(Key key) {
+  constexpr Key kMax = static_cast<Key>(~std::uint64_t{0} >> (65 - 8 * sizeof(Key)));
+  return __builtin_bit_cast(Float, key < 0 ? key ^ kMax : key);
+}
+
 // As on the CPU: it truncates toward zero, and stops at the type's limits.
 template <typename T>
 HVD_KERNEL_INLINE T scale_integer(T value, double factor, std::int32_t divisor) {

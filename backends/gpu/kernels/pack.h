@@ -25,6 +25,20 @@ enum class Format : std::uint8_t {
   kSixteenBytes,  // They are only copied.
 };
 
+// How floats are stored in the flat buffer, so that NCCL's result is the one that the CPU gives.
+enum class Encoding : std::uint8_t {
+  kPlain,
+  kFloat32,  // For the 16-bit floats.
+  // As integers of at least 32 bits, since NCCL's minimum and maximum of floats drop a NaN.
+  kKeyForMin,
+  kKeyForMax,
+  // For a sum that stays in float16. A run of elements is divided by `headroom` where its flag is
+  // set, so that it cannot overflow. Dividing all would lose the small ones.
+  kScaledIfFlagged,
+  // Writes no flat buffer, and sets the flag of each run that has an element too large to sum.
+  kFlags,
+};
+
 struct alignas(16) SixteenBytes {
   std::uint64_t low;
   std::uint64_t high;
@@ -35,12 +49,17 @@ struct PackArguments {
   static constexpr std::uint32_t kMaxTensors = 330;
   static constexpr std::uint32_t kMaxElements = std::uint32_t{1} << 31U;
   static constexpr std::uint32_t kElementsPerBlock = 8 * kBlockThreads;
+  static constexpr std::uint32_t kElementsPerFlag = 64;
 
   std::uint64_t flat = 0;
+  std::uint64_t flags = 0;          // One byte each.
+  std::uint64_t first_element = 0;  // Among those that the flags are for.
   double factor = 1;
+  float headroom = 1;  // A power of two.
   std::int32_t divisor = 1;
   std::uint32_t tensor_count = 0;
   Format format = Format::kUint8;
+  Encoding encoding = Encoding::kPlain;
   bool is_unpack = false;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no standard library.
   std::uint64_t tensors[kMaxTensors] = {};
@@ -49,8 +68,9 @@ struct PackArguments {
 };
 static_assert(sizeof(PackArguments) <= 4096);
 
-template <typename Element, typename Flat = Element, typename Scale>
-HVD_KERNEL_INLINE void pack_as(const PackArguments& batch, Thread thread, Scale scale) {
+// Calls visit(element, its index in the flat buffer) for each element of this thread.
+template <typename Element, typename Visit>
+HVD_KERNEL_INLINE void for_each_element(const PackArguments& batch, Thread thread, Visit visit) {
   const std::uint32_t total = batch.ends[batch.tensor_count - 1];
   const std::uint32_t block_start = thread.block * PackArguments::kElementsPerBlock;
   const std::uint32_t block_end = block_start + PackArguments::kElementsPerBlock;
@@ -68,14 +88,60 @@ HVD_KERNEL_INLINE void pack_as(const PackArguments& batch, Thread thread, Scale 
        index += kBlockThreads) {
     while (batch.ends[tensor] <= index) ++tensor;
     const std::uint32_t start = tensor == 0 ? 0 : batch.ends[tensor - 1];
-    Element& element = at<Element>(batch.tensors[tensor])[index - start];
+    visit(at<Element>(batch.tensors[tensor])[index - start], index);
+  }
+}
+
+template <typename Element, typename Flat = Element, typename Scale>
+HVD_KERNEL_INLINE void pack_as(const PackArguments& batch, Thread thread, Scale scale) {
+  for_each_element<Element>(batch, thread, [&](Element& element, std::uint32_t index) {
     Flat& flat = at<Flat>(batch.flat)[index];
     if (batch.is_unpack) {
       element = scale(static_cast<Element>(flat));
     } else {
       flat = static_cast<Flat>(scale(element));
     }
-  }
+  });
+}
+
+// `Key` is the integer that is as wide as the element is in float32 or float64.
+template <typename Element, typename Key, typename Scale>
+HVD_KERNEL_INLINE void pack_floats(const PackArguments& batch, Thread thread, Scale scale) {
+  if (batch.encoding == Encoding::kPlain) return pack_as<Element>(batch, thread, scale);
+  using Wide = decltype(widen(Element{}));
+  const bool is_key = batch.encoding != Encoding::kFloat32;
+  for_each_element<Element>(batch, thread, [&](Element& element, std::uint32_t index) {
+    // A tensor may be its own flat buffer, which is why that is not accessed as another type.
+    Wide& flat = at<Wide>(batch.flat)[index];
+    if (batch.is_unpack) {
+      narrow(scale(is_key ? from_key<Wide>(__builtin_bit_cast(Key, flat)) : flat), element);
+    } else {
+      const Wide value = scale(widen(element));
+      const Key key = to_key<Key>(value, batch.encoding == Encoding::kKeyForMax);
+      flat = is_key ? __builtin_bit_cast(Wide, key) : value;
+    }
+  });
+}
+
+HVD_KERNEL_INLINE void pack_flagged(const PackArguments& batch, Thread thread) {
+  constexpr float kLargest = 65504;
+  for_each_element<Float16>(batch, thread, [&](Float16& element, std::uint32_t index) {
+    std::uint8_t& flag = at<std::uint8_t>(
+        batch.flags)[(batch.first_element + index) / PackArguments::kElementsPerFlag];
+    if (batch.encoding == Encoding::kFlags) {
+      if (__builtin_fabsf(widen(element)) * batch.headroom > kLargest) flag = 1;
+      return;
+    }
+    const float headroom = flag == 0 ? 1 : batch.headroom;
+    Float16& flat = at<Float16>(batch.flat)[index];
+    if (!batch.is_unpack) return narrow(widen(element) / headroom, flat);
+    float value = widen(flat) * headroom / static_cast<float>(batch.divisor);
+    // The mean of finite numbers fits, even where the roundings of their sum say otherwise.
+    if (batch.divisor > 1 && __builtin_fabsf(value) > kLargest && !__builtin_isinf(value)) {
+      value = value > 0 ? kLargest : -kLargest;
+    }
+    narrow(value * static_cast<float>(batch.factor), element);
+  });
 }
 
 HVD_KERNEL_INLINE void pack(const PackArguments& batch, Thread thread) {
@@ -101,13 +167,14 @@ HVD_KERNEL_INLINE void pack(const PackArguments& batch, Thread thread) {
     case Format::kUint64:
       return pack_as<std::uint64_t>(batch, thread, whole);
     case Format::kFloat16:
-      return pack_as<Float16>(batch, thread, real);
+      if (batch.flags != 0) return pack_flagged(batch, thread);
+      return pack_floats<Float16, std::int32_t>(batch, thread, real);
     case Format::kBfloat16:
-      return pack_as<Bfloat16>(batch, thread, real);
+      return pack_floats<Bfloat16, std::int32_t>(batch, thread, real);
     case Format::kFloat32:
-      return pack_as<float>(batch, thread, real);
+      return pack_floats<float, std::int32_t>(batch, thread, real);
     case Format::kFloat64:
-      return pack_as<double>(batch, thread, real);
+      return pack_floats<double, std::int64_t>(batch, thread, real);
     case Format::kSixteenBytes:
       return pack_as<SixteenBytes>(batch, thread, [](SixteenBytes bytes) { return bytes; });
   }

@@ -5,9 +5,7 @@
 
 namespace hvd::python {
 
-Reference gpu_stream(PyObject* arguments);
 Reference gpu_synchronize();
-Reference move_gpu_result(PyObject* arguments);
 Reference add_nccl_folder(PyObject* arguments);
 Reference nccl_version();
 

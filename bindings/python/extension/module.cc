@@ -1,5 +1,6 @@
 // Defines horovod._native, the one way from Python to hvd.h. It is compiled against no framework.
 #include "collectives.h"
+#include "gpu_memory.h"
 #include "gpus.h"
 #include "life_cycle.h"
 #include "one_bit/functions.h"
@@ -65,9 +66,10 @@ PyMethodDef methods[] = {
     {"collect", entry<collect>, METH_O},
     {"release", entry<release>, METH_O},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
-    {"gpu_stream", entry<gpu_stream>, METH_VARARGS},
     {"gpu_synchronize", entry<gpu_synchronize>, METH_NOARGS},
-    {"move_gpu_result", entry<move_gpu_result>, METH_VARARGS},
+    {"offer_gpu_memory", entry<offer_gpu_memory>, METH_NOARGS},
+    {"serve_gpu_memory", entry<serve_gpu_memory>, METH_VARARGS},
+    {"withdraw_gpu_memory", entry<withdraw_gpu_memory>, METH_NOARGS},
     {"add_nccl_folder", entry<add_nccl_folder>, METH_VARARGS},
     {"nccl_version", entry<nccl_version>, METH_NOARGS},
     {"one_bit_update_moments", entry<one_bit_update_moments>, METH_VARARGS},

@@ -1,6 +1,7 @@
 #include "result.h"
 
 #include "errors.h"
+#include "gpu_memory.h"
 
 #include <new>
 #include <utility>
@@ -10,7 +11,6 @@ namespace {
 
 // DLPack's own name for a capsule that nobody has taken yet. The taker renames it.
 constexpr const char* kCapsuleName = "dltensor";
-constexpr const char* kGpuCapsuleName = "horovod.gpu_result";
 // What DLPack promises to its consumers.
 constexpr std::size_t kAlignment = 256;
 // No integer is as wide as this, the size of a complex128.
@@ -50,32 +50,30 @@ void free_unless_taken(PyObject* capsule) {
 Result::Result(hvd_dtype dtype) : element_bits_(bits_of(dtype)) {}
 
 Result::Result(const hvd_tensor& input) : Result(input.dtype) {
-  if (input.device_type == HVD_DEVICE_CUDA) gpu_ = input.device_index;
-}
-
-// Nobody has taken the result, so only the library's stream has used it.
-Result::~Result() {
-  void* stream = nullptr;
-  if (gpu_ && gpu_data_ != nullptr && hvd_gpu_get_stream(*gpu_, &stream) == HVD_OK) {
-    hvd_gpu_release(*gpu_, gpu_data_, nullptr, 0, stream);
-  }
+  if (input.device_type == HVD_DEVICE_CUDA) gpu_input_ = input;
 }
 
 void* Result::allocate(std::span<const std::int64_t> shape, std::size_t bytes) noexcept {
   try {
+    if (const auto& input = gpu_input_) {
+      return allocate_on_gpu(input->device_index, input->stream, shape, input->dtype, gpu_tensor_);
+    }
     shape_.assign(shape.begin(), shape.end());
   } catch (const std::bad_alloc&) {
     return nullptr;
   }
   bytes_ = bytes;
-  if (gpu_) return hvd_gpu_allocate(*gpu_, bytes, &gpu_data_) == HVD_OK ? gpu_data_ : nullptr;
   // A whole number of blocks, and never none: PyTorch skips the deleter of a null pointer.
   data_.reset(std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment));
   return data_.get();
 }
 
 Reference Result::to_python(std::unique_ptr<Result> result) {
-  if (result->gpu_) return describe_on_gpu(std::move(result));
+  if (result->gpu_input_) {
+    // Only for an empty result does the library go on without one.
+    if (!result->gpu_tensor_) raise(PyExc_MemoryError, "the result could not be allocated");
+    return std::move(result->gpu_tensor_);
+  }
   const DLDataTypeCode code = result->element_bits_ == kWidestBits ? kDLComplex : kDLInt;
   result->exported_ = {
       .dl_tensor = {.data = result->data_.get(),
@@ -88,29 +86,6 @@ Reference Result::to_python(std::unique_ptr<Result> result) {
   Reference capsule = own(PyCapsule_New(&exported, kCapsuleName, free_unless_taken));
   exported.manager_ctx = result.release();
   return capsule;
-}
-
-Reference Result::describe_on_gpu(std::unique_ptr<Result> result) {
-  const auto ndim = static_cast<Py_ssize_t>(result->shape_.size());
-  const Reference shape = own(PyTuple_New(ndim));
-  for (Py_ssize_t i = 0; i < ndim; ++i) {
-    PyTuple_SetItem(shape.get(), i, own(PyLong_FromLongLong(result->shape_[i])).release());
-  }
-  const Reference capsule = own(PyCapsule_New(result.get(), kGpuCapsuleName, [](PyObject* self) {
-    delete static_cast<Result*>(PyCapsule_GetPointer(self, kGpuCapsuleName));
-  }));
-  const Result* held = result.release();
-  return own(Py_BuildValue("(OiO)", capsule.get(), held->gpu_.value_or(0), shape.get()));
-}
-
-void Result::move_on_gpu(PyObject* capsule, void* to, void* stream) {
-  auto* result = static_cast<Result*>(PyCapsule_GetPointer(capsule, kGpuCapsuleName));
-  if (result == nullptr) throw PythonError{};
-  if (!result->gpu_) raise(PyExc_ValueError, "this result has been taken already");
-  const std::int32_t device = *result->gpu_;
-  result->gpu_.reset();
-  check(without_gil(
-      [&] { return hvd_gpu_release(device, result->gpu_data_, to, result->bytes_, stream); }));
 }
 
 Reference Result::to_bytes(PyObject* capsule) {

@@ -16,8 +16,8 @@
 
 namespace hvd::python {
 
-// Only the functions that deal in capsules need the GIL, so a library thread can allocate a
-// result, and a framework can free it anywhere.
+// A library thread can allocate a result, without the GIL. One on the CPU can be freed anywhere
+// too.
 class Result {
  public:
   explicit Result(hvd_dtype dtype);
@@ -25,25 +25,19 @@ class Result {
   explicit Result(const hvd_tensor& input);
   Result(const Result&) = delete;
   Result& operator=(const Result&) = delete;
-  ~Result();
 
   // Returns nullptr if memory has run out.
   void* allocate(std::span<const std::int64_t> shape, std::size_t bytes) noexcept;
 
   // On the CPU, makes a DLPack capsule of signed integers as wide as the elements. Old frameworks
   // know those, where they lack bool or uint16; the caller views them as the real type. On a GPU,
-  // makes (capsule, device index, shape).
+  // gives the framework's own tensor.
   static Reference to_python(std::unique_ptr<Result> result);
 
   // Copies the contents of a CPU's capsule into a bytes object.
   static Reference to_bytes(PyObject* capsule);
 
-  // Copies the contents of a GPU's capsule to `to` and frees them, in the order of `stream`.
-  static void move_on_gpu(PyObject* capsule, void* to, void* stream);
-
  private:
-  static Reference describe_on_gpu(std::unique_ptr<Result> result);
-
   struct Free {
     void operator()(void* memory) const { std::free(memory); }
   };
@@ -51,8 +45,8 @@ class Result {
   std::uint8_t element_bits_;
   std::vector<std::int64_t> shape_;
   std::unique_ptr<void, Free> data_;
-  std::optional<std::int32_t> gpu_;
-  void* gpu_data_ = nullptr;
+  std::optional<hvd_tensor> gpu_input_;  // Only its type, device and stream are used.
+  Reference gpu_tensor_;
   std::size_t bytes_ = 0;
   DLManagedTensor exported_{};
 };

@@ -11,6 +11,15 @@
 namespace simgpu {
 
 inline constexpr auto kInvalidUsage = static_cast<nccl::Result>(5);
+inline constexpr auto kInProgress = static_cast<nccl::Result>(7);
+
+// The start of ncclConfig_t, which is all that NCCL 2.14 has.
+struct Config {
+  std::size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 21400;
+  int blocking = 0;
+};
 
 enum class Kind : int { kAllreduce, kReduce, kReducescatter, kAllgather, kBroadcast, kSend, kRecv };
 

@@ -42,7 +42,7 @@ extern "C" {
  *                                communicators on its device, as the real one does
  *   ignore_library_waits  0      with 1, cuStreamWaitEvent does nothing if the waiting stream is
  *                                from cuStreamCreateWithPriority
- *   ignore_user_waits     0      the same for all other streams
+ *   ignore_user_waits     0      the same for all other streams, and for cudaStreamWaitEvent
  *   watchdog_ms           60000  how long NCCL may wait for a living peer before it is a violation
  *   record_only           0      with 1, a violation does not abort the process
  *

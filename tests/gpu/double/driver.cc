@@ -46,6 +46,8 @@ struct Driver {
 };
 Driver& driver() { return lasting<Driver>(); }
 
+thread_local int capture_mode = 0;
+
 // Failures that are not the caller's mistake are passed in `result`, and are not violations.
 Result call(std::string_view function, const std::function<void(Result&)>& body) {
   Result result = cuda::kSuccess;
@@ -225,6 +227,10 @@ Result cuStreamIsCapturing(Stream stream, int* status) {
   });
 }
 
+Result cuThreadExchangeStreamCaptureMode(int* mode) {
+  return call(__func__, [&] { std::swap(*mode, capture_mode); });
+}
+
 Result cuStreamWaitEvent(Stream handle, Event event, unsigned flags) {
   return call(__func__, [&] {
     require(flags == 0, "the flags must be 0");
@@ -252,6 +258,20 @@ Result cuEventRecord(Event event, Stream handle) {
     require(find_event(event).device == stream.device, "an event of device ", event->device,
             " is recorded on ", stream.name);
     event->mark = mark(stream);
+  });
+}
+
+// Only a watchdog relaxes its capture mode. What it happens to see must not hide a missing wait.
+Result cuEventQuery(Event event) {
+  return call(__func__, [&](Result& result) {
+    const bool is_relaxed = capture_mode == kCaptureModeRelaxed;
+    require(is_relaxed || option("capturing") == 0, "it spoils another thread's graph capture");
+    const Mark& end = find_event(event).mark;
+    if (!end.is_reached()) {
+      result = kNotReady;
+    } else if (!is_relaxed) {
+      synchronize(end);
+    }
   });
 }
 
@@ -338,6 +358,12 @@ Result cuMemcpyDtoDAsync_v2(Address to, Address from, std::size_t size, Stream s
   return call(__func__, [&] {
     ++counter("copies");
     copy(current_stream(stream), to, from, size);
+  });
+}
+
+Result cuMemsetD8Async(Address to, unsigned char value, std::size_t size, Stream stream) {
+  return call(__func__, [&] {
+    upload(current_stream(stream), to, std::vector<unsigned char>(size, value).data(), size);
   });
 }
 

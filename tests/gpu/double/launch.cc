@@ -10,6 +10,7 @@ namespace simgpu {
 namespace {
 
 namespace kernels = hvd::kernels;
+using kernels::Encoding;
 using kernels::Format;
 
 std::size_t size_of(Format format) {
@@ -51,8 +52,16 @@ void launch_pack(Stream& stream, unsigned blocks, const void* arguments) {
   require(total <= Batch::kMaxElements && total <= std::uint64_t{blocks} * Batch::kElementsPerBlock,
           blocks, " blocks do not cover ", total, " elements");
   const std::size_t size = size_of(batch.format);
-  const bool is_widened = batch.format == Format::kInt16 || batch.format == Format::kUint16;
-  const Range flat = translate(batch.flat, total, is_widened ? 4 : size, stream.device);
+  const bool is_search = batch.encoding == Encoding::kFlags;
+  const bool has_flags = is_search || batch.encoding == Encoding::kScaledIfFlagged;
+  const bool is_widened = batch.format == Format::kInt16 || batch.format == Format::kUint16 ||
+                          (size == 2 && batch.encoding != Encoding::kPlain && !has_flags);
+  const Range flat =
+      translate(batch.flat, is_search ? 0 : total, is_widened ? 4 : size, stream.device);
+  require(has_flags == (batch.flags != 0), "the flags do not suit the encoding");
+  const std::uint64_t last_flag = (batch.first_element + total - 1) / Batch::kElementsPerFlag;
+  const Range flags = translate(batch.flags, has_flags ? last_flag + 1 : 0, 1, stream.device);
+  require(!flags.overlaps(flat), "the flags overlap the flat buffer");
 
   std::vector<Range> ranges;
   for (std::uint32_t tensor = 0, start = 0; tensor < batch.tensor_count; ++tensor) {
@@ -64,14 +73,15 @@ void launch_pack(Stream& stream, unsigned blocks, const void* arguments) {
     ranges.push_back(range);
     start = end;
   }
-  ranges.push_back(flat);
-  enqueue_kernel<kernels::pack>(stream, blocks, batch, ranges);
-  ranges.pop_back();
+  std::vector<Range> all = ranges;
+  all.insert(all.end(), {flat, flags});
+  enqueue_kernel<kernels::pack>(stream, blocks, batch, all);
 
   ++counter(batch.is_unpack ? "unpack_launches" : "pack_launches");
   const std::string_view what = batch.is_unpack ? "an unpack kernel" : "a pack kernel";
   for (const Range& range : ranges) (batch.is_unpack ? note_write : note_read)(stream, range, what);
   (batch.is_unpack ? note_read : note_write)(stream, flat, what);
+  (is_search ? note_write : note_read)(stream, flags, what);
 }
 
 void launch_adasum(Stream& stream, unsigned blocks, const void* arguments) {
@@ -79,8 +89,8 @@ void launch_adasum(Stream& stream, unsigned blocks, const void* arguments) {
   Call call = *static_cast<const Call*>(arguments);
   require(call.lanes >= 1 && call.lanes <= std::uint64_t{blocks} * kernels::kBlockThreads, blocks,
           " blocks do not suit ", call.lanes, " lanes");
-  require(call.format >= Format::kFloat16 && call.format <= Format::kFloat64,
-          "Adasum is only for floats");
+  require(call.format >= Format::kBfloat16 && call.format <= Format::kFloat64,
+          "the Adasum kernel does not take this format");
   const bool is_fold = call.step == Call::Step::kFold;
   const bool is_combine = call.step == Call::Step::kCombine;
   std::uint64_t sum_count = is_combine ? 1 : call.lanes;

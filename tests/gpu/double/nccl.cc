@@ -69,7 +69,7 @@ Result defer(Communicator& comm, std::function<void()> work) {
   comm.calling_thread = std::this_thread::get_id();
   comm.polls_left = 2 + static_cast<int>(world().random() % 2);
   comm.after_polls = std::move(work);
-  return Result::kInProgress;
+  return kInProgress;
 }
 
 void retire(nccl::Comm handle) {
@@ -212,10 +212,11 @@ Result ncclCommInitRank(Comm* handle, int size, UniqueId id, int rank) {
   return call(__func__, [&] { return create(handle, size, id, rank, true); });
 }
 
-Result ncclCommInitRankConfig(Comm* handle, int size, UniqueId id, int rank, Config* config) {
+SIMGPU_API Result ncclCommInitRankConfig(Comm* handle, int size, UniqueId id, int rank,
+                                         Config* config) {
   return call(__func__, [&] {
-    require_version(kVersionWithConfig);
-    require(config == nullptr || (config->magic == 0xcafebeef && config->size == sizeof(Config)),
+    require_version(21400);
+    require(config == nullptr || (config->magic == 0xcafebeef && config->size >= sizeof(Config)),
             "the configuration is not initialised");
     return create(handle, size, id, rank, config == nullptr || config->blocking != 0);
   });
@@ -228,7 +229,7 @@ Result ncclCommGetAsyncError(Comm handle, Result* state) {
     if (comm->error != Result::kSuccess) return Result::kSuccess;
     if (comm->is_connected && comm->polls_left > 0) --comm->polls_left;
     if (!comm->is_connected || comm->polls_left > 0) {
-      *state = Result::kInProgress;
+      *state = kInProgress;
     } else if (const auto work = std::exchange(comm->after_polls, nullptr)) {
       work();
     }

@@ -15,7 +15,9 @@ def offer_nccl_wheels() -> None:
 
 
 def confirm_gpu_results() -> None:
-    """Wait until the GPUs have run the operations that have finished, which are only queued.
+    """Wait until the GPUs have run the operations that have finished.
+
+    With HOROVOD_ENABLE_ASYNC_COMPLETION=1, those are only queued.
 
     Raises:
         HorovodInternalError: The job failed meanwhile, so their outputs may be garbage.

@@ -24,7 +24,7 @@ def synchronize(handle: int) -> Any:
     """Wait for an operation and return its output, or None if the handle is unknown.
 
     This consumes the handle, unless the wait is interrupted. Other threads keep running.
-    On a GPU, it waits until the operation is queued, and the current stream waits for the rest.
+    The current stream may use the output of an operation on a GPU.
 
     Raises:
         HorovodInternalError: The operation failed.

@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from horovod import _native
-from horovod.torch import cuda_calls
-from horovod.torch.streams import Loan, take_result
+from horovod.torch.streams import Loan, is_on_gpu
 
 Buffer = Union[
     Tuple[object, int, int, Tuple[int, ...], int],
@@ -53,7 +52,7 @@ def dense(tensor: Tensor) -> Tensor:
     """
     if not (
         isinstance(tensor, Tensor)
-        and (tensor.is_cpu or cuda_calls.device_of(tensor) is not None)
+        and (tensor.is_cpu or is_on_gpu(tensor))
         and tensor.layout is torch.strided
         and tensor.dtype in _DTYPES
     ):
@@ -104,9 +103,10 @@ def restore(result: Tensor, dtype: torch.dtype) -> Tensor:
 
 def adopt(result: Any, dtype: torch.dtype) -> Tensor:
     """Make a tensor of memory that the library allocated for an input of this type."""
-    if type(result) is tuple:
-        memory, device, shape = result
-        return restore(take_result(memory, device, shape, _WIDER.get(dtype, dtype)), dtype)
+    if isinstance(result, Tensor):
+        # It was made on the stream that started the operation, which may be another.
+        result.record_stream(torch.cuda.current_stream(result.device))
+        return restore(result, dtype)
     return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)
 
 
@@ -118,7 +118,7 @@ def new_sparse(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
 def _refusal(tensor: object) -> Exception:
     if not isinstance(tensor, Tensor):
         return TypeError(f"Expected a torch.Tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu and cuda_calls.device_of(tensor) is None:
+    if not tensor.is_cpu and not is_on_gpu(tensor):
         return NotImplementedError(
             f"Tensors on the device '{tensor.device}' are not supported, only those on the CPU "
             "or an NVIDIA GPU; pass tensor.cpu()"

@@ -7,14 +7,15 @@ import functools
 import itertools
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
+import torch
 from torch import Tensor
 
 from horovod.common import layout
 from horovod.common.process_sets import ProcessSet
-from horovod.torch import cuda_calls
 from horovod.torch.collectives.launch import Call
 from horovod.torch.distributed.follower import Follower
 from horovod.torch.distributed.work import Work
+from horovod.torch.streams import is_on_gpu
 
 _Item = TypeVar("_Item")
 
@@ -37,6 +38,7 @@ class Team:
         self._message_numbers = itertools.count()
         self._messages: dict[int, Work] = {}
         self._follower = Follower()
+        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def in_set_order(self, items: Sequence[_Item]) -> list[_Item]:
         """Reorder a list that has an entry for each rank of the group."""
@@ -57,8 +59,25 @@ class Team:
         tensors = [*outputs, *inputs]
         if all(each.is_cpu for each in tensors):
             return self._start_next(prepare(), outputs, None)
-        with _beside_the_caller(tensors) as sample:
+        with self._beside_the_caller(tensors) as sample:
             return self._start_next(prepare(), outputs, sample)
+
+    @contextlib.contextmanager
+    def _beside_the_caller(self, tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
+        """Switch to this group's own stream, so that a wait holds up no other work."""
+        sample = next(each for each in tensors if not each.is_cpu)
+        if not is_on_gpu(sample):  # Preparing the call will name the device, and refuse it.
+            yield None
+            return
+        if sample.device not in self._side_streams:
+            self._side_streams[sample.device] = torch.cuda.Stream(sample.device)
+        stream = self._side_streams[sample.device]
+        stream.wait_stream(torch.cuda.current_stream(sample.device))
+        for tensor in tensors:
+            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+                part.record_stream(stream)
+        with torch.cuda.stream(stream):
+            yield sample
 
     def _start_next(self, call: Call, outputs: Sequence[Tensor], sample: Tensor | None) -> Work:
         for oldest in list(self._collectives.values())[:1]:
@@ -102,25 +121,3 @@ def _follow_alone(wait: Callable[[], None]) -> None:
         follower.stop()
 
     follower.follow(wait_and_stop)
-
-
-@contextlib.contextmanager
-def _beside_the_caller(tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
-    """Switch to a stream of our own, so that a wait by another thread holds up no computation."""
-    sample = next(each for each in tensors if not each.is_cpu)
-    device = cuda_calls.device_of(sample)
-    if device is None:  # Preparing the call will name the device, and refuse it.
-        yield None
-        return
-    stream = _side_stream(device)
-    cuda_calls.make_wait(stream, cuda_calls.current_stream(device))
-    for tensor in tensors:
-        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
-            cuda_calls.record_use(part, stream)
-    with cuda_calls.using(stream):
-        yield sample
-
-
-@functools.lru_cache(maxsize=None)
-def _side_stream(device: int) -> Any:
-    return cuda_calls.new_stream(device)

@@ -15,7 +15,6 @@ from torch import Tensor
 from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.waiting import poll, synchronize
-from horovod.torch import cuda_calls
 from horovod.torch.collectives.launch import Call
 from horovod.torch.streams import Origin
 
@@ -54,7 +53,7 @@ class Work(dist.Work):
         self._handle = call._replace(finish=finish, scope=scope, name=name).start()
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        """Wait for the result. On a GPU, the current stream does. Zero means no limit."""
+        """Wait for the result, which the current stream may then use. Zero means no limit."""
         if timeout:
             self._await_within(timeout.total_seconds())
         if not self.settle():
@@ -74,7 +73,7 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        """Return whether it has succeeded or failed. On a GPU, that is once it is queued."""
+        """Return whether it has succeeded or failed, so that `wait` will not block."""
         handle = self._handle
         if handle is not None:
             with contextlib.suppress(ValueError):  # Another thread has just consumed the handle.
@@ -106,7 +105,9 @@ class Work(dist.Work):
         """Return a future of the outputs."""
         if self._future is None:
             origin = self._origin
-            ended = torch.futures.Future() if origin is None else cuda_calls.future(origin.device)
+            # With a device, the streams of its readers wait for that of whoever completes it.
+            devices: Any = None if origin is None else [torch.device("cuda", origin.device)]
+            ended: Any = torch.futures.Future(devices=devices)
             # Only an exception from a callback is one to native code, such as DDP's.
             self._future = ended.then(lambda _: self.result())
 
@@ -154,7 +155,7 @@ class Work(dist.Work):
 
     def _own_stream(self) -> ContextManager[object]:
         origin = self._origin
-        return contextlib.nullcontext() if origin is None else cuda_calls.using(origin.stream)
+        return contextlib.nullcontext() if origin is None else torch.cuda.stream(origin.stream)
 
     def _await_within(self, seconds: float) -> None:
         start = time.monotonic()

@@ -22,7 +22,9 @@ from horovod.torch.gradients.entry import Entry
 from horovod.torch.gradients.layouts import (
     UNUSED,
     gradient_of,
+    in_memory_order,
     layout_of,
+    may_be_channels_last,
     sparse_dims_in,
     zero_gradient,
 )
@@ -58,6 +60,8 @@ class Exchange:
         # Each function gives the reduced gradient, once the handles have been synchronized.
         self._results: dict[Entry, Callable[[], Tensor]] = {}
         self._dense_names: set[str] = set()
+        # By handle, the gradients that another rank may have sent in another order.
+        self._unconfirmed_orders: dict[int, tuple[str, Tensor]] = {}
         self._census: _Census | None = None
         _open_exchanges.add(self)
 
@@ -110,6 +114,7 @@ class Exchange:
 
     def await_transfers(self) -> None:
         """Wait until nothing writes to a gradient."""
+        self._resend_mismatched()
         synchronize_all(self._handles)
 
     def close(self) -> None:
@@ -145,17 +150,35 @@ class Exchange:
             self._start_dense(entry, gradient)
 
     def _start_dense(self, entry: Entry, gradient: Tensor) -> None:
-        compression, op, factor, _, process_set = self._reduction
+        compression = self._reduction.compression
         if len(_open_exchanges) > 1:
             self._refuse_if_taken(entry.name)
         compressed, context = compression.compress(
             gradient.to_dense() if gradient.is_sparse else own_gradient(entry.parameter)
         )
-        self._handles.append(
-            allreduce_async_(compressed, None, entry.name, op, 1 / factor, factor, process_set)
-        )
+        handle = self._start_allreduce(entry.name, in_memory_order(compressed))
+        if may_be_channels_last(compressed):
+            self._unconfirmed_orders[handle] = entry.name, compressed
         self._results[entry] = lambda: compression.decompress(compressed, context)
         self._dense_names.add(entry.name)
+
+    def _start_allreduce(self, name: str, tensor: Tensor) -> int:
+        _, op, factor, _, process_set = self._reduction
+        handle = allreduce_async_(tensor, None, name, op, 1 / factor, factor, process_set)
+        self._handles.append(handle)
+        return handle
+
+    def _resend_mismatched(self) -> None:
+        """Send those gradients again in row-major order that the ranks hold in different ones."""
+        for handle, (name, tensor) in list(self._unconfirmed_orders.items()):
+            try:
+                _native.wait(handle)
+            except PermanentHorovodInternalError:  # All ranks get it, and nothing was written.
+                del self._unconfirmed_orders[handle]
+                self._start_allreduce(name, tensor)
+                _native.release(handle)
+            except HorovodInternalError:
+                return  # It is raised when the handle is synchronized.
 
     def _start_sparse(self, entry: Entry, gradient: Tensor) -> None:
         _, op, _, _, process_set = self._reduction

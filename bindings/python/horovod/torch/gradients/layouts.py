@@ -17,6 +17,8 @@ UNUSED = 1
 # In between: UNUSED plus the number of sparse dimensions.
 DENSE = 255
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
     """Return `.grad`, unless it is sparse and empty: zeroing may have changed its dimensions."""
@@ -37,6 +39,27 @@ def layout_of(parameter: Tensor, is_due: bool) -> int:
 def sparse_dims_in(layout: int) -> int:
     """Return the number of sparse dimensions, which is 0 unless the gradient is sparse."""
     return layout - UNUSED if UNUSED < layout < DENSE else 0
+
+
+def may_be_channels_last(gradient: Tensor) -> bool:
+    """Return whether a dense gradient could have that memory format, here or on another rank."""
+    return gradient.dim() in _CHANNELS_LAST
+
+
+def in_memory_order(gradient: Tensor) -> Tensor:
+    """Return a row-major view of a `channels_last` gradient, and any other as it is.
+
+    The library then reduces it with no copy. The view has one more dimension, so it cannot match
+    the gradient of a rank whose model has another memory format.
+    """
+    layout = _CHANNELS_LAST.get(gradient.dim())
+    if (
+        layout is None
+        or gradient.is_contiguous()
+        or not gradient.is_contiguous(memory_format=layout)
+    ):
+        return gradient
+    return gradient.detach().movedim(1, -1).unsqueeze(0)
 
 
 def zero_gradient(parameter: Tensor, sparse_dims: int = 0) -> Tensor:

@@ -1,0 +1,75 @@
+// One of our streams on a GPU, with the memory that its work needs.
+//
+// Each process set has its own, and so has each direction between two ranks that send. So none of
+// them waits behind another.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <utility>
+
+#include "backends/gpu/gpu.h"
+#include "backends/gpu/pinned_arena.h"
+
+namespace hvd {
+
+// Device memory for use on one GpuStream. It may be dropped as soon as that use is queued.
+using GpuMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Any thread may queue work. One thread at a time may use the functions for memory.
+class GpuStream {
+ public:
+  explicit GpuStream(Gpu& gpu);
+  GpuStream(const GpuStream&) = delete;
+  GpuStream& operator=(const GpuStream&) = delete;
+  ~GpuStream();
+
+  Gpu& gpu() const { return *gpu_; }
+  cuda::Stream handle() const { return handle_; }
+
+  GpuEvent record() const { return gpu_->record(handle_); }
+  void wait_for(const GpuEvent& event) const { gpu_->make_wait(handle_, event); }
+  // Makes the host wait for all that the stream holds.
+  void drain() const { gpu_->await(record()); }
+
+  // With host memory that is not pinned, an upload or a download may make the host wait.
+  void copy(std::byte* to, const std::byte* from, std::size_t bytes) const;
+  void upload(std::byte* to, const std::byte* from, std::size_t bytes) const;
+  void download(std::byte* to, const std::byte* from, std::size_t bytes) const;
+  void zero(std::byte* memory, std::size_t bytes) const;
+  void launch(Gpu::Kernel kernel, std::uint32_t blocks, void* arguments) const;
+
+  // A framework caches memory for each of its streams, so we ask for that of the one whose work we
+  // do. Null is the default stream.
+  void set_callers_stream(cuda::Stream stream) { callers_stream_ = stream; }
+  // From the framework's allocator if there is one, and else from the driver. Null for 0 bytes.
+  GpuMemory allocate(std::size_t bytes);
+  // Cuts one buffer, which all work uses in turn, into parts of these sizes. A part of 0 bytes is
+  // null. The next call may move the buffer.
+  template <typename... Sizes>
+  std::array<std::byte*, sizeof...(Sizes)> scratch(Sizes... sizes) {
+    std::byte* next = reserve_scratch((padded(sizes) + ...));
+    return {(sizes == 0 ? nullptr : std::exchange(next, next + padded(sizes)))...};
+  }
+  // Frees that buffer if it is too large to keep; or in any case.
+  void trim_scratch();
+  void release_scratch();
+  PinnedArena& pinned() { return pinned_; }
+
+ private:
+  // Every part is aligned as an allocation is, since NCCL is slower otherwise.
+  static std::size_t padded(std::size_t bytes) { return (bytes + 255) / 256 * 256; }
+  std::byte* reserve_scratch(std::size_t bytes);
+
+  Gpu* const gpu_;
+  cuda::Stream handle_ = nullptr;
+  cuda::Stream callers_stream_ = nullptr;
+  GpuMemory scratch_;
+  std::size_t scratch_bytes_ = 0;
+  PinnedArena pinned_;
+};
+
+}  // namespace hvd

@@ -1,0 +1,140 @@
+#include "gpu_memory.h"
+
+#include "arguments.h"
+#include "errors.h"
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+namespace hvd::python {
+namespace {
+
+// Runs with the GIL, and gets the two functions of the framework.
+using Request = std::function<void(PyObject* allocate, PyObject* release)>;
+
+class Requests {
+ public:
+  // Never destroyed, since the library's threads may outlast static destructors.
+  static Requests& instance() {
+    static auto* only = new Requests;
+    return *only;
+  }
+
+  // False if nobody will serve it.
+  bool add(Request request) {
+    const std::scoped_lock lock(mutex_);
+    if (!is_open_) return false;
+    queue_.push_back(std::move(request));
+    changed_.notify_one();
+    return true;
+  }
+
+  // Blocks. False once it is closed and empty.
+  bool take(Request& request) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return !queue_.empty() || !is_open_; });
+    if (queue_.empty()) return false;
+    request = std::move(queue_.front());
+    queue_.pop_front();
+    return true;
+  }
+
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    is_open_ = false;
+    changed_.notify_one();
+  }
+
+  // The tensors that the library holds as scratch memory, by address. The GIL guards them.
+  std::map<void*, Reference> scratch;
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Request> queue_;
+  bool is_open_ = true;
+};
+
+// `keep` gets the tensor and its address, with the GIL held.
+void* allocate_with(std::int32_t device, void* stream, std::span<const std::int64_t> shape,
+                    hvd_dtype dtype, const std::function<void(Reference, void*)>& keep) {
+  const auto answer = std::make_shared<std::promise<void*>>();
+  std::future<void*> answered = answer->get_future();
+  const bool is_served = Requests::instance().add([&, answer](PyObject* allocate, PyObject*) {
+    void* address = nullptr;
+    try {
+      const Reference sizes = own(PyList_New(std::ssize(shape)));
+      for (Py_ssize_t i = 0; i < std::ssize(shape); ++i) {
+        PyList_SetItem(sizes.get(), i, own(PyLong_FromLongLong(shape[i])).release());
+      }
+      const Reference made = own(PyObject_CallFunction(
+          allocate, "inOi", device, reinterpret_cast<Py_ssize_t>(stream), sizes.get(), dtype));
+      PyObject* tensor = nullptr;
+      PyObject* number = nullptr;
+      if (PyArg_ParseTuple(made.get(), "OO", &tensor, &number) == 0) throw PythonError{};
+      address = to_address(number);
+      keep(share(tensor), address);
+    } catch (const PythonError&) {
+      PyErr_WriteUnraisable(allocate);  // The framework's own words, as on what holds its memory.
+    }
+    answer->set_value(address);
+  });
+  return is_served ? answered.get() : nullptr;
+}
+
+void* allocate_scratch(void* /*context*/, std::int32_t device, std::size_t bytes, void* stream) {
+  const auto size = static_cast<std::int64_t>(bytes);
+  return allocate_with(device, stream, {&size, 1}, HVD_UINT8, [](Reference tensor, void* address) {
+    Requests::instance().scratch[address] = std::move(tensor);
+  });
+}
+
+// It does not wait, so the caller may hold the GIL.
+void release_scratch(void* /*context*/, std::int32_t /*device*/, void* memory, void* stream) {
+  Requests::instance().add([=](PyObject*, PyObject* release) {
+    const auto held = Requests::instance().scratch.extract(memory);
+    const Reference result(PyObject_CallFunction(release, "On", held.mapped().get(),
+                                                 reinterpret_cast<Py_ssize_t>(stream)));
+    if (!result) PyErr_WriteUnraisable(release);
+  });
+}
+
+}  // namespace
+
+Reference offer_gpu_memory() {
+  static constexpr hvd_gpu_allocator kAllocator{allocate_scratch, release_scratch, nullptr};
+  check(without_gil([] { return hvd_gpu_set_allocator(&kAllocator); }));
+  return none();
+}
+
+Reference serve_gpu_memory(PyObject* arguments) {
+  PyObject* allocate = nullptr;
+  PyObject* release = nullptr;
+  if (PyArg_ParseTuple(arguments, "OO:serve_gpu_memory", &allocate, &release) == 0) {
+    throw PythonError{};
+  }
+  for (Request request; without_gil([&] { return Requests::instance().take(request); });) {
+    request(allocate, release);
+  }
+  return none();
+}
+
+Reference withdraw_gpu_memory() {
+  check(without_gil([] { return hvd_gpu_set_allocator(nullptr); }));
+  Requests::instance().close();
+  return none();
+}
+
+void* allocate_on_gpu(std::int32_t device, void* stream, std::span<const std::int64_t> shape,
+                      hvd_dtype dtype, Reference& tensor) {
+  return allocate_with(device, stream, shape, dtype,
+                       [&](Reference made, void* /*address*/) { tensor = std::move(made); });
+}
+
+}  // namespace hvd::python
