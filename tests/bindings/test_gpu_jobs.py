@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 from elastic_job import elastic_python, run_elastic, told
@@ -109,6 +110,14 @@ def test_adasum_takes_three_ranks_of_one_host_only_on_gpus():
     result = run_on_gpus(3, source)
     assert "the GPUs are done" in result.stdout, result.stderr
     assert "power of 2 of ranks" in result.stderr
+
+
+def test_a_c_program_may_take_a_result_in_the_order_of_the_librarys_stream():
+    program = Path(PATH).with_name("gather_in_c")
+    for completion in "01":
+        variables = clean_environment(**VARIABLES, HOROVOD_ENABLE_ASYNC_COMPLETION=completion)
+        result = run("-np", "2", program, env=variables, text=True)
+        assert result.stdout.count("gathered 10 11") == 2, result.stderr
 
 
 def test_nccl_is_found_in_a_wheel_on_the_path(tmp_path):

@@ -1,6 +1,7 @@
 """Our functions with CUDA tensors on simulated GPUs. Any misuse of those ends the rank."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from marks import needs_simulated_cuda, with_async_completion
 from torch import nn
 
 import horovod.torch as hvd
+from horovod import _native
 from horovod.torch.compiling import KEEPS_OPERATORS_IN_ORDER
 
 pytestmark = [needs_simulated_cuda, pytest.mark.usefixtures("on_two_gpus")]
@@ -115,6 +117,29 @@ def test_a_group_on_mixed_devices_is_refused():
     for other in (torch.ones(1), torch.ones(1, device="cuda:0")):
         with pytest.raises(hvd.HorovodInternalError, match="same device"):
             hvd.grouped_allreduce([on_gpu(torch.ones(1)), other])
+
+
+@pytest.mark.parametrize("on_two_gpus", ["default"], indirect=True)
+def test_a_handle_is_finished_only_once_the_gpu_has_run_it():
+    own = on_gpu(torch.ones(2))
+    hvd.allreduce(own)  # The communicator is made.
+    with holding(torch.cuda.current_stream(gpu())):
+        handle = hvd.allreduce_async(own)
+        hvd.barrier()  # It has been launched.
+        assert not hvd.poll(handle)
+    assert hvd.synchronize(handle).tolist() == [1, 1]
+
+
+def test_a_result_is_an_ordinary_tensor_and_one_that_nobody_takes_is_freed():
+    own = on_gpu(torch.ones(2, 3))
+    assert hvd.allgather(own)._base is None
+    gc.collect()
+    before = torch.cuda.memory_allocated(gpu())
+    handle = hvd.allgather_async(own)
+    _native.wait(handle)
+    assert torch.cuda.memory_allocated(gpu()) > before
+    _native.release(handle)
+    assert torch.cuda.memory_allocated(gpu()) == before
 
 
 @with_async_completion

@@ -74,11 +74,32 @@ def test_parameters_need_no_names():
     assert_same_weights(model, trained_in_one_process())
 
 
-def test_channels_last_weights():
-    model, optimizer = plain()
-    model.to(memory_format=torch.channels_last)
-    train(model, hvd.DistributedOptimizer(optimizer), own_loss)
-    assert_same_weights(model, trained_in_one_process())
+@pytest.mark.parametrize("ranks", [range(3), [0], [1]], ids=["all", "first", "second"])
+def test_channels_last_weights_on_any_ranks(ranks):
+    # Its kernel has three equal sides, so only the memory format tells the ranks' gradients apart.
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv2d(2, 2, 2), nn.Flatten(), nn.Linear(18, 2)).double()
+
+    model, reference = make(), make()
+    if hvd.rank() in ranks:
+        model.to(memory_format=torch.channels_last)
+    train(model, hvd.DistributedOptimizer(optim.SGD(model.parameters(), 0.1)), own_loss)
+    train(reference, optim.SGD(reference.parameters(), 0.1), combined_loss)
+    assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.channels_last_3d], ids=str)
+def test_a_channels_last_gradient_is_reduced_where_it_lies(layout):
+    shape = (2, 3, 4, 5, 6)[: 4 if layout is torch.channels_last else 5]
+    values = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    weight = nn.Parameter(torch.zeros(shape).contiguous(memory_format=layout))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1), op=hvd.Sum)
+    weight.grad = values.contiguous(memory_format=layout).view(shape)
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.synchronize()
+    assert "aten::copy_" not in [event.name for event in profile.function_events]
+    torch.testing.assert_close(weight.grad, hvd.size() * values)
 
 
 def test_sum_adds_the_gradients():

@@ -8,6 +8,10 @@ target_compile_definitions(gpu_tests PRIVATE SIMULATED_GPU_PATH="$<TARGET_FILE:s
 add_test(NAME gpu COMMAND gpu_tests)
 set_tests_properties(gpu PROPERTIES TIMEOUT 900)
 
+# A rank of a job that tests/bindings starts.
+add_executable(gather_in_c gather_in_c.c)
+target_link_libraries(gather_in_c PRIVATE hvd simulated_gpu)
+
 # Only this test helper is compiled with TensorFlow's headers. It is not linked to it, so that
 # tests/tensorflow can load it into any version.
 file(GLOB tensorflow ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/tensorflow)

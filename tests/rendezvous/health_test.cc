@@ -129,6 +129,42 @@ TEST_CASE_METHOD(Stalls,
   CHECK(missing == decltype(missing){{2, {1, 2}}, {3, {0}}, {4, {1, 2}}, {5, {}}});
 }
 
+// Launch number 5 of the global set is a rank's oldest unfinished one, in this stage.
+Activity on_gpu(Wait::Stage stage) {
+  const Wait wait{.key = 5, .ticket = 5, .kind = "ALLREDUCE", .name = "loss", .stage = stage};
+  return {{},
+          {.is_on_gpu = true,
+           .waits = {wait},
+           .is_blocked = stage != Wait::Stage::kQueued,
+           .finished_count = 4}};
+}
+
+TEST_CASE_METHOD(Stalls, "work that hangs on GPUs names the rank whose GPU is behind, or NCCL") {
+  using enum Wait::Stage;
+  for (const int rank : {0, 1}) table.update(rank, on_gpu(kInNccl));
+  std::string awaited = "rank 2";
+  SECTION("its inputs are not ready") { table.update(2, on_gpu(kQueued)); }
+  SECTION("it has not launched it, and is blocked in something else") {
+    table.update(2, {blocked_in({named("other")}), {.is_on_gpu = true, .finished_count = 4}});
+  }
+  SECTION("it has finished its own part") {
+    table.update(2, {{}, {.is_on_gpu = true, .finished_count = 5}});
+    awaited = "NCCL";
+  }
+  const auto reports = pass(60);
+  REQUIRE(reports.size() == 1);
+  CHECK_THAT(reports[0].text,
+             Contains("ranks 0-1 wait for " + awaited + " in ALLREDUCE 'loss' on the GPU") &&
+                 !Contains("deadlock"));
+  CHECK(table.rows()[0].finished_count == 0);
+}
+
+TEST_CASE_METHOD(Stalls, "GPUs that all compute, or all stage a long transfer, are no stall") {
+  const Wait::Stage stage = GENERATE(Wait::Stage::kQueued, Wait::Stage::kStaged);
+  for (const int rank : {0, 1, 2}) table.update(rank, on_gpu(stage));
+  CHECK(pass(200).empty());
+}
+
 TEST_CASE_METHOD(Stalls, "a shutdown blames those who are missing and wait for nothing") {
   inspector = StallInspector({.stall_warning_seconds = 60, .stall_shutdown_seconds = 5});
   Wait receive = named("message", "RECV");

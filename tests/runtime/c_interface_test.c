@@ -196,6 +196,7 @@ static void null_pointers_and_unknown_values_are_refused(void) {
   CHECK_INVALID(hvd_gpu_copy(0, &number, NULL, 1), "from is NULL");
   CHECK_INVALID(hvd_gpu_allocate(0, 1, NULL), "memory is NULL");
   CHECK_INVALID(hvd_gpu_release(0, &number, NULL, 1, NULL), "to is NULL");
+  CHECK_INVALID(hvd_gpu_set_allocator(&(hvd_gpu_allocator){NULL, NULL, NULL}), "is NULL");
   CHECK_INVALID(hvd_gpu_await_all_streams(-1, NULL), "GPU");
   CHECK_INVALID(hvd_add_nccl_folder(NULL), "folder is NULL");
   CHECK_INVALID(hvd_allgather(NULL, 1, NULL, NULL), "no tensor");

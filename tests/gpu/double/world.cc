@@ -55,7 +55,8 @@ World* create_world() {
   std::istringstream names(
       "launches pack_launches unpack_launches adasum_launches uploads downloads copies nccl_calls "
       "allreduce reduce reducescatter allgather broadcast send recv nccl_launches comms_made "
-      "comms_aborted comms_destroyed live_comms live_calls host_waits device_syncs live_allocations "
+      "comms_aborted comms_destroyed live_comms live_calls host_waits device_syncs "
+      "live_allocations "
       "live_user_allocations live_pinned live_events live_streams");
   for (std::string name; names >> name;) state->counters[name] = 0;
   return state;
