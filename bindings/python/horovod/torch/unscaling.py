@@ -19,7 +19,8 @@ class UnscalingAware(Optimizer):
         # This read is all that GradScaler tells an optimizer.
         if not is_tracing() and sys._getframe(1).f_code.co_name == "_unscale_grads_":
             return self._groups_to_unscale()
-        groups: list[dict[str, Any]] = self.__dict__["param_groups"]
+        # The compiler of PyTorch 2.11 takes a plain subscript for a read of this very property.
+        groups: list[dict[str, Any]] = dict.__getitem__(self.__dict__, "param_groups")
         return groups
 
     @param_groups.setter
