@@ -1,1 +1,1 @@
-"""What scripts/gpu-check runs on real GPUs. CI rehearses the ranks' parts on the double."""
+"""What scripts/gpu-check runs. docs/gpu-check.md describes it, and plan.py lists its parts."""

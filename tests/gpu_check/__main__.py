@@ -1,112 +1,168 @@
-"""Runs each check in each way that this machine's GPUs allow, and prints what came of it."""
+"""Checks Roundel on this machine's GPUs. The exit status is 1 if a part fails or does not run."""
 
 import argparse
+import collections
+import math
 import os
-import re
+import signal
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
+from gpu_check import machine, plan
+from gpu_check.logs import Logs
+from gpu_check.marks import FAILED, LEFT_OUT, MISSED, PASSED
+from gpu_check.runner import CLEAN_UP_SECONDS, NOT_RUN, Outcome, Runner
 
-CHECKS = "conformance", "streams", "kill", "mnist", "tensorflow", "speed"
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "pytorch_mnist.py"
-LIMIT_SECONDS = 150
-# NCCL takes ranks with different host ids for different hosts, and so lets them share a GPU.
-AS_OWN_HOST = "sh", "-c", 'NCCL_HOSTID=gpu-check-$HOROVOD_RANK exec "$@"', "sh"
-ON_FIRST_GPU = (
-    "env",
-    "CUDA_VISIBLE_DEVICES=" + os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
-)
+ROOT = Path(__file__).resolve().parents[2]
+BUDGET_SECONDS = 465
+# A rehearsal may have many ranks on few cores.
+REHEARSAL_PATIENCE = 6
 
 
-class Way(NamedTuple):
-    name: str
-    hosts: str
-    wrapper: tuple = ()
-    is_staged: bool = False
-    checks: tuple = CHECKS[:-1]
+def parse_arguments():
+    parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"of {', '.join(plan.PARTS)}; default: all")
+    add("--logs", type=Path, metavar="DIR", help="default: a new temporary folder, which stays")
+    add("--budget", type=float, metavar="SECONDS", help=f"for everything; default {BUDGET_SECONDS}")
+    add("--rehearse", action="store_true", help="use simulated GPUs, and by default no budget")
+    add("--gpus", type=int, metavar="N", help="how many GPUs a rehearsal simulates; default: 1")
+    add("--short", action="store_true", help="run only the first three jobs")
+    add("--bundle", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(plan.PARTS):
+        parser.error(f"there is no part {min(unknown)}. The parts are {', '.join(plan.PARTS)}")
+    if args.short and args.parts:
+        parser.error("give either --short or parts")
+    if args.gpus is not None and not (args.rehearse and 1 <= args.gpus <= plan.MOST_GPUS):
+        parser.error(
+            f"--gpus takes 1 to {plan.MOST_GPUS}, and needs --rehearse. "
+            "Choose real GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    if args.budget is None:
+        args.budget = math.inf if args.rehearse else BUDGET_SECONDS
+    if not args.budget > CLEAN_UP_SECONDS:
+        parser.error(f"--budget must be over {CLEAN_UP_SECONDS}, which it keeps for cleaning up")
+    return args
 
 
-def list_ways(gpus):
-    staged = Way("2 ranks on one GPU, staged", "localhost:2", ON_FIRST_GPU, is_staged=True)
-    wrapper = AS_OWN_HOST if gpus == 1 else ()
-    ways = [
-        Way("1 rank", "localhost:1", checks=("conformance", "speed") if gpus == 1 else CHECKS[:1]),
-        staged,
-        Way("2 ranks as 2 hosts, NCCL", "localhost:1,127.0.0.1:1", wrapper),
-    ]
-    if gpus == 1:  # Ranks that take turns on a GPU say nothing about speed.
-        return [*ways, Way("3 ranks on one GPU, NCCL", "localhost:3", wrapper, checks=CHECKS[:2])]
-    count = min(gpus, 3)
-    return [*ways, Way(f"{count} ranks on their own GPUs", f"localhost:{count}", checks=CHECKS)]
+def prepend_path(*folders):
+    entries = *map(str, folders), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, entries))
 
 
-def find_fault(check, way, size, status, output):
-    if ("are staged through host memory" in output) != way.is_staged:
-        return "the tensors took another way than they should"
-    if "lacks our kernels" in output:
-        return "the kernels did not load"
-    if check == "kill":
-        freed = re.findall(rf"out of every kernel: rank {size - 1} on \S+ was killed", output)
-        return None if len(freed) == size - 1 else "not every survivor got out, with the cause"
-    if status != 0:
-        return f"it ended with status {status}"
-    if check == "mnist" and float(re.search(r"images: ([\d.]+)%", output)[1]) < 95:
-        return "the accuracy is below 95%"
-    return None
+def install(bundle, scratch):
+    """Makes Roundel available to the jobs. Returns the path of horovodrun, and its origin."""
+    prepend_path(ROOT / "tests", ROOT / "examples")
+    if bundle is None:
+        return Path(sys.executable).with_name("horovodrun"), f"from {sys.prefix}"
+    subprocess.run(["tar", "-xzf", bundle, "--no-same-owner", "-C", scratch], check=True)
+    prepend_path(scratch / "python")
+    os.environ["GPU_CHECK_DIGITS"] = str(scratch / "digits")
+    revision = (scratch / "revision").read_text().strip()
+    return scratch / "python/bin/horovodrun", f"from the bundle of revision {revision}"
 
 
-def run(check, way, digits):
-    size = sum(int(host.split(":")[1]) for host in way.hosts.split(","))
-    program = {
-        "mnist": (EXAMPLE, "--data-dir", digits),
-        "tensorflow": ("-m", "gpu_check.tensorflow_ops"),
-    }.get(check, ("-m", "gpu_check.rank", check))
-    launcher = "timeout", str(LIMIT_SECONDS), "horovodrun", f"-np={size}", f"--hosts={way.hosts}"
-    start = time.monotonic()
-    job = subprocess.run(
-        [*launcher, *way.wrapper, sys.executable, *program],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    fault = find_fault(check, way, size, job.returncode, job.stdout)
-    verdict = f"FAILED: {fault}" if fault else "passed"
-    print(f"{check:12}{way.name:32}{time.monotonic() - start:4.0f} s  {verdict}")
-    shown = job.stdout.splitlines()[-40:] if fault else re.findall(r"figure: (.*)", job.stdout)
-    print("".join(f"    {line}\n" for line in shown), end="", flush=True)
-    return fault is None
+def make_environment(args, scratch):
+    environment = {
+        **os.environ,
+        "HOROVOD_VERBOSE": "1",
+        "NCCL_DEBUG": "INFO",
+        # All ranks are on this machine, which may have no other interface.
+        "NCCL_NET": "Socket",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "PYTHONFAULTHANDLER": "1",
+        # Two small graphs are compiled sooner than a pool of compilers starts.
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"),
+        "TRITON_CACHE_DIR": str(scratch / "triton"),
+    }
+    for name in "HOROVOD_ENABLE_ASYNC_COMPLETION", "NCCL_DEBUG_FILE", "NCCL_SOCKET_FAMILY":
+        environment.pop(name, None)
+    # Some images have PyTorch without its bytecode, which each rank would then compile anew.
+    if (torch := find_spec("torch")) and torch.cached and not os.path.exists(torch.cached):
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        environment["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
+    if args.rehearse:
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
+        environment.update(simulate(args, scratch))
+    return environment
+
+
+def simulate(args, scratch):
+    sys.path.append(str(ROOT / "tests" / "gpu"))
+    import simulated_cuda
+
+    library = scratch / "simulated/libsimulated_gpu.so" if args.bundle else simulated_cuda.LIBRARY
+    # TensorFlow's simulated GPU comes from these.
+    prepend_path(ROOT / "tests" / "tensorflow", ROOT / "tests" / "bindings")
+    return {
+        **simulated_cuda.environment(library),
+        "GPU_CHECK_REHEARSAL": "1",
+        "SIMULATED_GPU_DEVICES": str(args.gpus or 1),
+        "SIMULATED_GPU_MEMORY_MIB": "512",
+    }
+
+
+def name_gpus(environment, count):
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    return [str(each).strip() for each in (listed.split(",") if listed else range(count))][:count]
+
+
+def choose_jobs(args, gpus, runner):
+    jobs = plan.list_jobs(gpus)[: 3 if args.short else None]
+    names = set(args.parts or plan.PARTS)
+    # The folder tests/tensorflow is found too, but has no origin.
+    has_tensorflow = getattr(find_spec("tensorflow"), "origin", None)
+    if "tensorflow" in names and not args.short and not has_tensorflow:
+        runner.record(Outcome("tensorflow", "", LEFT_OUT, "TensorFlow is not installed"))
+        names.remove("tensorflow")
+    return plan.select(jobs, names)
+
+
+def conclude(outcomes, logs, seconds):
+    counts = collections.Counter(each.verdict for each in outcomes)
+    verdicts = PASSED, FAILED, NOT_RUN, MISSED, LEFT_OUT
+    totals = ", ".join(f"{counts[each]} {each}" for each in verdicts if counts[each])
+    logs.say(f"\nIn {seconds:.0f} s: {totals}. The logs are in {logs.summary.parent}")
+    for verdict in FAILED, NOT_RUN, MISSED:
+        if parts := [f"{each.part} ({each.job})" for each in outcomes if each.verdict == verdict]:
+            logs.say(f"{verdict}: {', '.join(parts)}")
+    return 1 if counts[FAILED] or counts[NOT_RUN] else 0
+
+
+def check(args, scratch):
+    began = time.monotonic()
+    deadline = began + args.budget - CLEAN_UP_SECONDS
+    logs = Logs((args.logs or Path(tempfile.mkdtemp(prefix="gpu-check-logs-"))).resolve())
+    launcher, origin = install(args.bundle, scratch)
+    environment = make_environment(args, scratch)
+    findings = machine.examine(environment, logs, deadline - time.monotonic())
+    if findings is None:
+        logs.say(
+            f"{FAILED}: {sys.executable} has no PyTorch that sees a GPU, so nothing was checked. "
+            f"{logs.machine} says why"
+        )
+        return 1
+    logs.say(f"{findings['text']}, Roundel {origin}")
+    if args.rehearse:
+        logs.say("This is a rehearsal on simulated GPUs, with small sizes. No real kernel runs.")
+    patience = REHEARSAL_PATIENCE if args.rehearse else 1
+    runner = Runner(str(launcher), environment, scratch, logs, deadline, patience)
+    runner.run(choose_jobs(args, name_gpus(environment, findings["count"]), runner))
+    return conclude(runner.outcomes, logs, time.monotonic() - began)
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
-    parser.add_argument("checks", nargs="*", help=f"of {', '.join(CHECKS)}; default: all")
-    parser.add_argument("--digits", required=True, help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if not set(args.checks) <= set(CHECKS):
-        parser.error(f"the checks are {', '.join(CHECKS)}")
-    gpus = torch.cuda.device_count()
-    nccl = ".".join(map(str, torch.cuda.nccl.version()))
-    print(f"{gpus} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}, NCCL {nccl}")
-    wanted = set(args.checks or CHECKS)
-    if not args.checks and find_spec("tensorflow") is None:
-        print("TensorFlow is not installed, so its ops are not checked")
-        wanted.remove("tensorflow")
-    passes = [
-        run(check, way, args.digits)
-        for way in list_ways(gpus)
-        for check in way.checks
-        if check in wanted
-    ]
-    print(f"{sum(passes)} of {len(passes)} passed")
-    return 0 if all(passes) else 1
+    args = parse_arguments()
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch:
+        return check(args, Path(scratch))
 
 
 if __name__ == "__main__":

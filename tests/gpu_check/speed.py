@@ -1,61 +1,131 @@
-"""Times a training step under DistributedOptimizer and under DDP on NCCL, by turns."""
+"""Parts that measure DistributedOptimizer beside DDP on NCCL. The goal is to need no more."""
 
-import copy
+import gc
 import os
-import socket
 import statistics
 import time
 
 import torch
-import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 import horovod.torch as hvd
+from gpu_check import marks
+from gpu_check.device import IS_REHEARSAL, note, process_group
 
-STEPS, SAMPLES = 20, 7
-
-
-def start_process_group():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = hvd.broadcast_object(probe.getsockname()[1])
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    dist.init_process_group("nccl", rank=hvd.rank(), world_size=hvd.size())
-
-
-def seconds_per_step(model, optimizer, batch):
-    torch.cuda.synchronize()
-    hvd.barrier()
-    start = time.perf_counter()
-    for _ in range(STEPS):
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / STEPS
+ALONE, ROUNDEL, DDP, DDP_WITH_VIEWS = "alone", "Roundel", "DDP", "DDP with bucket views"
+# Each has a width, a depth and a batch size.
+MANY_SMALL, FEW_LARGE = (
+    ((8, 10, 4), (64, 3, 8)) if IS_REHEARSAL else ((64, 100, 64), (1024, 12, 2048))
+)
+# DDP builds its buckets anew in its second step.
+WARM_UP_STEPS = 3
 
 
-def compare():
-    start_process_group()
-    for name, width, depth in ("200 small gradients", 64, 100), ("13M parameters", 1024, 12):
-        ours = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))).cuda()
-        alone, theirs = (
-            copy.deepcopy(ours),
-            nn.parallel.DistributedDataParallel(copy.deepcopy(ours)),
-        )
-        models = {"alone": alone, "Roundel": ours, "DDP": theirs}
-        optimizers = {key: torch.optim.SGD(each.parameters(), 1e-3) for key, each in models.items()}
-        optimizers["Roundel"] = hvd.DistributedOptimizer(
-            optimizers["Roundel"], ours.named_parameters()
-        )
-        batch = torch.randn(256, width, device="cuda")
-        samples = [
-            {key: seconds_per_step(models[key], optimizers[key], batch) for key in models}
-            for _ in range(1 + SAMPLES)
-        ][1:]
-        medians = {key: statistics.median(each[key] for each in samples) for key in models}
-        if hvd.rank() == 0:
-            times = ", ".join(f"{key} {1e3 * seconds:.2f} ms" for key, seconds in medians.items())
-            ratio = medians["Roundel"] / medians["DDP"]
-            print(f"figure: {name}: {times}; Roundel / DDP = {ratio:.2f}")
-    dist.destroy_process_group()
+class Contender:
+    def __init__(self, name, width, depth, rows):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(*(nn.Linear(width, width) for _ in range(depth))).cuda()
+        self.batch = torch.randn(rows, width).cuda()
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-3)
+        if name == ROUNDEL:
+            self.optimizer = hvd.DistributedOptimizer(self.optimizer, self.model.named_parameters())
+        elif name != ALONE:
+            has_views = name == DDP_WITH_VIEWS
+            self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=has_views)
+        self.run(WARM_UP_STEPS)
+
+    def compute_gradients(self):
+        self.optimizer.zero_grad()
+        self.model(self.batch).square().mean().backward()
+
+    def run(self, steps):
+        """Returns the seconds per step. It leaves the GPU idle, so contenders never overlap."""
+        torch.cuda.synchronize()
+        hvd.barrier()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.compute_gradients()
+            self.optimizer.step()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    def time_host(self):
+        """Returns the seconds for which a step occupies the host, without any wait for the GPU."""
+        marker = torch.zeros(1, device="cuda")
+        torch.cuda.synchronize()
+        hvd.barrier()
+        start = time.perf_counter()
+        self.compute_gradients()
+        seconds = time.perf_counter() - start
+        # Off the clock, all reductions end: DDP's, and then Roundel's, which precede the marker's.
+        torch.cuda.synchronize()
+        hvd.allreduce_(marker)
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        self.optimizer.step()
+        return seconds + time.perf_counter() - start
+
+
+def measure_by_turns(shape, samples, measure):
+    """Returns each contender's median. Taking turns spreads any drift over all of them."""
+    contenders = {name: Contender(name, *shape) for name in (ALONE, ROUNDEL, DDP)}
+    rounds = [
+        {name: measure(each) for name, each in contenders.items()}
+        for _ in range(2 if IS_REHEARSAL else samples)
+    ]
+    print("seconds:", rounds)
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+
+def report(what, figures, unit, caveat=None):
+    """A figure with a caveat is shown, but not judged."""
+    listed = ", ".join(f"{name} {value:.2f} {unit}" for name, value in figures.items())
+    if IS_REHEARSAL:
+        caveat = "meaningless in a rehearsal"
+    note(f"{what}: {listed}" + (f" ({caveat})" if caveat else ""))
+    if hvd.rank() == 0 and not caveat and figures[ROUNDEL] > figures[DDP]:
+        marks.write(marks.MISSED, f"{what} is above DDP's")
+
+
+def describe(shape):
+    width, depth, _ = shape
+    return f"{2 * depth} gradients of {depth * (width + 1) * width * 4 / 2**20:.1f} MiB in all"
+
+
+def peak_memory():
+    def measure(name):
+        gc.collect()
+        torch.cuda.empty_cache()
+        # Unlike allocated bytes, active bytes include those that wait for another stream.
+        before = torch.cuda.memory_stats().get("active_bytes.all.current", 0)
+        contender = Contender(name, *FEW_LARGE)
+        torch.cuda.reset_peak_memory_stats()
+        contender.run(3)
+        return (torch.cuda.memory_stats()["active_bytes.all.peak"] - before) / 2**20
+
+    measure(ALONE)  # The first contender would pay for the workspaces that cuBLAS keeps.
+    with process_group("nccl"):
+        peaks = {name: measure(name) for name in (ALONE, DDP, DDP_WITH_VIEWS, ROUNDEL)}
+    report(f"Peak memory with {describe(FEW_LARGE)}", peaks, "MiB")
+
+
+def host_time():
+    with process_group("nccl"):
+        seconds = measure_by_turns(MANY_SMALL, 41, Contender.time_host)
+    gradients = 2 * MANY_SMALL[1]
+    added = {name: (seconds[name] - seconds[ALONE]) / gradients * 1e6 for name in (ROUNDEL, DDP)}
+    report(f"The host's time for each of {gradients} gradients", added, "us")
+
+
+def step_time():
+    is_shared = hvd.size() > torch.cuda.device_count()
+    caveat = "bound by NCCL's sockets on a shared GPU, so not judged" if is_shared else None
+    if "HOROVOD_ENABLE_ASYNC_COMPLETION" in os.environ:
+        caveat = caveat or "not the default, so not judged"
+    steps = 1 if IS_REHEARSAL else 4 if is_shared else 20
+    with process_group("nccl"):
+        for shape in MANY_SMALL, FEW_LARGE:
+            seconds = measure_by_turns(shape, 7, lambda contender: contender.run(steps))
+            milliseconds = {name: 1e3 * each for name, each in seconds.items()}
+            report(f"A step with {describe(shape)}", milliseconds, "ms", caveat)

@@ -1,10 +1,15 @@
-"""TensorFlow's tensors on its GPU 0. As a program, one rank of the check on a real GPU."""
+"""TensorFlow's tensors on its GPU 0. The tests of TensorFlow use these functions too."""
+
+import os
 
 import numpy as np
 import tensorflow as tf
 from numpy.testing import assert_allclose, assert_array_equal
 
 import horovod.tensorflow as hvd
+from gpu_check import marks
+
+IS_REHEARSAL = "GPU_CHECK_REHEARSAL" in os.environ
 
 
 def own_values(rank, rows):
@@ -84,19 +89,37 @@ def produce_slowly(tensor):
     return tensor + tf.minimum(tf.reduce_min(busy @ busy), 0)
 
 
-def main():
+def join():
+    if IS_REHEARSAL:
+        # That device goes by the local rank, also where the ranks share one GPU.
+        os.environ["SIMULATED_GPU_DEVICES"] = os.environ["HOROVOD_SIZE"]
+        import tf_simulated_gpu  # noqa: F401
     hvd.init()
+
+
+def check_all():
+    if IS_REHEARSAL:
+        rehearse()
+        return
+    if not tf.test.is_built_with_cuda():
+        raise marks.LeftOutError("this TensorFlow is built without CUDA")
     gpus = tf.config.list_physical_devices("GPU")
     assert gpus, "this TensorFlow sees no GPU"
-    own = gpus[hvd.rank() % len(gpus)]
+    own = gpus[hvd.local_rank() % len(gpus)]
     tf.config.set_visible_devices(own, "GPU")
     tf.config.experimental.set_memory_growth(own, True)
     tf.config.experimental.enable_tensor_float_32_execution(False)
     for is_graph in False, True:
-        check_collectives(is_graph, produce_slowly, rounds=7)
+        check_collectives(is_graph, produce_slowly, rounds=6)
         check_training(is_compiled=is_graph)
     check_variables()
 
 
-if __name__ == "__main__":
-    main()
+def rehearse():
+    if hvd.rank() == 0:
+        marks.write(marks.NOTE, "Training and XLA run on the CPU, since they need real kernels")
+    for is_graph in False, True:
+        check_collectives(is_graph)
+        with tf.device("/CPU:0"):
+            check_training(is_compiled=is_graph)
+    check_variables()
