@@ -19,6 +19,7 @@ from gpu_check.runner import CLEAN_UP_SECONDS, NOT_RUN, Outcome, Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 BUDGET_SECONDS = 465
+SHORT_JOBS = 4
 # A rehearsal may have many ranks on few cores.
 REHEARSAL_PATIENCE = 6
 
@@ -31,7 +32,7 @@ def parse_arguments():
     add("--budget", type=float, metavar="SECONDS", help=f"for everything; default {BUDGET_SECONDS}")
     add("--rehearse", action="store_true", help="use simulated GPUs, and by default no budget")
     add("--gpus", type=int, metavar="N", help="how many GPUs a rehearsal simulates; default: 1")
-    add("--short", action="store_true", help="run only the first three jobs")
+    add("--short", action="store_true", help="run only the most important jobs")
     add("--bundle", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.parts) - set(plan.PARTS):
@@ -114,7 +115,7 @@ def name_gpus(environment, count):
 
 
 def choose_jobs(args, gpus, runner):
-    jobs = plan.list_jobs(gpus)[: 3 if args.short else None]
+    jobs = plan.list_jobs(gpus)[: SHORT_JOBS if args.short else None]
     names = set(args.parts or plan.PARTS)
     # The folder tests/tensorflow is found too, but has no origin.
     has_tensorflow = getattr(find_spec("tensorflow"), "origin", None)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from gpu_check.processes import capture
 
-PROBE_SECONDS = 90
+# The first import of PyTorch may have to fetch gigabytes from a slow disk.
+PROBE_SECONDS = 180
 TOOL_SECONDS = 8
 RELEVANT = re.compile(
     r"(CUDA|NCCL|NVIDIA|HOROVOD|TORCH|PYTORCH|TRITON|OMP|PYTHON|SIMULATED_GPU|GPU_CHECK).*"

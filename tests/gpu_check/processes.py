@@ -59,8 +59,7 @@ class Program:
         deadline = time.monotonic() + DEATH_SECONDS
         killed = set()
         while True:
-            # Descendants are known by an inherited variable, since agents leave our session.
-            for pid in filter(self._is_ours, map(int, filter(str.isdigit, os.listdir("/proc")))):
+            for pid in self._list_processes():
                 killed.add(pid)
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
@@ -71,8 +70,25 @@ class Program:
             time.sleep(0.05)
         self._reader.join(timeout=1)
 
-    def _is_ours(self, pid):
-        return self._token in _read_proc(pid, "environ").split(b"\0")
+    def describe_threads(self):
+        """Yields a line for each thread: its name, its state, and where in Linux it sleeps."""
+        for pid in self._list_processes():
+            for thread in _list_numbers(f"/proc/{pid}/task"):
+                identity, _, fields = _read_proc(pid, f"task/{thread}/stat").rpartition(b") ")
+                words = identity + b")", fields[:1], _read_proc(pid, f"task/{thread}/wchan")
+                yield f"process {pid}, thread {b' '.join(words).decode(errors='replace')}"
+
+    def _list_processes(self):
+        """Descendants are known by an inherited variable, since agents leave our session."""
+        everybody = _list_numbers("/proc")
+        return [pid for pid in everybody if self._token in _read_proc(pid, "environ").split(b"\0")]
+
+
+def _list_numbers(folder):
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
+    except OSError:
+        return []
 
 
 def _is_alive(pid):

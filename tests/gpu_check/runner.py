@@ -203,5 +203,6 @@ class Launch:
         pid = self._program.process.pid
         command = [self.runner.launcher, "--status", "--stacks", f"--pid={pid}"]
         self.logs.write(f"$ {shlex.join(command)}")
-        for line in capture(command, self.runner.environment, STATUS_SECONDS).splitlines():
+        status = capture(command, self.runner.environment, STATUS_SECONDS)
+        for line in (*status.splitlines(), *self._program.describe_threads()):
             self.logs.write(line)

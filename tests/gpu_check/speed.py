@@ -99,6 +99,7 @@ def peak_memory():
         torch.cuda.empty_cache()
         # Unlike allocated bytes, active bytes include those that wait for another stream.
         before = torch.cuda.memory_stats().get("active_bytes.all.current", 0)
+        print(f"{before} bytes are in use before {name}")
         contender = Contender(name, *FEW_LARGE)
         torch.cuda.reset_peak_memory_stats()
         contender.run(3)
