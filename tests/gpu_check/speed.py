@@ -94,13 +94,16 @@ def describe(shape):
 
 
 def peak_memory():
+    # With a large batch, the peak would come from the activations and hide the reduction's memory.
+    shape = *FEW_LARGE[:2], 8
+
     def measure(name):
         gc.collect()
         torch.cuda.empty_cache()
         # Unlike allocated bytes, active bytes include those that wait for another stream.
         before = torch.cuda.memory_stats().get("active_bytes.all.current", 0)
         print(f"{before} bytes are in use before {name}")
-        contender = Contender(name, *FEW_LARGE)
+        contender = Contender(name, *shape)
         torch.cuda.reset_peak_memory_stats()
         contender.run(3)
         return (torch.cuda.memory_stats()["active_bytes.all.peak"] - before) / 2**20
@@ -108,7 +111,7 @@ def peak_memory():
     measure(ALONE)  # The first contender would pay for the workspaces that cuBLAS keeps.
     with process_group("nccl"):
         peaks = {name: measure(name) for name in (ALONE, DDP, DDP_WITH_VIEWS, ROUNDEL)}
-    report(f"Peak memory with {describe(FEW_LARGE)}", peaks, "MiB")
+    report(f"Peak memory with {describe(shape)}", peaks, "MiB")
 
 
 def host_time():

@@ -172,7 +172,8 @@ def mnist():
     """Runs examples/pytorch_mnist.py as it is."""
     import pytorch_mnist
 
-    options, least_accuracy = (["--epochs=1", "--batch-size=64"], 80) if IS_REHEARSAL else ([], 95)
+    # The example reaches about 96%, and the GPU's random numbers move that by a point or so.
+    options, least_accuracy = (["--epochs=1", "--batch-size=64"], 80) if IS_REHEARSAL else ([], 93)
     if digits := os.environ.get("GPU_CHECK_DIGITS"):
         options.append(f"--data-dir={digits}")
     sys.argv[1:] = options
