@@ -1,6 +1,7 @@
 """What the parts for PyTorch share: this rank's GPU, and ways to hold it up."""
 
 import contextlib
+import itertools
 import os
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from gpu_check import marks
 IS_REHEARSAL = "GPU_CHECK_REHEARSAL" in os.environ
 # A real GPU's clock is at most about this fast, and the simulated one has exactly 1 GHz.
 CYCLES_PER_SECOND = 1e9 if IS_REHEARSAL else 2e9
+
+_group_numbers = itertools.count()
 
 
 def join():
@@ -47,7 +50,7 @@ def note(text):
 @contextlib.contextmanager
 def process_group(backend):
     """Starts torch.distributed. Its ranks meet through a file, which needs no name service."""
-    store = scratch_file(marks.current_function).as_uri()
+    store = scratch_file(f"store-{next(_group_numbers)}").as_uri()
     dist.init_process_group(backend, store, rank=hvd.rank(), world_size=hvd.size())
     yield
     torch.cuda.synchronize()

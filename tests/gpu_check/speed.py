@@ -1,5 +1,6 @@
 """Parts that measure DistributedOptimizer beside DDP on NCCL. The goal is to need no more."""
 
+import contextlib
 import gc
 import os
 import statistics
@@ -96,22 +97,28 @@ def describe(shape):
 def peak_memory():
     # With a large batch, the peak would come from the activations and hide the reduction's memory.
     shape = *FEW_LARGE[:2], 8
-
-    def measure(name):
-        gc.collect()
-        torch.cuda.empty_cache()
-        # Unlike allocated bytes, active bytes include those that wait for another stream.
-        before = torch.cuda.memory_stats().get("active_bytes.all.current", 0)
-        print(f"{before} bytes are in use before {name}")
-        contender = Contender(name, *shape)
-        torch.cuda.reset_peak_memory_stats()
-        contender.run(3)
-        return (torch.cuda.memory_stats()["active_bytes.all.peak"] - before) / 2**20
-
-    measure(ALONE)  # The first contender would pay for the workspaces that cuBLAS keeps.
-    with process_group("nccl"):
-        peaks = {name: measure(name) for name in (ALONE, DDP, DDP_WITH_VIEWS, ROUNDEL)}
+    Contender(ALONE, *shape)  # The first contender would pay for the workspaces that cuBLAS keeps.
+    baseline, peaks = count_lasting_bytes(), {}
+    for name in ALONE, DDP, DDP_WITH_VIEWS, ROUNDEL:
+        leftover = count_lasting_bytes() - baseline
+        assert leftover < 2**20, f"earlier contenders have left {leftover} bytes to {name}"
+        # A group holds on to the tensors of its last operations, so each DDP gets its own.
+        with process_group("nccl") if name in (DDP, DDP_WITH_VIEWS) else contextlib.nullcontext():
+            peaks[name] = (measure_peak(Contender(name, *shape)) - baseline) / 2**20
     report(f"Peak memory with {describe(shape)}", peaks, "MiB")
+
+
+def count_lasting_bytes():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated()
+
+
+def measure_peak(contender):
+    torch.cuda.reset_peak_memory_stats()
+    contender.run(3)
+    # Unlike allocated bytes, active bytes include those that wait for another stream.
+    return torch.cuda.memory_stats()["active_bytes.all.peak"]
 
 
 def host_time():
