@@ -71,6 +71,7 @@ class Contender:
 def measure_by_turns(shape, samples, measure):
     """Returns each contender's median. Taking turns spreads any drift over all of them."""
     contenders = {name: Contender(name, *shape) for name in (ALONE, ROUNDEL, DDP)}
+    gc.collect()  # After the imports a full collection is due, and it would fall into a sample.
     rounds = [
         {name: measure(each) for name, each in contenders.items()}
         for _ in range(2 if IS_REHEARSAL else samples)
