@@ -37,7 +37,7 @@ PARTS = {
             "failures.hung_kernel",
             50,
             is_fatal=True,
-            expects=("on the GPU", "the job stalled for"),
+            expects=("WARNING: One or more tensors", "on the GPU", "the job stalled for"),
         ),
         part("elastic", "failures.elastic_recovery", 90),
         part("peak-memory", "speed.peak_memory", 50),
