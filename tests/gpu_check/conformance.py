@@ -133,13 +133,16 @@ def adasum():
 
 def float16_average():
     """A sum in float16 overflows for the large values, and dividing first loses the small one."""
+    # Large tensors are summed in float16, where each addition after the first may round.
+    rounding = 0 if hvd.size() <= 2 else hvd.size() * 2**-11
     for value in 40000, 65504, 2**-23:
         for count in 8, 2**20:
             whole = torch.full((count,), value, dtype=torch.float16)
             share = whole.tensor_split(hvd.size())[hvd.rank()]
             for operation, expected in (hvd.allreduce, whole), (hvd.reducescatter, share):
                 what = f"{operation.__name__} of {count} times {value}"
-                expect(operation(whole.cuda(), op=hvd.Average), expected, what, rtol=0, atol=0)
+                result = operation(whole.cuda(), op=hvd.Average)
+                expect(result, expected, what, rtol=rounding, atol=0)
 
 
 def nan_in_min_and_max():
