@@ -116,8 +116,10 @@ def count_lasting_bytes():
 
 
 def measure_peak(contender):
-    # DDP's start-up leaves tensors that its group's watchdog frees. It looks every 100 ms.
+    # DDP's start-up leaves tensors in its group. They are freed by the first operation after the
+    # group's watchdog has found them, and it looks every 100 ms.
     time.sleep(0.5)
+    contender.run(1)
     torch.cuda.reset_peak_memory_stats()
     contender.run(3)
     # Unlike allocated bytes, active bytes include those that wait for another stream.
