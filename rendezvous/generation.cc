@@ -145,15 +145,19 @@ void Generation::rank_lost(int rank, Fault fault, const std::string& how) {
   fail(fault, fmt::format("{} {}", describe(rank), how), {rank});
 }
 
+void Generation::on(int rank, const Depart& departure) {
+  if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
+  if (!has_failed_ && progress_told_.insert(departure.progress).second) {
+    broadcast(PeerLeft{rank, departure.progress});
+  }
+}
+
 void Generation::on(int rank, const Leave& goodbye) {
   Member& member = members_[rank];
   const auto connection = member.connection;
   member.said_goodbye = true;
   disconnect(rank);
-  if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
-  if (!has_failed_ && progress_told_.insert(goodbye.progress).second) {
-    broadcast(PeerLeft{rank, goodbye.progress});
-  }
+  on(rank, Depart{goodbye.progress});
   // Last, since a rank that hosts this server may exit as soon as it has the answer.
   if (connection) outlets_.send(*connection, Farewell{});
 }

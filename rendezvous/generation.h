@@ -57,6 +57,7 @@ class Generation {
     bool said_goodbye = false;
   };
 
+  void on(int rank, const Depart& departure);
   void on(int rank, const Leave& goodbye);
   void on(int rank, const ReportFailure& report);
   void on(int rank, const ReportBrokenLink& report);

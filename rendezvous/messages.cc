@@ -25,6 +25,7 @@ static auto fields_of(Put& m) { return std::tie(m.key, m.value); }
 static auto fields_of(Get& m) { return std::tie(m.key); }
 static auto fields_of(Vote& m) { return std::tie(m.key, m.quorum, m.objection); }
 static auto fields_of(ReportFailure& m) { return std::tie(m.cause, m.unconnected); }
+static auto fields_of(Depart& m) { return std::tie(m.progress); }
 static auto fields_of(Leave& m) { return std::tie(m.progress); }
 static auto fields_of(Heartbeat& m) { return std::tie(m.activity); }
 static auto fields_of(DeclareSet& m) { return std::tie(m.id, m.ranks); }

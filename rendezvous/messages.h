@@ -57,6 +57,10 @@ struct ReportFailure {
   std::string cause;
   std::vector<int> unconnected;  // Ranks with which the sender could make no connection.
 };
+// Tells the others what a Leave does, from a rank that stays until its GPUs have finished.
+struct Depart {
+  std::string progress;
+};
 // Answered by a Farewell.
 struct Leave {
   // How far the rank got, in the runtime's own encoding.
@@ -95,7 +99,7 @@ struct Attend {
 };
 using RankMessage =
     std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat, DeclareSet,
-                 ReportBrokenLink, ReportInterruption, ReportState, Stacks, Attend>;
+                 ReportBrokenLink, ReportInterruption, ReportState, Stacks, Attend, Depart>;
 
 // ---- From the server ----
 

@@ -174,6 +174,8 @@ HostsChanged Session::hosts_changed() {
   return hosts_changed_;
 }
 
+void Session::announce_departure(std::string progress) { send(Depart{std::move(progress)}); }
+
 void Session::leave(std::string progress) {
   if (!thread_.joinable()) return;
   send(Leave{std::move(progress)});

@@ -98,6 +98,8 @@ class Session {
   // All that the launcher has announced since this generation formed.
   HostsChanged hosts_changed();
 
+  // The others hear of it as of a goodbye, but this rank still hears and reports failures.
+  void announce_departure(std::string progress);
   // Says goodbye and waits for the answer, so that the others hear it before they see our other
   // connections close.
   void leave(std::string progress);

@@ -109,6 +109,7 @@ void Engine::fail_after(std::uint64_t rounds, const Error& cause) {
   const Lock lock(mutex_);
   if (!departure_) departure_ = Departure{rounds, cause};
   departure_->rounds = std::min(departure_->rounds, rounds);
+  pipeline_.note_departure(rounds, cause);
   heed_departure();
   changed_.notify_all();
 }

@@ -34,6 +34,7 @@ void Pipeline::begin_round(std::span<Operation* const> operations, bool has_no_o
   rounds_->begin(negotiator_.announce(operations, has_no_others), cargo,
                  negotiator_.has_unmatched());
   is_in_round_ = true;
+  ++round_number_;
 }
 
 const Verdicts* Pipeline::finish_round(Deadline deadline) {
@@ -56,6 +57,10 @@ const Verdicts* Pipeline::finish_round(Deadline deadline) {
 
 void Pipeline::abandon_round() { gpu_executor_->cancel_reservation(); }
 
+void Pipeline::note_departure(std::uint64_t rounds, const Error& cause) {
+  gpu_executor_->note_departure(rounds, cause);
+}
+
 // GPU work goes first, since it only has to be queued.
 void Pipeline::run(std::span<Operation* const> operations, bool have_all_reserved) {
   for (Operation* operation : operations) refuse_if_without_rows(*operation);
@@ -67,7 +72,8 @@ void Pipeline::run(std::span<Operation* const> operations, bool have_all_reserve
   std::vector<Operation*> on_gpu;
   std::vector<Operation*> on_host;
   for (Operation* each : operations) (is_on_gpu(each) ? on_gpu : on_host).push_back(each);
-  gpu_executor_->run(on_gpu, have_all_reserved);
+  have_all_reserved ? gpu_executor_->run_reserved(on_gpu, round_number_)
+                    : gpu_executor_->run(on_gpu);
   executor_.run(on_host);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -34,6 +35,8 @@ class Pipeline {
   const Verdicts* finish_round(Deadline deadline);
   // Call it when no round will ever be finished again.
   void abandon_round();
+  // A member has left after so many rounds. Any thread may call this one.
+  void note_departure(std::uint64_t rounds, const Error& cause);
 
  private:
   void run(std::span<Operation* const> operations, bool have_all_reserved);
@@ -47,6 +50,7 @@ class Pipeline {
   Executor executor_;
   std::unique_ptr<GpuExecutor> gpu_executor_;
   bool is_in_round_ = false;
+  std::uint64_t round_number_ = 0;  // Counts from 1.
 };
 
 }  // namespace hvd

@@ -3,22 +3,16 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <future>
 #include <iterator>
 #include <numeric>
 #include <utility>
 
-#include "common/thread.h"
 #include "rendezvous/network/address_choice.h"
 #include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 
 namespace {
-
-// A goodbye waits for the GPUs, so that a failure can still abort their work. But not for long: a
-// peer may launch what they wait for only once it knows that our other operations are off.
-constexpr std::chrono::seconds kDrainBeforeGoodbye = Session::kVerdictLimit / 2;
 
 Join application_of(const Settings& settings) {
   const auto count = [](std::chrono::seconds time) { return static_cast<int>(time.count()); };
@@ -136,23 +130,13 @@ void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
 void Runtime::shut_down() {
   std::string progress = sets_->stop();
   mail_->stop();
-  std::packaged_task<void()> drain([this] { gpu_->drain(); });
-  const std::future<void> drained = drain.get_future();
-  std::thread drainer;
-  if (gpu_->last_used() != nullptr) {
-    drainer = start_thread("hvd-gpu-drain", [&drain] { drain(); });
-    drained.wait_for(kDrainBeforeGoodbye);
-  }
+  // The peers hear first, since one may launch what our GPU waits for only once it knows that our
+  // other operations are off. We stay until then, so that a failure or a stall can end the wait.
+  if (session_ && gpu_->last_used() != nullptr) session_->announce_departure(progress);
+  gpu_->drain();
   watch_.reset();
   reporting_.reset();
   if (session_) session_->leave(std::move(progress));
-  if (drainer.joinable()) {
-    constexpr std::chrono::seconds kSecond{1};
-    for (auto waited = kSecond; drained.wait_for(kSecond) != std::future_status::ready; ++waited) {
-      gpu_->report_stall_at_exit(waited);
-    }
-    drainer.join();
-  }
   sets_->close();
   gpu_->communicators().close(std::nullopt);
   timeline_.stop();

@@ -57,7 +57,7 @@ void GpuStream::launch(Gpu::Kernel kernel, std::uint32_t blocks, void* arguments
       "launch a kernel");
 }
 
-GpuMemory GpuStream::allocate(std::size_t bytes) {
+GpuMemory GpuStream::allocate(std::size_t bytes) const {
   if (bytes == 0) return nullptr;
   const auto framework = gpu_->allocator();
   if (!framework) {
@@ -69,15 +69,13 @@ GpuMemory GpuStream::allocate(std::size_t bytes) {
             }};
   }
   GpuMemory memory(
-      static_cast<std::byte*>(framework->allocate(gpu_->index(), bytes, callers_stream_)),
+      static_cast<std::byte*>(framework->allocate(gpu_->index(), bytes, handle_)),
       [this, framework](std::byte* used) { framework->release(gpu_->index(), used, handle_); });
   if (!memory) {
     throw Error(ErrorKind::kSystem,
                 fmt::format("cannot allocate {} bytes on GPU {}: the framework has no memory left",
                             bytes, gpu_->index()));
   }
-  // Work that the framework has queued may still be using it.
-  wait_for(gpu_->record(callers_stream_));
   return memory;
 }
 

@@ -19,7 +19,7 @@ namespace hvd {
 // Device memory for use on one GpuStream. It may be dropped as soon as that use is queued.
 using GpuMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-// Any thread may queue work. One thread at a time may use the functions for memory.
+// Any thread may queue work. One thread at a time may use the scratch and the pinned memory.
 class GpuStream {
  public:
   explicit GpuStream(Gpu& gpu);
@@ -42,11 +42,8 @@ class GpuStream {
   void zero(std::byte* memory, std::size_t bytes) const;
   void launch(Gpu::Kernel kernel, std::uint32_t blocks, void* arguments) const;
 
-  // A framework caches memory for each of its streams, so we ask for that of the one whose work we
-  // do. Null is the default stream.
-  void set_callers_stream(cuda::Stream stream) { callers_stream_ = stream; }
   // From the framework's allocator if there is one, and else from the driver. Null for 0 bytes.
-  GpuMemory allocate(std::size_t bytes);
+  GpuMemory allocate(std::size_t bytes) const;
   // Cuts one buffer, which all work uses in turn, into parts of these sizes. A part of 0 bytes is
   // null. The next call may move the buffer.
   template <typename... Sizes>
@@ -66,7 +63,6 @@ class GpuStream {
 
   Gpu* const gpu_;
   cuda::Stream handle_ = nullptr;
-  cuda::Stream callers_stream_ = nullptr;
   GpuMemory scratch_;
   std::size_t scratch_bytes_ = 0;
   PinnedArena pinned_;

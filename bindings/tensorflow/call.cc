@@ -135,7 +135,11 @@ void* Call::allocate(void* self, std::size_t index, const std::int64_t* shape, s
     void* memory = call->allocate_output(static_cast<int>(index), call->types_[index],
                                          {shape, static_cast<std::size_t>(ndim)}, bytes);
     // Kernels that TensorFlow has queued since we began may still be using that memory.
-    if (call->gpu_ >= 0) check(hvd_gpu_await_all_streams(call->gpu_, nullptr));
+    if (call->gpu_ >= 0) {
+      void* stream = nullptr;
+      check(hvd_gpu_get_stream(call->gpu_, &stream));
+      check(hvd_gpu_await_all_streams(call->gpu_, stream));
+    }
     result = memory;
   });
   if (fault) call->allocation_fault_ = std::move(fault);

@@ -8,12 +8,15 @@
 #include <cstring>
 #include <utility>
 
+#include "common/scope_exit.h"
 #include "runtime/api/library_call.h"
 #include "runtime/executor.h"
 #include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 namespace {
+
+thread_local const GpuStream* stream_in_allocator = nullptr;
 
 template <typename... Values>
 [[noreturn]] void reject(fmt::format_string<Values...> format, Values&&... values) {
@@ -153,6 +156,8 @@ Allocator read_allocator(const hvd_options& options, const Operation& operation)
   return [allocate = options.allocate, context = options.allocator_context, &operation](
              std::size_t tensor, std::span<const std::int64_t> shape, std::size_t bytes) {
     const LibraryCall call;
+    stream_in_allocator = operation.gpu ? operation.gpu->runs_on() : nullptr;
+    const ScopeExit reset([] { stream_in_allocator = nullptr; });
     void* memory =
         allocate(context, tensor, shape.data(), static_cast<std::int32_t>(shape.size()), bytes);
     if (operation.gpu) operation.gpu->await_allocation();
@@ -225,6 +230,8 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
 }
 
 }  // namespace
+
+const GpuStream* allocating_stream() { return stream_in_allocator; }
 
 void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type) {
   if (struct_size == known_size) return;

@@ -11,6 +11,8 @@
 
 namespace hvd {
 
+class GpuStream;
+
 // The arguments of any collective's C function.
 struct Call {
   Collective kind = Collective::kBarrier;
@@ -30,5 +32,9 @@ void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu, Op
 
 // Throws the same unless `struct_size` is that of a version of the struct that this library knows.
 void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type);
+
+// While this thread is in the allocator of an operation on a GPU, the stream that the operation
+// runs on. Otherwise null.
+const GpuStream* allocating_stream();
 
 }  // namespace hvd

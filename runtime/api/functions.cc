@@ -85,6 +85,11 @@ hvd_status launch(const Call& call, hvd_request* request) {
   });
 }
 
+cuda::Stream library_stream_of(Gpu& gpu) {
+  const GpuStream* own = allocating_stream();
+  return own != nullptr && &own->gpu() == &gpu ? own->handle() : gpu.public_stream();
+}
+
 Deadline deadline_after(std::chrono::milliseconds timeout) {
   const bool is_unlimited = timeout.count() < 0 || timeout > kLongestTimeout;
   return is_unlimited ? Deadline::never() : Deadline::after(timeout);
@@ -205,7 +210,7 @@ hvd_status hvd_gpu_synchronize() {
 hvd_status hvd_gpu_get_stream(int32_t device, void** stream) {
   return hvd::guarded([&] {
     void*& answer = hvd::required(stream, "stream");
-    answer = Process::current().gpus().open(device).public_stream();
+    answer = hvd::library_stream_of(Process::current().gpus().open(device));
   });
 }
 
@@ -242,7 +247,7 @@ hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory) {
     answer = nullptr;
     if (bytes == 0) return;
     hvd::Gpu& gpu = Process::current().gpus().open(device);
-    answer = gpu.allocate(bytes, gpu.public_stream());
+    answer = gpu.allocate(bytes, hvd::library_stream_of(gpu));
   });
 }
 

@@ -154,28 +154,11 @@ void GpuContext::drain() noexcept {
   try {
     for (Gpu* gpu : used_gpus()) gpu->drain();
   } catch (const std::exception& fault) {
+    // As after a device-side assert. Our kernels will never run, and the peers' wait for them.
     fail(Error(ErrorKind::kSystem, fault.what()));
   }
 }
 
-void GpuContext::report_stall_at_exit(std::chrono::seconds waited) {
-  const auto is_due = [waited](std::chrono::seconds period) {
-    return period.count() > 0 && waited.count() % period.count() == 0;
-  };
-  const bool gives_up = is_due(settings_.stall_shutdown);
-  if (!gives_up && !is_due(settings_.stall_warning)) return;
-  std::string text =
-      fmt::format("{} has waited {} s to shut down", describe(rank_), waited.count());
-  for (const QueueActivity& queue : watchdog_.survey()) {
-    for (const Wait& wait : queue.waits) text += ", in " + wait.describe();
-  }
-  settings_.log().write(
-      gives_up ? LogLevel::kError : LogLevel::kWarning,
-      gives_up ? text + ". NCCL's work is aborted, and its output is wrong" : text);
-  if (gives_up) communicators_.abort(Error(ErrorKind::kJobFailed, text));
-}
-
-// As after a device-side assert. Our kernels will never run, and the peers' wait for them.
 void GpuContext::fail(const Error& fault) {
   if (session_ != nullptr) session_->report_failure(fault.what());
   communicators_.abort(Error(ErrorKind::kJobFailed, std::string("this rank ") + fault.what()));

@@ -69,12 +69,10 @@ class GpuContext {
   void heed(const Ending& ending);
   // The same wait, which fails the job instead of throwing.
   void drain() noexcept;
-  // After this rank's goodbye no heartbeat reports it, so it says itself that it has waited so long
-  // for a GPU. At the limit for stalls, it aborts the kernels.
-  void report_stall_at_exit(std::chrono::seconds waited);
+  // Ends the job, and with it every kernel. `fault` continues the sentence "rank 2 on node1 ...".
+  void fail(const Error& fault);
 
  private:
-  void fail(const Error& fault);
   std::set<Gpu*> used_gpus();
   void give_notice(std::span<const GpuProfile> profiles, const std::string& text);
   std::string describe(int rank) const;

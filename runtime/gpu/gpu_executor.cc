@@ -49,7 +49,8 @@ void GpuExecutor::count(std::span<Operation* const> operations, int change) {
   for (const Operation* operation : operations) {
     if (!operation->gpu) continue;
     const int device = operation->gpu->gpu().index();
-    if ((pending_by_device_[device] += change) == 0) pending_by_device_.erase(device);
+    pending_by_device_[device] += change;
+    if (pending_by_device_[device] == 0) pending_by_device_.erase(device);
   }
 }
 
@@ -60,11 +61,23 @@ bool GpuExecutor::reserve_launch() {
   return reservation_ != nullptr;
 }
 
-void GpuExecutor::run(std::span<Operation* const> operations, bool have_all_reserved) {
+void GpuExecutor::note_departure(std::uint64_t finished_rounds, const Error& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (finished_rounds >= last_possible_round_) return;
+  last_possible_round_ = finished_rounds;
+  departure_ = cause;
+  if (last_reserved_round_ > finished_rounds) {
+    context_->fail(Error(cause.kind(),
+                         std::string("launched an operation that cannot finish. ") + cause.what()));
+  }
+}
+
+void GpuExecutor::run_reserved(std::span<Operation* const> operations, std::uint64_t round) {
   LaunchOrder::Reservation reservation = std::move(reservation_);
-  if (!have_all_reserved) {
-    reservation.reset();
-    return agree_and_run(operations);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (round > last_possible_round_) throw Error(departure_.value());
+    last_reserved_round_ = round;
   }
   context_->communicators().throw_if_aborted();
   Route& route = route_for(last_devices_);
@@ -73,7 +86,8 @@ void GpuExecutor::run(std::span<Operation* const> operations, bool have_all_rese
 }
 
 // One small allreduce settles both the turn, and whether any rank has changed its device.
-void GpuExecutor::agree_and_run(std::span<Operation* const> operations) {
+void GpuExecutor::run(std::span<Operation* const> operations) {
+  cancel_reservation();
   Devices own;
   for (const Operation* operation : operations) own.push_back(device_of(*operation));
   const bool is_as_before =
@@ -180,7 +194,6 @@ void GpuExecutor::run_batches(std::span<Operation* const> operations, std::int32
       if (is_staged) {
         recorder_.record_transfer(batch, [&] { stage_through_host(batch, *stream, *executor_); });
       } else {
-        stream->set_callers_stream(uses.empty() ? nullptr : uses.back()->stream());
         recorder_.through("NCCL").record_transfer(batch, [&] { launch(batch, *stream, route); });
       }
     });

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -30,7 +31,13 @@ class GpuExecutor {
   void cancel_reservation() { reservation_.reset(); }
 
   // As Executor::run, but the work may still be in the GPU's stream when it returns.
-  void run(std::span<Operation* const> operations, bool have_all_reserved);
+  void run(std::span<Operation* const> operations);
+  // The same, in a round for which all members have reserved their launch.
+  void run_reserved(std::span<Operation* const> operations, std::uint64_t round);
+
+  // A member may leave in the middle of such a round, and then never launches its part. If we have
+  // launched ours, only the end of the job can stop it. Any thread may call this one.
+  void note_departure(std::uint64_t finished_rounds, const Error& cause);
 
  private:
   // Each member's device. A rank in join() that has never used one has kNoDevice.
@@ -48,7 +55,6 @@ class GpuExecutor {
   };
 
   void count(std::span<Operation* const> operations, int change);
-  void agree_and_run(std::span<Operation* const> operations);
   std::int32_t device_of(const Operation& operation) const;
   std::map<Devices, Operations> sort_by_devices(std::span<Operation* const> operations,
                                                 const Devices& own);
@@ -75,6 +81,11 @@ class GpuExecutor {
   Devices last_devices_;
   std::map<std::int32_t, int> pending_by_device_;
   LaunchOrder::Reservation reservation_;
+
+  std::mutex mutex_;  // For the rest.
+  std::uint64_t last_reserved_round_ = 0;
+  std::uint64_t last_possible_round_ = UINT64_MAX;
+  std::optional<Error> departure_;
 };
 
 }  // namespace hvd

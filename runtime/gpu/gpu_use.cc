@@ -54,7 +54,6 @@ GpuEvent GpuLaunch::end() {
 }
 
 void GpuUse::await_allocation() const {
-  runs_on_->wait_for(gpu_->record(stream_));
   if (cuda::Stream shown = gpu_->public_stream_if_used()) runs_on_->wait_for(gpu_->record(shown));
 }
 

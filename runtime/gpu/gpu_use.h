@@ -47,13 +47,15 @@ class GpuUse {
   GpuUse(Gpu& gpu, cuda::Stream stream) : gpu_(&gpu), stream_(stream), ready_(gpu.record(stream)) {}
 
   Gpu& gpu() const { return *gpu_; }
-  cuda::Stream stream() const { return stream_; }
   Clock::duration age() const { return Clock::now() - start_time_; }
   // The last one that has touched its buffers, or null.
   GpuLaunch* launch() const { return launch_.get(); }
 
-  // Call it when the caller's allocator has given a result. Work that the caller has queued since
-  // the operation began may still be using that memory.
+  // Null until its launch begins.
+  const GpuStream* runs_on() const { return runs_on_; }
+
+  // Call it when the caller's allocator has given a result, which may be in the order of the
+  // public stream.
   void await_allocation() const;
   // Makes the caller's stream wait, once the operation has finished or failed.
   void hold_back_caller() const;

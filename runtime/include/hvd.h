@@ -263,8 +263,9 @@ HVD_API hvd_status hvd_gpu_synchronize(void);
 
 /* Gives the library's stream for a device, which waits for every operation that has finished. A
  * caching allocator can tell by it when a buffer is free. Once it has been asked for, an allgather
- * or an alltoall waits for it in turn, and so for the work of other process sets. Neither this nor
- * the functions below need hvd_init.
+ * or an alltoall waits for it in turn, and so for the work of other process sets. An hvd_allocator
+ * gets the stream of its own operation instead, here and in hvd_gpu_allocate, with no such effect.
+ * Neither this nor the functions below need hvd_init.
  * Memory: The stream is the library's, and lasts as long as the process.
  * Threads: The first use of a device blocks while it is opened. An allocator may call it.
  * Errors: INVALID_ARGUMENT if there is no such GPU. */
@@ -304,14 +305,11 @@ HVD_API hvd_status hvd_gpu_allocate(int32_t device, size_t bytes, void** memory)
 HVD_API hvd_status hvd_gpu_release(int32_t device, void* memory, void* to, size_t bytes,
                                    void* stream);
 
-/* A framework's allocator of device memory. Both functions may run on any thread, and must not call
- * the library. */
+/* A framework's allocator of device memory. As with cudaMallocAsync and cudaFreeAsync, both calls
+ * are in the order of `stream`, which is one of the library's and lasts as long as the process.
+ * They may run on any thread, and must not call the library. Returning NULL fails the job. */
 typedef struct hvd_gpu_allocator {
-  /* Gives memory for use after all that `stream` holds now, or NULL, which fails the job. `stream`
-   * is that of an operation's tensors, or the default one. */
   void* (*allocate)(void* context, int32_t device, size_t bytes, void* stream);
-  /* Takes memory back. It is in use until `stream` has run all that it holds now. That is one of
-   * the library's, which last as long as the process. */
   void (*release)(void* context, int32_t device, void* memory, void* stream);
   void* context;
 } hvd_gpu_allocator;
@@ -350,7 +348,7 @@ enum { HVD_AVERAGE = 0, HVD_SUM = 1, HVD_ADASUM = 2, HVD_MIN = 3, HVD_MAX = 4, H
 /* Provides the result for tensor `index` of an operation, once its shape is known. It may run on
  * a thread of the library, and must call only those of its functions that say so. Returning NULL
  * for more than 0 bytes fails the job. The memory belongs to the caller, whether or not the
- * operation succeeds. On a GPU, it may be in the order of the tensor's stream or the library's. */
+ * operation succeeds. On a GPU, it is used in the order of what hvd_gpu_get_stream gives. */
 typedef void* (*hvd_allocator)(void* context, size_t index, const int64_t* shape, int32_t ndim,
                                size_t bytes);
 

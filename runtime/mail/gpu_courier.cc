@@ -117,10 +117,7 @@ bool GpuCourier::receive(const Description& sent, Operation* receive,
 
 GpuCourier::Link& GpuCourier::link_for(Devices devices, Gpu& own) {
   Link& link = links_[devices];
-  if (!link.stream) {
-    link.stream = own.take_stream();
-    link.stream->set_callers_stream(nullptr);
-  }
+  if (!link.stream) link.stream = own.take_stream();
   return link;
 }
 

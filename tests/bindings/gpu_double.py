@@ -112,8 +112,9 @@ class Vector:
 def _serve_results():
     """Scratch memory still comes from the driver, since we do not offer any."""
 
-    def allocate(device, stream, shape, dtype):
+    def allocate(device, stream, callers_stream, shape, dtype):
         result = Vector(device, [0] * shape[0])
+        double.wait_stream(device, stream, None)
         return result, result.address
 
-    threading.Thread(target=_native.serve_gpu_memory, args=(allocate, None), daemon=True).start()
+    threading.Thread(target=_native.serve_gpu_memory, args=(allocate,), daemon=True).start()

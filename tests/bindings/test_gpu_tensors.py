@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 from gpu_double import count, holding
+from launcher_harness import eventually
 from marks import needs_simulated_cuda, with_async_completion
 from torch import nn
 
@@ -128,6 +129,22 @@ def test_a_handle_is_finished_only_once_the_gpu_has_run_it():
         hvd.barrier()  # It has been launched.
         assert not hvd.poll(handle)
     assert hvd.synchronize(handle).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("start", [hvd.allgather_async, hvd.alltoall_async])
+@pytest.mark.parametrize("on_two_gpus", ["default"], indirect=True)
+def test_an_operation_does_not_wait_for_what_is_queued_after_its_start(start):
+    own = on_gpu(torch.ones(2))
+    hvd.synchronize(start(own))  # The communicator is made.
+    if hvd.rank() == 1:
+        hvd.barrier()
+        hvd.synchronize(start(own, name="late"))
+        return
+    handle = start(own, name="late")
+    with holding(torch.cuda.current_stream(gpu())):
+        hvd.barrier()
+        assert eventually(lambda: hvd.poll(handle))
+    assert set(hvd.synchronize(handle).tolist()) == {1}
 
 
 def test_a_result_is_an_ordinary_tensor_and_one_that_nobody_takes_is_freed():

@@ -144,13 +144,48 @@ TEST_CASE("a kernel that hangs ends the job as a stall does") {
   });
 }
 
-TEST_CASE("a kernel that hangs after the goodbye is aborted at the limit for stalls") {
+TEST_CASE("a kernel that hangs while its rank leaves is aborted at the limit for stalls") {
   const Machines machines{.completes_on_stream = true, .stall_shutdown = std::chrono::seconds(2)};
   run_gpu_job(1, machines, [](GpuRank& self) {
     simgpu_set_option("kernels_hang", 1);
     GpuCall(self, {.inputs = {bytes_of(Floats{1})}}).wait();
   });
   CHECK(simgpu_counter("comms_aborted") == 1);
+}
+
+TEST_CASE("a rank that aborts its kernel while it leaves does not do so in silence") {
+  run_gpu_job(2, {.stall_shutdown = std::chrono::seconds(2)}, [&](GpuRank& self) {
+    self.sum(1);
+    if (self.rank == 1) simgpu_hold(self.device, self.stream);
+    const ScopeExit release([&] { simgpu_release(self.device, self.stream); });
+    GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
+    self.barrier();
+    if (self.rank == 0) return self.runtime.shut_down();
+    expect_words([&] { call.wait(); },
+                 "stalled for 2 s, and has been shut down: rank 0 waits for rank 1");
+  });
+}
+
+TEST_CASE("a launch for a round that a peer has left ends in that error") {
+  std::promise<void> has_left;
+  run_gpu_job(2, {}, [&](GpuRank& self) {
+    self.sum(1);
+    self.sum(1);
+    const GpuCall::Spec last{.inputs = {bytes_of(Floats{1})}, .name = "last"};
+    if (self.rank == 1) {
+      has_left.get_future().wait();
+      return expect_words([&] { GpuCall(self, last).wait(); },
+                          "rank 0 on localhost called shutdown");
+    }
+    // The engine stops with its round open, and the peer hears of that only after its launch.
+    GpuCall call(self, last);
+    self.runtime.engine().wait(call.operation(), Deadline::after(std::chrono::milliseconds(20)));
+    self.runtime.process_sets().stop();
+    const std::int64_t launches = simgpu_counter("nccl_launches");
+    has_left.set_value();
+    await_counter("nccl_launches", launches + 1);
+  });
+  CHECK(simgpu_counter("comms_aborted") >= 1);
 }
 
 TEST_CASE("an asynchronous error fails the job, in NCCL's own words") {

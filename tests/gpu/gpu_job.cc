@@ -52,8 +52,11 @@ GpuCall::GpuCall(GpuRank& rank, const Spec& spec)
   options.allocate = [](void* context, std::size_t index, const std::int64_t* /*shape*/,
                         std::int32_t /*ndim*/, std::size_t bytes) -> void* {
     auto& self = *static_cast<GpuCall*>(context);
-    self.outputs_.at(index) = {self.allocate(bytes), bytes};
-    return self.outputs_[index].first;
+    if (bytes == 0) return nullptr;
+    void* memory = simgpu_allocate(self.device_, bytes, allocating_stream()->handle());
+    simgpu_record_stream(memory, self.stream_);
+    self.outputs_.at(index) = {self.own_memory_.emplace_back(memory), bytes};
+    return memory;
   };
   read_operation({spec.kind, tensors.data(), tensors.size(), &options, spec.root,
                   spec.send_rows.empty() ? nullptr : spec.send_rows.data()},

@@ -69,6 +69,7 @@ class GpuCall {
   // Waits, and reads on the rank's stream.
   std::vector<Bytes> results();
   Floats floats();
+  const Operation& operation() const { return operation_; }
   void* input(std::size_t index) const { return inputs_.at(index); }
 
  private:

@@ -14,15 +14,12 @@ constexpr std::size_t kMebibyte = std::size_t{1} << 20;
 // A caching allocator, as the double plays one. It refuses more than `limit` bytes.
 struct Framework {
   void serve(GpuRank& rank) {
-    rank.runtime.gpu().gpus().set_allocator(std::make_shared<GpuAllocator>(
-        GpuAllocator{[this](int device, std::size_t bytes, cuda::Stream stream) -> void* {
-                       ++calls;
-                       return bytes > limit ? nullptr : simgpu_allocate(device, bytes, stream);
-                     },
-                     [](int /*device*/, void* memory, cuda::Stream stream) {
-                       simgpu_record_stream(memory, stream);
-                       simgpu_free(memory);
-                     }}));
+    rank.runtime.gpu().gpus().set_allocator(std::make_shared<GpuAllocator>(GpuAllocator{
+        [this](int device, std::size_t bytes, cuda::Stream stream) -> void* {
+          ++calls;
+          return bytes > limit ? nullptr : simgpu_allocate(device, bytes, stream);
+        },
+        [](int /*device*/, void* memory, cuda::Stream /*stream*/) { simgpu_free(memory); }}));
   }
 
   std::size_t limit = SIZE_MAX;

@@ -15,8 +15,8 @@
 namespace hvd::python {
 namespace {
 
-// Runs with the GIL, and gets the two functions of the framework.
-using Request = std::function<void(PyObject* allocate, PyObject* release)>;
+// Runs with the GIL, and gets the function that allocates.
+using Request = std::function<void(PyObject* allocate)>;
 
 class Requests {
  public:
@@ -62,19 +62,21 @@ class Requests {
 };
 
 // `keep` gets the tensor and its address, with the GIL held.
-void* allocate_with(std::int32_t device, void* stream, std::span<const std::int64_t> shape,
-                    hvd_dtype dtype, const std::function<void(Reference, void*)>& keep) {
+void* allocate_with(std::int32_t device, void* stream, void* callers_stream,
+                    std::span<const std::int64_t> shape, hvd_dtype dtype,
+                    const std::function<void(Reference, void*)>& keep) {
   const auto answer = std::make_shared<std::promise<void*>>();
   std::future<void*> answered = answer->get_future();
-  const bool is_served = Requests::instance().add([&, answer](PyObject* allocate, PyObject*) {
+  const bool is_served = Requests::instance().add([&, answer](PyObject* allocate) {
     void* address = nullptr;
     try {
       const Reference sizes = own(PyList_New(std::ssize(shape)));
       for (Py_ssize_t i = 0; i < std::ssize(shape); ++i) {
         PyList_SetItem(sizes.get(), i, own(PyLong_FromLongLong(shape[i])).release());
       }
-      const Reference made = own(PyObject_CallFunction(
-          allocate, "inOi", device, reinterpret_cast<Py_ssize_t>(stream), sizes.get(), dtype));
+      const Reference made = own(
+          PyObject_CallFunction(allocate, "innOi", device, reinterpret_cast<Py_ssize_t>(stream),
+                                reinterpret_cast<Py_ssize_t>(callers_stream), sizes.get(), dtype));
       PyObject* tensor = nullptr;
       PyObject* number = nullptr;
       if (PyArg_ParseTuple(made.get(), "OO", &tensor, &number) == 0) throw PythonError{};
@@ -90,19 +92,16 @@ void* allocate_with(std::int32_t device, void* stream, std::span<const std::int6
 
 void* allocate_scratch(void* /*context*/, std::int32_t device, std::size_t bytes, void* stream) {
   const auto size = static_cast<std::int64_t>(bytes);
-  return allocate_with(device, stream, {&size, 1}, HVD_UINT8, [](Reference tensor, void* address) {
-    Requests::instance().scratch[address] = std::move(tensor);
-  });
+  return allocate_with(device, stream, stream, {&size, 1}, HVD_UINT8,
+                       [](Reference tensor, void* address) {
+                         Requests::instance().scratch[address] = std::move(tensor);
+                       });
 }
 
 // It does not wait, so the caller may hold the GIL.
-void release_scratch(void* /*context*/, std::int32_t /*device*/, void* memory, void* stream) {
-  Requests::instance().add([=](PyObject*, PyObject* release) {
-    const auto held = Requests::instance().scratch.extract(memory);
-    const Reference result(PyObject_CallFunction(release, "On", held.mapped().get(),
-                                                 reinterpret_cast<Py_ssize_t>(stream)));
-    if (!result) PyErr_WriteUnraisable(release);
-  });
+void release_scratch(void* /*context*/, std::int32_t /*device*/, void* memory, void* /*stream*/) {
+  Requests::instance().add(
+      [=](PyObject* /*allocate*/) { Requests::instance().scratch.erase(memory); });
 }
 
 }  // namespace
@@ -113,14 +112,9 @@ Reference offer_gpu_memory() {
   return none();
 }
 
-Reference serve_gpu_memory(PyObject* arguments) {
-  PyObject* allocate = nullptr;
-  PyObject* release = nullptr;
-  if (PyArg_ParseTuple(arguments, "OO:serve_gpu_memory", &allocate, &release) == 0) {
-    throw PythonError{};
-  }
+Reference serve_gpu_memory(PyObject* allocate) {
   for (Request request; without_gil([&] { return Requests::instance().take(request); });) {
-    request(allocate, release);
+    request(allocate);
   }
   return none();
 }
@@ -131,9 +125,11 @@ Reference withdraw_gpu_memory() {
   return none();
 }
 
-void* allocate_on_gpu(std::int32_t device, void* stream, std::span<const std::int64_t> shape,
-                      hvd_dtype dtype, Reference& tensor) {
-  return allocate_with(device, stream, shape, dtype,
+void* allocate_gpu_result(const hvd_tensor& input, std::span<const std::int64_t> shape,
+                          Reference& tensor) {
+  void* stream = nullptr;
+  if (hvd_gpu_get_stream(input.device_index, &stream) != HVD_OK) return nullptr;
+  return allocate_with(input.device_index, stream, input.stream, shape, input.dtype,
                        [&](Reference made, void* /*address*/) { tensor = std::move(made); });
 }
 

@@ -13,15 +13,16 @@
 
 namespace hvd::python {
 
-// Takes (allocate, release), and returns after withdraw_gpu_memory. Requests wait for this call.
-Reference serve_gpu_memory(PyObject* arguments);
+// Takes a function that allocates, and returns after withdraw_gpu_memory. Requests wait for this
+// call.
+Reference serve_gpu_memory(PyObject* allocate);
 // From now on the library's scratch memory comes from the framework, as results always do.
 Reference offer_gpu_memory();
 Reference withdraw_gpu_memory();
 
-// For use after all that `stream` holds now. Returns its address, or null, and leaves the
-// framework's tensor in `tensor`. The caller must not hold the GIL.
-void* allocate_on_gpu(std::int32_t device, void* stream, std::span<const std::int64_t> shape,
-                      hvd_dtype dtype, Reference& tensor);
+// For the allocator of an operation on `input`, so without the GIL. Returns the address of a result
+// of that type, or null, and leaves the framework's tensor in `tensor`.
+void* allocate_gpu_result(const hvd_tensor& input, std::span<const std::int64_t> shape,
+                          Reference& tensor);
 
 }  // namespace hvd::python

@@ -68,7 +68,7 @@ PyMethodDef methods[] = {
     {"to_bytes", entry<Result::to_bytes>, METH_O},
     {"gpu_synchronize", entry<gpu_synchronize>, METH_NOARGS},
     {"offer_gpu_memory", entry<offer_gpu_memory>, METH_NOARGS},
-    {"serve_gpu_memory", entry<serve_gpu_memory>, METH_VARARGS},
+    {"serve_gpu_memory", entry<serve_gpu_memory>, METH_O},
     {"withdraw_gpu_memory", entry<withdraw_gpu_memory>, METH_NOARGS},
     {"add_nccl_folder", entry<add_nccl_folder>, METH_VARARGS},
     {"nccl_version", entry<nccl_version>, METH_NOARGS},

@@ -55,9 +55,7 @@ Result::Result(const hvd_tensor& input) : Result(input.dtype) {
 
 void* Result::allocate(std::span<const std::int64_t> shape, std::size_t bytes) noexcept {
   try {
-    if (const auto& input = gpu_input_) {
-      return allocate_on_gpu(input->device_index, input->stream, shape, input->dtype, gpu_tensor_);
-    }
+    if (gpu_input_) return allocate_gpu_result(*gpu_input_, shape, gpu_tensor_);
     shape_.assign(shape.begin(), shape.end());
   } catch (const std::bad_alloc&) {
     return nullptr;

@@ -104,7 +104,7 @@ def restore(result: Tensor, dtype: torch.dtype) -> Tensor:
 def adopt(result: Any, dtype: torch.dtype) -> Tensor:
     """Make a tensor of memory that the library allocated for an input of this type."""
     if isinstance(result, Tensor):
-        # It was made on the stream that started the operation, which may be another.
+        # It was made on another stream, so the allocator must hear of this one.
         result.record_stream(torch.cuda.current_stream(result.device))
         return restore(result, dtype)
     return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)

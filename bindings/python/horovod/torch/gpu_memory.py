@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import threading
 
 import torch
@@ -26,7 +27,7 @@ def serve() -> None:
         if _thread is None:
             thread = threading.Thread(
                 target=_native.serve_gpu_memory,
-                args=(_allocate, _release),
+                args=(_allocate,),
                 name="hvd-gpu-memory",
                 daemon=True,
             )
@@ -35,18 +36,30 @@ def serve() -> None:
             _thread = thread
 
 
-def _allocate(device: int, stream: int, shape: list[int], dtype: int) -> tuple[Tensor, int]:
-    # The allocator caches blocks for each stream, and the caller's is the one that has some.
+def _allocate(
+    device: int, handle: int, callers_handle: int, shape: list[int], code: int
+) -> tuple[Tensor, int]:
     # This thread never goes back to its first device, where that would make a context.
     torch.cuda.set_device(device)
-    torch.cuda.set_stream(_stream_of(device, stream))
-    tensor = torch.empty(shape, dtype=getattr(torch, _DTYPE_NAMES[dtype]), device=device)
+    ours, callers = _stream_of(device, handle), _stream_of(device, callers_handle)
+    is_result = callers_handle != handle
+
+    def make(stream: torch.cuda.Stream) -> Tensor:
+        torch.cuda.set_stream(stream)
+        return torch.empty(shape, dtype=getattr(torch, _DTYPE_NAMES[code]), device=device)
+
+    # On our own stream, the operation need not wait for kernels that the caller has queued since.
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
+        tensor = make(ours)
+        if is_result:
+            tensor.record_stream(callers)
+        return tensor, tensor.data_ptr()
+    # The free part of a block that is partly in use serves only the stream that it was made for.
+    lender = callers if is_result else torch.cuda.default_stream(device)
+    tensor = make(lender)
+    tensor.record_stream(ours)
+    ours.wait_stream(lender)
     return tensor, tensor.data_ptr()
-
-
-def _release(tensor: Tensor, stream: int) -> None:
-    torch.cuda.set_device(tensor.device)
-    tensor.record_stream(_stream_of(tensor.get_device(), stream))
 
 
 def _stream_of(device: int, handle: int) -> torch.cuda.Stream:
