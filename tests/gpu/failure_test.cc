@@ -1,6 +1,7 @@
 // What goes wrong with GPUs ends in an error that names it, and leaves no rank in a kernel.
 #include <catch2/catch.hpp>
 #include <future>
+#include <latch>
 #include <list>
 
 #include "common/scope_exit.h"
@@ -27,6 +28,7 @@ void await_none(const char* name) {
 
 TEST_CASE("a peer's death ends a kernel that waits for it, and its output is not trusted") {
   std::promise<void> survivor_is_free;
+  std::latch has_passed_barrier(2);
   Machines machines = any_nccl();
   machines.completes_on_stream = GENERATE(false, true);
   run_gpu_job(2, machines, [&](GpuRank& self) {
@@ -34,6 +36,7 @@ TEST_CASE("a peer's death ends a kernel that waits for it, and its output is not
     if (self.rank == 1) simgpu_hold(self.device, self.stream);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
     self.barrier();
+    has_passed_barrier.arrive_and_wait();
     if (self.rank == 0) {
       if (machines.completes_on_stream) call.wait();
       self.job->rank_exited(1, "was killed");
@@ -84,11 +87,13 @@ TEST_CASE("a launch that never returns, or an abort, does not keep the error fro
 
 TEST_CASE("garbage from a peer's aborted kernel is no result, though this rank hears late") {
   std::promise<void> has_garbage;
+  std::latch has_passed_barrier(2);
   run_gpu_job(2, {.options = {{"abort_waits", 0}}}, [&](GpuRank& self) {
     self.sum(1);
     if (self.rank == 1) simgpu_hold(self.device, self.stream);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
     self.barrier();
+    has_passed_barrier.arrive_and_wait();
     if (self.rank == 1) {
       has_garbage.get_future().wait();
       return simgpu_release(self.device, self.stream);
