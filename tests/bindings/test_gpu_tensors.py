@@ -144,7 +144,8 @@ def test_an_operation_does_not_wait_for_what_is_queued_after_its_start(start):
     with holding(torch.cuda.current_stream(gpu())):
         hvd.barrier()
         assert eventually(lambda: hvd.poll(handle))
-    assert set(hvd.synchronize(handle).tolist()) == {1}
+    result = hvd.synchronize(handle)
+    assert set((result[0] if start is hvd.alltoall_async else result).tolist()) == {1}
 
 
 def test_a_result_is_an_ordinary_tensor_and_one_that_nobody_takes_is_freed():
