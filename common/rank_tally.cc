@@ -40,6 +40,13 @@ std::vector<int> RankTally::known_ranks() const {
   return ranks;
 }
 
+bool RankTally::includes(const RankTally& other) const {
+  return std::ranges::all_of(other.runs_, [this](Run theirs) {
+    return std::ranges::any_of(
+        runs_, [&](Run ours) { return ours.first <= theirs.first && theirs.last <= ours.last; });
+  });
+}
+
 std::string RankTally::describe() const {
   std::string text = count_ == 1 ? "rank " : "ranks ";
   int listed = 0;

@@ -22,6 +22,9 @@ class RankTally {
   // In order: all of them, or else the first few.
   std::vector<int> known_ranks() const;
 
+  // Whether every known rank of `other` is a known rank here.
+  bool includes(const RankTally& other) const;
+
   // The two must have no rank in common.
   void add(const RankTally& other);
 

@@ -17,7 +17,7 @@
 namespace hvd {
 
 // Covers every message between our processes, and the layout of shared memory.
-inline constexpr std::uint8_t kProtocolVersion = 7;
+inline constexpr std::uint8_t kProtocolVersion = 8;
 
 inline constexpr std::size_t kGreetingBytes = 4 + 1 + 32;
 inline constexpr std::size_t kAnswerBytes = kGreetingBytes + Secret::kSignatureBytes;

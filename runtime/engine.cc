@@ -53,16 +53,26 @@ void Engine::submit(Operation& operation) {
 }
 
 bool Engine::wait(const Operation& operation, Deadline deadline) {
+  return wait_or_demand(operation, deadline, nullptr);
+}
+
+bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::string* demanded) {
+  const auto find_demand = [&] {
+    if (demanded == nullptr) return demands_.end();
+    return std::ranges::find(demands_, &operation, &Demand::blocked);
+  };
+  const auto goes_on = [&] {
+    return !operation.is_finished && !deadline.has_passed() && find_demand() == demands_.end();
+  };
   Lock lock(mutex_);
   if (operation.gpu) gpu_trigger_.note_awaited();
   if (operation.is_finished) return true;
   operation.is_awaited = true;
   ++waiting_callers_;
   if (!traits_.callers_may_drive) summon_own_thread_now();
-  do {
+  for (bool waits = find_demand() == demands_.end(); waits; waits = goes_on()) {
     if (traits_.callers_may_drive && driver_ == Driver::kNobody) {
-      drive_while(lock, Driver::kCaller, deadline,
-                  [&] { return !operation.is_finished && !deadline.has_passed(); });
+      drive_while(lock, Driver::kCaller, deadline, goes_on);
       continue;
     }
     // We take over from our own thread: unlike it we may spin, and need no wake-up afterwards.
@@ -72,7 +82,11 @@ bool Engine::wait(const Operation& operation, Deadline deadline) {
     } else {
       changed_.wait_until(lock, deadline.time());
     }
-  } while (!operation.is_finished && !deadline.has_passed());
+  }
+  if (const auto demand = find_demand(); demand != demands_.end()) {
+    *demanded = std::move(demand->name);
+    demands_.erase(demand);
+  }
   --waiting_callers_;
   summon_own_thread();
   return operation.is_finished;
@@ -217,6 +231,7 @@ void Engine::take_turn(Lock& lock, Deadline deadline) {
 
   for (Operation* operation : verdicts->agreed) pending_.finish(*operation);
   for (Operation* operation : verdicts->refused) pending_.finish(*operation);
+  demands_ = verdicts->demands;
   ++finished_rounds_;
   heed_departure();
   changed_.notify_all();
@@ -263,6 +278,7 @@ void Engine::settle() {
   if (failure_ && driver_ == Driver::kNobody) {
     report_interruption(pending_.foremost());
     pipeline_.abandon_round();
+    demands_.clear();
     pending_.fail_all(*failure_);
     own_thread_due_.reset();
     own_thread_summoned_.notify_one();

@@ -33,6 +33,8 @@ class Engine final : public OperationQueue {
 
   void submit(Operation& operation) override;
   bool wait(const Operation& operation, Deadline deadline) override;
+  bool wait_or_demand(const Operation& operation, Deadline deadline,
+                      std::string* demanded) override;
   bool poll(const Operation& operation) override;
   QueueActivity survey();
 
@@ -89,6 +91,7 @@ class Engine final : public OperationQueue {
 
   std::mutex mutex_;  // For all below, and for the operations' is_finished.
   PendingOperations pending_;
+  std::vector<Demand> demands_;  // Those of the last round that no waiter has taken.
   BatchTrigger gpu_trigger_;
   Driver driver_ = Driver::kNobody;
   bool driver_awaits_peer_ = false;

@@ -39,6 +39,7 @@ struct Operation {
   std::int32_t* last_to_join = nullptr;  // For a join; it may be null.
   // The submitter goes straight on to wait for it.
   bool is_blocking = false;
+  bool is_on_demand = false;  // See HVD_ON_DEMAND.
   // Set if nobody will wait for it before this has been called.
   void (*notify)(void*) = nullptr;
   void* notify_context = nullptr;

@@ -1,6 +1,8 @@
 // Where operations are submitted and waited for.
 #pragma once
 
+#include <string>
+
 #include "common/deadline.h"
 #include "runtime/operation.h"
 
@@ -20,6 +22,11 @@ class OperationQueue {
   // Both return whether the operation has finished.
   virtual bool wait(const Operation& operation, Deadline deadline) = 0;
   virtual bool poll(const Operation& operation) = 0;
+  // Like wait(), but it may also return false early, with the name of a demanded operation.
+  virtual bool wait_or_demand(const Operation& operation, Deadline deadline,
+                              std::string* /*demanded*/) {
+    return wait(operation, deadline);
+  }
 
   // Blocks until the operation has finished, and throws its error.
   void run(Operation& operation) {

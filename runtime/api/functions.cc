@@ -340,10 +340,18 @@ hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_options* o
 }
 
 hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {
+  return hvd_wait_or_demand(request, timeout_ms, nullptr, 0);
+}
+
+hvd_status hvd_wait_or_demand(hvd_request request, int64_t timeout_ms, char* name,
+                              size_t capacity) {
   bool is_finished = true;
   const hvd_status status = hvd::guarded([&] {
     const hvd::Deadline deadline = hvd::deadline_after(std::chrono::milliseconds(timeout_ms));
-    is_finished = Process::current().wait(request, deadline);
+    if (capacity > 0) hvd::required(name, "name") = '\0';
+    std::string demanded;
+    is_finished = Process::current().wait(request, deadline, capacity > 0 ? &demanded : nullptr);
+    if (capacity > 0) name[demanded.copy(name, capacity - 1)] = '\0';
   });
   return is_finished ? status : HVD_PENDING;
 }

@@ -109,8 +109,8 @@ Process::Request Process::prepare_locked(const Call& call) {
   return request;
 }
 
-bool Process::Request::wait(Deadline deadline) const {
-  if (!queue->wait(*operation, deadline)) return false;
+bool Process::Request::wait(Deadline deadline, std::string* demanded) const {
+  if (!queue->wait_or_demand(*operation, deadline, demanded)) return false;
   if (!gpu) return true;
   // CUDA and NCCL may have been loaded since init, and we must leave before their exit handlers.
   [[maybe_unused]] static const int once = std::atexit([] {
@@ -166,11 +166,11 @@ hvd_request Process::start(const Call& call) {
   return ++last_request_;
 }
 
-bool Process::wait(hvd_request request, Deadline deadline) {
+bool Process::wait(hvd_request request, Deadline deadline, std::string* demanded) {
   Lock lock(mutex_);
   Request found = find_locked(request);
   lock.unlock();
-  const bool is_finished = found.wait(deadline);
+  const bool is_finished = found.wait(deadline, demanded);
   lock.lock();
   if (!is_finished) {
     found.operation.reset();

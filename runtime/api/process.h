@@ -6,6 +6,7 @@
 #include <memory_resource>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <unordered_map>
 
 #include "runtime/api/arguments.h"
@@ -35,7 +36,8 @@ class Process {
   void run(const Call& call);
   hvd_request start(const Call& call);
   // False at the deadline. Otherwise ends the request, and throws the operation's error.
-  bool wait(hvd_request request, Deadline deadline);
+  // With `demanded`, it is also false once that holds the name of a demanded operation.
+  bool wait(hvd_request request, Deadline deadline, std::string* demanded = nullptr);
   bool poll(hvd_request request);
 
  private:
@@ -48,7 +50,7 @@ class Process {
     std::shared_ptr<GpuContext> gpu;  // Only for an operation on one.
 
     // Whether the operation has finished, and on a GPU has run as far as the settings ask.
-    bool wait(Deadline deadline) const;
+    bool wait(Deadline deadline, std::string* demanded = nullptr) const;
     bool poll() const;
     void conclude() const;
   };

@@ -367,7 +367,10 @@ HVD_API void* hvd_allocate_with_malloc(void* context, size_t index, const int64_
 enum {
   /* The caller goes straight on to hvd_wait, so no background thread is woken. Until that call
    * the operation may make no progress. */
-  HVD_WAIT_FOLLOWS = 1
+  HVD_WAIT_FOLLOWS = 1,
+  /* The caller starts nothing else until this named operation has finished, and the other ranks
+   * can start it at any time that hvd_wait_or_demand asks them to. */
+  HVD_ON_DEMAND = 2
 };
 
 typedef struct hvd_options {
@@ -487,6 +490,14 @@ HVD_API hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_op
  *   overruns the timeout by the length of that transfer, or by seconds if it breaks.
  * Errors: The operation's own, and INVALID_ARGUMENT for a stale request. */
 HVD_API hvd_status hvd_wait(hvd_request request, int64_t timeout_ms);
+
+/* Like hvd_wait, but it notices one kind of deadlock: the request needs a rank that waits for an
+ * HVD_ON_DEMAND operation of the same process set, which this rank has not started. It then gives
+ * HVD_PENDING at once, and writes that operation's name, cut to `capacity` bytes with its final
+ * NUL. Start that operation, and wait again. Otherwise it writes "". A capacity of 0 makes it
+ * hvd_wait. Memory: As hvd_wait. Threads: As hvd_wait. Errors: As hvd_wait. */
+HVD_API hvd_status hvd_wait_or_demand(hvd_request request, int64_t timeout_ms, char* name,
+                                      size_t capacity);
 
 /* Sets `*finished` to 1 if the operation has succeeded or failed, else 0.
  * Memory: The request stays valid, and must still be waited for.

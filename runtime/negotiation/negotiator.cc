@@ -28,7 +28,8 @@ std::string_view Negotiator::announce(std::span<Operation* const> operations, bo
   message_.resize(header_bytes_);
   const bool is_alone = has_no_others && operations.size() == 1;
   for (const Operation* operation : operations) {
-    announce_one(*operation, {.is_blocked_on = is_alone && operation->is_blocking});
+    announce_one(*operation, {.is_blocked_on = is_alone && operation->is_blocking,
+                              .is_on_demand = operation->is_on_demand});
   }
   // Nothing is submitted after a join.
   is_joining_ = !announced_.empty() && announced_.back()->description.kind == Collective::kJoin;
@@ -67,6 +68,7 @@ const Verdicts& Negotiator::conclude(std::span<const std::string_view> messages)
     if (joined_.count() > 0) settle_with_joined_ranks();
     refuse_deadlock();
   }
+  find_demands();
   // Only now, since the ids in this round's messages refer to the cache as it was.
   for (const Operation* operation : verdicts_.agreed) cache_.remember(operation->encoded);
   return verdicts_;
@@ -100,6 +102,9 @@ void Negotiator::count(const Announcement& announcement, const RankTally& sender
   entry.sequence = announcement.sequence;
   entry.ranks += senders.count();
   if (announcement.is_blocked_on) entry.blocked_ranks += senders.count();
+  if (announcement.is_on_demand && !std::exchange(entry.is_on_demand, true)) {
+    on_demand_keys_.push_back(position->first);
+  }
 
   auto variant =
       std::find_if(entry.variants.begin(), entry.variants.end(),
@@ -187,6 +192,22 @@ void Negotiator::refuse_deadlock() {
   if (own == nullptr) throw Error(ErrorKind::kProtocol, "a peer is blocked on two operations");
   refuse(*own, std::move(variants));
   unmatched_.clear();
+}
+
+void Negotiator::find_demands() {
+  verdicts_.demands.clear();
+  std::erase_if(on_demand_keys_, [this](const std::string& key) {
+    const auto found = unmatched_.find(key);
+    return found == unmatched_.end() || !found->second.is_on_demand || found->second.own != nullptr;
+  });
+  for (const std::string& key : on_demand_keys_) {
+    const Variant& demanded = unmatched_.at(key).variants.front();
+    for (const auto& [own_key, entry] : unmatched_) {
+      if (entry.own != nullptr && !entry.variants.front().ranks.includes(demanded.ranks)) {
+        verdicts_.demands.push_back({entry.own, decode_description(demanded.description).name});
+      }
+    }
+  }
 }
 
 void Negotiator::refuse(Operation& operation, std::vector<Variant> variants) {

@@ -24,9 +24,16 @@
 
 namespace hvd {
 
+// One of our operations cannot finish until we start another, for which some of its ranks wait.
+struct Demand {
+  const Operation* blocked;
+  std::string name;  // Of the operation to start.
+};
+
 struct Verdicts {
   std::vector<Operation*> agreed;
   std::vector<Operation*> refused;  // Each has its error set.
+  std::vector<Demand> demands;      // All that stand after this round.
   // Every rank announced exactly the agreed operations, in this very round.
   bool is_unanimous = false;
 };
@@ -56,6 +63,7 @@ class Negotiator {
     int ranks = 0;
     int blocked_ranks = 0;
     int joined_ranks = 0;  // Among `ranks`.
+    bool is_on_demand = false;
     Operation* own = nullptr;
   };
 
@@ -65,11 +73,13 @@ class Negotiator {
   void settle(Entry& entry);
   void settle_with_joined_ranks();
   void refuse_deadlock();
+  void find_demands();
   void refuse(Operation& operation, std::vector<Variant> variants);
 
   int size_;
   DescriptionCache cache_;
   std::unordered_map<std::string, Entry> unmatched_;
+  std::vector<std::string> on_demand_keys_;
   RankTally joined_;
   int last_to_join_ = 0;
   Operation* own_join_ = nullptr;

@@ -41,9 +41,10 @@ Announcement read_announcement(WireReader& reader) {
     announcement.description = reader.text();
   }
   const std::uint64_t sequence_and_flags = reader.number();
-  announcement.sequence = sequence_and_flags >> 2;
+  announcement.sequence = sequence_and_flags >> 3;
   announcement.is_blocked_on = (sequence_and_flags & 1) != 0;
   announcement.precedes_join = (sequence_and_flags & 2) != 0;
+  announcement.is_on_demand = (sequence_and_flags & 4) != 0;
   return announcement;
 }
 
@@ -58,8 +59,8 @@ void append_announcement(std::string& message, const Announcement& announcement)
   } else {
     writer.number(0).text(announcement.description);
   }
-  writer.number(announcement.sequence << 2 | (announcement.precedes_join ? 2 : 0) |
-                (announcement.is_blocked_on ? 1 : 0));
+  writer.number(announcement.sequence << 3 | (announcement.is_on_demand ? 4 : 0) |
+                (announcement.precedes_join ? 2 : 0) | (announcement.is_blocked_on ? 1 : 0));
 }
 
 std::optional<std::string_view> common_body(std::string_view message) {

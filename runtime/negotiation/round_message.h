@@ -26,6 +26,8 @@ struct Announcement {
   bool is_blocked_on = false;
   // The rank has announced it before, and is now joining. It must not count for it twice.
   bool precedes_join = false;
+  // The rank starts nothing else until this has finished. See Demand.
+  bool is_on_demand = false;
 };
 
 // What each message of `rank` starts with.

@@ -284,6 +284,22 @@ static void an_operation_that_nobody_waits_for_notifies_once(void) {
   CHECK(close(ends[1]) == 0 && read(ends[0], bytes, 2) == 0 && close(ends[0]) == 0);
 }
 
+static void a_wait_names_the_operation_that_it_cannot_end_without(void) {
+  hvd_options demanded = HVD_OPTIONS_INIT;
+  hvd_request request = 0;
+  char name[5] = "old";
+  demanded.name = "gradients";
+  demanded.flags = HVD_ON_DEMAND;
+  if (rank == 0) CHECK(hvd_barrier(&demanded, NULL) == HVD_OK);
+  CHECK(hvd_barrier(NULL, &request) == HVD_OK);
+  if (rank > 0) {
+    CHECK(hvd_wait_or_demand(request, -1, name, sizeof(name)) == HVD_PENDING);
+    CHECK(strcmp(name, "grad") == 0 && hvd_barrier(&demanded, NULL) == HVD_OK);
+  }
+  CHECK_INVALID(hvd_wait_or_demand(request, -1, NULL, 1), "name is NULL");
+  CHECK(hvd_wait_or_demand(request, -1, name, sizeof(name)) == HVD_OK && name[0] == '\0');
+}
+
 static void a_rank_knows_its_place_in_a_set(void) {
   const int32_t last = size - 1;
   hvd_process_set set = 0;
@@ -331,6 +347,7 @@ int main(void) {
   a_group_is_gathered_into_memory_from_malloc();
   a_set_a_message_and_a_join_work_from_c();
   an_operation_that_nobody_waits_for_notifies_once();
+  a_wait_names_the_operation_that_it_cannot_end_without();
   a_rank_knows_its_place_in_a_set();
   a_forked_child_knows_its_rank_but_never_speaks_for_it();
   a_shutdown_makes_requests_stale();

@@ -1,5 +1,6 @@
 #include <catch2/catch.hpp>
 
+#include <array>
 #include <deque>
 
 #include "runtime/negotiation/negotiator.h"
@@ -92,6 +93,30 @@ TEST_CASE("one name in two scopes is a mismatch only if every rank is blocked on
         "No rank ran it");
   gather.name = "labels";
   CHECK(verdict_on({allreduce_of({1}), gather}, true) == "unmatched");
+}
+
+TEST_CASE("an operation is demanded only by a wait that needs one of its ranks") {
+  const bool has_rank_0_started_loss = GENERATE(false, true);
+  Description header = allreduce_of({1});
+  header.name = "header";
+  Operation demanded{.is_on_demand = true, .encoded = encode(header)};
+  std::array<Operation, 2> losses;
+  for (Operation& loss : losses) loss.encoded = encode(allreduce_of({1}));
+  std::vector<std::vector<Operation*>> by_rank{{&demanded}, {&losses[1]}, {}};
+  if (has_rank_0_started_loss) by_rank[0].push_back(losses.data());
+
+  std::deque<Negotiator> negotiators;
+  std::vector<std::string_view> messages;
+  for (const auto& operations : by_rank) {
+    const int rank = static_cast<int>(negotiators.size());
+    messages.push_back(negotiators.emplace_back(rank, 3, 8).announce(operations, false));
+  }
+  CHECK(negotiators[0].conclude(messages).demands.empty());
+  CHECK(negotiators[2].conclude(messages).demands.empty());
+  const std::vector<Demand>& demands = negotiators[1].conclude(messages).demands;
+  REQUIRE(demands.size() == (has_rank_0_started_loss ? 0 : 1));
+  for (const Demand& demand : demands)
+    CHECK((demand.blocked == &losses[1] && demand.name == "header"));
 }
 
 TEST_CASE("a mismatch among very many ranks stays short") {

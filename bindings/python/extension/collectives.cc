@@ -80,8 +80,10 @@ Integer* add_result(Operation& operation, std::int64_t count) {
 template <auto Function>
 Reference reduce(PyObject* arguments) {
   Call call;
-  parse(arguments, "OOsziidd:reduce", call, &call.options.op, &call.options.prescale,
-        &call.options.postscale);
+  int is_on_demand = 0;
+  parse(arguments, "OOsziidd|p:reduce", call, &call.options.op, &call.options.prescale,
+        &call.options.postscale, &is_on_demand);
+  if (is_on_demand != 0) call.options.flags |= HVD_ON_DEMAND;
   return run(call, [&](TensorList tensors, hvd_request* request, Operation& /*operation*/) {
     return Function(tensors.data(), tensors.size(), &call.options, request);
   });
@@ -178,6 +180,11 @@ Reference poll(PyObject* handle) {
 Reference wait(PyObject* handle) { return Operations::instance().wait(to_request(handle)); }
 
 Reference collect(PyObject* handle) { return Operations::instance().collect(to_request(handle)); }
+
+Reference on_demand(PyObject* function) {
+  Operations::instance().on_demand(share(function));
+  return none();
+}
 
 Reference release(PyObject* handle) {
   Operations::instance().release(to_request(handle));

@@ -20,5 +20,6 @@ Reference poll(PyObject* handle);
 Reference wait(PyObject* handle);
 Reference collect(PyObject* handle);
 Reference release(PyObject* handle);
+Reference on_demand(PyObject* function);
 
 }  // namespace hvd::python

@@ -65,6 +65,7 @@ PyMethodDef methods[] = {
     {"wait", entry<wait>, METH_O},
     {"collect", entry<collect>, METH_O},
     {"release", entry<release>, METH_O},
+    {"on_demand", entry<on_demand>, METH_O},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
     {"gpu_synchronize", entry<gpu_synchronize>, METH_NOARGS},
     {"offer_gpu_memory", entry<offer_gpu_memory>, METH_NOARGS},

@@ -2,6 +2,7 @@
 
 #include "errors.h"
 
+#include <array>
 #include <utility>
 
 namespace hvd::python {
@@ -11,11 +12,16 @@ namespace {
 constexpr std::int64_t kWaitSliceMs = 100;
 constexpr std::size_t kMostSpareEntries = 4096;
 
-// Returns HVD_PENDING, with an exception set, if a signal handler raised.
-hvd_status wait_for_outcome_or_signal(hvd_request request) {
+// The package gives short names in ASCII to the operations that it can start on demand.
+using DemandedName = std::array<char, 256>;
+
+// Returns HVD_PENDING with a name in `demanded`, or else with an exception of a signal handler set.
+hvd_status wait_in_slices(hvd_request request, DemandedName& demanded) {
   for (;;) {
-    const hvd_status status = without_gil([request] { return hvd_wait(request, kWaitSliceMs); });
-    if (status != HVD_PENDING || PyErr_CheckSignals() != 0) return status;
+    const hvd_status status = without_gil([&] {
+      return hvd_wait_or_demand(request, kWaitSliceMs, demanded.data(), demanded.size());
+    });
+    if (status != HVD_PENDING || demanded[0] != '\0' || PyErr_CheckSignals() != 0) return status;
   }
 }
 
@@ -66,10 +72,9 @@ Operations& Operations::instance() {
 }
 
 Reference Operations::wait(hvd_request request) {
-  const auto entry = table_.find(request);
+  const auto entry = await_outcome(request);
   if (entry == table_.end()) return none();
   Operation& operation = entry->second;
-  await_outcome(request, operation);
   if (operation.has_handle) return outcome_of(operation);
   // Out of the table before it is dropped, since dropping it may run code that comes back here.
   const Table::node_type finished = table_.extract(entry);
@@ -77,10 +82,11 @@ Reference Operations::wait(hvd_request request) {
 }
 
 Reference Operations::collect(hvd_request request) {
-  const auto entry = table_.find(request);
+  auto entry = table_.find(request);
   if (entry == table_.end() || !entry->second.output) return none();
+  entry = await_outcome(request);
+  if (entry == table_.end()) return none();
   Operation& operation = entry->second;
-  await_outcome(request, operation);
   if (operation.has_handle) {
     // A signal that came during the wait must raise now, while the outcome is still here.
     operation.awaited = true;
@@ -106,17 +112,33 @@ Operations::Table::node_type Operations::new_entry() {
   return entry;
 }
 
-void Operations::await_outcome(hvd_request request, Operation& operation) {
-  if (operation.awaited) raise(PyExc_ValueError, "another thread is waiting for this handle");
-  if (operation.status != HVD_PENDING) return;
-  operation.awaited = true;
-  operation.status = wait_for_outcome_or_signal(request);
-  operation.awaited = false;
-  if (operation.status == HVD_PENDING) {
-    if (!operation.has_handle) abandoned_.push_back(request);
-    throw PythonError{};
+Operations::Table::iterator Operations::await_outcome(hvd_request request) {
+  for (;;) {
+    const auto entry = table_.find(request);
+    if (entry == table_.end()) return entry;
+    Operation& operation = entry->second;
+    if (operation.awaited) raise(PyExc_ValueError, "another thread is waiting for this handle");
+    if (operation.status != HVD_PENDING) return entry;
+    DemandedName demanded;
+    operation.awaited = true;
+    operation.status = wait_in_slices(request, demanded);
+    if (operation.status != HVD_PENDING) {
+      operation.awaited = false;
+      if (operation.status != HVD_OK) operation.error = explain(operation.status);
+      return entry;
+    }
+    // The function that serves a demand may wait for this very handle, and release it.
+    const bool has_handle = operation.has_handle;
+    operation.awaited = !has_handle;
+    if (demanded[0] != '\0' && serve_demand_) {
+      Py_DecRef(PyObject_CallFunction(serve_demand_.get(), "s", demanded.data()));
+    }
+    if (!has_handle) operation.awaited = false;
+    if (PyErr_Occurred() != nullptr) {
+      if (!has_handle) abandoned_.push_back(request);
+      throw PythonError{};
+    }
   }
-  if (operation.status != HVD_OK) operation.error = explain(operation.status);
 }
 
 void Operations::release(hvd_request request) {

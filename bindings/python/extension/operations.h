@@ -15,6 +15,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace hvd::python {
@@ -66,6 +67,9 @@ class Operations {
   // Both in one for an operation with an `output`, which it returns. For any other it returns None.
   Reference collect(hvd_request request);
 
+  // A wait that hvd_wait_or_demand ends calls `function(name)`, and then goes on.
+  void on_demand(Reference function) { serve_demand_ = std::move(function); }
+
   bool is_finished(hvd_request request) const;
 
   std::vector<hvd_request> requests() const;
@@ -77,10 +81,12 @@ class Operations {
   using Table = std::map<hvd_request, Operation>;
 
   Table::node_type new_entry();
-  void await_outcome(hvd_request request, Operation& operation);
+  // Returns the end of the table if the request is unknown, or has become so meanwhile.
+  Table::iterator await_outcome(hvd_request request);
   void release_abandoned();
 
   Table table_;
+  Reference serve_demand_;
   std::vector<Table::node_type> spare_entries_;
   // Blocking calls that were interrupted. Nobody will wait for them again.
   std::vector<hvd_request> abandoned_;
