@@ -6,7 +6,7 @@ if(NOT GLOO_MEMORY_HEADER)
 endif()
 
 hvd_add_layer(backends
-  adasum.cc choose.cc group.cc partition.cc spans.cc
+  adasum.cc averages.cc choose.cc group.cc partition.cc spans.cc
   composed/composed_backend.cc composed/composed_rounds.cc composed/side_thread.cc
   composed/topology.cc
   gloo/adopted_pair.cc gloo/conveyor.cc gloo/gloo_backend.cc gloo/gloo_device.cc

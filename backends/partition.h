@@ -25,6 +25,7 @@ class Partition {
 
   void add(std::size_t size) { bounds_.push_back(total() + size); }
 
+  int count() const { return static_cast<int>(bounds_.size()) - 1; }
   std::size_t total() const { return bounds_.back(); }
   Range part(int index) const { return parts(index, 1); }
   Range parts(int first, int count) const {

@@ -26,6 +26,9 @@ enum class DataType : std::uint8_t {
 };
 inline constexpr int kDataTypeCount = static_cast<int>(DataType::kComplex128) + 1;
 
+constexpr bool is_integer(DataType type) {
+  return type > DataType::kBool && type < DataType::kFloat16;
+}
 constexpr bool is_complex(DataType type) { return type >= DataType::kComplex64; }
 constexpr bool is_real_float(DataType type) {
   return type >= DataType::kFloat16 && !is_complex(type);

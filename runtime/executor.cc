@@ -3,9 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <utility>
 
+#include "backends/averages.h"
+#include "backends/cargo.h"
+#include "backends/reduce/integers.h"
 #include "backends/reduce/neutral.h"
 
 namespace hvd {
@@ -102,10 +106,35 @@ void Executor::run(std::span<Operation* const> operations) {
   }
 }
 
+Cargo Executor::cargo_for(Operation& operation, std::size_t max_bytes) {
+  const Piece piece{&operation, 0};
+  const Buffers& buffers = piece.buffers();
+  if (buffers.bytes > max_bytes) return {};
+  const Reduction reduction = reduction_of(piece);
+  const Accumulator accumulator = accumulator_for(reduction);
+  if (accumulator == Accumulator::kNone) {
+    return {{reinterpret_cast<const char*>(buffers.input), buffers.bytes}, reduction};
+  }
+  const std::size_t count = buffers.bytes / size_of(reduction.type);
+  if (count * size_of(accumulator) > max_bytes) return {};
+  wide_cargo_.resize(count * size_of(accumulator));
+  widen_integers(buffers.input, writable_bytes_of(wide_cargo_), count, reduction);
+  return {wide_cargo_, sum_of(accumulator)};
+}
+
 void Executor::run_from_cargo(Operation& operation, std::string_view result) {
   const Piece piece{&operation, 0};
-  recorder_.record_transfer(
-      {&piece, 1}, [&] { std::memcpy(piece.buffers().output, result.data(), result.size()); });
+  const Reduction reduction = reduction_of(piece);
+  if (may_have_overflowed(*backend_, result, reduction)) return run(std::array{&operation});
+  recorder_.record_transfer({&piece, 1}, [&] {
+    const Buffers& buffers = piece.buffers();
+    if (accumulator_for(reduction) == Accumulator::kNone) {
+      std::memcpy(buffers.output, result.data(), result.size());
+    } else {
+      narrow_integers(bytes_of(result), buffers.output, buffers.bytes / size_of(reduction.type),
+                      reduction);
+    }
+  });
 }
 
 void Executor::transfer(const Batch& batch, Collectives& carrier, std::size_t max_gathered_bytes) {
@@ -151,7 +180,8 @@ void Executor::allreduce(const Batch& batch) {
     input_.add(scales_beforehand ? buffers.output : buffers.input, buffers.bytes);
     output_.add(buffers.output, buffers.bytes);
   }
-  carrier_->allreduce(input_, output_, remaining);
+  if (carrier_ != backend_) return carrier_->allreduce(input_, output_, remaining);
+  hvd::allreduce(*backend_, input_, output_, remaining);
 }
 
 // A stand-in has no memory. It gets the part of one buffer at which it lies in each window.
@@ -159,7 +189,7 @@ void Executor::allreduce_in_windows(const Batch& batch, const Reduction& reducti
                                     bool reads_outputs) {
   std::vector<std::byte> neutral;
   const auto flush = [&] {
-    carrier_->allreduce(input_, output_, reduction);
+    hvd::allreduce(*backend_, input_, output_, reduction);
     input_.clear();
     output_.clear();
   };
@@ -197,7 +227,9 @@ void Executor::reducescatter(const Batch& batch) {
     parts.add(input_.size() - parts.total());
   }
   if (batch.size() == 1) input_ = {batch.front().buffers().input, parts.total()};
-  carrier_->reducescatter(input_, parts, output_, reduction_of(batch.front()));
+  const Reduction reduction = reduction_of(batch.front());
+  if (carrier_ != backend_) return carrier_->reducescatter(input_, parts, output_, reduction);
+  hvd::reducescatter(*backend_, rank_, input_, parts, output_, reduction);
 }
 
 // Row counts are traded here and not announced, so that changing ones do not defeat the cache.
@@ -270,11 +302,15 @@ bool Executor::scales_beforehand(const Piece& piece) const {
 
 Reduction Executor::reduction_of(const Piece& piece) const {
   const Description& description = piece.operation->description;
-  return {.type = piece.tensor().type,
-          .op = description.op,
-          .prescale = description.prescale,
-          .postscale = description.postscale,
-          .divisor = description.op == ReduceOp::kAverage ? size_ : 1};
+  Reduction reduction{piece.tensor().type, description.op, description.prescale,
+                      description.postscale};
+  if (reduction.op != ReduceOp::kAverage) return reduction;
+  reduction.divisor = size_;
+  // A prescaled input might not fit float16. The last step scales in float32.
+  if (reduction.type == DataType::kFloat16) {
+    reduction.postscale *= std::exchange(reduction.prescale, 1);
+  }
+  return reduction;
 }
 
 }  // namespace hvd

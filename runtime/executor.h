@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -48,7 +49,9 @@ class Executor {
   // Whether it scales its inputs on the host, before the transfer.
   bool scales_beforehand(const Piece& piece) const;
 
-  // Finishes an allreduce of one tensor whose result came along with the round.
+  // What an allreduce of one tensor takes along with its round, if that fits. Valid until the next.
+  Cargo cargo_for(Operation& operation, std::size_t max_bytes);
+  // Finishes such an allreduce, whose result came along with the round.
   void run_from_cargo(Operation& operation, std::string_view result);
 
  private:
@@ -69,6 +72,7 @@ class Executor {
   // Kept for their capacity.
   InputSpans input_;
   OutputSpans output_;
+  std::string wide_cargo_;
 };
 
 }  // namespace hvd

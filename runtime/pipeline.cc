@@ -78,17 +78,14 @@ void Pipeline::run(std::span<Operation* const> operations, bool have_all_reserve
 }
 
 // A lone small allreduce takes its input along, and is then done after a single wait.
-Cargo Pipeline::cargo_for(std::span<Operation* const> operations) const {
+Cargo Pipeline::cargo_for(std::span<Operation* const> operations) {
   if (operations.size() != 1) return {};
   Operation& operation = *operations.front();
   if (operation.description.kind != Collective::kAllreduce || operation.buffers.size() != 1 ||
       operation.description.op == ReduceOp::kAdasum || operation.description.is_on_gpu) {
     return {};
   }
-  const Buffers& buffers = operation.buffers.front();
-  if (buffers.bytes > max_cargo_) return {};
-  return {{reinterpret_cast<const char*>(buffers.input), buffers.bytes},
-          executor_.reduction_of({&operation, 0})};
+  return executor_.cargo_for(operation, max_cargo_);
 }
 
 }  // namespace hvd

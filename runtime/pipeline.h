@@ -40,7 +40,7 @@ class Pipeline {
 
  private:
   void run(std::span<Operation* const> operations, bool have_all_reserved);
-  Cargo cargo_for(std::span<Operation* const> operations) const;
+  Cargo cargo_for(std::span<Operation* const> operations);
 
   Membership members_;
   Recorder recorder_;

@@ -14,7 +14,8 @@ if(HVD_PTX_COMPILER)
             --cuda-path=${CMAKE_CURRENT_SOURCE_DIR} --cuda-gpu-arch=sm_50 -O2 -fno-unroll-loops
             -ffp-contract=off -I${PROJECT_SOURCE_DIR} -S -o ${ptx}
             ${CMAKE_CURRENT_SOURCE_DIR}/kernels/kernels.cu
-    DEPENDS kernels/kernels.cu kernels/adasum.h kernels/elements.h kernels/pack.h)
+    DEPENDS kernels/kernels.cu kernels/adasum.h kernels/elements.h kernels/pack.h
+            ../reduce/integer_average.h)
 else()
   message(WARNING "There is no clang++, so GPU tensors will be fused by copies, and scaled on the host")
 endif()

@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include "backends/reduce/integers.h"
+
 namespace hvd {
 namespace {
 
@@ -63,6 +65,7 @@ struct NcclCollectives::Recipe {
   std::size_t flag_count = 0;
 
   std::size_t count(std::size_t bytes) const {
+    if (before.accumulator == Accumulator::kQuotientAndRemainder) return bytes / 8 * 2;
     return bytes / size_of(before.type) * (is_complex(before.type) ? 2 : 1);
   }
 };
@@ -85,8 +88,8 @@ bool NcclCollectives::can_run(const Reduction& reduction, bool has_kernels) {
   const DataType type = reduction.type;
   if (is_complex(type) && reduction.op == ReduceOp::kProduct) return false;
   if (has_kernels || type == DataType::kBool) return true;
-  // NCCL's own average of integers rounds otherwise than ours.
-  const bool divides_integers = reduction.divisor != 1 && type < DataType::kFloat16;
+  // NCCL's own average of integers wraps.
+  const bool divides_integers = reduction.divisor != 1 && is_integer(type);
   return Conversion{type, reduction.prescale, 1, encoding_for(reduction, SIZE_MAX)}.is_copy() &&
          reduction.postscale == 1 && !divides_integers && reduction.op != ReduceOp::kAdasum;
 }
@@ -103,7 +106,11 @@ NcclCollectives::Recipe NcclCollectives::recipe_for(const Reduction& reduction,
   const Encoding encoding = encoding_for(reduction, bytes);
   recipe.before = {type, reduction.prescale, 1, encoding};
   recipe.after = {type, reduction.postscale, reduction.divisor, encoding};
-  if (encoding == Encoding::kFloat32) {
+  if (const Accumulator wide = accumulator_for(reduction); wide != Accumulator::kNone) {
+    recipe.before.accumulator = recipe.after.accumulator = wide;
+    recipe.before.divisor = reduction.divisor;
+    recipe.type = nccl_type_of(sum_of(wide).type);
+  } else if (encoding == Encoding::kFloat32) {
     recipe.type = Type::kFloat32;
   } else if (encoding == Encoding::kKeyForMin || encoding == Encoding::kKeyForMax) {
     recipe.type = type == DataType::kFloat64 ? Type::kInt64 : Type::kInt32;

@@ -29,6 +29,7 @@ std::pair<Format, std::size_t> choose_unit(const InputSpans& tensors, const std:
 
 bool Conversion::widens() const {
   using enum kernels::Encoding;
+  if (accumulator != Accumulator::kNone) return true;
   if (type == DataType::kInt16 || type == DataType::kUint16) return true;
   return size_of(type) == 2 &&
          (encoding == kFloat32 || encoding == kKeyForMin || encoding == kKeyForMax);
@@ -77,6 +78,7 @@ void Packer::launch(const InputSpans& tensors, const std::byte* flat, const Conv
                       .divisor = conversion.divisor,
                       .format = unit.first,
                       .encoding = conversion.encoding,
+                      .accumulator = conversion.accumulator,
                       .is_unpack = is_unpack};
   std::uint32_t elements = 0;
   const auto flush = [&] {

@@ -16,17 +16,22 @@ struct Conversion {
   double factor = 1;
   int divisor = 1;
   kernels::Encoding encoding = kernels::Encoding::kPlain;
+  Accumulator accumulator = Accumulator::kNone;
   // For the encodings that have flags.
   std::byte* flags = nullptr;
   std::size_t first_element = 0;
   float headroom = 1;
 
-  // Whether 16 bits become 32. That is always so for integers, since NCCL has none that narrow.
+  // Whether it needs a flat buffer with wider elements. The 16-bit integers always do, since NCCL
+  // has none that narrow.
   bool widens() const;
   bool is_copy() const {
     return factor == 1 && divisor == 1 && encoding == kernels::Encoding::kPlain && !widens();
   }
-  std::size_t flat_bytes(std::size_t bytes) const { return widens() ? 2 * bytes : bytes; }
+  std::size_t flat_bytes(std::size_t bytes) const {
+    if (accumulator != Accumulator::kNone) return bytes / size_of(type) * size_of(accumulator);
+    return widens() ? 2 * bytes : bytes;
+  }
 };
 
 // A complex number counts as two of its parts.

@@ -3,23 +3,13 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
-#include <limits>
-#include <type_traits>
 
 namespace hvd {
 namespace {
 
 template <typename T>
-T scale(T value, double factor, int divisor) {
-  // Without a factor the division stays in integers: a double holds only 53 bits.
-  using Wide = std::conditional_t<std::is_signed_v<T>, std::int64_t, std::uint64_t>;
-  if (factor == 1) return divisor == 1 ? value : static_cast<T>(Wide{value} / divisor);
-
-  using Limits = std::numeric_limits<T>;
-  const double scaled = static_cast<double>(value) * factor / divisor;
-  if (scaled >= static_cast<double>(Limits::max())) return Limits::max();
-  if (scaled <= static_cast<double>(Limits::min())) return Limits::min();
-  return static_cast<T>(scaled);
+T scale(T value, double factor) {
+  return factor == 1 ? value : truncate<T>(static_cast<double>(value) * factor);
 }
 
 template <typename T>
@@ -42,43 +32,88 @@ void reduce_as(std::byte* result, std::span<const std::byte* const> sources, std
     const auto load = [&](const std::byte* source) {
       T value{};
       std::memcpy(&value, source + offset, sizeof(T));
-      return scale(value, reduction.prescale, 1);
+      return scale(value, reduction.prescale);
     };
     T total = load(sources.front());
     for (const std::byte* source : sources.subspan(1)) {
       total = combine(total, load(source), reduction.op);
     }
-    total = scale(total, reduction.postscale, reduction.divisor);
+    total = scale(total, reduction.postscale);
     std::memcpy(result + offset, &total, sizeof(T));
   }
 }
 
-auto kernel_for(DataType type) {
+// Calls visit() with a value of that type.
+template <typename Visit>
+void with_integer(DataType type, Visit visit) {
   switch (type) {
     case DataType::kInt8:
-      return &reduce_as<std::int8_t>;
+      return visit(std::int8_t{});
     case DataType::kInt16:
-      return &reduce_as<std::int16_t>;
+      return visit(std::int16_t{});
     case DataType::kUint16:
-      return &reduce_as<std::uint16_t>;
+      return visit(std::uint16_t{});
     case DataType::kInt32:
-      return &reduce_as<std::int32_t>;
+      return visit(std::int32_t{});
     case DataType::kUint32:
-      return &reduce_as<std::uint32_t>;
+      return visit(std::uint32_t{});
     case DataType::kInt64:
-      return &reduce_as<std::int64_t>;
+      return visit(std::int64_t{});
     case DataType::kUint64:
-      return &reduce_as<std::uint64_t>;
+      return visit(std::uint64_t{});
     default:
-      return &reduce_as<std::uint8_t>;
+      return visit(std::uint8_t{});
   }
+}
+
+template <bool kWidens>
+void convert(const std::byte* from, std::byte* to, std::size_t count, const Reduction& reduction) {
+  with_integer(reduction.type, [&]<typename T>(T /*type*/) {
+    with_accumulator<T>(accumulator_for(reduction), [&]<typename Sum>(Sum /*type*/) {
+      const IntegerAverage<T> average{kWidens ? reduction.prescale : reduction.postscale,
+                                      reduction.divisor};
+      for (std::size_t index = 0; index < count; ++index) {
+        if constexpr (kWidens) {
+          average.widen(reinterpret_cast<const T*>(from)[index], reinterpret_cast<Sum*>(to)[index]);
+        } else {
+          reinterpret_cast<T*>(to)[index] =
+              average.narrow(reinterpret_cast<const Sum*>(from)[index]);
+        }
+      }
+    });
+  });
 }
 
 }  // namespace
 
 void reduce_integers(std::byte* result, std::span<const std::byte* const> sources,
                      std::size_t bytes, const Reduction& reduction) {
-  kernel_for(reduction.type)(result, sources, bytes, reduction);
+  with_integer(reduction.type,
+               [&]<typename T>(T /*type*/) { reduce_as<T>(result, sources, bytes, reduction); });
+}
+
+Accumulator accumulator_for(const Reduction& reduction) {
+  using enum Accumulator;
+  if (reduction.op != ReduceOp::kAverage || !is_integer(reduction.type)) return kNone;
+  if (reduction.prescale != 1) return kFloat64;
+  const std::size_t width = size_of(reduction.type);
+  if (width == 8) return kQuotientAndRemainder;
+  return width <= 2 && reduction.divisor <= 1 << 15 ? kInt32 : kInt64;
+}
+
+Reduction sum_of(Accumulator accumulator) {
+  if (accumulator == Accumulator::kFloat64) return {DataType::kFloat64};
+  return {accumulator == Accumulator::kInt32 ? DataType::kInt32 : DataType::kInt64};
+}
+
+void widen_integers(const std::byte* from, std::byte* to, std::size_t count,
+                    const Reduction& average) {
+  convert<true>(from, to, count, average);
+}
+
+void narrow_integers(const std::byte* from, std::byte* to, std::size_t count,
+                     const Reduction& average) {
+  convert<false>(from, to, count, average);
 }
 
 }  // namespace hvd

@@ -1,12 +1,25 @@
-// The integer reductions that SIMD units lack: products, and anything scaled or divided.
+// The integer reductions that SIMD units lack: products, averages, and anything scaled.
 #pragma once
 
+#include "backends/reduce/integer_average.h"
 #include "backends/reduce/reduce.h"
 
 namespace hvd {
 
-// As reduce(). Sums and products wrap; scaling truncates toward zero, and saturates.
+// As reduce(), but never an average. Sums and products wrap; scaling truncates toward zero, and
+// saturates.
 void reduce_integers(std::byte* result, std::span<const std::byte* const> sources,
                      std::size_t bytes, const Reduction& reduction);
+
+// kNone unless it is an average of integers.
+Accumulator accumulator_for(const Reduction& reduction);
+// How the ranks combine such accumulators.
+Reduction sum_of(Accumulator accumulator);
+
+// The first and the last step of an average of `count` integers.
+void widen_integers(const std::byte* from, std::byte* to, std::size_t count,
+                    const Reduction& average);
+void narrow_integers(const std::byte* from, std::byte* to, std::size_t count,
+                     const Reduction& average);
 
 }  // namespace hvd

@@ -111,7 +111,7 @@ Kernel kernel_for(const Reduction& reduction) {
   if constexpr (std::is_floating_point_v<typename Format::Lane>) {
     if (reduction.op == ReduceOp::kProduct) return &reduce_with<Format, ReduceOp::kProduct>;
   } else if (reduction.op == ReduceOp::kProduct || reduction.prescale != 1 ||
-             reduction.postscale != 1 || reduction.divisor != 1) {
+             reduction.postscale != 1) {
     return &reduce_integers;
   }
   if (reduction.op == ReduceOp::kMin) return &reduce_with<Format, ReduceOp::kMin>;

@@ -14,7 +14,7 @@ struct Reduction {
   ReduceOp op = ReduceOp::kSum;  // Average sums; the divisor does the rest.
   double prescale = 1;
   double postscale = 1;
-  int divisor = 1;
+  int divisor = 1;  // reduce() and the CPU backends divide only floats: see backends/averages.h.
 
   bool operator==(const Reduction&) const = default;
 

@@ -9,6 +9,7 @@
 #include <random>
 
 #include "backends/adasum.h"
+#include "backends/averages.h"
 #include "guarded_buffer.h"
 #include "reference.h"
 #include "team.h"
@@ -47,7 +48,7 @@ Call allreduce(const Reduction& reduction, int size, std::size_t count) {
             .may_be_in_place = true};
   call.results.assign(size, reduce_plainly(call.inputs, reduction));
   call.make = [reduction](int, Backend& backend, const InputSpans& in, const OutputSpans& out) {
-    backend.allreduce(in, out, reduction);
+    hvd::allreduce(backend, in, out, reduction);
   };
   return call;
 }
@@ -62,8 +63,8 @@ Call reducescatter(const Reduction& reduction, const Sizes& counts) {
       .inputs = exact_inputs(reduction, size, parts.total() / width)};
   const Bytes whole = reduce_plainly(call.inputs, reduction);
   for (int rank = 0; rank < size; ++rank) call.results.push_back(slice(whole, parts.part(rank)));
-  call.make = [=](int, Backend& backend, const InputSpans& in, const OutputSpans& out) {
-    backend.reducescatter(in, parts, out, reduction);
+  call.make = [=](int rank, Backend& backend, const InputSpans& in, const OutputSpans& out) {
+    hvd::reducescatter(backend, rank, in, parts, out, reduction);
   };
   return call;
 }
@@ -224,6 +225,31 @@ TEST_CASE("reducescatter leaves each rank its share, however uneven") {
       calls.push_back(reducescatter(average, counts));
     }
     check_all(subject, calls, subject.size <= 3 ? 9 : 1);
+  }
+}
+
+TEST_CASE("a float16 average that fits is finite, and its tiny neighbours are not lost") {
+  for (const Subject& subject : small_subjects({2, 3, 4, 6, 7})) {
+    const Reduction average{DataType::kFloat16, ReduceOp::kAverage, 1, 1, subject.size};
+    const Sizes counts(subject.size, 333);
+    // Few are large, some only on two ranks, and whole blocks have none.
+    std::vector<Bytes> inputs;
+    for (int rank = 0; rank < subject.size; ++rank) {
+      std::vector<double> values(333L * subject.size, 0x1p-23);
+      values[1] = rank < 2 ? 49152 : 0;
+      values[2] = rank == 1 ? INFINITY : 1;
+      values[334] = -65504;
+      values.back() = 40960;
+      inputs.push_back(encode_floats(average.type, values));
+    }
+    const Bytes whole = reduce_plainly(inputs, average);
+    std::vector calls{allreduce(average, subject.size, 0), reducescatter(average, counts)};
+    calls[0].inputs = calls[1].inputs = inputs;
+    for (int rank = 0; rank < subject.size; ++rank) {
+      calls[0].results[rank] = whole;
+      calls[1].results[rank] = slice(whole, partition_of(counts, 2).part(rank));
+    }
+    check_all(subject, calls, 6);
   }
 }
 

@@ -104,6 +104,13 @@ std::uint64_t reduce_bools(const std::vector<std::uint64_t>& column, ReduceOp op
 
 std::uint64_t reduce_whole_numbers(const std::vector<std::uint64_t>& column, const Reduction& how) {
   const IntegerRange range(how.type);
+  if (how.op == ReduceOp::kAverage) {
+    Wide sum = 0;
+    for (const std::uint64_t bits : column) {
+      sum += static_cast<Wide>(static_cast<long double>(range.wrap(bits)) * how.prescale);
+    }
+    return static_cast<std::uint64_t>(range.scale(sum, how.postscale, how.divisor));
+  }
   Wide total = range.scale(range.wrap(column[0]), how.prescale, 1);
   for (std::size_t rank = 1; rank < column.size(); ++rank) {
     const Wide next = range.scale(range.wrap(column[rank]), how.prescale, 1);

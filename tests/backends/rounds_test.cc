@@ -111,6 +111,7 @@ TEST_CASE("cargo comes back with the bits of an allreduce, if every member carri
       for (const DataType type : {DataType::kBfloat16, DataType::kFloat32}) {
         const std::size_t message_bytes = type == DataType::kFloat32 ? 9 : 2 * subject.pass_bytes;
         for (const Reduction& reduction : all_reductions(type, subject.size)) {
+          if (is_integer(type) && reduction.op == ReduceOp::kAverage) continue;  // Sent as sums.
           const Bytes input = noisy_floats(type, most / size_of(type), rank);
           Bytes sum(most);
           backend.allreduce({input.data(), most}, {sum.data(), most}, reduction);

@@ -44,3 +44,17 @@ def test_different_shapes_are_a_mismatch():
     wait = hvd.sparse_allreduce_async(torch.ones(2 + hvd.rank()).to_sparse(), "culprit", hvd.Sum)
     with pytest.raises(hvd.HorovodInternalError, match=r"Mismatched .* shapes .*culprit"):
         wait()
+
+
+def test_an_average_that_fits_is_right_at_the_limits_of_its_type():
+    for dtype, values in (
+        (torch.uint8, [200, 255]),
+        (torch.int64, [2**63 - 1, -(2**63)]),
+        (torch.float16, [65504, 2**-24]),
+    ):
+        tensor = torch.tensor(values, dtype=dtype)
+        result = hvd.sparse_allreduce_async(tensor.to_sparse(), None, hvd.Average)()
+        assert_same(result.to_dense(), tensor)
+    uneven = torch.tensor([-7, 7]) * (hvd.rank() == 0)
+    result = hvd.sparse_allreduce_async(uneven.to_sparse(), None, hvd.Average)()
+    assert result.to_dense().tolist() == [-(7 // hvd.size()), 7 // hvd.size()]

@@ -36,15 +36,5 @@ TEST_CASE("every 16-bit float is widened exactly, and rounding goes to even") {
   check_every_value<kernels::Bfloat16>(DataType::kBfloat16);
 }
 
-TEST_CASE("integers are scaled toward zero, exactly, and up to their limits") {
-  using kernels::scale_integer;
-  CHECK(scale_integer<std::int32_t>(-3, 1, 2) == -1);
-  CHECK(scale_integer<std::int64_t>(INT64_MAX, 1, 49) == INT64_MAX / 49);
-  CHECK(scale_integer<std::uint64_t>(UINT64_MAX, 1, 3) == UINT64_MAX / 3);
-  CHECK(scale_integer<std::int8_t>(100, 2, 1) == 127);
-  CHECK(scale_integer<std::int8_t>(100, -2, 1) == -128);
-  CHECK(scale_integer<std::uint16_t>(9, -1, 1) == 0);
-}
-
 }  // namespace
 }  // namespace hvd::testing

@@ -96,22 +96,4 @@ HVD_KERNEL_INLINE Float from_key(Key key) {
   return __builtin_bit_cast(Float, key < 0 ? key ^ kMax : key);
 }
 
-// As on the CPU: it truncates toward zero, and stops at the type's limits.
-template <typename T>
-HVD_KERNEL_INLINE T scale_integer(T value, double factor, std::int32_t divisor) {
-  constexpr bool kIsSigned = static_cast<T>(-1) < T{1};
-  constexpr T kMax =
-      static_cast<T>(~std::uint64_t{0} >> (64 - 8 * sizeof(T) + (kIsSigned ? 1 : 0)));
-  constexpr T kMin = kIsSigned ? static_cast<T>(~kMax) : T{0};
-  if (factor == 1) {
-    if (divisor == 1) return value;
-    return kIsSigned ? static_cast<T>(static_cast<std::int64_t>(value) / divisor)
-                     : static_cast<T>(static_cast<std::uint64_t>(value) / divisor);
-  }
-  const double scaled = static_cast<double>(value) * factor / divisor;
-  if (scaled >= static_cast<double>(kMax)) return kMax;
-  if (scaled <= static_cast<double>(kMin)) return kMin;
-  return static_cast<T>(scaled);
-}
-
 }  // namespace hvd::kernels

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/gpu/kernels/elements.h"
+#include "backends/reduce/integer_average.h"
 
 namespace hvd::kernels {
 
@@ -60,6 +61,7 @@ struct PackArguments {
   std::uint32_t tensor_count = 0;
   Format format = Format::kUint8;
   Encoding encoding = Encoding::kPlain;
+  Accumulator accumulator = Accumulator::kNone;
   bool is_unpack = false;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no standard library.
   std::uint64_t tensors[kMaxTensors] = {};
@@ -101,6 +103,26 @@ HVD_KERNEL_INLINE void pack_as(const PackArguments& batch, Thread thread, Scale 
     } else {
       flat = static_cast<Flat>(scale(element));
     }
+  });
+}
+
+template <typename Element, typename Flat = Element>
+HVD_KERNEL_INLINE void pack_integers(const PackArguments& batch, Thread thread) {
+  if (batch.accumulator == Accumulator::kNone) {
+    return pack_as<Element, Flat>(batch, thread, [factor = batch.factor](Element value) {
+      return factor == 1 ? value : truncate<Element>(static_cast<double>(value) * factor);
+    });
+  }
+  const IntegerAverage<Element> average{batch.factor, batch.divisor};
+  for_each_element<Element>(batch, thread, [&](Element& element, std::uint32_t index) {
+    with_accumulator<Element>(batch.accumulator, [&]<typename Sum>(Sum /*type*/) {
+      Sum& flat = at<Sum>(batch.flat)[index];
+      if (batch.is_unpack) {
+        element = average.narrow(flat);
+      } else {
+        average.widen(element, flat);
+      }
+    });
   });
 }
 
@@ -147,25 +169,24 @@ HVD_KERNEL_INLINE void pack_flagged(const PackArguments& batch, Thread thread) {
 HVD_KERNEL_INLINE void pack(const PackArguments& batch, Thread thread) {
   const double factor = batch.factor;
   const std::int32_t divisor = batch.divisor;
-  const auto whole = [=](auto value) { return scale_integer(value, factor, divisor); };
   const auto real = [=](auto value) { return scale_float(value, factor, divisor); };
   switch (batch.format) {
     case Format::kInt8:
-      return pack_as<std::int8_t>(batch, thread, whole);
+      return pack_integers<std::int8_t>(batch, thread);
     case Format::kUint8:
-      return pack_as<std::uint8_t>(batch, thread, whole);
+      return pack_integers<std::uint8_t>(batch, thread);
     case Format::kInt16:
-      return pack_as<std::int16_t, std::int32_t>(batch, thread, whole);
+      return pack_integers<std::int16_t, std::int32_t>(batch, thread);
     case Format::kUint16:
-      return pack_as<std::uint16_t, std::int32_t>(batch, thread, whole);
+      return pack_integers<std::uint16_t, std::int32_t>(batch, thread);
     case Format::kInt32:
-      return pack_as<std::int32_t>(batch, thread, whole);
+      return pack_integers<std::int32_t>(batch, thread);
     case Format::kUint32:
-      return pack_as<std::uint32_t>(batch, thread, whole);
+      return pack_integers<std::uint32_t>(batch, thread);
     case Format::kInt64:
-      return pack_as<std::int64_t>(batch, thread, whole);
+      return pack_integers<std::int64_t>(batch, thread);
     case Format::kUint64:
-      return pack_as<std::uint64_t>(batch, thread, whole);
+      return pack_integers<std::uint64_t>(batch, thread);
     case Format::kFloat16:
       if (batch.flags != 0) return pack_flagged(batch, thread);
       return pack_floats<Float16, std::int32_t>(batch, thread, real);

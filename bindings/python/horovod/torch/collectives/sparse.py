@@ -21,7 +21,7 @@ def sparse_allreduce_async(
 ) -> Callable[[], Tensor]:
     """Start summing sparse COO tensors, and return a function that waits for the result.
 
-    Each rank sends every index once. The result holds all ranks' entries, and is not coalesced.
+    Each rank sends every index once. The result need not be coalesced.
 
     Args:
         tensor: Has the same shape, type and number of sparse dimensions on every rank.
@@ -57,11 +57,26 @@ def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSe
     def finish(*results: object) -> Tensor:
         indices, values, _ = call.finish(*results)
         indices = indices.t()
-        if op == Average and (values.is_floating_point() or values.is_complex()):
-            values = values / members
-        elif op == Average:  # Integers are summed before they are truncated.
-            total = new_sparse(indices, values, shape).coalesce()
-            indices, values = total.indices(), total.values().div(members, rounding_mode="trunc")
+        if op == Average:
+            return _average(indices, values, shape, members)
         return new_sparse(indices, values, shape)
 
     return call._replace(finish=finish)
+
+
+def _average(indices: Tensor, values: Tensor, shape: torch.Size, members: int) -> Tensor:
+    dtype = values.dtype
+    if values.is_complex() or (values.is_floating_point() and dtype is not torch.float16):
+        return new_sparse(indices, values / members, shape)
+    # The others are summed in a wider type before they are divided, or small values would be lost.
+    if dtype is torch.float16:
+        total = new_sparse(indices, values.float(), shape).coalesce()
+        return new_sparse(total.indices(), (total.values() / members).half(), shape)
+    # Even int64 may overflow, so quotients and remainders are summed apart.
+    values = values.long()
+    parts = torch.stack([values.div(members, rounding_mode="floor"), values % members], -1)
+    total = new_sparse(indices, parts, torch.Size([*shape, 2])).coalesce()
+    quotient, remainder = total.values().unbind(-1)
+    floor = quotient + remainder.div(members, rounding_mode="floor")
+    truncated = floor + ((floor < 0) & (remainder % members != 0))
+    return new_sparse(total.indices(), truncated.to(dtype), shape)
