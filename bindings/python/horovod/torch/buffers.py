@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Tuple, Union
+from typing import Any, ContextManager, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -92,8 +92,19 @@ def describe(source: Tensor, output: Tensor) -> Buffer:
 def write_back(tensor: Tensor, result: Tensor) -> Tensor:
     """End an in-place operation that worked on `result`, which is `dense(tensor)`."""
     if result is not tensor:
-        tensor.data.copy_(result)  # Through .data, which autograd does not watch.
+        overwrite(tensor, result)
     return tensor
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Copy into `tensor` as the library does: unseen by autograd, whatever the current mode."""
+    with writing_to(tensor):
+        tensor.data.copy_(values)
+
+
+def writing_to(tensor: Tensor) -> ContextManager[object]:
+    """Return the mode in which `tensor` may be changed in place."""
+    return torch.inference_mode() if tensor.is_inference() else torch.no_grad()
 
 
 def restore(result: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Sequence
 
 from torch import Tensor
 
-from horovod.torch.buffers import dense
+from horovod.torch.buffers import dense, overwrite
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def flat(tensor: Tensor) -> Tensor:
 
 def fill(output: Tensor, values: Tensor) -> None:
     """Copy as many values as `output` has, unseen by autograd."""
-    output.data.copy_(values.view(output.shape))
+    overwrite(output, values.view(output.shape))
 
 
 def overlap(first: Tensor, second: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 
 from horovod import _native
 from horovod.common.reduce_ops import Average, Max, Min, Product, Sum
-from horovod.torch.buffers import dense, describe, write_back
+from horovod.torch.buffers import dense, describe, write_back, writing_to
 from horovod.torch.collectives.launch import Call, gather
 from horovod.torch.collectives.sparse import sum_sparse
 from horovod.torch.distributed.parts import check_parts, fill, flat, overlap
@@ -122,7 +122,7 @@ def _allreduce_sparse(team: Team, tensors: Sequence[Tensor], op: Any) -> Call:
     call = sum_sparse(tensors[0], None, _OPS[_name(op)], team.process_set)
 
     def finish(*results: object) -> None:
-        with torch.no_grad():
+        with writing_to(tensors[0]):
             tensors[0].copy_(call.finish(*results).coalesce())
 
     return call._replace(finish=finish)
