@@ -43,7 +43,7 @@ def test_outputs_gradients_and_statistics_are_those_of_the_joined_batch(extent, 
         parameter.data = torch.tensor([0.5, -2.0, 3.0], dtype=torch.float64)
     layer.load_state_dict(reference.state_dict())
 
-    for step, is_training in enumerate([True, True, True, False]):
+    for step, is_training in enumerate([True, True, True, layer.running_mean is None]):
         inputs, gradients = batches(step, rows, extent), batches(10 + step, rows, extent)
         joined, own = torch.cat(inputs).requires_grad_(), inputs[hvd.rank()].requires_grad_()
         output, expected = layer.train(is_training)(own), reference.train(is_training)(joined)
@@ -87,10 +87,88 @@ def test_autocast_keeps_the_type_and_format_of_the_input_and_sums_in_more_bits()
     assert layer.weight.grad.dtype == torch.float32
 
 
-def test_evaluation_needs_no_other_rank():
-    layer, batch = hvd.SyncBatchNorm(3).eval(), torch.randn(2, 3)
+@pytest.mark.parametrize("rows", [(4, 2, 3), (0, 5, 0)], ids=["uneven", "empty"])
+@pytest.mark.parametrize("affine", [True, False])
+def test_higher_derivatives_are_those_of_the_joined_batch(affine, rows):
+    def derivatives(norm, batch, weights):
+        torch.manual_seed(0)
+        layers = [nn.Conv1d(3, 3, 1), norm(3, affine=affine), nn.Tanh(), norm(3, affine=affine)]
+        model, batch = nn.Sequential(*layers).double(), batch.clone().requires_grad_()
+        value, found = (model(batch).sin() * weights).sum(), []
+        for _ in range(3):
+            wanted = [batch, *model.parameters()]
+            of_batch, *of_model = torch.autograd.grad(value, wanted, create_graph=True)
+            found.append((of_batch, torch.cat([each.flatten() for each in of_model])))
+            of_model = found[-1][1]
+            if norm is hvd.SyncBatchNorm:
+                of_model = hvd.allreduce(of_model, op=hvd.Sum)
+            shares = hvd.size() if norm is hvd.SyncBatchNorm else 1
+            value = (of_batch.sin() * weights).sum() + of_model.sin().sum() / shares
+        return found
+
+    class Plain(nn.BatchNorm1d):
+        """By the formula, since PyTorch's own has no correct third derivative."""
+
+        def forward(self, batch):
+            variance, mean = torch.var_mean(batch, (0, 2), unbiased=False, keepdim=True)
+            output = (batch - mean) / (variance + self.eps).sqrt()
+            return output * self.weight[:, None] + self.bias[:, None] if affine else output
+
+    inputs, weights = batches(0, rows, (2,)), batches(1, rows, (2,))
+    expected = derivatives(Plain, torch.cat(inputs), torch.cat(weights))
+    found = derivatives(hvd.SyncBatchNorm, inputs[hvd.rank()], weights[hvd.rank()])
+    for (of_batch, of_model), (of_joined, of_reference) in zip(found, expected):
+        torch.testing.assert_close(of_batch, own_rows(of_joined, rows))
+        torch.testing.assert_close(hvd.allreduce(of_model, op=hvd.Sum), of_reference)
+
+
+@pytest.mark.parametrize("tracks", [True, False])
+def test_evaluation_needs_no_other_rank(tracks):
+    layer, batch = hvd.SyncBatchNorm(3, track_running_stats=tracks), torch.randn(4, 3)
+    reference = nn.BatchNorm1d(3, track_running_stats=tracks).eval()
     for _ in range(1 + hvd.rank()):
-        torch.testing.assert_close(layer(batch), batch / (1 + 1e-5) ** 0.5)
+        torch.testing.assert_close(layer.eval()(batch), reference(batch))
+
+
+@pytest.mark.parametrize("is_first_use", [True, False])
+def test_calls_that_do_not_belong_together_raise_on_all_ranks(is_first_use):
+    first, second, batch = hvd.SyncBatchNorm(3), hvd.SyncBatchNorm(3), torch.randn(4, 3)
+    is_odd_one = hvd.rank() == 1
+
+    def out_of_step():
+        return pytest.raises(hvd.HorovodInternalError, match="out of step in SyncBatchNorm")
+
+    if not is_first_use:
+        second(first(batch))
+    with out_of_step(), torch.set_grad_enabled(not is_odd_one):
+        first(batch)
+    with out_of_step():
+        (second if is_odd_one else first)(batch)
+    assert first.num_batches_tracked == second.num_batches_tracked == int(not is_first_use)
+    losses = first(batch).sum(), second(batch).sum()
+    with out_of_step():
+        losses[is_odd_one].backward()
+    loss = first(batch).sum()
+    with out_of_step():
+        first(batch) if is_odd_one else loss.backward()
+
+
+def test_a_rank_may_build_layers_of_its_own():
+    for owner in range(hvd.size()):  # In turn, so that all have built equally many afterwards.
+        if hvd.rank() == owner:
+            hvd.SyncBatchNorm(3)
+        output = hvd.SyncBatchNorm(1, eps=0)(torch.tensor([[-2.0], [2.0]]))
+        assert output.tolist() == [[-1], [1]]
+
+
+def test_a_rank_that_has_joined_counts_as_an_empty_batch():
+    layer, batch = hvd.SyncBatchNorm(3).double(), batches(0, (4,))[0]
+    layer(batch)
+    if hvd.rank() == 0:
+        output = layer(batch)
+        output.sum().backward()
+        assert_close(output, nn.BatchNorm1d(3).double()(batch))
+    hvd.join()
 
 
 def test_a_batch_that_is_empty_on_all_ranks_leaves_the_statistics():

@@ -2,20 +2,82 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from horovod.common.layout import size
+from horovod.common.exceptions import PermanentHorovodInternalError
+from horovod.common.layout import rank, size
+from horovod.common.life_cycle import count_shutdowns
+from horovod.common.objects import allgather_object
+from horovod.common.process_sets import global_process_set
 from horovod.common.reduce_ops import Sum
-from horovod.torch.collectives.allgather import allgather
-from horovod.torch.collectives.allreduce import allreduce_
+from horovod.torch.collectives.reduction import Recipe
 from horovod.torch.compiling import eager
 
 _NAME = "sync_batch_norm"
+_SUM = Recipe(Sum, 1, 1, global_process_set)
+_OUT_OF_STEP = (
+    "The ranks are out of step in SyncBatchNorm. In training mode, all must run the same layers "
+    "in the same order, forward and backward, and all with gradients or all without. To evaluate "
+    "on some ranks only, call model.eval() there first."
+)
+# The stages of a layer. Each further derivative counts on from _BACKWARD.
+_FORWARD_WITHOUT_GRADIENTS, _FORWARD, _BACKWARD = range(3)
+
+
+class _Tag(NamedTuple):
+    """Identifies an allreduce, which must never be paired with one that has another tag."""
+
+    layer: int
+    stage: int
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Return the sum over all ranks, in the memory of `tensor`."""
+        # The ranks compare shapes on the host, so a mismatch shows without a wait for a GPU.
+        tag = tensor.new_empty((0, *self))
+        try:
+            _SUM.allreduce(_NAME, _NAME, (tensor, tag), in_place=True).run()
+        except PermanentHorovodInternalError as error:
+            raise PermanentHorovodInternalError(
+                f"{_OUT_OF_STEP} The second tensor's shape is [0, layer, stage]: {error}"
+            ) from None
+        return tensor
+
+
+class _Layers:
+    """Numbers the layers in the order of their first use in training, which all ranks share.
+
+    The order of their construction would not do, since a rank may build models of its own.
+    """
+
+    def __init__(self) -> None:
+        self.built = 0
+        self._shutdowns = self._last_number = 0
+        self._numbers: weakref.WeakKeyDictionary[SyncBatchNorm, int] = weakref.WeakKeyDictionary()
+
+    def number_of(self, layer: SyncBatchNorm) -> int:
+        """Return 0 for a layer that is new, as all are after an elastic reset."""
+        if self._shutdowns != count_shutdowns():
+            self._shutdowns, self._last_number = count_shutdowns(), 0
+            self._numbers.clear()
+        return self._numbers.get(layer, 0)
+
+    def add(self, layer: SyncBatchNorm) -> int:
+        """Return the number of a new layer. All ranks call this together."""
+        built, serials = map(set, zip(*allgather_object((self.built, layer._serial), _NAME)))
+        # Ranks that have built equally many layers can tell whether they mean the same one.
+        if len(built) == 1 and len(serials) > 1:
+            raise PermanentHorovodInternalError(f"{_OUT_OF_STEP} They ran different layers.")
+        self._last_number += 1
+        self._numbers[layer] = self._last_number
+        return self._last_number
+
+
+_layers = _Layers()
 
 
 class _Statistics(NamedTuple):
@@ -28,8 +90,8 @@ class SyncBatchNorm(_BatchNorm):
     """Like `torch.nn.BatchNorm1d`, `2d` or `3d`, over the batches of all ranks together.
 
     The batches may differ in size, and be empty. In training, all ranks run their layers in the
-    same order, forward and backward. The gradients of `weight` and `bias` are this rank's own, for
-    the optimizer to reduce.
+    same order, forward and backward, or all get an error. Evaluation is local. The gradients of
+    `weight` and `bias` are this rank's own, for the optimizer to reduce.
 
     Args:
         num_features: The size of the input's second dimension.
@@ -38,6 +100,15 @@ class SyncBatchNorm(_BatchNorm):
         affine: Whether to learn a weight and a bias.
         track_running_stats: Whether to keep statistics for evaluation.
     """
+
+    _serial = 0  # For a layer from a pickle that has none.
+
+    def reset_parameters(self) -> None:
+        """Initialize the weight, the bias and the running statistics."""
+        super().reset_parameters()
+        if not self._serial:  # The constructor is calling.
+            _layers.built += 1
+            self._serial = _layers.built
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -50,7 +121,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         """Return the normalized input, in its own type."""
-        if not self.training and self.running_mean is not None:
+        if not self.training:
             return super().forward(input)
         return self._normalize_by_batch(input)
 
@@ -59,16 +130,19 @@ class SyncBatchNorm(_BatchNorm):
         if size() == 1:
             return super().forward(input)
         self._check_input_dim(input)
-        statistics = _measure(input.detach())
+        number = _layers.number_of(self)
+        stage = _FORWARD if torch.is_grad_enabled() else _FORWARD_WITHOUT_GRADIENTS
+        statistics = _measure(input.detach(), _Tag(number, stage))
+        tag = _Tag(number or _layers.add(self), _BACKWARD)
         # With two values of its own, this rank knows enough about the total.
         at_least = 2 if input.numel() > input.shape[1] else int(statistics.count_per_channel)
         if at_least == 1:
             raise ValueError(
                 "SyncBatchNorm expected more than 1 value per channel, over all ranks together"
             )
-        if self.training and self.track_running_stats:
+        if self.track_running_stats:
             self._track(statistics, is_empty=at_least == 0)
-        output: Tensor = _Normalize.apply(input, self.weight, self.bias, statistics, self.eps)
+        output: Tensor = _Normalize.apply(input, self.weight, self.bias, statistics, self.eps, tag)
         return output
 
     def _track(self, statistics: _Statistics, is_empty: bool) -> None:
@@ -86,13 +160,14 @@ class SyncBatchNorm(_BatchNorm):
             running.copy_((1 - share) * running.double() + share * new)
 
 
-def _measure(input: Tensor) -> _Statistics:
+def _measure(input: Tensor, tag: _Tag) -> _Statistics:
     channels = input.shape[1]
-    own = input.new_zeros((1, 3, channels), dtype=torch.float64)
+    table = input.new_zeros((size(), 3, channels), dtype=torch.float64)
+    own = table[rank()]
     if input.numel() > 0:
-        own[0, 0].fill_(input.numel() // channels)
-        own[0, 2], own[0, 1] = torch.var_mean(_widen(input), _batch_dims(input), unbiased=False)
-    counts, means, variances = allgather(own, _NAME).unbind(1)
+        own[0].fill_(input.numel() // channels)
+        own[2], own[1] = torch.var_mean(_widen(input), _batch_dims(input), unbiased=False)
+    counts, means, variances = tag.sum(table).unbind(1)
     count = counts[:, :1].sum()
     shares = counts / count.clamp(min=1)
     mean = (shares * means).sum(0)
@@ -109,11 +184,13 @@ class _Normalize(torch.autograd.Function):
         bias: Tensor | None,
         statistics: _Statistics,
         eps: float,
+        tag: _Tag,
     ) -> Tensor:
         inverse_deviation = (statistics.variance + eps).rsqrt()
         scale = inverse_deviation if weight is None else inverse_deviation * weight
         ctx.count = statistics.count_per_channel.clamp(min=1)
-        ctx.save_for_backward(input, statistics.mean, inverse_deviation, scale)
+        ctx.eps, ctx.tag = eps, tag
+        ctx.save_for_backward(input, weight, statistics.mean, inverse_deviation, scale)
         output = _center(input, statistics.mean)
         output *= _per_channel(scale, output)
         if bias is not None:
@@ -121,20 +198,40 @@ class _Normalize(torch.autograd.Function):
         return output.to(input.dtype)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        input, mean, inverse_deviation, scale = ctx.saved_tensors
-        gradient, normalized = _widen(gradient), _center(input, mean)
-        normalized *= _per_channel(inverse_deviation, normalized)
-        dims = _batch_dims(input)
-        of_weight, of_bias = (gradient * normalized).sum(dims), gradient.sum(dims)
-        # Even if this rank's input needs no gradient: another's may.
-        sums = allreduce_(torch.stack([of_weight, of_bias]).double(), name=_NAME, op=Sum)
-        slope, offset = (_per_channel(each / ctx.count, gradient) for each in sums)
-        of_input = (gradient - offset - normalized * slope) * _per_channel(scale, gradient)
+        input, weight, mean, inverse_deviation, scale = ctx.saved_tensors
+        gradient, centered, dims = _widen(gradient), _center(input, mean), _batch_dims(input)
+        own = [(gradient * centered).sum(dims), gradient.sum(dims)]
+        # Each branch communicates even if this rank's input needs no gradient: another's may.
+        if torch.is_grad_enabled():
+            # For create_graph=True, the statistics are computed again as functions of the input.
+            own += [centered.sum(dims), centered.square().sum(dims)]
+            means = _Sum.apply(torch.stack(own).double(), ctx.tag) / ctx.count
+            product, offset, shift, square = means.unbind()
+            inverse_deviation = (square - shift.square() + ctx.eps).rsqrt()
+            scale = inverse_deviation if weight is None else inverse_deviation * weight
+            # The shift of the mean is zero, but its derivative is not.
+            centered = centered - _per_channel(shift, centered)
+            product, own[0] = product - shift * offset, own[0] - shift * own[1]
+        else:
+            product, offset = ctx.tag.sum(torch.stack(own).double()) / ctx.count
+        slope = _per_channel(product * inverse_deviation.square(), gradient)
+        of_input = gradient - _per_channel(offset, gradient) - centered * slope
+        results = of_input * _per_channel(scale, gradient), own[0] * inverse_deviation, own[1]
         # Autograd casts each to the type of its tensor.
-        results = zip((of_input, of_weight, of_bias), ctx.needs_input_grad)
-        return (*(each if is_needed else None for each, is_needed in results), None, None)
+        needed = [each if flag else None for each, flag in zip(results, ctx.needs_input_grad)]
+        return (*needed, None, None, None)
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, tag: _Tag) -> Tensor:
+        ctx.tag = tag._replace(stage=tag.stage + 1)
+        return tag.sum(tensor.clone())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _Sum.apply(gradient, ctx.tag), None
 
 
 def _center(input: Tensor, mean: Tensor) -> Tensor:
