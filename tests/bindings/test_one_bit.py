@@ -148,20 +148,40 @@ def test_a_grad_scaler_skips_and_backs_off_on_all_ranks(on_two_ranks, clips):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_strides_and_half_types_only_round_the_weights(on_two_ranks, dtype):
+@pytest.mark.parametrize("name", ["OneBitAdam", "OneBitLamb"])
+def test_weights_of_any_strides_and_type_are_the_rounded_float32_ones(on_two_ranks, name, dtype):
     parameters = [nn.Parameter(each.to(dtype)) for each in draw(0)]
     twins = [nn.Parameter(each.detach().float().clone()) for each in parameters]
     if hvd.rank() == 1:
         parameters[0] = nn.Parameter(parameters[0].detach().t().contiguous().t())
-    optimizers = [hvd.OneBitAdam(each, 0.1, warmup_steps=2) for each in (parameters, twins)]
-    for step in range(5):
+    optimizers = [
+        getattr(hvd, name)(each, 1e-3, weight_decay=0.5, warmup_steps=4)
+        for each in (parameters, twins)
+    ]
+    for step in range(9):
         for parameter, twin, gradient in zip(parameters, twins, gradients_at(step, hvd.rank())):
             parameter.grad, twin.grad = gradient.to(dtype), gradient.to(dtype).float()
         for optimizer in optimizers:
             optimizer.step()
-        for twin in twins:
-            twin.data = twin.data.to(dtype).float()
-    assert torch.equal(flatten(parameters).float(), flatten(twins))
+        if step in (1, 6):  # What the script writes counts, and costs no other element its bits.
+            parameters[1].data[:9] = twins[1].data[:9] = step + 0.5
+    assert torch.equal(flatten(parameters), flatten(twins).to(dtype))
+
+
+def test_parameters_that_share_memory_add_their_steps_or_are_refused(on_two_ranks):
+    def train_views(kind, dtype, **options):
+        memory = torch.ones(6, dtype=dtype)
+        views = [nn.Parameter(memory[:4]), nn.Parameter(memory[2:])]
+        views[0].grad, views[1].grad = (each.to(dtype) for each in draw(1, [4, 4]))
+        optimizer = kind(views, 0.1, **options)
+        for _ in range(3):
+            optimizer.step()
+        return memory
+
+    actual = train_views(hvd.OneBitAdam, torch.float32, warmup_steps=9)
+    torch.testing.assert_close(actual, train_views(torch.optim.Adam, torch.float32))
+    with pytest.raises(ValueError, match=r"shape \[4] shares memory"):
+        train_views(hvd.OneBitAdam, torch.bfloat16, warmup_steps=9)
 
 
 def test_frozen_and_empty_parameters_stay_and_added_ones_warm_up(on_two_ranks):

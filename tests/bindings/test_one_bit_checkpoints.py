@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,6 +69,33 @@ def test_a_resume_at_the_same_size_is_exact(on_two_hosts, name, steps, way):
         hvd.broadcast_optimizer_state(second, root_rank=1)
     assert torch.equal(train(second, range(steps, 8)), train(first, range(steps, 8)))
     assert_equal(second.state_dict(), first.state_dict())
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_master_copies_are_saved_loaded_and_broadcast(on_two_ranks, steps):
+    parameters = [nn.Parameter(each.detach().bfloat16()) for each in new_parameters()]
+    first = hvd.OneBitAdam(parameters, 1e-3, warmup_steps=2)
+    train(first, range(steps))
+    first.consolidate_state_dict()
+    second = new_optimizer(like=first)
+    if hvd.rank() == 0:
+        second.load_state_dict(through_a_file(first.state_dict()))
+    hvd.broadcast_optimizer_state(second, root_rank=0)
+    assert torch.equal(train(second, range(steps, 9)), train(first, range(steps, 9)))
+
+
+@each_optimizer
+def test_a_state_dict_from_before_master_copies_loads_whole(on_two_ranks, name):
+    """Two ranks wrote it after four steps. The last parameter is still in its warm-up."""
+    stored = torch.load(Path(__file__).with_name("one_bit_state_dicts_1.pt"))[name]
+    parameters = list(map(nn.Parameter, stored["weights"]))
+    optimizer = getattr(hvd, name)(parameters, warmup_steps=99)
+    optimizer.load_state_dict(stored["state_dict"])
+    assert_equal(optimizer.state_dict(), stored["state_dict"])
+    for each in parameters:
+        each.grad = (((torch.arange(len(each)) * 7 + hvd.rank()) % 11 - 4.5) / 4).to(each.dtype)
+    optimizer.step()
+    assert torch.equal(flatten(parameters), flatten(stored["weights after the next step"]))
 
 
 @pytest.mark.parametrize("loads_everywhere", [False, True])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from horovod.torch.one_bit.error_buffers import ErrorBuffers, Errors, Share
 from horovod.torch.one_bit.ownership import Place
+from horovod.torch.one_bit.weights import MASTER
 
 KEY = "one_bit"
 VERSION = 1
@@ -64,6 +65,7 @@ def read(form: Format, stored: Any, groups: Sequence[Mapping[str, Any]]) -> Cont
             raise ValueError(f"its state has the unknown entry {index!r}")
         if state:  # Merely looking into `optimizer.state` leaves an empty one.
             kinds = form.compressing if is_compressing(state) else form.warming_up
+            kinds = {**kinds, MASTER: Tensor} if MASTER in state else kinds
             states[index] = _read_state(state, kinds, counts[index], f"parameter {index}")
 
     members = _entry(header, "members", int, f"'{KEY}'")
@@ -125,7 +127,7 @@ def _read_floats(holder: Any, key: str, count: int, owner: str) -> Tensor:
             f"torch.float32 of shape [{count}]"
         )
     copied = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-    if not copied.isfinite().all():
+    if key != MASTER and not copied.isfinite().all():  # A weight may be infinite, as in a mask.
         raise ValueError(f"'{key}' of {owner} is not finite")
     return copied
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from typing import Any, Callable, ContextManager, Iterator, NamedTuple
+from typing import Any, Callable, ContextManager, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +18,10 @@ from horovod.torch.one_bit.exchange import Exchange
 from horovod.torch.one_bit.options import check_parameter
 from horovod.torch.one_bit.peers import Peers
 from horovod.torch.one_bit.stateful import StatefulOptimizer
+from horovod.torch.one_bit.weights import check_separate, read_weights, updating_weights
 from horovod.torch.unscaling import UnscalingAware
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
-# Lets autograd notice a write that bypassed it. PyTorch 1.13 lacks it.
-_mark_changed = getattr(torch.autograd.graph, "increment_version", lambda tensor: None)
 
 
 class Update(NamedTuple):
@@ -113,6 +112,7 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
                 if index not in gradients:
                     gradients[index] = self._gradient_of(parameter, group)
                 updates[index] = Update(parameter, group, self.state[parameter], gradients[index])
+        check_separate(each.parameter for each in updates.values())
         return updates
 
     def _gradient_of(self, parameter: Tensor, group: dict[str, Any]) -> Tensor:
@@ -120,8 +120,9 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
             gradient = kernels.new_floats(parameter.numel())
         else:
             gradient = kernels.as_floats(parameter.grad)
-        decay = self._decay_in_gradient(group)
-        return gradient.add(kernels.as_floats(parameter), alpha=decay) if decay else gradient
+        if decay := self._decay_in_gradient(group):
+            return gradient.add(read_weights(parameter, self.state.get(parameter, {})), alpha=decay)
+        return gradient
 
     def _warm_up(self, updates: list[Update], peers: Peers) -> None:
         for update, gradient in zip(updates, peers.average([each.gradient for each in updates])):
@@ -133,7 +134,7 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
                 gradient, state["exp_avg"], state["exp_avg_sq"], update.betas, state["step"], eps
             )
             momentum = state["exp_avg"] * preconditioner
-            with _weights_of(update.parameter) as weights:
+            with updating_weights(update.parameter, state) as weights:
                 self._move_exactly(update, weights, momentum * (1 / update.bias_correction))
             if state["step"] >= update.group["warmup_steps"]:
                 del state["exp_avg"], state["exp_avg_sq"]
@@ -162,7 +163,7 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
         exchange.run(errors)
         for index, update in updates.items():
             update.state["step"] += 1
-            with _weights_of(update.parameter) as weights:
+            with updating_weights(update.parameter, update.state) as weights:
                 self._move_by_packets(update, weights, exchange.packets[index])
 
     @eager
@@ -181,13 +182,3 @@ def on_host(state: dict[str, Any], key: str) -> Tensor:
     tensor: Tensor = state[key].cpu()
     state[key] = tensor
     return tensor
-
-
-@contextlib.contextmanager
-def _weights_of(parameter: Tensor) -> Iterator[Tensor]:
-    weights = kernels.as_floats(parameter)
-    yield weights
-    if parameter.is_cpu and weights.data_ptr() == parameter.data_ptr():
-        _mark_changed(parameter)
-    else:
-        parameter.copy_(weights.view(parameter.shape).to(parameter.dtype))
