@@ -9,8 +9,6 @@ import functools
 import pickle
 from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, TypeVar
 
-import cloudpickle
-
 from horovod import _native
 from horovod.common.agreement import on_any_rank
 from horovod.common.exceptions import (
@@ -20,6 +18,7 @@ from horovod.common.exceptions import (
 )
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.life_cycle import is_elastic, is_initialized
+from horovod.common.pickling import dumps
 from horovod.data.prefetcher import outdate_read_ahead
 
 __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt", "ObjectState", "State", "run_fn"]
@@ -237,5 +236,5 @@ def _copy_of(values: dict[str, Any]) -> dict[str, Any]:
     try:
         return copy.deepcopy(values)
     except RuntimeError:  # PyTorch refuses a tensor that has a history, such as a loss.
-        pickled: dict[str, Any] = pickle.loads(cloudpickle.dumps(values))
+        pickled: dict[str, Any] = pickle.loads(dumps(values))
         return pickled

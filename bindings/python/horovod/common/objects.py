@@ -7,11 +7,10 @@ import pickle
 from array import array
 from typing import Any
 
-import cloudpickle
-
 from horovod import _native
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank
+from horovod.common.pickling import dumps
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 
 
@@ -79,7 +78,7 @@ def _refuse(message: str) -> None:
 def _pickle(obj: Any) -> tuple[array[int], Exception | None]:
     """Return the bytes to send, and what to raise afterwards: the other ranks are waiting."""
     try:
-        return array("B", cloudpickle.dumps(obj)), None
+        return array("B", dumps(obj)), None
     except Exception as error:
         if not _native.is_initialized():
             raise
