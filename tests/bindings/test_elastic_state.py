@@ -1,5 +1,10 @@
 """States, and `hvd.elastic.run` in a job whose ranks stay the same."""
 
+import collections
+import threading
+import types
+import warnings
+
 import pytest
 import torch
 from marks import since
@@ -198,6 +203,94 @@ def test_sparse_momentum_is_synced_and_the_next_gradient_stays_sparse():
     train(reference, its_optimizer, loss_of, [0, 1])
     assert table.weight.grad.is_sparse
     assert_same_weights(table, reference)
+
+
+def test_objects_inside_containers_are_updated_in_place():
+    (first, optimizer), second = plain(), make_model(hvd.rank())
+    pair = collections.namedtuple("Pair", "model steps")(second, [hvd.rank()])
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    state = TorchState(models=[first, pair], tools={"a": (optimizer,), "b": [scheduler]})
+    state.sync()
+    train(first, optimizer, own_loss, [9])
+    scheduler.step()
+    nn.init.zeros_(second[0].weight)
+    state.models.append(make_model())
+    state.restore()
+    assert state.models == [first, (second, [0])]
+    assert state.tools == {"a": (optimizer,), "b": [scheduler]}
+    assert scheduler.last_epoch == 0
+    assert_same_weights(second, make_model(0))
+    train(first, optimizer, combined_loss)
+    assert_same_weights(first, trained_in_one_process())
+
+
+def test_later_attributes_are_tracked_unless_they_are_private():
+    state = TorchState()
+    state.best, state.teacher, state._own = 1, make_model(0), 1
+    state.commit()
+    state.best, state.newer, state._own = 2, 2, 2
+    nn.init.zeros_(state.teacher[0].weight)
+    state.restore()
+    assert (state.best, hasattr(state, "newer"), state._own) == (1, False, 2)
+    assert_same_weights(state.teacher, make_model(0))
+
+
+def test_a_rank_that_lacks_an_attribute_gets_it_bound_to_its_own_objects():
+    def add_tools(state):
+        state.optimizer = torch.optim.SGD(state.model.parameters(), 0.1, momentum=0.9)
+        state.schedulers = [torch.optim.lr_scheduler.ExponentialLR(state.optimizer, 0.5)]
+        state.teacher, state.done = make_model(7), 0
+
+    def go_on(state, steps):
+        for _ in range(steps):
+            train(state.model, state.optimizer, combined_loss, [state.done])
+            state.schedulers[0].step()
+            state.done += 1
+
+    model, reference = make_model(hvd.rank()), types.SimpleNamespace(model=make_model(0))
+    state = TorchState(model)
+    if hvd.rank() == 0:
+        add_tools(state)
+        go_on(state, 2)
+    state.sync()
+    go_on(state, 1)
+    state.restore()
+    go_on(state, 3)
+    add_tools(reference)
+    go_on(reference, 5)
+    assert_same_weights(model, reference.model)
+    assert_same_weights(state.teacher, make_model(7))
+
+
+@pytest.mark.parametrize("owners", [[0], [1], [0, 1]])
+def test_what_cannot_be_copied_stays_local_with_one_warning(owners):
+    writer, nested = (threading.Lock() if hvd.rank() in owners else "none" for _ in range(2))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        state = TorchState(writer=writer, logs={"files": (nested, hvd.rank())})
+        for _ in range(2):
+            state.sync()
+            state.commit()
+            state.restore()
+        assert (state.writer, state.logs) == (writer, {"files": (nested, 0)})
+        state.writer = writer = threading.Lock() if hvd.rank() in owners else "none"
+        state.restore()
+        assert state.writer is writer
+    labels = [str(each.message).split(",")[0] for each in caught]
+    assert labels == ["state.writer", "state.logs['files'][0]"] * (hvd.rank() in owners)
+
+
+@pytest.mark.parametrize("wrap", ["DistributedOptimizer", "ShardedOptimizer"])
+def test_a_restore_drops_a_parameter_group_that_was_added_since(wrap):
+    model = make_model()
+    optimizer = torch.optim.SGD(model[0].parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+    state = TorchState(model, getattr(hvd, wrap)(optimizer))
+    for _ in range(2):
+        state.restore()
+        model.zero_grad()
+        state.optimizer.add_param_group({"params": model[3].parameters()})
+        train(model, state.optimizer, own_loss)
+    assert_same_weights(model, trained_in_one_process())
 
 
 def test_assigning_a_model_saves_it():

@@ -246,6 +246,21 @@ def test_the_roots_state_arrives_on_each_ranks_own_device():
         assert optimizer.state[own]["step"] == 1
 
 
+def test_what_the_root_has_on_its_gpu_arrives_on_each_ranks_own():
+    weight = nn.Parameter(on_gpu(values_of(0, 5)))
+    optimizer = torch.optim.SGD([weight], 0.1)
+    state = hvd.elastic.TorchState(optimizer=optimizer)
+    if hvd.rank() == 0:
+        optimizer.state[weight]["history"] = [on_gpu(values_of(1, 5))]
+        optimizer.param_groups[0]["scale"] = on_gpu(values_of(1, 5))
+        state.best = {"scores": on_gpu(values_of(1, 5))}
+    state.sync()
+    (past,) = optimizer.state[weight]["history"]
+    for each in past, optimizer.param_groups[0]["scale"], state.best["scores"]:
+        assert each.device == weight.device
+        check(each, values_of(1, 5))
+
+
 @pytest.mark.parametrize("name", ["OneBitAdam", "OneBitLamb"])
 def test_a_one_bit_optimizer_gives_the_weights_that_it_gives_on_the_cpu(name):
     plain = [nn.Parameter(values_of(0, 3, 200)), nn.Parameter(values_of(1, 5))]

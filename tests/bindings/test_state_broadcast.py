@@ -116,7 +116,7 @@ def test_state_is_overwritten_in_place_and_other_values_keep_their_types():
     )
     hvd.broadcast_optimizer_state(optimizer, root_rank=1)
     state = optimizer.state[weight]
-    assert state["buffer"] is buffer
+    assert state["buffer"] is buffer or torch.__version__ < "2.1"  # Loading copied it until then.
     assert_same(state, {"buffer": torch.ones(2), "count": 1, "history": [torch.ones(1)]})
     assert type(state["count"]) is int
     assert optimizer.param_groups[0]["tag"] == ("rank", 1)

@@ -2,14 +2,29 @@
 
 from __future__ import annotations
 
+import warnings
+import weakref
 from typing import Any, Iterable, Mapping, MutableMapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from horovod.common.exceptions import PermanentHorovodInternalError
-from horovod.common.objects import allgather_object, broadcast_object
-from horovod.common.waiting import synchronize_all
-from horovod.torch.collectives.broadcast import broadcast_async_
+from horovod.common.layout import rank
+from horovod.common.objects import allgather_object
+from horovod.torch.state_transfer import (
+    References,
+    broadcast_state,
+    broadcast_tensors,
+    children_of,
+    is_dense,
+    pack,
+)
+
+_NAME = "broadcast_parameters"
+_EXTRA_STATE = "_extra_state"  # How the key for a module's `get_extra_state` ends.
+_count_users = getattr(torch._C, "_storage_Use_Count", None)  # PyTorch has it since 2.1.
 
 
 def broadcast_parameters(
@@ -19,28 +34,125 @@ def broadcast_parameters(
 
     Args:
         params: `model.state_dict()`, `model.named_parameters()` or `model.parameters()`. Named
-            entries match by name. An entry of a dict that is no tensor is replaced in that dict.
+            entries match by name. In a dict of the script's own, an entry that is no tensor is
+            replaced.
         root_rank: The rank whose values everybody gets.
 
     Raises:
-        HorovodInternalError: The ranks' names, shapes or types differ.
+        HorovodInternalError: The ranks' names, shapes or types differ. Or an entry differs from the
+            root's and cannot be overwritten in its module, such as extra state or a copy.
     """
+    is_state_dict = hasattr(params, "_metadata")  # Module.state_dict gives its result that.
+    copies = _names_of_copies(params) if is_state_dict and rank() != root_rank else []
     entries = _entries_of(params)
-    tensors = {name: value for name, value in entries.items() if isinstance(value, Tensor)}
-    _check_same_names(tensors)
-
-    handles = []
-    try:
-        for name, tensor in tensors.items():
-            handles.append(broadcast_async_(tensor, root_rank, name))
-    finally:
-        synchronize_all(handles)
-
+    tensors = {name: value for name, value in entries.items() if is_dense(value)}
     others = {name: value for name, value in entries.items() if name not in tensors}
-    others = broadcast_object(others, root_rank, "broadcast_parameters")
+    _check_same_names(tensors)
+    before = {**others, **{name: tensors[name].clone() for name in copies}}
+    broadcast_tensors(tensors.items(), root_rank)
+    roots: dict[str, Any] = {}
+    broadcast_state(lambda: others, roots.update, root_rank, _NAME, near=tensors.values())
+
+    after = {**tensors, **roots}
+    changed = [
+        name
+        for name in {**before, **roots}
+        if name not in before or name not in after or not _are_equal(before[name], after[name])
+    ]
     if isinstance(params, MutableMapping):
         keys = {str(key): key for key in params}
-        params.update({keys.get(name, name): value for name, value in others.items()})
+        params.update({keys.get(name, name): value for name, value in roots.items()})
+        if not is_state_dict:
+            changed = [name for name in changed if isinstance(roots.get(name), Tensor)]
+    # A state dict that shares no tensor with a module may be a checkpoint that is yet to be loaded.
+    weights = {name for name in tensors if not name.endswith(_EXTRA_STATE)}
+    if changed and weights and weights <= set(copies):
+        kept_by_script = weakref.ref(params)
+        del params
+        if kept_by_script() is not None:
+            changed = []
+            warnings.warn(
+                f"{_NAME} got a state dict of copies. They reach the module only if the script "
+                "passes this dict to load_state_dict",
+                stacklevel=2,
+            )
+    _check_none_lost(changed)
+
+
+def broadcast_module(module: nn.Module, root_rank: int) -> None:
+    """Load the root's `state_dict` on every rank."""
+    broadcast_state(
+        module.state_dict,
+        lambda entries: load_module(module, entries),
+        root_rank,
+        "broadcast_module",
+        in_place=True,
+    )
+
+
+def load_module(module: nn.Module, entries: Mapping[str, Any]) -> None:
+    """Load a state dict, also if buffers have been made, resized or dropped since it was taken."""
+    own = module.state_dict().keys()
+    for prefix, owner in module.named_modules():
+        for name, buffer in list(owner._buffers.items()):  # `named_buffers` omits those of None.
+            key = f"{prefix}.{name}" if prefix else name
+            wanted: Any = entries.get(key)
+            if key not in entries and key in own:
+                setattr(owner, name, None)
+            elif is_dense(wanted) and not is_lazy(buffer):
+                if buffer is None:
+                    setattr(owner, name, torch.empty_like(wanted))
+                elif buffer.shape != wanted.shape:
+                    setattr(owner, name, buffer.new_empty(wanted.shape))
+    module.load_state_dict(entries)
+
+
+def _names_of_copies(entries: Any) -> list[str]:
+    """Return those of the dense tensors whose memory nothing but this dict refers to."""
+    names = []
+    for name in list(entries) if _count_users else ():
+        if type(entries[name]) is not Tensor or not is_dense(entries[name]):
+            continue
+        # The module may hold this very tensor. If not, it is freed once an alias takes its place.
+        original = weakref.ref(entries[name])
+        entries[name] = entries[name].data
+        if original() is not None:
+            entries[name] = original()
+            continue
+        storage = entries[name].untyped_storage()
+        if _count_users and _count_users(storage._cdata) <= 2:  # The alias, and `storage`.
+            names.append(str(name))
+    return names
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        first, second = (
+            each.dequantize() if each.is_quantized else each.to_dense() for each in (first, second)
+        )
+        if (first.shape, first.dtype) != (second.shape, second.dtype):
+            return False
+        first, second = first.cpu(), second.cpu()
+        return bool((first.eq(second) | (first.isnan() & second.isnan())).all())
+    if isinstance(first, (dict, list, tuple)) and type(first) is type(second):
+        ours, theirs = dict(children_of(first)), dict(children_of(second))
+        return ours.keys() == theirs.keys() and all(_are_equal(ours[at], theirs[at]) for at in ours)
+    if first is None or isinstance(first, (bytes, str, int, set, frozenset)):
+        return type(first) is type(second) and first == second
+    return _are_equal(*(pack(each, References()) for each in (first, second)))
+
+
+def _check_none_lost(names: list[str]) -> None:
+    for other, lost in enumerate(allgather_object(names, _NAME)):
+        if lost:
+            raise PermanentHorovodInternalError(
+                f"On rank {other} the entries {lost} differ from the root's, and {_NAME} cannot "
+                "overwrite them in their module: they are extra state, copies, or sparse or "
+                "quantized. Call hvd.elastic.TorchState(model).sync() instead, which loads rank "
+                "0's state dict on every rank, in any job"
+            )
 
 
 def _entries_of(params: object) -> dict[str, Any]:
@@ -70,10 +182,10 @@ def _invalid(params: object) -> ValueError:
 
 def _check_same_names(names: Iterable[str]) -> None:
     """Raise on all ranks where some would wait for ever for a tensor that others do not have."""
-    first, *rest = allgather_object(set(names), "broadcast_parameters")
-    for rank, theirs in enumerate(rest, start=1):
+    first, *rest = allgather_object(set(names), _NAME)
+    for other, theirs in enumerate(rest, start=1):
         if theirs != first:
             raise PermanentHorovodInternalError(
                 f"Mismatched tensor names in broadcast_parameters: only rank 0 has "
-                f"{sorted(first - theirs)}, and only rank {rank} has {sorted(theirs - first)}"
+                f"{sorted(first - theirs)}, and only rank {other} has {sorted(theirs - first)}"
             )

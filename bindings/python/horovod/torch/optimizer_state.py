@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -9,25 +10,37 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from horovod.common.exceptions import PermanentHorovodInternalError
-from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.objects import allgather_object
 from horovod.torch.gradients.layouts import zero_gradient
-from horovod.torch.model_state import broadcast_parameters
+from horovod.torch.state_transfer import broadcast_state, find, is_dense
 
 _NAME = "broadcast_optimizer_state"
+# Where PyTorch has this context, it warns of a state whose type is not its parameter's.
+_preserving_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
 
 
-class _TensorOutline(NamedTuple):
-    """Stands for a tensor in the pickled state. The values follow, without a copy."""
+class _ParameterKey(NamedTuple):
+    """Stands for a parameter as a key of `optimizer.state`."""
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    is_cpu: bool  # Beside a parameter on a GPU, some state stays there, such as Adam's step.
+    position: int
 
 
-class _FromGpu(NamedTuple):
-    """A tensor that travels in the pickle, where it would keep the index of the root's GPU."""
+class _Slots(NamedTuple):
+    """The `param_groups` and the `state` of one optimizer, without its parameters."""
 
-    on_cpu: Tensor
+    options: list[dict[str, Any]]
+    state: dict[Any, Any]
+
+
+class OptimizerState(NamedTuple):
+    """A state dict, and the slots of the optimizer and of those that it holds.
+
+    The two share their tensors. The slots repair what loading alone would change: PyTorch casts
+    each tensor to its parameter's type, and many wrappers leave their inner optimizer out.
+    """
+
+    state_dict: Any
+    slots: list[_Slots]
 
 
 def broadcast_optimizer_state(
@@ -35,8 +48,8 @@ def broadcast_optimizer_state(
 ) -> None:
     """Copy the root's optimizer state, and its options such as the learning rate, to every rank.
 
-    Only the root needs to have state, as after loading a checkpoint. No step is taken. A trainable
-    parameter without a gradient gets one of zeros.
+    Every rank loads the root's `state_dict`, so only the root needs to have state, as after loading
+    a checkpoint. No step is taken. A trainable parameter without a gradient gets one of zeros.
 
     Args:
         optimizer: Plain or distributed. It has the same parameter groups on every rank.
@@ -45,42 +58,99 @@ def broadcast_optimizer_state(
 
     Raises:
         ValueError: The optimizer is LBFGS.
-        HorovodInternalError: The ranks' parameter groups differ.
+        HorovodInternalError: The ranks' parameter groups differ, or another rank has failed.
     """
-    if hasattr(optimizer, "_broadcast_state"):  # Its state differs from rank to rank.
-        optimizer._broadcast_state(root_rank)
-    else:
-        broadcast_plain_state(optimizer, root_rank, model)
-
-
-def broadcast_plain_state(
-    optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
-) -> None:
-    """Do what `broadcast_optimizer_state` does for a state that is the same on all ranks."""
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise ValueError("The state of torch.optim.LBFGS cannot be broadcast")
-    _check_same_groups(optimizer)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    own_options = [_options_of(group) for group in optimizer.param_groups]
-    own_outlines = [_outline(optimizer.state.get(parameter, {})) for parameter in parameters]
-    options, outlines = broadcast_object((own_options, own_outlines), root_rank, _NAME)
-
-    for group, group_options in zip(optimizer.param_groups, options):
-        for key, value in group_options.items():
-            group[key] = _unpack(value, group["params"][0]) if group["params"] else value
-    tensors = {}
-    for index, (parameter, outline) in enumerate(zip(parameters, outlines)):
-        state = _conform(optimizer, parameter, outline)
-        for key, value in outline.items():
-            if isinstance(value, _TensorOutline):
-                tensors[f"optimizer.state.{index}.{key}"] = state[key]
-    broadcast_parameters(tensors, root_rank)
+    share_optimizer_state(optimizer, root_rank)
+    if hasattr(optimizer, "_broadcast_state"):
+        return
+    parameters = parameters_of(optimizer)
 
     _add_zero_gradients(optimizer, parameters, model)
 
 
+def share_optimizer_state(optimizer: Optimizer, root_rank: int) -> None:
+    """Do what `broadcast_optimizer_state` does, but leave the gradients alone."""
+    if not hasattr(optimizer, "_broadcast_state"):
+        broadcast_plain_state(optimizer, root_rank)
+    for each in optimizers_in(optimizer):
+        if hasattr(each, "_broadcast_state"):  # Its state differs from rank to rank.
+            each._broadcast_state(root_rank)
+
+
+def broadcast_plain_state(optimizer: Optimizer, root_rank: int) -> None:
+    """Broadcast a state that is to be the same on all ranks."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("The state of torch.optim.LBFGS cannot be broadcast")
+    _check_same_groups(optimizer)
+    broadcast_state(
+        lambda: read_optimizer(optimizer),
+        lambda state: load_optimizer(optimizer, state),
+        root_rank,
+        _NAME,
+        in_place=True,
+        near=parameters_of(optimizer),
+    )
+
+
+def read_optimizer(optimizer: Optimizer) -> OptimizerState:
+    """Return the state, whose tensors are those that the next step changes."""
+    slots = []
+    for each in _replicated_in(optimizer):
+        keys = {parameter: _ParameterKey(at) for at, parameter in enumerate(parameters_of(each))}
+        state = {
+            keys.get(key, key): dict(value) if type(value) is dict else value
+            for key, value in getattr(each, "state", {}).items()
+            if key in keys or not isinstance(key, Tensor)
+        }
+        slots.append(_Slots(list(map(options_of, each.param_groups)), state))
+    return OptimizerState(optimizer.state_dict(), slots)
+
+
+def load_optimizer(optimizer: Optimizer, state: OptimizerState) -> None:
+    """Take over `state` and its tensors. Each parameter group stays the same dict."""
+    optimizers = _replicated_in(optimizer)
+    former_groups = [list(each.param_groups) for each in optimizers]
+    with _preserving_dtypes():
+        optimizer.load_state_dict(state.state_dict)
+    for each, groups, slots in zip(optimizers, former_groups, state.slots):
+        for index, (group, options) in enumerate(zip(groups, slots.options)):
+            parameters = each.param_groups[index]["params"]
+            group.clear()
+            group.update(params=parameters, **options)
+            each.param_groups[index] = group
+        _set_state(getattr(each, "state", {}), slots.state, parameters_of(each))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Return those of all groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Return all of a parameter group but its parameters."""
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def optimizers_in(optimizer: Optimizer) -> list[Any]:
+    """Return it, and then all that it holds in its attributes, as Lookahead and SAM do."""
+    found = [optimizer]
+    for outer in found:
+        attributes = {name: each for name, each in vars(outer).items() if name != "state"}
+        for _, inner in find(attributes, lambda each: isinstance(each, Optimizer)):
+            if not any(vars(inner) is vars(each) for each in found):
+                found.append(inner)
+    return found
+
+
+def _replicated_in(optimizer: Optimizer) -> list[Any]:
+    _, *inner = optimizers_in(optimizer)
+    return [optimizer, *(each for each in inner if not hasattr(each, "_broadcast_state"))]
+
+
 def _check_same_groups(optimizer: Optimizer) -> None:
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    sizes = [
+        len(group["params"]) for each in optimizers_in(optimizer) for group in each.param_groups
+    ]
     first, *rest = allgather_object(sizes, _NAME)
     for rank, theirs in enumerate(rest, start=1):
         if theirs != first:
@@ -90,56 +160,45 @@ def _check_same_groups(optimizer: Optimizer) -> None:
             )
 
 
-def _options_of(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: _pack(value) for key, value in group.items() if key != "params"}
+def _set_state(state: dict[Any, Any], wanted: dict[Any, Any], parameters: list[Tensor]) -> None:
+    loaded = dict(state)
+    state.clear()
+    for key, value in wanted.items():
+        if isinstance(key, _ParameterKey):
+            parameter = parameters[key.position]
+            state[parameter] = _merge(loaded.get(parameter), value, parameter)
+        else:
+            state[key] = _merge(loaded.get(key), value, None)
 
 
-def _outline(state: dict[str, Any]) -> dict[str, Any]:
-    # A sparse tensor, such as the momentum of a sparse gradient, travels in the pickle.
-    return {
-        key: _outline_of(value)
-        if isinstance(value, Tensor) and not value.is_sparse
-        else _pack(value)
-        for key, value in state.items()
-    }
+def _merge(loaded: Any, wanted: Any, parameter: Tensor | None) -> Any:
+    """Return `wanted`'s values, in the tensors of `loaded` where they fit: those may be views."""
+    if type(wanted) is dict:
+        present = loaded if isinstance(loaded, dict) else {}
+        return {key: _merge(present.get(key), each, parameter) for key, each in wanted.items()}
+    if not isinstance(wanted, Tensor):
+        return wanted
+    if parameter is not None and not wanted.is_cpu:
+        wanted = wanted.to(parameter.device)
+    if _have_same_form(loaded, wanted):
+        if loaded is not wanted:
+            loaded.detach().copy_(wanted.detach())
+        wanted = loaded
+    # Fused optimizers count on state that has the parameter's strides.
+    if (
+        parameter is not None
+        and is_dense(wanted)
+        and (wanted.shape, wanted.device) == (parameter.shape, parameter.device)
+        and wanted.is_contiguous()
+        and not parameter.is_contiguous()
+    ):
+        return torch.empty_like(parameter, dtype=wanted.dtype).copy_(wanted)
+    return wanted
 
 
-def _outline_of(tensor: Tensor) -> _TensorOutline:
-    return _TensorOutline(tuple(tensor.shape), tensor.dtype, tensor.is_cpu)
-
-
-def _pack(value: object) -> object:
-    return _FromGpu(value.cpu()) if isinstance(value, Tensor) and not value.is_cpu else value
-
-
-def _unpack(value: object, parameter: Tensor) -> object:
-    return value.on_cpu.to(parameter.device) if isinstance(value, _FromGpu) else value
-
-
-def _conform(optimizer: Optimizer, parameter: Tensor, outline: dict[str, Any]) -> dict[str, Any]:
-    """Give a parameter's state the entries of `outline`, keeping the tensors that fit."""
-    if not outline:
-        optimizer.state.pop(parameter, None)
-        return {}
-    old = optimizer.state.get(parameter, {})
-    optimizer.state[parameter] = state = {
-        key: _room_for(value, old.get(key), parameter)
-        if isinstance(value, _TensorOutline)
-        else _unpack(value, parameter)
-        for key, value in outline.items()
-    }
-    return state
-
-
-def _room_for(outline: _TensorOutline, present: object, parameter: Tensor) -> Tensor:
-    if isinstance(present, Tensor) and not present.is_sparse and _outline_of(present) == outline:
-        return present
-    if outline.is_cpu and not parameter.is_cpu:
-        return torch.empty(outline.shape, dtype=outline.dtype, device="cpu")
-    if outline.shape == parameter.shape:
-        # Fused optimizers count on state that has the parameter's strides.
-        return torch.empty_like(parameter, dtype=outline.dtype)
-    return parameter.new_empty(outline.shape, dtype=outline.dtype)
+def _have_same_form(first: Any, second: Any) -> bool:
+    forms = [(each.shape, each.dtype, each.device) for each in (first, second) if is_dense(each)]
+    return len(forms) == 2 and forms[0] == forms[1]
 
 
 def _add_zero_gradients(

@@ -86,7 +86,7 @@ class ShardedOptimizerHandler(StateHandler):
 
     def set_value(self, value: Any) -> None:
         """Handle another ShardedOptimizer from now on, whose pieces only a commit will spread."""
-        self._held.clear()
+        self._held = {}
         self._just_spread = None
         super().set_value(value)
 
@@ -94,6 +94,7 @@ class ShardedOptimizerHandler(StateHandler):
         """Go back to this rank's piece of the snapshot, until a sync divides the state anew."""
         key, position, groups, source = self._snapshot
         piece: Piece = unpack(self._held[key][position])
+        del self._shards.groups[len(groups) :]  # The script will add them again.
         self._shards.adopt({**piece, "groups": groups}, key.version)
         self._shards.source = source
         self._just_spread = None

@@ -1,4 +1,4 @@
-"""The state of a PyTorch script, and a handler for each kind of object that is updated in place."""
+"""The state of a PyTorch script."""
 
 from __future__ import annotations
 
@@ -11,62 +11,34 @@ from torch.optim import Optimizer
 from horovod.common.elastic import ObjectState
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import rank
-from horovod.common.objects import broadcast_object
-from horovod.torch.elastic.handler import StateHandler
+from horovod.common.objects import allgather_object, broadcast_object
+from horovod.torch.elastic.handler import (
+    ModelStateHandler,
+    OptimizerStateHandler,
+    SamplerStateHandler,
+    StateDictHandler,
+    StateHandler,
+)
+from horovod.torch.elastic.local_values import LocalValues, keep_own, refer_to_own
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
 from horovod.torch.gradients.ownership import drop_gradients
-from horovod.torch.model_state import broadcast_parameters
-from horovod.torch.optimizer_state import broadcast_optimizer_state
+from horovod.torch.optimizer_state import optimizers_in, parameters_of
 from horovod.torch.sharding.base import ShardedBase
+from horovod.torch.state_transfer import References, broadcast_state, copy_state, find, pack
 
+__all__ = [
+    "ModelStateHandler",
+    "OptimizerStateHandler",
+    "SamplerStateHandler",
+    "StateDictHandler",
+    "StateHandler",
+    "TorchState",
+    "get_handler_registry",
+    "set_handler_registry",
+]
 
-class StateDictHandler(StateHandler):
-    """For anything with `state_dict` and `load_state_dict`, such as a scheduler or a GradScaler."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(value)
-        self._snapshot = copy.deepcopy(value.state_dict())
-
-    def save(self) -> None:
-        """Copy the state dict."""
-        self._snapshot = copy.deepcopy(self.value.state_dict())
-
-    def restore(self) -> None:
-        """Load the snapshot."""
-        # A copy, since an optimizer adopts the tensors that it is given, and then updates them.
-        self.value.load_state_dict(copy.deepcopy(self._snapshot))
-
-    def sync(self) -> None:
-        """Load rank 0's state dict."""
-        self.value.load_state_dict(broadcast_object(self.value.state_dict(), name="state_dict"))
-
-
-class ModelStateHandler(StateDictHandler):
-    """For a module's parameters and buffers."""
-
-    def sync(self) -> None:
-        """Broadcast the tensors in place."""
-        entries = self.value.state_dict()
-        broadcast_parameters(entries, root_rank=0)
-        self.value.load_state_dict(entries)  # For extra state, and entries that are copies.
-
-
-class OptimizerStateHandler(StateDictHandler):
-    """For an optimizer's state and options."""
-
-    def sync(self) -> None:
-        """Broadcast the tensors in place."""
-        groups = self.value.param_groups
-        unused = [each for group in groups for each in group["params"] if each.grad is None]
-        broadcast_optimizer_state(self.value, root_rank=0)
-        for parameter in unused:  # Dense zeros would make the next sparse gradient dense.
-            parameter.grad = None
-
-
-class SamplerStateHandler(StateDictHandler):
-    """For an ElasticSampler's progress."""
-
+_NAME = "TorchState.sync"
 
 _Entry = Tuple[type, Callable[[Any], StateHandler]]
 
@@ -91,23 +63,24 @@ def set_handler_registry(registry: Iterable[_Entry]) -> None:
 class TorchState(ObjectState):
     """What a PyTorch script needs to go on training. Every argument becomes an attribute.
 
-    Modules, optimizers, `ElasticSampler`s and other objects that have `state_dict` and
-    `load_state_dict` are updated in place. Other values are replaced, so reach them through the
-    state. The first snapshot is taken here.
+    Attributes that are assigned later are tracked too, unless their names start with `_`. Modules,
+    optimizers, `ElasticSampler`s and other objects that have `state_dict` and `load_state_dict` are
+    updated in place, also inside lists, tuples and dicts. Other values are replaced, so reach them
+    through the state. The first snapshot is taken here.
     """
 
     def __init__(
         self, model: nn.Module | None = None, optimizer: Optimizer | None = None, **kwargs: Any
     ) -> None:
+        super().__init__(broadcast_object, rank)
         values = {"model": model, "optimizer": optimizer, **kwargs}
-        handlers = {name: each for name in values if (each := _handler_for(values[name]))}
-        plain = {name: value for name, value in values.items() if name not in handlers}
-        super().__init__(broadcast_object, rank, **plain)
-        self._adopt({name: values[name] for name in handlers})
-        self._handlers = handlers
-        for handler in handlers.values():
-            if not isinstance(handler, StateDictHandler):  # Those have their snapshot already.
-                handler.save()
+        self._keywords = list(values)
+        # No handler for optimizers at large could be right for a ShardedOptimizer.
+        self._registry: list[_Entry] = [(ShardedBase, ShardedOptimizerHandler), *_registry]
+        self._handlers: dict[int, StateHandler] = {}  # By the id of the object.
+        self._local = LocalValues()
+        self._adopt(values)
+        self._take_snapshot()
 
     def save(self) -> None:
         """Take a snapshot. With a ShardedOptimizer, every rank must call it."""
@@ -117,44 +90,155 @@ class TorchState(ObjectState):
         super().save()
 
     def restore(self) -> None:
-        """Go back to the snapshot."""
-        for handler in self._handlers.values():
-            handler.restore()
-        super().restore()
+        """Go back to the snapshot, and remove the attributes that are newer."""
+        present, saved = self._values(), self._saved_state
+        for value, _ in self._stateful_in(saved):
+            self._handler_of(value).restore()
+        self._local.attempt(copy_state, present, self._references_in(present))
+        restored = self._local.attempt(copy_state, saved, self._references_in(saved))
+        keep_own(restored, present, self._local.paths_in(present) + self._local.paths_in(saved))
+        for name in present.keys() - restored.keys():
+            delattr(self, name)
+        self._adopt(restored)
 
     def on_reset(self) -> None:
         """Drop what a failed step has left and share out the samplers anew; then as in `State`."""
-        for handler in self._handlers.values():
-            _start_afresh(handler.value)
+        for value, _ in self._stateful_in(self._values()):
+            _start_afresh(value)
         super().on_reset()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self).get("_handlers", ()):
-            confirm_gpu_results()
-            self._handlers[name].set_value(value)
+        former = vars(self).get("_saved_state", {}).get(name)
+        if former is not None and former is not value and id(former) in self._handlers:
+            self._replace_in_snapshot(name, former, value)
         super().__setattr__(name, value)
 
+    def _replace_in_snapshot(self, name: str, former: object, value: object) -> None:
+        """Save at once an object that takes the place of another which is updated in place."""
+        if (kind := self._handler_class(value)) is None:
+            return
+        confirm_gpu_results()
+        if kind is self._handler_class(former):
+            # A copy, since the former object may be in the snapshot under another name too.
+            self._handlers[id(value)] = copy.copy(self._handlers[id(former)])
+            self._handlers[id(value)].set_value(value)
+        else:
+            self._handler_of(value).save()
+        self._saved_state[name] = value
+
+    def _values(self) -> dict[str, Any]:
+        later = [name for name in vars(self) if name[0] != "_" and not hasattr(type(self), name)]
+        return {name: getattr(self, name) for name in self._keywords + later if hasattr(self, name)}
+
     def _take_snapshot(self) -> None:
-        for handler in self._handlers.values():
-            handler.save()
-        super()._take_snapshot()
+        values = self._values()
+        saved = self._local.attempt(copy_state, values, self._references_in(values))
+        stateful = [value for value, _ in self._stateful_in(values)]
+        for value in stateful:
+            if id(value) in self._handlers:  # A new handler saves by itself.
+                self._handlers[id(value)].save()
+        self._handlers = {id(value): self._handler_of(value) for value in stateful}
+        self._saved_state = saved
+        self._local.forget_all_but(values)
 
     def _receive_values(self) -> None:
-        for handler in self._handlers.values():
-            handler.sync()
-        super()._receive_values()
+        values = self._values()
+        self._local.attempt(pack, values, self._references_in(values))
+        local_paths = self._local.paths_in(values)
+        references = self._sync_stateful(values)
+        refer_to_own(references, values, broadcast_object(local_paths, name=_NAME))
+
+        def load(received: dict[str, Any]) -> None:
+            keep_own(received, values, local_paths)
+            self._adopt(received)
+
+        broadcast_state(lambda: values, load if rank() else None, 0, _NAME, references=references)
         for handler in self._sharded_handlers():
             handler.spread(is_settled=False)
+
+    def _sync_stateful(self, values: dict[str, Any]) -> References:
+        """Sync each of rank 0's objects into this rank's at the same path, or send it whole."""
+        unmatched = [
+            (value, (paths, type(self._handler_of(value)).__name__))
+            for value, paths in self._stateful_in(values)
+        ]
+        matches = []
+        for paths, kind in broadcast_object([place for _, place in unmatched], name=_NAME):
+            fits = (
+                at for at, (_, own) in enumerate(unmatched) if own[0] & paths and own[1] == kind
+            )
+            index = next(fits, None)
+            matches.append([] if index is None else [unmatched.pop(index)[0]])
+        have_it = zip(*allgather_object(list(map(bool, matches)), _NAME))
+
+        references = References()
+        references.add("state", self)
+        for index, (match, ranks) in enumerate(zip(matches, have_it)):
+            if not all(ranks):
+                load = None if match else match.extend
+                broadcast_state(match.copy, load, 0, _NAME, references=references)
+            self._handler_of(match[0]).sync()
+            _add_parts(references, index, match[0])
+        return references
 
     def _hand_over(self, are_hosts_leaving: bool) -> bool:
         for handler in self._sharded_handlers():
             handler.spread(is_settled=True, to_every_host=are_hosts_leaving)
         return bool(self._sharded_handlers())
 
+    def _stateful_in(self, values: dict[str, Any]) -> list[tuple[Any, set[str]]]:
+        """Return each object that is updated in place with its paths, in one order on all ranks."""
+        found: dict[int, tuple[Any, set[str]]] = {}
+        for path, value in find(values, self._handler_class):
+            found.setdefault(id(value), (value, set()))[1].add(repr(path))
+
+        # An optimizer refers to a module's parameters, and a scheduler to an optimizer.
+        def order(entry: tuple[Any, set[str]]) -> tuple[bool, bool, str]:
+            value, paths = entry
+            return not isinstance(value, nn.Module), not isinstance(value, Optimizer), min(paths)
+
+        return sorted(found.values(), key=order)
+
+    def _references_in(self, values: dict[str, Any]) -> References:
+        references = References()
+        references.add("state", self)
+        for index, (value, _) in enumerate(self._stateful_in(values)):
+            _add_parts(references, index, value)
+        return references
+
+    def _handler_class(self, value: object) -> Callable[[Any], StateHandler] | None:
+        for kind, handler_class in self._registry:
+            if isinstance(value, kind):
+                return handler_class
+        # A deep copy of a scheduler would drive a copy of the optimizer.
+        if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+            return StateDictHandler
+        return None
+
+    def _handler_of(self, value: object) -> StateHandler:
+        if id(value) not in self._handlers:
+            handler = (self._handler_class(value) or StateDictHandler)(value)
+            if not isinstance(handler, StateDictHandler):  # Those have their snapshot already.
+                handler.save()
+            self._handlers[id(value)] = handler
+        return self._handlers[id(value)]
+
     def _sharded_handlers(self) -> list[ShardedOptimizerHandler]:
-        return [
-            each for each in self._handlers.values() if isinstance(each, ShardedOptimizerHandler)
-        ]
+        found = (each for each, _ in self._stateful_in(self._values()))
+        handlers = (self._handler_of(each) for each in found if isinstance(each, ShardedBase))
+        return [each for each in handlers if isinstance(each, ShardedOptimizerHandler)]
+
+
+def _add_parts(references: References, index: int, value: object) -> None:
+    """Let other values go on referring to an object that is updated in place, and to its parts."""
+    parts: list[tuple[object, object]] = [("", value)]
+    if isinstance(value, nn.Module):
+        parts += [*value.named_modules(), *value.named_parameters(), *value.named_buffers()]
+    elif isinstance(value, Optimizer):
+        inner = [value._shards.engine.optimizer] if isinstance(value, ShardedBase) else []
+        parts += enumerate([*parameters_of(value), *optimizers_in(value), *inner])
+    for name, part in parts:
+        references.add((index, name), part)
 
 
 def _start_afresh(value: Any) -> None:
@@ -165,15 +249,3 @@ def _start_afresh(value: Any) -> None:
         drop_gradients(value.parameters())
     elif hasattr(value, "_per_optimizer_states"):  # A GradScaler that awaits its `update`.
         value._per_optimizer_states.clear()
-
-
-def _handler_for(value: object) -> StateHandler | None:
-    if isinstance(value, ShardedBase):  # No handler for optimizers at large could be right.
-        return ShardedOptimizerHandler(value)
-    for kind, make_handler in _registry:
-        if isinstance(value, kind):
-            return make_handler(value)
-    # A deep copy of a scheduler would drive a copy of the optimizer.
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
-        return StateDictHandler(value)
-    return None

@@ -91,11 +91,12 @@ class StatefulOptimizer(Optimizer):
 
     def _broadcast_state(self, root_rank: int) -> None:
         """Do the work of `broadcast_optimizer_state`."""
-        unused = [each for each in self._parameters() if each.grad is None]
-        before = self._fingerprint()
-        broadcast_plain_state(self, root_rank)
-        for parameter in unused:  # Zeros would count as a use.
-            parameter.grad = None
+        before, errors = self._fingerprint(), self._errors
+        self._errors = no_errors()  # They do not travel with the state dict, but one by one.
+        try:
+            broadcast_plain_state(self, root_rank)
+        finally:
+            self._errors = errors
         if rank() != root_rank and self._fingerprint() != before:
             self._errors = no_errors()  # They belong to another point of training.
         place = Peers(self.process_set).place

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, Callable, NoReturn
 
 import torch
@@ -10,11 +11,10 @@ from torch.optim import Optimizer
 
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.compiling import eager
+from horovod.torch.optimizer_state import optimizers_in, parameters_of
 from horovod.torch.sharding import checkpoint, transfer
 from horovod.torch.sharding.engine import Engine
-from horovod.torch.sharding.pieces import WHOLE, Piece
-from horovod.torch.sharding.plain_form import to_plain
-from horovod.torch.sharding.shards import Shards, Storage, Version
+from horovod.torch.sharding.shards import Shards, Storage, check_separate
 
 
 class ShardedBase(Optimizer):
@@ -25,20 +25,26 @@ class ShardedBase(Optimizer):
     def __init__(
         self, optimizer: Optimizer, storage: Storage, process_set: ProcessSet, elastic_copies: int
     ) -> None:
-        # The very same groups, which a scheduler of the original may be changing.
+        if len(optimizers_in(optimizer)) > 1:
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot be sharded, since it holds another optimizer. "
+                "Use hvd.DistributedOptimizer"
+            )
+        check_separate({each for each in parameters_of(optimizer) if each.requires_grad})
         super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.param_groups = optimizer.param_groups  # A scheduler of the original changes these.
         self.elastic_copies = elastic_copies
-        self._shards = Shards(self, Engine(type(optimizer), vars(optimizer)), storage, process_set)
-        self._shards.load(self._shards.source_of(optimizer.state_dict()))
-        self._consolidated: tuple[Version, Piece] | None = None
-        optimizer.state.clear()
+        self._shards = Shards(self, Engine(optimizer), storage, process_set)
+        self._shards.load_state_dict(type(optimizer).state_dict(optimizer))
+        # Loaded by itself, the original would get other groups, and a state that nothing uses.
+        for name in "state_dict", "load_state_dict":
+            setattr(optimizer, name, _forward(name, self._shards, optimizer))
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update this rank's stretch of each parameter, and fetch the others'."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._consolidated = None
         self._shards.step(self._take_gradients())
         return loss
 
@@ -55,7 +61,8 @@ class ShardedBase(Optimizer):
         """Write the state into a folder. Every rank calls it, and writes its own part.
 
         Raises:
-            OSError: On all ranks, if one cannot write. An earlier checkpoint there is unchanged.
+            OSError: On all ranks, if one cannot write or is interrupted. A rank that a signal
+                handler has interrupted raises that exception. The folder keeps a whole checkpoint.
         """
         checkpoint.save(self._shards, path)
 
@@ -72,24 +79,15 @@ class ShardedBase(Optimizer):
     @eager
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Copy the whole state to one rank's host memory, for its `state_dict`. All call it."""
-        self._consolidated = None
+        self._shards.consolidated = None
         whole = transfer.consolidate(self._shards, to)
         if whole is not None:
-            self._consolidated = self._shards.version, whole
+            self._shards.consolidated = self._shards.version, whole
 
     @eager
     def state_dict(self) -> dict[str, Any]:
         """Return that of the plain optimizer, on the rank that has just consolidated it."""
-        own = self._shards.describe()
-        if self._shards.place == WHOLE or (not own["state"] and not own["masters"]):
-            return to_plain(own)
-        if self._consolidated is None or self._consolidated[0] != self._shards.version:
-            raise RuntimeError(
-                "This rank has only a part of the optimizer's state. On every rank, call "
-                "optimizer.save_checkpoint(folder), or optimizer.consolidate_state_dict() before "
-                "rank 0 calls state_dict()"
-            )
-        return to_plain({**self._consolidated[1], "groups": own["groups"]})
+        return self._shards.state_dict()
 
     @eager
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -98,7 +96,7 @@ class ShardedBase(Optimizer):
         Raises:
             ValueError: It is for another model or optimizer. Nothing has changed.
         """
-        self._shards.load(self._shards.source_of(state_dict))
+        self._shards.load_state_dict(state_dict)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -112,3 +110,14 @@ class ShardedBase(Optimizer):
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         """Return this rank's stretch of each reduced gradient, in the same order on all ranks."""
         raise NotImplementedError
+
+
+def _forward(name: str, shards: Shards, original: Optimizer) -> Callable[..., Any]:
+    """Return a method for the original that calls that of `shards`, and keeps neither alive."""
+    find_shards, find_original = weakref.ref(shards), weakref.ref(original)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        owner = find_shards() or find_original()
+        return getattr(type(owner), name)(owner, *args, **kwargs)
+
+    return method

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
 
-from horovod.torch.sharding.engine import Engine, options_of
+from horovod.torch.optimizer_state import options_of
+from horovod.torch.sharding.engine import Engine
 from horovod.torch.sharding.pieces import Place
+from horovod.torch.state_transfer import find
 
 _KNOWN = {
     *(optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax),
@@ -50,27 +52,33 @@ def _find_obstacle_by_trial(optimizer: Optimizer, device: torch.device) -> str:
     flat = values.flatten(2)
     stretches = [Place(each, _PARTS).stretch_of(flat.shape[2]) for each in range(_PARTS)]
     try:
-        whole, state = _train(optimizer, values)
-        parts = torch.cat([_train(optimizer, flat[:, :, each])[0] for each in stretches], dim=1)
+        whole, state, extras = _train(optimizer, values, is_part=False)
+        parts = torch.cat([_train(optimizer, flat[:, :, each], True)[0] for each in stretches], 1)
     except Exception as error:
         return f"a trial on parts of a tensor raised {error!r}"
     for key, value in state.items():
         is_tensor = isinstance(value, Tensor)
         if (is_tensor and value.shape not in ((), _SHAPE)) or isinstance(value, (list, dict)):
             return f"its state '{key}' is neither one number nor one for each element"
+    if any(each.numel() > 1 for _, each in find(extras, torch.is_tensor)):
+        return "its state_dict has whole tensors outside the state of the parameters"
     if not torch.allclose(parts, whole.flatten(1), rtol=1e-4, atol=1e-6):
         return "in a trial it treated parts of a tensor differently from the whole"
     return ""
 
 
-def _train(optimizer: Optimizer, values: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """Return the weights after some steps of a copy of `optimizer`, and samples of its state."""
-    attributes = {
-        name: type(value)() if name.endswith("_hooks") else copy.deepcopy(value)
-        for name, value in vars(optimizer).items()
-        if name not in ("param_groups", "state", "step")
-    }
-    engine = Engine(type(optimizer), attributes)
+def _train(
+    optimizer: Optimizer, values: Tensor, is_part: bool
+) -> tuple[Tensor, dict[str, Any], dict[str, Any]]:
+    """Train a copy of `optimizer`, and return the weights, samples of its state, and its extras."""
+    twin = object.__new__(type(optimizer))  # No constructor runs: we cannot know its arguments.
+    for name, value in vars(optimizer).items():
+        # The methods that an instance has, as from a scheduler, lead to the original.
+        if name not in ("param_groups", "state", "step", "state_dict", "load_state_dict"):
+            vars(twin)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value)
+    shared = {key: each for key, each in optimizer.state.items() if not isinstance(key, Tensor)}
+    vars(twin).update(param_groups=[], state=copy.deepcopy(shared))
+    engine = Engine(twin)
     weights = [each[0].clone().requires_grad_() for each in values]
     # A warm-up may have set the rate to 0, which would hide everything.
     groups = [
@@ -79,8 +87,10 @@ def _train(optimizer: Optimizer, values: Tensor) -> tuple[Tensor, dict[str, Any]
     ]
     state: dict[Tensor, Any] = {}
     for step in range(1, 1 + _STEPS):
+        # As in training, each step sees a part through a new tensor.
+        stand_ins = {each: each.detach().requires_grad_() if is_part else each for each in weights}
         for each, history in zip(weights, values):
-            each.grad = history[step].clone()
-        engine.step(groups, {each: each for each in weights}, state)
+            stand_ins[each].grad = history[step].clone()
+        engine.step(groups, stand_ins, state)
     samples = {key: value for entries in state.values() for key, value in entries.items()}
-    return torch.stack(weights).detach(), samples
+    return torch.stack(weights).detach(), samples, engine.extras(groups)

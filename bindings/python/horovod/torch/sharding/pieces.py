@@ -38,6 +38,7 @@ class Piece(TypedDict):
     groups: list[dict[str, Any]]
     state: dict[int, dict[str, Any]]
     masters: dict[int, Tensor]
+    extras: dict[str, Any]  # What a `state_dict` holds for no parameter and no group.
 
 
 def is_stretch(value: object) -> bool:
@@ -60,12 +61,15 @@ def copy_to_host(piece: Piece) -> Piece:
     """Return a copy that shares nothing with `piece`, and is on no GPU."""
 
     def duplicate(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: duplicate(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(duplicate, value))
         if not isinstance(value, Tensor):
             return copy.deepcopy(value)
         return value.detach().clone() if value.is_cpu else value.detach().cpu()
 
-    copied = map_values(piece, lambda index, key, value: duplicate(value))
-    copied["groups"] = [{key: duplicate(each[key]) for key in each} for each in piece["groups"]]
+    copied: Piece = duplicate(piece)
     return copied
 
 

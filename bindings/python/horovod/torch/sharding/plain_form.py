@@ -22,7 +22,8 @@ def to_plain(whole: Piece) -> dict[str, Any]:
 
     shaped = map_values(whole, shape)
     masters = {_MASTERS: shaped["masters"]} if shaped["masters"] else {}
-    return {"state": shaped["state"], "param_groups": whole["groups"], **masters}
+    state = {**shaped["state"], **whole["extras"].get("state", {})}
+    return {**whole["extras"], "state": state, "param_groups": whole["groups"], **masters}
 
 
 def from_plain(plain: Any, own: Piece) -> Piece:
@@ -31,12 +32,15 @@ def from_plain(plain: Any, own: Piece) -> Piece:
         groups, state, masters = plain["param_groups"], plain["state"], plain.get(_MASTERS, {})
         check_groups(groups, own["groups"])
         keys = [key for group in groups for key in group["params"]]
+        extras = {key: plain[key] for key in plain if key not in ("param_groups", _MASTERS)}
+        extras["state"] = {key: state[key] for key in state.keys() - keys}
         whole = Piece(
             place=(0, 1),
             shapes=own["shapes"],
             groups=[{**new, "params": old["params"]} for new, old in zip(groups, own["groups"])],
             state={index: dict(state[key]) for index, key in enumerate(keys) if key in state},
             masters={index: masters[key] for index, key in enumerate(keys) if key in masters},
+            extras=extras,
         )
     except (AttributeError, IndexError, KeyError, TypeError) as error:
         raise ValueError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Iterable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from horovod.common.life_cycle import count_shutdowns, is_elastic
 from horovod.common.process_sets import ProcessSet, place_in
 from horovod.torch.buffers import dense
 from horovod.torch.collectives.launch import gather_into
-from horovod.torch.sharding.engine import Engine, options_of
+from horovod.torch.optimizer_state import options_of
+from horovod.torch.overlap import find_overlap
+from horovod.torch.sharding.engine import Engine
 from horovod.torch.sharding.pieces import WHOLE, Piece, Place, copy_to_host, cut, join
-from horovod.torch.sharding.plain_form import check_groups, from_plain
+from horovod.torch.sharding.plain_form import check_groups, from_plain, to_plain
 
 SCOPE = "sharded"
 
@@ -71,7 +73,8 @@ class Shards:
         self.place, self._shutdowns = self.present_place(), count_shutdowns()
         self.version = Version(0, 0)
         self.source: Source | None = None  # Until the next step.
-        self._engine = engine
+        self.consolidated: tuple[Version, Piece] | None = None
+        self.engine = engine
         self._masters: dict[Tensor, Tensor] = {}
 
     def parameters(self) -> list[Tensor]:
@@ -95,7 +98,8 @@ class Shards:
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
         """Update the own stretches by theirs of `gradients`, and give all ranks all weights."""
         self.check_place()
-        self.source = None
+        check_separate(gradients)
+        self.source = self.consolidated = None
         flats = {each: dense(each.detach()).view(-1) for each in gradients}
         own = {each: flat[self.place.stretch_of(len(flat))] for each, flat in flats.items()}
         working = {each: self._working_copy(each, own[each]) for each in gradients}
@@ -103,7 +107,7 @@ class Shards:
         for each, gradient in gradients.items():
             stand_ins[each].grad = self.storage.convert(gradient)
         self.version = self.version._replace(steps=self.version.steps + 1)
-        self._engine.step(self.groups, stand_ins, self.state)
+        self.engine.step(self.groups, stand_ins, self.state)
         for each, gradient in gradients.items():
             _copy_if_kept(gradient, self.state.get(each, {}))
 
@@ -128,17 +132,33 @@ class Shards:
                 for group in self.groups
             ],
             state={index_of[each]: self.state[each] for each in parameters if each in self.state},
-            masters={index_of[each]: master for each, master in self._masters.items()},
+            masters={
+                index_of[each]: self._masters[each] for each in parameters if each in self._masters
+            },
+            extras=self.engine.extras(self.groups),
         )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return that of the plain optimizer, or raise unless this rank has all of it."""
+        own = self.describe()
+        if self.place == WHOLE or (not own["state"] and not own["masters"]):
+            return to_plain(own)
+        if self.consolidated is None or self.consolidated[0] != self.version:
+            raise RuntimeError(
+                "This rank has only a part of the optimizer's state. On every rank, call "
+                "optimizer.save_checkpoint(folder), or optimizer.consolidate_state_dict() before "
+                "rank 0 calls state_dict()"
+            )
+        return to_plain({**self.consolidated[1], "groups": own["groups"]})
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Keep this rank's part of a plain optimizer's state, or raise ValueError."""
+        whole = from_plain(state_dict, self.describe())
+        self.load(Source(lambda place: join([cut(whole, place)])))
 
     def copy_groups(self) -> list[dict[str, Any]]:
         """Return the groups of `describe`, safe from later changes."""
         return copy_to_host({**self.describe(), "state": {}, "masters": {}})["groups"]
-
-    def source_of(self, state_dict: Any) -> Source:
-        """Return the source for a plain optimizer's `state_dict`, or raise ValueError."""
-        whole = from_plain(state_dict, self.describe())
-        return Source(lambda place: join([cut(whole, place)]))
 
     def load(self, source: Source) -> None:
         """Take this rank's piece from `source`, or raise and change nothing."""
@@ -158,8 +178,9 @@ class Shards:
                 )
         # The class moves each state to the device and the type of its stand-in.
         samples = {each: self.storage.allocate(each, 0) for each in parameters}
-        as_plain = {"state": piece["state"], "param_groups": copy.deepcopy(piece["groups"])}
-        options, state = self._engine.interpret(self.groups, samples, as_plain)
+        as_plain = copy.deepcopy({**piece["extras"], "param_groups": piece["groups"]})
+        as_plain["state"] = {**piece["state"], **as_plain.get("state", {})}
+        options, state = self.engine.interpret(self.groups, samples, as_plain)
         masters = {
             parameters[index]: self.storage.allocate(parameters[index], len(each)).copy_(each)
             for index, each in piece["masters"].items()
@@ -193,6 +214,16 @@ class Shards:
         for group in by_device.values():
             stretches, wholes = [own[each] for each in group], [flats[each] for each in group]
             gather_into(SCOPE, "weights", stretches, wholes, self.process_set).run()
+
+
+def check_separate(parameters: Iterable[Tensor]) -> None:
+    """Raise ValueError if parameters share memory: their owners would undo each other's steps."""
+    if (shape := find_overlap(parameters)) is not None:
+        raise ValueError(
+            f"A parameter of shape {shape} shares memory with another, so ShardedOptimizer cannot "
+            "update them apart. Tie weights by using one Parameter in both places, or use "
+            "hvd.DistributedOptimizer"
+        )
 
 
 def _copy_if_kept(gradient: Tensor, state: dict[str, Any]) -> None:

@@ -1,0 +1,235 @@
+"""Copies nested state, such as a state dict, within a rank or from the root to all ranks.
+
+The structure is pickled. Dense tensors stay outside the pickle, and travel as tensors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import io
+import pickle
+from typing import Any, Callable, Hashable, Iterable, Iterator, NamedTuple, Sequence, Tuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim import Optimizer
+
+from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
+from horovod.common.layout import rank
+from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.pickling import Pickler
+from horovod.common.waiting import synchronize_all
+from horovod.torch.buffers import dense
+from horovod.torch.collectives.broadcast import broadcast_async_
+
+Path = Tuple[Any, ...]  # The keys and indices that lead to a value.
+
+_OWN_GPU = object()  # In a pickle, it stands for the receiver's device.
+
+
+def children_of(value: object) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and items of a dict, a list or a tuple. Other values have none."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, (list, tuple)) else ()
+
+
+def find(
+    value: object, is_wanted: Callable[[Any], object], above: Path = (), seen: Sequence[int] = ()
+) -> Iterator[tuple[Path, Any]]:
+    """Yield what is wanted inside `value` at any depth, with its path."""
+    for key, child in children_of(value):
+        if is_wanted(child):
+            yield (*above, key), child
+        elif isinstance(child, (dict, list, tuple)) and id(child) not in seen:
+            yield from find(child, is_wanted, (*above, key), (*seen, id(child)))
+
+
+class References:
+    """Objects that a copy refers to, and does not duplicate. Each rank has its own under a name."""
+
+    def __init__(self) -> None:
+        self.objects: dict[Hashable, object] = {}
+        self.by_id: dict[int, object] = {}
+        self._names: dict[int, Hashable] = {}
+
+    def add(self, name: Hashable, value: object) -> None:
+        """Let copies refer to `value`."""
+        self.objects[name] = self.by_id[id(value)] = value
+        self._names.setdefault(self._identity(value), name)
+
+    def name_of(self, value: object) -> Hashable | None:
+        """Return None unless it has been added."""
+        return self._names.get(self._identity(value))
+
+    @staticmethod
+    def _identity(value: object) -> int:
+        # An optimizer and its distributed form are two objects with the same attributes.
+        return id(vars(value)) if isinstance(value, Optimizer) else id(value)
+
+
+def copy_state(value: Any, references: References | None = None) -> Any:
+    """Return a deep copy."""
+    references = references or References()
+    try:
+        return copy.deepcopy(value, dict(references.by_id))
+    except RuntimeError:  # PyTorch refuses a tensor that has a history, such as a loss.
+        data, tensors = pack(value, references)
+        copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
+        return _Unpickler(data, copies, references, _gpu_of(tensors)).load()
+
+
+def broadcast_state(
+    read: Callable[[], Any],
+    load: Callable[[Any], object] | None,
+    root_rank: int,
+    name: str,
+    *,
+    in_place: bool = False,
+    near: Iterable[Tensor] = (),
+    references: References | None = None,
+) -> None:
+    """Call `load` on every rank with what `read` returns on the root. If one fails, all raise.
+
+    Args:
+        read: Returns this rank's state.
+        load: Takes the root's state. A rank that does not want it passes None.
+        root_rank: The rank whose values everybody gets.
+        name: For the operations, and for errors.
+        in_place: Receive into the tensors of this rank's state where they fit, and from GPU to GPU.
+        near: What the root has on a GPU goes to that of these tensors, or of this rank's state.
+        references: What does not travel, since every rank has its own.
+    """
+    is_root, references, message = rank() == root_rank, references or References(), None
+    with _failing_together(name):
+        state = read()
+        own = {repr(path): each for path, each in find([state], torch.is_tensor)}
+        if is_root:
+            data, tensors = pack(state, references, through_host=not in_place)
+            paths = {id(each): path for path, each in own.items()}
+            message = data, [(paths.get(id(each)), _outline_of(each)) for each in tensors]
+    data, outlines = broadcast_object(message, root_rank, name)
+    gpu = _gpu_of([*near, *own.values(), *references.objects.values()])
+    if is_root:
+        tensors = [dense(each.detach()) for each in tensors]
+    else:
+        # A tensor that this rank has under several paths can take only one value.
+        unique = {id(each): (path, each) for path, each in own.items()}
+        rooms = dict(unique.values()) if in_place else {}
+        tensors = [_room_for(outline, rooms.get(path), gpu) for path, outline in outlines]
+    broadcast_tensors(((f"{name}.{at}", each) for at, each in enumerate(tensors)), root_rank)
+    with _failing_together(name):
+        if load is not None:
+            load(state if is_root else _Unpickler(data, tensors, references, gpu).load())
+
+
+def broadcast_tensors(named: Iterable[tuple[str, Tensor]], root_rank: int) -> None:
+    """Overwrite each tensor with the root's of the same name."""
+    handles = []
+    try:
+        for name, tensor in named:
+            handles.append(broadcast_async_(tensor, root_rank, name))
+    finally:
+        synchronize_all(handles)
+
+
+def is_dense(value: object) -> bool:
+    """Return whether `value` is a tensor whose elements can be overwritten in its memory."""
+    return isinstance(value, Tensor) and value.layout is torch.strided and not value.is_quantized
+
+
+def pack(
+    value: object, references: References, through_host: bool = False
+) -> tuple[bytes, list[Tensor]]:
+    """Return a pickle, and the tensors that it leaves out."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, references, through_host)
+    pickler.dump(value)
+    return file.getvalue(), pickler.tensors
+
+
+class _Pickler(Pickler):
+    def __init__(self, file: io.BytesIO, references: References, through_host: bool) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+        self._indices: dict[int, int] = {}
+        self._references, self._through_host = references, through_host
+
+    def persistent_id(self, value: Any) -> Any:
+        if value is _OWN_GPU:
+            return "gpu", None
+        if (name := self._references.name_of(value)) is not None:
+            return "reference", name
+        is_plain = type(value) is Tensor and is_dense(value)
+        if not (is_plain and (value.is_cpu or (value.is_cuda and not self._through_host))):
+            return None
+        if self._indices.setdefault(id(value), len(self.tensors)) == len(self.tensors):
+            self.tensors.append(value)
+        return "tensor", self._indices[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        # A pickle would keep the index of this rank's GPU. A Parameter pickles its plain data.
+        if isinstance(value, Tensor) and not isinstance(value, Parameter) and value.is_cuda:
+            return _move, (value.detach().cpu(), _OWN_GPU, value.requires_grad)
+        return super().reducer_override(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self, data: bytes, tensors: list[Tensor], references: References, gpu: str
+    ) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors, self._references, self._gpu = tensors, references, gpu
+
+    def persistent_load(self, identifier: Any) -> Any:
+        kind, key = identifier
+        if kind == "gpu":
+            return self._gpu
+        return self._tensors[key] if kind == "tensor" else self._references.objects.get(key)
+
+
+def _move(tensor: Tensor, device: str, requires_grad: bool) -> Tensor:
+    return tensor.to(device).requires_grad_(requires_grad)
+
+
+class _Outline(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_cpu: bool  # Beside a parameter on a GPU, some state stays there, such as Adam's step.
+    requires_grad: bool
+
+
+def _outline_of(tensor: Tensor) -> _Outline:
+    return _Outline(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
+
+
+def _room_for(outline: _Outline, own: Tensor | None, gpu: str) -> Tensor:
+    is_plain = type(own) is Tensor and is_dense(own) and not own.is_meta
+    # A stride of 0 means an expanded tensor, whose elements share their memory.
+    if own is not None and is_plain and _outline_of(own) == outline and 0 not in own.stride():
+        return own
+    device = "cpu" if outline.is_cpu else gpu
+    room = torch.empty(outline.shape, dtype=outline.dtype, device=device)
+    return room.requires_grad_(outline.requires_grad)
+
+
+def _gpu_of(values: Iterable[object]) -> str:
+    on_gpus = (each for each in values if isinstance(each, Tensor) and each.is_cuda)
+    return next((str(each.device) for each in on_gpus), "cuda")  # That is the current device.
+
+
+@contextlib.contextmanager
+def _failing_together(name: str) -> Iterator[None]:
+    """Raise on all ranks if the block raises on one. That rank keeps its own error."""
+    try:
+        yield
+    except HorovodInternalError:  # The job is ending, which the others notice by themselves.
+        raise
+    except Exception as error:
+        allgather_object(repr(error), name)
+        raise
+    for other, failure in enumerate(allgather_object(None, name)):
+        if failure is not None:
+            raise PermanentHorovodInternalError(f"{name} failed on rank {other}: {failure}")
