@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import json
 import os
 import re
 import secrets
+import socket
 import zlib
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, TypeVar, Union
+from typing import Any, NamedTuple, Union
 
 import torch
 
+from horovod.torch.sharding.lockstep import Lockstep
 from horovod.torch.sharding.pieces import (
     WHOLE,
     Piece,
@@ -35,11 +38,12 @@ _FORMAT = "horovod.torch.ShardedOptimizer"
 _VERSION = 1
 _MANIFEST = "manifest.json"
 _PIECE_NAME = re.compile(r"shard-[0-9a-f]+-\d+-of-\d+\.pt")
+_DRAFT_NAME = re.compile(r"\.manifest\.json\.[0-9a-f]+")
 _LARGEST_MANIFEST = 64 << 20
 # Before PyTorch 2.1, that mode cannot read a float.
 _CAN_REFUSE_CODE = torch.__version__ >= "2.1"
 
-_Result = TypeVar("_Result")
+_being_saved: set[Path] = set()
 
 
 class _File(NamedTuple):
@@ -54,23 +58,67 @@ class _Manifest(NamedTuple):
     files: list[_File]
 
 
+class _Survey(NamedTuple):
+    """What a member finds before a save."""
+
+    token: str  # The first member's names the new files.
+    location: tuple[str, Path]  # The hosts may have a folder each.
+    listed: set[str] | None  # As from `_listed_in`.
+
+
 def save(shards: Shards, path: Folder) -> None:
     """Write the state of all members. An earlier checkpoint stays whole until this one is."""
     if not shards.process_set.included():  # Its own state would take the place of theirs.
         return
-    folder, (position, size) = Path(path), shards.place
-    check_same_version(shards)
-    name = f"shard-{hear_from_all(shards, secrets.token_hex(6))[0]}-{position}-of-{size}.pt"
-    piece = _without_foreign_numbers(copy_to_host(shards.describe()))
+    folder = Path(path).absolute()
+    if folder in _being_saved:  # A signal handler's save would reclaim this one's pieces.
+        raise RuntimeError(f"save_checkpoint was called during another save to {folder}")
+    lockstep = Lockstep(lambda news: hear_from_all(shards, news))
+    with lockstep.holding_signals():
+        _being_saved.add(folder)
+        try:
+            check_same_version(shards)
+            _save(shards, folder, lockstep)
+        finally:
+            _being_saved.discard(folder)
+
+
+def _save(shards: Shards, folder: Path, lockstep: Lockstep) -> None:
+    """Only `_reclaim` deletes files, and it spares all that a manifest lists."""
+    position, size = shards.place
+
+    def unsaved(failed: int) -> str:
+        return f"Shard {failed} of {folder} could not be saved."
+
+    surveys = lockstep.run(lambda: _survey(folder), unsaved)
+    token, earlier = surveys[0].token, [each.listed for each in surveys]
+    is_first_here = [each.location for each in surveys].index(
+        surveys[position].location
+    ) == position
+
+    def reclaim(listed: list[set[str] | None]) -> None:
+        if is_first_here:
+            _reclaim(folder, listed)
+
+    lockstep.run(lambda: reclaim(earlier), unsaved)
+    name, draft = f"shard-{token}-{position}-of-{size}.pt", folder / f".{_MANIFEST}.{token}"
     try:
-        files = _on_all(shards, folder, lambda: _write_piece(folder / name, piece))
-        manifest = _Manifest(shards.kind, piece["shapes"], files)
-        _on_all(shards, folder, lambda: _publish(folder, manifest) if position == 0 else None)
+        files = lockstep.run(lambda: _write_piece(folder / name, shards), unsaved)
+        lockstep.run(lambda: None if position else _write_manifest(draft, shards, files), unsaved)
     except OSError:
-        with contextlib.suppress(OSError):
-            (folder / name).unlink()
+        if not lockstep.was_interrupted:  # The script wants out. The next save will reclaim them.
+            lockstep.run(lambda: reclaim(earlier), unsaved)
         raise
-    shards.source = None  # It may be the checkpoint that has just been replaced.
+
+    shards.source = None  # It may be the checkpoint that is about to be replaced.
+    current = lockstep.run(
+        lambda: _publish(draft, name) if position == 0 else set(),
+        lambda failed: f"{folder} holds the earlier checkpoint or this one: shard {failed} had a",
+    )
+    lockstep.run(
+        lambda: reclaim(current),
+        lambda failed: f"{folder} has been saved, but then shard {failed} had a",
+    )
 
 
 def open_source(path: Folder, kind: str | None = None) -> Source:
@@ -110,17 +158,49 @@ def read_sharded_checkpoint(path: Folder) -> dict[str, Any]:
     return to_plain(open_source(path).read(WHOLE))
 
 
-def _on_all(shards: Shards, folder: Path, action: Callable[[], _Result]) -> list[_Result]:
-    """Return each member's result, or raise on all if one fails."""
+def _survey(folder: Path) -> _Survey:
+    target = folder / _MANIFEST
+    if target.is_file() and (text := target.read_bytes()) and _FORMAT.encode() not in text:
+        raise FileExistsError(f"{target} is not ours, and would be overwritten")
+    return _Survey(secrets.token_hex(6), (socket.gethostname(), folder), _listed_in(folder))
+
+
+def _listed_in(folder: Path) -> set[str] | None:
+    """Return the pieces that the checkpoint needs even after a power cut, or None if in doubt."""
     try:
-        outcome: tuple[Any, str] = action(), ""
-    except Exception as error:
-        outcome = None, f"{type(error).__name__}: {error}"
-    outcomes = hear_from_all(shards, outcome)
-    for position, (_, failure) in enumerate(outcomes):
-        if failure:
-            raise OSError(f"Shard {position} of {folder} could not be saved. {failure}")
-    return [result for result, _ in outcomes]
+        os.stat(folder / _MANIFEST)
+    except FileNotFoundError:
+        return set()
+    try:
+        names = {each.name for each in _read_manifest(folder).files}
+        _flush(folder)  # Until then, the manifest before this one could come back.
+    except (OSError, ValueError):
+        return None
+    return names
+
+
+def _reclaim(folder: Path, listed: list[set[str] | None]) -> None:
+    """Delete what earlier saves have left. What cannot be deleted now is left to the next save."""
+    with contextlib.suppress(Exception):
+        listed = [*listed, _listed_in(folder)]
+        if None in listed:
+            return
+        needed = {name for names in listed for name in names or ()}
+        for name in set(os.listdir(folder)) - needed:
+            if _PIECE_NAME.fullmatch(name) or _DRAFT_NAME.fullmatch(name):
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    os.unlink(folder / name)
+
+
+def _flush(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # Some mounts cannot.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def _without_foreign_numbers(value: Any) -> Any:
@@ -136,7 +216,8 @@ def _deserialize(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=_CAN_REFUSE_CODE)
 
 
-def _write_piece(path: Path, piece: Piece) -> _File:
+def _write_piece(path: Path, shards: Shards) -> _File:
+    piece = _without_foreign_numbers(copy_to_host(shards.describe()))
     # Better to learn now than at the restart that some option is an object which cannot be loaded.
     outline = map_values(piece, lambda index, key, value: None if is_stretch(value) else value)
     _deserialize(bytes(serialize(outline)))
@@ -153,30 +234,23 @@ def _write_durably(path: Path, data: bytes | memoryview) -> None:
         os.fsync(file.fileno())
 
 
-def _publish(folder: Path, manifest: _Manifest) -> None:
-    target = folder / _MANIFEST
-    if (
-        target.is_file()
-        and target.stat().st_size > 0
-        and _FORMAT.encode() not in target.read_bytes()
-    ):
-        raise FileExistsError(f"{target} is not ours, and would be overwritten")
-    files = [each._asdict() for each in manifest.files]
-    record = {"format": _FORMAT, "version": _VERSION, **manifest._asdict(), "files": files}
-    draft = folder / f".{_MANIFEST}.{os.getpid()}"
-    _write_durably(draft, json.dumps(record).encode())
-    draft.replace(target)
-    # From here on the checkpoint stands, whatever fails. Old pieces go only once that is on disk.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-        current = {each.name for each in manifest.files}
-        for each in folder.iterdir():
-            if _PIECE_NAME.fullmatch(each.name) and each.name not in current:
-                each.unlink()
+def _write_manifest(path: Path, shards: Shards, files: list[_File]) -> None:
+    shapes = [list(each.shape) for each in shards.parameters()]
+    record = {"format": _FORMAT, "version": _VERSION, "optimizer": shards.kind, "shapes": shapes}
+    _write_durably(path, json.dumps({**record, "files": [f._asdict() for f in files]}).encode())
+
+
+def _publish(draft: Path, own_piece: str) -> set[str] | None:
+    """Make the draft the manifest, and return what `_listed_in` says then."""
+    try:
+        draft.replace(draft.with_name(_MANIFEST))
+    except Exception:
+        # A file server may report an error for a rename that it has done.
+        if own_piece not in (_listed_in(draft.parent) or ()):
+            raise
+    with contextlib.suppress(Exception):  # The checkpoint stands, whatever fails now.
+        return _listed_in(draft.parent)
+    return None
 
 
 def _read_manifest(folder: Path) -> _Manifest:
@@ -217,6 +291,7 @@ def _read_piece(folder: Path, manifest: _Manifest, position: int) -> Piece:
     piece: Piece = _deserialize(data)
     if piece["place"] != (position, len(manifest.files)) or piece["shapes"] != manifest.shapes:
         raise _damage(folder, f"{file.name} is not the piece that {_MANIFEST} lists")
+    piece.setdefault("extras", {})
     return piece
 
 
