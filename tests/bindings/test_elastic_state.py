@@ -224,6 +224,15 @@ def test_objects_inside_containers_are_updated_in_place():
     assert_same_weights(first, trained_in_one_process())
 
 
+def test_restored_views_still_share_their_memory():
+    whole = torch.zeros(4)
+    state = TorchState(whole=whole, half=whole[2:], other=torch.zeros(1))
+    state.other += 1
+    state.restore()
+    state.half += 1
+    assert (state.whole.tolist(), state.other.tolist()) == ([0, 0, 1, 1], [0])
+
+
 def test_later_attributes_are_tracked_unless_they_are_private():
     state = TorchState()
     state.best, state.teacher, state._own = 1, make_model(0), 1

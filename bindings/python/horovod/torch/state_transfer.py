@@ -74,11 +74,27 @@ def copy_state(value: Any, references: References | None = None) -> Any:
     """Return a deep copy."""
     references = references or References()
     try:
-        return copy.deepcopy(value, dict(references.by_id))
+        return copy.deepcopy(value, {**_clones_in(value, references), **references.by_id})
     except RuntimeError:  # PyTorch refuses a tensor that has a history, such as a loss.
         data, tensors = pack(value, references)
         copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
         return _Unpickler(data, copies, references, _gpu_of(tensors)).load()
+
+
+def _clones_in(value: object, references: References) -> dict[int, Tensor]:
+    """Copy the ordinary tensors, by their ids, several times faster than `deepcopy` would."""
+    by_storage: dict[int, dict[int, Tensor]] = {}
+    for _, each in find([value], torch.is_tensor):
+        if type(each) is Tensor and is_dense(each) and id(each) not in references.by_id:
+            start = each.data_ptr() - int(each.storage_offset()) * each.element_size()
+            by_storage.setdefault(start, {})[id(each)] = each
+    # Views of one storage, such as tied weights, are left to `deepcopy`, which keeps them views.
+    return {
+        key: each.clone()
+        for users in by_storage.values()
+        for key, each in users.items()
+        if len(users) == 1 and not each.requires_grad and each.grad is None and not vars(each)
+    }
 
 
 def broadcast_state(
