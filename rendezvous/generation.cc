@@ -83,6 +83,7 @@ void Generation::serve(int rank, const RankMessage& message) {
                           outlets_.tell(news::HoldsState{worker, report.has_committed});
                         },
                         [](const Stacks&) {},   // The server has passed them on.
+                        [](const Warning&) {},  // Likewise.
                         [](const TimeOut&) {},  // It has crossed its Welcome.
                         [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
                         [](const Attend&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },

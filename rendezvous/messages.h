@@ -91,15 +91,20 @@ struct ReportState {
 struct Stacks {
   std::string text;
 };
+// For the launcher, which prints the first on each topic, and repeats it at the end.
+struct Warning {
+  std::string topic;
+  std::string text;
+};
 // From an agent, and all that it says: the connection shows each end whether the other's host is
 // up.
 struct Attend {
   int host = 0;
   int silence_seconds = 0;
 };
-using RankMessage =
-    std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat, DeclareSet,
-                 ReportBrokenLink, ReportInterruption, ReportState, Stacks, Attend, Depart>;
+using RankMessage = std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat,
+                                 DeclareSet, ReportBrokenLink, ReportInterruption, ReportState,
+                                 Stacks, Attend, Depart, Warning>;
 
 // ---- From the server ----
 

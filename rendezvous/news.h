@@ -69,8 +69,9 @@ struct Notice {
 
 }  // namespace news
 
-using News = std::variant<news::Arrived, news::Withdrew, news::Formed, news::Failed, news::Silent,
-                          news::Interrupted, news::HoldsState, news::StacksCame, news::Notice>;
+using News =
+    std::variant<news::Arrived, news::Withdrew, news::Formed, news::Failed, news::Silent,
+                 news::Interrupted, news::HoldsState, news::StacksCame, news::Notice, Warning>;
 
 using ConnectionId = std::uint64_t;
 

@@ -84,6 +84,8 @@ class Server::State : public std::enable_shared_from_this<State> {
     } else if (const auto* stacks = std::get_if<Stacks>(&message)) {
       if (const auto worker = rosters_.worker_at(from))
         tell(news::StacksCame{*worker, stacks->text});
+    } else if (const auto* warning = std::get_if<Warning>(&message)) {
+      tell(*warning);
     } else {
       note_health(from, message);
       rosters_.receive(from, message);

@@ -93,6 +93,9 @@ class Session {
   void report_interruption(std::string operation);
   void report_state(bool has_committed);
 
+  bool has_launcher() const { return !address_.is_in_rank_zero; }
+  void warn(const Warning& warning) { send(warning); }
+
   void declare_set(int id, std::vector<int> ranks);
   Vitals& vitals() { return vitals_; }
   // All that the launcher has announced since this generation formed.

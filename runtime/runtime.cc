@@ -32,7 +32,7 @@ Join application_of(const Settings& settings) {
 }  // namespace
 
 Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
-    : timeline_(settings.log()) {
+    : log_(settings.log()), timeline_(log_) {
   while (!try_to_connect(settings, check)) {
   }
   if (session_) {
@@ -121,6 +121,12 @@ void Runtime::pin_engine(const Settings& settings) {
   }
   settings.log().write(LogLevel::kError,
                        fmt::format("HOROVOD_THREAD_AFFINITY {}, so no thread is pinned", trouble));
+}
+
+void Runtime::warn_once(const std::string& topic, const std::string& text) {
+  if (const std::scoped_lock lock(topics_mutex_); !warned_topics_.insert(topic).second) return;
+  if (session_ && session_->has_launcher()) return session_->warn({topic, text});
+  log_.write(LogLevel::kWarning, text);
 }
 
 void Runtime::start_timeline(const std::string& path, bool marks_cycles) {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "rendezvous/session.h"
@@ -30,6 +32,9 @@ class Runtime {
   // Null in a process on its own.
   Session* session() { return session_ ? &*session_ : nullptr; }
 
+  // Through the launcher if there is one, and else in the log.
+  void warn_once(const std::string& topic, const std::string& text);
+
   // Only rank 0 records.
   void start_timeline(const std::string& path, bool marks_cycles);
   void stop_timeline() { timeline_.stop(); }
@@ -44,6 +49,9 @@ class Runtime {
   std::string find_address(const Settings& settings, const InterruptCheck& check);
   void pin_engine(const Settings& settings);
 
+  Log log_;
+  std::mutex topics_mutex_;
+  std::set<std::string> warned_topics_;
   Layout layout_;
   Timeline timeline_;
   std::optional<Session> session_;

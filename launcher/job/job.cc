@@ -39,6 +39,7 @@ class Job {
   void on(const report::InputTaken& taken);
   void on(const report::Exited& exited);
   void on_news(const News& news);
+  void on_warning(const Warning& warning);
   void on_rank_frozen(int worker, const std::string& how);
   void on_host_lost(const event::AgentEnded& loss);
   void write_off(int host, const std::string& how);
@@ -47,6 +48,7 @@ class Job {
   void supervise(const Event& event);
   void perform(const Action& action);
   void leave_if_done();
+  void give_verdict();
 
   void narrate(const std::string& text);
   void warn(LogLevel level, const std::string& text);
@@ -70,7 +72,8 @@ class Job {
   Timer supervisor_timer_{loop_};
   Timer last_output_timer_{loop_};
 
-  std::map<int, LastLines> last_errors_;  // By running worker.
+  std::map<int, LastLines> last_errors_;         // By running worker.
+  std::map<std::string, std::string> warnings_;  // The first from the ranks on each topic.
   bool is_library_used_ = false;
   bool was_interrupted_ = false;
   bool has_lost_output_ = false;
@@ -199,8 +202,13 @@ void Job::on_news(const News& news) {
   std::visit(Overloaded{[this](const news::Silent& silent) { watchdog_.explain(silent); },
                         [this](const news::StacksCame& stacks) { status_.note_stacks(stacks); },
                         [this](const news::Notice& notice) { warn(notice.level, notice.text); },
+                        [this](const Warning& warning) { on_warning(warning); },
                         [this](const auto& other) { this->supervise(other); }},
              news);
+}
+
+void Job::on_warning(const Warning& warning) {
+  if (warnings_.emplace(warning.topic, warning.text).second) warn(LogLevel::kWarning, warning.text);
 }
 
 void Job::on_rank_frozen(int worker, const std::string& how) {
@@ -278,14 +286,23 @@ void Job::leave_if_done() {
   if (!supervisor_.is_over()) return;
   signals_.flush();
   discovery_.reset();
-  if (!std::exchange(has_given_verdict_, true)) {
-    for (const std::string& line : supervisor_.verdict().lines) console_.say(Stream::kStderr, line);
-  }
+  if (!has_given_verdict_) give_verdict();
   if (console_.is_idle()) {
     loop_.stop();
   } else if (was_interrupted_ && !std::exchange(is_leaving_, true)) {
     last_output_timer_.set(Clock::now() + kLastOutputWait, [this] { loop_.stop(); });
   }
+}
+
+// The ranks' warnings are repeated before the very last line, which names the cause of a failure.
+void Job::give_verdict() {
+  const std::vector<std::string> lines = supervisor_.verdict().lines;
+  for (std::size_t index = 0; index + 1 < lines.size(); ++index) {
+    console_.say(Stream::kStderr, lines[index]);
+  }
+  for (const auto& [topic, text] : warnings_) warn(LogLevel::kWarning, text);
+  if (!lines.empty()) console_.say(Stream::kStderr, lines.back());
+  has_given_verdict_ = true;
 }
 
 void Job::narrate(const std::string& text) {

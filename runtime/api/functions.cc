@@ -167,6 +167,18 @@ hvd_status hvd_report_state(int32_t event) {
   });
 }
 
+hvd_status hvd_warn_once(const char* topic, const char* text) {
+  return hvd::guarded([&] {
+    const std::string key(&hvd::required(topic, "topic"));
+    const std::string words(&hvd::required(text, "text"));
+    if (key.size() > HVD_MAX_NAME_BYTES || words.size() > HVD_MAX_NAME_BYTES) {
+      throw hvd::Error(hvd::ErrorKind::kInvalidArgument,
+                       "a warning's topic or text is longer than HVD_MAX_NAME_BYTES");
+    }
+    Process::current().runtime()->warn_once(key, words);
+  });
+}
+
 hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set) {
   return hvd::guarded([&] {
     hvd_process_set& id = hvd::required(set, "set");

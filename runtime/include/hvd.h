@@ -189,6 +189,15 @@ HVD_API hvd_status hvd_remove_process_set(hvd_process_set set);
  * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for a stale set. */
 HVD_API hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t* size);
 
+/* ---- Warnings ---- */
+
+/* Tells the user of a problem that must not be lost in a long log. horovodrun prints the job's
+ * first warning on each topic, and repeats it in its last lines. Without horovodrun, each rank that
+ * calls this logs its own first one. Memory: The strings are copied. Threads: Waits for no other
+ * rank. Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for NULL or over HVD_MAX_NAME_BYTES in a
+ * string. */
+HVD_API hvd_status hvd_warn_once(const char* topic, const char* text);
+
 /* ---- Timeline ---- */
 
 /* Rank 0 records its operations in `path`, as Chrome trace JSON; other ranks do nothing. The path
@@ -338,7 +347,8 @@ HVD_API int32_t hvd_nccl_version(void);
 /* ---- Operations ---- */
 
 /* The values are Horovod's. The result is postscale * op(prescale * input).
- * Integers wrap, and each scaling step truncates toward zero. For HVD_BOOL, Sum and Max mean
+ * Sums and products of integers wrap, and each scaling step truncates toward zero. An average of
+ * integers or of float16 never overflows if its result fits. For HVD_BOOL, Sum and Max mean
  * "any", and the others "all". Min and Max pass NaN on, and take no complex numbers. Adasum is for
  * an allreduce of real floats, over a power of two of ranks. On GPUs it is the mean within each
  * host and Adasum over a power of two of hosts. */

@@ -182,6 +182,7 @@ static void null_pointers_and_unknown_values_are_refused(void) {
   CHECK_INVALID(hvd_init(&init), "broadcast is NULL");
   CHECK_INVALID(hvd_get_host_updates(NULL), "changes is NULL");
   CHECK_INVALID(hvd_report_state(0), "the event must be");
+  CHECK_INVALID(hvd_warn_once("topic", NULL), "text is NULL");
   CHECK_INVALID(hvd_add_process_set(NULL, 1, &set), "ranks is NULL");
   CHECK_INVALID(hvd_add_process_set(&number, 1, NULL), "set is NULL");
   CHECK_INVALID(hvd_add_process_set(&number, SIZE_MAX, &set), "at most");

@@ -94,6 +94,14 @@ Reference report_state(PyObject* arguments) {
   return none();
 }
 
+Reference warn_once(PyObject* arguments) {
+  const char* topic = nullptr;
+  const char* text = nullptr;
+  if (PyArg_ParseTuple(arguments, "ss:warn_once", &topic, &text) == 0) throw PythonError{};
+  check(without_gil([&] { return hvd_warn_once(topic, text); }));
+  return none();
+}
+
 Reference add_process_set(PyObject* packed_ranks) {
   const auto ranks = unpack<std::int32_t>(packed_ranks);
   hvd_process_set id = 0;

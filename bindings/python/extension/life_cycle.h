@@ -13,6 +13,7 @@ Reference layout();
 
 Reference host_updates();
 Reference report_state(PyObject* arguments);
+Reference warn_once(PyObject* arguments);
 
 Reference add_process_set(PyObject* packed_ranks);
 Reference remove_process_set(PyObject* arguments);
