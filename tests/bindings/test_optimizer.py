@@ -51,6 +51,8 @@ def test_a_large_last_layer_is_reduced_before_backward_reaches_the_first():
     def hold_backward(_gradient):
         was_reduced.append(eventually(lambda: torch.equal(last.grad, expected)))
 
+    (first * last).sum().backward()  # The first step shows the order of the gradients.
+    optimizer.zero_grad(set_to_none=True)
     hidden = first * (hvd.rank() + 1)
     hidden.register_hook(hold_backward)
     (hidden * last).sum().backward()
@@ -58,7 +60,7 @@ def test_a_large_last_layer_is_reduced_before_backward_reaches_the_first():
     assert was_reduced == [True]
 
 
-def test_small_gradients_set_out_as_backward_ends_so_ranks_may_step_at_different_times():
+def test_gradients_are_final_as_backward_ends_so_ranks_may_step_at_different_times():
     model, optimizer = distributed()
     own_loss(model, 0).backward()
     if hvd.rank() == 0:
@@ -302,14 +304,22 @@ def test_bad_options_are_refused():
         hvd.DistributedOptimizer(hvd.DistributedOptimizer(optimizer))
 
 
-def test_a_parameter_that_no_rank_uses_gets_zeros_and_decays_unless_it_is_frozen():
+@pytest.mark.parametrize("has_placeholders", [False, True])
+def test_a_parameter_that_no_rank_uses_does_not_decay(has_placeholders):
     used, unused, frozen = weights = [nn.Parameter(torch.ones(2)) for _ in range(3)]
     optimizer = hvd.DistributedOptimizer(optim.SGD(weights, lr=0.5, weight_decay=0.5))
     frozen.requires_grad_(False)
-    used.sum().backward()
-    optimizer.step()
-    assert (unused.grad.tolist(), unused.tolist()) == ([0, 0], [0.75, 0.75])
-    assert (frozen.grad, frozen.tolist()) == (None, [1, 1])
+    if has_placeholders:
+        hvd.broadcast_optimizer_state(optimizer, root_rank=0)
+    before = unused.grad
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        (0 * used).sum().backward()
+        optimizer.step()
+    assert unused.grad is before
+    assert (before is not None) == has_placeholders
+    assert [each.tolist() for each in weights] == [[0.75**2] * 2, [1, 1], [1, 1]]
+    assert frozen.grad is None
 
 
 def test_a_parameter_that_only_some_ranks_have_frozen_stays_the_same_on_all():
@@ -345,22 +355,6 @@ def test_groups_do_not_change_a_bit(form):
     train(ungrouped, optimizer, own_loss)
     assert_same_weights(model, trained_in_one_process())
     assert_same(model.state_dict(), ungrouped.state_dict())
-
-
-def test_a_group_sets_out_when_its_last_member_is_complete():
-    weights = [nn.Parameter(torch.zeros(1)) for _ in range(3)]
-    optimizer = hvd.DistributedOptimizer(optim.SGD(weights, lr=1), op=hvd.Sum, groups=2)
-
-    def gradients():  # Past the guard, which would finish the round.
-        return [torch.Tensor.grad.__get__(weight) for weight in weights]
-
-    (weights[0] + weights[2]).sum().backward()
-    assert eventually(lambda: gradients()[2] == hvd.size())
-    assert gradients()[0] == 1
-    hvd.barrier()
-    weights[1].sum().backward()
-    assert eventually(lambda: gradients()[0] == hvd.size())
-    optimizer.step()
 
 
 def test_only_the_members_of_a_process_set_share_gradients():
@@ -412,15 +406,21 @@ def test_two_optimizers_whose_losses_reach_each_others_parameters(cleared):
     assert_same_weights(model, train_adversaries(lambda optimizer, _: optimizer, combined_loss))
 
 
-def test_two_optimizers_with_the_same_names_cannot_share_a_backward_pass():
+@pytest.mark.parametrize("reach", ["both", "one each", "one on rank 0"])
+def test_two_optimizers_may_have_the_same_names(reach):
     weights = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
-    first, second = (hvd.DistributedOptimizer(optim.SGD([each], lr=1)) for each in weights)
-    weights[0].sum().backward()
-    with pytest.raises(ValueError, match=r"same name as another tensor.*prefix="):
-        weights[1].sum().backward()
-    first.step()
-    second.step()
-    assert [each.item() for each in weights] == [-1, -1]
+    optimizers = [hvd.DistributedOptimizer(optim.SGD([each], 1), op=hvd.Sum) for each in weights]
+
+    def used_by(rank):
+        return {"both": [0, 1], "one each": [rank % 2], "one on rank 0": [0, 1][not rank :]}[reach]
+
+    for _ in range(3):
+        sum((1 + 9 * index) * weights[index] for index in used_by(hvd.rank())).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    users = [sum(index in used_by(rank) for rank in range(hvd.size())) for index in range(2)]
+    assert [each.item() for each in weights] == [-3 * users[0], -30 * users[1]]
 
 
 def test_two_optimizers_may_take_turns_with_the_same_parameters():

@@ -214,8 +214,9 @@ def test_stage_2_objects_to_what_would_find_no_gradient(on_two_ranks):
     own_loss(model, 0).backward()
     with pytest.raises(RuntimeError, match=r"Call optimizer\.clip_grad_norm_"):
         nn.utils.clip_grad_norm_(model.parameters(), 1)
-    with pytest.warns(UserWarning, match=r"only optimizer\.zero_grad"):
-        model.zero_grad()
+    model[3].zero_grad()
+    with pytest.raises(RuntimeError, match=r"not that of '0\.bias'.*optimizer\.zero_grad"):
+        optimizer.step()
     train(model, optimizer, own_loss)  # Which begins by dropping that pass.
     assert_same_weights(model, trained_in_one_process(make_optimizer=ADAMW))
     assert {type(each) for each in model.parameters()} == {nn.Parameter}

@@ -75,7 +75,7 @@ def test_sparse_adam_may_step_when_no_rank_used_its_table():
     table = make_table()
     optimizer = wrap(table, "SparseAdam")
     optimizer.synchronize()
-    assert table.weight.grad.is_sparse
+    assert table.weight.grad is None
     with optimizer.skip_synchronize():
         optimizer.step()
     assert_same_weights(table, make_table())

@@ -10,6 +10,8 @@ from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 
+_joins = 0
+
 
 def poll(handle: int) -> bool:
     """Return whether an operation has finished or failed, so that `synchronize` will not wait.
@@ -81,5 +83,12 @@ def join(device: int = -1) -> int:
     Returns:
         The last rank to join, which is the same on every rank.
     """
+    global _joins  # noqa: PLW0603
     (last_rank,) = _native.join((), None, "join", None, 0)
+    _joins += 1
     return int.from_bytes(_native.to_bytes(last_rank), sys.byteorder)
+
+
+def count_joins() -> int:
+    """Return a number that changes whenever the ranks have come back from `join`."""
+    return _joins

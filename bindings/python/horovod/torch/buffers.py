@@ -17,7 +17,7 @@ Buffer = Union[
 ]
 
 # Old versions of PyTorch lack some of the unsigned types.
-_DTYPES = {
+DTYPES = {
     getattr(torch, name): code for name, code in _native.DTYPES.items() if hasattr(torch, name)
 }
 # These travel in a type that holds all their values.
@@ -33,7 +33,7 @@ _UNCHECKED: dict[str, Any] = (
 _hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)
 _native.define_plain_tensors(
     (Tensor, torch.nn.Parameter),
-    {dtype: code for dtype, code in _DTYPES.items() if not dtype.is_complex},
+    {dtype: code for dtype, code in DTYPES.items() if not dtype.is_complex},
     _hold_storage,
     torch.empty_like,
 )
@@ -54,7 +54,7 @@ def dense(tensor: Tensor) -> Tensor:
         isinstance(tensor, Tensor)
         and (tensor.is_cpu or is_on_gpu(tensor))
         and tensor.layout is torch.strided
-        and tensor.dtype in _DTYPES
+        and tensor.dtype in DTYPES
     ):
         if getattr(tensor, "dtype", None) in _WIDER:
             return dense(tensor.detach().to(_WIDER[tensor.dtype]))
@@ -79,13 +79,13 @@ def describe(source: Tensor, output: Tensor) -> Buffer:
         loan = Loan(source, output)
         addresses = source.data_ptr(), output.data_ptr()
         place = loan.device, loan.stream.cuda_stream
-        return (loan, *addresses, source.shape, _DTYPES[source.dtype], *place)
+        return (loan, *addresses, source.shape, DTYPES[source.dtype], *place)
     return (
         (_hold_storage(source), output),
         source.data_ptr(),
         output.data_ptr(),
         source.shape,
-        _DTYPES[source.dtype],
+        DTYPES[source.dtype],
     )
 
 

@@ -41,7 +41,7 @@ def _allocate(
 ) -> tuple[Tensor, int]:
     # This thread never goes back to its first device, where that would make a context.
     torch.cuda.set_device(device)
-    ours, callers = _stream_of(device, handle), _stream_of(device, callers_handle)
+    ours, callers = stream_of(device, handle), stream_of(device, callers_handle)
     is_result = callers_handle != handle
 
     def make(stream: torch.cuda.Stream) -> Tensor:
@@ -62,7 +62,8 @@ def _allocate(
     return tensor, tensor.data_ptr()
 
 
-def _stream_of(device: int, handle: int) -> torch.cuda.Stream:
+def stream_of(device: int, handle: int) -> torch.cuda.Stream:
+    """Return PyTorch's object for a stream of CUDA's."""
     if handle == 0:
         return torch.cuda.default_stream(device)
     return torch.cuda.ExternalStream(handle, device=device)

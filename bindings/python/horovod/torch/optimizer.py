@@ -12,7 +12,6 @@ from horovod.common.gradient_options import (
     check_op,
     check_passes,
     check_predivide_factor,
-    cut_into_groups,
     read_groups,
 )
 from horovod.common.layout import size
@@ -28,9 +27,9 @@ from horovod.common.reduce_ops import (
     choose_op,
 )
 from horovod.torch.compression import Compression, Compressor
-from horovod.torch.gradients.exchange import Reduction
+from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.optimizer_mixin import DistributedMixin, distribute
-from horovod.torch.parameter_names import name_parameters, read_names
+from horovod.torch.parameter_names import read_names
 
 
 def DistributedOptimizer(  # noqa: N802
@@ -47,14 +46,13 @@ def DistributedOptimizer(  # noqa: N802
 ) -> DistributedMixin:
     """Return an optimizer like `optimizer` that first reduces the gradients over all ranks.
 
-    Each gradient starts on its way during backward. `step` waits for them, and so does any use of
-    a `.grad`. The result is an instance of a subclass of `type(optimizer)`, with its state,
-    defaults and parameter groups.
+    The gradients are reduced during backward, and are final when a step's last pass returns. The
+    result is an instance of a subclass of `type(optimizer)`, and shares all its attributes.
 
     Args:
-        optimizer: Any `torch.optim.Optimizer`. Use only the result from here on.
-        named_parameters: Usually `model.named_parameters()`. The names appear in errors, and must
-            differ between two optimizers that one backward pass reaches.
+        optimizer: Any `torch.optim.Optimizer`. Call `step` on the result.
+        named_parameters: Usually `model.named_parameters()`. Ranks match their parameters by
+            these names, and errors show them.
         compression: Applied to each dense gradient for the reduction.
         backward_passes_per_step: How many backward passes are summed locally before a reduction.
         op: How the ranks' gradients are combined. With `Adasum` each rank steps with its own, and
@@ -62,16 +60,16 @@ def DistributedOptimizer(  # noqa: N802
         gradient_predivide_factor: Gradients are divided by this before `Average` sums them, and
             multiplied by it afterwards.
         num_groups: Deprecated form of `groups`.
-        groups: Lists of parameters whose gradients wait for each other and set out together, or
-            the number of such lists to cut the parameters into. It does not change the results.
+        groups: Lists of parameters, or a number of lists. It has no effect, since gradients are
+            always reduced in groups.
         sparse_as_dense: Reduce sparse gradients as dense ones. `.grad` is sparse either way.
         process_set: The ranks that take part. On the others, the optimizer steps alone.
     """
     given = Reduction(compression, op, gradient_predivide_factor, sparse_as_dense, process_set)
-    names, reduction, chosen_groups = read_options(
+    names, reduction = read_options(
         optimizer, named_parameters, given, backward_passes_per_step, num_groups, groups
     )
-    return distribute(optimizer, names, reduction, backward_passes_per_step, chosen_groups)
+    return distribute(optimizer, names, reduction, backward_passes_per_step)
 
 
 def read_options(
@@ -81,8 +79,8 @@ def read_options(
     backward_passes_per_step: int,
     num_groups: int,
     groups: int | Sequence[Sequence[Tensor]] | None,
-) -> tuple[dict[Tensor, str], Reduction, list[list[Tensor]]]:
-    """Check the arguments of `DistributedOptimizer`, and return the names, reduction and groups."""
+) -> tuple[dict[Tensor, str], Reduction]:
+    """Check the arguments of `DistributedOptimizer`, and return the names and the reduction."""
     _, op, gradient_predivide_factor, sparse_as_dense, process_set = reduction
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -96,12 +94,8 @@ def read_options(
     _check_op(op, optimizer, sparse_as_dense, process_set)
     check_predivide_factor(gradient_predivide_factor, op)
     names = read_names(optimizer, named_parameters)
-    own = name_parameters(optimizer, names)
-    chosen = read_groups(groups, num_groups, torch.is_tensor, lambda each: own.get(each, "?"))
-    if isinstance(chosen, int):
-        chosen = cut_into_groups([each for each in own if each.requires_grad], chosen)
-    own_groups = [[member for member in group if member in own] for group in chosen or []]
-    return names, reduction._replace(op=op), own_groups
+    read_groups(groups, num_groups, torch.is_tensor, lambda each: names.get(each, "?"))
+    return names, reduction._replace(op=op)
 
 
 def _check_op(

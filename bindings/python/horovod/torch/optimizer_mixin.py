@@ -3,28 +3,46 @@
 from __future__ import annotations
 
 import contextlib
+import types
 import warnings
-from typing import Any, Callable, Iterator, Sequence, cast
+import weakref
+from typing import Any, Callable, ClassVar, ContextManager, Iterator, cast
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from horovod.common.gradient_options import check_passes
-from horovod.common.layout import size
-from horovod.common.life_cycle import is_elastic, is_initialized
-from horovod.common.process_sets import global_process_set
+from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.reduce_ops import Adasum
 from horovod.torch.collectives.allreduce import allreduce
 from horovod.torch.compiling import eager
-from horovod.torch.gradients.adasum import combining_changes, share_overflow
-from horovod.torch.gradients.exchange import Reduction
-from horovod.torch.gradients.layouts import gradient_of, zero_gradient
-from horovod.torch.gradients.ownership import drop_gradients
+from horovod.torch.gradients.adasum import combining_changes
+from horovod.torch.gradients.local import LocalGradients
+from horovod.torch.gradients.placeholders import add_placeholder, hiding_placeholders
 from horovod.torch.gradients.reducer import GradientReducer
-from horovod.torch.live_optimizers import enlist
+from horovod.torch.gradients.slot import EMPTY, layout_of
+from horovod.torch.gradients.transfer import Reduction
+from horovod.torch.gradients.watcher import Overflows
 from horovod.torch.parameter_names import name_parameters
-from horovod.torch.unscaling import UnscalingAware
+
+# Where a `step` is kept that somebody, usually a scheduler, has assigned to the wrapper.
+_ASSIGNED_STEP = "_horovod_step"
+
+
+class _Wrapping:
+    """All that the wrapper has and the original has not."""
+
+    def __init__(
+        self, original: Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int
+    ) -> None:
+        self.original, self.reduction = original, reduction
+        self.skips_synchronize = self.was_synchronized = False
+        self.gradients = (
+            LocalGradients(original, names, reduction.process_set, passes)
+            if reduction.op == Adasum
+            else GradientReducer(original, names, reduction, passes)
+        )
 
 
 def distribute(
@@ -32,52 +50,63 @@ def distribute(
     names: dict[Tensor, str],
     reduction: Reduction,
     passes: int,
-    groups: Sequence[Sequence[Tensor]],
+    is_copy: bool = False,
 ) -> DistributedMixin:
-    """Share `optimizer`'s attributes with an instance of a new subclass.
+    """Return an instance of a new subclass, which has the very `__dict__` of `optimizer`.
 
-    No constructor runs: it might need arguments that we cannot know, and would lose the state.
+    So whoever holds the original, as a scheduler may, sees the same groups and state even after a
+    load. What is the wrapper's own belongs to the subclass.
     """
-    base = type(optimizer)
+    base, wrapping = type(optimizer), _Wrapping(optimizer, names, reduction, passes)
+    members = {
+        "__module__": "horovod.torch.optimizer",
+        "_wrapping": wrapping,
+        "_parameter_names": names,
+        "op": reduction.op,
+        "gradient_predivide_factor": reduction.predivide_factor,
+        "sparse_as_dense": reduction.sparse_as_dense,
+        "process_set": reduction.process_set,
+    }
     bases = (DistributedMixin,) if base is Optimizer else (DistributedMixin, base)
-    members = {"__module__": "horovod.torch.optimizer", "_plain_class": base}
-    distributed = cast(DistributedMixin, object.__new__(type(base.__name__, bases, members)))
-    vars(distributed).update(vars(optimizer))
-    # A scheduler plants its own `step` on the instance, which would bypass the reduction.
-    vars(distributed).pop("step", None)
-    reducer = GradientReducer(reduction, passes, groups, isinstance(optimizer, SparseAdam))
-    distributed._attach(reducer, names)
-    enlist(distributed)
+    subclass: Any = type(base.__name__, bases, members)
+    distributed = cast(DistributedMixin, object.__new__(subclass))
+    distributed.__dict__ = vars(optimizer)
+    vars(optimizer).pop(_ASSIGNED_STEP, None)
+    # A class lives until the next garbage collection, but the hooks must go with the wrapper.
+    weakref.finalize(distributed, _release, weakref.ref(subclass)).atexit = False
+    wrapping.gradients.attach(is_copy)
+    if distributed._combines_changes:
+        for slot in wrapping.gradients.slots:
+            add_placeholder(slot.parameter, isinstance(optimizer, SparseAdam))
     return distributed
 
 
-class DistributedMixin(UnscalingAware):
+def _release(weak_class: Callable[[], Any]) -> None:
+    if (subclass := weak_class()) is not None:
+        del subclass._wrapping
+
+
+class _Step(property):
+    """Keeps the wrapper's `step` apart from one that is in the shared `__dict__`."""
+
+    hooked = True  # Otherwise PyTorch would run its step hooks here as well as in the base class.
+
+    def __call__(self, optimizer: DistributedMixin, *args: Any, **kwargs: Any) -> Any:
+        return optimizer._step(*args, **kwargs)
+
+
+class DistributedMixin(Optimizer):
     """What every result of `DistributedOptimizer` is an instance of."""
 
     is_distributed = True
-    _plain_class: type[Optimizer]
-
-    def _attach(self, reducer: GradientReducer, names: dict[Tensor, str]) -> None:
-        _, self.op, self.gradient_predivide_factor, self.sparse_as_dense, self.process_set = (
-            reducer.reduction
-        )
-        self._reducer = reducer
-        self._parameter_names = names
-        self._current_names: dict[Tensor, str] = {}
-        self._named_ids: list[list[int]] = []
-        self._skips_synchronize = False
-        self._was_synchronized = False
-        self._has_peers: bool | None = None
-        if not is_initialized():  # A checkpoint may be unpickled before init, or with no job.
-            return
-        for parameter in self._cover_parameters(keeps_gradients=False):
-            if self._combines_changes and parameter.requires_grad and parameter.grad is None:
-                parameter.grad = zero_gradient(parameter, int(isinstance(self, SparseAdam)))
+    op: int
+    process_set: ProcessSet
+    _wrapping: ClassVar[_Wrapping]
 
     @property
     def backward_passes_per_step(self) -> int:
         """How many backward passes are summed locally before a reduction."""
-        return self._reducer.passes_per_round
+        return self._wrapping.gradients.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -87,17 +116,15 @@ class DistributedMixin(UnscalingAware):
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Change `backward_passes_per_step`, and restart the count."""
         check_passes(passes)
-        self._reducer.restart_count(passes)
+        self._wrapping.gradients.restart_count()
+        self._wrapping.gradients.passes_per_step = passes
 
     @eager
     def synchronize(self) -> None:
-        """Wait until every `.grad` holds the reduced gradient. With `Adasum`, do nothing.
-
-        A trainable parameter that this rank did not use contributes zeros.
-        """
-        self._reduce_gradients()
-        self._reducer.release_parameters()
-        self._was_synchronized = True
+        """Reduce the gradients now, unless backward has done so. With `Adasum`, do nothing."""
+        self._wrapping.gradients.synchronize()
+        self._wrapping.gradients.restart_count()
+        self._wrapping.was_synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -107,132 +134,98 @@ class DistributedMixin(UnscalingAware):
                 "skip_synchronize() is not supported with op=hvd.Adasum, where step() itself "
                 "combines the ranks' results; call step() without it"
             )
-        previous, self._skips_synchronize = self._skips_synchronize, True
+        wrapping = self._wrapping
+        previous, wrapping.skips_synchronize = wrapping.skips_synchronize, True
         try:
             yield
         finally:
-            self._skips_synchronize = previous
+            wrapping.skips_synchronize = previous
 
     @eager(compiles_callees=True)
-    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Wait for the reduced gradients, including those that `closure` computes, and step."""
-        if self.op == Adasum:
-            names = self._cover_parameters(keeps_gradients=True)
-            if self._combines_changes:
-                with combining_changes(names, self._reducer.reduction.compression):
-                    return super().step(*([] if closure is None else [closure]), **kwargs)
-        if self._was_synchronized and self._reducer.is_reduced and not self._skips_synchronize:
+    def _step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+        """Step with the reduced gradients, including those that `closure` computes."""
+        wrapping, gradients = self._wrapping, self._wrapping.gradients
+        if wrapping.was_synchronized and gradients.has_reduced and not wrapping.skips_synchronize:
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() after "
                 "optimizer.synchronize(). The gradients are not reduced a second time.",
                 stacklevel=2,
             )
-        try:
+        wrapping.was_synchronized = False
+        # A scheduler that was made on the original has put a `step` of its own there.
+        base_step = vars(self).get("step") or super().step
+        combining: ContextManager[None] = contextlib.nullcontext()
+        gradients.enter()
+        if isinstance(gradients, LocalGradients) and gradients.has_peers:
+            combining = combining_changes(gradients, wrapping.reduction.compression)
+        with combining, contextlib.ExitStack() as hidden:
             if closure is None:
-                self._settle_gradients()
-                return super().step(**kwargs)
-            if self._reducer.is_reducing:  # Some optimizers read gradients before the closure.
-                self._reduce_gradients()
-            self._reducer.release_parameters()
-            return super().step(lambda: self._evaluate(closure), **kwargs)
-        finally:
-            self._reducer.is_reduced = self._was_synchronized = False
+                self._settle_gradients(hidden)
+                result = base_step(**kwargs)
+            else:
+                result = base_step(lambda: self._evaluate(closure, hidden), **kwargs)
+        gradients.note_step()
+        return result
 
-    # The base class's step runs PyTorch's step hooks. Unmarked, this one would run them too.
-    step.hooked = True  # type: ignore[attr-defined]
+    step = _Step(
+        lambda self: (
+            vars(self).get(_ASSIGNED_STEP) or types.MethodType(DistributedMixin._step, self)
+        ),
+        lambda self, step: vars(self).update({_ASSIGNED_STEP: step}),
+        lambda self: vars(self).pop(_ASSIGNED_STEP),
+    )
 
     @eager
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        """Reset the gradients like the base class, including any that are being reduced."""
-        self._reducer.discard_round()
-        self._was_synchronized = False
-        self._cover_parameters(keeps_gradients=False)
+        """Reset the gradients like the base class, and restart the count of passes."""
+        self._wrapping.gradients.discard()
+        self._wrapping.was_synchronized = False
         super().zero_grad(*args, **kwargs)
 
     @eager
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """Load the state like the base class, drop pending reductions, and restart the count."""
-        self._reducer.discard_round()
-        super().load_state_dict(*args, **kwargs)
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Load the state like the base class, and restart the count of passes."""
+        self._wrapping.gradients.restart_count()
+        return super().load_state_dict(*args, **kwargs)
 
     @eager
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
         """Add parameters like the base class, and reduce their gradients too."""
-        if self._reducer.is_reducing:  # The ranks may have been told which parameters there are.
-            self._reduce_gradients()
         super().add_param_group(*args, **kwargs)
-        self._cover_parameters(keeps_gradients=False)
+        self._wrapping.gradients.cover()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         # The class has no name that pickle could find, and hooks and handles cannot be copied.
-        reducer = self._reducer
-        names = name_parameters(self, self._parameter_names)
-        options = names, reducer.reduction, reducer.passes_per_round, reducer.groups
-        is_global = self.process_set is global_process_set
-        return _rebuild, (self._plain_class, self.__getstate__(), is_global, *options)
+        wrapping = self._wrapping
+        names = name_parameters(self, wrapping.gradients.names)
+        options = names, wrapping.reduction, self.backward_passes_per_step
+        return _rebuild, (wrapping.original, self.process_set is global_process_set, *options)
 
     @property
     def _combines_changes(self) -> bool:
-        return self.op == Adasum and bool(self._has_peers)
+        return self.op == Adasum and self._wrapping.gradients.has_peers
 
-    def _abandon_step(self) -> None:
-        """Give up on the reductions in flight, since the job is about to be left."""
-        self._reducer.abandon_round()
-        self._was_synchronized = False
-
-    def _start_afresh(self) -> None:
-        """After an elastic reset, be like the optimizer of a worker that has just started."""
-        self._abandon_step()
-        drop_gradients(name_parameters(self, self._parameter_names))
-        # With its new rank, this process may have entered or left the set.
-        self._has_peers = self._can_have_peers()
-        if not self._has_peers:
-            self._reducer.cover({}, keeps_gradients=False)
-
-    def _can_have_peers(self) -> bool:
-        # A job of one rank has nothing to reduce, unless it can grow.
-        return (size() > 1 or is_elastic()) and bool(self.process_set.included())
-
-    def _cover_parameters(self, keeps_gradients: bool) -> dict[Tensor, str]:
-        """Catch up with parameters that were added or unfrozen, and return all."""
-        if self._has_peers is None:
-            self._has_peers = self._can_have_peers()
-        # The names hold the parameters, so their ids are not used again meanwhile.
-        ids = [list(map(id, group["params"])) for group in self.__dict__["param_groups"]]
-        if ids != self._named_ids:
-            self._current_names = name_parameters(self, self._parameter_names)
-            self._parameter_names.update(self._current_names)
-            self._named_ids = ids
-        if self._has_peers and not self._combines_changes:
-            self._reducer.cover(self._current_names, keeps_gradients)
-        return self._current_names
+    def _unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+        return self._wrapping.gradients.unscale(lambda: look(self), zero)
 
     @eager
-    def _reduce_gradients(self) -> None:
-        self._cover_parameters(keeps_gradients=True)
-        if self._has_peers and not self._combines_changes:
-            self._reducer.finish_round()
-
-    def _groups_to_unscale(self) -> list[dict[str, Any]]:
-        self._reduce_gradients()  # After a short accumulation, they are still this rank's own.
-        if self._combines_changes:
-            share_overflow(name_parameters(self, self._parameter_names))
-        return self.param_groups
-
-    def _settle_gradients(self) -> None:
-        # Even when told to skip, never step with a gradient that is being overwritten.
-        if not self._skips_synchronize or self._reducer.is_reducing:
-            self._reduce_gradients()
-        self._reducer.release_parameters()
+    def _settle_gradients(self, hidden: contextlib.ExitStack) -> None:
+        gradients = self._wrapping.gradients
+        # Even when told to skip, end a reduction that other ranks may still be adding to.
+        if not self._wrapping.skips_synchronize or gradients.is_reducing:
+            gradients.synchronize(is_stepping=True)
+        hidden.enter_context(hiding_placeholders(self))
         if isinstance(self, SparseAdam) and torch.__version__ < "2.1":
-            for parameter in self._parameter_names:  # It fails on a gradient without entries.
-                parameter.grad = gradient_of(parameter)
+            for parameter in gradients.names:  # It fails on a gradient without entries.
+                if layout_of(parameter.grad) == EMPTY:
+                    parameter.grad = None
 
     @eager(compiles_callees=True)
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
+    def _evaluate(self, closure: Callable[[], Any], hidden: contextlib.ExitStack) -> Any:
+        hidden.close()
         loss = closure()
-        self._settle_gradients()
-        if self._has_peers and isinstance(self, LBFGS):
+        self._settle_gradients(hidden)
+        if self._wrapping.gradients.has_peers and self.op != Adasum and isinstance(self, LBFGS):
             # It decides by the loss how often to call the closure, and the ranks must agree.
             own = torch.as_tensor(loss).detach()
             return allreduce(own, None, "LBFGS loss", op=self.op, process_set=self.process_set)
@@ -240,15 +233,12 @@ class DistributedMixin(UnscalingAware):
 
 
 def _rebuild(
-    plain_class: type[Optimizer],
-    state: dict[str, Any],
+    original: Optimizer,
     is_global: bool,
     names: dict[Tensor, str],
     reduction: Reduction,
-    *options: Any,
+    passes: int,
 ) -> DistributedMixin:
-    optimizer = object.__new__(plain_class)
-    optimizer.__setstate__(state)
     if is_global:  # Of this job, which may have another size.
         reduction = reduction._replace(process_set=global_process_set)
-    return distribute(optimizer, names, reduction, *options)
+    return distribute(original, names, reduction, passes, is_copy=True)

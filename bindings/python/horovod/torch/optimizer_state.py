@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.objects import allgather_object
-from horovod.torch.gradients.layouts import zero_gradient
+from horovod.torch.gradients.placeholders import add_placeholder
 from horovod.torch.state_transfer import broadcast_state, find, is_dense
 
 _NAME = "broadcast_optimizer_state"
@@ -210,6 +210,6 @@ def _add_zero_gradients(
         if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
     }
     for parameter in parameters:
-        if parameter.requires_grad and parameter.grad is None:
-            is_sparse = parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
-            parameter.grad = zero_gradient(parameter, sparse_dims=int(is_sparse))
+        add_placeholder(
+            parameter, parameter in sparse or isinstance(optimizer, torch.optim.SparseAdam)
+        )

@@ -22,7 +22,7 @@ from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInte
 from horovod.common.life_cycle import rejoin
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.state import TorchState
-from horovod.torch.live_optimizers import live_optimizers
+from horovod.torch.gradients.watcher import live_watchers
 
 __all__ = ["ElasticSampler", "ObjectState", "State", "TorchState", "run"]
 
@@ -44,8 +44,8 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
             raise
         except HorovodInternalError:
             # Or restoring would finish the round, and healthy ranks would step with its zeros.
-            for optimizer in live_optimizers():
-                optimizer._abandon_step()
+            for watcher in live_watchers():
+                watcher.abandon()
             raise
 
     return run_fn(attempt, _reset)
@@ -53,5 +53,5 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
 
 def _reset() -> None:
     rejoin()
-    for optimizer in live_optimizers():
-        optimizer._start_afresh()
+    for watcher in live_watchers():
+        watcher.start_afresh()

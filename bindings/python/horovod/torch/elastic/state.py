@@ -22,7 +22,7 @@ from horovod.torch.elastic.handler import (
 from horovod.torch.elastic.local_values import LocalValues, keep_own, refer_to_own
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
-from horovod.torch.gradients.ownership import drop_gradients
+from horovod.torch.gradients.slot import drop_gradients
 from horovod.torch.optimizer_state import optimizers_in, parameters_of
 from horovod.torch.sharding.base import ShardedBase
 from horovod.torch.state_transfer import References, broadcast_state, copy_state, find, pack

@@ -1,8 +1,11 @@
-"""Decides when gradients are reduced, so that most are while backward is still running.
+"""Decides when gradients are reduced, so that they are final when the last `backward` returns.
 
-Work goes in rounds, one for each optimizer step. In a round every rank reduces every trainable
-parameter at most once: during backward, once its gradient is complete, or else when the round
-is finished. So ranks may use different parameters, and in any order.
+A rank starts a round at the end of a pass in which a gradient reaches `backward_passes_per_step`.
+Otherwise it does so in `synchronize` or `step`, or when the other ranks wait for it while it is
+blocked in another collective.
+
+Usually a step has one round. If a rank may still run a pass over other parameters, or got the
+result too late to clip it, `step` runs further rounds until all ranks have arrived there.
 """
 
 from __future__ import annotations
@@ -10,235 +13,338 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from typing import Mapping, Sequence
+from typing import Callable
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from horovod.common.exceptions import HorovodInternalError
-from horovod.common.reduce_ops import Sum
-from horovod.torch.gradients.entry import Entry
-from horovod.torch.gradients.exchange import Exchange, Reduction
-from horovod.torch.gradients.guard import GradientGuard
-from horovod.torch.gradients.hooks import GradientHook, after_backward
-from horovod.torch.streams import Origin
+from horovod import _native
+from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
+from horovod.common.reduce_ops import Average, Sum
+from horovod.torch.gradients.buckets import Buckets
+from horovod.torch.gradients.edits import Edits
+from horovod.torch.gradients.round import Flags, Round
+from horovod.torch.gradients.slot import Slot, are_all_zero
+from horovod.torch.gradients.transfer import Reduction
+from horovod.torch.gradients.watcher import GradientWatcher, Overflows
+from horovod.torch.internals import after_backward, current_raw_stream
 
-# Gradients on the CPU set out once they have as many elements together, or as backward ends.
-# A layer's work pushes our code out of the caches, so one go is several times cheaper than many.
-_WORTH_STARTING = 2**16
-
-# Of several optimizers with one parameter, only the one last used may write to its gradient.
-# The key is the id of the parameter, which its owner keeps alive.
+# By the id of the parameter, which its owner keeps alive.
 _owners: weakref.WeakValueDictionary[int, GradientReducer] = weakref.WeakValueDictionary()
+_in_round: weakref.WeakSet[GradientReducer] = weakref.WeakSet()
 
 
-class GradientReducer:
-    """The rounds of one optimizer. Its hooks go away with it."""
+class GradientReducer(GradientWatcher):
+    """The gradients of `DistributedOptimizer`, and of `ShardedOptimizer` at stage 1."""
 
     def __init__(
-        self,
-        reduction: Reduction,
-        passes_per_round: int,
-        groups: Sequence[Sequence[Tensor]],
-        expects_sparse: bool,
+        self, optimizer: Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int
     ) -> None:
+        super().__init__(optimizer, names, reduction.process_set, passes)
         self.reduction = reduction
-        self.passes_per_round = passes_per_round
-        self.groups = groups
-        # Whether a round was finished, and no gradient has been computed or consumed since.
-        self.is_reduced = False
-        self._expects_sparse = expects_sparse
-        self._entries: dict[int, Entry] = {}  # By the id of the parameter.
-        for group in groups:
-            members = [self._entry_of(member) for member in group]
-            for member in members:
-                member.group = members
-        self._names: Mapping[Tensor, str] = {}
-        self._covered: list[Entry] = []
-        self._by_name: list[Entry] = []
-        self._waiting: list[Entry] = []
-        self._waiting_elements = 0
-        self._hook_lock = threading.RLock()
-        self._exchange: Exchange | None = None
-        self._has_news = False
-        self._guard = GradientGuard(self.finish_round)
-        weakref.finalize(self, _remove_hooks, self._entries)
+        # An optimizer whose step waits for all ranks must first know that all are taking it.
+        self._is_step_collective = getattr(optimizer, "is_distributed", False)
+        self._buckets = Buckets([], may_send_early=False)
+        self._pass_number = self._arrivals = 0
+        self._is_adding = self._is_last_pass = False
+        self._round: Round | None = None
+        # A gradient that is on its way waits here while the same pass adds to its parameter again.
+        self._set_aside: dict[Slot, Tensor | None] = {}
+        self._repeats: dict[Slot, Tensor] = {}
+        # An error in backward waits for the next step, where scripts expect it.
+        self._error: Exception | None = None
+        self._begin_step()
+
+    @property
+    def has_reduced(self) -> bool:
+        """Whether the present step has had a round."""
+        return self._flags is not None
 
     @property
     def is_reducing(self) -> bool:
-        """Whether a round is open, so that the library may be writing to some gradient."""
-        return self._exchange is not None
+        """Whether it has had one or begun one, even one that has failed."""
+        return bool(self._flags or self._round or self._error or self._is_last_pass)
 
-    def cover(self, names: Mapping[Tensor, str], keeps_gradients: bool) -> None:
-        """Reduce these parameters from now on, whenever they are trainable.
+    def restart_count(self) -> None:
+        """Reduce after `passes_per_step` more passes."""
+        self._settle()
+        super().restart_count()
 
-        It is quickest when given the same `names` again, which must not have changed.
-        """
-        if names is not self._names:
-            for entry in self._covered:
-                entry.is_covered = False
-            self._names, self._covered = names, [self._entry_of(each) for each in names]
-            for entry, name in zip(self._covered, names.values()):
-                entry.name, entry.is_covered = name, True
-            self._by_name = sorted(self._covered, key=lambda entry: entry.name)
-        for entry in self._covered:
-            if not entry.is_owned:
-                self._take_over(entry, keeps_gradients)
-            if entry.hook is None and entry.parameter.requires_grad:
-                entry.hook = GradientHook(entry.parameter, self, GradientReducer._on_gradient)
+    def synchronize(self, is_stepping: bool = False) -> None:
+        """Return once `.grad` holds the reduced gradients of all ranks' passes."""
+        self._prepare(keeps_gradients=True)
+        is_on_demand, must_meet = True, is_stepping and self._is_step_collective
+        while self.has_peers and self._error is None:
+            self._notice_edits()
+            if self._is_final and not (must_meet and self._refusal is None):
+                break
+            self._start_round(is_stepping=is_stepping, is_on_demand=is_on_demand)
+            self._finish_round()
+            flags = self._flags
+            if self._is_final or flags is None:
+                break
+            if not is_stepping and (flags.is_blocked or not flags.may_go_on):
+                break
+            is_on_demand = not flags.is_blocked  # Or a rank that stays blocked is asked for ever.
+        self._raise_error()
+        if self._refusal is not None:
+            raise PermanentHorovodInternalError(self._refusal)
 
-    def restart_count(self, passes_per_round: int) -> None:
-        """Start each reduction after this many more backward passes."""
-        self.passes_per_round = passes_per_round
-        self._clear_passes()
+    def unscale(self, look: Callable[[], Overflows], zero: Tensor) -> Overflows:
+        """Let GradScaler look at the reduced gradients, which are the same on all ranks."""
+        self.synchronize()
+        return look()
 
-    def finish_round(self) -> None:
-        """Start the reductions that backward has not, wait for all, and store them in `.grad`."""
-        # Without any gradient, the module's zero_grad has begun another round.
-        if self.is_reduced and any(parameter.grad is not None for parameter in self._names):
+    def discard(self) -> None:
+        """Begin the step anew, since the gradients are about to be zeroed."""
+        self._prepare(keeps_gradients=False)
+        if not isinstance(self._error, (PermanentHorovodInternalError, NotImplementedError)):
+            self._error = None  # This may be the recovery. If not, the next operation fails too.
+        if not self.has_reduced and any(slot.is_local for slot in self.slots):
+            self._protocol.dropped += 1
+        self._forget_gradients()
+
+    def abandon(self) -> None:
+        """As in the base class."""
+        super().abandon()
+        self._close_round()
+        self._error, self._is_adding, self._is_last_pass = None, False, False
+        self._forget_gradients()
+
+    # ---- Between passes ----
+
+    def _begin_step(self) -> None:
+        self._protocol.rounds = 0
+        self._flags: Flags | None = None  # Those of the step's last round.
+        self._refusal: str | None = None  # Why these gradients must not be applied.
+        self._is_final = self._has_run_pass = False
+        self._edits = Edits()
+
+    def _forget_gradients(self) -> None:
+        for slot in self.slots:
+            slot.forget()
+        self._begin_step()
+
+    def _after_step(self) -> None:
+        # A script may leave its gradients for the next step to add to. Averaging them again changes
+        # nothing, but any other op must leave them out.
+        if self.reduction.op == Average or not self.has_peers:
+            self._forget_gradients()
             return
-        exchange = self._open()
-        self.is_reduced = self._guard.is_armed = False
-        try:
-            exchange.finish(self._covered, self._by_name)
-        except HorovodInternalError:
-            self._close()
-            raise
-        except NotImplementedError:  # Every rank is refused at the same point.
-            exchange.await_transfers()
-            self._close()
-            raise
-        except BaseException:  # An interrupt leaves the round open.
-            self._guard.raise_over(self._names)
-            raise
-        self._close()
-        self.is_reduced = True
+        for slot in self.slots:
+            slot.passes, slot.is_local, slot.shared = 0, False, None
+        self._begin_step()
+        self._edits.watch_applied(self.slots)
 
-    def discard_round(self) -> None:
-        """Begin anew. The gradients hold no meaningful values, but nothing writes to them."""
-        if self.is_reducing:
-            # An operation cannot be withdrawn, and other ranks may have started different ones.
-            # If the job has failed, the next operation will say so; this may be the recovery.
-            with contextlib.suppress(HorovodInternalError, NotImplementedError):
-                self.finish_round()
-        self._clear_passes()
-        self.is_reduced = False
-        self.release_parameters()
+    def _on_new_list(self, added: list[Slot]) -> None:
+        # A second part of a gradient can be added only to a sum.
+        self._buckets = Buckets(self.slots, may_send_early=self.reduction.op in (Average, Sum))
+        if added and self.has_peers:
+            self._take_over(added, keeps_gradients=False)
+            self._is_final = False
 
-    def abandon_round(self) -> None:
-        """Begin anew without a word to the other ranks. Only a shutdown ends what has started."""
-        self._close()
-        self.discard_round()
+    def _prepare(self, keeps_gradients: bool) -> None:
+        if self._leave_pass():
+            self._note_end_of_pass()
+        self._settle()
+        self.enter()
+        if self.has_peers:
+            self._take_over([slot for slot in self.slots if not slot.is_owned], keeps_gradients)
 
-    def release_parameters(self) -> None:
-        """Stop watching `.grad`, once the round is finished."""
-        self._guard.lower()
+    def _settle(self) -> None:
+        """Run the round that a pass has made due, even one that an exception has ended."""
+        self._heed_shutdown()
+        if self._round is None and (self._is_adding or self._is_last_pass):
+            self._start_round(may_go_on=self._lacks_passes())
+        self._finish_round()
 
-    def _entry_of(self, parameter: Tensor) -> Entry:
-        if id(parameter) not in self._entries:
-            self._entries[id(parameter)] = Entry(parameter)
-        return self._entries[id(parameter)]
+    def _take_over(self, slots: list[Slot], keeps_gradients: bool) -> None:
+        for slot in slots:
+            key = id(slot.parameter)
+            owner = _owners.get(key)
+            if owner is not None and owner is not self and key in owner._slot_of:
+                if keeps_gradients and Sum in (self.reduction.op, owner.reduction.op):
+                    raise ValueError(
+                        f"The gradient of '{slot.name}' would be summed twice, by two optimizers. "
+                        "Call zero_grad() on the one that is to step, before backward"
+                    )
+                if keeps_gradients:
+                    owner._edits.look()
+                    self._edits.local = self._edits.local or owner._edits.local
+                owner._slot_of[key].is_owned = False
+                owner._slot_of[key].forget()
+            _owners[key], slot.is_owned = self, True
+            self._is_final &= not keeps_gradients
 
-    def _take_over(self, entry: Entry, keeps_gradients: bool) -> None:
-        key = id(entry.parameter)
-        owner = _owners.get(key)
-        if owner is not None:
-            if keeps_gradients and Sum in (self.reduction.op, owner.reduction.op):
-                raise ValueError(
-                    f"The gradient of '{entry.name}' would be summed twice, by two optimizers. "
-                    "Call zero_grad() on the one that is to step, before backward"
-                )
-            if keeps_gradients and owner.is_reducing:
-                owner.finish_round()
-            owner.discard_round()
-            owner._entries[key].is_owned = False
-        _owners[key] = self
-        entry.is_owned = True
-        if self._expects_sparse:
-            entry.sparse_dims = 1
+    def _notice_edits(self) -> None:
+        """See what the script has zeroed or edited, by whatever means."""
+        is_untouched, has_zeroed_local = self._edits.is_untouched(), self._edits.look()
+        if self.has_reduced:
+            owned = (slot.parameter.grad for slot in self._by_size if slot.is_owned)
+            if not is_untouched and are_all_zero(owned):
+                self._forget_gradients()
+        elif has_zeroed_local and not any(slot.is_local for slot in self.slots):
+            self._protocol.dropped += 1
+            self._begin_step()
 
-    def _on_gradient(self, key: int) -> None:
-        entry = self._entries[key]
-        with self._hook_lock:  # Autograd has a thread for each device.
-            self.is_reduced = False
-            if not (entry.is_covered and entry.is_owned):
-                return
-            if entry.is_complete:
-                raise AssertionError(
-                    f"The gradient of '{entry.name}' was computed more than "
-                    f"backward_passes_per_step times ({self.passes_per_round}) before step(). "
-                    "Raise backward_passes_per_step, or drop the earlier ones with "
-                    "optimizer.zero_grad()"
-                )
-            entry.passes += 1
-            if entry.passes >= self.passes_per_round:
-                self._on_complete(entry)
+    def _raise_error(self) -> None:
+        if self._error is not None:
+            error, self._error = self._error, None
+            raise error
 
-    def _on_complete(self, entry: Entry) -> None:
-        entry.is_complete = self._has_news = True
-        # Each time, since a pass that raises never runs its callbacks.
-        after_backward(self._end_pass)
-        exchange = self._open()
-        is_on_cpu = entry.parameter.is_cpu
-        if entry.group:
-            entry.origin = None if is_on_cpu else Origin(entry.parameter)
-            _start_group(exchange, entry.group)
-        elif is_on_cpu:
-            self._waiting.append(entry)
-            self._waiting_elements += entry.parameter.numel()
-            if self._waiting_elements >= _WORTH_STARTING:
-                self._start_waiting(exchange)
-        else:
-            exchange.start_if_dense(entry)
+    # ---- In backward ----
 
-    def _start_waiting(self, exchange: Exchange) -> None:
-        waiting, self._waiting, self._waiting_elements = self._waiting, [], 0
-        for entry in waiting:
-            exchange.start_if_dense(entry)
+    def _begin_pass(self) -> None:
+        self._settle()
+        self.cover()
+        self._raise_error()
+        self._notice_edits()
+        self._pass_number += 1
+        self._arrivals = 0
+        for bucket in self._buckets.all:
+            bucket.missing = len(bucket.slots)
+
+    def _before_adding_to_reduced(self, slot: Slot) -> None:
+        gradient = slot.parameter.grad
+        if slot.is_sent:
+            if slot not in self._set_aside:
+                self._set_aside[slot], slot.parameter.grad = gradient, None
+        elif not slot.is_local:
+            if gradient is None or are_all_zero([gradient]):
+                slot.forget()
+            else:
+                slot.shared = gradient.detach().clone()
+
+    def _on_gradient(self, slot: Slot) -> None:
+        bucket = slot.bucket
+        if bucket is not None and bucket.is_on_gpu:
+            slot.stream = current_raw_stream(slot.parameter.get_device())
+        if slot.last_pass == self._pass_number or not slot.is_owned:
+            return
+        self._arrivals += 1
+        slot.last_pass, slot.arrival, slot.is_local = self._pass_number, self._arrivals, True
+        slot.passes += 1
+        self._is_adding = True
+        if slot.passes < self.passes_per_step:
+            return
+        if slot.passes > self.passes_per_step:
+            raise AssertionError(
+                f"The gradient of '{slot.name}' was computed more than backward_passes_per_step "
+                f"times ({self.passes_per_step}) before step(). Raise backward_passes_per_step, "
+                "or drop the earlier ones with optimizer.zero_grad()"
+            )
+        self._is_last_pass = True
+        if bucket is not None:
+            bucket.missing -= 1
+            if bucket.missing == 0:
+                bucket.send_in_backward(self._protocol.name, self.reduction)
 
     def _end_pass(self) -> None:
-        if not self._has_news or self._exchange is None:
-            return
-        with self._hook_lock:  # A checkpoint's pass ends while another device's goes on.
-            self._has_news = False
-            self._start_waiting(self._exchange)
-            # When no further pass can change it, the census travels with the last gradients.
-            if all(entry.is_complete for entry in self._covered):
-                self._exchange.start_census(self._by_name)
-            self._guard.raise_over(self._names)
+        self._note_end_of_pass()
+        if self._is_last_pass:
+            # First the pass ends for its other optimizers too, so that they can serve demands.
+            after_backward(self._settle)
+        elif local := [slot for slot in self.slots if slot.is_local]:
+            self._edits.watch_local(local)
 
-    def _clear_passes(self) -> None:
-        for entry in self._entries.values():
-            entry.passes = 0
+    def _note_end_of_pass(self) -> None:
+        if self._is_adding:
+            self._is_adding, self._is_final, self._has_run_pass = False, False, True
 
-    def _open(self) -> Exchange:
-        if self._exchange is None:
-            self._exchange = Exchange(self.reduction)
-        return self._exchange
+    def _lacks_passes(self) -> bool:
+        limit = self.passes_per_step
+        return any(slot.passes < limit and slot.parameter.requires_grad for slot in self.slots)
 
-    def _close(self) -> None:
-        self._open().close()
-        self._exchange = None
-        self._waiting, self._waiting_elements = [], 0
-        for entry in self._entries.values():
-            entry.passes, entry.is_complete, entry.origin = 0, False, None
+    # ---- Rounds ----
 
+    def _serve(self) -> None:
+        if self._round is None and (self._is_adding or self._is_last_pass):
+            self._start_round(may_go_on=self._lacks_passes())
+        elif self._round is None:
+            self.cover()
+            self._notice_edits()
+            self._start_round(may_go_on=True, is_blocked=True)
+        # All ranks finish their rounds in one order, or each could wait for the rest of another.
+        names = {
+            each: each._round.header.name
+            for each in _in_round
+            if each._round is not None and each._round.thread == threading.get_ident()
+        }
+        for reducer in sorted(names, key=names.__getitem__):
+            reducer._finish_round()
+        if self._error is not None:
+            raise self._error
 
-def _start_group(exchange: Exchange, group: Sequence[Entry]) -> None:
-    # Each member keeps an operation of its own, and the library fuses them. So it does not matter
-    # if the group is complete on some ranks only.
-    if any(not member.is_complete and member.parameter.requires_grad for member in group):
-        return
-    for member in group:
-        if member.is_complete:
-            # The group sets out from the hook of its last member, where other streams are current.
-            origin, member.origin, gradient = member.origin, None, member.parameter.grad
-            if origin is not None and gradient is not None:
-                origin.hand_over(gradient._values() if gradient.is_sparse else gradient)
-            exchange.start_if_dense(member)
+    def _start_round(
+        self,
+        may_go_on: bool = False,
+        is_blocked: bool = False,
+        is_stepping: bool = False,
+        is_on_demand: bool = True,
+    ) -> None:
+        for slot, first in self._set_aside.items():
+            if slot.parameter.grad is not None:
+                self._repeats[slot] = slot.parameter.grad
+            slot.parameter.grad = first
+        self._set_aside = {}
+        edits = self._edits
+        sent = (bucket.transfer for bucket in self._buckets.all if bucket.transfer is not None)
+        edits.local = next((s for each in sent for s in each.find_edited()), edits.find_local())
+        if not self._buckets.has_agreed:
+            self._describe()  # The model may have been moved since the optimizer was wrapped.
+        flags = Flags(
+            may_go_on=may_go_on,
+            is_blocked=is_blocked,
+            is_stepping=is_stepping,
+            is_not_stepping=not is_stepping,
+            has_gradients=self._has_run_pass or self.has_reduced,
+            has_repeats=self._repeats,
+            was_interrupted=self._is_adding,
+            edited_local=edits.local,
+            edited_reduced=edits.has_edited_reduced,
+            kept_reduced=self.has_reduced and not edits.has_edited_reduced,
+        )
+        self._is_adding = self._is_last_pass = False
+        self._round = Round(self._protocol, self._buckets, flags, is_on_demand)
+        _in_round.add(self)
 
+    def _finish_round(self) -> None:
+        """If a wait is interrupted, the round stays open for the next call."""
+        while (own := self._round) is not None and not own.is_busy:
+            own.thread = threading.get_ident()
+            with contextlib.suppress(HorovodInternalError):
+                _native.wait(own.header.handle)  # Serving a demand may finish this very round.
+            if self._round is not own:
+                continue
+            own.is_busy = True
+            try:
+                self._end_round(own, *own.conclude(self.reduction, self._edits.local))
+            except (HorovodInternalError, NotImplementedError) as error:
+                self._close_round()
+                self._forget_gradients()
+                self._error = error
+            finally:
+                own.is_busy = False
 
-def _remove_hooks(entries: Mapping[int, Entry]) -> None:
-    for entry in entries.values():
-        if entry.hook is not None:
-            entry.hook.handle.remove()
-        entry.group = ()  # A cycle would keep the parameters until the next collection.
+    def _end_round(self, own: Round, flags: Flags, refusal: str | None) -> None:
+        repeats = self._repeats
+        self._buckets.end_round(were_repeats=bool(self._flags and self._flags.has_repeats))
+        self._close_round()
+        self._flags, self._refusal, self._edits = flags, self._refusal or refusal, Edits()
+        self._is_final = bool(refusal) or not (
+            flags.may_go_on or flags.has_repeats or flags.is_mixed
+        )
+        if self._is_final:
+            self._edits.watch_final(self._by_size)
+            self._compare_replicas()
+        elif flags.has_repeats:
+            for slot, repeat in repeats.items():
+                slot.add_local(repeat)
+            self._start_round(*own.own_flags[:3])
+        else:
+            self._edits.watch_reduced(self.slots, has_norms=flags.is_mixed)
+
+    def _close_round(self) -> None:
+        self._round, self._set_aside, self._repeats = None, {}, {}
+        self._buckets.forget_transfers()
+        _in_round.discard(self)

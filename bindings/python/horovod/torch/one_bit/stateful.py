@@ -54,7 +54,7 @@ class StatefulOptimizer(Optimizer):
         peers = Peers(self.process_set)
         if self.process_set.included() and to not in (self.process_set.ranks or ()):
             raise ValueError(f"to={to!r} is none of the ranks {self.process_set.ranks}")
-        peers.on_any("consolidate", [], self._progress())
+        peers.check_progress(self._progress())
         self._errors = gather_errors(self._errors, self._compressed_counts(), peers, to)
 
     @eager

@@ -5,21 +5,27 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
+import zlib
 from typing import Any, Callable, ContextManager, NamedTuple
 
 import torch
 from torch import Tensor
 
+from horovod.common.exceptions import PermanentHorovodInternalError
+from horovod.common.life_cycle import is_initialized
+from horovod.common.process_sets import ProcessSet
 from horovod.torch.compiling import eager
+from horovod.torch.gradients.local import LocalGradients
+from horovod.torch.gradients.placeholders import hiding_placeholders
+from horovod.torch.gradients.watcher import Overflows
 from horovod.torch.one_bit import kernels
 from horovod.torch.one_bit.checkpoint import is_compressing
 from horovod.torch.one_bit.error_buffers import only
 from horovod.torch.one_bit.exchange import Exchange
 from horovod.torch.one_bit.options import check_parameter
-from horovod.torch.one_bit.peers import Peers
+from horovod.torch.one_bit.peers import PROGRESS_DIFFERS, Peers
 from horovod.torch.one_bit.stateful import StatefulOptimizer
 from horovod.torch.one_bit.weights import check_separate, read_weights, updating_weights
-from horovod.torch.unscaling import UnscalingAware
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
@@ -43,10 +49,28 @@ class Update(NamedTuple):
         return 1 - kernels.power(self.betas[0], self.state["step"])
 
 
-class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
+class OneBitOptimizer(StatefulOptimizer):
     """Does the communication. A subclass says how the weights move in each stage."""
 
     is_distributed = True
+
+    def __init__(self, params: Any, defaults: dict[str, Any], process_set: ProcessSet) -> None:
+        super().__init__(params, defaults, process_set)
+        self._gradients = LocalGradients(self, {}, process_set)
+        self._gradients.attach()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_gradients" not in vars(self):  # This is a copy.
+            self._gradients = LocalGradients(self, {}, self.process_set)
+            self._gradients.attach(is_copy=True)
+
+    @eager
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """Reset the gradients like the base class. All ranks must drop the same steps."""
+        if is_initialized():
+            self._gradients.discard()
+        super().zero_grad(*args, **kwargs)
 
     def synchronize(self) -> None:
         """Do nothing: each `.grad` stays this rank's own. For scripts that clip gradients."""
@@ -64,11 +88,12 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         peers = Peers(self.process_set)
-        with torch.no_grad():
-            updates = self._agree_on_updates(peers)
+        with torch.no_grad(), hiding_placeholders(self):
+            updates = self._agree_on_updates()
             compressed = {at: each for at, each in updates.items() if is_compressing(each.state)}
             self._warm_up([each for at, each in updates.items() if at not in compressed], peers)
             self._compress(compressed, peers)
+        self._gradients.note_step()
         return loss
 
     def _decay_in_gradient(self, group: dict[str, Any]) -> float:
@@ -86,7 +111,7 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
         """Take a step of the second stage. `packets` hold the new momentum."""
         raise NotImplementedError
 
-    def _agree_on_updates(self, peers: Peers) -> dict[int, Update]:
+    def _agree_on_updates(self) -> dict[int, Update]:
         entries = [(each, group) for group in self.param_groups for each in group["params"]]
         gradients = {
             index: self._gradient_of(*entry)
@@ -95,8 +120,12 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
         }
         # Their squares must be finite too, or the variance would not be.
         is_finite = all(each.dot(each).item() <= _LARGEST_FLOAT for each in gradients.values())
-        answers = [not is_finite, *(index in gradients for index in range(len(entries)))]
-        has_overflow, *are_used = peers.on_any("step", answers, self._progress())
+        own, progress = {entries[at][0] for at in gradients}, repr(self._progress()).encode()
+        has_overflow, slots, is_level = self._gradients.agree(
+            not is_finite, own, zlib.crc32(progress)
+        )
+        if not is_level:
+            raise PermanentHorovodInternalError(PROGRESS_DIFFERS)
         if has_overflow:
             warnings.warn(
                 f"{self._format.algorithm} skipped a step, since the norm of a gradient on "
@@ -105,9 +134,9 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
                 stacklevel=4,
             )
             return {}
-        updates = {}
+        updates, used = {}, {slot.parameter for slot in slots}
         for index, (parameter, group) in enumerate(entries):
-            if are_used[index]:
+            if parameter in used:
                 check_parameter(parameter)
                 if index not in gradients:
                     gradients[index] = self._gradient_of(parameter, group)
@@ -166,15 +195,8 @@ class OneBitOptimizer(UnscalingAware, StatefulOptimizer):
             with updating_weights(update.parameter, update.state) as weights:
                 self._move_by_packets(update, weights, exchange.packets[index])
 
-    @eager
-    def _groups_to_unscale(self) -> list[dict[str, Any]]:
-        gradients = [each.grad.detach() for each in self._parameters() if each.grad is not None]
-        values = [each._values() if each.is_sparse else each for each in gradients]
-        are_finite = [each.isfinite().all() for each in values]  # Queued before any is awaited.
-        if Peers(self.process_set).on_any("overflow", [not all(are_finite)], None)[0]:
-            for each in values:
-                each.fill_(math.inf)
-        return self.param_groups
+    def _unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+        return self._gradients.unscale(lambda: look(self), zero)
 
 
 def on_host(state: dict[str, Any], key: str) -> Tensor:

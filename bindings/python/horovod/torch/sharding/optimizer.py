@@ -12,7 +12,7 @@ from horovod.common.life_cycle import is_elastic
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.reduce_ops import Adasum, Average, Sum
 from horovod.torch.compression import Compression, Compressor
-from horovod.torch.gradients.exchange import Reduction
+from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.optimizer import read_options
 from horovod.torch.optimizer_mixin import distribute
 from horovod.torch.sharding import elementwise
@@ -66,7 +66,7 @@ def ShardedOptimizer(  # noqa: N802
         raise ValueError("Stage 2 takes only hvd.Compression's own, which keep a tensor's shape")
     if op == Adasum or (stage == 2 and op not in (Average, Sum)):
         raise ValueError(f"At stage {stage}, op={op} cannot be used; pass hvd.Average or hvd.Sum")
-    names, reduction, chosen_groups = read_options(
+    names, reduction = read_options(
         optimizer,
         named_parameters,
         Reduction(compression, op, gradient_predivide_factor, sparse_as_dense, process_set),
@@ -87,7 +87,4 @@ def ShardedOptimizer(  # noqa: N802
         sharded.backward_passes_per_step = backward_passes_per_step
         return sharded
     undistributed = ShardedState(optimizer, storage, process_set, elastic_copies)
-    return cast(
-        ShardedBase,
-        distribute(undistributed, names, reduction, backward_passes_per_step, chosen_groups),
-    )
+    return cast(ShardedBase, distribute(undistributed, names, reduction, backward_passes_per_step))

@@ -2,156 +2,254 @@
 
 Backward must wait when too many are on their way, or they would all be in memory after all. That
 cannot deadlock only if every rank sends the same buckets in the same order. One run through all
-buckets is a *sweep*, which is usually one backward pass. Each begins with a flag, so that a rank
+buckets is a *sweep*, which is usually one backward pass. Each begins with a header, so that a rank
 that has run fewer passes learns of the others' sweeps, and sends zeros.
 """
 
 from __future__ import annotations
 
 import collections
-import threading
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.objects import broadcast_object
-from horovod.common.reduce_ops import Max
+from horovod.common.steps import SCOPE, Agreement, Header
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import dense, describe
-from horovod.torch.collectives.allreduce import allreduce_async_
 from horovod.torch.collectives.launch import Call
-from horovod.torch.gradients.exchange import Reduction
-from horovod.torch.gradients.hooks import GradientHook, after_backward
+from horovod.torch.gradients.placeholders import is_placeholder
+from horovod.torch.gradients.slot import Slot
+from horovod.torch.gradients.transfer import Reduction
+from horovod.torch.gradients.watcher import GradientWatcher
+from horovod.torch.sharding.absent_gradients import AbsentGradients
 from horovod.torch.sharding.heap import HeapTrimmer
-from horovod.torch.sharding.shards import SCOPE
 from horovod.torch.sharding.sums import GradientSums
 from horovod.torch.streams import Origin
 
 _BUCKETS_IN_FLIGHT = 3
-_current_node = getattr(torch._C, "_current_autograd_node", lambda: None)
 
 
 class _Transfer(NamedTuple):
     handle: int
-    bytes: int = 0
-    contexts: Mapping[Tensor, Any] = {}  # Of each parameter's compression. A flag has none.
+    bytes: int
+    contexts: Mapping[Tensor, Any]  # Of each parameter's compression.
 
 
-class GradientScatter:
+class GradientScatter(GradientWatcher):
     """Adds this rank's stretch of each reduced gradient to `sums`.
 
-    Args:
-        reduction: How gradients are combined.
-        bucket_bytes: How many go into one operation.
-        sums: Where they go.
-        on_sweep: Returns what to call as each sweep begins, if its owner still lives.
+    A slot `is_local` if one process would have a `.grad` there by what this rank has done, and
+    `is_reduced` if it would have had one in the last step.
     """
+
+    _watches_alone = True
 
     def __init__(
         self,
+        optimizer: Optimizer,
+        names: dict[Tensor, str],
         reduction: Reduction,
         bucket_bytes: int,
         sums: GradientSums,
-        on_sweep: Callable[[], Callable[[], None] | None],
     ) -> None:
+        super().__init__(optimizer, names, reduction.process_set, passes=1)
         self.sums = sums
         self._reduction, self._bucket_bytes = reduction, bucket_bytes
-        self._on_sweep = on_sweep
-        self._lock = threading.RLock()  # Autograd has a thread for each GPU.
-        self._names: dict[Tensor, str] = {}
-        self._hooks: list[GradientHook] = []
-        self._buckets: list[list[Tensor]] = []
-        self._bucket_of: dict[int, tuple[Tensor, int]] = {}
+        self._absent = AbsentGradients()
+        self._trainable: list[Slot] = []
+        self._buckets: list[list[Slot]] = []
         # The order of gradients since the buckets were guessed, until they follow it.
-        self._arrivals: dict[int, None] | None = None
+        self._arrivals: dict[Slot, None] | None = None
         self._in_flight: collections.deque[_Transfer] = collections.deque()
-        self._ready: dict[int, Origin | None] = {}
+        self._ready: dict[Slot, Origin | None] = {}
         self._heap = HeapTrimmer()
-        self._sweeps = 0
+        self._header: Header | None = None  # Of a sweep that this rank has begun.
+        self._sweep_name = ""
         self._next_bucket: int | None = None  # None between sweeps.
+        self._sweeps = 0  # Since all ranks were last known to have nothing on its way.
+        self._has_swept = self._is_first_sweep = False
+        self._is_skipped = False  # GradScaler has found an overflow.
+        self._error: Exception | None = None
 
-    def __del__(self) -> None:
-        self.cover({})
-
-    def cover(self, names: Mapping[Tensor, str]) -> bool:
-        """Between steps, watch these parameters, given in forward order. Return if they are new."""
-        if list(map(id, names)) == list(map(id, self._names)):
-            return False
-        for hook in self._hooks:
-            hook.handle.remove()
-        self._names = dict(names)
-        self._hooks = [GradientHook(each, self, GradientScatter._on_gradient) for each in names]
-        self._fill_buckets(list(names)[::-1])
-        self._arrivals = {}
-        return True
-
-    def finish(self) -> None:
-        """Wait until `sums` hold all gradients of all ranks so far."""
+    def finish(self, has_overflow: bool = False) -> bool:
+        """Wait until `sums` hold all ranks' gradients so far. Return whether any `has_overflow`."""
         with self._lock:
-            if not self._buckets:
-                return
+            self._leave_pass()
+            self.enter()
+            self._notice_zeroing()
             self._close_sweep()
-            while synchronize(self._raise_flag(any(each.grad is not None for each in self._names))):
-                self._open_sweep()
-                self._close_sweep()
-            self._collect(keeping=0)
-            if self._sweeps > 0 and self._arrivals is not None:
+            agreement = self._follow_sweeps(has_overflow)
+            if self._choose_buckets():  # Parameters that were added or unfrozen have their `.grad`.
+                agreement = self._follow_sweeps(has_overflow)
+            if self._has_swept and self._arrivals is not None:
                 self._follow_order(self._arrivals)
-            self._sweeps = 0
+            for slot, is_used in zip(self.slots, agreement.codes):
+                slot.is_local = bool(is_used)
+                if not is_used:
+                    self.sums.present.pop(slot.parameter, None)
+            self._compare_replicas()
+            self._is_skipped |= bool(agreement.flags[1])
+            return bool(agreement.flags[1])
 
-    def discard(self) -> None:
+    def discard(self, set_to_none: bool = True) -> None:
         """Drop the gradients, once the operations that other ranks count on are done."""
         with self._lock:
-            self._close_sweep()
-            self._collect(keeping=0)
-            self.abandon()
+            self._leave_pass()
+            self.enter()
+            self._drop(set_to_none)
+            self._choose_buckets()
 
     def abandon(self) -> None:
-        """Drop everything without a word to the other ranks."""
-        self.sums.clear()
+        """As in the base class."""
+        super().abandon()
         self._in_flight.clear()
         self._ready.clear()
-        self._sweeps, self._next_bucket = 0, None
+        self._header = self._next_bucket = self._error = None
+        self._sweeps = 0
+        self._after_step()
 
-    def _on_gradient(self, key: int) -> None:
+    def start_afresh(self) -> None:
+        """As in the base class. A new worker has not learnt the order of the gradients."""
+        self._trainable = []
+        super().start_afresh()
+
+    def _after_step(self) -> None:
+        self._absent.zeroed.clear()
+        self._protocol.rounds = 0
+        self._use_up()
+
+    def _use_up(self) -> None:
+        self.sums.clear()
+        self._has_swept = self._is_skipped = False
+        for slot in self.slots:
+            slot.is_local, slot.is_reduced = False, slot.is_local or slot.is_reduced
+
+    def _drop(self, set_to_none: bool) -> None:
+        self._close_sweep()
+        self._receive_own_header()
+        self._collect(keeping=0)
+        self._protocol.dropped += self._has_swept and not self._is_skipped
+        self._after_step()
+        for slot in self.slots:
+            slot.is_local = slot.is_reduced = slot.is_reduced and not set_to_none
+
+    def _notice_zeroing(self) -> None:
+        """Drop the gradients if the script has zeroed them through a module, or one by one."""
+        zeroed, self._absent.zeroed = self._absent.zeroed, {}
+        if not zeroed:
+            return
+        held = [slot for slot in self.slots if slot.is_local and self._has_swept]
+        kept = [slot for slot in held if id(slot.parameter) not in zeroed]
+        if not kept:
+            self._drop(all(zeroed.values()))
+        elif len(kept) < len(held):
+            raise RuntimeError(
+                f"Some gradients have been zeroed, but not that of '{kept[0].name}'. At stage 2 "
+                "they can be dropped only all together, as by optimizer.zero_grad()"
+            )
+
+    def _on_new_list(self, added: list[Slot]) -> None:
+        self._absent.watch([slot.parameter for slot in self.slots])
+        if not self._trainable:
+            self._choose_buckets()
+
+    def _begin_pass(self) -> None:
+        self.cover()
+        self._notice_zeroing()
+        self._close_sweep()  # That of a pass which an exception has ended.
+        if self._error is not None:
+            raise self._give_up(self._error)
+
+    def _on_gradient(self, slot: Slot) -> None:
         with self._lock:
-            parameter, bucket = self._bucket_of[key]
-            if self._next_bucket is not None and bucket < self._next_bucket:
+            if slot.bucket is None:
+                return
+            if self._next_bucket is not None and slot.bucket < self._next_bucket:
                 self._close_sweep()  # This is its second gradient.
             if self._next_bucket is None:
-                self._in_flight.append(_Transfer(self._raise_flag(True)))
-                self._open_sweep()
-            self._ready[key] = None if parameter.is_cpu else Origin(parameter)
+                self._receive_own_header()
+                self._header = self._send_header(is_sweeping=True, is_on_demand=True)
+                self._open_sweep(self._header)
+            self._ready[slot] = None if slot.parameter.is_cpu else Origin(slot.parameter)
             if self._arrivals is not None:
-                self._arrivals[key] = None
+                self._arrivals[slot] = None
             while self._next_bucket is not None and all(
-                id(each) in self._ready for each in reversed(self._buckets[self._next_bucket])
+                each in self._ready for each in reversed(self._buckets[self._next_bucket])
             ):
                 self._send_bucket(self._next_bucket)
-            if self._next_bucket is not None:
-                after_backward(self._on_end_of_backward)
 
-    def _on_end_of_backward(self) -> None:
-        # Reentrant checkpointing runs a backward inside a node of another, which has more to come.
-        if _current_node() is None:
-            with self._lock:
-                self._close_sweep()
+    def _end_pass(self) -> None:
+        with self._lock:
+            self._close_sweep()
+            self._receive_own_header()
 
-    def _raise_flag(self, is_sweeping: bool) -> int:
-        flag = torch.tensor(is_sweeping, dtype=torch.uint8, device="cpu")
-        name = f"pass {self._sweeps} of {next(iter(self._names.values()))}"
-        return allreduce_async_(flag, name=name, op=Max, process_set=self._reduction.process_set)
+    def _serve(self) -> None:
+        if self._header is None and self._next_bucket is None:
+            self.cover()
+            self._notice_zeroing()
+            self._answer_header()
+            if self._error is not None:
+                raise self._error
 
-    def _open_sweep(self) -> None:
-        if notify := self._on_sweep():
-            notify()
-        self.sums.make_room(self._names)
-        self._heap = HeapTrimmer()
+    def _follow_sweeps(self, has_overflow: bool) -> Agreement:
+        self._receive_own_header()
+        while self._error is None:
+            agreement = self._answer_header(has_overflow)
+            if not agreement.flags[0] and self._error is None:
+                self._collect(keeping=0)
+                self._sweeps = 0
+                return agreement
+        raise self._give_up(self._error)
+
+    def _give_up(self, error: Exception) -> Exception:
+        self._collect(keeping=0)
+        self._error = None
+        self._after_step()
+        return error
+
+    def _answer_header(self, has_overflow: bool = False) -> Agreement:
+        """Send a header outside backward, and take part in the sweep if any rank has one."""
+        gradients = (slot.parameter.grad for slot in self._trainable)
+        has_own = any(each is not None and not is_placeholder(each) for each in gradients)
+        header = self._send_header(has_own, has_overflow=has_overflow)
+        agreement = self._receive(header)
+        if agreement.flags[0]:
+            self._open_sweep(header)
+            self._close_sweep()
+        return agreement
+
+    def _send_header(
+        self, is_sweeping: bool, is_on_demand: bool = False, has_overflow: bool = False
+    ) -> Header:
+        codes = [slot.is_local for slot in self.slots]
+        return self._protocol.send([is_sweeping, has_overflow], codes, is_on_demand)
+
+    def _receive_own_header(self) -> None:
+        if self._header is not None:
+            self._receive(self._header)
+            self._header = None
+
+    def _receive(self, header: Header) -> Agreement:
+        try:
+            agreement = self._protocol.receive(header)
+        except HorovodInternalError:
+            self.abandon()
+            raise
+        self._error = self._error or agreement.error
+        return agreement
+
+    def _open_sweep(self, header: Header) -> None:
+        if self._is_skipped:  # GradScaler has left out the step that would have used them up.
+            self._use_up()
+        self.sums.make_room([slot.parameter for slot in self._trainable])
+        self._heap, self._is_first_sweep = HeapTrimmer(), not self._has_swept
         self._sweeps += 1
-        self._next_bucket = 0
+        self._sweep_name = f"{header.name}, pass {self._sweeps}"
+        self._has_swept, self._next_bucket = True, 0 if self._buckets else None
 
     def _close_sweep(self) -> None:
         while self._next_bucket is not None:
@@ -159,14 +257,15 @@ class GradientScatter:
 
     def _send_bucket(self, index: int) -> None:
         compression, op, predivide_factor, _, process_set = self._reduction
-        bucket = self._buckets[index]
-        gradients, contexts = zip(*(compression.compress(self._take(each)) for each in bucket))
-        name = f"{self._names[bucket[0]]} in pass {self._sweeps - 1}"
+        bucket = [slot.parameter for slot in self._buckets[index]]
+        compressed = (compression.compress(self._take(slot)) for slot in self._buckets[index])
+        gradients, contexts = zip(*compressed)
         outputs = [
-            self.sums.output_for(each, gradient, is_first=self._sweeps == 1)
+            self.sums.output_for(each, gradient, self._is_first_sweep)
             for each, gradient in zip(bucket, gradients)
         ]
         buffers = list(map(describe, map(dense, gradients), outputs))
+        name = f"{self._sweep_name}, bucket {index}"
         details = op, 1 / predivide_factor, predivide_factor
         call = Call(
             _native.reducescatter, buffers, lambda: outputs, SCOPE, name, process_set, details
@@ -177,11 +276,13 @@ class GradientScatter:
         self._next_bucket = index + 1 if index + 1 < len(self._buckets) else None
         self._collect(keeping=max(size, _BUCKETS_IN_FLIGHT * self._bucket_bytes))
 
-    def _take(self, parameter: Tensor) -> Tensor:
-        gradient, parameter.grad = parameter.grad, None
-        origin = self._ready.pop(id(parameter), None)
-        if gradient is None:
+    def _take(self, slot: Slot) -> Tensor:
+        parameter, origin = slot.parameter, self._ready.pop(slot, None)
+        gradient = parameter.grad
+        if gradient is None or is_placeholder(gradient):
             return parameter.detach().new_zeros(parameter.numel())
+        slot.is_local = True
+        del parameter.grad
         if origin is not None:
             origin.hand_over(gradient)
         return (gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1)
@@ -189,6 +290,7 @@ class GradientScatter:
     def _collect(self, keeping: int) -> None:
         """Wait for the oldest transfers, until the rest hold no more than so many bytes."""
         while self._in_flight and (not keeping or sum(t.bytes for t in self._in_flight) > keeping):
+            self._receive_own_header()  # It tells if the ranks' parameters differ.
             try:
                 results = synchronize(self._in_flight[0].handle)
             except HorovodInternalError:
@@ -200,26 +302,38 @@ class GradientScatter:
                 self.sums.add(parameter, stretch)
             self._heap.note_freed(sum(_bytes_of(each) for each in contexts if each.is_cpu))
 
-    def _follow_order(self, arrivals: Mapping[int, None]) -> None:
+    def _choose_buckets(self) -> bool:
+        """Between sweeps, catch up with which parameters are trainable. Return if they are new."""
+        # The given names are in the model's order, which the optimizer's groups need not be.
+        slots = (self._slot_of.get(id(each)) for each in self.names if each.requires_grad)
+        trainable = [slot for slot in slots if slot is not None]
+        if trainable == self._trainable:
+            return False
+        self._trainable, self._arrivals = trainable, {}
+        self._fill_buckets(trainable[::-1])
+        return True
+
+    def _follow_order(self, arrivals: Mapping[Slot, None]) -> None:
         """A gradient that comes later than guessed keeps all later buckets in memory."""
-        parameters, process_set = list(self._names), self._reduction.process_set
-        index_of = {id(each): index for index, each in enumerate(parameters)}
-        unused = [index for key, index in index_of.items() if key not in arrivals]
-        own_order = [index_of[key] for key in arrivals] + unused[::-1]
-        order = broadcast_object(own_order, (process_set.ranks or [0])[0], "buckets", process_set)
-        self._fill_buckets([parameters[index] for index in order])
+        unused = [slot for slot in reversed(self._trainable) if slot not in arrivals]
+        own_order = [slot.name for slot in (*arrivals, *unused)]
+        root = (self.process_set.ranks or [0])[0]
+        order = broadcast_object(own_order, root, "buckets", self.process_set)
+        by_name = {slot.name: slot for slot in self.slots}
+        self._fill_buckets([by_name[name] for name in order])
         self._arrivals = None
 
-    def _fill_buckets(self, parameters: list[Tensor]) -> None:
-        self._buckets, self._bucket_of = [], {}
-        room, place = 0, None
-        for each in parameters:
-            if _bytes_of(each) > room or (each.is_cpu, each.device) != place:
+    def _fill_buckets(self, slots: list[Slot]) -> None:
+        self._buckets, room, device = [], 0, None
+        for slot in self.slots:
+            slot.bucket = None
+        for slot in slots:
+            if _bytes_of(slot.parameter) > room or slot.parameter.device != device:
                 self._buckets.append([])
-                room, place = self._bucket_bytes, (each.is_cpu, each.device)
-            self._buckets[-1].append(each)
-            self._bucket_of[id(each)] = each, len(self._buckets) - 1
-            room -= _bytes_of(each)
+                room, device = self._bucket_bytes, slot.parameter.device
+            self._buckets[-1].append(slot)
+            slot.bucket = len(self._buckets) - 1
+            room -= _bytes_of(slot.parameter)
 
 
 def _bytes_of(tensor: Tensor) -> int:

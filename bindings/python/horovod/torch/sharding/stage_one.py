@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any
 
 from torch import Tensor
 from torch.nn import utils
@@ -14,18 +14,18 @@ from horovod.torch.sharding.base import ShardedBase
 class ShardedState(ShardedBase):
     """Every `.grad` holds the whole reduced gradient."""
 
-    _reduce_gradients: Callable[[], None]  # From DistributedMixin.
+    _wrapping: Any  # From DistributedMixin.
 
     @eager
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Scale the reduced gradients to a norm of at most `max_norm`, and return their norm."""
-        self._reduce_gradients()
+        self._wrapping.gradients.synchronize()
         return utils.clip_grad_norm_(self._shards.parameters(), max_norm, norm_type)
 
     @eager
     def clip_grad_value_(self, clip_value: float) -> None:
         """Limit each element of the reduced gradients to this magnitude."""
-        self._reduce_gradients()
+        self._wrapping.gradients.synchronize()
         utils.clip_grad_value_(self._shards.parameters(), clip_value)
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-import sys
-import warnings
-import weakref
-from typing import Any, ContextManager
+import types
+from typing import Any, Callable, ContextManager
 
 import torch
 from torch import Tensor
@@ -15,32 +13,24 @@ from torch import Tensor
 from horovod.common.reduce_ops import Max, Sum
 from horovod.torch.collectives.allreduce import allreduce_
 from horovod.torch.compiling import eager
-from horovod.torch.gradients.adasum import share_overflow
-from horovod.torch.gradients.exchange import Reduction
-from horovod.torch.gradients.guard import GradientGuard
-from horovod.torch.live_optimizers import enlist
-from horovod.torch.parameter_names import name_parameters
+from horovod.torch.gradients.transfer import Reduction
+from horovod.torch.gradients.watcher import Overflows, share_overflow
+from horovod.torch.sharding.absent_gradients import SETS_TO_NONE_BY_DEFAULT
 from horovod.torch.sharding.base import ShardedBase
 from horovod.torch.sharding.scatter import GradientScatter
 from horovod.torch.sharding.sums import GradientSums
-from horovod.torch.unscaling import UnscalingAware
 
 
-class ShardedGradients(UnscalingAware, ShardedBase):
+class ShardedGradients(ShardedBase):
     """Every `.grad` is None after backward. The optimizer holds this rank's part until `step`."""
 
     backward_passes_per_step: int  # It has no effect, since every pass is reduced.
 
     def _attach(self, reduction: Reduction, names: dict[Tensor, str], bucket_bytes: int) -> None:
         self.process_set = reduction.process_set
-        self._given_names = names
-        self._was_unscaled = False
-        self._guard = GradientGuard(self._object_to_reader)
-        self._sums = GradientSums(self._shards)
-        on_sweep = weakref.WeakMethod(self._begin_sweep)
-        self._scatter = GradientScatter(reduction, bucket_bytes, self._sums, on_sweep)
-        self._cover()
-        enlist(self)
+        sums = GradientSums(self._shards)
+        self._scatter = GradientScatter(self, names, reduction, bucket_bytes, sums)
+        self._scatter.attach()
 
     @eager
     def synchronize(self) -> None:
@@ -56,12 +46,10 @@ class ShardedGradients(UnscalingAware, ShardedBase):
         return contextlib.nullcontext()
 
     @eager
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+    def zero_grad(self, set_to_none: bool = SETS_TO_NONE_BY_DEFAULT) -> None:
         """Drop the gradients. Every rank must drop the same backward passes."""
-        self._end_step()
-        self._scatter.discard()
-        self._cover()
-        super().zero_grad(*args, **kwargs)
+        super().zero_grad(set_to_none)
+        self._scatter.discard(set_to_none)
 
     @eager
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -93,72 +81,25 @@ class ShardedGradients(UnscalingAware, ShardedBase):
         for each in self._reduced().values():
             each.clamp_(-clip_value, clip_value)
 
-    def _cover(self) -> bool:
-        own = name_parameters(self, self._given_names)
-        # The given names are in the model's order, which the groups need not be.
-        in_order = [each for each in {**self._given_names, **own} if each in own]
-        return self._scatter.cover({each: own[each] for each in in_order if each.requires_grad})
-
     def _reduced(self) -> dict[Tensor, Tensor]:
         self._shards.check_place()
         self._scatter.finish()
-        if self._cover():  # Parameters that were added or unfrozen still have their `.grad`.
-            self._scatter.finish()
-        stretches = self._sums.present
-        trainable = (each for each in self._shards.parameters() if each.requires_grad)
-        return {each: stretches[each] for each in trainable if each in stretches}
+        stretches = self._scatter.sums.present
+        return {each: stretches[each] for each in self._shards.parameters() if each in stretches}
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
-        # A step uses them up, since a model's zero_grad cannot reach them.
         gradients = self._reduced()
-        self._sums.clear()
-        self._end_step()
+        self._scatter.note_step()
         return gradients
 
-    def _groups_to_unscale(self) -> list[dict[str, Any]]:
-        carriers = []
+    def _unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+        """GradScaler reads only `param_groups`, and there the `.grad` of each parameter."""
+        carriers: list[Any] = []
         for stretch in self._reduced().values():
             carriers.append(stretch.detach())
             carriers[-1].grad = stretch
-        # A rank whose stretches are all empty must see an overflow too.
-        carriers.append(torch.zeros(1, device="cpu") if not carriers else carriers[0].new_zeros(1))
-        carriers[-1].grad = torch.zeros_like(carriers[-1])
-        share_overflow(carriers, self.process_set)
-        self._was_unscaled = True
-        return [{"params": carriers}]
-
-    def _begin_sweep(self) -> None:
-        if self._was_unscaled:  # GradScaler has skipped the step that would have used them up.
-            self._sums.clear()
-            self._was_unscaled = False
-        self._guard.raise_over(self._shards.parameters())
-
-    def _end_step(self) -> None:
-        self._guard.lower()
-        self._was_unscaled = False
-
-    def _object_to_reader(self) -> None:
-        """These two would find no gradient, and do nothing without a word."""
-        reader = sys._getframe(3)  # Above the guard's own two.
-        if reader.f_globals.get("__name__") == "torch.nn.utils.clip_grad":
-            raise RuntimeError(
-                "At stage 2 no .grad is left to clip. Call optimizer.clip_grad_norm_(max_norm) "
-                "or optimizer.clip_grad_value_(clip_value)"
-            )
-        if reader.f_code.co_name == "zero_grad" and not self._was_unscaled:
-            warnings.warn(
-                "At stage 2 only optimizer.zero_grad() can drop the gradients of a backward pass",
-                stacklevel=5,
-            )
-
-    def _abandon_step(self) -> None:
-        self._scatter.abandon()
-        self._end_step()
-
-    def _start_afresh(self) -> None:
-        self._abandon_step()
-        self._scatter.cover({})  # A new worker has not learnt the order of the gradients.
-        self.zero_grad(set_to_none=True)
+        overflows = look(types.SimpleNamespace(param_groups=[{"params": carriers}]))
+        return share_overflow(overflows, zero, self._scatter.finish(any(overflows.values())))
 
 
 def _norm_of(stretch: Tensor, power: float) -> Tensor:

@@ -1,0 +1,62 @@
+"""Gradients of zeros that Horovod's interface promises where one process would have None.
+
+Until something is written to one, it counts as absent, so that its parameter is not decayed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from typing import Iterable, Iterator
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from horovod.torch.gradients.slot import DENSE, EMPTY, are_all_zero, zero_gradient
+
+_untouched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def add_placeholder(parameter: Tensor, is_sparse: bool) -> None:
+    """Give a trainable parameter one, unless it has a gradient."""
+    if not parameter.requires_grad or parameter.grad is not None:
+        return
+    parameter.grad = gradient = zero_gradient(parameter, EMPTY if is_sparse else DENSE)
+    key, weak_gradient = id(gradient), weakref.ref(gradient)
+    _untouched[key] = gradient
+
+    def on_first_gradient(_: object) -> None:
+        note_touched(weak_gradient())
+        handle.remove()
+
+    handle = parameter.register_hook(on_first_gradient)
+
+
+def note_touched(gradient: Tensor | None) -> None:
+    """Make `gradient` a real one, even if it is still all zeros."""
+    if _untouched:
+        _untouched.pop(id(gradient), None)
+
+
+def is_placeholder(gradient: Tensor | None) -> bool:
+    """Return whether `gradient` counts as absent."""
+    if gradient is not None and id(gradient) in _untouched:
+        if are_all_zero([gradient]):
+            return True
+        note_touched(gradient)
+    return False
+
+
+@contextlib.contextmanager
+def hiding_placeholders(optimizer: Optimizer) -> Iterator[None]:
+    """Set them to None in this context. They come back, since the script may have kept them."""
+    groups: Iterable[dict[str, list[Tensor]]] = optimizer.param_groups if _untouched else ()
+    parameters = (each for group in groups for each in group["params"])
+    hidden = [(each, each.grad) for each in parameters if is_placeholder(each.grad)]
+    for parameter, _ in hidden:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in hidden:
+            parameter.grad = gradient

@@ -1,0 +1,256 @@
+"""Follows the parameters and the backward passes of one optimizer, for every kind of wrapper."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Any, Callable, Dict, Iterable
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from horovod.common.layout import size
+from horovod.common.life_cycle import count_shutdowns, is_elastic, is_initialized
+from horovod.common.process_sets import ProcessSet
+from horovod.common.steps import StepProtocol
+from horovod.torch import internals
+from horovod.torch.gradients.slot import Slot, drop_gradients, is_channels_last
+from horovod.torch.parameter_names import name_parameters
+from horovod.torch.replicas import ReplicaCheck
+
+# What GradScaler finds: for each device, a tensor that is not zero if a gradient is not finite.
+Overflows = Dict[Any, Tensor]
+
+_live: weakref.WeakSet[GradientWatcher] = weakref.WeakSet()
+
+
+def live_watchers() -> list[GradientWatcher]:
+    """Return those of all optimizers of this process."""
+    return list(_live)
+
+
+class GradientWatcher:
+    """A subclass says what happens to the gradients. The hooks go away with the watcher.
+
+    Attributes:
+        names: Those that the script has given, and one for each parameter that was added since.
+        slots: One for each parameter that the optimizer has now, in the order of their names.
+        has_peers: False where the optimizer steps alone, and nothing is watched.
+    """
+
+    _watches_alone = False
+
+    def __init__(
+        self, optimizer: Optimizer, names: dict[Tensor, str], process_set: ProcessSet, passes: int
+    ) -> None:
+        self.names, self.process_set, self.passes_per_step = names, process_set, passes
+        self.slots: list[Slot] = []
+        self.has_peers = False
+        self._optimizer = weakref.ref(optimizer)
+        self._current_names = name_parameters(optimizer, names)
+        label = min(self._current_names.values(), default="")
+        self._protocol = StepProtocol(process_set, label, self._serve_if_idle)
+        self._replicas = ReplicaCheck(process_set)
+        self._compared_step = -1
+        self._shutdowns = count_shutdowns()
+        self._knows_peers = False
+        self._covered_ids: list[int] | None = None
+        self._slot_of: dict[int, Slot] = {}  # By the id of the parameter.
+        self._by_size: list[Slot] = []
+        self._hooks: dict[Slot, list[RemovableHandle]] = {}
+        self._lock = threading.RLock()  # Autograd has a thread for each device.
+        self._training_threads = {threading.get_ident()}
+        # Only autograd holds the callback that ends a pass, so a pass that raises drops it.
+        self._end_of_pass: Callable[[], Callable[[], None] | None] = lambda: None
+        self._graph_task: object = None
+        weakref.finalize(self, _remove_hooks, self._hooks, ())
+        internals.intercept_grad_scaler()
+        _live.add(self)
+
+    def attach(self, is_copy: bool = False) -> None:
+        """Start watching. A copy may be made on one rank only, or with no job."""
+        if not is_copy:
+            self._protocol.take_ordinal()
+        if is_initialized():
+            self.cover()
+
+    def cover(self) -> None:
+        """Catch up with changes of the job, and of the optimizer's parameters."""
+        self._heed_shutdown()
+        if not self._knows_peers and (is_initialized() or self._covered_ids is None):
+            # A job of one rank has nothing to reduce, unless it can grow.
+            may_have_peers = size() > 1 or is_elastic() or self._watches_alone
+            self.has_peers = may_have_peers and bool(self.process_set.included())
+            self._knows_peers, self._covered_ids = True, []
+        if self._protocol.catch_up():
+            self._replicas, self._compared_step = ReplicaCheck(self.process_set), -1
+            self._covered_ids = []
+        optimizer = self._optimizer()
+        if optimizer is None:
+            return
+        # The slots hold the parameters, so no id is used again meanwhile.
+        ids = [id(each) for group in optimizer.param_groups for each in group["params"]]
+        if ids != self._covered_ids:
+            self._covered_ids = ids
+            self._watch(name_parameters(optimizer, self.names))
+
+    def enter(self) -> None:
+        """Begin any call that the script makes on the optimizer."""
+        self._training_threads = {threading.get_ident()}
+        self.cover()
+
+    def note_step(self) -> None:
+        """Count a step that has been taken, and show the weights to the replica check."""
+        optimizer = self._optimizer()
+        if self.has_peers and optimizer is not None:
+            step = self._protocol.applied
+            self._replicas.measure(step, self._current_names, optimizer.param_groups)
+        self._protocol.note_applied()
+        self._after_step()
+
+    def abandon(self) -> None:
+        """Forget the present step without a word to the other ranks, since the job is ending."""
+        self._leave_pass()
+
+    def start_afresh(self) -> None:
+        """After an elastic reset, be like the optimizer of a worker that has just started."""
+        self.cover()
+        drop_gradients(self._current_names)
+        self.discard()
+
+    def restart_count(self) -> None:
+        """Count the passes of this step from 0."""
+        for slot in self.slots:
+            slot.passes = 0
+
+    def discard(self) -> None:
+        """Begin the step anew, since the gradients are about to be zeroed."""
+        raise NotImplementedError
+
+    def _heed_shutdown(self) -> None:
+        if self._shutdowns != count_shutdowns():
+            self._shutdowns, self._knows_peers = count_shutdowns(), False
+            self.abandon()
+
+    def _watch(self, names: dict[Tensor, str]) -> None:
+        self._current_names = names
+        self.names.update(names)
+        known = self._slot_of
+        self._slot_of = {id(p): known.get(id(p)) or Slot(p, name) for p, name in names.items()}
+        self.slots = sorted(self._slot_of.values(), key=lambda slot: slot.name)
+        self._by_size = sorted(self.slots, key=lambda slot: slot.parameter.numel())
+        self._describe()
+        _remove_hooks(self._hooks, kept=self.slots if self.has_peers else ())
+        for slot in self.slots:
+            if self.has_peers and slot not in self._hooks:
+                self._hook(slot)
+        self._on_new_list([slot for key, slot in self._slot_of.items() if key not in known])
+
+    def _describe(self) -> None:
+        forms = {}
+        for slot in self.slots:
+            slot.is_channels_last = is_channels_last(slot.parameter)
+            forms[slot.name] = f"{slot.parameter.dtype} of shape {list(slot.parameter.shape)}"
+        self._protocol.describe(forms, [slot.is_channels_last for slot in self.slots])
+
+    def _hook(self, slot: Slot) -> None:
+        parameter, weak_self, graph_task = (
+            slot.parameter,
+            weakref.ref(self),
+            internals.current_graph_task,
+        )
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return
+
+        def before(_gradient: object) -> None:
+            watcher = weak_self()
+            if watcher is not None:
+                if graph_task() != watcher._graph_task:
+                    watcher._enter_pass()
+                if slot.is_sent or slot.is_reduced:
+                    watcher._before_adding_to_reduced(slot)
+
+        def after(*_: object) -> None:
+            watcher = weak_self()
+            if watcher is not None:
+                watcher._on_gradient(slot)
+
+        # A frozen parameter takes no hooks, but keeps them, and may be unfrozen at any time.
+        is_frozen = not parameter.requires_grad
+        if is_frozen and (parameter.is_inference() or not parameter.is_leaf):
+            return
+        parameter.requires_grad_(True)
+        self._hooks[slot] = [
+            parameter.register_hook(before),
+            internals.after_accumulation(parameter, after),
+        ]
+        parameter.requires_grad_(not is_frozen)
+
+    def _is_in_pass(self) -> bool:
+        return self._end_of_pass() is not None
+
+    def _enter_pass(self) -> None:
+        with self._lock:
+            end = self._end_of_pass()
+            if end is None:
+                self._begin_pass()
+
+                def end() -> None:
+                    if self._end_of_pass is weak_end:
+                        self._leave_pass()
+                        self._training_threads.add(threading.get_ident())
+                        self._end_pass()
+
+                self._end_of_pass = weak_end = weakref.ref(end)
+            self._graph_task = internals.current_graph_task()
+            internals.after_backward(end)
+
+    def _leave_pass(self) -> bool:
+        """Return whether the caller is inside that pass, as a hook that takes a step is."""
+        is_inside = self._is_in_pass() and internals.is_in_backward()
+        self._end_of_pass, self._graph_task = lambda: None, None
+        return is_inside
+
+    def _serve_if_idle(self) -> None:
+        # Another thread's wait does not keep the training thread from its next backward pass.
+        if threading.get_ident() in self._training_threads and not self._is_in_pass():
+            self._serve()
+
+    def _compare_replicas(self) -> None:
+        """Call it where all ranks are known to be at the same point of the same step."""
+        if self._compared_step != self._protocol.applied:
+            self._compared_step = self._protocol.applied
+            self._replicas.compare(self._compared_step, name=self._protocol.name)
+
+    def _on_new_list(self, added: list[Slot]) -> None:
+        """Adapt to another list of parameters."""
+
+    def _begin_pass(self) -> None:
+        """Run before a pass, or `torch.autograd.grad`, reaches the first parameter."""
+
+    def _before_adding_to_reduced(self, slot: Slot) -> None:
+        """Run before autograd adds to a gradient that has been sent to other ranks."""
+
+    def _on_gradient(self, slot: Slot) -> None:
+        """Run after autograd has added to a gradient."""
+
+    def _end_pass(self) -> None:
+        """Run before `backward` returns."""
+
+    def _after_step(self) -> None:
+        """Run when a step has been taken."""
+
+    def _serve(self) -> None:
+        """Take part in what the other ranks wait for, from inside another collective."""
+
+
+def share_overflow(overflows: Overflows, zero: Tensor, has_overflow: bool) -> Overflows:
+    """Return what GradScaler must find on this rank, even if it has no gradient."""
+    return {**overflows, zero.device: zero.new_full((), float(has_overflow))}
+
+
+def _remove_hooks(hooks: dict[Slot, list[RemovableHandle]], kept: Iterable[Slot]) -> None:
+    for slot in hooks.keys() - kept:
+        for hook in hooks.pop(slot):
+            hook.remove()

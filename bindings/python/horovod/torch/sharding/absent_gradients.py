@@ -1,0 +1,91 @@
+"""Notices what a script does about the gradients that stage 2 has taken out of `.grad`.
+
+Zeroing or clipping would find None there, and silently do nothing. No tensor is left to show such
+a call, so PyTorch's own entry points are wrapped, from the first optimizer at stage 2 on. For all
+other parameters they work as before.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+import weakref
+from typing import Any, Callable, Iterable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from horovod.torch.compiling import eager
+
+SETS_TO_NONE_BY_DEFAULT: bool = (
+    inspect.signature(Optimizer.zero_grad).parameters["set_to_none"].default
+)
+
+# By the id of the parameter, which the optimizer keeps alive.
+_watchers: weakref.WeakValueDictionary[int, AbsentGradients] = weakref.WeakValueDictionary()
+
+
+class AbsentGradients:
+    """Those of one optimizer.
+
+    Attributes:
+        zeroed: By the id of each parameter that the script has zeroed, whether it was to None.
+    """
+
+    def __init__(self) -> None:
+        self.zeroed: dict[int, bool] = {}
+        _wrap_pytorch()
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        """Watch these from now on."""
+        _watchers.update(dict.fromkeys(map(id, parameters), self))
+
+
+@eager
+def _note_zeroed(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for key in map(id, parameters) if _watchers else ():
+        if (watcher := _watchers.get(key)) is not None:
+            watcher.zeroed[key] = set_to_none
+
+
+@functools.lru_cache(maxsize=None)
+def _wrap_pytorch() -> None:
+    zero_module, set_attribute = nn.Module.zero_grad, nn.Parameter.__setattr__
+
+    @functools.wraps(zero_module)
+    def zero_grad(module: nn.Module, set_to_none: bool = SETS_TO_NONE_BY_DEFAULT) -> None:
+        _note_zeroed(module.parameters(), set_to_none)
+        zero_module(module, set_to_none)
+
+    def assign(parameter: Any, name: str, value: object) -> None:
+        if value is None and name == "grad":
+            _note_zeroed([parameter], set_to_none=True)
+        set_attribute(parameter, name, value)
+
+    nn.Module.zero_grad = zero_grad  # type: ignore[method-assign, assignment]
+    nn.Parameter.__setattr__ = assign  # type: ignore[method-assign]
+    _refuse_to_clip(inspect.unwrap(nn.utils.clip_grad_norm_))
+    _refuse_to_clip(inspect.unwrap(nn.utils.clip_grad_value_))
+
+
+def _refuse_to_clip(function: Any) -> None:
+    """Change the function itself, since the script may have imported it by name."""
+    clip = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    clip.__kwdefaults__ = function.__kwdefaults__
+
+    @eager
+    def clip_unless_absent(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        if any(id(each) in _watchers and each.grad is None for each in listed):
+            raise RuntimeError(
+                "At stage 2 no .grad is left to clip. Call optimizer.clip_grad_norm_(max_norm) "
+                "or optimizer.clip_grad_value_(clip_value)"
+            )
+        return clip(listed, *args, **kwargs)
+
+    def forward(*args: Any, _to: Callable[..., Any], **kwargs: Any) -> Any:
+        return _to(*args, **kwargs)
+
+    function.__code__, function.__defaults__ = forward.__code__, None
+    function.__kwdefaults__ = {"_to": clip_unless_absent}
