@@ -5,6 +5,7 @@ import gc
 import os
 import statistics
 import time
+from unittest import mock
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import horovod.torch as hvd
 from gpu_check import marks
 from gpu_check.device import IS_REHEARSAL, note, process_group
+from horovod import _native
 
 ALONE, ROUNDEL, DDP, DDP_WITH_VIEWS = "alone", "Roundel", "DDP", "DDP with bucket views"
 # Each has a width, a depth and a batch size.
@@ -52,20 +54,24 @@ class Contender:
         return (time.perf_counter() - start) / steps
 
     def time_host(self):
-        """Returns the seconds for which a step occupies the host, without any wait for the GPU."""
-        marker = torch.zeros(1, device="cuda")
+        """Returns the seconds for which a step occupies the host, without its waits for results."""
+        waits, wait = [], _native.wait
+
+        def timed_wait(handle):
+            start = time.perf_counter()
+            outcome = wait(handle)
+            waits.append(time.perf_counter() - start)
+            return outcome
+
         torch.cuda.synchronize()
         hvd.barrier()
-        start = time.perf_counter()
-        self.compute_gradients()
-        seconds = time.perf_counter() - start
-        # Off the clock, all reductions end: DDP's, and then Roundel's, which precede the marker's.
+        with mock.patch.object(_native, "wait", timed_wait):
+            start = time.perf_counter()
+            self.compute_gradients()
+            self.optimizer.step()
+            seconds = time.perf_counter() - start
         torch.cuda.synchronize()
-        hvd.allreduce_(marker)
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        self.optimizer.step()
-        return seconds + time.perf_counter() - start
+        return seconds - sum(waits)
 
 
 def measure_by_turns(shape, samples, measure):
