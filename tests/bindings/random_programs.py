@@ -79,8 +79,9 @@ def reduce(inputs, op, prescale, postscale):
     result, divisor = combine(wide, 0), members if op == hvd.Average else 1
     if dtype not in INTEGERS:
         return (postscale * result / divisor).to(dtype)
-    # The reduction wraps, and scaling stops at the type's limits.
-    wrapped, limits = result.long().to(dtype).double(), torch.iinfo(dtype)
+    # All but an average wrap, and scaling stops at the type's limits.
+    wrapped = result if op == hvd.Average else result.long().to(dtype).double()
+    limits = torch.iinfo(dtype)
     return (
         (postscale * wrapped / divisor).trunc().clamp(limits.min * 1.0, limits.max * 1.0).to(dtype)
     )
