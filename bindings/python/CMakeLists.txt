@@ -1,7 +1,7 @@
 add_library(hvd_python MODULE
-  extension/arguments.cc extension/collectives.cc extension/errors.cc extension/gpu_memory.cc
-  extension/gpus.cc extension/life_cycle.cc extension/module.cc extension/operations.cc
-  extension/plain_tensors.cc extension/result.cc extension/stacks.cc
+  extension/arguments.cc extension/checksum.cc extension/collectives.cc extension/errors.cc
+  extension/gpu_memory.cc extension/gpus.cc extension/life_cycle.cc extension/module.cc
+  extension/operations.cc extension/plain_tensors.cc extension/result.cc extension/stacks.cc
   extension/one_bit/functions.cc extension/one_bit/kernels.cc)
 target_include_directories(hvd_python PRIVATE extension)
 target_link_libraries(hvd_python PRIVATE hvd dlpack::dlpack hwy::hwy Python::Module)

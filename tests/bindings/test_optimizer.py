@@ -51,7 +51,7 @@ def test_a_large_last_layer_is_reduced_before_backward_reaches_the_first():
     def hold_backward(_gradient):
         was_reduced.append(eventually(lambda: torch.equal(last.grad, expected)))
 
-    (first * last).sum().backward()  # The first step shows the order of the gradients.
+    (2 * first * last).sum().backward()  # The first step shows the order of the gradients.
     optimizer.zero_grad(set_to_none=True)
     hidden = first * (hvd.rank() + 1)
     hidden.register_hook(hold_backward)

@@ -1,4 +1,5 @@
 // Defines horovod._native, the one way from Python to hvd.h. It is compiled against no framework.
+#include "checksum.h"
 #include "collectives.h"
 #include "gpu_memory.h"
 #include "gpus.h"
@@ -67,6 +68,7 @@ PyMethodDef methods[] = {
     {"collect", entry<collect>, METH_O},
     {"release", entry<release>, METH_O},
     {"on_demand", entry<on_demand>, METH_O},
+    {"checksum", entry<checksum>, METH_VARARGS},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
     {"gpu_synchronize", entry<gpu_synchronize>, METH_NOARGS},
     {"offer_gpu_memory", entry<offer_gpu_memory>, METH_NOARGS},

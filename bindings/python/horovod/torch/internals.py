@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from operator import attrgetter
 from typing import Any, Callable, Sequence
 
 import torch
@@ -41,9 +42,12 @@ def is_in_backward() -> bool:
     return current_graph_task() != -1
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return a number that grows with each write, unless that goes through `.data`."""
-    return 0 if tensor.is_inference() else tensor._version
+def versions_of(tensors: Sequence[Tensor | None]) -> list[int]:
+    """Return for each a number that grows with each write, unless that goes through `.data`."""
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except (AttributeError, RuntimeError):
+        return [0 if each is None or each.is_inference() else each._version for each in tensors]
 
 
 def values_of(gradient: Tensor) -> Tensor:
@@ -56,12 +60,13 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def is_sole_user(tensor: Tensor) -> bool:
-    """Return whether it is certain that no other tensor has the same memory."""
+def have_own_memory(tensors: Sequence[Tensor]) -> bool:
+    """Return whether it is certain that no other tensor has the memory of any of these."""
     if _count_users is None:
         return False
-    storage = tensor.untyped_storage()
-    return bool(_count_users(storage._cdata) <= 2)  # The tensor, and this very object.
+    storages = list(map(Tensor.untyped_storage, tensors))
+    # The tensor is one user, and its storage object is another.
+    return bool(max(map(_count_users, map(attrgetter("_cdata"), storages))) <= 2)
 
 
 def after_accumulation(parameter: Tensor, hook: Callable[..., None]) -> RemovableHandle:

@@ -6,7 +6,7 @@ import contextlib
 import types
 import warnings
 import weakref
-from typing import Any, Callable, ClassVar, ContextManager, Iterator, cast
+from typing import Any, Callable, ClassVar, ContextManager, Iterator, List, Tuple, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,11 @@ from horovod.torch.collectives.allreduce import allreduce
 from horovod.torch.compiling import eager
 from horovod.torch.gradients.adasum import combining_changes
 from horovod.torch.gradients.local import LocalGradients
-from horovod.torch.gradients.placeholders import add_placeholder, hiding_placeholders
+from horovod.torch.gradients.placeholders import (
+    add_placeholder,
+    hide_placeholders,
+    restore_placeholders,
+)
 from horovod.torch.gradients.reducer import GradientReducer
 from horovod.torch.gradients.slot import EMPTY, layout_of
 from horovod.torch.gradients.transfer import Reduction
@@ -28,6 +32,8 @@ from horovod.torch.parameter_names import name_parameters
 
 # Where a `step` is kept that somebody, usually a scheduler, has assigned to the wrapper.
 _ASSIGNED_STEP = "_horovod_step"
+
+_Hidden = List[Tuple[Tensor, Tensor]]
 
 
 class _Wrapping:
@@ -155,15 +161,20 @@ class DistributedMixin(Optimizer):
         # A scheduler that was made on the original has put a `step` of its own there.
         base_step = vars(self).get("step") or super().step
         combining: ContextManager[None] = contextlib.nullcontext()
-        gradients.enter()
-        if isinstance(gradients, LocalGradients) and gradients.has_peers:
-            combining = combining_changes(gradients, wrapping.reduction.compression)
-        with combining, contextlib.ExitStack() as hidden:
-            if closure is None:
-                self._settle_gradients(hidden)
-                result = base_step(**kwargs)
-            else:
-                result = base_step(lambda: self._evaluate(closure, hidden), **kwargs)
+        if isinstance(gradients, LocalGradients):
+            gradients.enter()
+            if gradients.has_peers:
+                combining = combining_changes(gradients, wrapping.reduction.compression)
+        hidden: _Hidden = []
+        try:
+            with combining:
+                if closure is None:
+                    self._settle_gradients(hidden)
+                    result = base_step(**kwargs)
+                else:
+                    result = base_step(lambda: self._evaluate(closure, hidden), **kwargs)
+        finally:
+            restore_placeholders(hidden)
         gradients.note_step()
         return result
 
@@ -209,20 +220,20 @@ class DistributedMixin(Optimizer):
         return self._wrapping.gradients.unscale(lambda: look(self), zero)
 
     @eager
-    def _settle_gradients(self, hidden: contextlib.ExitStack) -> None:
+    def _settle_gradients(self, hidden: _Hidden) -> None:
         gradients = self._wrapping.gradients
         # Even when told to skip, end a reduction that other ranks may still be adding to.
         if not self._wrapping.skips_synchronize or gradients.is_reducing:
             gradients.synchronize(is_stepping=True)
-        hidden.enter_context(hiding_placeholders(self))
+        hidden += hide_placeholders(self)
         if isinstance(self, SparseAdam) and torch.__version__ < "2.1":
             for parameter in gradients.names:  # It fails on a gradient without entries.
                 if layout_of(parameter.grad) == EMPTY:
                     parameter.grad = None
 
     @eager(compiles_callees=True)
-    def _evaluate(self, closure: Callable[[], Any], hidden: contextlib.ExitStack) -> Any:
-        hidden.close()
+    def _evaluate(self, closure: Callable[[], Any], hidden: _Hidden) -> Any:
+        restore_placeholders(hidden)
         loss = closure()
         self._settle_gradients(hidden)
         if self._wrapping.gradients.has_peers and self.op != Adasum and isinstance(self, LBFGS):

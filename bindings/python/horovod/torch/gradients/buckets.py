@@ -27,15 +27,16 @@ class Bucket:
         self.missing = 0
         self.transfer: DenseTransfer | None = None
 
-    def send(self, name: str, reduction: Reduction) -> None:
+    def send(self, name: str, reduction: Reduction, is_complete: bool = False) -> None:
         """Start reducing the gradients, with zeros for those that this rank does not have."""
-        self.transfer = DenseTransfer(self.slots, f"{name}, bucket {self.number}", reduction)
+        name = f"{name}, bucket {self.number}"
+        self.transfer = DenseTransfer(self.slots, name, reduction, is_complete)
 
     def send_in_backward(self, name: str, reduction: Reduction) -> None:
         """Do the same while each gradient is ready only on the stream that has computed it."""
         if self.is_on_gpu:
             await_streams([(slot.parameter, slot.stream) for slot in self.slots])
-        self.send(name, reduction)
+        self.send(name, reduction, is_complete=True)
 
 
 class Buckets:
@@ -62,6 +63,11 @@ class Buckets:
         for bucket, was_sent in zip(self.all, agreement.codes[len(self.slots) :]):
             if was_sent and bucket.transfer is None:
                 bucket.send(name, reduction)
+
+    def have_sent_all(self) -> bool:
+        """Return whether every slot has been sent as a dense gradient that lies in `.grad`."""
+        sent = (each for each in self.all if each.transfer is not None and each.transfer.is_plain)
+        return sum(len(each.slots) for each in sent) == len(self.slots)
 
     def note_late(self, arrivals: Mapping[Slot, int]) -> None:
         """Note the gradients of this round that no bucket has sent, and their order in backward."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import weakref
 from typing import Any, Iterable, Sequence
@@ -10,8 +9,9 @@ from typing import Any, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from horovod.torch.gradients.slot import Slot
-from horovod.torch.internals import foreach_norm, values_of, version_of
+from horovod import _native
+from horovod.torch.gradients.slot import Slot, are_all_zero, gradients_of, is_channels_last
+from horovod.torch.internals import foreach_norm, values_of, versions_of
 
 
 class Edits:
@@ -28,30 +28,35 @@ class Edits:
         self._of_local: Snapshot | None = None
         self._of_reduced: Snapshot | None = None
         self._of_last_step: Snapshot | None = None
-        self._witness: Snapshot | None = None
+        self._witness: tuple[Slot, weakref.ref[Tensor], list[int]] | None = None
         self._rewritten: list[Slot] = []
 
     def watch_local(self, slots: Sequence[Slot]) -> None:
         """Watch the sums of an accumulation."""
-        self._of_local = Snapshot(slots, has_norms=True)
+        self._of_local = Snapshot(slots, has_values=True)
 
-    def watch_reduced(self, slots: Sequence[Slot], has_norms: bool) -> None:
+    def watch_reduced(self, slots: Sequence[Slot], has_values: bool) -> None:
         """Watch the results of a round that another will follow."""
-        self._of_reduced = Snapshot(slots, has_norms)
+        self._of_reduced = Snapshot(slots, has_values)
 
     def watch_final(self, slots: Iterable[Slot]) -> None:
-        """Watch one gradient on a GPU, so that `is_untouched` can answer without a wait."""
-        on_gpu = (slot for slot in slots if slot.is_reduced and not slot.parameter.is_cpu)
-        if witness := list(itertools.islice(on_gpu, 1)):
-            self._witness = Snapshot(witness, has_norms=False)
+        """Watch the first gradient, so that `is_untouched` need not look at values."""
+        for slot in slots:
+            if (gradient := slot.parameter.grad) is not None and slot.is_reduced:
+                self._witness = slot, weakref.ref(gradient), versions_of([gradient])
+                return
 
     def watch_applied(self, slots: Sequence[Slot]) -> None:
         """Watch the reduced gradients that the last step has left behind."""
-        self._of_last_step = Snapshot(slots, has_norms=False)
+        self._of_last_step = Snapshot(slots, has_values=False)
 
     def is_untouched(self) -> bool:
-        """Return True if the final gradients have certainly not been zeroed."""
-        return self._witness is not None and not any(self._witness.find_changes())
+        """Return whether that gradient is as it was, so that not all can have been zeroed."""
+        if self._witness is None:
+            return False
+        slot, seen, version = self._witness
+        gradient = slot.parameter.grad
+        return gradient is not None and gradient is seen() and versions_of([gradient]) == version
 
     def look(self) -> bool:
         """Stop watching, and forget what was zeroed. Return whether that had a local part."""
@@ -78,57 +83,69 @@ class Edits:
 class Snapshot:
     """The identity and the version of each gradient.
 
-    With `has_norms` it has their norms too, which show a write through `.data`.
+    With `has_values` it has a digest of their values too, which shows a write through `.data`.
     """
 
-    def __init__(self, slots: Sequence[Slot], has_norms: bool) -> None:
-        pairs = [(slot, each) for slot in slots if (each := slot.parameter.grad) is not None]
-        self._slots = [slot for slot, _ in pairs]
-        self._seen = [(weakref.ref(each), version_of(each)) for _, each in pairs]
-        self._norms = _Norms([each for _, each in pairs]) if has_norms else None
+    def __init__(self, slots: Sequence[Slot], has_values: bool) -> None:
+        self._slots = [slot for slot in slots if slot.parameter.grad is not None]
+        gradients = gradients_of(self._slots)
+        self._seen, self._versions = list(map(weakref.ref, gradients)), versions_of(gradients)
+        self._digests = _Digests(gradients) if has_values else None
 
     def find_changes(self) -> list[bool]:
         """Return whether each gradient has been replaced or written to, but not through `.data`."""
-        gradients = (slot.parameter.grad for slot in self._slots)
-        return [
-            gradient is None or gradient is not seen() or version_of(gradient) != version
-            for gradient, (seen, version) in zip(gradients, self._seen)
-        ]
+        gradients = gradients_of(self._slots)
+        seen = zip(gradients, self._seen, versions_of(gradients), self._versions)
+        return [each is None or each is not old() or now != then for each, old, now, then in seen]
 
     def compare(self) -> tuple[list[Slot], list[Slot]]:
         """Return the slots whose gradients have been zeroed, and those changed in another way."""
         changes = self.find_changes()
         zeroed: list[Slot] = []
         edited: list[Slot] = []
-        if self._norms is not None or any(changes):
-            norms = _Norms([slot.parameter.grad for slot in self._slots]).read()
-            old_norms = norms if self._norms is None else self._norms.read()
-            for slot, has_changed, old, new in zip(self._slots, changes, old_norms, norms):
-                if has_changed or (new != old and not (math.isnan(new) and math.isnan(old))):
-                    (edited if new else zeroed).append(slot)
+        if self._digests is not None or any(changes):
+            digests = _Digests(gradients_of(self._slots)).read()
+            former = digests if self._digests is None else self._digests.read()
+            for slot, has_changed, old, new in zip(self._slots, changes, former, digests):
+                if has_changed or new != old:
+                    # On the CPU, negative zeros have a digest.
+                    is_zero = not new or (
+                        slot.parameter.is_cpu and are_all_zero([slot.parameter.grad])
+                    )
+                    (zeroed if is_zero else edited).append(slot)
         return zeroed, edited
 
 
-class _Norms:
-    """The norm of each gradient, or 0 for None. Only reading them waits for a GPU."""
+class _Digests:
+    """A number for each gradient, which is 0 for None and for zeros.
+
+    It is a checksum on the CPU, and the norm on a GPU. Only `read` waits for a GPU.
+    """
 
     def __init__(self, gradients: Sequence[Tensor | None]) -> None:
-        self._count = len(gradients)
-        kinds: dict[tuple[Any, ...], dict[int, Tensor]] = {}
-        with torch.no_grad():
-            for index, each in enumerate(gradients):
-                if each is not None and (values := values_of(each)).numel():
-                    kinds.setdefault((values.get_device(), values.dtype), {})[index] = values
-            self._parts = [(list(kind), _norms_of(list(kind.values()))) for kind in kinds.values()]
+        self._numbers: list[float] = [0] * len(gradients)
+        on_gpus: dict[tuple[Any, ...], dict[int, Tensor]] = {}
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            values = values_of(gradient)
+            if values.is_cpu:
+                if not (values.is_contiguous() or is_channels_last(values)):
+                    values = values.contiguous()
+                size = values.numel() * values.element_size()
+                self._numbers[index] = _native.checksum(values.data_ptr(), size)
+            elif values.numel():
+                on_gpus.setdefault((values.get_device(), values.dtype), {})[index] = values
+        self._norms = [(list(kind), _norms_of(list(kind.values()))) for kind in on_gpus.values()]
 
     def read(self) -> list[float]:
-        norms = [0.0] * self._count
-        for indices, part in self._parts:
-            for index, norm in zip(indices, part.tolist()):
-                norms[index] = norm
-        return norms
+        for indices, norms in self._norms:
+            for index, norm in zip(indices, norms.tolist()):
+                self._numbers[index] = -1 if math.isnan(norm) else norm
+        return self._numbers
 
 
+@torch.no_grad()
 def _norms_of(tensors: list[Tensor]) -> Tensor:
     if tensors[0].element_size() > 2:
         return torch.stack(list(foreach_norm(tensors)))

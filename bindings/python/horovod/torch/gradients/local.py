@@ -102,7 +102,7 @@ class LocalGradients(GradientWatcher):
 
     def _end_pass(self) -> None:
         if self._has_gradients:
-            self._snapshot = Snapshot(self.slots, has_norms=False)
+            self._snapshot = Snapshot(self.slots, has_values=False)
             # This shows zeroing through `.data`. It is left out where it would wait for a GPU.
             on_cpu = (slot.parameter.grad for slot in self._by_size if slot.parameter.is_cpu)
             self._was_nonzero = not are_all_zero(on_cpu)

@@ -5,9 +5,7 @@ Until something is written to one, it counts as absent, so that its parameter is
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from typing import Iterable, Iterator
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -47,16 +45,19 @@ def is_placeholder(gradient: Tensor | None) -> bool:
     return False
 
 
-@contextlib.contextmanager
-def hiding_placeholders(optimizer: Optimizer) -> Iterator[None]:
-    """Set them to None in this context. They come back, since the script may have kept them."""
-    groups: Iterable[dict[str, list[Tensor]]] = optimizer.param_groups if _untouched else ()
-    parameters = (each for group in groups for each in group["params"])
+def hide_placeholders(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+    """Set them to None for a step, and return them with their parameters."""
+    if not _untouched:
+        return []
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
     hidden = [(each, each.grad) for each in parameters if is_placeholder(each.grad)]
     for parameter, _ in hidden:
         parameter.grad = None
-    try:
-        yield
-    finally:
-        for parameter, gradient in hidden:
-            parameter.grad = gradient
+    return hidden
+
+
+def restore_placeholders(hidden: list[tuple[Tensor, Tensor]]) -> None:
+    """Put them back, since the script may have kept references to them."""
+    while hidden:
+        parameter, gradient = hidden.pop()
+        parameter.grad = gradient

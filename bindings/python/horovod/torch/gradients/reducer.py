@@ -122,7 +122,8 @@ class GradientReducer(GradientWatcher):
 
     def _forget_gradients(self) -> None:
         for slot in self.slots:
-            slot.forget()
+            if slot.is_reduced or slot.is_local:
+                slot.forget()
         self._begin_step()
 
     def _after_step(self) -> None:
@@ -253,7 +254,7 @@ class GradientReducer(GradientWatcher):
 
     def _lacks_passes(self) -> bool:
         limit = self.passes_per_step
-        return any(slot.passes < limit and slot.parameter.requires_grad for slot in self.slots)
+        return any(each.parameter.requires_grad for each in self.slots if each.passes < limit)
 
     # ---- Rounds ----
 
@@ -342,7 +343,7 @@ class GradientReducer(GradientWatcher):
                 slot.add_local(repeat)
             self._start_round(*own.own_flags[:3])
         else:
-            self._edits.watch_reduced(self.slots, has_norms=flags.is_mixed)
+            self._edits.watch_reduced(self.slots, has_values=flags.is_mixed)
 
     def _close_round(self) -> None:
         self._round, self._set_aside, self._repeats = None, {}, {}

@@ -75,7 +75,11 @@ class Round:
         self._protocol, self._buckets = protocol, buckets
         self._agreement: Agreement | None = None
         self._rest: DenseTransfer | None = None
-        codes = [_code_of(slot, flags.has_gradients) for slot in buckets.slots]
+        self._has_sent_all = buckets.have_sent_all()
+        if self._has_sent_all:
+            codes = [DENSE << _ARRIVAL_BITS] * len(buckets.slots)
+        else:
+            codes = [_code_of(slot, flags.has_gradients) for slot in buckets.slots]
         codes += [bucket.transfer is not None for bucket in buckets.all]
         self.header = protocol.send(flags, codes, is_on_demand)
 
@@ -92,10 +96,14 @@ class Round:
             if agreement.error is not None:
                 raise agreement.error
             refusal = flags.find_refusal(own_edit)
-            if refusal is None:
-                self._reduce(dict(zip(self._buckets.slots, agreement.codes)), flags, reduction)
-            else:
-                self._wait()
+            layouts = {}
+            if refusal is None and not self._has_sent_all:
+                codes = dict(zip(self._buckets.slots, agreement.codes))
+                layouts = self._send_rest(codes, flags, reduction)
+            for transfer in self._transfers():
+                transfer.wait()
+            for transfer in self._transfers() if refusal is None else ():
+                transfer.store(layouts)
         except (HorovodInternalError, NotImplementedError) as error:
             # If the ranks' parameters differ, not every transfer has a partner.
             if self._agreement or not isinstance(error, PermanentHorovodInternalError):
@@ -105,7 +113,10 @@ class Round:
             raise
         return flags, refusal
 
-    def _reduce(self, codes: dict[Slot, int], flags: Flags, reduction: Reduction) -> None:
+    def _send_rest(
+        self, codes: dict[Slot, int], flags: Flags, reduction: Reduction
+    ) -> dict[Slot, int]:
+        """Return the layouts that are not DENSE."""
         if not flags.has_gradients:  # So the script has written them, perhaps through `.data`.
             for slot in codes:
                 slot.is_local |= slot.is_reduced
@@ -130,13 +141,7 @@ class Round:
             self._buckets.note_late(arrivals)
         for slot, layout in sparse.items():
             reduce_sparse(slot, layout, f"{name}, {slot.name}", reduction)
-        self._wait()
-        for transfer in self._transfers():
-            transfer.store(layouts)
-
-    def _wait(self) -> None:
-        for transfer in self._transfers():
-            transfer.wait()
+        return layouts
 
     def _transfers(self) -> list[DenseTransfer]:
         transfers = *(bucket.transfer for bucket in self._buckets.all), self._rest

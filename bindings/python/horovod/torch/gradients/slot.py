@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
 from typing import Any, Iterable
 
 import torch
@@ -17,6 +18,7 @@ EMPTY = 1  # Sparse without entries. Zeroing may have changed its number of spar
 DENSE = 255
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_gradient_of = attrgetter("parameter.grad")
 
 
 class Slot:
@@ -29,6 +31,7 @@ class Slot:
         self.passes = 0  # How many have added to the gradient in this step.
         self.last_pass = 0
         self.is_local = False  # The gradient has a part that the other ranks have not seen.
+        self.is_adopted = False  # Autograd has made it, rather than added to it.
         self.is_sent = False  # The library may be writing to it.
         self.is_reduced = False  # It has a part that all ranks share.
         self.shared: Tensor | None = None  # That part, once a local one is added to it.
@@ -36,6 +39,7 @@ class Slot:
         self.bucket: Any = None
         self.is_channels_last = False  # As last told to the other ranks.
         self.memory_format = torch.contiguous_format  # In which the gradient travels.
+        self.strides: tuple[int, ...] = ()  # Those of that format.
         self.arrival = 0  # Its place in the order of the last backward pass.
 
     def forget(self) -> None:
@@ -49,12 +53,20 @@ class Slot:
             _CHANNELS_LAST[self.parameter.dim()] if stays else torch.contiguous_format
         )
 
+        form = torch.empty(self.parameter.shape, device="meta", memory_format=self.memory_format)
+        self.strides = form.stride()
+
     @torch.no_grad()
     def add_local(self, part: Tensor) -> None:
         """Add to a reduced gradient, as autograd would."""
         gradient: Any = self.parameter.grad
         self.shared, self.is_local = gradient.clone(), True
         self.parameter.grad = part + gradient if gradient.is_sparse else gradient.add_(part)
+
+
+def gradients_of(slots: Iterable[Slot]) -> list[Any]:
+    """Return each `.grad`."""
+    return list(map(_gradient_of, slots))
 
 
 def layout_of(gradient: Tensor | None) -> int:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_not, ne
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -17,11 +19,19 @@ from horovod.torch.buffers import DTYPES, dense
 from horovod.torch.collectives.sparse import sum_sparse
 from horovod.torch.compression import Compressor, NoneCompressor
 from horovod.torch.gradients.placeholders import note_touched
-from horovod.torch.gradients.slot import ABSENT, DENSE, EMPTY, Slot, layout_of, zero_gradient
-from horovod.torch.internals import is_sole_user, is_view, version_of
+from horovod.torch.gradients.slot import (
+    ABSENT,
+    DENSE,
+    EMPTY,
+    Slot,
+    gradients_of,
+    layout_of,
+    zero_gradient,
+)
+from horovod.torch.internals import have_own_memory, versions_of
 from horovod.torch.streams import Origin
 
-_OWNS_MEMORY = "_horovod_owns_memory"
+_REAL_TYPES = {dtype for dtype in DTYPES if not dtype.is_complex}
 
 
 class Reduction(NamedTuple):
@@ -35,43 +45,76 @@ class Reduction(NamedTuple):
 
 
 class DenseTransfer:
-    """One grouped allreduce for each device. It works in place wherever it can."""
+    """One grouped allreduce for each device. It works in place wherever it can.
 
-    def __init__(self, slots: Sequence[Slot], name: str, reduction: Reduction) -> None:
-        compression, op, factor, _, process_set = reduction
-        self._compression = None if compression is NoneCompressor else compression
-        # The slot, its gradient with that one's version, what travels, and how to decompress it.
-        self._parts: list[tuple[Slot, Tensor | None, int, Tensor, Any]] = []
-        by_device: dict[int, list[Tensor]] = {}
-        with torch.no_grad():
-            for slot in slots:
-                gradient = slot.parameter.grad
-                if slot.is_local and slot.shared is None and layout_of(gradient) == DENSE:
-                    gradient = sent = _with_own_memory(slot.parameter, gradient)
-                else:
-                    sent = _local_part(slot, DENSE)
-                    sent = sent.to_dense() if sent.is_sparse else sent
-                context = None
-                if self._compression is not None:
-                    sent, context = self._compression.compress(sent)
-                sent = _in_format(sent, slot)
-                version = 0 if gradient is None else version_of(gradient)
-                self._parts.append((slot, gradient, version, sent, context))
-                by_device.setdefault(sent.get_device(), []).append(sent)
-                slot.is_sent = True
+    The usual bucket is read by `map` alone, so the interpreter runs no code for each gradient.
+    """
+
+    def __init__(
+        self, slots: Sequence[Slot], name: str, reduction: Reduction, is_complete: bool = False
+    ) -> None:
+        """With `is_complete`, autograd has just added to each of these gradients."""
+        self._slots, self._compression = slots, reduction.compression
+        self._gradients = self._sent = gradients_of(slots)
+        self._contexts: list[Any] = []  # How to decompress each.
+        self.is_plain = is_complete and self._compression is NoneCompressor and self._are_plain()
+        if not self.is_plain:
+            self._prepare()
+        self._versions = versions_of(self._gradients)
+        for slot in slots:
+            slot.is_sent = True
         self._operations: list[tuple[int, Origin | None, list[Tensor]]] = []
-        for number, (device, members) in enumerate(by_device.items()):
-            origin = Origin(members[0]) if device >= 0 else None
-            place = () if origin is None else (device, origin.stream.cuda_stream)
-            if origin is not None:
-                gpu_memory.serve()
-            buffers: Any = tuple(
-                (sent, at := sent.data_ptr(), at, sent.shape, DTYPES[sent.dtype], *place)
-                for sent in members
-            )
-            details = name + "'" * number, id_of(process_set), op, 1 / factor, factor
-            handle = _native.allreduce(buffers, tuple, SCOPE, *details)
-            self._operations.append((handle, origin, members))
+        devices = list(map(Tensor.get_device, self._sent))
+        for number, device in enumerate(dict.fromkeys(devices)):
+            members = list(compress(self._sent, map(device.__eq__, devices)))
+            self._start(members, device, name + "'" * number, reduction)
+
+    def _are_plain(self) -> bool:
+        gradients, slots = self._gradients, self._slots
+        return (
+            {*map(type, gradients)} == {Tensor}
+            and {*map(attrgetter("layout"), gradients)} == {torch.strided}
+            and list(map(Tensor.stride, gradients)) == list(map(attrgetter("strides"), slots))
+            and {*map(attrgetter("dtype"), gradients)} <= _REAL_TYPES
+            and not any(map(Tensor.is_neg, gradients))
+            and {*map(type, map(attrgetter("shared"), slots))} == {type(None)}
+            and have_own_memory(gradients)
+        )
+
+    @torch.no_grad()
+    def _prepare(self) -> None:
+        self._sent, addresses = [], set()
+        for slot in self._slots:
+            part = _local_part(slot, DENSE)
+            if part.is_sparse:
+                part = part.to_dense()
+            elif part is slot.parameter.grad:
+                # Autograd may adopt a view as `.grad`, as for `hidden + bias.unsqueeze(0)`. That
+                # memory is also another parameter's gradient, or one that backward still needs.
+                is_borrowed = slot.is_adopted and not have_own_memory([part])
+                if is_borrowed or (part.data_ptr() in addresses and part.numel() > 0):
+                    slot.parameter.grad = part = part.clone()
+                addresses.add(part.data_ptr())
+            part, context = self._compression.compress(part)
+            self._sent.append(_in_format(part, slot))
+            self._contexts.append(context)
+        self._gradients = gradients_of(self._slots)
+
+    def _start(self, tensors: list[Tensor], device: int, name: str, reduction: Reduction) -> None:
+        _, op, factor, _, process_set = reduction
+        origin, place = None, []
+        if device >= 0:
+            gpu_memory.serve()
+            origin = Origin(tensors[0])
+            place = [repeat(device), repeat(origin.stream.cuda_stream)]
+        addresses = list(map(Tensor.data_ptr, tensors))
+        shapes = zip(map(Tensor.numel, tensors))  # The headers compare the real ones.
+        dtypes = map(DTYPES.__getitem__, map(attrgetter("dtype"), tensors))
+        buffers: Any = tuple(zip(tensors, addresses, addresses, shapes, dtypes, *place))
+        details = name, id_of(process_set), op, 1 / factor, factor
+        self._operations.append(
+            (_native.allreduce(buffers, tuple, SCOPE, *details), origin, tensors)
+        )
 
     def wait(self) -> None:
         """Return once nothing writes to the gradients. It may be called again."""
@@ -82,29 +125,26 @@ class DenseTransfer:
             finally:
                 _native.release(handle)
 
-    def find_edited(self) -> list[Slot]:
-        """Return the slots whose gradients the script has changed since they were sent."""
-        return [
-            slot
-            for slot, gradient, version, _, _ in self._parts
-            if slot.parameter.grad is not gradient
-            or (gradient is not None and version_of(gradient) != version)
-        ]
+    def find_edited(self) -> Iterator[Slot]:
+        """Yield the slots whose gradients the script has changed since they were sent."""
+        yield from compress(self._slots, map(is_not, gradients_of(self._slots), self._gradients))
+        yield from compress(self._slots, map(ne, versions_of(self._gradients), self._versions))
 
-    def store(self, layouts: dict[Slot, int]) -> None:
+    def store(self, layouts: Mapping[Slot, int]) -> None:
         """Put the results into `.grad`. `layouts` has those of the slots that are not DENSE."""
-        for slot, gradient, _, result, context in self._parts:
-            layout = layouts.get(slot, DENSE)
-            slot.is_sent = False
-            if result is gradient and layout == DENSE and self._compression is None:
+        if self.is_plain:
+            for slot in self._slots:
                 slot.is_local, slot.is_reduced = False, True
-            elif layout != ABSENT:
-                if self._compression is not None:
-                    result = self._compression.decompress(result, context)  # noqa: PLW2901
-                is_dense = layout == DENSE
-                _store(slot, result if is_dense else result.to_sparse(max(layout - EMPTY, 1)))
+            return
+        for slot, sent, context in zip(self._slots, self._sent, self._contexts):
+            if (layout := layouts.get(slot, DENSE)) != ABSENT:
+                result = self._compression.decompress(sent, context).detach()
+                _store(
+                    slot, result if layout == DENSE else result.to_sparse(max(layout - EMPTY, 1))
+                )
 
 
+@torch.no_grad()
 def reduce_sparse(slot: Slot, layout: int, name: str, reduction: Reduction) -> None:
     """Reduce a gradient that is sparse on every rank that has it."""
     if layout == EMPTY:
@@ -133,10 +173,9 @@ def _local_part(slot: Slot, layout: int) -> Tensor:
     return zero_gradient(slot.parameter, layout)
 
 
-@torch.no_grad()
 def _store(slot: Slot, result: Tensor) -> None:
     if slot.shared is not None:
-        result = _add(result, slot.shared)
+        result = _add(result, slot.shared.detach())
     gradient = slot.parameter.grad
     note_touched(gradient)
     if result.is_sparse:
@@ -144,7 +183,7 @@ def _store(slot: Slot, result: Tensor) -> None:
         slot.parameter.grad = result.coalesce()
     elif gradient is None or gradient.is_sparse:
         slot.parameter.grad = result.to(slot.parameter.dtype)
-    elif gradient is not result:
+    elif gradient.data_ptr() != result.data_ptr() or gradient.dtype != result.dtype:
         gradient.detach().copy_(result)
     slot.is_local, slot.is_reduced, slot.shared = False, True, None
 
@@ -159,17 +198,3 @@ def _in_format(tensor: Tensor, slot: Slot) -> Tensor:
     if slot.memory_format is torch.contiguous_format or tensor.dim() != slot.parameter.dim():
         return dense(tensor)
     return tensor.contiguous(memory_format=slot.memory_format)
-
-
-def _with_own_memory(parameter: Tensor, gradient: Any) -> Tensor:
-    """Return `.grad`, after replacing it by a copy if it may share its memory.
-
-    Autograd may adopt a view as `.grad`, as for `hidden + bias.unsqueeze(0)`. That memory is then
-    also the gradient that backward has yet to pass on to earlier layers, or another parameter's.
-    """
-    # What autograd adopts has no base. A view that has one is the script's own arrangement.
-    if not hasattr(gradient, _OWNS_MEMORY) and not is_view(gradient):
-        if not is_sole_user(gradient):
-            parameter.grad = gradient = gradient.clone()
-        setattr(gradient, _OWNS_MEMORY, True)  # Later passes add to it in place.
-    return gradient  # type: ignore[no-any-return]

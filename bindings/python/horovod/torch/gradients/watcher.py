@@ -55,7 +55,7 @@ class GradientWatcher:
         self._compared_step = -1
         self._shutdowns = count_shutdowns()
         self._knows_peers = False
-        self._covered_ids: list[int] | None = None
+        self._covered_ids: list[list[int]] | None = None
         self._slot_of: dict[int, Slot] = {}  # By the id of the parameter.
         self._by_size: list[Slot] = []
         self._hooks: dict[Slot, list[RemovableHandle]] = {}
@@ -90,7 +90,7 @@ class GradientWatcher:
         if optimizer is None:
             return
         # The slots hold the parameters, so no id is used again meanwhile.
-        ids = [id(each) for group in optimizer.param_groups for each in group["params"]]
+        ids = [list(map(id, group["params"])) for group in optimizer.param_groups]
         if ids != self._covered_ids:
             self._covered_ids = ids
             self._watch(name_parameters(optimizer, self.names))
@@ -170,6 +170,7 @@ class GradientWatcher:
                     watcher._enter_pass()
                 if slot.is_sent or slot.is_reduced:
                     watcher._before_adding_to_reduced(slot)
+                slot.is_adopted = slot.parameter.grad is None
 
         def after(*_: object) -> None:
             watcher = weak_self()

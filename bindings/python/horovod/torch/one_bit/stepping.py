@@ -16,7 +16,7 @@ from horovod.common.life_cycle import is_initialized
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.compiling import eager
 from horovod.torch.gradients.local import LocalGradients
-from horovod.torch.gradients.placeholders import hiding_placeholders
+from horovod.torch.gradients.placeholders import is_placeholder
 from horovod.torch.gradients.watcher import Overflows
 from horovod.torch.one_bit import kernels
 from horovod.torch.one_bit.checkpoint import is_compressing
@@ -88,7 +88,7 @@ class OneBitOptimizer(StatefulOptimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         peers = Peers(self.process_set)
-        with torch.no_grad(), hiding_placeholders(self):
+        with torch.no_grad():
             updates = self._agree_on_updates()
             compressed = {at: each for at, each in updates.items() if is_compressing(each.state)}
             self._warm_up([each for at, each in updates.items() if at not in compressed], peers)
@@ -116,7 +116,9 @@ class OneBitOptimizer(StatefulOptimizer):
         gradients = {
             index: self._gradient_of(*entry)
             for index, entry in enumerate(entries)
-            if entry[0].grad is not None and entry[0].numel() > 0
+            if entry[0].grad is not None
+            and entry[0].numel() > 0
+            and not is_placeholder(entry[0].grad)
         }
         # Their squares must be finite too, or the variance would not be.
         is_finite = all(each.dot(each).item() <= _LARGEST_FLOAT for each in gradients.values())
