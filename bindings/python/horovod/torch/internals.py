@@ -69,6 +69,17 @@ def have_own_memory(tensors: Sequence[Tensor]) -> bool:
     return bool(max(map(_count_users, map(attrgetter("_cdata"), storages))) <= 2)
 
 
+def buffers_of(module: torch.nn.Module) -> list[tuple[str, Tensor | None]]:
+    """Return a module's own buffers, with those that are None, which `named_buffers` omits."""
+    return list(module._buffers.items())
+
+
+def forget_unscaling(scaler: Any) -> None:
+    """If this is a GradScaler, let it begin a new step although `update` has not been called."""
+    if isinstance(scaler, _GradScaler) and scaler.is_enabled():
+        scaler._per_optimizer_states.clear()
+
+
 def after_accumulation(parameter: Tensor, hook: Callable[..., None]) -> RemovableHandle:
     """Call `hook` each time that autograd has added to `.grad`, while the handle is kept."""
     handle: Any

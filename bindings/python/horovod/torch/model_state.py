@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank
 from horovod.common.objects import allgather_object
+from horovod.torch.internals import buffers_of, have_own_memory
 from horovod.torch.state_transfer import (
     References,
     broadcast_state,
@@ -24,7 +25,6 @@ from horovod.torch.state_transfer import (
 
 _NAME = "broadcast_parameters"
 _EXTRA_STATE = "_extra_state"  # How the key for a module's `get_extra_state` ends.
-_count_users = getattr(torch._C, "_storage_Use_Count", None)  # PyTorch has it since 2.1.
 
 
 def broadcast_parameters(
@@ -94,7 +94,7 @@ def load_module(module: nn.Module, entries: Mapping[str, Any]) -> None:
     """Load a state dict, also if buffers have been made, resized or dropped since it was taken."""
     own = module.state_dict().keys()
     for prefix, owner in module.named_modules():
-        for name, buffer in list(owner._buffers.items()):  # `named_buffers` omits those of None.
+        for name, buffer in buffers_of(owner):
             key = f"{prefix}.{name}" if prefix else name
             wanted: Any = entries.get(key)
             if key not in entries and key in own:
@@ -110,7 +110,7 @@ def load_module(module: nn.Module, entries: Mapping[str, Any]) -> None:
 def _names_of_copies(entries: Any) -> list[str]:
     """Return those of the dense tensors whose memory nothing but this dict refers to."""
     names = []
-    for name in list(entries) if _count_users else ():
+    for name in list(entries):
         if type(entries[name]) is not Tensor or not is_dense(entries[name]):
             continue
         # The module may hold this very tensor. If not, it is freed once an alias takes its place.
@@ -119,8 +119,7 @@ def _names_of_copies(entries: Any) -> list[str]:
         if original() is not None:
             entries[name] = original()
             continue
-        storage = entries[name].untyped_storage()
-        if _count_users and _count_users(storage._cdata) <= 2:  # The alias, and `storage`.
+        if have_own_memory([entries[name]]):
             names.append(str(name))
     return names
 

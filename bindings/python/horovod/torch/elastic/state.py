@@ -23,6 +23,7 @@ from horovod.torch.elastic.local_values import LocalValues, keep_own, refer_to_o
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
 from horovod.torch.gradients.slot import drop_gradients
+from horovod.torch.internals import forget_unscaling
 from horovod.torch.optimizer_state import optimizers_in, parameters_of
 from horovod.torch.sharding.base import ShardedBase
 from horovod.torch.state_transfer import References, broadcast_state, copy_state, find, pack
@@ -247,5 +248,5 @@ def _start_afresh(value: Any) -> None:
         value.reset()
     elif isinstance(value, nn.Module):
         drop_gradients(value.parameters())
-    elif hasattr(value, "_per_optimizer_states"):  # A GradScaler that awaits its `update`.
-        value._per_optimizer_states.clear()
+    else:
+        forget_unscaling(value)
