@@ -99,7 +99,7 @@ def load_module(module: nn.Module, entries: Mapping[str, Any]) -> None:
             wanted: Any = entries.get(key)
             if key not in entries and key in own:
                 setattr(owner, name, None)
-            elif is_dense(wanted) and not is_lazy(buffer):
+            elif is_dense(wanted) and (buffer is None or not is_lazy(buffer)):
                 if buffer is None:
                     setattr(owner, name, torch.empty_like(wanted))
                 elif buffer.shape != wanted.shape:
