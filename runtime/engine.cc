@@ -59,7 +59,9 @@ bool Engine::wait(const Operation& operation, Deadline deadline) {
 bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::string* demanded) {
   const auto find_demand = [&] {
     if (demanded == nullptr) return demands_.end();
-    return std::ranges::find(demands_, &operation, &Demand::blocked);
+    return std::ranges::find_if(demands_, [&](const Demand& each) {
+      return std::ranges::count(each.blocked, &operation) > 0;
+    });
   };
   const auto goes_on = [&] {
     return !operation.is_finished && !deadline.has_passed() && find_demand() == demands_.end();
@@ -84,8 +86,8 @@ bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::
     }
   }
   if (const auto demand = find_demand(); demand != demands_.end()) {
-    *demanded = std::move(demand->name);
-    demands_.erase(demand);
+    *demanded = demand->name;
+    std::erase(demand->blocked, &operation);  // So that a wait which goes on does not spin.
   }
   --waiting_callers_;
   summon_own_thread();
@@ -101,6 +103,24 @@ bool Engine::poll(const Operation& operation) {
 QueueActivity Engine::survey() {
   const Lock lock(mutex_);
   return pending_.survey();
+}
+
+bool Engine::is_unmatched(const Operation& operation) {
+  const Lock lock(mutex_);
+  return !operation.is_finished && !pipeline_.is_transferring();
+}
+
+std::string Engine::find_demand_by(const std::vector<int>& ranks) {
+  const Lock lock(mutex_);
+  for (const Demand& demand : demands_) {
+    const std::vector<int> waiting = demand.ranks.known_ranks();
+    if (std::ranges::find_first_of(waiting, ranks) != waiting.end()) return demand.name;
+  }
+  if (pending_.empty() && !failure_ && !seal_) {
+    is_listening_ = true;
+    summon_own_thread_now();
+  }
+  return "";
 }
 
 void Engine::seal(const Error& refusal) {
@@ -163,7 +183,7 @@ void Engine::run_own_thread() {
       summon_own_thread_soon();
     } else {
       drive_while(lock, Driver::kOwnThread, Deadline::never(), [this] {
-        return !pending_.empty() && !(traits_.callers_may_drive && waiting_callers_ > 0);
+        return has_work() && !(traits_.callers_may_drive && waiting_callers_ > 0);
       });
     }
   }
@@ -183,7 +203,7 @@ void Engine::summon_own_thread() {
 }
 
 void Engine::summon_own_thread_soon() {
-  if (driver_ != Driver::kNobody || pending_.empty() || own_thread_due_) return;
+  if (driver_ != Driver::kNobody || !has_work() || own_thread_due_) return;
   own_thread_due_ = Clock::now() + gather_time_;
   pending_at_summons_ = pending_.size();
   // An alarm that is still set is an earlier one, so a loop of quick calls wakes nobody.
@@ -191,7 +211,7 @@ void Engine::summon_own_thread_soon() {
 }
 
 void Engine::summon_own_thread_now() {
-  if (driver_ != Driver::kNobody || pending_.empty()) return;
+  if (driver_ != Driver::kNobody || !has_work()) return;
   own_thread_due_ = kAtOnce;
   own_thread_summoned_.notify_one();
 }
@@ -218,7 +238,7 @@ void Engine::drive_while(Lock& lock, Driver driver, Deadline deadline, Condition
 void Engine::take_turn(Lock& lock, Deadline deadline) {
   const bool begins = !pipeline_.is_in_round();
   if (begins) {
-    if (!pending_.has_unannounced() && !await_peer(lock, deadline)) return;
+    if (!pending_.has_unannounced() && !is_listening_ && !await_peer(lock, deadline)) return;
     pending_.take_unannounced(announcing_);
     gpu_trigger_.note_announced();
   }
@@ -232,6 +252,7 @@ void Engine::take_turn(Lock& lock, Deadline deadline) {
   for (Operation* operation : verdicts->agreed) pending_.finish(*operation);
   for (Operation* operation : verdicts->refused) pending_.finish(*operation);
   demands_ = verdicts->demands;
+  is_listening_ = false;
   ++finished_rounds_;
   heed_departure();
   changed_.notify_all();
@@ -279,6 +300,7 @@ void Engine::settle() {
     report_interruption(pending_.foremost());
     pipeline_.abandon_round();
     demands_.clear();
+    is_listening_ = false;
     pending_.fail_all(*failure_);
     own_thread_due_.reset();
     own_thread_summoned_.notify_one();

@@ -38,6 +38,12 @@ class Engine final : public OperationQueue {
   bool poll(const Operation& operation) override;
   QueueActivity survey();
 
+  // Whether the operation is still waiting for other ranks to start it.
+  bool is_unmatched(const Operation& operation);
+  // For a rank that is blocked in the set of `ranks`: the name of an on-demand operation for which
+  // one of them waits here, or "". An idle engine takes part in a round, to know the next time.
+  std::string find_demand_by(const std::vector<int>& ranks);
+
   // From now on it throws `refusal` at all but agreements.
   void seal(const Error& refusal);
   // Keeps the engine's thread on one core, and says whether that worked.
@@ -65,6 +71,7 @@ class Engine final : public OperationQueue {
   };
 
   void run_own_thread();
+  bool has_work() const { return !pending_.empty() || is_listening_; }
   bool is_in_burst(Clock::time_point due) const;
   void summon_own_thread();
   void summon_own_thread_soon();
@@ -91,7 +98,8 @@ class Engine final : public OperationQueue {
 
   std::mutex mutex_;  // For all below, and for the operations' is_finished.
   PendingOperations pending_;
-  std::vector<Demand> demands_;  // Those of the last round that no waiter has taken.
+  std::vector<Demand> demands_;  // As of the last round.
+  bool is_listening_ = false;
   BatchTrigger gpu_trigger_;
   Driver driver_ = Driver::kNobody;
   bool driver_awaits_peer_ = false;

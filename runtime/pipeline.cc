@@ -50,7 +50,9 @@ const Verdicts* Pipeline::finish_round(Deadline deadline) {
   } else {
     gpu_executor_->note_settled(verdicts.agreed);
     gpu_executor_->note_settled(verdicts.refused);
+    is_transferring_.store(true, std::memory_order_relaxed);
     run(verdicts.agreed, have_all_carried);
+    is_transferring_.store(false, std::memory_order_relaxed);
   }
   return &verdicts;
 }

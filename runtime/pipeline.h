@@ -1,6 +1,7 @@
 // One process set's way from announcement to result: a round of negotiation, then its transfers.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -27,6 +28,9 @@ class Pipeline {
 
   bool is_in_round() const { return is_in_round_; }
 
+  // Any thread may call this one.
+  bool is_transferring() const { return is_transferring_.load(std::memory_order_relaxed); }
+
   // Never waits. `has_no_others` tells that the rank has nothing else pending.
   void begin_round(std::span<Operation* const> operations, bool has_no_others);
 
@@ -50,6 +54,7 @@ class Pipeline {
   Executor executor_;
   std::unique_ptr<GpuExecutor> gpu_executor_;
   bool is_in_round_ = false;
+  std::atomic<bool> is_transferring_ = false;
   std::uint64_t round_number_ = 0;  // Counts from 1.
 };
 

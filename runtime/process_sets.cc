@@ -190,6 +190,20 @@ Activity ProcessSets::survey() {
   return activity;
 }
 
+std::string ProcessSets::find_demand_beside(const OperationQueue& queue,
+                                            const Operation& operation) {
+  const auto sets = members_only();
+  const auto own =
+      std::ranges::find_if(sets, [&](const auto& set) { return set->engine.get() == &queue; });
+  if (own == sets.end() || !(*own)->engine->is_unmatched(operation)) return "";
+  for (const auto& set : sets) {
+    if (set == *own) continue;
+    std::string name = set->engine->find_demand_by((*own)->members.ranks);
+    if (!name.empty()) return name;
+  }
+  return "";
+}
+
 std::string ProcessSets::stop() {
   const Error cause(ErrorKind::kShutDown, "Horovod has been shut down on this rank");
   // A change that another thread is making ends with the engines that it waits on.

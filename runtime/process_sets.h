@@ -40,6 +40,9 @@ class ProcessSets {
 
   Activity survey();
 
+  // The name of an on-demand operation of another set that keeps a rank from `operation`, or "".
+  std::string find_demand_beside(const OperationQueue& queue, const Operation& operation);
+
   // A departure ends only the sets that the rank was in.
   void heed(const Ending& ending);
   // Returns how far each set got, for the peers' heed(). Connections stay open until close().

@@ -355,11 +355,10 @@ hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {
   return hvd_wait_or_demand(request, timeout_ms, nullptr, 0);
 }
 
-hvd_status hvd_wait_or_demand(hvd_request request, int64_t timeout_ms, char* name,
-                              size_t capacity) {
+hvd_status hvd_wait_or_demand(hvd_request request, int64_t limit_ms, char* name, size_t capacity) {
   bool is_finished = true;
   const hvd_status status = hvd::guarded([&] {
-    const hvd::Deadline deadline = hvd::deadline_after(std::chrono::milliseconds(timeout_ms));
+    const hvd::Deadline deadline = hvd::deadline_after(std::chrono::milliseconds(limit_ms));
     if (capacity > 0) hvd::required(name, "name") = '\0';
     std::string demanded;
     is_finished = Process::current().wait(request, deadline, capacity > 0 ? &demanded : nullptr);

@@ -173,6 +173,9 @@ bool Process::wait(hvd_request request, Deadline deadline, std::string* demanded
   const bool is_finished = found.wait(deadline, demanded);
   lock.lock();
   if (!is_finished) {
+    if (demanded != nullptr && demanded->empty() && runtime_) {
+      *demanded = runtime_->process_sets().find_demand_beside(*found.queue, *found.operation);
+    }
     found.operation.reset();
     lock.unlock();
     return false;

@@ -193,9 +193,10 @@ HVD_API hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, 
 
 /* Tells the user of a problem that must not be lost in a long log. horovodrun prints the job's
  * first warning on each topic, and repeats it in its last lines. Without horovodrun, each rank that
- * calls this logs its own first one. Memory: The strings are copied. Threads: Waits for no other
- * rank. Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for NULL or over HVD_MAX_NAME_BYTES in a
- * string. */
+ * calls this logs its own first one.
+ * Memory: The strings are copied.
+ * Threads: Waits for no other rank.
+ * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for NULL, or a string over HVD_MAX_NAME_BYTES. */
 HVD_API hvd_status hvd_warn_once(const char* topic, const char* text);
 
 /* ---- Timeline ---- */
@@ -502,11 +503,14 @@ HVD_API hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_op
 HVD_API hvd_status hvd_wait(hvd_request request, int64_t timeout_ms);
 
 /* Like hvd_wait, but it notices one kind of deadlock: the request needs a rank that waits for an
- * HVD_ON_DEMAND operation of the same process set, which this rank has not started. It then gives
- * HVD_PENDING at once, and writes that operation's name, cut to `capacity` bytes with its final
- * NUL. Start that operation, and wait again. Otherwise it writes "". A capacity of 0 makes it
- * hvd_wait. Memory: As hvd_wait. Threads: As hvd_wait. Errors: As hvd_wait. */
-HVD_API hvd_status hvd_wait_or_demand(hvd_request request, int64_t timeout_ms, char* name,
+ * HVD_ON_DEMAND operation which this rank has not started. It then gives HVD_PENDING, and writes
+ * its name, cut to `capacity` bytes with the final NUL. Start that operation, and wait
+ * again. Otherwise it writes "". Within one process set this happens at once. Other sets are asked
+ * whenever `limit_ms` runs out, and answer by a later call. With no capacity it is hvd_wait.
+ * Memory: As hvd_wait.
+ * Threads: As hvd_wait.
+ * Errors: As hvd_wait. */
+HVD_API hvd_status hvd_wait_or_demand(hvd_request request, int64_t limit_ms, char* name,
                                       size_t capacity);
 
 /* Sets `*finished` to 1 if the operation has succeeded or failed, else 0.

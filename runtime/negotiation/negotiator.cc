@@ -202,9 +202,11 @@ void Negotiator::find_demands() {
   });
   for (const std::string& key : on_demand_keys_) {
     const Variant& demanded = unmatched_.at(key).variants.front();
+    Demand& demand = verdicts_.demands.emplace_back(
+        Demand{decode_description(demanded.description).name, demanded.ranks});
     for (const auto& [own_key, entry] : unmatched_) {
       if (entry.own != nullptr && !entry.variants.front().ranks.includes(demanded.ranks)) {
-        verdicts_.demands.push_back({entry.own, decode_description(demanded.description).name});
+        demand.blocked.push_back(entry.own);
       }
     }
   }

@@ -24,10 +24,11 @@
 
 namespace hvd {
 
-// One of our operations cannot finish until we start another, for which some of its ranks wait.
+// Other ranks wait for an on-demand operation that we have not started.
 struct Demand {
-  const Operation* blocked;
-  std::string name;  // Of the operation to start.
+  std::string name;
+  RankTally ranks;
+  std::vector<const Operation*> blocked;  // Those of ours that need one of these ranks.
 };
 
 struct Verdicts {

@@ -246,8 +246,6 @@ def add_mistake(dice, program):
     draw_passes(dice, program, last, counts)
     if program.mistake == "one rank drops a step":
         step.droppers, step.has_closure = (culprit,), False
-        # Until it zeroes its gradients, nothing shows that a rank will not take the step.
-        step.zero_after = dice.choice(zeroings_of(program))
         if not step.clipping:
             counts = [dice.randint(1, limit)] * program.size
     elif program.mistake == "one rank drops a pass":

@@ -69,19 +69,22 @@ def test_a_step_that_was_aborted_raises_before_it_changes_a_weight(tmp_path):
         weight = torch.nn.Parameter(torch.zeros(3, device="cuda"))
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        import threading
+
+        def kill_after(launches):
+            while count("nccl_launches") == launches:
+                time.sleep(0.01)
+            barrier()
+            if rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
         try:
             for step in range(3):
                 optimizer.zero_grad()
                 if step == 2:
                     double.set_option(b"kernels_hang", 1)
-                launches = count("nccl_launches")
+                    threading.Thread(target=kill_after, args=[count("nccl_launches")]).start()
                 (weight * (1 + 2 * rank())).sum().backward()
-                if step == 2:
-                    while count("nccl_launches") == launches:
-                        time.sleep(0.01)
-                    barrier()
-                    if rank() == 1:
-                        os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.step()
                 if rank() == 0:
                     torch.save(weight.cpu(), "{tmp_path}/regular")

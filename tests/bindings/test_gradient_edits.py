@@ -310,3 +310,80 @@ def test_each_parameter_may_be_stepped_by_a_hook_inside_backward():
 
     expected = run(lambda optimizer: optimizer, combined_loss)
     assert_same_weights(run(hvd.DistributedOptimizer, own_loss), expected)
+
+
+def test_a_limit_that_binds_on_no_rank_may_be_checked_between_passes():
+    def run(model, optimizer, loss_of):
+        for step in range(2):
+            loss_of(model, step).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), float("inf"))
+        optimizer.step()
+        return model
+
+    model = run(*distributed(backward_passes_per_step=3), own_loss)
+    assert_same_weights(model, run(*plain(), combined_loss))
+
+
+@since(2, 1)
+def test_a_later_hook_may_mask_a_gradient_that_fills_a_bucket():
+    weight = nn.Parameter(torch.zeros(2**20))
+    optimizer = hvd.DistributedOptimizer(optim.SGD([weight], 1))
+
+    def mask(parameter):
+        hvd.allreduce(torch.ones(1), name="later")  # What has been sent has now arrived.
+        parameter.grad.data.mul_(hvd.rank())
+
+    weight.register_post_accumulate_grad_hook(mask)
+    for _ in range(2):
+        optimizer.zero_grad()
+        (3 * weight).sum().backward()
+        optimizer.step()
+    assert weight.unique().tolist() == [-6]
+
+
+def test_gradients_that_arrive_in_inference_mode_are_ordinary_tensors():
+    model, optimizer = distributed()
+    if hvd.rank() > 0:
+        own_loss(model, 0).backward()
+    with torch.inference_mode():
+        hvd.allreduce(torch.ones(1), name="loss")
+    optimizer.step()
+    assert not any(each.is_inference() for each in gradients_of(model).values())
+
+
+def test_a_rank_may_skip_the_layer_of_a_smaller_process_set():
+    pair = hvd.add_process_set([0, 1])
+    shared, expert = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizers = [
+        hvd.DistributedOptimizer(optim.SGD([shared], 1), op=hvd.Sum),
+        hvd.DistributedOptimizer(optim.SGD([expert], 1), op=hvd.Sum, process_set=pair),
+    ]
+    for users in [0], [0, 1], [1]:
+        (shared + (expert if hvd.rank() in users else 0)).sum().backward()
+        hvd.allreduce(torch.ones(1), name="loss")
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    hvd.remove_process_set(pair)
+    assert (shared.item(), expert.item()) == (-9, 0 if hvd.rank() == 2 else -4)
+
+
+def test_an_optimizer_that_only_one_rank_has_made_disturbs_no_namesake():
+    extras = [distributed() for _ in range(hvd.rank() == 0)]
+    model, optimizer = distributed()
+    train(model, optimizer, own_loss)
+    reference, optimizer = plain()
+    train(reference, optimizer, combined_loss)
+    assert_same_weights(model, reference)
+    assert all(each.grad is None for extra, _ in extras for each in extra.parameters())
+
+
+def test_passes_that_are_left_over_at_join_may_be_dropped_afterwards():
+    model, optimizer = distributed(backward_passes_per_step=2)
+    if hvd.rank() == 0:
+        own_loss(model, 9).backward()
+    hvd.join()
+    train(model, optimizer, own_loss)
+    reference, optimizer = plain()
+    train(reference, optimizer, combined_loss)
+    assert_same_weights(model, reference)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from sample_models import make_model, own_loss
 
 import horovod.torch as hvd
 
@@ -80,15 +79,15 @@ def test_one_ranks_shutdown_fails_the_pending_and_later_operations_of_the_others
     assert sum_of_ones() == hvd.size()
 
 
-def test_an_optimizer_does_not_step_with_gradients_that_a_shutdown_cut_off():
-    model = make_model()
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1))
-    own_loss(model, 0).backward()
+def test_gradients_that_are_final_outlast_a_shutdown():
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=hvd.Sum)
+    weight.sum().backward()
     hvd.barrier()
     hvd.shutdown()
     hvd.init()
-    with pytest.raises(hvd.HorovodInternalError, match="shut down since backward"):
-        optimizer.step()
+    optimizer.step()
+    assert weight.item() == -hvd.size()
 
 
 def test_data_loader_workers_come_and_go_without_disturbing_the_job():

@@ -126,3 +126,47 @@ def test_a_forgotten_broadcast_can_end_the_job(wrapper):
         hvd.HorovodInternalError, match=r"different models.*(3\.bias|0\.3|'lr').* rank 1"
     ):
         train()
+
+
+@pytest.mark.parametrize("wrapper", ["short accumulation", "adasum", "stage 1", "stage 2"])
+def test_a_rank_that_waits_elsewhere_instead_of_stepping_is_no_deadlock(wrapper):
+    model, optimizer = build(wrapper)
+    loss_of(model, 0).backward()
+    with pytest.raises(hvd.HorovodInternalError, match=r"rank 0 is taking a step, while rank 1"):
+        optimizer.step() if hvd.rank() == 0 else hvd.allreduce(torch.ones(1), name="elsewhere")
+    if hvd.rank() == 0:  # The error has not withdrawn the other rank's call.
+        hvd.allreduce(torch.ones(1), name="elsewhere")
+    hvd.barrier()
+
+
+@under_each_wrapper
+def test_a_loss_of_zero_on_one_rank_drops_no_step(wrapper):
+    model, optimizer = build(wrapper)
+    for step in range(3):
+        model.zero_grad()
+        (loss_of(model, step) * hvd.rank()).backward()
+        if wrapper != "stage 2":
+            optimizer.synchronize()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+    assert_same_on_all_ranks(model)
+
+
+def test_replicas_are_compared_even_if_another_method_takes_the_steps():
+    class TwoPhases(optim.SGD):
+        def _step(self):
+            optim.SGD.step(self)
+
+    model = make_model(seed=hvd.rank())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOROVOD_REPLICA_CHECK", "error")
+        optimizer = hvd.DistributedOptimizer(TwoPhases(model.parameters(), 0.01))
+
+    def train():
+        for step in range(30):
+            optimizer.zero_grad()
+            own_loss(model, step).backward()
+            optimizer._step()
+
+    with pytest.raises(hvd.HorovodInternalError, match="different models"):
+        train()

@@ -214,6 +214,9 @@ def test_stage_2_objects_to_what_would_find_no_gradient(on_two_ranks):
     own_loss(model, 0).backward()
     with pytest.raises(RuntimeError, match=r"Call optimizer\.clip_grad_norm_"):
         nn.utils.clip_grad_norm_(model.parameters(), 1)
+    if hasattr(nn.utils, "clip_grads_with_norm_"):
+        with pytest.raises(RuntimeError, match=r"Call optimizer\.clip_grad_norm_"):
+            nn.utils.clip_grads_with_norm_(model.parameters(), 1, torch.tensor(2.0))
     model[3].zero_grad()
     with pytest.raises(RuntimeError, match=r"not that of '0\.bias'.*optimizer\.zero_grad"):
         optimizer.step()

@@ -112,11 +112,11 @@ TEST_CASE("an operation is demanded only by a wait that needs one of its ranks")
     messages.push_back(negotiators.emplace_back(rank, 3, 8).announce(operations, false));
   }
   CHECK(negotiators[0].conclude(messages).demands.empty());
-  CHECK(negotiators[2].conclude(messages).demands.empty());
-  const std::vector<Demand>& demands = negotiators[1].conclude(messages).demands;
-  REQUIRE(demands.size() == (has_rank_0_started_loss ? 0 : 1));
-  for (const Demand& demand : demands)
-    CHECK((demand.blocked == &losses[1] && demand.name == "header"));
+  CHECK(negotiators[2].conclude(messages).demands.at(0).blocked.empty());
+  const Demand& demand = negotiators[1].conclude(messages).demands.at(0);
+  CHECK(demand.name == "header");
+  CHECK(demand.blocked ==
+        std::vector<const Operation*>(has_rank_0_started_loss ? 0 : 1, &losses[1]));
 }
 
 TEST_CASE("a mismatch among very many ranks stays short") {

@@ -16,11 +16,12 @@ constexpr std::size_t kMostSpareEntries = 4096;
 using DemandedName = std::array<char, 256>;
 
 // Returns HVD_PENDING with a name in `demanded`, or else with an exception of a signal handler set.
-hvd_status wait_in_slices(hvd_request request, DemandedName& demanded) {
+hvd_status wait_in_slices(hvd_request request, DemandedName& demanded, bool can_serve) {
+  const std::size_t capacity = can_serve ? demanded.size() : 0;
+  demanded[0] = '\0';
   for (;;) {
-    const hvd_status status = without_gil([&] {
-      return hvd_wait_or_demand(request, kWaitSliceMs, demanded.data(), demanded.size());
-    });
+    const hvd_status status = without_gil(
+        [&] { return hvd_wait_or_demand(request, kWaitSliceMs, demanded.data(), capacity); });
     if (status != HVD_PENDING || demanded[0] != '\0' || PyErr_CheckSignals() != 0) return status;
   }
 }
@@ -121,7 +122,7 @@ Operations::Table::iterator Operations::await_outcome(hvd_request request) {
     if (operation.status != HVD_PENDING) return entry;
     DemandedName demanded;
     operation.awaited = true;
-    operation.status = wait_in_slices(request, demanded);
+    operation.status = wait_in_slices(request, demanded, serve_demand_ != nullptr);
     if (operation.status != HVD_PENDING) {
       operation.awaited = false;
       if (operation.status != HVD_OK) operation.error = explain(operation.status);
@@ -130,7 +131,7 @@ Operations::Table::iterator Operations::await_outcome(hvd_request request) {
     // The function that serves a demand may wait for this very handle, and release it.
     const bool has_handle = operation.has_handle;
     operation.awaited = !has_handle;
-    if (demanded[0] != '\0' && serve_demand_) {
+    if (demanded[0] != '\0') {
       Py_DecRef(PyObject_CallFunction(serve_demand_.get(), "s", demanded.data()));
     }
     if (!has_handle) operation.awaited = false;

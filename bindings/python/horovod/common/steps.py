@@ -8,8 +8,11 @@ for those of another step or parameter, and one that no rank has can stay absent
 from __future__ import annotations
 
 import array
+import enum
 import gc
 import itertools
+import threading
+import time
 import weakref
 import zlib
 from typing import Callable, Mapping, NamedTuple, Sequence
@@ -21,7 +24,7 @@ from horovod.common.life_cycle import count_shutdowns
 from horovod.common.objects import allgather_object_in
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.reduce_ops import Max
-from horovod.common.waiting import count_joins
+from horovod.common.waiting import count_joins, synchronize
 
 SCOPE = "gradients"
 
@@ -29,9 +32,26 @@ SCOPE = "gradients"
 _RANK_BITS = 24
 _RANK_MASK = (1 << _RANK_BITS) - 1
 _LONGEST_LABEL = 200
+# A blocked rank may be waiting for another optimizer, which the others then serve. If it answers
+# so often while they wait and serve nothing, it is a deadlock. The pauses give them the time.
+_BLOCKED_ANSWERS, _PAUSE_SECONDS = 50, 0.02
 
-_serials = itertools.count(1)
+_serials = itertools.count()
+_last_token = 0
+_agreeing: set[str] = set()
 _live: weakref.WeakValueDictionary[int, StepProtocol] = weakref.WeakValueDictionary()
+
+
+class OutOfStepError(PermanentHorovodInternalError):
+    """Some ranks have taken a step that others have not."""
+
+
+class Situation(enum.Enum):
+    """What a rank is doing as it sends a header."""
+
+    PASSING = enum.auto()  # It goes on with its script after this one.
+    WAITING = enum.auto()  # It sends headers until no rank is blocked.
+    BLOCKED = enum.auto()  # It answers a demand from inside another collective.
 
 
 class Header(NamedTuple):
@@ -50,8 +70,9 @@ class Agreement(NamedTuple):
     flags: list[list[int]]
     codes: array.array[int]  # The greatest of each.
     has_same_layout: bool
+    is_any_blocked: bool
     # Set if the ranks are at different steps. Raise it once their transfers are done.
-    error: PermanentHorovodInternalError | None
+    error: OutOfStepError | None
 
 
 class StepProtocol:
@@ -66,39 +87,29 @@ class StepProtocol:
         applied: How many steps this rank has taken.
         dropped: How often it has dropped gradients that the other ranks had not heard of.
         rounds: How many headers the present step has had.
+        threads: Those that train. Another's wait does not keep this rank from its next header.
     """
 
     def __init__(self, process_set: ProcessSet, label: str, serve: Callable[[], None]) -> None:
         self.process_set = process_set
         self.applied = self.dropped = self.rounds = 0
+        self.threads = {threading.get_ident()}
         self._label = ascii(label)[1:-1][:_LONGEST_LABEL]
         self._serve = weakref.WeakMethod(serve)
-        self._epoch = count_shutdowns(), count_joins()
+        self._epoch = self._token_epoch = _epoch()
         self._parameters: Mapping[str, str] = {}
         self._fingerprints = 0, 0
-        # Two optimizers may have the same label. Their first headers differ by an ordinal, and
-        # agree on a token that is unique in the job.
-        self._ordinal: int | None = None
-        self._token = 0
-        self._is_new = True
-        self._serial = next(_serials)
-        _live[self._serial] = self
+        self._token = 0  # Tells optimizers with one label apart. It is agreed at the first use.
+        self._errors = 0  # In the names, since an error may leave operations behind.
+        self._has_served_another = False
+        self._blocked_answers = 0
+        _live[next(_serials)] = self
+        _native.on_demand(_serve)
 
     @property
     def name(self) -> str:
         """The same on all ranks, and different for each optimizer."""
-        if self._token:
-            return f"{self._label} #{self._token}"
-        return f"{self._label} ({self.take_ordinal()})"
-
-    def take_ordinal(self) -> int:
-        """Number this optimizer among its unused namesakes. All ranks must do so in one order."""
-        if self._ordinal is None:
-            if self._ordinals_of_namesakes():
-                gc.collect()  # Otherwise a dropped optimizer could count on some ranks only.
-            taken = self._ordinals_of_namesakes()
-            self._ordinal = next(each for each in itertools.count() if each not in taken)
-        return self._ordinal
+        return f"{self._label} #{self._token}.{self._errors}"
 
     def describe(self, parameters: Mapping[str, str], layout: object) -> None:
         """Set each parameter's shape and type, which must agree, and a layout that need not."""
@@ -111,11 +122,10 @@ class StepProtocol:
         Returns:
             Whether there has been one since the last call.
         """
-        epoch = count_shutdowns(), count_joins()
-        if epoch == self._epoch:
+        if self._epoch == _epoch():
             return False
-        self._epoch = epoch
-        self.applied = self.dropped = self.rounds = self._token = 0
+        self._epoch = _epoch()
+        self.applied = self.dropped = self.rounds = self._errors = 0
         return True
 
     def note_applied(self) -> None:
@@ -123,19 +133,23 @@ class StepProtocol:
         self.applied += 1
         self.rounds = 0
 
-    def send(self, flags: Sequence[bool], codes: Sequence[int], is_on_demand: bool) -> Header:
-        """Start a header. With `is_on_demand`, ranks that are blocked are asked for theirs."""
-        own, values = rank(), array.array("q", [self._serial])
+    def send(self, flags: Sequence[object], codes: Sequence[int], situation: Situation) -> Header:
+        """Start a header. Ranks that are blocked in another collective are asked for theirs."""
+        if not self._has_token():
+            self._agree_on_tokens()
+        if situation is Situation.BLOCKED and self._blocked_answers > 0:
+            time.sleep(_PAUSE_SECONDS)
+        is_blocked, is_waiting = situation is Situation.BLOCKED, situation is Situation.WAITING
+        flags = is_blocked, is_waiting, self._has_served_another, *flags
+        self._has_served_another = False
+        own, values = rank(), array.array("q")
         for value in (*self._fingerprints, self.applied, self.dropped, self.rounds):
             values.extend((value << _RANK_BITS | own, -value << _RANK_BITS | own))
         values.extend([own + 1 if flag else 0 for flag in flags])
         values.extend(codes)
-        address, count = values.buffer_info()
-        buffer = values, address, address, (count,), _native.DTYPES["int64"]
-        name, set_id = self.name, id_of(self.process_set)
-        handle = _native.allreduce((buffer,), tuple, SCOPE, name, set_id, Max, 1, 1, is_on_demand)
+        handle = _start_maximum(values, self.name, self.process_set)
         self.rounds += 1
-        return Header(name, handle, values, len(flags))
+        return Header(self.name, handle, values, len(flags))
 
     def receive(self, header: Header) -> Agreement:
         """Wait for a header. If that is interrupted, it can be called again.
@@ -147,37 +161,36 @@ class StepProtocol:
         try:
             _native.wait(header.handle)
         except PermanentHorovodInternalError as error:
+            if not _has_failed(header.handle):  # It comes from serving another optimizer.
+                raise
             raise self._explain_other_parameters(header, error) from None
         finally:
             _native.release(header.handle)
         values = header.values
-        parameters, layout, *position = (values[at : at + 2] for at in range(1, 11, 2))
+        parameters, layout, *position = (values[at : at + 2] for at in range(0, 10, 2))
         if _differ(*parameters):
             raise self._explain_other_parameters(header, None)
-        self._token, self._is_new = self._token or values[0], False
-        flags, codes = values[11 : 11 + header.flag_count], values[11 + header.flag_count :]
-        setters = [[flag - 1] if flag > 0 else [] for flag in flags]
-        return Agreement(setters, codes, not _differ(*layout), self._check_position(position))
+        flags, codes = values[10 : 10 + header.flag_count], values[10 + header.flag_count :]
+        blocked, waiting, serving, *setters = ([flag - 1] if flag > 0 else [] for flag in flags)
+        is_stuck = blocked and waiting and not serving
+        self._blocked_answers = self._blocked_answers + 1 if is_stuck else 0
+        finding = _describe_difference(position)
+        if self._blocked_answers >= _BLOCKED_ANSWERS:
+            finding = (
+                f"rank {waiting[0]} is taking a step, while rank {blocked[0]} waits for it in "
+                "another collective"
+            )
+        fault = None if finding is None else self._give_up(finding)
+        return Agreement(setters, codes, not _differ(*layout), bool(blocked), fault)
 
-    def _check_position(
-        self, position: Sequence[Sequence[int]]
-    ) -> PermanentHorovodInternalError | None:
-        findings = (
-            "rank {ahead} has taken {most} steps, and rank {behind} only {least}",
-            "rank {ahead} has dropped gradients that rank {behind} has not",
-            "rank {behind} has dropped gradients that rank {ahead} has not",
+    def _give_up(self, finding: str) -> OutOfStepError:
+        self.applied = self.dropped = self.rounds = self._blocked_answers = 0
+        self._errors += 1
+        return OutOfStepError(
+            f"The ranks are out of step in the optimizer of '{self._label}': {finding}. All ranks "
+            "must skip the same steps, so decide by a value that they share, such as "
+            "hvd.allreduce(loss)"
         )
-        for finding, (high, low) in zip(findings, position):
-            if _differ(high, low):
-                self.applied = self.dropped = self.rounds = 0
-                ranks = {"ahead": high & _RANK_MASK, "behind": low & _RANK_MASK}
-                counts = {"most": high >> _RANK_BITS, "least": -(low >> _RANK_BITS)}
-                return PermanentHorovodInternalError(
-                    f"The ranks are out of step in the optimizer of '{self._label}': "
-                    f"{finding.format(**ranks, **counts)}. All ranks must skip the same steps, so "
-                    "decide by a value that they share, such as hvd.allreduce(loss)"
-                )
-        return None
 
     def _explain_other_parameters(self, header: Header, cause: Exception | None) -> Exception:
         name = f"parameters of {header.name}"
@@ -193,12 +206,72 @@ class StepProtocol:
                     )
         return cause or PermanentHorovodInternalError("Mismatched optimizers")
 
-    def _ordinals_of_namesakes(self) -> set[int | None]:
-        return {
-            each._ordinal
-            for each in _live.values()
-            if each._is_new and each._label == self._label and each.process_set is self.process_set
-        }
+    def _has_token(self) -> bool:
+        return self._token > 0 and self._token_epoch == _epoch()
+
+    def _name_without_token(self) -> str:
+        return f"{self._label} of set {self.process_set.process_set_id}"
+
+    def _agree_on_tokens(self) -> None:
+        """Match this optimizer's namesakes with those of the other ranks.
+
+        If all ranks have as many, they match in the order in which they were made. Otherwise some
+        rank has one that it does not train with, and only the optimizers in use match.
+        """
+        global _last_token  # noqa: PLW0603
+        name = self._name_without_token()
+        if name in _agreeing:  # A demand from another process set has come late.
+            return
+        if len(_without_token(name)) > 1:
+            gc.collect()  # Or one that has been dropped could count on some ranks only.
+        namesakes = _without_token(name)
+        values = array.array("q", [_last_token, len(namesakes), -len(namesakes)])
+        _agreeing.add(name)
+        try:
+            synchronize(_start_maximum(values, name, self.process_set))
+        finally:
+            _agreeing.remove(name)
+        token, most, least = values
+        _last_token = max(_last_token, token + most)
+        for index, each in enumerate(namesakes if most == -least else [self]):
+            each._token, each._token_epoch = token + 1 + index, _epoch()
+
+
+def _epoch() -> tuple[int, int]:
+    return count_shutdowns(), count_joins()
+
+
+def _without_token(name: str) -> list[StepProtocol]:
+    unmatched = (each for each in _live.values() if not each._has_token())
+    return [each for each in unmatched if each._name_without_token() == name]
+
+
+def _start_maximum(values: array.array[int], name: str, process_set: ProcessSet) -> int:
+    address, count = values.buffer_info()
+    buffer = values, address, address, (count,), _native.DTYPES["int64"]
+    return _native.allreduce((buffer,), tuple, SCOPE, name, id_of(process_set), Max, 1, 1, True)
+
+
+def _has_failed(handle: int) -> bool:
+    try:
+        if _native.poll(handle):
+            _native.wait(handle)
+    except PermanentHorovodInternalError:
+        return True
+    return False
+
+
+def _describe_difference(position: Sequence[Sequence[int]]) -> str | None:
+    findings = (
+        "rank {ahead} has taken {most} steps, and rank {behind} only {least}",
+        "rank {ahead} has dropped gradients that rank {behind} has not",
+        "rank {behind} has dropped gradients that rank {ahead} has not",
+    )
+    for finding, (high, low) in zip(findings, position):
+        if _differ(high, low):
+            ranks = {"ahead": high & _RANK_MASK, "behind": low & _RANK_MASK}
+            return finding.format(**ranks, most=high >> _RANK_BITS, least=-(low >> _RANK_BITS))
+    return None
 
 
 def _differ(high: int, low: int) -> bool:
@@ -210,13 +283,12 @@ def _checksum(value: object) -> int:
 
 
 def _serve(name: str) -> None:
-    for protocol in reversed(list(_live.values())):
-        is_current = protocol._epoch == (count_shutdowns(), count_joins())
-        first_name = f"{protocol._label} ({protocol._ordinal or 0})"
-        if name == (protocol.name if protocol._token and is_current else first_name):
-            if serve := protocol._serve():
-                serve()
-            return
-
-
-_native.on_demand(_serve)
+    """Start the operation of this name, for which other ranks wait."""
+    own = [each for each in _live.values() if threading.get_ident() in each.threads]
+    if namesakes := [each for each in _without_token(name) if each in own]:
+        namesakes[-1]._agree_on_tokens()
+    for protocol in own:
+        if protocol._has_token() and protocol.name == name and (serve := protocol._serve()):
+            for other in own:
+                other._has_served_another |= other is not protocol
+            serve()

@@ -22,6 +22,7 @@ def _find(holder: object, name: str, since: str = "1.13", before: Any = None) ->
     return getattr(holder, name)
 
 
+_HAS_ACCUMULATION_HOOKS = torch.__version__ >= "2.1"
 _queue_callback = _find(_find(torch.autograd.Variable, "_execution_engine"), "queue_callback")
 _current_node = _find(torch._C, "_current_autograd_node", "2.1", lambda: None)
 _count_users = _find(torch._C, "_storage_Use_Count", "2.1")
@@ -83,7 +84,7 @@ def forget_unscaling(scaler: Any) -> None:
 def after_accumulation(parameter: Tensor, hook: Callable[..., None]) -> RemovableHandle:
     """Call `hook` each time that autograd has added to `.grad`, while the handle is kept."""
     handle: Any
-    if torch.__version__ >= "2.1":
+    if _HAS_ACCUMULATION_HOOKS:
         handle = parameter.register_post_accumulate_grad_hook(hook)
         return handle  # type: ignore[no-any-return]
     with torch.enable_grad():
@@ -94,27 +95,34 @@ def after_accumulation(parameter: Tensor, hook: Callable[..., None]) -> Removabl
     return handle  # type: ignore[no-any-return]
 
 
+def count_accumulation_hooks(parameter: Tensor) -> int:
+    """Return how many `register_post_accumulate_grad_hook` has added."""
+    return len(parameter._post_accumulate_grad_hooks or ()) if _HAS_ACCUMULATION_HOOKS else 0
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass or one of these callbacks, run `callback` as the pass ends.
 
     Reentrant checkpointing runs a pass inside a node of another. Then it is the outer pass's end.
     """
 
-    def run_or_pass_on() -> None:
-        node = _current_node()
-        followers = [each for each, _ in node.next_functions if each is not None] if node else []
-        if not followers:
-            callback()
-            return
+    _queue_callback(functools.partial(_run_or_pass_on, callback))
 
-        def queue_in_outer_pass(_gradients: object) -> None:
-            while handles:
-                handles.pop().remove()
-            after_backward(callback)
 
-        handles = [each.register_prehook(queue_in_outer_pass) for each in followers]
+@eager
+def _run_or_pass_on(callback: Callable[[], None]) -> None:
+    node = _current_node()
+    followers = [each for each, _ in node.next_functions if each is not None] if node else []
+    if not followers:
+        callback()
+        return
 
-    _queue_callback(run_or_pass_on)
+    def queue_in_outer_pass(_gradients: object) -> None:
+        while handles:
+            handles.pop().remove()
+        after_backward(callback)
+
+    handles = [each.register_prehook(queue_in_outer_pass) for each in followers]
 
 
 @functools.lru_cache(maxsize=None)
@@ -122,7 +130,7 @@ def intercept_grad_scaler() -> None:
     """Let our optimizers take part when GradScaler looks for an overflow.
 
     A rank that saw one alone would skip its step. GradScaler has no hook for this, so we wrap the
-    method that looks. It is unchanged for every optimizer that has no `_unscale`.
+    method that looks. It is unchanged for every optimizer that is not ours and holds none of ours.
     """
 
     @eager
@@ -130,7 +138,9 @@ def intercept_grad_scaler() -> None:
         def look(holder: object) -> Any:
             return _unscale_gradients(scaler, holder, scale, zero, allow_fp16)
 
-        is_ours = hasattr(type(optimizer), "_unscale")
-        return optimizer._unscale(look, zero) if is_ours else look(optimizer)
+        for each in (optimizer, *getattr(optimizer, "__dict__", {}).values()):
+            if hasattr(type(each), "_horovod_unscale"):
+                return each._horovod_unscale(look, zero)
+        return look(optimizer)
 
     _GradScaler._unscale_grads_ = unscale

@@ -31,7 +31,7 @@ from horovod.torch.gradients.watcher import Overflows
 from horovod.torch.parameter_names import name_parameters
 
 # Where a `step` is kept that somebody, usually a scheduler, has assigned to the wrapper.
-_ASSIGNED_STEP = "_horovod_step"
+_ASSIGNED_STEP = "_horovod_assigned_step"
 
 _Hidden = List[Tuple[Tensor, Tensor]]
 
@@ -50,13 +50,39 @@ class _Wrapping:
             else GradientReducer(original, names, reduction, passes)
         )
 
+    @property
+    def combines_changes(self) -> bool:
+        return self.reduction.op == Adasum and self.gradients.has_peers
+
+    @eager
+    def settle_gradients(self, hidden: _Hidden) -> None:
+        # Even when told to skip, end a reduction that other ranks may still be adding to.
+        if not self.skips_synchronize or self.gradients.is_reducing:
+            self.gradients.synchronize(is_stepping=True)
+        hidden += hide_placeholders(self.original)
+        if isinstance(self.original, SparseAdam) and torch.__version__ < "2.1":
+            for parameter in self.gradients.names:  # It fails on a gradient without entries.
+                if layout_of(parameter.grad) == EMPTY:
+                    parameter.grad = None
+
+    @eager(compiles_callees=True)
+    def evaluate(self, closure: Callable[[], Any], hidden: _Hidden) -> Any:
+        restore_placeholders(hidden)
+        loss = closure()
+        self.settle_gradients(hidden)
+        _, op, _, _, process_set = self.reduction
+        if isinstance(self.original, LBFGS) and self.gradients.has_peers and op != Adasum:
+            # It decides by the loss how often to call the closure, and the ranks must agree.
+            own = torch.as_tensor(loss).detach()
+            return allreduce(own, None, "LBFGS loss", op=op, process_set=process_set)
+        return loss
+
 
 def distribute(
     optimizer: Optimizer,
     names: dict[Tensor, str],
     reduction: Reduction,
     passes: int,
-    is_copy: bool = False,
 ) -> DistributedMixin:
     """Return an instance of a new subclass, which has the very `__dict__` of `optimizer`.
 
@@ -80,8 +106,8 @@ def distribute(
     vars(optimizer).pop(_ASSIGNED_STEP, None)
     # A class lives until the next garbage collection, but the hooks must go with the wrapper.
     weakref.finalize(distributed, _release, weakref.ref(subclass)).atexit = False
-    wrapping.gradients.attach(is_copy)
-    if distributed._combines_changes:
+    wrapping.gradients.attach()
+    if wrapping.combines_changes:
         for slot in wrapping.gradients.slots:
             add_placeholder(slot.parameter, isinstance(optimizer, SparseAdam))
     return distributed
@@ -98,7 +124,7 @@ class _Step(property):
     hooked = True  # Otherwise PyTorch would run its step hooks here as well as in the base class.
 
     def __call__(self, optimizer: DistributedMixin, *args: Any, **kwargs: Any) -> Any:
-        return optimizer._step(*args, **kwargs)
+        return optimizer._horovod_step(*args, **kwargs)
 
 
 class DistributedMixin(Optimizer):
@@ -135,7 +161,7 @@ class DistributedMixin(Optimizer):
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Tell `step`, inside this context, that `synchronize` has been called already."""
-        if self._combines_changes:
+        if self._wrapping.combines_changes:
             raise AssertionError(
                 "skip_synchronize() is not supported with op=hvd.Adasum, where step() itself "
                 "combines the ranks' results; call step() without it"
@@ -148,7 +174,7 @@ class DistributedMixin(Optimizer):
             wrapping.skips_synchronize = previous
 
     @eager(compiles_callees=True)
-    def _step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
+    def _horovod_step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         """Step with the reduced gradients, including those that `closure` computes."""
         wrapping, gradients = self._wrapping, self._wrapping.gradients
         if wrapping.was_synchronized and gradients.has_reduced and not wrapping.skips_synchronize:
@@ -169,10 +195,10 @@ class DistributedMixin(Optimizer):
         try:
             with combining:
                 if closure is None:
-                    self._settle_gradients(hidden)
+                    wrapping.settle_gradients(hidden)
                     result = base_step(**kwargs)
                 else:
-                    result = base_step(lambda: self._evaluate(closure, hidden), **kwargs)
+                    result = base_step(lambda: wrapping.evaluate(closure, hidden), **kwargs)
         finally:
             restore_placeholders(hidden)
         gradients.note_step()
@@ -180,7 +206,7 @@ class DistributedMixin(Optimizer):
 
     step = _Step(
         lambda self: (
-            vars(self).get(_ASSIGNED_STEP) or types.MethodType(DistributedMixin._step, self)
+            vars(self).get(_ASSIGNED_STEP) or types.MethodType(DistributedMixin._horovod_step, self)
         ),
         lambda self, step: vars(self).update({_ASSIGNED_STEP: step}),
         lambda self: vars(self).pop(_ASSIGNED_STEP),
@@ -212,35 +238,8 @@ class DistributedMixin(Optimizer):
         options = names, wrapping.reduction, self.backward_passes_per_step
         return _rebuild, (wrapping.original, self.process_set is global_process_set, *options)
 
-    @property
-    def _combines_changes(self) -> bool:
-        return self.op == Adasum and self._wrapping.gradients.has_peers
-
-    def _unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+    def _horovod_unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
         return self._wrapping.gradients.unscale(lambda: look(self), zero)
-
-    @eager
-    def _settle_gradients(self, hidden: _Hidden) -> None:
-        gradients = self._wrapping.gradients
-        # Even when told to skip, end a reduction that other ranks may still be adding to.
-        if not self._wrapping.skips_synchronize or gradients.is_reducing:
-            gradients.synchronize(is_stepping=True)
-        hidden += hide_placeholders(self)
-        if isinstance(self, SparseAdam) and torch.__version__ < "2.1":
-            for parameter in gradients.names:  # It fails on a gradient without entries.
-                if layout_of(parameter.grad) == EMPTY:
-                    parameter.grad = None
-
-    @eager(compiles_callees=True)
-    def _evaluate(self, closure: Callable[[], Any], hidden: _Hidden) -> Any:
-        restore_placeholders(hidden)
-        loss = closure()
-        self._settle_gradients(hidden)
-        if self._wrapping.gradients.has_peers and self.op != Adasum and isinstance(self, LBFGS):
-            # It decides by the loss how often to call the closure, and the ranks must agree.
-            own = torch.as_tensor(loss).detach()
-            return allreduce(own, None, "LBFGS loss", op=self.op, process_set=self.process_set)
-        return loss
 
 
 def _rebuild(
@@ -252,4 +251,4 @@ def _rebuild(
 ) -> DistributedMixin:
     if is_global:  # Of this job, which may have another size.
         reduction = reduction._replace(process_set=global_process_set)
-    return distribute(original, names, reduction, passes, is_copy=True)
+    return distribute(original, names, reduction, passes)

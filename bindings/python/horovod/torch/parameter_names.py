@@ -8,6 +8,8 @@ from typing import Iterable, Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
+UNNAMED = "allreduce.noname"
+
 
 def read_names(
     optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
@@ -43,7 +45,7 @@ def read_names(
 def name_parameters(optimizer: Optimizer, known: Mapping[Tensor, str]) -> dict[Tensor, str]:
     """Return a name for each parameter that `optimizer` has now: a known one, or its position."""
     return {
-        parameter: known.get(parameter) or f"allreduce.noname.{g}.{i}"
+        parameter: known.get(parameter) or f"{UNNAMED}.{g}.{i}"
         for g, group in enumerate(optimizer.param_groups)
         for i, parameter in enumerate(group["params"])
     }

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Sequence
-
 import torch
 from torch import Tensor
 
 from horovod.torch import gpu_memory
-from horovod.torch.internals import current_raw_stream, values_of
 
 # A build for AMD's GPUs calls them CUDA too.
 _IS_FOR_NVIDIA = torch.version.hip is None
@@ -17,19 +14,6 @@ _IS_FOR_NVIDIA = torch.version.hip is None
 def is_on_gpu(tensor: Tensor) -> bool:
     """Return whether `tensor` is on a GPU that the library can use."""
     return tensor.is_cuda and _IS_FOR_NVIDIA
-
-
-def await_streams(parameters: Sequence[tuple[Tensor, int]]) -> None:
-    """Let the current stream use each parameter's gradient, which is ready on the given stream."""
-    device = parameters[0][0].get_device()
-    own = current_raw_stream(device)
-    if foreign := {handle for _, handle in parameters} - {own}:
-        current = torch.cuda.current_stream(device)
-        for handle in foreign:
-            current.wait_stream(gpu_memory.stream_of(device, handle))
-        for parameter, handle in parameters:
-            if handle != own and parameter.grad is not None:
-                values_of(parameter.grad).record_stream(current)
 
 
 class Origin:

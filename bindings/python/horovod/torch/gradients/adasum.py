@@ -17,7 +17,9 @@ from horovod.torch.gradients.local import LocalGradients
 @contextlib.contextmanager
 def combining_changes(gradients: LocalGradients, compression: Compressor) -> Iterator[None]:
     """Replace what happens to the weights in this context by its Adasum over the ranks."""
-    _, slots, _ = gradients.agree(used={each for each in gradients.names if each.requires_grad})
+    # A frozen parameter is stepped too while it has a gradient from before.
+    used = {each for each in gradients.names if each.requires_grad or each.grad is not None}
+    _, slots, _ = gradients.agree(used=used)
     names = {slot.parameter: slot.name for slot in slots}
     starts = {each: each.detach().clone() for each in names}
     yield

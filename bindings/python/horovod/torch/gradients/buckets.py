@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Mapping
 
 from horovod.common.steps import Agreement
+from horovod.torch.compiling import eager
 from horovod.torch.gradients.slot import Slot
 from horovod.torch.gradients.transfer import DenseTransfer, Reduction
-from horovod.torch.streams import await_streams
 
 # A bucket is full at this size. Below it, starting an operation costs more than the overlap gains.
 _BYTES_ON_CPU, _BYTES_ON_GPU = 256 << 10, 8 << 20
@@ -21,22 +21,17 @@ _PATIENCE = 8
 class Bucket:
     """Is sent once all its gradients are complete."""
 
-    def __init__(self, number: int, is_on_gpu: bool) -> None:
-        self.number, self.is_on_gpu = number, is_on_gpu
+    def __init__(self, number: int) -> None:
+        self.number = number
         self.slots: list[Slot] = []
         self.missing = 0
         self.transfer: DenseTransfer | None = None
 
+    @eager
     def send(self, name: str, reduction: Reduction, is_complete: bool = False) -> None:
         """Start reducing the gradients, with zeros for those that this rank does not have."""
         name = f"{name}, bucket {self.number}"
         self.transfer = DenseTransfer(self.slots, name, reduction, is_complete)
-
-    def send_in_backward(self, name: str, reduction: Reduction) -> None:
-        """Do the same while each gradient is ready only on the stream that has computed it."""
-        if self.is_on_gpu:
-            await_streams([(slot.parameter, slot.stream) for slot in self.slots])
-        self.send(name, reduction, is_complete=True)
 
 
 class Buckets:
@@ -102,7 +97,7 @@ class Buckets:
         for slot in sorted(members, key=lambda slot: (self._arrivals[slot], slot.name)):
             parameter = slot.parameter
             if room <= 0 or parameter.device != device:
-                self.all.append(Bucket(len(self.all), not parameter.is_cpu))
+                self.all.append(Bucket(len(self.all)))
                 room = _BYTES_ON_CPU if parameter.is_cpu else _BYTES_ON_GPU
                 device = parameter.device
             slot.bucket = self.all[-1]

@@ -22,7 +22,9 @@ class Edits:
         has_edited_reduced: Whether any has been edited since the last round.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, counts_any_write: bool) -> None:
+        """With `counts_any_write`, a write to a local sum is an edit even if no value changes."""
+        self._counts_any_write = counts_any_write
         self.local: Slot | None = None
         self.has_edited_reduced = False
         self._of_local: Snapshot | None = None
@@ -68,7 +70,7 @@ class Edits:
         if self._of_reduced is not None:
             self.has_edited_reduced |= any(self._of_reduced.compare())
         if self._of_local is not None:
-            zeroed, edited = self._of_local.compare()
+            zeroed, edited = self._of_local.compare(self._counts_any_write)
             self.local = next((slot for slot in edited if slot.is_local), self.local)
             for slot in zeroed:
                 slot.forget()
@@ -98,7 +100,7 @@ class Snapshot:
         seen = zip(gradients, self._seen, versions_of(gradients), self._versions)
         return [each is None or each is not old() or now != then for each, old, now, then in seen]
 
-    def compare(self) -> tuple[list[Slot], list[Slot]]:
+    def compare(self, counts_any_write: bool = False) -> tuple[list[Slot], list[Slot]]:
         """Return the slots whose gradients have been zeroed, and those changed in another way."""
         changes = self.find_changes()
         zeroed: list[Slot] = []
@@ -107,7 +109,8 @@ class Snapshot:
             digests = _Digests(gradients_of(self._slots)).read()
             former = digests if self._digests is None else self._digests.read()
             for slot, has_changed, old, new in zip(self._slots, changes, former, digests):
-                if has_changed or new != old:
+                is_doubtful = counts_any_write or self._digests is None or not new
+                if new != old or (has_changed and is_doubtful):
                     # On the CPU, negative zeros have a digest.
                     is_zero = not new or (
                         slot.parameter.is_cpu and are_all_zero([slot.parameter.grad])

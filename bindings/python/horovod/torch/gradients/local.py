@@ -9,9 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from horovod.common.process_sets import ProcessSet
-from horovod.torch.gradients.edits import Snapshot
-from horovod.torch.gradients.slot import Slot, are_all_zero
+from horovod.common.steps import Agreement, Situation
+from horovod.torch.gradients.slot import Slot, are_all_zero, gradients_of
 from horovod.torch.gradients.watcher import GradientWatcher, Overflows, share_overflow
+from horovod.torch.internals import values_of
+
+_PROBES_ON_GPU = 2
 
 
 class LocalGradients(GradientWatcher):
@@ -27,8 +30,8 @@ class LocalGradients(GradientWatcher):
         passes: int = 1,
     ) -> None:
         super().__init__(optimizer, names, process_set, passes)
-        self._has_gradients = self._was_nonzero = False
-        self._snapshot: Snapshot | None = None
+        self._last: Slot | None = None  # The last to get a gradient in this step.
+        self._had_values: list[object] = []
 
     def agree(
         self, flag: bool = False, used: Container[Tensor] = (), checksum: int = 0
@@ -44,10 +47,8 @@ class LocalGradients(GradientWatcher):
         codes = [checksum, -checksum, *(slot.parameter in used for slot in self.slots)]
         if not self.has_peers:
             return flag, list(itertools.compress(self.slots, codes[2:])), True
-        agreement = self._protocol.receive(self._protocol.send([flag], codes, is_on_demand=False))
-        if agreement.error is not None:
-            self._forget_gradients()
-            raise agreement.error
+        while (agreement := self._exchange(flag, codes, Situation.WAITING)).is_any_blocked:
+            pass
         self._compare_replicas()
         most, least, *are_used = agreement.codes
         return bool(agreement.flags[0]), [*itertools.compress(self.slots, are_used)], most == -least
@@ -72,7 +73,8 @@ class LocalGradients(GradientWatcher):
         """Begin the step anew, since the gradients are about to be zeroed."""
         self.enter()
         # After a header all ranks have heard of them, and the count of rounds shows who drops them.
-        self._protocol.dropped += self._has_gradients and not self._protocol.rounds
+        if self._last is not None and not self._protocol.rounds:
+            self._count_drop()
         self._forget_gradients()
 
     def abandon(self) -> None:
@@ -80,17 +82,30 @@ class LocalGradients(GradientWatcher):
         super().abandon()
         self._forget_gradients()
 
+    def _exchange(self, flag: bool, codes: list[int], situation: Situation) -> Agreement:
+        agreement = self._protocol.receive(self._protocol.send([flag], codes, situation))
+        if agreement.error is not None:
+            self._forget_gradients()
+            raise agreement.error
+        return agreement
+
+    def _serve(self) -> None:
+        self.cover()
+        self._notice_drop()
+        self._exchange(False, [0] * (2 + len(self.slots)), Situation.BLOCKED)
+
     def _forget_gradients(self) -> None:
-        self._has_gradients, self._snapshot, self._protocol.rounds = False, None, 0
+        self._last, self._had_values, self._protocol.rounds = None, [], 0
 
     def _after_step(self) -> None:
         self._forget_gradients()
 
     def _notice_drop(self) -> None:
         """Count zeroing by other means than the optimizer's `zero_grad`."""
-        snapshot = self._snapshot
-        could_show = snapshot is not None and (self._was_nonzero or any(snapshot.find_changes()))
-        if could_show and are_all_zero(slot.parameter.grad for slot in self._by_size):
+        if self._last is None or not are_all_zero(gradients_of(self._by_size)):
+            return
+        # A pass may also give nothing but zeros, as from a loss that is multiplied by 0.
+        if self._last.parameter.grad is None or any(self._had_values):
             self.discard()
 
     def _begin_pass(self) -> None:
@@ -98,11 +113,11 @@ class LocalGradients(GradientWatcher):
         self._notice_drop()
 
     def _on_gradient(self, slot: Slot) -> None:
-        self._has_gradients = True
+        self._last = slot
 
     def _end_pass(self) -> None:
-        if self._has_gradients:
-            self._snapshot = Snapshot(self.slots, has_values=False)
-            # This shows zeroing through `.data`. It is left out where it would wait for a GPU.
-            on_cpu = (slot.parameter.grad for slot in self._by_size if slot.parameter.is_cpu)
-            self._was_nonzero = not are_all_zero(on_cpu)
+        gradients = [each for each in gradients_of(self._by_size) if each is not None]
+        # On a GPU, a few answers are queued. They are read only if all has become zero.
+        on_gpus = itertools.islice((each for each in gradients if not each.is_cpu), _PROBES_ON_GPU)
+        self._had_values = [not are_all_zero(each for each in gradients if each.is_cpu)]
+        self._had_values += [values_of(each).any() for each in on_gpus]

@@ -23,7 +23,13 @@ def add_placeholder(parameter: Tensor, is_sparse: bool) -> None:
     key, weak_gradient = id(gradient), weakref.ref(gradient)
     _untouched[key] = gradient
 
-    def on_first_gradient(_: object) -> None:
+    weak_parameter = weakref.ref(parameter)
+
+    def on_first_gradient(first: Tensor | None) -> None:
+        owner = weak_parameter()
+        # Dense zeros would make a sparse gradient dense, unlike a momentum that has been loaded.
+        if owner is not None and first is not None and first.is_sparse:
+            owner.grad = None if is_placeholder(owner.grad) else owner.grad
         note_touched(weak_gradient())
         handle.remove()
 

@@ -21,13 +21,14 @@ from torch.optim import Optimizer
 from horovod import _native
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
 from horovod.common.reduce_ops import Average, Sum
+from horovod.common.steps import OutOfStepError
 from horovod.torch.gradients.buckets import Buckets
 from horovod.torch.gradients.edits import Edits
 from horovod.torch.gradients.round import Flags, Round
 from horovod.torch.gradients.slot import Slot, are_all_zero
 from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.gradients.watcher import GradientWatcher, Overflows
-from horovod.torch.internals import after_backward, current_raw_stream
+from horovod.torch.internals import after_backward, count_accumulation_hooks, current_raw_stream
 
 # By the id of the parameter, which its owner keeps alive.
 _owners: weakref.WeakValueDictionary[int, GradientReducer] = weakref.WeakValueDictionary()
@@ -73,19 +74,18 @@ class GradientReducer(GradientWatcher):
     def synchronize(self, is_stepping: bool = False) -> None:
         """Return once `.grad` holds the reduced gradients of all ranks' passes."""
         self._prepare(keeps_gradients=True)
-        is_on_demand, must_meet = True, is_stepping and self._is_step_collective
+        must_meet = is_stepping and self._is_step_collective
         while self.has_peers and self._error is None:
             self._notice_edits()
             if self._is_final and not (must_meet and self._refusal is None):
                 break
-            self._start_round(is_stepping=is_stepping, is_on_demand=is_on_demand)
+            self._start_round(is_stepping=is_stepping)
             self._finish_round()
             flags = self._flags
             if self._is_final or flags is None:
                 break
             if not is_stepping and (flags.is_blocked or not flags.may_go_on):
                 break
-            is_on_demand = not flags.is_blocked  # Or a rank that stays blocked is asked for ever.
         self._raise_error()
         if self._refusal is not None:
             raise PermanentHorovodInternalError(self._refusal)
@@ -93,6 +93,7 @@ class GradientReducer(GradientWatcher):
     def unscale(self, look: Callable[[], Overflows], zero: Tensor) -> Overflows:
         """Let GradScaler look at the reduced gradients, which are the same on all ranks."""
         self.synchronize()
+        self.restart_count()  # If the step is skipped, a GAN's next pass still adds to these.
         return look()
 
     def discard(self) -> None:
@@ -101,7 +102,7 @@ class GradientReducer(GradientWatcher):
         if not isinstance(self._error, (PermanentHorovodInternalError, NotImplementedError)):
             self._error = None  # This may be the recovery. If not, the next operation fails too.
         if not self.has_reduced and any(slot.is_local for slot in self.slots):
-            self._protocol.dropped += 1
+            self._count_drop()
         self._forget_gradients()
 
     def abandon(self) -> None:
@@ -113,12 +114,23 @@ class GradientReducer(GradientWatcher):
 
     # ---- Between passes ----
 
+    def _on_shutdown(self) -> None:
+        if self._round is not None or self._is_adding or self._is_last_pass:
+            self.abandon()
+            self._error = HorovodInternalError(
+                "Horovod has been shut down since backward, so the gradients were not reduced"
+            )
+
     def _begin_step(self) -> None:
         self._protocol.rounds = 0
         self._flags: Flags | None = None  # Those of the step's last round.
         self._refusal: str | None = None  # Why these gradients must not be applied.
-        self._is_final = self._has_run_pass = False
-        self._edits = Edits()
+        self._is_final = self._has_new_pass = False
+        self._edits = self._new_edits()
+
+    def _new_edits(self) -> Edits:
+        # A limit that binds on no rank does not bind on their average, but may on their sum.
+        return Edits(counts_any_write=self.reduction.op != Average)
 
     def _forget_gradients(self) -> None:
         for slot in self.slots:
@@ -185,7 +197,7 @@ class GradientReducer(GradientWatcher):
             if not is_untouched and are_all_zero(owned):
                 self._forget_gradients()
         elif has_zeroed_local and not any(slot.is_local for slot in self.slots):
-            self._protocol.dropped += 1
+            self._count_drop()
             self._begin_step()
 
     def _raise_error(self) -> None:
@@ -217,9 +229,8 @@ class GradientReducer(GradientWatcher):
                 slot.shared = gradient.detach().clone()
 
     def _on_gradient(self, slot: Slot) -> None:
-        bucket = slot.bucket
-        if bucket is not None and bucket.is_on_gpu:
-            slot.stream = current_raw_stream(slot.parameter.get_device())
+        if (device := slot.parameter.get_device()) >= 0:
+            slot.stream = device, current_raw_stream(device)
         if slot.last_pass == self._pass_number or not slot.is_owned:
             return
         self._arrivals += 1
@@ -235,22 +246,29 @@ class GradientReducer(GradientWatcher):
                 "or drop the earlier ones with optimizer.zero_grad()"
             )
         self._is_last_pass = True
-        if bucket is not None:
+        if (bucket := slot.bucket) is not None:
             bucket.missing -= 1
-            if bucket.missing == 0:
-                bucket.send_in_backward(self._protocol.name, self.reduction)
+            # A hook of the script's own may be about to change this gradient.
+            if bucket.missing == 0 and count_accumulation_hooks(slot.parameter) <= 1:
+                bucket.send(self._protocol.name, self.reduction, is_complete=True)
 
     def _end_pass(self) -> None:
         self._note_end_of_pass()
         if self._is_last_pass:
             # First the pass ends for its other optimizers too, so that they can serve demands.
-            after_backward(self._settle)
+            after_backward(self._reduce_after_pass)
         elif local := [slot for slot in self.slots if slot.is_local]:
             self._edits.watch_local(local)
 
+    def _reduce_after_pass(self) -> None:
+        self._settle()
+        # Other ranks may raise it at once, so this one must not wait for them in a collective.
+        if isinstance(self._error, OutOfStepError):
+            self._raise_error()
+
     def _note_end_of_pass(self) -> None:
         if self._is_adding:
-            self._is_adding, self._is_final, self._has_run_pass = False, False, True
+            self._is_adding, self._is_final, self._has_new_pass = False, False, True
 
     def _lacks_passes(self) -> bool:
         limit = self.passes_per_step
@@ -273,15 +291,11 @@ class GradientReducer(GradientWatcher):
         }
         for reducer in sorted(names, key=names.__getitem__):
             reducer._finish_round()
-        if self._error is not None:
-            raise self._error
+        if isinstance(self._error, OutOfStepError):
+            self._raise_error()
 
     def _start_round(
-        self,
-        may_go_on: bool = False,
-        is_blocked: bool = False,
-        is_stepping: bool = False,
-        is_on_demand: bool = True,
+        self, may_go_on: bool = False, is_blocked: bool = False, is_stepping: bool = False
     ) -> None:
         for slot, first in self._set_aside.items():
             if slot.parameter.grad is not None:
@@ -298,15 +312,16 @@ class GradientReducer(GradientWatcher):
             is_blocked=is_blocked,
             is_stepping=is_stepping,
             is_not_stepping=not is_stepping,
-            has_gradients=self._has_run_pass or self.has_reduced,
+            has_gradients=self._has_new_pass or self.has_reduced,
+            has_news=self._has_new_pass or bool(self._flags and self._flags.is_mixed),
             has_repeats=self._repeats,
             was_interrupted=self._is_adding,
             edited_local=edits.local,
             edited_reduced=edits.has_edited_reduced,
             kept_reduced=self.has_reduced and not edits.has_edited_reduced,
         )
-        self._is_adding = self._is_last_pass = False
-        self._round = Round(self._protocol, self._buckets, flags, is_on_demand)
+        self._is_adding = self._is_last_pass = self._has_new_pass = False
+        self._round = Round(self._protocol, self._buckets, flags)
         _in_round.add(self)
 
     def _finish_round(self) -> None:
@@ -331,7 +346,7 @@ class GradientReducer(GradientWatcher):
         repeats = self._repeats
         self._buckets.end_round(were_repeats=bool(self._flags and self._flags.has_repeats))
         self._close_round()
-        self._flags, self._refusal, self._edits = flags, self._refusal or refusal, Edits()
+        self._flags, self._refusal, self._edits = flags, self._refusal or refusal, self._new_edits()
         self._is_final = bool(refusal) or not (
             flags.may_go_on or flags.has_repeats or flags.is_mixed
         )

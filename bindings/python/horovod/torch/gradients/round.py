@@ -11,7 +11,7 @@ import threading
 from typing import Any, NamedTuple
 
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
-from horovod.common.steps import Agreement, StepProtocol
+from horovod.common.steps import Agreement, Situation, StepProtocol
 from horovod.torch.gradients.buckets import Buckets
 from horovod.torch.gradients.placeholders import is_placeholder
 from horovod.torch.gradients.slot import ABSENT, DENSE, EMPTY, Slot, layout_of
@@ -29,6 +29,7 @@ class Flags(NamedTuple):
     is_stepping: Any  # It is in `step`, so its script cannot edit the result any more.
     is_not_stepping: Any
     has_gradients: Any  # It has had a pass or a round in this step.
+    has_news: Any  # It has had a pass since the last round, or that one was mixed.
     has_repeats: Any  # A pass added to a gradient that it had sent already.
     was_interrupted: Any
     edited_local: Any
@@ -54,7 +55,7 @@ class Flags(NamedTuple):
                 f"The gradient {which} was changed before it had been reduced, as by clipping "
                 f"after fewer passes than backward_passes_per_step. {remedy}"
             )
-        if self.edited_reduced and self.kept_reduced:
+        if self.edited_reduced and self.kept_reduced and self.has_news:
             return (
                 f"Rank {self.edited_reduced[0]} has changed the reduced gradients and rank "
                 f"{self.kept_reduced[0]} has not, as when one rank clips without a backward pass "
@@ -66,9 +67,7 @@ class Flags(NamedTuple):
 class Round:
     """Making one sends the header."""
 
-    def __init__(
-        self, protocol: StepProtocol, buckets: Buckets, flags: Flags, is_on_demand: bool
-    ) -> None:
+    def __init__(self, protocol: StepProtocol, buckets: Buckets, flags: Flags) -> None:
         self.own_flags = flags
         self.thread = threading.get_ident()
         self.is_busy = False  # A call further up the stack is in `conclude`.
@@ -81,7 +80,10 @@ class Round:
         else:
             codes = [_code_of(slot, flags.has_gradients) for slot in buckets.slots]
         codes += [bucket.transfer is not None for bucket in buckets.all]
-        self.header = protocol.send(flags, codes, is_on_demand)
+        situation = Situation.WAITING if flags.is_stepping else Situation.PASSING
+        self.header = protocol.send(
+            flags, codes, Situation.BLOCKED if flags.is_blocked else situation
+        )
 
     def conclude(self, reduction: Reduction, own_edit: Slot | None) -> tuple[Flags, str | None]:
         """Leave the results in `.grad`, unless there is a refusal. It can be called again.
@@ -92,7 +94,7 @@ class Round:
         try:
             agreement = self._agreement = self._agreement or self._protocol.receive(self.header)
             flags = Flags(*agreement.flags)
-            self._buckets.agree(agreement, self._protocol.name, reduction)
+            self._buckets.agree(agreement, self.header.name, reduction)
             if agreement.error is not None:
                 raise agreement.error
             refusal = flags.find_refusal(own_edit)
@@ -121,7 +123,7 @@ class Round:
             for slot in codes:
                 slot.is_local |= slot.is_reduced
                 slot.is_reduced, slot.shared = False, None
-        least_dense, name = DENSE << _ARRIVAL_BITS, self._protocol.name
+        least_dense, name = DENSE << _ARRIVAL_BITS, self.header.name
         layouts = {
             slot: code >> _ARRIVAL_BITS for slot, code in codes.items() if code < least_dense
         }

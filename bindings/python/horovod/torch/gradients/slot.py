@@ -35,7 +35,7 @@ class Slot:
         self.is_sent = False  # The library may be writing to it.
         self.is_reduced = False  # It has a part that all ranks share.
         self.shared: Tensor | None = None  # That part, once a local one is added to it.
-        self.stream = 0  # On which a GPU last added to it.
+        self.stream: tuple[int, int] | None = None  # The GPU and the stream that last added to it.
         self.bucket: Any = None
         self.is_channels_last = False  # As last told to the other ranks.
         self.memory_format = torch.contiguous_format  # In which the gradient travels.

@@ -28,7 +28,7 @@ from horovod.torch.gradients.slot import (
     layout_of,
     zero_gradient,
 )
-from horovod.torch.internals import have_own_memory, versions_of
+from horovod.torch.internals import current_raw_stream, have_own_memory, values_of, versions_of
 from horovod.torch.streams import Origin
 
 _REAL_TYPES = {dtype for dtype in DTYPES if not dtype.is_complex}
@@ -54,6 +54,7 @@ class DenseTransfer:
         self, slots: Sequence[Slot], name: str, reduction: Reduction, is_complete: bool = False
     ) -> None:
         """With `is_complete`, autograd has just added to each of these gradients."""
+        _await_streams(slots)
         self._slots, self._compression = slots, reduction.compression
         self._gradients = self._sent = gradients_of(slots)
         self._contexts: list[Any] = []  # How to decompress each.
@@ -147,6 +148,7 @@ class DenseTransfer:
 @torch.no_grad()
 def reduce_sparse(slot: Slot, layout: int, name: str, reduction: Reduction) -> None:
     """Reduce a gradient that is sparse on every rank that has it."""
+    _await_streams([slot])
     if layout == EMPTY:
         if slot.parameter.grad is None:
             slot.parameter.grad = zero_gradient(slot.parameter, EMPTY)
@@ -159,6 +161,17 @@ def reduce_sparse(slot: Slot, layout: int, name: str, reduction: Reduction) -> N
         )
     call = sum_sparse(_local_part(slot, layout), name, reduction.op, reduction.process_set)
     _store(slot, synchronize(call.start()))
+
+
+def _await_streams(slots: Sequence[Slot]) -> None:
+    """Let the current streams use the gradients, each of which is ready only on its own."""
+    for device, handle in filter(None, set(map(attrgetter("stream"), slots))):
+        if handle != current_raw_stream(device):
+            current = torch.cuda.current_stream(device)
+            current.wait_stream(gpu_memory.stream_of(device, handle))
+            for gradient in gradients_of(each for each in slots if each.stream == (device, handle)):
+                if gradient is not None and gradient.get_device() == device:
+                    values_of(gradient).record_stream(current)
 
 
 def _local_part(slot: Slot, layout: int) -> Tensor:

@@ -6,6 +6,7 @@ import threading
 import weakref
 from typing import Any, Callable, Dict, Iterable
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -15,12 +16,15 @@ from horovod.common.life_cycle import count_shutdowns, is_elastic, is_initialize
 from horovod.common.process_sets import ProcessSet
 from horovod.common.steps import StepProtocol
 from horovod.torch import internals
+from horovod.torch.compiling import eager
 from horovod.torch.gradients.slot import Slot, drop_gradients, is_channels_last
-from horovod.torch.parameter_names import name_parameters
+from horovod.torch.parameter_names import UNNAMED, name_parameters
 from horovod.torch.replicas import ReplicaCheck
 
 # What GradScaler finds: for each device, a tensor that is not zero if a gradient is not finite.
 Overflows = Dict[Any, Tensor]
+
+_REDUCTIONS_WITHOUT_STEP = 20
 
 _live: weakref.WeakSet[GradientWatcher] = weakref.WeakSet()
 
@@ -52,7 +56,7 @@ class GradientWatcher:
         label = min(self._current_names.values(), default="")
         self._protocol = StepProtocol(process_set, label, self._serve_if_idle)
         self._replicas = ReplicaCheck(process_set)
-        self._compared_step = -1
+        self._compared_step, self._reductions, self._has_just_joined = -1, 0, False
         self._shutdowns = count_shutdowns()
         self._knows_peers = False
         self._covered_ids: list[list[int]] | None = None
@@ -60,7 +64,6 @@ class GradientWatcher:
         self._by_size: list[Slot] = []
         self._hooks: dict[Slot, list[RemovableHandle]] = {}
         self._lock = threading.RLock()  # Autograd has a thread for each device.
-        self._training_threads = {threading.get_ident()}
         # Only autograd holds the callback that ends a pass, so a pass that raises drops it.
         self._end_of_pass: Callable[[], Callable[[], None] | None] = lambda: None
         self._graph_task: object = None
@@ -68,10 +71,8 @@ class GradientWatcher:
         internals.intercept_grad_scaler()
         _live.add(self)
 
-    def attach(self, is_copy: bool = False) -> None:
-        """Start watching. A copy may be made on one rank only, or with no job."""
-        if not is_copy:
-            self._protocol.take_ordinal()
+    def attach(self) -> None:
+        """Start watching. An optimizer may be unpickled with no job, and then starts later."""
         if is_initialized():
             self.cover()
 
@@ -84,7 +85,8 @@ class GradientWatcher:
             self.has_peers = may_have_peers and bool(self.process_set.included())
             self._knows_peers, self._covered_ids = True, []
         if self._protocol.catch_up():
-            self._replicas, self._compared_step = ReplicaCheck(self.process_set), -1
+            self._replicas = ReplicaCheck(self.process_set)
+            self._compared_step, self._reductions, self._has_just_joined = -1, 0, True
             self._covered_ids = []
         optimizer = self._optimizer()
         if optimizer is None:
@@ -97,15 +99,13 @@ class GradientWatcher:
 
     def enter(self) -> None:
         """Begin any call that the script makes on the optimizer."""
-        self._training_threads = {threading.get_ident()}
+        self._protocol.threads = {threading.get_ident()}
         self.cover()
 
+    @eager
     def note_step(self) -> None:
         """Count a step that has been taken, and show the weights to the replica check."""
-        optimizer = self._optimizer()
-        if self.has_peers and optimizer is not None:
-            step = self._protocol.applied
-            self._replicas.measure(step, self._current_names, optimizer.param_groups)
+        self._measure_replicas(self._protocol.applied)
         self._protocol.note_applied()
         self._after_step()
 
@@ -131,9 +131,15 @@ class GradientWatcher:
     def _heed_shutdown(self) -> None:
         if self._shutdowns != count_shutdowns():
             self._shutdowns, self._knows_peers = count_shutdowns(), False
-            self.abandon()
+            self._on_shutdown()
+
+    def _on_shutdown(self) -> None:
+        self.abandon()
 
     def _watch(self, names: dict[Tensor, str]) -> None:
+        for each in self._current_names.keys() - names.keys():
+            if self.names.get(each, "").startswith(UNNAMED):  # It would keep the parameter alive.
+                del self.names[each]
         self._current_names = names
         self.names.update(names)
         known = self._slot_of
@@ -191,16 +197,18 @@ class GradientWatcher:
     def _is_in_pass(self) -> bool:
         return self._end_of_pass() is not None
 
+    @eager
     def _enter_pass(self) -> None:
         with self._lock:
             end = self._end_of_pass()
             if end is None:
                 self._begin_pass()
+                self._has_just_joined = False
 
                 def end() -> None:
                     if self._end_of_pass is weak_end:
                         self._leave_pass()
-                        self._training_threads.add(threading.get_ident())
+                        self._protocol.threads.add(threading.get_ident())
                         self._end_pass()
 
                 self._end_of_pass = weak_end = weakref.ref(end)
@@ -214,15 +222,28 @@ class GradientWatcher:
         return is_inside
 
     def _serve_if_idle(self) -> None:
-        # Another thread's wait does not keep the training thread from its next backward pass.
-        if threading.get_ident() in self._training_threads and not self._is_in_pass():
-            self._serve()
+        if not self._is_in_pass():
+            with torch.inference_mode(False):  # The gradients that arrive outlive the wait.
+                self._serve()
+
+    def _count_drop(self) -> None:
+        # Ranks leave for `join` at different points, so what they had by then is not compared.
+        self._protocol.dropped += not self._has_just_joined
 
     def _compare_replicas(self) -> None:
         """Call it where all ranks are known to be at the same point of the same step."""
-        if self._compared_step != self._protocol.applied:
-            self._compared_step = self._protocol.applied
-            self._replicas.compare(self._compared_step, name=self._protocol.name)
+        # A class like SAM has other methods in place of `step`. Its reductions count instead.
+        self._reductions += 1
+        step = self._protocol.applied or max(0, self._reductions - _REDUCTIONS_WITHOUT_STEP)
+        if self._compared_step != step:
+            self._compared_step = step
+            self._replicas.compare(step, name=self._protocol.name)
+            if not self._protocol.applied:
+                self._measure_replicas(step)
+
+    def _measure_replicas(self, step: int) -> None:
+        if self.has_peers and (optimizer := self._optimizer()) is not None:
+            self._replicas.measure(step, self._current_names, optimizer.param_groups)
 
     def _on_new_list(self, added: list[Slot]) -> None:
         """Adapt to another list of parameters."""

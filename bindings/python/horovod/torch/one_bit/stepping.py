@@ -63,7 +63,13 @@ class OneBitOptimizer(StatefulOptimizer):
         super().__setstate__(state)
         if "_gradients" not in vars(self):  # This is a copy.
             self._gradients = LocalGradients(self, {}, self.process_set)
-            self._gradients.attach(is_copy=True)
+            self._gradients.attach()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters like the base class, and watch their gradients too."""
+        super().add_param_group(param_group)
+        if "_gradients" in vars(self) and is_initialized():
+            self._gradients.cover()
 
     @eager
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -197,7 +203,7 @@ class OneBitOptimizer(StatefulOptimizer):
             with updating_weights(update.parameter, update.state) as weights:
                 self._move_by_packets(update, weights, exchange.packets[index])
 
-    def _unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+    def _horovod_unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
         return self._gradients.unscale(lambda: look(self), zero)
 
 

@@ -46,17 +46,23 @@ class AbsentGradients:
 def _note_zeroed(parameters: Iterable[Tensor], set_to_none: bool) -> None:
     for key in map(id, parameters) if _watchers else ():
         if (watcher := _watchers.get(key)) is not None:
-            watcher.zeroed[key] = set_to_none
+            watcher.zeroed[key] = set_to_none or watcher.zeroed.get(key, False)
 
 
 @functools.lru_cache(maxsize=None)
 def _wrap_pytorch() -> None:
-    zero_module, set_attribute = nn.Module.zero_grad, nn.Parameter.__setattr__
+    zero_module, zero_optimizer = nn.Module.zero_grad, Optimizer.zero_grad
+    set_attribute = nn.Parameter.__setattr__
 
     @functools.wraps(zero_module)
     def zero_grad(module: nn.Module, set_to_none: bool = SETS_TO_NONE_BY_DEFAULT) -> None:
         _note_zeroed(module.parameters(), set_to_none)
         zero_module(module, set_to_none)
+
+    @functools.wraps(zero_optimizer)
+    def zero_groups(optimizer: Optimizer, set_to_none: bool = SETS_TO_NONE_BY_DEFAULT) -> None:
+        _note_zeroed((p for group in optimizer.param_groups for p in group["params"]), set_to_none)
+        zero_optimizer(optimizer, set_to_none)
 
     def assign(parameter: Any, name: str, value: object) -> None:
         if value is None and name == "grad":
@@ -65,8 +71,10 @@ def _wrap_pytorch() -> None:
 
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign, assignment]
     nn.Parameter.__setattr__ = assign  # type: ignore[method-assign]
-    _refuse_to_clip(inspect.unwrap(nn.utils.clip_grad_norm_))
-    _refuse_to_clip(inspect.unwrap(nn.utils.clip_grad_value_))
+    Optimizer.zero_grad = zero_groups  # type: ignore[method-assign, assignment]
+    for name in "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_":
+        if hasattr(nn.utils, name):
+            _refuse_to_clip(inspect.unwrap(getattr(nn.utils, name)))
 
 
 def _refuse_to_clip(function: Any) -> None:

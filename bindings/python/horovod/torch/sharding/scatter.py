@@ -17,20 +17,21 @@ from torch.optim import Optimizer
 from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.objects import broadcast_object
-from horovod.common.steps import SCOPE, Agreement, Header
+from horovod.common.steps import SCOPE, Agreement, Header, Situation
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import dense, describe
 from horovod.torch.collectives.launch import Call
 from horovod.torch.gradients.placeholders import is_placeholder
 from horovod.torch.gradients.slot import Slot
 from horovod.torch.gradients.transfer import Reduction
-from horovod.torch.gradients.watcher import GradientWatcher
+from horovod.torch.gradients.watcher import GradientWatcher, live_watchers
 from horovod.torch.sharding.absent_gradients import AbsentGradients
 from horovod.torch.sharding.heap import HeapTrimmer
 from horovod.torch.sharding.sums import GradientSums
 from horovod.torch.streams import Origin
 
 _BUCKETS_IN_FLIGHT = 3
+_IS_SWEEPING, _HAS_OVERFLOW = range(2)  # The flags of a header.
 
 
 class _Transfer(NamedTuple):
@@ -73,7 +74,6 @@ class GradientScatter(GradientWatcher):
         self._sweeps = 0  # Since all ranks were last known to have nothing on its way.
         self._has_swept = self._is_first_sweep = False
         self._is_skipped = False  # GradScaler has found an overflow.
-        self._error: Exception | None = None
 
     def finish(self, has_overflow: bool = False) -> bool:
         """Wait until `sums` hold all ranks' gradients so far. Return whether any `has_overflow`."""
@@ -91,16 +91,19 @@ class GradientScatter(GradientWatcher):
                 slot.is_local = bool(is_used)
                 if not is_used:
                     self.sums.present.pop(slot.parameter, None)
+                elif slot.parameter not in self.sums.present:  # It was zeroed in place, and frozen.
+                    self.sums.add_zeros(slot.parameter)
             self._compare_replicas()
-            self._is_skipped |= bool(agreement.flags[1])
-            return bool(agreement.flags[1])
+            self._is_skipped |= bool(agreement.flags[_HAS_OVERFLOW])
+            return bool(agreement.flags[_HAS_OVERFLOW])
 
     def discard(self, set_to_none: bool = True) -> None:
         """Drop the gradients, once the operations that other ranks count on are done."""
         with self._lock:
             self._leave_pass()
             self.enter()
-            self._drop(set_to_none)
+            earlier = self._absent.zeroed.values()  # Zeroing in place does not undo a None.
+            self._drop(set_to_none or (bool(earlier) and all(earlier)))
             self._choose_buckets()
 
     def abandon(self) -> None:
@@ -108,14 +111,15 @@ class GradientScatter(GradientWatcher):
         super().abandon()
         self._in_flight.clear()
         self._ready.clear()
-        self._header = self._next_bucket = self._error = None
+        self._header = self._next_bucket = None
         self._sweeps = 0
         self._after_step()
 
     def start_afresh(self) -> None:
         """As in the base class. A new worker has not learnt the order of the gradients."""
-        self._trainable = []
         super().start_afresh()
+        # A failure finds the ranks at different points, where different layers may be frozen.
+        self._trainable = []
 
     def _after_step(self) -> None:
         self._absent.zeroed.clear()
@@ -132,7 +136,8 @@ class GradientScatter(GradientWatcher):
         self._close_sweep()
         self._receive_own_header()
         self._collect(keeping=0)
-        self._protocol.dropped += self._has_swept and not self._is_skipped
+        if self._has_swept and not self._is_skipped:
+            self._count_drop()
         self._after_step()
         for slot in self.slots:
             slot.is_local = slot.is_reduced = slot.is_reduced and not set_to_none
@@ -154,15 +159,13 @@ class GradientScatter(GradientWatcher):
 
     def _on_new_list(self, added: list[Slot]) -> None:
         self._absent.watch([slot.parameter for slot in self.slots])
-        if not self._trainable:
-            self._choose_buckets()
 
     def _begin_pass(self) -> None:
         self.cover()
         self._notice_zeroing()
         self._close_sweep()  # That of a pass which an exception has ended.
-        if self._error is not None:
-            raise self._give_up(self._error)
+        if not self._trainable:
+            self._choose_buckets()
 
     def _on_gradient(self, slot: Slot) -> None:
         with self._lock:
@@ -172,7 +175,7 @@ class GradientScatter(GradientWatcher):
                 self._close_sweep()  # This is its second gradient.
             if self._next_bucket is None:
                 self._receive_own_header()
-                self._header = self._send_header(is_sweeping=True, is_on_demand=True)
+                self._header = self._send_header(Situation.PASSING, True, False)
                 self._open_sweep(self._header)
             self._ready[slot] = None if slot.parameter.is_cpu else Origin(slot.parameter)
             if self._arrivals is not None:
@@ -191,42 +194,33 @@ class GradientScatter(GradientWatcher):
         if self._header is None and self._next_bucket is None:
             self.cover()
             self._notice_zeroing()
-            self._answer_header()
-            if self._error is not None:
-                raise self._error
+            self._answer_header(Situation.BLOCKED)
 
     def _follow_sweeps(self, has_overflow: bool) -> Agreement:
         self._receive_own_header()
-        while self._error is None:
-            agreement = self._answer_header(has_overflow)
-            if not agreement.flags[0] and self._error is None:
+        while True:
+            agreement = self._answer_header(Situation.WAITING, has_overflow)
+            if not (agreement.flags[_IS_SWEEPING] or agreement.is_any_blocked):
                 self._collect(keeping=0)
                 self._sweeps = 0
                 return agreement
-        raise self._give_up(self._error)
 
-    def _give_up(self, error: Exception) -> Exception:
-        self._collect(keeping=0)
-        self._error = None
-        self._after_step()
-        return error
-
-    def _answer_header(self, has_overflow: bool = False) -> Agreement:
+    def _answer_header(self, situation: Situation, has_overflow: bool = False) -> Agreement:
         """Send a header outside backward, and take part in the sweep if any rank has one."""
-        gradients = (slot.parameter.grad for slot in self._trainable)
-        has_own = any(each is not None and not is_placeholder(each) for each in gradients)
-        header = self._send_header(has_own, has_overflow=has_overflow)
+        if not self._trainable:
+            self._choose_buckets()
+        has_own = any(map(_has_gradient, self._trainable))
+        header = self._send_header(situation, has_own, has_overflow)
         agreement = self._receive(header)
-        if agreement.flags[0]:
+        if agreement.flags[_IS_SWEEPING]:
             self._open_sweep(header)
             self._close_sweep()
         return agreement
 
-    def _send_header(
-        self, is_sweeping: bool, is_on_demand: bool = False, has_overflow: bool = False
-    ) -> Header:
-        codes = [slot.is_local for slot in self.slots]
-        return self._protocol.send([is_sweeping, has_overflow], codes, is_on_demand)
+    def _send_header(self, situation: Situation, is_sweeping: bool, has_overflow: bool) -> Header:
+        # A parameter that was unfrozen only for a dropped pass has kept its zeroed `.grad`.
+        codes = [slot.is_local or _has_gradient(slot) for slot in self.slots]
+        return self._protocol.send([is_sweeping, has_overflow], codes, situation)
 
     def _receive_own_header(self) -> None:
         if self._header is not None:
@@ -239,7 +233,9 @@ class GradientScatter(GradientWatcher):
         except HorovodInternalError:
             self.abandon()
             raise
-        self._error = self._error or agreement.error
+        if agreement.error is not None:  # Ranks at different steps may have different buckets.
+            self.abandon()
+            raise agreement.error
         return agreement
 
     def _open_sweep(self, header: Header) -> None:
@@ -274,7 +270,10 @@ class GradientScatter(GradientWatcher):
         size = sum(map(_bytes_of, gradients))
         self._in_flight.append(_Transfer(handle, size, dict(zip(bucket, contexts))))
         self._next_bucket = index + 1 if index + 1 < len(self._buckets) else None
-        self._collect(keeping=max(size, _BUCKETS_IN_FLIGHT * self._bucket_bytes))
+        # Another rank may be waiting for a bucket of another optimizer, which this pass holds back.
+        others = (each for each in live_watchers() if isinstance(each, GradientScatter))
+        may_wait = not any(each is not self and each._is_in_pass() for each in others)
+        self._collect(max(size, _BUCKETS_IN_FLIGHT * self._bucket_bytes), may_wait)
 
     def _take(self, slot: Slot) -> Tensor:
         parameter, origin = slot.parameter, self._ready.pop(slot, None)
@@ -287,9 +286,11 @@ class GradientScatter(GradientWatcher):
             origin.hand_over(gradient)
         return (gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1)
 
-    def _collect(self, keeping: int) -> None:
+    def _collect(self, keeping: int, may_wait: bool = True) -> None:
         """Wait for the oldest transfers, until the rest hold no more than so many bytes."""
         while self._in_flight and (not keeping or sum(t.bytes for t in self._in_flight) > keeping):
+            if not (may_wait or _native.poll(self._in_flight[0].handle)):
+                return
             self._receive_own_header()  # It tells if the ranks' parameters differ.
             try:
                 results = synchronize(self._in_flight[0].handle)
@@ -334,6 +335,10 @@ class GradientScatter(GradientWatcher):
             self._buckets[-1].append(slot)
             slot.bucket = len(self._buckets) - 1
             room -= _bytes_of(slot.parameter)
+
+
+def _has_gradient(slot: Slot) -> bool:
+    return slot.parameter.grad is not None and not is_placeholder(slot.parameter.grad)
 
 
 def _bytes_of(tensor: Tensor) -> int:

@@ -92,7 +92,7 @@ class ShardedGradients(ShardedBase):
         self._scatter.note_step()
         return gradients
 
-    def _unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+    def _horovod_unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
         """GradScaler reads only `param_groups`, and there the `.grad` of each parameter."""
         carriers: list[Any] = []
         for stretch in self._reduced().values():

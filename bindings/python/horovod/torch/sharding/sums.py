@@ -49,6 +49,12 @@ class GradientSums:
             room = self._rooms[parameter]
             self.present[parameter] = room if stretch is room else room.copy_(stretch)
 
+    def add_zeros(self, parameter: Tensor) -> None:
+        """Have a gradient of zeros for one that no pass has sent."""
+        stretch = self._shards.present_place().stretch_of(parameter.numel())
+        room = self._shards.storage.allocate(parameter, stretch.stop - stretch.start)
+        self.present[parameter] = room.zero_()
+
     def clear(self) -> None:
         """Have no gradient."""
         self.present = {}
