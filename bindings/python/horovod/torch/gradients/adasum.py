@@ -18,21 +18,22 @@ from horovod.torch.gradients.local import LocalGradients
 def combining_changes(gradients: LocalGradients, compression: Compressor) -> Iterator[None]:
     """Replace what happens to the weights in this context by its Adasum over the ranks."""
     # A frozen parameter is stepped too while it has a gradient from before.
-    used = {each for each in gradients.names if each.requires_grad or each.grad is not None}
+    parameters = (slot.parameter for slot in gradients.slots)
+    used = {id(each) for each in parameters if each.requires_grad or each.grad is not None}
     _, slots, _ = gradients.agree(used=used)
-    names = {slot.parameter: slot.name for slot in slots}
-    starts = {each: each.detach().clone() for each in names}
-    yield
-    changes, handles = [], []
     with torch.no_grad():
+        starts = [slot.parameter.clone() for slot in slots]
+    yield
+    with torch.no_grad():
+        changes = [compression.compress(s.parameter - start) for s, start in zip(slots, starts)]
+        handles = []
         try:
-            for parameter, start in starts.items():
-                change, context = compression.compress(parameter - start)
-                changes.append((change, context))
-                handles.append(allreduce_async_(change, None, names[parameter], Adasum))
-        finally:
-            for parameter, start in starts.items():  # So that a failure leaves the ranks equal.
-                parameter.copy_(start)
+            for slot, (change, _) in zip(slots, changes):
+                handles.append(allreduce_async_(change, None, slot.name, Adasum))
             synchronize_all(handles)
-        for parameter, (change, context) in zip(starts, changes):
-            parameter.add_(compression.decompress(change, context))
+        except BaseException:
+            for slot, start in zip(slots, starts):  # So that a failure leaves the ranks equal.
+                slot.parameter.copy_(start)
+            raise
+        for slot, start, (change, context) in zip(slots, starts, changes):
+            torch.add(start, compression.decompress(change, context), out=slot.parameter)

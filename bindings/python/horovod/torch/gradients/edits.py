@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from operator import attrgetter, mul
 from typing import Any, Iterable, Sequence
 
 import torch
@@ -89,12 +90,13 @@ class Snapshot:
     """
 
     def __init__(self, slots: Sequence[Slot], has_values: bool) -> None:
-        self._slots = [slot for slot in slots if slot.parameter.grad is not None]
-        gradients = gradients_of(self._slots)
+        gradients = gradients_of(slots)
+        self._slots = [slot for slot, each in zip(slots, gradients) if each is not None]
+        gradients = [each for each in gradients if each is not None]
         self._seen, self._versions = list(map(weakref.ref, gradients)), versions_of(gradients)
         self._digests = _Digests(gradients) if has_values else None
 
-    def find_changes(self) -> list[bool]:
+    def find_writes(self) -> list[bool]:
         """Return whether each gradient has been replaced or written to, but not through `.data`."""
         gradients = gradients_of(self._slots)
         seen = zip(gradients, self._seen, versions_of(gradients), self._versions)
@@ -102,20 +104,19 @@ class Snapshot:
 
     def compare(self, counts_any_write: bool = False) -> tuple[list[Slot], list[Slot]]:
         """Return the slots whose gradients have been zeroed, and those changed in another way."""
-        changes = self.find_changes()
+        writes = self.find_writes()
+        if self._digests is None and not any(writes):
+            return [], []
+        digests = _Digests(gradients_of(self._slots)).read()
+        former = digests if self._digests is None else self._digests.read()
+        counts_any_write |= self._digests is None
         zeroed: list[Slot] = []
         edited: list[Slot] = []
-        if self._digests is not None or any(changes):
-            digests = _Digests(gradients_of(self._slots)).read()
-            former = digests if self._digests is None else self._digests.read()
-            for slot, has_changed, old, new in zip(self._slots, changes, former, digests):
-                is_doubtful = counts_any_write or self._digests is None or not new
-                if new != old or (has_changed and is_doubtful):
-                    # On the CPU, negative zeros have a digest.
-                    is_zero = not new or (
-                        slot.parameter.is_cpu and are_all_zero([slot.parameter.grad])
-                    )
-                    (zeroed if is_zero else edited).append(slot)
+        for slot, was_written, old, new in zip(self._slots, writes, former, digests):
+            if new != old or (was_written and (counts_any_write or not new)):
+                # On the CPU, negative zeros have a digest.
+                is_zero = not new or (slot.parameter.is_cpu and are_all_zero([slot.parameter.grad]))
+                (zeroed if is_zero else edited).append(slot)
         return zeroed, edited
 
 
@@ -125,8 +126,14 @@ class _Digests:
     It is a checksum on the CPU, and the norm on a GPU. Only `read` waits for a GPU.
     """
 
-    def __init__(self, gradients: Sequence[Tensor | None]) -> None:
-        self._numbers: list[float] = [0] * len(gradients)
+    def __init__(self, gradients: Sequence[Any]) -> None:
+        self._norms: list[tuple[list[int], Tensor]] = []
+        if _are_contiguous_on_cpu(gradients):
+            sizes = map(mul, map(Tensor.numel, gradients), map(Tensor.element_size, gradients))
+            addresses = map(Tensor.data_ptr, gradients)
+            self._numbers: list[float] = list(map(_native.checksum, addresses, sizes))
+            return
+        self._numbers = [0] * len(gradients)
         on_gpus: dict[tuple[Any, ...], dict[int, Tensor]] = {}
         for index, gradient in enumerate(gradients):
             if gradient is None:
@@ -146,6 +153,14 @@ class _Digests:
             for index, norm in zip(indices, norms.tolist()):
                 self._numbers[index] = -1 if math.isnan(norm) else norm
         return self._numbers
+
+
+def _are_contiguous_on_cpu(gradients: Sequence[Any]) -> bool:
+    return (
+        {*map(type, gradients)} == {Tensor}
+        and {*map(attrgetter("is_cpu", "layout"), gradients)} == {(True, torch.strided)}
+        and all(map(Tensor.is_contiguous, gradients))
+    )
 
 
 @torch.no_grad()

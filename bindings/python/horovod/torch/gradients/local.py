@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from horovod.common.process_sets import ProcessSet
 from horovod.common.steps import Agreement, Situation
+from horovod.torch.gradients.edits import Snapshot
 from horovod.torch.gradients.slot import Slot, are_all_zero, gradients_of
 from horovod.torch.gradients.watcher import GradientWatcher, Overflows, share_overflow
 from horovod.torch.internals import values_of
@@ -21,6 +22,7 @@ class LocalGradients(GradientWatcher):
     """Notices when this rank drops gradients, so that the next header can tell the others."""
 
     has_reduced = is_reducing = False
+    _watches_each_gradient = False
 
     def __init__(
         self,
@@ -30,21 +32,22 @@ class LocalGradients(GradientWatcher):
         passes: int = 1,
     ) -> None:
         super().__init__(optimizer, names, process_set, passes)
-        self._last: Slot | None = None  # The last to get a gradient in this step.
+        self._last: Slot | None = None  # One that has got a gradient in this step.
         self._had_values: list[object] = []
+        self._first: tuple[Slot, Snapshot, bool]
 
     def agree(
-        self, flag: bool = False, used: Container[Tensor] = (), checksum: int = 0
+        self, flag: bool = False, used: Container[int] = (), checksum: int = 0
     ) -> tuple[bool, list[Slot], bool]:
         """Exchange a header, and raise on all ranks unless they are at the same step.
 
         Returns:
-            Whether any rank has set `flag`, the slots whose parameters any rank has `used`, and
+            Whether any rank has set `flag`, the slots whose ids any rank has in `used`, and
             whether all have the same `checksum`.
         """
         self.enter()
         self._notice_drop()
-        codes = [checksum, -checksum, *(slot.parameter in used for slot in self.slots)]
+        codes = [checksum, -checksum, *(id(slot.parameter) in used for slot in self.slots)]
         if not self.has_peers:
             return flag, list(itertools.compress(self.slots, codes[2:])), True
         while (agreement := self._exchange(flag, codes, Situation.WAITING)).is_any_blocked:
@@ -102,20 +105,22 @@ class LocalGradients(GradientWatcher):
 
     def _notice_drop(self) -> None:
         """Count zeroing by other means than the optimizer's `zero_grad`."""
-        if self._last is None or not are_all_zero(gradients_of(self._by_size)):
+        if self._last is None or not are_all_zero(s.parameter.grad for s in self._by_size):
             return
         # A pass may also give nothing but zeros, as from a loss that is multiplied by 0.
         if self._last.parameter.grad is None or any(self._had_values):
             self.discard()
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, first: Slot) -> None:
         self.cover()
         self._notice_drop()
-
-    def _on_gradient(self, slot: Slot) -> None:
-        self._last = slot
+        self._first = first, Snapshot([first], has_values=False), first.parameter.grad is None
 
     def _end_pass(self) -> None:
+        first, snapshot, was_absent = self._first
+        # `torch.autograd.grad` runs a pass too, but adds to no gradient.
+        if first.parameter.grad is not None and (was_absent or any(snapshot.find_writes())):
+            self._last = first
         gradients = [each for each in gradients_of(self._by_size) if each is not None]
         # On a GPU, a few answers are queued. They are read only if all has become zero.
         on_gpus = itertools.islice((each for each in gradients if not each.is_cpu), _PROBES_ON_GPU)

@@ -46,7 +46,9 @@ class GradientReducer(GradientWatcher):
         # An optimizer whose step waits for all ranks must first know that all are taking it.
         self._is_step_collective = getattr(optimizer, "is_distributed", False)
         self._buckets = Buckets([], may_send_early=False)
+        self._owns_all = False
         self._pass_number = self._arrivals = 0
+        self._has_marks = False  # Some slot may have something to forget.
         self._is_adding = self._is_last_pass = False
         self._round: Round | None = None
         # A gradient that is on its way waits here while the same pass adds to its parameter again.
@@ -101,7 +103,7 @@ class GradientReducer(GradientWatcher):
         self._prepare(keeps_gradients=False)
         if not isinstance(self._error, (PermanentHorovodInternalError, NotImplementedError)):
             self._error = None  # This may be the recovery. If not, the next operation fails too.
-        if not self.has_reduced and any(slot.is_local for slot in self.slots):
+        if self._has_new_pass and not self.has_reduced:
             self._count_drop()
         self._forget_gradients()
 
@@ -133,8 +135,9 @@ class GradientReducer(GradientWatcher):
         return Edits(counts_any_write=self.reduction.op != Average)
 
     def _forget_gradients(self) -> None:
-        for slot in self.slots:
-            if slot.is_reduced or slot.is_local:
+        if self._has_marks:
+            self._has_marks = False
+            for slot in self.slots:
                 slot.forget()
         self._begin_step()
 
@@ -152,6 +155,7 @@ class GradientReducer(GradientWatcher):
     def _on_new_list(self, added: list[Slot]) -> None:
         # A second part of a gradient can be added only to a sum.
         self._buckets = Buckets(self.slots, may_send_early=self.reduction.op in (Average, Sum))
+        self._owns_all = False
         if added and self.has_peers:
             self._take_over(added, keeps_gradients=False)
             self._is_final = False
@@ -161,15 +165,17 @@ class GradientReducer(GradientWatcher):
             self._note_end_of_pass()
         self._settle()
         self.enter()
-        if self.has_peers:
+        if self.has_peers and not self._owns_all:
             self._take_over([slot for slot in self.slots if not slot.is_owned], keeps_gradients)
+            self._owns_all = True
 
     def _settle(self) -> None:
         """Run the round that a pass has made due, even one that an exception has ended."""
         self._heed_shutdown()
         if self._round is None and (self._is_adding or self._is_last_pass):
             self._start_round(may_go_on=self._lacks_passes())
-        self._finish_round()
+        if self._round is not None:
+            self._finish_round()
 
     def _take_over(self, slots: list[Slot], keeps_gradients: bool) -> None:
         for slot in slots:
@@ -184,7 +190,7 @@ class GradientReducer(GradientWatcher):
                 if keeps_gradients:
                     owner._edits.look()
                     self._edits.local = self._edits.local or owner._edits.local
-                owner._slot_of[key].is_owned = False
+                owner._slot_of[key].is_owned = owner._owns_all = False
                 owner._slot_of[key].forget()
             _owners[key], slot.is_owned = self, True
             self._is_final &= not keeps_gradients
@@ -207,7 +213,7 @@ class GradientReducer(GradientWatcher):
 
     # ---- In backward ----
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, first: Slot) -> None:
         self._settle()
         self.cover()
         self._raise_error()
@@ -236,7 +242,7 @@ class GradientReducer(GradientWatcher):
         self._arrivals += 1
         slot.last_pass, slot.arrival, slot.is_local = self._pass_number, self._arrivals, True
         slot.passes += 1
-        self._is_adding = True
+        self._is_adding = self._has_marks = True
         if slot.passes < self.passes_per_step:
             return
         if slot.passes > self.passes_per_step:
@@ -322,6 +328,7 @@ class GradientReducer(GradientWatcher):
         )
         self._is_adding = self._is_last_pass = self._has_new_pass = False
         self._round = Round(self._protocol, self._buckets, flags)
+        self._has_marks = True
         _in_round.add(self)
 
     def _finish_round(self) -> None:

@@ -24,6 +24,12 @@ _gradient_of = attrgetter("parameter.grad")
 class Slot:
     """One record for all fields, because hashing a tensor is slow."""
 
+    __slots__ = (
+        *("arrival", "bucket", "is_adopted", "is_channels_last", "is_local", "is_owned"),
+        *("is_reduced", "is_sent", "last_pass", "memory_format", "name", "parameter", "passes"),
+        *("shared", "stream", "strides"),
+    )
+
     def __init__(self, parameter: Tensor, name: str) -> None:
         self.parameter, self.name = parameter, name
         # Of several optimizers with one parameter, only the one that was used last reduces it.

@@ -44,6 +44,7 @@ class GradientWatcher:
     """
 
     _watches_alone = False
+    _watches_each_gradient = True
 
     def __init__(
         self, optimizer: Optimizer, names: dict[Tensor, str], process_set: ProcessSet, passes: int
@@ -173,10 +174,15 @@ class GradientWatcher:
             watcher = weak_self()
             if watcher is not None:
                 if graph_task() != watcher._graph_task:
-                    watcher._enter_pass()
+                    watcher._enter_pass(slot)
                 if slot.is_sent or slot.is_reduced:
                     watcher._before_adding_to_reduced(slot)
                 slot.is_adopted = slot.parameter.grad is None
+
+        def before_first(_gradient: object) -> None:
+            watcher = weak_self()
+            if watcher is not None and graph_task() != watcher._graph_task:
+                watcher._enter_pass(slot)
 
         def after(*_: object) -> None:
             watcher = weak_self()
@@ -188,21 +194,22 @@ class GradientWatcher:
         if is_frozen and (parameter.is_inference() or not parameter.is_leaf):
             return
         parameter.requires_grad_(True)
-        self._hooks[slot] = [
-            parameter.register_hook(before),
-            internals.after_accumulation(parameter, after),
-        ]
+        if self._watches_each_gradient:
+            hooks = parameter.register_hook(before), internals.after_accumulation(parameter, after)
+            self._hooks[slot] = list(hooks)
+        else:
+            self._hooks[slot] = [parameter.register_hook(before_first)]
         parameter.requires_grad_(not is_frozen)
 
     def _is_in_pass(self) -> bool:
         return self._end_of_pass() is not None
 
     @eager
-    def _enter_pass(self) -> None:
+    def _enter_pass(self, first: Slot) -> None:
         with self._lock:
             end = self._end_of_pass()
             if end is None:
-                self._begin_pass()
+                self._begin_pass(first)
                 self._has_just_joined = False
 
                 def end() -> None:
@@ -248,7 +255,7 @@ class GradientWatcher:
     def _on_new_list(self, added: list[Slot]) -> None:
         """Adapt to another list of parameters."""
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, first: Slot) -> None:
         """Run before a pass, or `torch.autograd.grad`, reaches the first parameter."""
 
     def _before_adding_to_reduced(self, slot: Slot) -> None:

@@ -128,7 +128,7 @@ class OneBitOptimizer(StatefulOptimizer):
         }
         # Their squares must be finite too, or the variance would not be.
         is_finite = all(each.dot(each).item() <= _LARGEST_FLOAT for each in gradients.values())
-        own, progress = {entries[at][0] for at in gradients}, repr(self._progress()).encode()
+        own, progress = {id(entries[at][0]) for at in gradients}, repr(self._progress()).encode()
         has_overflow, slots, is_level = self._gradients.agree(
             not is_finite, own, zlib.crc32(progress)
         )
@@ -142,9 +142,9 @@ class OneBitOptimizer(StatefulOptimizer):
                 stacklevel=4,
             )
             return {}
-        updates, used = {}, {slot.parameter for slot in slots}
+        updates, used = {}, {id(slot.parameter) for slot in slots}
         for index, (parameter, group) in enumerate(entries):
-            if parameter in used:
+            if id(parameter) in used:
                 check_parameter(parameter)
                 if index not in gradients:
                     gradients[index] = self._gradient_of(parameter, group)

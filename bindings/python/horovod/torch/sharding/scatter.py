@@ -160,7 +160,7 @@ class GradientScatter(GradientWatcher):
     def _on_new_list(self, added: list[Slot]) -> None:
         self._absent.watch([slot.parameter for slot in self.slots])
 
-    def _begin_pass(self) -> None:
+    def _begin_pass(self, first: Slot) -> None:
         self.cover()
         self._notice_zeroing()
         self._close_sweep()  # That of a pass which an exception has ended.
