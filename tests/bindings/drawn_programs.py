@@ -174,10 +174,6 @@ def draw_step(dice, program, index, has_late_layer):
     are_final = all(reduce) and len(set(counts)) == 1
     if drops and any(reduce) and not are_final:
         step.synchronizes = True
-    # Stage 2 reports it as a mistake if the ranks drop different numbers of passes. It counts a
-    # reentrant checkpoint of a shared layer as a pass.
-    if drops and wrapper == "stage 2":
-        step.synchronizes |= len(set(counts)) > 1 or program.checkpointing == "reentrant"
     are_final |= step.reduces_loss and any(reduce) and not are_disjoint
     is_unscaled = program.has_scaler and not step.droppers
     if step.clipping in CLIPPINGS and not (are_final or is_unscaled or wrapper in LOCAL):

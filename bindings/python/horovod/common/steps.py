@@ -19,8 +19,8 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from horovod import _native
 from horovod.common.exceptions import PermanentHorovodInternalError
-from horovod.common.layout import rank
-from horovod.common.life_cycle import count_shutdowns
+from horovod.common.layout import rank, size
+from horovod.common.life_cycle import count_shutdowns, is_elastic
 from horovod.common.objects import allgather_object_in
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.reduce_ops import Max
@@ -96,11 +96,13 @@ class StepProtocol:
         self.threads = {threading.get_ident()}
         self._label = ascii(label)[1:-1][:_LONGEST_LABEL]
         self._serve = weakref.WeakMethod(serve)
-        self._epoch = self._token_epoch = _epoch()
+        self._epoch = _epoch()
+        self._token_scope: object = None
         self._parameters: Mapping[str, str] = {}
         self._fingerprints = 0, 0
         self._token = 0  # Tells optimizers with one label apart. It is agreed at the first use.
         self._errors = 0  # In the names, since an error may leave operations behind.
+        self.is_waiting = False
         self._has_served_another = False
         self._blocked_answers = 0
         _live[next(_serials)] = self
@@ -125,7 +127,7 @@ class StepProtocol:
         if self._epoch == _epoch():
             return False
         self._epoch = _epoch()
-        self.applied = self.dropped = self.rounds = self._errors = 0
+        self.applied = self.dropped = self.rounds = 0
         return True
 
     def note_applied(self) -> None:
@@ -136,7 +138,7 @@ class StepProtocol:
     def send(self, flags: Sequence[object], codes: Sequence[int], situation: Situation) -> Header:
         """Start a header. Ranks that are blocked in another collective are asked for theirs."""
         if not self._has_token():
-            self._agree_on_tokens()
+            self._agree_on_tokens(is_in_use=True)
         if situation is Situation.BLOCKED and self._blocked_answers > 0:
             time.sleep(_PAUSE_SECONDS)
         is_blocked, is_waiting = situation is Situation.BLOCKED, situation is Situation.WAITING
@@ -151,15 +153,23 @@ class StepProtocol:
         self.rounds += 1
         return Header(self.name, handle, values, len(flags))
 
+    def wait(self, handle: int) -> None:
+        """Wait for an operation, and meanwhile serve the demands for other optimizers."""
+        was_waiting, self.is_waiting = self.is_waiting, True
+        try:
+            _native.wait(handle)
+        finally:
+            self.is_waiting = was_waiting
+
     def receive(self, header: Header) -> Agreement:
-        """Wait for a header. If that is interrupted, it can be called again.
+        """Return what a header says. If the wait is interrupted, it can be called again.
 
         Raises:
             HorovodInternalError: The job has failed, or the ranks' parameters differ. Transfers
                 that have started may then never end.
         """
         try:
-            _native.wait(header.handle)
+            self.wait(header.handle)
         except PermanentHorovodInternalError as error:
             if not _has_failed(header.handle):  # It comes from serving another optimizer.
                 raise
@@ -180,10 +190,11 @@ class StepProtocol:
                 f"rank {waiting[0]} is taking a step, while rank {blocked[0]} waits for it in "
                 "another collective"
             )
-        fault = None if finding is None else self._give_up(finding)
+        fault = None if finding is None else self.give_up(finding)
         return Agreement(setters, codes, not _differ(*layout), bool(blocked), fault)
 
-    def _give_up(self, finding: str) -> OutOfStepError:
+    def give_up(self, finding: str) -> OutOfStepError:
+        """Count from 0 again, and return the error. All ranks call it after the same header."""
         self.applied = self.dropped = self.rounds = self._blocked_answers = 0
         self._errors += 1
         return OutOfStepError(
@@ -207,16 +218,16 @@ class StepProtocol:
         return cause or PermanentHorovodInternalError("Mismatched optimizers")
 
     def _has_token(self) -> bool:
-        return self._token > 0 and self._token_epoch == _epoch()
+        return self._token_scope == _epoch() or self._token_scope == _place()
 
     def _name_without_token(self) -> str:
         return f"{self._label} of set {self.process_set.process_set_id}"
 
-    def _agree_on_tokens(self) -> None:
+    def _agree_on_tokens(self, is_in_use: bool) -> None:
         """Match this optimizer's namesakes with those of the other ranks.
 
-        If all ranks have as many, they match in the order in which they were made. Otherwise some
-        rank has one that it does not train with, and only the optimizers in use match.
+        They match in the order in which they were made. A rank may also have further ones that it
+        does not train with, as long as there is no doubt about which is meant.
         """
         global _last_token  # noqa: PLW0603
         name = self._name_without_token()
@@ -224,21 +235,35 @@ class StepProtocol:
             return
         if len(_without_token(name)) > 1:
             gc.collect()  # Or one that has been dropped could count on some ranks only.
-        namesakes = _without_token(name)
-        values = array.array("q", [_last_token, len(namesakes), -len(namesakes)])
+        namesakes, ranks = _without_token(name), self.process_set.ranks or []
+        is_unsure = len(namesakes) > 1 and not is_in_use
+        values = array.array("q", [_last_token, len(namesakes), -len(namesakes), is_unsure])
+        values.extend(each == rank() for each in ranks)
         _agreeing.add(name)
         try:
             synchronize(_start_maximum(values, name, self.process_set))
         finally:
             _agreeing.remove(name)
-        token, most, least = values
+        token, most, least, is_any_unsure, *have_come = values
+        if most != -least and (-least > 1 or is_any_unsure):
+            raise PermanentHorovodInternalError(
+                f"Some ranks have {-least} optimizers whose first parameter is '{self._label}', and "
+                f"others {most}, so they cannot be matched. Give each other names, as by "
+                "named_parameters=model.named_parameters(prefix=...)"
+            )
         _last_token = max(_last_token, token + most)
+        # A rank that has joined, or that a reset brings, would not know these tokens.
+        scope = _place() if all(have_come) and not is_elastic() else _epoch()
         for index, each in enumerate(namesakes if most == -least else [self]):
-            each._token, each._token_epoch = token + 1 + index, _epoch()
+            each._token, each._token_scope, each._errors = token + 1 + index, scope, 0
 
 
 def _epoch() -> tuple[int, int]:
     return count_shutdowns(), count_joins()
+
+
+def _place() -> str:
+    return f"{rank()} of {size()}"
 
 
 def _without_token(name: str) -> list[StepProtocol]:
@@ -286,9 +311,12 @@ def _serve(name: str) -> None:
     """Start the operation of this name, for which other ranks wait."""
     own = [each for each in _live.values() if threading.get_ident() in each.threads]
     if namesakes := [each for each in _without_token(name) if each in own]:
-        namesakes[-1]._agree_on_tokens()
+        namesakes[0]._agree_on_tokens(is_in_use=False)
     for protocol in own:
-        if protocol._has_token() and protocol.name == name and (serve := protocol._serve()):
-            for other in own:
-                other._has_served_another |= other is not protocol
+        is_meant = protocol._has_token() and protocol.name == name
+        # A call further up the stack sends the next header itself, once this wait has ended.
+        if is_meant and not protocol.is_waiting and (serve := protocol._serve()):
             serve()
+            # If ranks wait in two different steps, serving each other gets them no further.
+            for other in own if protocol._blocked_answers == 0 else ():
+                other._has_served_another |= other is not protocol

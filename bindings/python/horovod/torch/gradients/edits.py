@@ -14,6 +14,8 @@ from horovod import _native
 from horovod.torch.gradients.slot import Slot, are_all_zero, gradients_of, is_channels_last
 from horovod.torch.internals import foreach_norm, values_of, versions_of
 
+_SAMPLE_BYTES = 256
+
 
 class Edits:
     """The edits of one step.
@@ -43,7 +45,7 @@ class Edits:
         self._of_reduced = Snapshot(slots, has_values)
 
     def watch_final(self, slots: Iterable[Slot]) -> None:
-        """Watch the first gradient, so that `is_untouched` need not look at values."""
+        """Watch the first gradient, so that `is_untouched` need not wait for a GPU."""
         for slot in slots:
             if (gradient := slot.parameter.grad) is not None and slot.is_reduced:
                 self._witness = slot, weakref.ref(gradient), versions_of([gradient])
@@ -59,7 +61,14 @@ class Edits:
             return False
         slot, seen, version = self._witness
         gradient = slot.parameter.grad
-        return gradient is not None and gradient is seen() and versions_of([gradient]) == version
+        if gradient is None or gradient is not seen() or versions_of([gradient]) != version:
+            return False
+        if not gradient.is_cpu:
+            return True
+        # It may have been zeroed through `.data`, which on the CPU is cheap to rule out.
+        size = min(gradient.numel() * gradient.element_size(), _SAMPLE_BYTES)
+        is_plain = not gradient.is_sparse and gradient.is_contiguous()
+        return is_plain and _native.checksum(gradient.data_ptr(), size) != 0
 
     def look(self) -> bool:
         """Stop watching, and forget what was zeroed. Return whether that had a local part."""

@@ -18,10 +18,9 @@ from typing import Callable
 from torch import Tensor
 from torch.optim import Optimizer
 
-from horovod import _native
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
 from horovod.common.reduce_ops import Average, Sum
-from horovod.common.steps import OutOfStepError
+from horovod.common.steps import OutOfStepError, Situation
 from horovod.torch.gradients.buckets import Buckets
 from horovod.torch.gradients.edits import Edits
 from horovod.torch.gradients.round import Flags, Round
@@ -81,12 +80,9 @@ class GradientReducer(GradientWatcher):
             self._notice_edits()
             if self._is_final and not (must_meet and self._refusal is None):
                 break
-            self._start_round(is_stepping=is_stepping)
+            self._start_round(Situation.WAITING, is_stepping=is_stepping)
             self._finish_round()
-            flags = self._flags
-            if self._is_final or flags is None:
-                break
-            if not is_stepping and (flags.is_blocked or not flags.may_go_on):
+            if self._is_final or not (self._flags and (is_stepping or self._flags.may_go_on)):
                 break
         self._raise_error()
         if self._refusal is not None:
@@ -173,7 +169,7 @@ class GradientReducer(GradientWatcher):
         """Run the round that a pass has made due, even one that an exception has ended."""
         self._heed_shutdown()
         if self._round is None and (self._is_adding or self._is_last_pass):
-            self._start_round(may_go_on=self._lacks_passes())
+            self._start_round(Situation.PASSING, self._lacks_passes())
         if self._round is not None:
             self._finish_round()
 
@@ -284,11 +280,11 @@ class GradientReducer(GradientWatcher):
 
     def _serve(self) -> None:
         if self._round is None and (self._is_adding or self._is_last_pass):
-            self._start_round(may_go_on=self._lacks_passes())
+            self._start_round(Situation.PASSING, self._lacks_passes())
         elif self._round is None:
             self.cover()
             self._notice_edits()
-            self._start_round(may_go_on=True, is_blocked=True)
+            self._start_round(Situation.BLOCKED, may_go_on=True)
         # All ranks finish their rounds in one order, or each could wait for the rest of another.
         names = {
             each: each._round.header.name
@@ -301,7 +297,7 @@ class GradientReducer(GradientWatcher):
             self._raise_error()
 
     def _start_round(
-        self, may_go_on: bool = False, is_blocked: bool = False, is_stepping: bool = False
+        self, situation: Situation, may_go_on: bool = False, is_stepping: bool = False
     ) -> None:
         for slot, first in self._set_aside.items():
             if slot.parameter.grad is not None:
@@ -315,7 +311,7 @@ class GradientReducer(GradientWatcher):
             self._describe()  # The model may have been moved since the optimizer was wrapped.
         flags = Flags(
             may_go_on=may_go_on,
-            is_blocked=is_blocked,
+            is_blocked=situation is Situation.BLOCKED,
             is_stepping=is_stepping,
             is_not_stepping=not is_stepping,
             has_gradients=self._has_new_pass or self.has_reduced,
@@ -327,7 +323,7 @@ class GradientReducer(GradientWatcher):
             kept_reduced=self.has_reduced and not edits.has_edited_reduced,
         )
         self._is_adding = self._is_last_pass = self._has_new_pass = False
-        self._round = Round(self._protocol, self._buckets, flags)
+        self._round = Round(self._protocol, self._buckets, flags, situation)
         self._has_marks = True
         _in_round.add(self)
 
@@ -336,7 +332,9 @@ class GradientReducer(GradientWatcher):
         while (own := self._round) is not None and not own.is_busy:
             own.thread = threading.get_ident()
             with contextlib.suppress(HorovodInternalError):
-                _native.wait(own.header.handle)  # Serving a demand may finish this very round.
+                self._protocol.wait(
+                    own.header.handle
+                )  # Serving a demand may finish this very round.
             if self._round is not own:
                 continue
             own.is_busy = True
@@ -363,7 +361,7 @@ class GradientReducer(GradientWatcher):
         elif flags.has_repeats:
             for slot, repeat in repeats.items():
                 slot.add_local(repeat)
-            self._start_round(*own.own_flags[:3])
+            self._start_round(own.situation, own.own_flags.may_go_on, own.own_flags.is_stepping)
         else:
             self._edits.watch_reduced(self.slots, has_values=flags.is_mixed)
 

@@ -67,8 +67,10 @@ class Flags(NamedTuple):
 class Round:
     """Making one sends the header."""
 
-    def __init__(self, protocol: StepProtocol, buckets: Buckets, flags: Flags) -> None:
-        self.own_flags = flags
+    def __init__(
+        self, protocol: StepProtocol, buckets: Buckets, flags: Flags, situation: Situation
+    ) -> None:
+        self.own_flags, self.situation = flags, situation
         self.thread = threading.get_ident()
         self.is_busy = False  # A call further up the stack is in `conclude`.
         self._protocol, self._buckets = protocol, buckets
@@ -80,10 +82,7 @@ class Round:
         else:
             codes = [_code_of(slot, flags.has_gradients) for slot in buckets.slots]
         codes += [bucket.transfer is not None for bucket in buckets.all]
-        situation = Situation.WAITING if flags.is_stepping else Situation.PASSING
-        self.header = protocol.send(
-            flags, codes, Situation.BLOCKED if flags.is_blocked else situation
-        )
+        self.header = protocol.send(flags, codes, situation)
 
     def conclude(self, reduction: Reduction, own_edit: Slot | None) -> tuple[Flags, str | None]:
         """Leave the results in `.grad`, unless there is a refusal. It can be called again.

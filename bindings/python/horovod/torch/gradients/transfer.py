@@ -92,8 +92,9 @@ class DenseTransfer:
             elif part is slot.parameter.grad:
                 # Autograd may adopt a view as `.grad`, as for `hidden + bias.unsqueeze(0)`. That
                 # memory is also another parameter's gradient, or one that backward still needs.
-                is_borrowed = slot.is_adopted and not have_own_memory([part])
-                if is_borrowed or (part.data_ptr() in addresses and part.numel() > 0):
+                if slot.is_adopted and not have_own_memory([part]):
+                    part.data = part.clone()  # The script may have kept this very tensor.
+                elif part.data_ptr() in addresses and part.numel() > 0:
                     slot.parameter.grad = part = part.clone()
                 addresses.add(part.data_ptr())
             part, context = self._compression.compress(part)

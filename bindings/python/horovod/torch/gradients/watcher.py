@@ -43,7 +43,7 @@ class GradientWatcher:
         has_peers: False where the optimizer steps alone, and nothing is watched.
     """
 
-    _watches_alone = False
+    _watches_alone = _serves_in_pass = False
     _watches_each_gradient = True
 
     def __init__(
@@ -219,6 +219,7 @@ class GradientWatcher:
                         self._end_pass()
 
                 self._end_of_pass = weak_end = weakref.ref(end)
+            self._protocol.threads.add(threading.get_ident())
             self._graph_task = internals.current_graph_task()
             internals.after_backward(end)
 
@@ -229,7 +230,7 @@ class GradientWatcher:
         return is_inside
 
     def _serve_if_idle(self) -> None:
-        if not self._is_in_pass():
+        if self._serves_in_pass or not self._is_in_pass():
             with torch.inference_mode(False):  # The gradients that arrive outlive the wait.
                 self._serve()
 

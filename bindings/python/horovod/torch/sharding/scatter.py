@@ -31,7 +31,7 @@ from horovod.torch.sharding.sums import GradientSums
 from horovod.torch.streams import Origin
 
 _BUCKETS_IN_FLIGHT = 3
-_IS_SWEEPING, _HAS_OVERFLOW = range(2)  # The flags of a header.
+_IS_SWEEPING, _HAS_OVERFLOW, _IS_DROPPING, _IS_KEEPING = range(4)  # The flags of a header.
 
 
 class _Transfer(NamedTuple):
@@ -47,7 +47,7 @@ class GradientScatter(GradientWatcher):
     `is_reduced` if it would have had one in the last step.
     """
 
-    _watches_alone = True
+    _watches_alone = _serves_in_pass = True
 
     def __init__(
         self,
@@ -134,8 +134,8 @@ class GradientScatter(GradientWatcher):
 
     def _drop(self, set_to_none: bool) -> None:
         self._close_sweep()
-        self._receive_own_header()
-        self._collect(keeping=0)
+        if self._sweeps > 0:  # Other ranks may have more sweeps in the step that all are dropping.
+            self._follow_sweeps(is_dropping=True)
         if self._has_swept and not self._is_skipped:
             self._count_drop()
         self._after_step()
@@ -143,19 +143,22 @@ class GradientScatter(GradientWatcher):
             slot.is_local = slot.is_reduced = slot.is_reduced and not set_to_none
 
     def _notice_zeroing(self) -> None:
-        """Drop the gradients if the script has zeroed them through a module, or one by one."""
-        zeroed, self._absent.zeroed = self._absent.zeroed, {}
-        if not zeroed:
-            return
-        held = [slot for slot in self.slots if slot.is_local and self._has_swept]
+        if self._is_zeroed():
+            self._drop(all(self._absent.zeroed.values()))
+
+    def _is_zeroed(self) -> bool:
+        """Return whether the script has zeroed the gradients through a module, or one by one."""
+        zeroed = self._absent.zeroed
+        held = [slot for slot in self.slots if slot.is_local and self._has_swept] if zeroed else []
         kept = [slot for slot in held if id(slot.parameter) not in zeroed]
-        if not kept:
-            self._drop(all(zeroed.values()))
-        elif len(kept) < len(held):
+        if kept:
+            zeroed.clear()
+        if 0 < len(kept) < len(held):
             raise RuntimeError(
                 f"Some gradients have been zeroed, but not that of '{kept[0].name}'. At stage 2 "
                 "they can be dropped only all together, as by optimizer.zero_grad()"
             )
+        return bool(zeroed)
 
     def _on_new_list(self, added: list[Slot]) -> None:
         self._absent.watch([slot.parameter for slot in self.slots])
@@ -175,7 +178,7 @@ class GradientScatter(GradientWatcher):
                 self._close_sweep()  # This is its second gradient.
             if self._next_bucket is None:
                 self._receive_own_header()
-                self._header = self._send_header(Situation.PASSING, True, False)
+                self._header = self._send_header(Situation.PASSING, True)
                 self._open_sweep(self._header)
             self._ready[slot] = None if slot.parameter.is_cpu else Origin(slot.parameter)
             if self._arrivals is not None:
@@ -191,36 +194,56 @@ class GradientScatter(GradientWatcher):
             self._receive_own_header()
 
     def _serve(self) -> None:
-        if self._header is None and self._next_bucket is None:
+        if self._header is not None and not _native.poll(self._header.handle):
+            return
+        with self._lock:
+            self._close_sweep()  # What this pass has yet to compute goes into a later one.
+            self._receive_own_header()
             self.cover()
-            self._notice_zeroing()
-            self._answer_header(Situation.BLOCKED)
+            if self._sweeps == 0 or not self._is_zeroed():
+                self._notice_zeroing()
+                self._answer_header(Situation.BLOCKED)
+            elif self._try_to_close(False, is_dropping=True):
+                self._notice_zeroing()
 
-    def _follow_sweeps(self, has_overflow: bool) -> Agreement:
+    def _follow_sweeps(self, has_overflow: bool = False, is_dropping: bool = False) -> Agreement:
         self._receive_own_header()
-        while True:
-            agreement = self._answer_header(Situation.WAITING, has_overflow)
-            if not (agreement.flags[_IS_SWEEPING] or agreement.is_any_blocked):
-                self._collect(keeping=0)
-                self._sweeps = 0
-                return agreement
+        while (agreement := self._try_to_close(has_overflow, is_dropping)) is None:
+            pass
+        return agreement
 
-    def _answer_header(self, situation: Situation, has_overflow: bool = False) -> Agreement:
+    def _try_to_close(self, has_overflow: bool, is_dropping: bool) -> Agreement | None:
+        """Say that this rank has no more passes. Return None unless all ranks have said so."""
+        flags = has_overflow, is_dropping, not is_dropping
+        agreement = self._answer_header(Situation.WAITING, *flags)
+        if agreement.flags[_IS_SWEEPING] or agreement.is_any_blocked:
+            return None
+        self._collect(keeping=0)
+        self._sweeps = 0
+        droppers, keepers = agreement.flags[_IS_DROPPING], agreement.flags[_IS_KEEPING]
+        if droppers and keepers:
+            self._after_step()
+            raise self._protocol.give_up(
+                f"rank {droppers[0]} has dropped gradients that rank {keepers[0]} has not"
+            )
+        return agreement
+
+    def _answer_header(self, situation: Situation, *flags: bool) -> Agreement:
         """Send a header outside backward, and take part in the sweep if any rank has one."""
         if not self._trainable:
             self._choose_buckets()
         has_own = any(map(_has_gradient, self._trainable))
-        header = self._send_header(situation, has_own, has_overflow)
+        header = self._send_header(situation, has_own, *flags)
         agreement = self._receive(header)
         if agreement.flags[_IS_SWEEPING]:
             self._open_sweep(header)
             self._close_sweep()
         return agreement
 
-    def _send_header(self, situation: Situation, is_sweeping: bool, has_overflow: bool) -> Header:
+    def _send_header(self, situation: Situation, *flags: bool) -> Header:
         # A parameter that was unfrozen only for a dropped pass has kept its zeroed `.grad`.
         codes = [slot.is_local or _has_gradient(slot) for slot in self.slots]
-        return self._protocol.send([is_sweeping, has_overflow], codes, situation)
+        return self._protocol.send([*flags, False, False, False][:4], codes, situation)
 
     def _receive_own_header(self) -> None:
         if self._header is not None:
@@ -272,8 +295,11 @@ class GradientScatter(GradientWatcher):
         self._next_bucket = index + 1 if index + 1 < len(self._buckets) else None
         # Another rank may be waiting for a bucket of another optimizer, which this pass holds back.
         others = (each for each in live_watchers() if isinstance(each, GradientScatter))
-        may_wait = not any(each is not self and each._is_in_pass() for each in others)
+        may_wait = not any(each is not self and each._is_busy() for each in others)
         self._collect(max(size, _BUCKETS_IN_FLIGHT * self._bucket_bytes), may_wait)
+
+    def _is_busy(self) -> bool:
+        return self._is_in_pass() or self._protocol.is_waiting
 
     def _take(self, slot: Slot) -> Tensor:
         parameter, origin = slot.parameter, self._ready.pop(slot, None)
@@ -293,6 +319,7 @@ class GradientScatter(GradientWatcher):
                 return
             self._receive_own_header()  # It tells if the ranks' parameters differ.
             try:
+                self._protocol.wait(self._in_flight[0].handle)
                 results = synchronize(self._in_flight[0].handle)
             except HorovodInternalError:
                 self.abandon()
