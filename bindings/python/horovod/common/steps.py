@@ -247,8 +247,8 @@ class StepProtocol:
         token, most, least, is_any_unsure, *have_come = values
         if most != -least and (-least > 1 or is_any_unsure):
             raise PermanentHorovodInternalError(
-                f"Some ranks have {-least} optimizers whose first parameter is '{self._label}', and "
-                f"others {most}, so they cannot be matched. Give each other names, as by "
+                f"Some ranks have {-least} optimizers whose first parameter is '{self._label}', "
+                f"and others {most}, so they cannot be matched. Tell them apart with "
                 "named_parameters=model.named_parameters(prefix=...)"
             )
         _last_token = max(_last_token, token + most)
