@@ -75,6 +75,12 @@ class GradientScatter(GradientWatcher):
         self._has_swept = self._is_first_sweep = False
         self._is_skipped = False  # GradScaler has found an overflow.
 
+    def cover(self) -> None:
+        """As in the base class, but not while other ranks may still send the former parameters."""
+        self._heed_shutdown()
+        if self._sweeps == 0:
+            super().cover()
+
     def finish(self, has_overflow: bool = False) -> bool:
         """Wait until `sums` hold all ranks' gradients so far. Return whether any `has_overflow`."""
         with self._lock:
@@ -83,7 +89,10 @@ class GradientScatter(GradientWatcher):
             self._notice_zeroing()
             self._close_sweep()
             agreement = self._follow_sweeps(has_overflow)
-            if self._choose_buckets():  # Parameters that were added or unfrozen have their `.grad`.
+            slots = self.slots
+            self.cover()
+            # Parameters that were added or unfrozen still have their `.grad`.
+            if self._choose_buckets() or self.slots is not slots:
                 agreement = self._follow_sweeps(has_overflow)
             if self._has_swept and self._arrivals is not None:
                 self._follow_order(self._arrivals)
@@ -104,6 +113,7 @@ class GradientScatter(GradientWatcher):
             self.enter()
             earlier = self._absent.zeroed.values()  # Zeroing in place does not undo a None.
             self._drop(set_to_none or (bool(earlier) and all(earlier)))
+            self.cover()
             self._choose_buckets()
 
     def abandon(self) -> None:
@@ -166,6 +176,7 @@ class GradientScatter(GradientWatcher):
     def _begin_pass(self, first: Slot) -> None:
         self.cover()
         self._notice_zeroing()
+        self.cover()
         self._close_sweep()  # That of a pass which an exception has ended.
         if not self._trainable:
             self._choose_buckets()
