@@ -79,10 +79,7 @@ class _Wrapping:
 
 
 def distribute(
-    optimizer: Optimizer,
-    names: dict[Tensor, str],
-    reduction: Reduction,
-    passes: int,
+    optimizer: Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int
 ) -> DistributedMixin:
     """Return an instance of a new subclass, which has the very `__dict__` of `optimizer`.
 

@@ -332,10 +332,8 @@ class GradientReducer(GradientWatcher):
         while (own := self._round) is not None and not own.is_busy:
             own.thread = threading.get_ident()
             with contextlib.suppress(HorovodInternalError):
-                self._protocol.wait(
-                    own.header.handle
-                )  # Serving a demand may finish this very round.
-            if self._round is not own:
+                self._protocol.wait(own.header.handle)
+            if self._round is not own:  # Serving a demand has finished this very round.
                 continue
             own.is_busy = True
             try:
@@ -352,9 +350,8 @@ class GradientReducer(GradientWatcher):
         self._buckets.end_round(were_repeats=bool(self._flags and self._flags.has_repeats))
         self._close_round()
         self._flags, self._refusal, self._edits = flags, self._refusal or refusal, self._new_edits()
-        self._is_final = bool(refusal) or not (
-            flags.may_go_on or flags.has_repeats or flags.is_mixed
-        )
+        has_more = flags.may_go_on or flags.has_repeats or flags.is_mixed
+        self._is_final = refusal is not None or not has_more
         if self._is_final:
             self._edits.watch_final(self._by_size)
             self._compare_replicas()

@@ -114,9 +114,8 @@ class DenseTransfer:
         dtypes = map(DTYPES.__getitem__, map(attrgetter("dtype"), tensors))
         buffers: Any = tuple(zip(tensors, addresses, addresses, shapes, dtypes, *place))
         details = name, id_of(process_set), op, 1 / factor, factor
-        self._operations.append(
-            (_native.allreduce(buffers, tuple, SCOPE, *details), origin, tensors)
-        )
+        handle = _native.allreduce(buffers, tuple, SCOPE, *details)
+        self._operations.append((handle, origin, tensors))
 
     def wait(self) -> None:
         """Return once nothing writes to the gradients. It may be called again."""
@@ -141,9 +140,8 @@ class DenseTransfer:
         for slot, sent, context in zip(self._slots, self._sent, self._contexts):
             if (layout := layouts.get(slot, DENSE)) != ABSENT:
                 result = self._compression.decompress(sent, context).detach()
-                _store(
-                    slot, result if layout == DENSE else result.to_sparse(max(layout - EMPTY, 1))
-                )
+                sparse_dims = 0 if layout == DENSE else max(layout - EMPTY, 1)
+                _store(slot, result.to_sparse(sparse_dims) if sparse_dims else result)
 
 
 @torch.no_grad()

@@ -24,6 +24,7 @@ from horovod.torch.replicas import ReplicaCheck
 # What GradScaler finds: for each device, a tensor that is not zero if a gradient is not finite.
 Overflows = Dict[Any, Tensor]
 
+# After so many reductions with no call of `step`, the replica check counts those instead.
 _REDUCTIONS_WITHOUT_STEP = 20
 
 _live: weakref.WeakSet[GradientWatcher] = weakref.WeakSet()
@@ -43,8 +44,9 @@ class GradientWatcher:
         has_peers: False where the optimizer steps alone, and nothing is watched.
     """
 
-    _watches_alone = _serves_in_pass = False
-    _watches_each_gradient = True
+    _watches_alone = False  # Also in a job of one rank.
+    _serves_in_pass = False  # Also from a collective inside its own backward pass.
+    _watches_each_gradient = True  # Or else only where a pass begins and ends.
 
     def __init__(
         self, optimizer: Optimizer, names: dict[Tensor, str], process_set: ProcessSet, passes: int
@@ -162,11 +164,8 @@ class GradientWatcher:
         self._protocol.describe(forms, [slot.is_channels_last for slot in self.slots])
 
     def _hook(self, slot: Slot) -> None:
-        parameter, weak_self, graph_task = (
-            slot.parameter,
-            weakref.ref(self),
-            internals.current_graph_task,
-        )
+        parameter, weak_self = slot.parameter, weakref.ref(self)
+        graph_task = internals.current_graph_task
         if not (parameter.is_floating_point() or parameter.is_complex()):
             return
 
@@ -240,7 +239,7 @@ class GradientWatcher:
 
     def _compare_replicas(self) -> None:
         """Call it where all ranks are known to be at the same point of the same step."""
-        # A class like SAM has other methods in place of `step`. Its reductions count instead.
+        # A class like SAM has other methods in place of `step`.
         self._reductions += 1
         step = self._protocol.applied or max(0, self._reductions - _REDUCTIONS_WITHOUT_STEP)
         if self._compared_step != step:
