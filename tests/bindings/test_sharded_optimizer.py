@@ -171,6 +171,26 @@ def test_groups_schedulers_closures_and_late_parameters(on_three_ranks, stage):
     assert_same_weights(model, run(combined_loss, lambda model, optimizer: optimizer))
 
 
+@pytest.mark.parametrize("zeroing", ["optimizer", "module"])
+def test_a_group_is_added_after_dropped_passes_though_some_ranks_have_none(on_three_ranks, zeroing):
+    def run(ranks, wrapping):
+        model = make_model()
+        optimizer = wrapping(model, ADAMW(model[0].parameters()))
+        for rank in ranks:
+            for step in range(rank + 1):
+                loss_on(model, step, [rank]).backward()
+        (optimizer if zeroing == "optimizer" else model).zero_grad()
+        optimizer.add_param_group({"params": model[3].parameters()})
+        model.zero_grad()
+        if 1 in ranks:
+            (loss_on(model, 5, [1]) / len(ranks)).backward()
+        optimizer.step()
+        return model
+
+    model = run([hvd.rank()], lambda model, optimizer: wrap(model, optimizer, 2))
+    assert_same_weights(model, run(range(hvd.size()), lambda model, optimizer: optimizer))
+
+
 @at_each_stage
 def test_passes_are_summed_though_ranks_run_different_numbers(on_three_ranks, stage):
     model, optimizer = sharded(stage=stage, backward_passes_per_step=2)

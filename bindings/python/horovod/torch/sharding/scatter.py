@@ -113,7 +113,6 @@ class GradientScatter(GradientWatcher):
             self.enter()
             earlier = self._absent.zeroed.values()  # Zeroing in place does not undo a None.
             self._drop(set_to_none or (bool(earlier) and all(earlier)))
-            self.cover()
             self._choose_buckets()
 
     def abandon(self) -> None:
@@ -151,6 +150,7 @@ class GradientScatter(GradientWatcher):
         self._after_step()
         for slot in self.slots:
             slot.is_local = slot.is_reduced = slot.is_reduced and not set_to_none
+        self.cover()
 
     def _notice_zeroing(self) -> None:
         if self._is_zeroed():
@@ -176,7 +176,6 @@ class GradientScatter(GradientWatcher):
     def _begin_pass(self, first: Slot) -> None:
         self.cover()
         self._notice_zeroing()
-        self.cover()
         self._close_sweep()  # That of a pass which an exception has ended.
         if not self._trainable:
             self._choose_buckets()
