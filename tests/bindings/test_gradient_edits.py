@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 
 import pytest
 import torch
@@ -161,6 +162,45 @@ def test_gradients_that_the_script_writes_are_reduced(op, way):
         return model
 
     assert_same_weights(run(*distributed(op=op), own_share(op)), run(*plain(), combined_loss))
+
+
+def assign_gradients(model, loss):
+    parameters = list(model.parameters())
+    for parameter, gradient in zip(parameters, torch.autograd.grad(loss, parameters)):
+        parameter.grad = gradient
+
+
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("edit", ["norm", "value"])
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_assigned_gradients_cannot_be_clipped_before_they_are_reduced(op, edit, stage):
+    model, optimizer = sharded(stage=stage, op=op) if stage else distributed(op=op)
+    assign_gradients(model, own_loss(model, 0))
+    remedy = r"optimizer\.clip_grad_norm_" if stage == 2 else r"assigning it.*synchronize\(\)"
+    with pytest.raises(RuntimeError, match=remedy):
+        (EDITS[edit](model), optimizer.step())
+    assert_same_weights(model, make_model())
+
+
+@pytest.mark.parametrize("way", ["after synchronize", "no limit", *ZEROINGS, "replaced"])
+def test_clipping_assigned_gradients_is_right_where_it_leaves_no_local_change(way):
+    def run(model, optimizer, loss_of):
+        for step in range(3):
+            assign_gradients(model, loss_of(model, step))
+            if way == "after synchronize" and hasattr(optimizer, "synchronize"):
+                optimizer.synchronize()
+            nn.utils.clip_grad_norm_(model.parameters(), 1e9 if way == "no limit" else 0.01)
+            if way in ZEROINGS:
+                ZEROINGS[way](model)
+                loss_of(model, step).backward()
+            elif way == "replaced":
+                assign_gradients(model, loss_of(model, step))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*skip_synchronize")
+                optimizer.step()
+        return model
+
+    assert_same_weights(run(*distributed(), own_loss), run(*plain(), combined_loss))
 
 
 @pytest.mark.parametrize("wrapper", ["distributed", "stage 2"])

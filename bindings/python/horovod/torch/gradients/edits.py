@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import weakref
 from operator import attrgetter, mul
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -35,6 +37,7 @@ class Edits:
         self._of_last_step: Snapshot | None = None
         self._witness: tuple[Slot, weakref.ref[Tensor], list[int]] | None = None
         self._rewritten: list[Slot] = []
+        self._clipped: dict[Slot, weakref.ref[Tensor]] = {}
 
     def watch_local(self, slots: Sequence[Slot]) -> None:
         """Watch the sums of an accumulation."""
@@ -54,6 +57,14 @@ class Edits:
     def watch_applied(self, slots: Sequence[Slot]) -> None:
         """Watch the reduced gradients that the last step has left behind."""
         self._of_last_step = Snapshot(slots, has_values=False)
+
+    @contextlib.contextmanager
+    def watch_clipping(self, slots: Sequence[Slot]) -> Iterator[None]:
+        """Count what this context changes as edited, unless it is zeroed or replaced afterwards."""
+        before = Snapshot(slots, has_values=True)
+        yield
+        _, edited = before.compare(self._counts_any_write)
+        self._clipped.update(zip(edited, map(weakref.ref, gradients_of(edited))))
 
     def is_untouched(self) -> bool:
         """Return whether that gradient is as it was, so that not all can have been zeroed."""
@@ -84,12 +95,16 @@ class Edits:
             self.local = next((slot for slot in edited if slot.is_local), self.local)
             for slot in zeroed:
                 slot.forget()
+        for slot, clipped in list(self._clipped.items()):
+            if slot.parameter.grad is not clipped() or are_all_zero([slot.parameter.grad]):
+                del self._clipped[slot]
         self._of_local = self._of_reduced = self._of_last_step = self._witness = None
         return bool(zeroed)
 
     def find_local(self) -> Slot | None:
-        """Return `local`, or a slot of which nobody can tell what part is reduced already."""
-        return next((slot for slot in self._rewritten if slot.passes), self.local)
+        """Return `local`, a clipped slot, or one of which nobody can tell what part is reduced."""
+        unclear = (slot for slot in self._rewritten if slot.passes)
+        return next(itertools.chain(self._clipped, unclear), self.local)
 
 
 class Snapshot:

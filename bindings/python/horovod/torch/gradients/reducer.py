@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from typing import Callable
+from typing import Callable, Iterator
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -22,6 +22,7 @@ from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInte
 from horovod.common.reduce_ops import Average, Sum
 from horovod.common.steps import OutOfStepError, Situation
 from horovod.torch.gradients.buckets import Buckets
+from horovod.torch.gradients.clipping import intercept_clipping
 from horovod.torch.gradients.edits import Edits
 from horovod.torch.gradients.round import Flags, Round
 from horovod.torch.gradients.slot import Slot, are_all_zero
@@ -109,6 +110,13 @@ class GradientReducer(GradientWatcher):
         self._close_round()
         self._error, self._is_adding, self._is_last_pass = None, False, False
         self._forget_gradients()
+
+    @contextlib.contextmanager
+    def watch_clipping(self, slots: list[Slot]) -> Iterator[None]:
+        """Note it if it changes gradients that the script has assigned, before their round."""
+        assigned = [] if self.has_reduced else [s for s in slots if s.is_owned and not s.is_local]
+        with self._edits.watch_clipping(assigned):
+            yield
 
     # ---- Between passes ----
 
@@ -255,6 +263,8 @@ class GradientReducer(GradientWatcher):
                 bucket.send(self._protocol.name, self.reduction, is_complete=True)
 
     def _end_pass(self) -> None:
+        if not self._arrivals:  # The script may assign what `torch.autograd.grad` returns.
+            intercept_clipping()
         self._note_end_of_pass()
         if self._is_last_pass:
             # First the pass ends for its other optimizers too, so that they can serve demands.
@@ -322,6 +332,8 @@ class GradientReducer(GradientWatcher):
             edited_reduced=edits.has_edited_reduced,
             kept_reduced=self.has_reduced and not edits.has_edited_reduced,
         )
+        if not flags.has_gradients:  # The script may have assigned them, as from `torch.func`.
+            intercept_clipping()
         self._is_adding = self._is_last_pass = self._has_new_pass = False
         self._round = Round(self._protocol, self._buckets, flags, situation)
         self._has_marks = True

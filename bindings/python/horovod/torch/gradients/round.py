@@ -53,7 +53,7 @@ class Flags(NamedTuple):
             which = f"of '{own_edit.name}'" if own_edit else f"on rank {self.edited_local[0]}"
             return (
                 f"The gradient {which} was changed before it had been reduced, as by clipping "
-                f"after fewer passes than backward_passes_per_step. {remedy}"
+                f"after fewer passes than backward_passes_per_step, or after assigning it. {remedy}"
             )
         if self.edited_reduced and self.kept_reduced and self.has_news:
             return (

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from typing import Any, Callable, Dict, Iterable
+from typing import Any, Callable, ContextManager, Dict, Iterable
 
 import torch
 from torch import Tensor
@@ -130,6 +131,15 @@ class GradientWatcher:
     def discard(self) -> None:
         """Begin the step anew, since the gradients are about to be zeroed."""
         raise NotImplementedError
+
+    def slots_of(self, parameters: Iterable[Tensor]) -> list[Slot]:
+        """Return the slots of those that are watched."""
+        slots = map(self._slot_of.get, map(id, parameters)) if self.has_peers else ()
+        return [slot for slot in slots if slot is not None]
+
+    def watch_clipping(self, slots: list[Slot]) -> ContextManager[None]:
+        """Return the context in which one of PyTorch's functions clips these gradients."""
+        return contextlib.nullcontext()
 
     def _heed_shutdown(self) -> None:
         if self._shutdowns != count_shutdowns():

@@ -1,17 +1,16 @@
-"""Notices what a script does about the gradients that stage 2 has taken out of `.grad`.
+"""Notices when a script zeroes the gradients that stage 2 has taken out of `.grad`.
 
-Zeroing or clipping would find None there, and silently do nothing. No tensor is left to show such
-a call, so PyTorch's own entry points are wrapped, from the first optimizer at stage 2 on. For all
-other parameters they work as before.
+Zeroing would find None there, and silently do nothing. No tensor is left to show such a call, so
+PyTorch's own entry points are wrapped, from the first optimizer at stage 2 on. For all other
+parameters they work as before.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import types
 import weakref
-from typing import Any, Callable, Iterable
+from typing import Any, Iterable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -72,28 +71,3 @@ def _wrap_pytorch() -> None:
     nn.Module.zero_grad = zero_grad  # type: ignore[method-assign, assignment]
     nn.Parameter.__setattr__ = assign  # type: ignore[method-assign]
     Optimizer.zero_grad = zero_groups  # type: ignore[method-assign, assignment]
-    for name in "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_":
-        if hasattr(nn.utils, name):
-            _refuse_to_clip(inspect.unwrap(getattr(nn.utils, name)))
-
-
-def _refuse_to_clip(function: Any) -> None:
-    """Change the function itself, since the script may have imported it by name."""
-    clip = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    clip.__kwdefaults__ = function.__kwdefaults__
-
-    @eager
-    def clip_unless_absent(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if any(id(each) in _watchers and each.grad is None for each in listed):
-            raise RuntimeError(
-                "At stage 2 no .grad is left to clip. Call optimizer.clip_grad_norm_(max_norm) "
-                "or optimizer.clip_grad_value_(clip_value)"
-            )
-        return clip(listed, *args, **kwargs)
-
-    def forward(*args: Any, _to: Callable[..., Any], **kwargs: Any) -> Any:
-        return _to(*args, **kwargs)
-
-    function.__code__, function.__defaults__ = forward.__code__, None
-    function.__kwdefaults__ = {"_to": clip_unless_absent}

@@ -9,7 +9,7 @@ that has run fewer passes learns of the others' sweeps, and sends zeros.
 from __future__ import annotations
 
 import collections
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -21,6 +21,7 @@ from horovod.common.steps import SCOPE, Agreement, Header, Situation
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import dense, describe
 from horovod.torch.collectives.launch import Call
+from horovod.torch.gradients.clipping import intercept_clipping
 from horovod.torch.gradients.placeholders import is_placeholder
 from horovod.torch.gradients.slot import Slot
 from horovod.torch.gradients.transfer import Reduction
@@ -74,6 +75,7 @@ class GradientScatter(GradientWatcher):
         self._sweeps = 0  # Since all ranks were last known to have nothing on its way.
         self._has_swept = self._is_first_sweep = False
         self._is_skipped = False  # GradScaler has found an overflow.
+        intercept_clipping()
 
     def cover(self) -> None:
         """As in the base class, but not while other ranks may still send the former parameters."""
@@ -129,6 +131,13 @@ class GradientScatter(GradientWatcher):
         super().start_afresh()
         # A failure finds the ranks at different points, where different layers may be frozen.
         self._trainable = []
+
+    def watch_clipping(self, slots: list[Slot]) -> NoReturn:
+        """Refuse it."""
+        raise RuntimeError(
+            "At stage 2 no reduced .grad is left to clip. Call optimizer.clip_grad_norm_(max_norm) "
+            "or optimizer.clip_grad_value_(clip_value)"
+        )
 
     def _after_step(self) -> None:
         self._absent.zeroed.clear()
