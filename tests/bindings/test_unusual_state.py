@@ -1,7 +1,6 @@
 """Whatever a state dict holds reaches all ranks, or all raise."""
 
 import copy
-import sys
 import threading
 import warnings
 
@@ -112,7 +111,6 @@ def test_a_copied_state_dict_is_overwritten_with_a_warning():
 
 
 @since(2, 1)
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="a caller keeps its arguments alive")
 def test_a_state_dict_of_copies_that_the_script_drops_is_an_error():
     entries = [copy.deepcopy(make_module("a copy", hvd.rank()).state_dict())]
     with pytest.raises(hvd.HorovodInternalError, match="cannot overwrite"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 import weakref
 from typing import Any, Iterable, Mapping, MutableMapping
@@ -67,9 +68,12 @@ def broadcast_parameters(
     # A state dict that shares no tensor with a module may be a checkpoint that is yet to be loaded.
     weights = {name for name in tensors if not name.endswith(_EXTRA_STATE)}
     if changed and weights and weights <= set(copies):
-        kept_by_script = weakref.ref(params)
+        # That needs a variable of the script's. From Python 3.14 on, a count may not show one. But
+        # then the call itself holds no reference, so without a variable the dict is freed here.
+        may_be_kept = sys.getrefcount(params) >= _count_references(entries)
+        weak_params = weakref.ref(params)
         del params
-        if kept_by_script() is not None:
+        if may_be_kept and weak_params() is not None:
             changed = []
             warnings.warn(
                 f"{_NAME} got a state dict of copies. They reach the module only if the script "
@@ -122,6 +126,11 @@ def _names_of_copies(entries: Any) -> list[str]:
         if have_own_memory([entries[name]]):
             names.append(str(name))
     return names
+
+
+def _count_references(argument: object) -> int:
+    """Return the count that a function sees for its argument."""
+    return sys.getrefcount(argument)
 
 
 def _are_equal(first: Any, second: Any) -> bool:
