@@ -149,7 +149,8 @@ def test_training_with_a_compiled_part_matches_one_process(part):
 
     learn = compiled(learn) if part == "loop" else learn
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    run_steps(lambda step: learn(*batch_of(step, hvd.rank())), warm_up=2)
+    # The third step has the first replica check, and PyTorch 2.1 counts each new function it meets.
+    run_steps(lambda step: learn(*batch_of(step, hvd.rank())), warm_up=3)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
     expected = trained_in_one_process(make_optimizer=OPTIMIZERS["AdamW"])
     # A compiled AdamW counts its steps in float32.

@@ -9,6 +9,7 @@ stop reading them, results stay right: the compiler cannot enter the extension, 
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from types import CodeType, FunctionType
 from typing import Any, Callable, Iterable, Iterator, TypeVar, overload
@@ -67,11 +68,12 @@ def hide_package(public: Iterable[object]) -> None:
 def _functions_in(holder: object, module_name: str) -> Iterator[FunctionType]:
     for member in vars(holder).values():
         inner = member.fget if isinstance(member, property) else member
-        inner = inner.__func__ if isinstance(inner, staticmethod) else inner
+        inner = inner.__func__ if isinstance(inner, (classmethod, staticmethod)) else inner
+        inner = inspect.unwrap(inner) if callable(inner) else inner
         if not isinstance(inner, (type, FunctionType)) or inner.__module__ != module_name:
             continue
         if isinstance(inner, FunctionType):
-            yield getattr(inner, "__wrapped__", inner)
+            yield inner
         elif not isinstance(holder, type):
             yield from _functions_in(inner, module_name)
 
