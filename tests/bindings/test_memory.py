@@ -36,6 +36,19 @@ STAGE_TWO = """
     backward_of(8)
     print(backward_of(2048))
 """
+REPLICA_CHECK = """
+    from horovod.torch.replicas import ReplicaCheck
+    hvd.init()
+    def snapshot_of(width):
+        names = {torch.ones(width, width): str(number) for number in range(32)}
+        check = ReplicaCheck(hvd.global_process_set)
+        before = peak_mib()
+        check.measure(1, names, [])
+        check.compare(2, name="optimizer")
+        return peak_mib() - before
+    snapshot_of(8)
+    print(snapshot_of(2000))
+"""
 
 
 def added_mib(program):
@@ -52,3 +65,7 @@ def test_a_rank_adds_under_32_mib_for_tensors_of_128():
 def test_the_gradients_that_stage_two_frees_leave_the_process():
     own_half, whole_gradient = 256, 16
     assert added_mib(STAGE_TWO) < own_half + 7 * whole_gradient
+
+
+def test_the_replica_check_adds_under_32_mib_for_weights_of_488():
+    assert added_mib(REPLICA_CHECK) < 32

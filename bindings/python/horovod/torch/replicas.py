@@ -6,7 +6,7 @@ import ctypes
 import functools
 import io
 from numbers import Real
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -123,8 +123,8 @@ def _start_snapshot(names: Mapping[Tensor, str], options: dict[str, Any]) -> Sna
         for pairs, dtype, counts in projected:
             stream = io.BytesIO(ctypes.string_at(pairs.data_ptr(), _PAIR_BYTES * pairs.shape[0]))
             for name, count in counts.items():
-                rows = (count + _ROW - 1) // _ROW
-                sketches[name] = Sketch(stream.read(_PAIR_BYTES * rows), _TOLERANCES[dtype])
+                own_pairs = stream.read(_PAIR_BYTES * _count_rows(count))
+                sketches[name] = Sketch(own_pairs, _TOLERANCES[dtype])
         return Snapshot(
             {label: float(value) for label, value in options.items()},
             {name: sketches[name] for name in order if name in sketches},
@@ -139,14 +139,24 @@ def _as_real(weight: Tensor) -> Tensor:
     return weight.dequantize() if weight.is_quantized else weight.float()
 
 
-def _project(tensors: Iterable[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
+def _count_rows(elements: int) -> int:
+    return (elements + _ROW - 1) // _ROW
+
+
+def _project(tensors: Collection[Tensor], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Return the projection and the norm of each row."""
-    pairs = []
+    factors = _factors(device)
+    rows = sum(_count_rows(each.numel()) for each in tensors)
+    # Small results that lay between the freed chunks would keep the heap from reusing them.
+    pairs = factors.new_empty((rows, 2), dtype=torch.promote_types(dtype, factors.dtype))
+    start = 0
     for pieces in _cut_into_chunks(tensors, device, dtype):
         # Not a matrix product, whose precision would depend on autocast and TF32.
-        terms = torch.cat(pieces).view(-1, _ROW) * _factors(device)
-        pairs.append(torch.stack([terms.sum(1), torch.linalg.vector_norm(terms, dim=1)], 1))
-    return torch.cat(pairs) if len(pairs) > 1 else pairs[0]
+        terms = torch.cat(pieces).view(-1, _ROW) * factors
+        end = start + terms.shape[0]
+        torch.stack([terms.sum(1), torch.linalg.vector_norm(terms, dim=1)], 1, out=pairs[start:end])
+        start = end
+    return pairs
 
 
 def _cut_into_chunks(
