@@ -95,7 +95,9 @@ def test_a_state_dict_from_before_master_copies_loads_whole(on_two_ranks, name):
     for each in parameters:
         each.grad = (((torch.arange(len(each)) * 7 + hvd.rank()) % 11 - 4.5) / 4).to(each.dtype)
     optimizer.step()
-    assert torch.equal(flatten(parameters), flatten(stored["weights after the next step"]))
+    # The last bit of a step depends on the machine that computes it.
+    expected = flatten(stored["weights after the next step"])
+    torch.testing.assert_close(flatten(parameters), expected, rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize("loads_everywhere", [False, True])
