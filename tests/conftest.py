@@ -10,9 +10,6 @@ from launcher_harness import HANG_GUARD
 
 SLOW_HANG_GUARD = 1800
 
-# They need environments of their own, and are collected only when they are named.
-collect_ignore = ["deepmd", "mxnet", "recommenders"]
-
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run only the tests marked as slow")

@@ -2,6 +2,9 @@
 
 Importing PyTorch takes each rank seconds, so tests share a job for each backend and layout. A test
 asks for this with one of the `on_` fixtures; its other arguments reach the ranks as pickles.
+
+Put no Python file directly into `python/`. pytest would add that folder to `sys.path`, and where a
+framework is missing, the test folder of the same name would be imported in its place.
 """
 
 import contextlib
@@ -11,6 +14,9 @@ import pytest
 import simulated_cuda
 from own_job import clean_environment
 from shared_job import SharedJob
+
+# These need environments of their own, and are collected only when they are named.
+collect_ignore = ["python/integrations", "python/mxnet"]
 
 LAYOUTS = {
     "shm-2ranks": ((2,), "shm"),

@@ -100,7 +100,7 @@ def simulate(args, scratch):
 
     library = scratch / "simulated/libsimulated_gpu.so" if args.bundle else simulated_cuda.LIBRARY
     # TensorFlow's simulated GPU comes from these.
-    prepend_path(ROOT / "tests" / "tensorflow", ROOT / "tests" / "bindings")
+    prepend_path(ROOT / "tests/bindings/python/tensorflow", ROOT / "tests/support")
     return {
         **simulated_cuda.environment(library),
         "GPU_CHECK_REHEARSAL": "1",
@@ -117,9 +117,7 @@ def name_gpus(environment, count):
 def choose_jobs(args, gpus, runner):
     jobs = plan.list_jobs(gpus)[: SHORT_JOBS if args.short else None]
     names = set(args.parts or plan.PARTS)
-    # The folder tests/tensorflow is found too, but has no origin.
-    has_tensorflow = getattr(find_spec("tensorflow"), "origin", None)
-    if "tensorflow" in names and not args.short and not has_tensorflow:
+    if "tensorflow" in names and not args.short and not find_spec("tensorflow"):
         runner.record(Outcome("tensorflow", "", LEFT_OUT, "TensorFlow is not installed"))
         names.remove("tensorflow")
     return plan.select(jobs, names)

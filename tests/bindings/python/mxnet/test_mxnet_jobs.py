@@ -3,12 +3,11 @@
 import re
 import sys
 import textwrap
-from pathlib import Path
 
-from launcher_harness import last_line, lines_of, run
+from launcher_harness import CHECKOUT, last_line, lines_of, run
 from own_job import clean_environment, run_command
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "mxnet_mnist.py"
+EXAMPLE = CHECKOUT / "examples" / "mxnet_mnist.py"
 PRELUDE = "import os, sys, time, mxnet as mx, horovod.mxnet as hvd\none = mx.nd.ones(1)\n"
 
 

@@ -12,14 +12,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from launcher_harness import HANG_GUARD, HOROVODRUN, eventually, survivors
+from launcher_harness import CHECKOUT, HANG_GUARD, HOROVODRUN, eventually, survivors
 from own_job import clean_environment, python_path
 
 from gpu_check import logs, machine, plan, rank
 from gpu_check.__main__ import conclude, name_gpus
 from gpu_check.runner import Job, Outcome, Part, Runner
 
-ROOT = Path(__file__).resolve().parents[2]
 REHEARSAL_HANG_GUARD = 1800
 needs_simulated_gpus = pytest.mark.skipif(
     not (torch.version.cuda or "").startswith("13."), reason="needs PyTorch for CUDA 13"
@@ -68,7 +67,7 @@ def rehearse(*arguments, program=(sys.executable, "-m", "gpu_check"), **variable
     """Returns the output, and the names of the parts that have passed."""
     result = subprocess.run(
         [*program, "--rehearse", *arguments],
-        env=clean_environment(**{"PYTHONPATH": python_path(ROOT / "tests"), **variables}),
+        env=clean_environment(**{"PYTHONPATH": python_path(CHECKOUT / "tests"), **variables}),
         capture_output=True,
         text=True,
         timeout=REHEARSAL_HANG_GUARD,
@@ -102,9 +101,9 @@ def test_every_part_passes_in_a_rehearsal(tmp_path, gpus):
 @needs_simulated_gpus
 @pytest.mark.slow
 def test_the_bundle_serves_in_a_copy_that_has_lost_its_file_modes(tmp_path):
-    subprocess.run([ROOT / "scripts/gpu-bundle"], check=True)
+    subprocess.run([CHECKOUT / "scripts/gpu-bundle"], check=True)
     for folder in "build/gpu-bundle", "examples", "scripts", "tests":
-        shutil.copytree(ROOT / folder, tmp_path / folder, copy_function=shutil.copyfile)
+        shutil.copytree(CHECKOUT / folder, tmp_path / folder, copy_function=shutil.copyfile)
     # This environment has the packages of .venv, but not its editable install of Roundel.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     output, passed = rehearse(
@@ -120,7 +119,7 @@ def test_the_bundle_serves_in_a_copy_that_has_lost_its_file_modes(tmp_path):
 def test_it_fails_without_a_gpu(tmp_path):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     result = subprocess.run(
-        [ROOT / "scripts/gpu-check", "--logs", "here"],
+        [CHECKOUT / "scripts/gpu-check", "--logs", "here"],
         cwd=tmp_path,
         env=clean_environment(PATH=path, CUDA_VISIBLE_DEVICES=""),
         capture_output=True,
@@ -144,7 +143,7 @@ def job_of(*parts, start="init", **fields):
 @pytest.fixture
 def runner(tmp_path):
     (tmp_path / "samples.py").write_text(SAMPLES)
-    environment = clean_environment(PYTHONPATH=python_path(tmp_path, ROOT / "tests"))
+    environment = clean_environment(PYTHONPATH=python_path(tmp_path, CHECKOUT / "tests"))
     return Runner(HOROVODRUN, environment, tmp_path, logs.Logs(tmp_path / "logs"), math.inf)
 
 

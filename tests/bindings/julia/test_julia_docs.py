@@ -1,8 +1,8 @@
 """The snippets of docs/julia.md run, and so does the benchmark's timer."""
 
 from doc_snippets import snippets
-from julia_harness import HERE, assert_success, run_job
-from launcher_harness import lines_of
+from julia_harness import assert_success, run_job
+from launcher_harness import CHECKOUT, lines_of
 
 # Each has a module of its own, so that none leans on the variables of another.
 RUN_EACH = """
@@ -26,7 +26,7 @@ def test_every_snippet_of_the_manual_runs(tmp_path):
 
 
 def test_the_timer_checks_and_reports_its_case():
-    timer = HERE.parents[1] / "benchmarks/ranks/time_julia.jl"
+    timer = CHECKOUT / "benchmarks/ranks/time_julia.jl"
     result = run_job(2, "--compile=min", timer, 2, "allreduce:400:3")
     assert_success(result)
     (line,) = lines_of(result.stdout, 0)

@@ -29,8 +29,7 @@ def elastic_python(source):
 
 
 def environment_in(folder):
-    here = Path(__file__).parent
-    helpers = python_path(here, here.with_name("launcher"))
+    helpers = python_path(Path(__file__).parent)
     return clean_environment(PYTHONPATH=helpers, JOB_FOLDER=str(folder))
 
 

@@ -14,7 +14,7 @@ from julia_harness import (
     run_alone,
     run_job,
 )
-from launcher_harness import lines_of, run
+from launcher_harness import CHECKOUT, lines_of, run
 
 RANKS = HERE / "ranks"
 
@@ -99,5 +99,5 @@ def test_the_structs_are_laid_out_as_the_c_compiler_does(tmp_path):
     source = tmp_path / "layout.c"
     checks = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     source.write_text(f"#include <hvd.h>\n{checks}")
-    headers = HERE.parents[1] / "runtime/include"
+    headers = CHECKOUT / "runtime/include"
     subprocess.run(["cc", "-std=c11", "-fsyntax-only", "-I", headers, source], check=True)

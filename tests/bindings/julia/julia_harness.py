@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import launcher_harness
+from launcher_harness import CHECKOUT
 
 HERE = Path(__file__).parent
-PACKAGE = HERE.parents[1] / "bindings" / "julia"
+PACKAGE = CHECKOUT / "bindings" / "julia"
 JULIA = os.environ.get("HVD_TEST_JULIA") or str(Path(sys.executable).parent / "julia")
 HANG_GUARD = 240  # Julia compiles as it goes.
 

@@ -3,12 +3,11 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from launcher_harness import HOROVODRUN
+from launcher_harness import CHECKOUT, HOROVODRUN
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "tensorflow2_mnist.py"
+EXAMPLE = CHECKOUT / "examples" / "tensorflow2_mnist.py"
 
 
 @pytest.mark.parametrize("options", [(), pytest.param(("--xla",), marks=pytest.mark.slow)])

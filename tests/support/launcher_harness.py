@@ -10,6 +10,7 @@ import textwrap
 import time
 from pathlib import Path
 
+CHECKOUT = Path(__file__).resolve().parents[2]
 HOROVODRUN = os.environ.get("HVD_TEST_LAUNCHER") or str(Path(sys.executable).parent / "horovodrun")
 HANG_GUARD = 60
 TWO_HOSTS = ("-H", "localhost:2,127.0.0.1:2")

@@ -7,15 +7,14 @@ import runpy
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from keras_stack import BACKENDS, environment_for, hvd
 from keras_training import own_path
-from launcher_harness import HOROVODRUN
+from launcher_harness import CHECKOUT, HOROVODRUN
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "keras_mnist.py"
+EXAMPLE = CHECKOUT / "examples" / "keras_mnist.py"
 HANG_GUARD = 300
 
 
