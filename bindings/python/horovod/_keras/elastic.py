@@ -7,7 +7,7 @@ from typing import Any, Callable, TypeVar
 from horovod._keras import layer_state, model_state
 from horovod._keras.backends import backend as _backend
 from horovod._keras.layers import is_variable
-from horovod._keras.optimizer import anatomy
+from horovod._keras.optimizer import internals
 from horovod._keras.optimizer.mixin import distribution_of
 from horovod.common.elastic import ObjectState
 from horovod.common.layout import rank
@@ -78,12 +78,12 @@ class TensorFlowKerasState(ObjectState):
         """Give the slots and sums that a step has made since the snapshot their initial values."""
         saved, weights = set(map(id, self._saved_variables[0])), model_state.weights_of(self.model)
         for optimizer in model_state.optimizers_of(self.model):
-            trained = [weights[each] for each in anatomy.built_for(optimizer, weights)]
-            slots = anatomy.slots_of(optimizer, trained)
+            trained = [weights[each] for each in internals.built_for(optimizer, weights)]
+            slots = internals.slots_of(optimizer, trained)
             if not saved.issuperset(map(id, slots)) and not any(map(_backend.is_sharded, trained)):
                 fresh = optimizer.from_config(optimizer.get_config())
-                anatomy.build(fresh, trained)
-                for slot, initial in zip(slots, anatomy.slots_of(fresh, trained)):
+                internals.build(fresh, trained)
+                for slot, initial in zip(slots, internals.slots_of(fresh, trained)):
                     if id(slot) not in saved:
                         _backend.write([slot], _backend.read([initial]))
             accumulator = getattr(distribution_of(optimizer), "accumulator", None)
@@ -98,11 +98,13 @@ class TensorFlowKerasState(ObjectState):
             compiled if self.optimizer is None else self.optimizer
         )
         # `compile` may have put a LossScaleOptimizer around the one that was given.
-        outer = {id(anatomy.innermost(each)): each for each in model_state.optimizers_in(compiled)}
+        outer = {
+            id(internals.innermost(each)): each for each in model_state.optimizers_in(compiled)
+        }
         optimizers = [outer.get(id(each), each) for each in optimizers]
         for optimizer in optimizers:
-            if not anatomy.is_built(optimizer):
-                anatomy.build(optimizer, self.model.trainable_variables)
+            if not internals.is_built(optimizer):
+                internals.build(optimizer, self.model.trainable_variables)
             distribution = distribution_of(optimizer)
             accumulator = None if distribution is None else distribution.accumulator
             if accumulator is not None and not accumulator.sums:

@@ -15,7 +15,7 @@ from horovod._keras.collectives import (
 )
 from horovod._keras.fitting import supervise_fit as _supervise_fit
 from horovod._keras.library import keras as _keras
-from horovod._keras.optimizer.public import PartialDistributedOptimizer
+from horovod._keras.optimizer.wrapping import PartialDistributedOptimizer
 from horovod._keras.saving import load_model
 
 Compression = _backend.compression

@@ -9,7 +9,7 @@ from horovod._keras import host_arrays, layer_state
 from horovod._keras.backends import backend
 from horovod._keras.layers import Path, attributes_of, is_variable, layers_of, name_of
 from horovod._keras.library import PACKAGES, is_keras_3, keras_of, package_of
-from horovod._keras.optimizer import anatomy
+from horovod._keras.optimizer import internals
 from horovod._keras.optimizer.mixin import distribution_of
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank
@@ -20,7 +20,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set
 def optimizers_in(optimizer: Any) -> list[Any]:
     """Return the Keras optimizers in a model's `optimizer`, which may be a list."""
     candidates = optimizer if isinstance(optimizer, (list, tuple)) else [optimizer]
-    return [each for each in candidates if anatomy.is_optimizer(each)]
+    return [each for each in candidates if internals.is_optimizer(each)]
 
 
 def optimizers_of(model: Any, more: Sequence[Any] = ()) -> list[Any]:
@@ -75,8 +75,8 @@ def variables_of(weights: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]
     """Return these weights and the optimizers' variables, in an order that all ranks share."""
     listed = list(weights)
     # The slots come by their weights, since a checkpoint makes them in an order of its own.
-    listed += [slot for each in optimizers for slot in anatomy.slots_of(each, weights)]
-    listed += [variable for each in optimizers for variable in anatomy.state_of(each)]
+    listed += [slot for each in optimizers for slot in internals.slots_of(each, weights)]
+    listed += [variable for each in optimizers for variable in internals.state_of(each)]
     listed += [each for one in _accumulators_of(optimizers) for each in (one.counter, *one.sums)]
     return _without(itertools.filterfalse(backend.is_sharded, listed), ())
 
@@ -115,7 +115,7 @@ def broadcast_model(
     weights = weights_of(model)
     shared = _build_alike(model, optimizers, weights, root_rank, process_set)
     own = [*local, *_transient_variables_of(model)]
-    own += [slot for each in shared for slot in anatomy.slots_of(each, local)]
+    own += [slot for each in shared for slot in internals.slots_of(each, local)]
     own += [total for each in _accumulators_of(shared) for total in each.sums]
     listed = _without([*variables_of(weights, shared), *variables], own)
     broadcast_variables(listed, root_rank, process_set, complaint)
@@ -160,7 +160,7 @@ def _walk_optimizers(model: Any, more: Sequence[Any]) -> Iterator[tuple[Path, An
 
 def _walk_from(places: Iterable[tuple[Path, Any]], outer: list[Any]) -> Iterator[tuple[Path, Any]]:
     for path, value in places:
-        if anatomy.is_optimizer(value) and not any(value is each for each in outer):
+        if internals.is_optimizer(value) and not any(value is each for each in outer):
             yield path, value
             yield from _walk_from(attributes_of(value, path), [*outer, value])
 
@@ -172,7 +172,7 @@ def _build_alike(
     trainable = list(model.trainable_variables) if weights else []
 
     def describe(optimizer: Any) -> Any:
-        positions = anatomy.built_for(optimizer, weights)
+        positions = internals.built_for(optimizer, weights)
         # The ranks' local variables may differ in number, and so shift the positions.
         is_whole = [id(weights[each]) for each in positions] == list(map(id, trainable))
         return "trainable" if positions and is_whole else positions
@@ -182,9 +182,9 @@ def _build_alike(
     for path, optimizer in _walk_optimizers(model, more):
         plan: Any = next(filter(None, (plans[each].get(path) for each in (root_rank, *plans))), [])
         if plan == "trainable" and trainable:
-            anatomy.build(optimizer, trainable)
+            internals.build(optimizer, trainable)
         elif plan != "trainable" and plan and max(plan) < len(weights):
-            anatomy.build(optimizer, [weights[each] for each in plan])
+            internals.build(optimizer, [weights[each] for each in plan])
     built = dict(_walk_optimizers(model, more))
     paths = allgather_object_in(process_set, set(built), "keras.optimizers")
     return [each for path, each in built.items() if all(path in theirs for theirs in paths)]

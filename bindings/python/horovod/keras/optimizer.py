@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from horovod._keras.layers import is_variable, name_of
-from horovod._keras.optimizer import public
+from horovod._keras.optimizer import wrapping
 from horovod.common.compression import NoneCompressor
 from horovod.common.gradient_options import read_groups
 from horovod.common.reduce_ops import Average
@@ -30,7 +30,7 @@ def DistributedOptimizer(  # noqa: N802
     here: `backward_passes_per_step`, `average_aggregated_gradients`, `process_set` and
     `scale_local_gradients`.
     """
-    return public.DistributedOptimizer(
+    return wrapping.DistributedOptimizer(
         optimizer,
         name,
         device_dense,

@@ -14,8 +14,7 @@ from horovod.mxnet import functions, mpi_ops
 from horovod.mxnet.compression import Compression
 from horovod.mxnet.functions import *  # noqa: F403
 from horovod.mxnet.mpi_ops import *  # noqa: F403
-from horovod.mxnet.optimizer import DistributedOptimizer
-from horovod.mxnet.trainer import DistributedTrainer
+from horovod.mxnet.optimizer import DistributedOptimizer, DistributedTrainer
 
 __all__ = ["Compression", "DistributedOptimizer", "DistributedTrainer"]
 __all__ += functions.__all__

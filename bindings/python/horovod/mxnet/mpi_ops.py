@@ -3,17 +3,19 @@
 from horovod.common import exports
 from horovod.common.exports import *  # noqa: F403
 from horovod.mxnet.collectives import (
+    allgather,
     allreduce,
     allreduce_,
+    alltoall,
     broadcast,
     broadcast_,
+    grouped_allgather,
     grouped_allreduce,
     grouped_allreduce_,
     grouped_reducescatter,
     reducescatter,
 )
 from horovod.mxnet.engine import remove_process_set, shutdown  # noqa: F401
-from horovod.mxnet.gathering import allgather, alltoall, grouped_allgather
 
 __all__ = [
     "allgather",

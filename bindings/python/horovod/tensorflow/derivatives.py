@@ -7,9 +7,7 @@ from typing import Any, Callable, Sequence
 import tensorflow as tf
 
 from horovod.common.reduce_ops import Adasum, Average, Max, Min, Product, Sum
-from horovod.tensorflow.groups import launch_by_type
-from horovod.tensorflow.launch import launch
-from horovod.tensorflow.layer_scope import forward_name
+from horovod.tensorflow.launch import forward_name, launch, launch_by_type
 from horovod.tensorflow.queries import rank_op, size_op
 
 _RECIPE = "reduce_op", "prescale_factor", "postscale_factor"

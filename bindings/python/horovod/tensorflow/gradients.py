@@ -1,24 +1,35 @@
-"""Reduces a model's gradients exactly once, for the tapes and for all optimizers."""
+"""Reduces a model's gradients exactly once, for the tapes and for all optimizers.
+
+Sends the gradients that the ranks have agreed on, in groups.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import enum
-from typing import Any, Callable, ContextManager, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, ContextManager, Dict, Sequence
 
 import tensorflow as tf
 
+from horovod.common.gradient_options import check_op, check_predivide_factor, cut_into_groups
 from horovod.common.life_cycle import is_elastic
-from horovod.common.process_sets import ProcessSet
+from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.common.reduce_ops import Average, Max, Sum
 from horovod.tensorflow import provenance, sparse
-from horovod.tensorflow.gradient_groups import Gradients, GradientSender
+from horovod.tensorflow.compression import Compression, Compressor
 from horovod.tensorflow.headers import Rates, header_for
-from horovod.tensorflow.launch import is_compiling, set_id
+from horovod.tensorflow.launch import is_compiling, on_device, set_id
 from horovod.tensorflow.provenance import Origin
 from horovod.tensorflow.queries import process_set_included_op, size_op
-from horovod.tensorflow.reductions import allreduce
+from horovod.tensorflow.reductions import allreduce, grouped_allreduce
 from horovod.tensorflow.variables import is_sharded, unwrap
+
+# In a graph, a group of this size sets out while the rest are being computed. Each costs a few
+# hand-overs between threads, so small gradients share one.
+_BYTES_OF_A_GROUP = 4 << 20
+
+_Gradients = Dict[int, Any]  # By their position in the caller's list.
 
 
 class _Form(enum.IntEnum):
@@ -37,14 +48,14 @@ class GradientReducer:
         name: The scope of the ops.
         scale_local_gradients: As for `DistributedOptimizer`.
         rates: Returns the variables of the learning rates, for the replica check.
-        **options: The fields of `GradientSender`.
+        **options: The fields of `_GradientSender`.
     """
 
     def __init__(
         self, name: str, *, scale_local_gradients: bool = True, rates: Rates = tuple, **options: Any
     ) -> None:
         self.name = name
-        self.sender = GradientSender(**options)
+        self.sender = _GradientSender(**options)
         self.scales_local_gradients = scale_local_gradients
         self.rates = rates
         self._local: dict[int, Any] = {}  # By id, which holding the variable keeps valid.
@@ -125,7 +136,7 @@ class _Step:
             for at, each in self.gradients.items()
         }
 
-    def run(self) -> Gradients:
+    def run(self) -> _Gradients:
         """Return all gradients that any rank has."""
         gradients = dict(self.gradients)
         shared = [at for at in range(len(self.sources)) if at not in self.local]
@@ -144,11 +155,11 @@ class _Step:
         with tf.control_dependencies([] if self._members is None else [self._members]):
             return {**gradients, **self._reduce(plain), **self._reduce_unless_alike(unknown)}
 
-    def _codes(self, gradients: Gradients, shared: Sequence[int]) -> list[int]:
+    def _codes(self, gradients: _Gradients, shared: Sequence[int]) -> list[int]:
         pairs = ((self.origins.get(at, 0), _form_of(gradients.get(at))) for at in shared)
         return [int(code) for pair in pairs for code in pair]
 
-    def _agree_eagerly(self, gradients: Gradients, shared: Sequence[int]) -> None:
+    def _agree_eagerly(self, gradients: _Gradients, shared: Sequence[int]) -> None:
         """Give each gradient the form that it has on the other ranks, as zeros if need be."""
         header = header_for([self.sources[at] for at in shared], self._sender.process_set)
         own = self._codes(gradients, shared)
@@ -159,7 +170,7 @@ class _Step:
                     self.origins[at] = Origin(origin)
                     gradients[at] = _in_form(gradients.get(at), self.sources[at], _Form(form))
 
-    def _agree_in_graph(self, gradients: Gradients, shared: Sequence[int]) -> None:
+    def _agree_in_graph(self, gradients: _Gradients, shared: Sequence[int]) -> None:
         """Add the header, and reduce the gradients that can go with it."""
         header = header_for([self.sources[at] for at in shared], self._sender.process_set)
         codes, present = self._codes(gradients, shared), [at for at in shared if at in gradients]
@@ -181,7 +192,7 @@ class _Step:
         if reduced and isinstance(self._sender.groups, int):
             self._sender = dataclasses.replace(self._sender, groups=max(self._sender.groups - 1, 1))
 
-    def _reduce(self, gradients: Gradients) -> Gradients:
+    def _reduce(self, gradients: _Gradients) -> _Gradients:
         shared = {at: each for at, each in gradients.items() if at not in self.local}
         local = {at: each for at, each in gradients.items() if at in self.local}
         if local and self._reducer.scales_local_gradients:
@@ -189,9 +200,9 @@ class _Step:
         sent = self._sender.send(shared, self.sources, self._use_generic_names, self._members)
         return {**sent, **local}
 
-    def _reduce_unless_alike(self, gradients: Gradients) -> Gradients:
+    def _reduce_unless_alike(self, gradients: _Gradients) -> _Gradients:
         """Reduce gradients that may stem from reduced ones, unless their values show that."""
-        by_set: dict[ProcessSet, Gradients] = {}
+        by_set: dict[ProcessSet, _Gradients] = {}
         has_local_ones = False
         for at, gradient in gradients.items():
             earlier = provenance.last_reduction(self.sources[at])
@@ -201,14 +212,14 @@ class _Step:
         if not by_set:
             return gradients
 
-        def differ(process_set: ProcessSet, some: Gradients) -> tf.Tensor:
+        def differ(process_set: ProcessSet, some: _Gradients) -> tf.Tensor:
             def compare() -> tf.Tensor:
                 # Clipping by a norm that includes local gradients gives each rank its own scale.
                 return provenance.differ(list(some.values()), process_set, has_local_ones)
 
             return _as_member(process_set, compare, lambda: tf.constant(False))
 
-        def keep() -> Gradients:
+        def keep() -> _Gradients:
             kept = dict(gradients)
             for process_set, some in by_set.items() if has_local_ones else ():
                 kept.update(self._average(some, process_set))
@@ -222,12 +233,12 @@ class _Step:
         if list(by_set) != [own_set]:
             vote = tf.cast(is_plain, tf.int32)
             is_plain = allreduce(vote, op=Max, name="verdict", process_set=own_set) > 0
-        results: Gradients = tf.cond(is_plain, lambda: self._reduce(gradients), keep, name="once")
+        results: _Gradients = tf.cond(is_plain, lambda: self._reduce(gradients), keep, name="once")
         return results
 
-    def _average(self, gradients: Gradients, process_set: ProcessSet) -> Gradients:
+    def _average(self, gradients: _Gradients, process_set: ProcessSet) -> _Gradients:
         sender = dataclasses.replace(self._sender, op=Average, process_set=process_set)
-        averages: Gradients = _as_member(
+        averages: _Gradients = _as_member(
             process_set,
             lambda: sender.send(gradients, self.sources, self._use_generic_names, None),
             lambda: gradients,
@@ -270,7 +281,7 @@ def _name_of(source: Any, index: int) -> str:
     return f"'{getattr(source, 'path', getattr(source, 'name', 'tensor'))}' (number {index})"
 
 
-def _divide_by_size(gradients: Gradients, process_set: ProcessSet) -> Gradients:
+def _divide_by_size(gradients: _Gradients, process_set: ProcessSet) -> _Gradients:
     if not is_compiling():
         count = size_op(set_id(process_set))
     elif is_elastic():
@@ -284,3 +295,136 @@ def _divide_by_size(gradients: Gradients, process_set: ProcessSet) -> Gradients:
         return gradient / tf.cast(count, gradient.dtype)
 
     return {index: divide(gradient) for index, gradient in gradients.items()}
+
+
+@dataclass(frozen=True)
+class _GradientSender:
+    """The options are those of `DistributedOptimizer`, with `groups` as `read_groups` gives it."""
+
+    compression: Compressor = Compression.none
+    sparse_as_dense: bool = False
+    op: int = Average
+    gradient_predivide_factor: float = 1.0
+    groups: int | Sequence[Sequence[Any]] | None = None
+    process_set: ProcessSet = global_process_set
+    device_dense: str = ""
+    device_sparse: str = ""
+
+    def __post_init__(self) -> None:
+        check_op(self.op)
+        check_predivide_factor(self.gradient_predivide_factor, self.op)
+
+    def prepare(self, gradient: Any, source: Any) -> Any:
+        """Return the gradient in the form in which it travels."""
+        if isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
+            if not is_compiling():
+                return gradient
+            if self.op in (Average, Sum):
+                values = tf.ensure_shape(gradient.values, [None, *source.shape[1:]])
+                return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+        gradient = tf.convert_to_tensor(gradient)
+        if gradient.shape.is_fully_defined() or not hasattr(source, "shape"):
+            return gradient
+        return tf.ensure_shape(gradient, source.shape)
+
+    def send_first_group(
+        self,
+        gradients: _Gradients,
+        sources: Sequence[Any],
+        send: Callable[[Sequence[tf.Tensor], dict[str, Any]], list[tf.Tensor]],
+    ) -> _Gradients:
+        """Have `send` reduce the group that is ready first, so that it shares the header's op.
+
+        That op works in host memory, and only sums or averages. Where it will not do, `send` gets
+        no tensors.
+        """
+        dense = {at: each for at, each in gradients.items() if isinstance(each, tf.Tensor)}
+        has_devices = is_compiling() or tf.config.get_visible_devices("GPU")
+        if not dense or has_devices or self.op not in (Average, Sum):
+            send([], {"reduce_op": Sum})
+            return {}
+        group = max(self._form_groups(dense, sources), key=max)
+        factor = self.gradient_predivide_factor
+        recipe = {"reduce_op": self.op, "prescale_factor": 1 / factor, "postscale_factor": factor}
+        with on_device(self.device_dense):
+            smaller, contexts = zip(*(self.compression.compress(dense[at]) for at in group))
+            results = map(self.compression.decompress, send(list(smaller), recipe), contexts)
+            return dict(zip(group, results))
+
+    def send(
+        self,
+        gradients: _Gradients,
+        sources: Sequence[Any],
+        use_generic_names: bool,
+        members: tf.Tensor | None,
+    ) -> _Gradients:
+        """Return the reduced gradients. `members` counts the ranks that have not joined."""
+        slices = {at: each for at, each in gradients.items() if isinstance(each, tf.IndexedSlices)}
+        dense = {at: each for at, each in gradients.items() if at not in slices}
+        results: _Gradients = {}
+        for group in self._form_groups(dense, sources):
+            reduced = grouped_allreduce(
+                [dense[index] for index in group],
+                device_dense=self.device_dense,
+                compression=self.compression,
+                op=self.op,
+                prescale_factor=1 / self.gradient_predivide_factor,
+                postscale_factor=self.gradient_predivide_factor,
+                process_set=self.process_set,
+                ignore_name_scope=use_generic_names,
+                name=f"grad_{group[0]}",
+            )
+            results.update(zip(group, reduced))
+        if slices:
+            with on_device(self.device_sparse):
+                results.update(self._gather(slices, use_generic_names, members))
+        return results
+
+    def _form_groups(self, dense: _Gradients, sources: Sequence[Any]) -> list[list[int]]:
+        if isinstance(self.groups, int):
+            return cut_into_groups(sorted(dense), self.groups)
+        index_of = {id(sources[index]): index for index in dense}
+        listed = ([id(unwrap(each)) for each in group] for group in self.groups or ())
+        groups = [[index_of[key] for key in group if key in index_of] for group in listed]
+        groups += _cut_by_size(sorted(set(dense).difference(*groups)), dense)
+        return list(filter(None, groups))
+
+    def _gather(
+        self, slices: _Gradients, use_generic_names: bool, members: tf.Tensor | None
+    ) -> _Gradients:
+        def allgather(each: Any, op: int, process_set: ProcessSet, name: str) -> Any:
+            return allreduce(
+                each, op=op, name=name, process_set=process_set, ignore_name_scope=use_generic_names
+            )
+
+        def by(gather: Any) -> _Gradients:
+            place = self.op, self.process_set
+            return {at: gather(each, *place, f"grad_{at}") for at, each in slices.items()}
+
+        if is_compiling():
+            return by(sparse.gather_under_xla)
+        if self.op not in (Average, Sum):
+            return by(allgather)  # It says why not.
+        if members is None:
+            members = allreduce(tf.constant(1), op=Sum, name="size", process_set=self.process_set)
+        results: _Gradients = tf.cond(
+            tf.equal(members, size_op(set_id(self.process_set))),
+            lambda: by(allgather),
+            lambda: by(sparse.gather_beside_joined_ranks),
+            name="sparse",
+        )
+        return results
+
+
+def _cut_by_size(indices: Sequence[int], gradients: _Gradients) -> list[list[int]]:
+    if tf.executing_eagerly() or is_compiling():  # Each call blocks, so nothing would overlap.
+        return [list(indices)]
+    groups: list[list[int]] = []
+    size = _BYTES_OF_A_GROUP
+    for index in reversed(indices):  # The last layers' gradients are ready first.
+        if size >= _BYTES_OF_A_GROUP:
+            groups.append([])
+            size = 0
+        groups[-1].insert(0, index)
+        size += (gradients[index].shape.num_elements() or 0) * gradients[index].dtype.size
+    return groups

@@ -1,18 +1,29 @@
-"""Runs one of our ops, or adds it to a graph under the name by which ranks match it."""
+"""Runs one of our ops, or adds it to a graph under the name by which ranks match it.
+
+What the grouped operations share. A grouped op takes tensors of only one type.
+
+Names the ops in a Keras layer's call by their own name and their order alone.
+
+Keras numbers its layers by all that the process has made, and puts those numbers in its scopes.
+So a rank that has built one model more would give its ops other names, and never match them.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import re
-from typing import Any, ContextManager, Sequence
+import sys
+from typing import Any, ContextManager, Iterable, Iterator, Sequence
 
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.tensorflow import library
-from horovod.tensorflow.layer_scope import is_in_layer, outside_layers
+
+_SCOPE = "HorovodLayer"
+_KERAS_2 = "keras", "keras.src", "tf_keras.src"
 
 
 def launch(kind: str, name: str | None, *inputs: Any, **attributes: Any) -> Any:
@@ -58,7 +69,7 @@ def choose_name(kind: str, name: str | None, tensors: Sequence[Any]) -> str:
     """Return a valid name for a node, by default after its input, or a group's first and last."""
     if name:
         return re.sub(r"[^A-Za-z0-9_./\-]", "_", name)
-    if is_in_layer():  # The names of its tensors hold those of the layers.
+    if _is_in_layer():  # The names of its tensors hold those of the layers.
         return f"Horovod{kind}"
     ends = [*tensors[:1], *tensors[-1:]] if kind.startswith("Grouped") else tensors[:1]
     words = [f"Horovod{kind}", *(getattr(each, "name", None) or "tensor" for each in ends)]
@@ -87,3 +98,68 @@ def on_device(device: str) -> ContextManager[object]:
 @functools.lru_cache(maxsize=None)
 def _function_of(kind: str) -> Any:
     return getattr(library.ops, "horovod" + re.sub("[A-Z]", r"_\g<0>", kind).lower())
+
+
+def as_group(tensors: Iterable[Any]) -> list[Any]:
+    """Return the tensors of a grouped call."""
+    if tf.is_tensor(tensors):
+        raise TypeError("A grouped operation takes a list of tensors, not one tensor")
+    return list(tensors)
+
+
+def launch_by_type(
+    kind: str, name: str | None, tensors: Sequence[Any], **attributes: Any
+) -> list[tf.Tensor]:
+    """Launch a grouped op for each type, and return the outputs in the order of `tensors`."""
+    converted = list(map(tf.convert_to_tensor, tensors))
+    by_type: dict[tf.DType, list[int]] = {}
+    for index, tensor in enumerate(converted):
+        by_type.setdefault(tensor.dtype, []).append(index)
+    outputs: dict[int, tf.Tensor] = {}
+    for indices in by_type.values():
+        # From the originals, since a captured tensor is named by a counter of the process.
+        own_name = choose_name(kind, name, [tensors[index] for index in indices])
+        members = [converted[index] for index in indices]
+        outputs.update(zip(indices, launch(kind, own_name, members, **attributes)))
+    return [outputs[index] for index in range(len(converted))]
+
+
+def _is_in_layer() -> bool:
+    """Return whether a layer of any Keras is adding to a graph. It imports no Keras."""
+    if tf.executing_eagerly():
+        return False
+    for package in _KERAS_2:
+        module = sys.modules.get(f"{package}.engine.base_layer_utils")
+        if module is not None and module.call_context().in_call:
+            return True
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    scopes = state and state.get_global_attribute("name_scope_stack")
+    # Optimizers and metrics open scopes too.
+    return any(hasattr(scope.caller, "compute_mask") for scope in scopes or ())
+
+
+@contextlib.contextmanager
+def outside_layers(name: str, attributes: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Give the name and the attributes for an op. In a layer, open a scope for it at the root."""
+    if not _is_in_layer():
+        yield name, attributes
+        return
+    function = graph = tf.compat.v1.get_default_graph()
+    while getattr(function, "is_control_flow_graph", False):
+        function = function.outer_graph
+    # The node that runs a branch, a loop or a layer's own tf.function has the layer's scope, and
+    # TensorFlow puts its name before those of the ops inside. Such functions run one at a time.
+    is_call = getattr(function, "name", None) == "call"
+    is_call = is_call and tf.compat.v1.executing_eagerly_outside_functions()
+    if (is_call or function is not graph) and "ignore_name_scope" in attributes:
+        attributes = {**attributes, "ignore_name_scope": True}
+    with function.name_scope(None):
+        scope = function.unique_name(f"{_SCOPE}/{name.replace('/', '_')}{'_call' * is_call}")
+    with graph.name_scope(f"{scope}/"):
+        yield scope.rpartition("/")[2], attributes
+
+
+def forward_name() -> str | None:
+    """Return the name of the op whose gradient a tape is building, if that op was in a layer."""
+    found = re.search(f"/{_SCOPE}/([^/]+)", tf.get_current_name_scope())
+    return found[1] if found else None

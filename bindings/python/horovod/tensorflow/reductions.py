@@ -12,9 +12,16 @@ from horovod.common.process_sets import ProcessSet, global_process_set, id_of
 from horovod.common.reduce_ops import Adasum, Average, Sum, check_adasum, choose_op
 from horovod.tensorflow import xla
 from horovod.tensorflow.compression import Compression, Compressor
-from horovod.tensorflow.groups import as_group, launch_by_type
-from horovod.tensorflow.launch import choose_name, is_compiling, launch, on_device, place
-from horovod.tensorflow.layer_scope import outside_layers
+from horovod.tensorflow.launch import (
+    as_group,
+    choose_name,
+    is_compiling,
+    launch,
+    launch_by_type,
+    on_device,
+    outside_layers,
+    place,
+)
 from horovod.tensorflow.queries import size_op
 
 

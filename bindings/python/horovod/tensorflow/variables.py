@@ -1,15 +1,17 @@
-"""Gives variables the values of one rank."""
+"""Gives variables the values of one rank.
+
+A conditional for the graphs of sessions, whose variables may be reference variables.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Iterable, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import tensorflow as tf
 
 from horovod.common.objects import broadcast_object
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.tensorflow import library
-from horovod.tensorflow.branches import branch
 from horovod.tensorflow.launch import choose_name, launch, on_device, set_id
 from horovod.tensorflow.queries import rank_op
 from horovod.tensorflow.transfers import allgather, broadcast
@@ -219,3 +221,15 @@ def _read_on_root(variables: Sequence[Any], root_rank: int) -> Any:
         lambda: [each.read_value() for each in variables],
         lambda: list(map(stand_in, variables)),
     )
+
+
+def branch(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """Do what `tf.cond` does. Its newer form reads such variables first, and cannot write them."""
+    was_new = tf.compat.v1.control_flow_v2_enabled() and not tf.inside_function()
+    if was_new:
+        tf.compat.v1.disable_control_flow_v2()
+    try:
+        return tf.compat.v1.cond(condition, if_true, if_false, strict=True)
+    finally:
+        if was_new:
+            tf.compat.v1.enable_control_flow_v2()

@@ -16,6 +16,10 @@ from horovod.torch.collectives.allreduce import (
     allreduce_,
     allreduce_async,
     allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
 )
 from horovod.torch.collectives.alltoall import alltoall, alltoall_async
 from horovod.torch.collectives.broadcast import (
@@ -23,12 +27,6 @@ from horovod.torch.collectives.broadcast import (
     broadcast_,
     broadcast_async,
     broadcast_async_,
-)
-from horovod.torch.collectives.grouped_allreduce import (
-    grouped_allreduce,
-    grouped_allreduce_,
-    grouped_allreduce_async,
-    grouped_allreduce_async_,
 )
 from horovod.torch.collectives.pairwise import recv, recv_async, send, send_async
 from horovod.torch.collectives.reducescatter import (

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.objects import allgather_object
-from horovod.torch.gradients.placeholders import add_placeholder
+from horovod.torch.gradients.slot import add_placeholder
 from horovod.torch.state_transfer import broadcast_state, find, is_dense
 
 _NAME = "broadcast_optimizer_state"

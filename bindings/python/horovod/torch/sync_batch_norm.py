@@ -15,7 +15,7 @@ from horovod.common.life_cycle import count_shutdowns
 from horovod.common.objects import allgather_object
 from horovod.common.process_sets import global_process_set
 from horovod.common.reduce_ops import Sum
-from horovod.torch.collectives.reduction import Recipe
+from horovod.torch.collectives.allreduce import Recipe
 from horovod.torch.compiling import eager
 
 _NAME = "sync_batch_norm"

@@ -12,7 +12,7 @@ from horovod._keras.callbacks.base import Callback, Logs
 from horovod._keras.callbacks.supervisor import LONGEST_EPOCH
 from horovod._keras.layers import is_variable
 from horovod._keras.library import keras_of
-from horovod._keras.optimizer import anatomy
+from horovod._keras.optimizer import internals
 from horovod.common.layout import rank, size
 
 
@@ -102,11 +102,11 @@ class LearningRateScheduleCallback(Callback):
 
     def _optimizer(self) -> Any:
         backend.fetch_variables(self.model)
-        return anatomy.innermost(self.model.optimizer)
+        return internals.innermost(self.model.optimizer)
 
     def _rate_variable(self) -> Any:
         optimizer = self._optimizer()
-        is_legacy = anatomy.is_legacy(optimizer)
+        is_legacy = internals.is_legacy(optimizer)
         variable = optimizer.learning_rate if is_legacy else optimizer._learning_rate
         if not is_variable(variable):
             raise ValueError(

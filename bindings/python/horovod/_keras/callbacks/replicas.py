@@ -10,7 +10,7 @@ from horovod._keras import host_arrays, model_state
 from horovod._keras.backends import backend
 from horovod._keras.callbacks.broadcast import BroadcastGlobalVariablesCallback
 from horovod._keras.layers import layers_of, name_of
-from horovod._keras.optimizer import anatomy
+from horovod._keras.optimizer import internals
 from horovod._keras.optimizer.mixin import distribution_of
 from horovod.common.array_replicas import ReplicaCheck
 from horovod.common.layout import rank
@@ -71,7 +71,7 @@ class Replica:
 
     def read_rates(self) -> list[float]:
         """Return the optimizers' learning rates."""
-        rates = [each for one in self.optimizers for each in anatomy.rate_variables_of(one)]
+        rates = [each for one in self.optimizers for each in internals.rate_variables_of(one)]
         return list(map(float, self.read(rates)))
 
     def compare(self) -> None:

@@ -16,7 +16,7 @@ from horovod._keras.backends import backend
 from horovod._keras.callbacks.base import Callback, Logs
 from horovod._keras.callbacks.replicas import Replica, meet
 from horovod._keras.layers import steps_per_execution
-from horovod._keras.optimizer import anatomy
+from horovod._keras.optimizer import internals
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank
 from horovod.common.process_sets import ProcessSet
@@ -148,7 +148,7 @@ class UnevenBatches(Callback):
         return min((each.passes - count for each, count in pairs if count), default=math.inf)
 
     def _count_steps(self) -> list[int]:
-        counters = list(map(anatomy.step_counter, self._replica.optimizers))
+        counters = list(map(internals.step_counter, self._replica.optimizers))
         return list(map(int, self._replica.read(counters)))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from horovod._keras.backends import backend
 from horovod._keras.backends.interface import Reducer
-from horovod._keras.optimizer import anatomy
+from horovod._keras.optimizer import internals
 from horovod._keras.settings import Settings
 
 Apply = Callable[[Sequence[Any], Sequence[Any]], Any]  # Takes reduced gradients and variables.
@@ -70,7 +70,7 @@ class Accumulator:
                 additions.append(self._sums[key].assign_add(dense))
         for vector, keys in self._counts:
             additions.append(vector.assign_add(np.array([key in given for key in keys], "float32")))
-        state = [*self._owners.values(), *anatomy.state_of(optimizer), self.counter, *self.sums]
+        state = [*self._owners.values(), *internals.state_of(optimizer), self.counter, *self.sums]
         state = list({id(each): each for each in state}.values())
 
         def finish() -> list[Any]:
@@ -83,7 +83,7 @@ class Accumulator:
                 return [backend.clear(each) for each in (self.counter, *self.sums)]
 
         def count() -> list[Any]:
-            return [anatomy.step_counter(optimizer).assign_add(1)]
+            return [internals.step_counter(optimizer).assign_add(1)]
 
         with backend.after(*additions):
             is_last = backend.snapshot(self.counter) >= self.passes
@@ -113,11 +113,11 @@ class Accumulator:
             return [apply([None if key in counts else total for key, total in pairs], owners)]
 
         def undo_for_unused() -> list[Any]:
-            averages = list(map(id, anatomy.moving_averages_of(optimizer)))
+            averages = list(map(id, internals.moving_averages_of(optimizer)))
             saved = [
                 (each, backend.snapshot(each), counts[key] > 0)
                 for key in idle
-                for each in (self._owners[key], *anatomy.slots_of(optimizer, [self._owners[key]]))
+                for each in (self._owners[key], *internals.slots_of(optimizer, [self._owners[key]]))
                 if id(each) not in averages
             ]
             with backend.after(*(value for _, value, _ in saved)):

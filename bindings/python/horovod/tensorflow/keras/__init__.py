@@ -2,7 +2,7 @@
 
 from horovod._keras import exports as _exports
 from horovod._keras.exports import *  # noqa: F403
-from horovod._keras.optimizer.public import DistributedOptimizer
+from horovod._keras.optimizer.wrapping import DistributedOptimizer
 from horovod.common import exports as _common
 from horovod.common.exports import *  # noqa: F403
 from horovod.tensorflow.keras import callbacks, elastic

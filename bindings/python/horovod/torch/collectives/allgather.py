@@ -10,8 +10,8 @@ from torch import Tensor
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Average
 from horovod.torch.buffers import needs_gradient
-from horovod.torch.collectives.launch import as_group, gather, map_gradients, mark_integers
-from horovod.torch.collectives.reduction import Recipe, reduce_differentiably
+from horovod.torch.collectives.allreduce import Recipe, reduce_differentiably
+from horovod.torch.collectives.call import as_group, gather, map_gradients, mark_integers
 
 
 def allgather(

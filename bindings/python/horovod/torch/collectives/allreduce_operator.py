@@ -12,7 +12,7 @@ from horovod import _native
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.reduce_ops import Adasum, Average, Sum
 from horovod.torch.buffers import dense, describe, needs_gradient, restore
-from horovod.torch.collectives.reduction import Recipe, reduce_differentiably
+from horovod.torch.collectives.allreduce import Recipe, reduce_differentiably
 from horovod.torch.compiling import eager
 
 _SCOPE = "allreduce"

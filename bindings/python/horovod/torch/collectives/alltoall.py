@@ -11,7 +11,7 @@ from torch import Tensor
 from horovod import _native
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.torch.buffers import adopt, dense, describe, needs_gradient
-from horovod.torch.collectives.launch import Call
+from horovod.torch.collectives.call import Call
 
 _INT32_MAX = 2**31 - 1
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from horovod import _native
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch.buffers import dense, describe, write_back
-from horovod.torch.collectives.launch import Call
+from horovod.torch.collectives.call import Call
 
 
 def send(

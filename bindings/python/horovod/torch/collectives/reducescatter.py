@@ -14,8 +14,8 @@ from horovod.common.reduce_ops import Average, Sum
 from horovod.common.shares import share_of
 from horovod.torch.buffers import dense, describe, needs_gradient, restore
 from horovod.torch.collectives.allgather import gather_differentiably
-from horovod.torch.collectives.launch import Call, as_group, map_gradients, mark_integers
-from horovod.torch.collectives.reduction import Recipe
+from horovod.torch.collectives.allreduce import Recipe
+from horovod.torch.collectives.call import Call, as_group, map_gradients, mark_integers
 from horovod.torch.compression import Compression, Compressor
 
 

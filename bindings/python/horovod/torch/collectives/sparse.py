@@ -13,7 +13,7 @@ from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Average
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import new_sparse
-from horovod.torch.collectives.launch import Call, gather
+from horovod.torch.collectives.call import Call, gather
 
 
 def sparse_allreduce_async(

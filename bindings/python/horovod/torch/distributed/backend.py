@@ -10,10 +10,10 @@ from torch import Tensor
 from torch._C import _distributed_c10d
 
 from horovod import _native
-from horovod.torch.collectives.launch import Call
-from horovod.torch.distributed import NAME, reductions, transfers
-from horovod.torch.distributed.parts import check_parts
-from horovod.torch.distributed.team import Team
+from horovod.torch.collectives.call import Call
+from horovod.torch.distributed import NAME, collectives
+from horovod.torch.distributed.collectives import check_parts
+from horovod.torch.distributed.communicator import Team
 from horovod.torch.distributed.work import Work
 
 _Item = TypeVar("_Item")
@@ -44,16 +44,16 @@ class Backend(_distributed_c10d.Backend):
         return self.allreduce(tensors, opts)
 
     def allreduce_coalesced(self, tensors: _Tensors, opts: Any) -> Work:
-        return self._start(tensors, [], reductions.allreduce, tensors, opts.reduceOp)
+        return self._start(tensors, [], collectives.allreduce, tensors, opts.reduceOp)
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work:
-        transfers.job_rank(self._team, opts.rootRank)
+        collectives.job_rank(self._team, opts.rootRank)
         arguments = _only(tensors), opts.reduceOp, opts.rootRank
-        return self._start(tensors, [], reductions.reduce, *arguments)
+        return self._start(tensors, [], collectives.reduce, *arguments)
 
     def reduce_scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
         arguments = _only(outputs), _only(inputs), opts.reduceOp
-        return self._start(outputs, inputs[0], reductions.reduce_scatter_list, *arguments)
+        return self._start(outputs, inputs[0], collectives.reduce_scatter_list, *arguments)
 
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any) -> Work:
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
@@ -62,31 +62,31 @@ class Backend(_distributed_c10d.Backend):
         self, outputs: _Tensors, inputs: _Tensors, opts: Any
     ) -> Work:
         arguments = outputs, inputs, opts.reduceOp
-        return self._start(outputs, inputs, reductions.reduce_scatter, *arguments)
+        return self._start(outputs, inputs, collectives.reduce_scatter, *arguments)
 
     def broadcast(self, tensors: _Tensors, opts: Any) -> Work:
-        return self._start(tensors, [], transfers.broadcast, _only(tensors), opts.rootRank)
+        return self._start(tensors, [], collectives.broadcast, _only(tensors), opts.rootRank)
 
     def allgather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
-        return self._start(_only(outputs), inputs, transfers.allgather_lists, outputs, inputs)
+        return self._start(_only(outputs), inputs, collectives.allgather_lists, outputs, inputs)
 
     def allgather_coalesced(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
         if any(len(of_a_rank) != len(inputs) for of_a_rank in outputs):
             raise ValueError("all_gather_coalesced needs an output for each input, for each rank")
         everything = [each for of_a_rank in outputs for each in of_a_rank]
         by_input = list(zip(*outputs))
-        return self._start(everything, inputs, transfers.allgather_lists, by_input, inputs)
+        return self._start(everything, inputs, collectives.allgather_lists, by_input, inputs)
 
     def all_gather_single(self, output: Tensor, part: Tensor, opts: Any) -> Work:
         return self.all_gather_single_coalesced([output], [part], opts)
 
     def all_gather_single_coalesced(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
-        return self._start(outputs, inputs, transfers.allgather, outputs, inputs)
+        return self._start(outputs, inputs, collectives.allgather, outputs, inputs)
 
     def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
         own = _only(inputs)
         parts = self._at_root(outputs, own, opts)
-        return self._exchange("gather", parts, transfers.only_at(self._team, opts.rootRank, own))
+        return self._exchange("gather", parts, collectives.only_at(self._team, opts.rootRank, own))
 
     def gather_single(self, output: Tensor, part: Tensor, opts: Any) -> Work:
         team = self._team
@@ -97,9 +97,9 @@ class Backend(_distributed_c10d.Backend):
 
     def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
         own = _only(outputs)
-        rooms = transfers.only_at(self._team, opts.rootRank, own)
+        rooms = collectives.only_at(self._team, opts.rootRank, own)
         parts = self._at_root(inputs, own, opts)
-        return self._start(outputs, parts, transfers.exchange, "scatter", rooms, parts)
+        return self._start(outputs, parts, collectives.exchange, "scatter", rooms, parts)
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
         return self._exchange("all_to_all", outputs, inputs)
@@ -108,9 +108,9 @@ class Backend(_distributed_c10d.Backend):
         self, output: Tensor, source: Tensor, rows_in: list[int], rows_out: list[int], opts: Any
     ) -> Work:
         name = "all_to_all_single"
-        rooms = transfers.split_rows(self._team, name, output, rows_in)
-        parts = transfers.split_rows(self._team, name, source, rows_out)
-        return self._start([output], [source], transfers.exchange, name, rooms, parts)
+        rooms = collectives.split_rows(self._team, name, output, rows_in)
+        parts = collectives.split_rows(self._team, name, source, rows_out)
+        return self._start([output], [source], collectives.exchange, name, rooms, parts)
 
     def barrier(self, opts: Any) -> Work:
         if not opts.asyncOp:
@@ -122,11 +122,11 @@ class Backend(_distributed_c10d.Backend):
 
     def send(self, tensors: _Tensors, peer: int, tag: int) -> Work:
         team, tensor = self._team, _only(tensors)
-        return team.start_message(transfers.send(team, tensor, peer), tensor, tag)
+        return team.start_message(collectives.send(team, tensor, peer), tensor, tag)
 
     def recv(self, tensors: _Tensors, peer: int, tag: int) -> Work:
         team, tensor = self._team, _only(tensors)
-        work = team.start_message(transfers.receive(team, tensor, peer), tensor, tag)
+        work = team.start_message(collectives.receive(team, tensor, peer), tensor, tag)
         work.source = peer
         return work
 
@@ -146,7 +146,7 @@ class Backend(_distributed_c10d.Backend):
         return team.start(lambda: prepare(team, *arguments), outputs, inputs)
 
     def _exchange(self, name: str, outputs: _Tensors, inputs: _Tensors) -> Work:
-        return self._start(outputs, inputs, transfers.exchange, name, outputs, inputs)
+        return self._start(outputs, inputs, collectives.exchange, name, outputs, inputs)
 
     def _at_root(self, lists: list[_Tensors], like: Tensor, opts: Any) -> _Tensors:
         is_root = self._team.rank == opts.rootRank

@@ -1,8 +1,12 @@
-"""Makes the process groups of the backend."""
+"""Makes the process groups of the backend.
+
+Joins the job that torch.distributed has formed, and finds process sets for its groups.
+"""
 
 from __future__ import annotations
 
 import collections
+import os
 from typing import Any, Sequence
 
 import torch
@@ -10,13 +14,18 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from horovod.common import layout
-from horovod.common.life_cycle import is_initialized
-from horovod.common.process_sets import add_process_set, global_process_set
+from horovod.common.life_cycle import init, is_initialized
+from horovod.common.membership import Circle
+from horovod.common.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    list_process_sets,
+)
 from horovod.torch import compiling
 from horovod.torch.distributed import NAME
 from horovod.torch.distributed.backend import Backend
-from horovod.torch.distributed.joining import find_set, join_job
-from horovod.torch.distributed.team import Team
+from horovod.torch.distributed.communicator import Team
 
 _HASH_LENGTH = 40
 # Tells groups of the same ranks apart. PyTorch's own numbers differ between ranks once only some
@@ -24,7 +33,7 @@ _HASH_LENGTH = 40
 _groups_made: collections.Counter[frozenset[int]] = collections.Counter()
 
 
-class Group(dist.ProcessGroup):
+class _Group(dist.ProcessGroup):
     """A group whose tensors, on any device, go through Horovod."""
 
     def __init__(self, store: Any, team: Team) -> None:
@@ -47,7 +56,7 @@ class Group(dist.ProcessGroup):
         """Serve `dist.new_group`. Only here do non-members take part, as a new set needs."""
         # PyTorch numbers the groups that all ranks make, and hashes those that only members do.
         is_made_by_all = len(group_name) < _HASH_LENGTH
-        if ranks and is_made_by_all and _names_us(backend) and find_set(ranks) is None:
+        if ranks and is_made_by_all and _names_us(backend) and _find_set(ranks) is None:
             add_process_set(ranks)
         if self.rank() not in ranks:
             return None
@@ -68,15 +77,15 @@ class Group(dist.ProcessGroup):
         return group
 
 
-def create_group(request: Any) -> Group:
+def create_group(request: Any) -> _Group:
     """Return this member's side of the group that PyTorch describes."""
     ranks: Sequence[int] = request.global_ranks_in_group
     if ranks:
-        join_job(request.store, *_place_in_world(ranks))
+        _join_job(request.store, *_place_in_world(ranks))
     else:
-        join_job(request.store, request.group_rank, request.group_size)
+        _join_job(request.store, request.group_rank, request.group_size)
         ranks = range(layout.size())
-    process_set = global_process_set if len(ranks) == layout.size() else find_set(ranks)
+    process_set = global_process_set if len(ranks) == layout.size() else _find_set(ranks)
     if process_set is None:
         raise NotImplementedError(
             f"The backend '{NAME}' needs every rank's help to make the first group of the ranks "
@@ -84,7 +93,7 @@ def create_group(request: Any) -> Group:
             f"'{NAME}'; or first call hvd.add_process_set({sorted(ranks)}) on every rank"
         )
     _groups_made[frozenset(ranks)] += 1
-    group = Group(request.store, Team(str(_groups_made[frozenset(ranks)]), ranks, process_set))
+    group = _Group(request.store, Team(str(_groups_made[frozenset(ranks)]), ranks, process_set))
     if request.process_group.bound_device_id is not None:
         group.bound_device_id = request.process_group.bound_device_id
     return group
@@ -111,3 +120,38 @@ def _unregister(group: dist.ProcessGroup) -> None:
 
 
 compiling.hide_package(())
+
+
+def _join_job(store: Any, rank: int, size: int) -> None:
+    """Initialize Horovod with these ranks, unless the script has."""
+    if not is_initialized():
+        launched = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
+        # The launcher watches only over ranks that meet at its server.
+        init(None if launched == (str(rank), str(size)) else _circle(store, rank, size))
+    if (layout.rank(), layout.size()) != (rank, size):
+        raise ValueError(
+            f"This process is rank {rank} of {size} to torch.distributed, but rank {layout.rank()} "
+            f"of {layout.size()} to Horovod. Give init_process_group the rank and world_size of "
+            "Horovod, or call hvd.shutdown() first"
+        )
+
+
+def _find_set(ranks: Sequence[int]) -> ProcessSet | None:
+    """Return the registered set of these ranks, which all their groups share."""
+    wanted = ProcessSet(ranks)
+    for identifier, members in list_process_sets().items():
+        if members == wanted.ranks:
+            wanted.process_set_id = identifier
+            return wanted
+    return None
+
+
+def _circle(store: Any, rank: int, size: int) -> Circle:
+    def broadcast(invitation: bytes) -> bytes:
+        # The store of torchrun outlives a group, and still holds the earlier invitations.
+        key = f"hvd/invitation/{(store.add('hvd/arrivals', 1) - 1) // size}"
+        if rank == 0:
+            store.set(key, invitation)
+        return bytes(store.get(key))
+
+    return Circle(rank, size, broadcast)

@@ -1,10 +1,18 @@
-"""The state of a PyTorch script."""
+"""The state of a PyTorch script.
+
+The values of a TorchState that stay on their rank, since they cannot be copied.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import functools
+import operator
+import warnings
 from typing import Any, Callable, Iterable, Tuple
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,14 +27,21 @@ from horovod.torch.elastic.handler import (
     StateDictHandler,
     StateHandler,
 )
-from horovod.torch.elastic.local_values import LocalValues, keep_own, refer_to_own
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
 from horovod.torch.gradients.slot import drop_gradients
 from horovod.torch.internals import forget_unscaling
 from horovod.torch.optimizer_state import optimizers_in, parameters_of
-from horovod.torch.sharding.base import ShardedBase
-from horovod.torch.state_transfer import References, broadcast_state, copy_state, find, pack
+from horovod.torch.sharding.optimizer import ShardedBase
+from horovod.torch.state_transfer import (
+    Path,
+    References,
+    broadcast_state,
+    children_of,
+    copy_state,
+    find,
+    pack,
+)
 
 __all__ = [
     "ModelStateHandler",
@@ -48,6 +63,7 @@ _registry: list[_Entry] = [
     (Optimizer, OptimizerStateHandler),
     (ElasticSampler, SamplerStateHandler),
 ]
+_Copier = Callable[[Any, References], Any]
 
 
 def get_handler_registry() -> list[_Entry]:
@@ -79,7 +95,7 @@ class TorchState(ObjectState):
         # No handler for optimizers at large could be right for a ShardedOptimizer.
         self._registry: list[_Entry] = [(ShardedBase, ShardedOptimizerHandler), *_registry]
         self._handlers: dict[int, StateHandler] = {}  # By the id of the object.
-        self._local = LocalValues()
+        self._local = _LocalValues()
         self._adopt(values)
         self._take_snapshot()
 
@@ -97,7 +113,7 @@ class TorchState(ObjectState):
             self._handler_of(value).restore()
         self._local.attempt(copy_state, present, self._references_in(present))
         restored = self._local.attempt(copy_state, saved, self._references_in(saved))
-        keep_own(restored, present, self._local.paths_in(present) + self._local.paths_in(saved))
+        _keep_own(restored, present, self._local.paths_in(present) + self._local.paths_in(saved))
         for name in present.keys() - restored.keys():
             delattr(self, name)
         self._adopt(restored)
@@ -147,10 +163,10 @@ class TorchState(ObjectState):
         self._local.attempt(pack, values, self._references_in(values))
         local_paths = self._local.paths_in(values)
         references = self._sync_stateful(values)
-        refer_to_own(references, values, broadcast_object(local_paths, name=_NAME))
+        _refer_to_own(references, values, broadcast_object(local_paths, name=_NAME))
 
         def load(received: dict[str, Any]) -> None:
-            keep_own(received, values, local_paths)
+            _keep_own(received, values, local_paths)
             self._adopt(received)
 
         broadcast_state(lambda: values, load if rank() else None, 0, _NAME, references=references)
@@ -250,3 +266,89 @@ def _start_afresh(value: Any) -> None:
         drop_gradients(value.parameters())
     else:
         forget_unscaling(value)
+
+
+class _LocalValues:
+    """Finds them, such as a log writer, by trying to copy them, and remembers them."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, object] = {}
+        self._reported: set[str] = set()
+
+    def attempt(self, copier: _Copier, values: dict[str, Any], references: References) -> Any:
+        """Return `copier(values, references)`, with what it fails on among the references."""
+        for key, value in self._by_id.items():
+            references.add(("local", key), value)
+        with contextlib.suppress(Exception):
+            return copier(values, references)
+        for name, value in values.items():
+            self._isolate(copier, value, (name,), references, {id(values)})
+        return copier(values, references)
+
+    def paths_in(self, values: dict[str, Any]) -> list[Path]:
+        """Return where the local values are."""
+        return [path for path, _ in self._find(values)]
+
+    def forget_all_but(self, values: dict[str, Any]) -> None:
+        """Let go of those that the script has replaced."""
+        self._by_id = {id(value): value for _, value in self._find(values)}
+
+    def _find(self, values: dict[str, Any]) -> Iterable[tuple[Path, Any]]:
+        return find(values, lambda each: id(each) in self._by_id) if self._by_id else ()
+
+    def _isolate(
+        self, copier: _Copier, value: object, path: Path, references: References, seen: set[int]
+    ) -> None:
+        """Make the smallest parts of `value` local that `copier` fails on."""
+        if id(value) in seen or _failure_of(copier, value, references) is None:
+            return
+        seen.add(id(value))
+        for key, child in children_of(value):
+            self._isolate(copier, child, (*path, key), references, seen)
+        if (failure := _failure_of(copier, value, references)) is None:
+            return
+        self._by_id[id(value)] = value
+        references.add(("local", id(value)), value)
+        label = f"state.{path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+        if label not in self._reported:
+            self._reported.add(label)
+            warnings.warn(
+                f"{label}, a {type(value).__name__}, cannot be copied ({failure}). It stays local: "
+                "restore and sync leave it as it is on each rank",
+                stacklevel=1,
+            )
+
+
+def _refer_to_own(references: References, own: dict[str, Any], paths: Iterable[Path]) -> None:
+    """Let what `own` has at these paths stand for the root's local values, or else None."""
+    for index, path in enumerate(paths):
+        with contextlib.suppress(LookupError, TypeError):
+            references.add(("local", index), functools.reduce(operator.getitem, path, own))
+
+
+def _keep_own(values: dict[str, Any], own: dict[str, Any], paths: Iterable[Path]) -> None:
+    """Put into `values` what `own` has at these paths."""
+    for path in paths:
+        with contextlib.suppress(LookupError, TypeError):  # One of the two has nothing there.
+            _graft(values, own, path)
+
+
+def _graft(target: Any, source: Any, path: Path) -> Any:
+    key, rest = path[0], path[1:]
+    child = _graft(target[key], source[key], rest) if rest else source[key]
+    if not isinstance(target, tuple):
+        target[key] = child
+        return target
+    items = [child if index == key else each for index, each in enumerate(target)]
+    return getattr(type(target), "_make", type(target))(items)  # A named tuple has `_make`.
+
+
+def _failure_of(copier: _Copier, value: object, references: References) -> str | None:
+    try:
+        copier(value, references)
+    except Exception as error:
+        # A lack of memory says nothing about the value.
+        if torch.is_tensor(value) or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+            raise
+        return repr(error)
+    return None

@@ -1,15 +1,24 @@
-"""Keeps ranks in step whose gradients stay their own: under Adasum and the 1-bit optimizers."""
+"""Keeps ranks in step whose gradients stay their own: under Adasum and the 1-bit optimizers.
+
+Adasum in an optimizer: ranks step alone, and then combine the changes of their weights.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from typing import Callable, Container
+from typing import Callable, Container, Iterator
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from horovod.common.process_sets import ProcessSet
+from horovod.common.reduce_ops import Adasum
 from horovod.common.steps import Agreement, Situation
+from horovod.common.waiting import synchronize_all
+from horovod.torch.collectives.allreduce import allreduce_async_
+from horovod.torch.compression import Compressor
 from horovod.torch.gradients.edits import Snapshot
 from horovod.torch.gradients.slot import Slot, are_all_zero, gradients_of
 from horovod.torch.gradients.watcher import GradientWatcher, Overflows, share_overflow
@@ -126,3 +135,28 @@ class LocalGradients(GradientWatcher):
         on_gpus = itertools.islice((each for each in gradients if not each.is_cpu), _PROBES_ON_GPU)
         self._had_values = [not are_all_zero(each for each in gradients if each.is_cpu)]
         self._had_values += [values_of(each).any() for each in on_gpus]
+
+
+@contextlib.contextmanager
+def combining_changes(gradients: LocalGradients, compression: Compressor) -> Iterator[None]:
+    """Replace what happens to the weights in this context by its Adasum over the ranks."""
+    # A frozen parameter is stepped too while it has a gradient from before.
+    parameters = (slot.parameter for slot in gradients.slots)
+    used = {id(each) for each in parameters if each.requires_grad or each.grad is not None}
+    _, slots, _ = gradients.agree(used=used)
+    with torch.no_grad():
+        starts = [slot.parameter.clone() for slot in slots]
+    yield
+    with torch.no_grad():
+        changes = [compression.compress(s.parameter - start) for s, start in zip(slots, starts)]
+        handles = []
+        try:
+            for slot, (change, _) in zip(slots, changes):
+                handles.append(allreduce_async_(change, None, slot.name, Adasum))
+            synchronize_all(handles)
+        except BaseException:
+            for slot, start in zip(slots, starts):  # So that a failure leaves the ranks equal.
+                slot.parameter.copy_(start)
+            raise
+        for slot, start, (change, context) in zip(slots, starts, changes):
+            torch.add(start, compression.decompress(change, context), out=slot.parameter)

@@ -1,12 +1,19 @@
-"""What an optimizer keeps about one parameter's gradient, and the forms that a gradient takes."""
+"""What an optimizer keeps about one parameter's gradient, and the forms that a gradient takes.
+
+Gradients of zeros that Horovod's interface promises where one process would have None.
+
+Until something is written to one, it counts as absent, so that its parameter is not decayed.
+"""
 
 from __future__ import annotations
 
+import weakref
 from operator import attrgetter
 from typing import Any, Iterable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from horovod.torch.buffers import new_sparse
 from horovod.torch.internals import is_view, values_of
@@ -19,6 +26,7 @@ DENSE = 255
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _gradient_of = attrgetter("parameter.grad")
+_untouched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 class Slot:
@@ -116,3 +124,57 @@ def drop_gradients(parameters: Iterable[Tensor]) -> None:
             parameter.grad.detach().zero_()
         else:
             parameter.grad = None
+
+
+def add_placeholder(parameter: Tensor, is_sparse: bool) -> None:
+    """Give a trainable parameter one, unless it has a gradient."""
+    if not parameter.requires_grad or parameter.grad is not None:
+        return
+    parameter.grad = gradient = zero_gradient(parameter, EMPTY if is_sparse else DENSE)
+    key, weak_gradient = id(gradient), weakref.ref(gradient)
+    _untouched[key] = gradient
+
+    weak_parameter = weakref.ref(parameter)
+
+    def on_first_gradient(first: Tensor | None) -> None:
+        owner = weak_parameter()
+        # Dense zeros would make a sparse gradient dense, unlike a momentum that has been loaded.
+        if owner is not None and first is not None and first.is_sparse:
+            owner.grad = None if is_placeholder(owner.grad) else owner.grad
+        note_touched(weak_gradient())
+        handle.remove()
+
+    handle = parameter.register_hook(on_first_gradient)
+
+
+def note_touched(gradient: Tensor | None) -> None:
+    """Make `gradient` a real one, even if it is still all zeros."""
+    if _untouched:
+        _untouched.pop(id(gradient), None)
+
+
+def is_placeholder(gradient: Tensor | None) -> bool:
+    """Return whether `gradient` counts as absent."""
+    if gradient is not None and id(gradient) in _untouched:
+        if are_all_zero([gradient]):
+            return True
+        note_touched(gradient)
+    return False
+
+
+def hide_placeholders(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
+    """Set them to None for a step, and return them with their parameters."""
+    if not _untouched:
+        return []
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    hidden = [(each, each.grad) for each in parameters if is_placeholder(each.grad)]
+    for parameter, _ in hidden:
+        parameter.grad = None
+    return hidden
+
+
+def restore_placeholders(hidden: list[tuple[Tensor, Tensor]]) -> None:
+    """Put them back, since the script may have kept references to them."""
+    while hidden:
+        parameter, gradient = hidden.pop()
+        parameter.grad = gradient

@@ -18,7 +18,6 @@ from horovod.torch import gpu_memory
 from horovod.torch.buffers import DTYPES, dense
 from horovod.torch.collectives.sparse import sum_sparse
 from horovod.torch.compression import Compressor, NoneCompressor
-from horovod.torch.gradients.placeholders import note_touched
 from horovod.torch.gradients.slot import (
     ABSENT,
     DENSE,
@@ -26,6 +25,7 @@ from horovod.torch.gradients.slot import (
     Slot,
     gradients_of,
     layout_of,
+    note_touched,
     zero_gradient,
 )
 from horovod.torch.internals import current_raw_stream, have_own_memory, values_of, versions_of

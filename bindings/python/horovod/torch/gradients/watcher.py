@@ -1,14 +1,26 @@
-"""Follows the parameters and the backward passes of one optimizer, for every kind of wrapper."""
+"""Follows the parameters and the backward passes of one optimizer, for every kind of wrapper.
+
+Shows the optimizers the calls of PyTorch's clipping functions, where no tensor would.
+
+That is so at stage 2, which has no `.grad`, and for gradients that the script itself has assigned.
+Other scripts never have these functions wrapped.
+
+Names an optimizer's parameters, so that ranks can match their gradients in any order.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import threading
+import types
 import weakref
-from typing import Any, Callable, ContextManager, Dict, Iterable
+from collections import Counter
+from typing import Any, Callable, ContextManager, Dict, Iterable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -19,7 +31,6 @@ from horovod.common.steps import StepProtocol
 from horovod.torch import internals
 from horovod.torch.compiling import eager
 from horovod.torch.gradients.slot import Slot, drop_gradients, is_channels_last
-from horovod.torch.parameter_names import UNNAMED, name_parameters
 from horovod.torch.replicas import ReplicaCheck
 
 # What GradScaler finds: for each device, a tensor that is not zero if a gradient is not finite.
@@ -29,6 +40,7 @@ Overflows = Dict[Any, Tensor]
 _REDUCTIONS_WITHOUT_STEP = 20
 
 _live: weakref.WeakSet[GradientWatcher] = weakref.WeakSet()
+_UNNAMED = "allreduce.noname"
 
 
 def live_watchers() -> list[GradientWatcher]:
@@ -151,7 +163,7 @@ class GradientWatcher:
 
     def _watch(self, names: dict[Tensor, str]) -> None:
         for each in self._current_names.keys() - names.keys():
-            if self.names.get(each, "").startswith(UNNAMED):  # It would keep the parameter alive.
+            if self.names.get(each, "").startswith(_UNNAMED):  # It would keep the parameter alive.
                 del self.names[each]
         self._current_names = names
         self.names.update(names)
@@ -293,3 +305,72 @@ def _remove_hooks(hooks: dict[Slot, list[RemovableHandle]], kept: Iterable[Slot]
     for slot in hooks.keys() - kept:
         for hook in hooks.pop(slot):
             hook.remove()
+
+
+@functools.lru_cache(maxsize=None)
+def intercept_clipping() -> None:
+    """From now on, run each call inside every watcher's `watch_clipping`."""
+    for name in "clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_":
+        if hasattr(nn.utils, name):
+            _intercept(inspect.unwrap(getattr(nn.utils, name)))
+
+
+def _intercept(function: Any) -> None:
+    """Change the function itself, since the script may have imported it by name."""
+    clip = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    clip.__kwdefaults__ = function.__kwdefaults__
+
+    @eager
+    def clip_watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        with contextlib.ExitStack() as stack:
+            for watcher in live_watchers():
+                if slots := watcher.slots_of(listed):
+                    stack.enter_context(watcher.watch_clipping(slots))
+            return clip(listed, *args, **kwargs)
+
+    def forward(*args: Any, _to: Callable[..., Any], **kwargs: Any) -> Any:
+        return _to(*args, **kwargs)
+
+    function.__code__, function.__defaults__ = forward.__code__, None
+    function.__kwdefaults__ = {"_to": clip_watched}
+
+
+def read_names(
+    optimizer: Optimizer, named_parameters: Iterable[tuple[str, Tensor]] | None
+) -> dict[Tensor, str]:
+    """Check the user's names, which may also cover parameters that `optimizer` does not have."""
+    if named_parameters is None:
+        return {}
+    pairs = list(named_parameters)
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters must be a sequence of tuples (name, parameter), "
+            "as model.named_parameters() gives"
+        )
+    repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
+    if repeated:
+        raise ValueError(f"Names in named_parameters must be unique, but these repeat: {repeated}")
+
+    names = {parameter: name for name, parameter in pairs}
+    unnamed = [
+        f"param_groups[{g}]['params'][{i}]"
+        for g, group in enumerate(optimizer.param_groups)
+        for i, parameter in enumerate(group["params"])
+        if parameter not in names
+    ]
+    if unnamed:
+        raise ValueError(
+            f"These parameters of the optimizer were not named in named_parameters: "
+            f"{', '.join(unnamed)}"
+        )
+    return names
+
+
+def name_parameters(optimizer: Optimizer, known: Mapping[Tensor, str]) -> dict[Tensor, str]:
+    """Return a name for each parameter that `optimizer` has now: a known one, or its position."""
+    return {
+        parameter: known.get(parameter) or f"{_UNNAMED}.{g}.{i}"
+        for g, group in enumerate(optimizer.param_groups)
+        for i, parameter in enumerate(group["params"])
+    }

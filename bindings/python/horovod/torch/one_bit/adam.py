@@ -9,7 +9,7 @@ from torch import Tensor
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch.one_bit import kernels
 from horovod.torch.one_bit.checkpoint import Format
-from horovod.torch.one_bit.stepping import OneBitOptimizer, Update
+from horovod.torch.one_bit.optimizer import OneBitOptimizer, Update
 
 
 class OneBitAdam(OneBitOptimizer):

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, Sequence
 import torch
 from torch import Tensor
 
-from horovod.torch.one_bit.error_buffers import ErrorBuffers, Errors, Share
-from horovod.torch.one_bit.ownership import Place
+from horovod.torch.one_bit.exchange import ErrorBuffers, Errors, Place, Share
 from horovod.torch.one_bit.weights import MASTER
 
 KEY = "one_bit"

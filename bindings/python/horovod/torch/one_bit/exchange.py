@@ -1,20 +1,47 @@
-"""The compressed allreduce: each block goes to its owner, who averages it and tells everybody."""
+"""The compressed allreduce: each block goes to its owner, who averages it and tells everybody.
+
+Says which rank averages which blocks of a parameter.
+
+They are dealt out in turn, starting at the parameter's index. So the shares are even, and do not
+depend on which other parameters take part in a step.
+
+The ranks that train together, and what they tell each other without compression.
+
+What compression has left out so far. It differs from rank to rank.
+
+Buffers carry the place that they belong to. A rank takes only its own, whichever it is given, so
+that loading one rank's checkpoint everywhere cannot count its errors twice.
+
+Moves error buffers between ranks, for checkpoints. Each share travels only to who needs it.
+"""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from typing import Mapping, NamedTuple
+from typing import Dict, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
 
+from horovod.common.exceptions import PermanentHorovodInternalError
+from horovod.common.layout import rank
+from horovod.common.objects import allgather_object, allgather_object_in, broadcast_object
+from horovod.common.process_sets import ProcessSet
+from horovod.common.reduce_ops import Average
+from horovod.torch.collectives.allreduce import grouped_allreduce
 from horovod.torch.collectives.alltoall import alltoall
-from horovod.torch.collectives.launch import gather_into
+from horovod.torch.collectives.call import gather_into
+from horovod.torch.collectives.pairwise import recv, send
 from horovod.torch.one_bit import kernels
-from horovod.torch.one_bit.error_buffers import Share
-from horovod.torch.one_bit.ownership import Place, as_indices
-from horovod.torch.one_bit.peers import Peers
+from horovod.torch.one_bit.kernels import BLOCK, blocks_in, new_floats
+
+PROGRESS_DIFFERS = (
+    "The ranks' 1-bit optimizers differ in their parameters' sizes, in warmup_steps, or in the "
+    "steps that they have taken. After loading a checkpoint on one rank, call "
+    "hvd.broadcast_optimizer_state on all"
+)
+_NAME = "one_bit.errors"
 
 
 class _Route(NamedTuple):
@@ -55,5 +82,162 @@ class Exchange:
 def _find_route(members: int, counts: tuple[tuple[int, int], ...]) -> _Route:
     starts = [0, *itertools.accumulate(kernels.blocks_in(count) for _, count in counts)]
     owned = [[Place(owner, members).blocks(*each) for each in counts] for owner in range(members)]
-    rows = [as_indices(blocks) + start for ranges in owned for blocks, start in zip(ranges, starts)]
+    rows = [
+        _as_indices(blocks) + start for ranges in owned for blocks, start in zip(ranges, starts)
+    ]
     return _Route(torch.cat(rows), [list(map(len, ranges)) for ranges in owned])
+
+
+class Place(NamedTuple):
+    """A rank's position among the members of the optimizer's process set."""
+
+    position: int
+    members: int
+
+    def blocks(self, index: int, count: int) -> range:
+        """Return its blocks of the parameter at `index`, which has `count` elements."""
+        return range((self.position - index) % self.members, blocks_in(count), self.members)
+
+    def length(self, index: int, count: int) -> int:
+        """Return how many elements those hold."""
+        blocks = self.blocks(index, count)
+        return (len(blocks) - 1) * BLOCK + min(BLOCK, count - blocks[-1] * BLOCK) if blocks else 0
+
+    def elements(self, index: int, count: int) -> Tensor:
+        """Return where in the parameter those elements are."""
+        starts = _as_indices(self.blocks(index, count)) * BLOCK
+        return (starts[:, None] + _as_indices(range(BLOCK))).view(-1)[: self.length(index, count)]
+
+
+def _as_indices(numbers: range) -> Tensor:
+    """Return the numbers as a tensor."""
+    return torch.arange(len(numbers), device="cpu") * numbers.step + numbers.start
+
+
+class Peers:
+    """The members of a process set as they are now. A rank outside it trains alone."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        # By its ranks alone: a new worker of an elastic job syncs before it can register the set.
+        own, ranks = rank(), process_set.ranks or []
+        self.process_set = process_set
+        self.place = Place(ranks.index(own), len(ranks)) if own in ranks else Place(0, 1)
+        self.is_alone = self.place.members == 1
+
+    def check_progress(self, progress: object) -> None:
+        """Raise on all members unless they give the same."""
+        if not self.is_alone:
+            first, *rest = allgather_object_in(self.process_set, progress, "one_bit.progress")
+            if any(each != first for each in rest):
+                raise PermanentHorovodInternalError(PROGRESS_DIFFERS)
+
+    def average(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Return the exact means over the ranks."""
+        if self.is_alone or not gradients:
+            return gradients
+        return grouped_allreduce(
+            gradients, name="one_bit.warm_up", op=Average, process_set=self.process_set
+        )
+
+
+class Errors(NamedTuple):
+    """Those of one rank for one parameter, in units of the preconditioned momentum."""
+
+    worker: Tensor  # From compressing its own momentum.
+    server: Tensor  # From compressing the average of the blocks that it owns.
+
+
+Share = Dict[int, Errors]  # By the parameter's index.
+
+
+class ErrorBuffers(NamedTuple):
+    """The shares of some members, by position: this rank's, or all of them for a checkpoint."""
+
+    members: int
+    shares: dict[int, Share]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every member's share is here."""
+        return len(self.shares) == self.members
+
+    def share_for(self, place: Place, counts: Mapping[int, int]) -> Share:
+        """Return the errors with which a rank goes on, given each parameter's size by its index."""
+        return {index: self._errors_for(place, index, count) for index, count in counts.items()}
+
+    def _errors_for(self, place: Place, index: int, count: int) -> Errors:
+        if place.members == self.members:
+            if (own := self.shares.get(place.position, {}).get(index)) is not None:
+                return own
+        elif self.is_complete:
+            return self._spread(place, index, count)
+        return Errors(new_floats(count), new_floats(place.length(index, count)))
+
+    def _spread(self, place: Place, index: int, count: int) -> Errors:
+        """Keep what the weights are owed: the mean of the workers' errors, plus the server's."""
+        worker, server = new_floats(count), new_floats(count)
+        for position, share in self.shares.items():
+            if index in share:
+                worker += share[index].worker
+                server[Place(position, self.members).elements(index, count)] = share[index].server
+        worker.div_(self.members)
+        if place.members == 1:  # It compresses only once, so it would never pay a server's error.
+            return Errors(worker.add_(server), new_floats(count))
+        return Errors(worker, server[place.elements(index, count)])
+
+
+def no_errors() -> ErrorBuffers:
+    """Return buffers that give zeros to every rank."""
+    return ErrorBuffers(1, {})
+
+
+def only(place: Place, share: Share) -> ErrorBuffers:
+    """Return the buffers of a rank that holds nobody else's."""
+    return ErrorBuffers(place.members, {place.position: share})
+
+
+def gather_errors(
+    errors: ErrorBuffers, counts: Mapping[int, int], peers: Peers, to: int
+) -> ErrorBuffers:
+    """Return every member's share on the rank `to`, and `errors` on the others."""
+    own = errors.share_for(peers.place, counts)
+    if peers.is_alone:
+        return only(peers.place, own)
+    if rank() != to:
+        _send_share(own, to)
+        return errors
+    members = peers.place.members
+    shares = {
+        position: own if member == to else _receive_share(Place(position, members), counts, member)
+        for position, member in enumerate(peers.process_set.ranks or ())
+    }
+    return ErrorBuffers(members, shares)
+
+
+def scatter_errors(
+    errors: ErrorBuffers, counts: Mapping[int, int], place: Place, root: int
+) -> ErrorBuffers:
+    """Give each rank of the job its share, if the root has them all. Else return `errors`."""
+    if not broadcast_object(errors.is_complete, root, _NAME):
+        return errors
+    places = allgather_object(place, _NAME)
+    if rank() != root:
+        return only(place, _receive_share(place, counts, root))
+    for other, their_place in enumerate(places):
+        if other != root:
+            _send_share(errors.share_for(their_place, counts), other)
+    return only(place, errors.share_for(place, counts))
+
+
+def _send_share(share: Share, receiver: int) -> None:
+    for errors in share.values():
+        for tensor in errors:
+            send(tensor, receiver, _NAME)
+
+
+def _receive_share(place: Place, counts: Mapping[int, int], sender: int) -> Share:
+    share = no_errors().share_for(place, counts)
+    for errors in share.values():
+        for tensor in errors:
+            recv(tensor, sender, _NAME)
+    return share

@@ -11,7 +11,7 @@ from torch import Tensor
 from horovod.common.process_sets import ProcessSet, global_process_set
 from horovod.torch.one_bit import kernels
 from horovod.torch.one_bit.checkpoint import Format
-from horovod.torch.one_bit.stepping import OneBitOptimizer, Update, on_host
+from horovod.torch.one_bit.optimizer import OneBitOptimizer, Update, on_host
 
 
 class OneBitLamb(OneBitOptimizer):

@@ -1,22 +1,27 @@
-"""A checkpoint is a folder with a file for each rank's piece, and a manifest that lists them."""
+"""A checkpoint is a folder with a file for each rank's piece, and a manifest that lists them.
+
+Takes the members of a set through local actions together, so that all fail or none does.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import io
 import json
 import os
 import re
 import secrets
+import signal
 import socket
+import threading
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, Union
+from typing import Any, Callable, Iterator, NamedTuple, TypeVar, Union
 
 import torch
 
-from horovod.torch.sharding.lockstep import Lockstep
 from horovod.torch.sharding.pieces import (
     WHOLE,
     Piece,
@@ -27,8 +32,8 @@ from horovod.torch.sharding.pieces import (
     join,
     map_values,
     sources,
+    to_plain,
 )
-from horovod.torch.sharding.plain_form import to_plain
 from horovod.torch.sharding.shards import Shards, Source
 from horovod.torch.sharding.transfer import check_same_version, hear_from_all, serialize
 
@@ -44,6 +49,7 @@ _LARGEST_MANIFEST = 64 << 20
 _CAN_REFUSE_CODE = torch.__version__ >= "2.1"
 
 _being_saved: set[Path] = set()
+_Result = TypeVar("_Result")
 
 
 class _File(NamedTuple):
@@ -73,7 +79,7 @@ def save(shards: Shards, path: Folder) -> None:
     folder = Path(path).absolute()
     if folder in _being_saved:  # A signal handler's save would reclaim this one's pieces.
         raise RuntimeError(f"save_checkpoint was called during another save to {folder}")
-    lockstep = Lockstep(lambda news: hear_from_all(shards, news))
+    lockstep = _Lockstep(lambda news: hear_from_all(shards, news))
     with lockstep.holding_signals():
         _being_saved.add(folder)
         try:
@@ -83,7 +89,7 @@ def save(shards: Shards, path: Folder) -> None:
             _being_saved.discard(folder)
 
 
-def _save(shards: Shards, folder: Path, lockstep: Lockstep) -> None:
+def _save(shards: Shards, folder: Path, lockstep: _Lockstep) -> None:
     """Only `_reclaim` deletes files, and it spares all that a manifest lists."""
     position, size = shards.place
 
@@ -297,3 +303,77 @@ def _read_piece(folder: Path, manifest: _Manifest, position: int) -> Piece:
 
 def _damage(folder: Path, finding: str) -> ValueError:
     return ValueError(f"The checkpoint {folder} is damaged: {finding}")
+
+
+class _Lockstep:
+    """An exception from a signal handler ends an action at once, but never the exchange of results.
+
+    A rank that left in the middle of that exchange would leave the others waiting, or with another
+    outcome. So such an exception is held until all have heard of it. A second Ctrl-C is not held.
+    """
+
+    def __init__(self, gather: Callable[[Any], list[Any]]) -> None:
+        """`gather` returns each member's argument."""
+        self.was_interrupted = False  # On any member.
+        self._gather = gather
+        self._interruption: BaseException | None = None
+        self._is_acting = False
+
+    @contextlib.contextmanager
+    def holding_signals(self) -> Iterator[None]:
+        """Return the context for `run`."""
+        originals = {}
+        try:
+            if threading.current_thread() is threading.main_thread():  # Only it runs handlers.
+                for number in signal.valid_signals():
+                    if callable(handler := signal.getsignal(number)):
+                        wrapper = functools.partial(self._handle, handler)
+                        originals[number] = handler, wrapper
+                        signal.signal(number, wrapper)
+            yield
+        finally:
+            for number, (handler, wrapper) in originals.items():
+                if signal.getsignal(number) is wrapper:  # A handler may have installed another.
+                    signal.signal(number, handler)
+            if self._interruption is not None:
+                raise self._interruption
+
+    def run(self, action: Callable[[], _Result], describe: Callable[[int], str]) -> list[_Result]:
+        """Return each member's result.
+
+        Raises:
+            OSError: On all members, if one has failed, with `describe(position)` as its first
+                words. On a member that was interrupted, the context raises that exception instead.
+        """
+        result, error = None, None
+        try:
+            try:
+                self._is_acting = True
+                if self._interruption is None:
+                    result = action()
+            finally:
+                self._is_acting = False
+        except Exception as failure:
+            error = failure
+        except BaseException as interruption:
+            self._interruption = interruption
+        # The long wait is for the slowest member. A signal during it counts for this action too.
+        results = self._gather(result)
+        cause = self._interruption or error
+        report = None if cause is None else f"{type(cause).__name__}: {cause}"
+        reports = self._gather((report, self._interruption is not None))
+        self.was_interrupted = any(was_interrupted for _, was_interrupted in reports)
+        for position, (report, _) in enumerate(reports):
+            if report is not None:
+                raise OSError(f"{describe(position)} {report}") from error
+        return results
+
+    def _handle(self, handler: Callable[..., object], *arguments: Any) -> None:
+        try:
+            handler(*arguments)
+        except BaseException as interruption:
+            is_repeated = self._interruption is not None
+            self._interruption = interruption
+            if self._is_acting or (is_repeated and isinstance(interruption, KeyboardInterrupt)):
+                self._is_acting = False
+                raise

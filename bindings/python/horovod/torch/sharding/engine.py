@@ -1,15 +1,36 @@
-"""Runs the user's optimizer on tensors that stand in for its parameters."""
+"""Runs the user's optimizer on tensors that stand in for its parameters.
+
+Finds out whether an optimizer treats each element alone, as sharding needs.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 from typing import Any, Iterator, Mapping, MutableMapping, Sequence
 
-from torch import Tensor
+import torch
+from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from horovod.torch.optimizer_state import options_of
+from horovod.torch.sharding.pieces import Place
+from horovod.torch.state_transfer import find
+
+_KNOWN = {
+    *(optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
+}
+_OBSTACLES = {
+    "Adafactor": "it keeps statistics of whole rows and columns",
+    "LBFGS": "it searches along the gradient of the whole model",
+    "Muon": "it orthogonalizes whole matrices",
+    "SparseAdam": "it needs sparse gradients",
+}
+_SHAPE = (7, 5)
+_PARTS = 3
+_STEPS = 6  # RAdam, for one, changes its rule in the sixth.
 
 
 class Engine:
@@ -94,3 +115,70 @@ class Engine:
 def _without_parameters(state: Mapping[Any, Any]) -> collections.defaultdict[Any, Any]:
     entries = {key: value for key, value in state.items() if not isinstance(key, Tensor)}
     return collections.defaultdict(dict, entries)
+
+
+def check_elementwise(optimizer: Optimizer, device: torch.device) -> None:
+    """Raise ValueError unless `optimizer` does to parts of a tensor what it does to the whole."""
+    if type(optimizer) in _KNOWN:
+        return
+    named = (
+        why for name, why in _OBSTACLES.items() if isinstance(optimizer, getattr(optim, name, ()))
+    )
+    if obstacle := next(named, "") or _find_obstacle_by_trial(optimizer, device):
+        raise ValueError(
+            f"{type(optimizer).__name__} cannot be sharded, since {obstacle}. "
+            "Use hvd.DistributedOptimizer"
+        )
+
+
+def _find_obstacle_by_trial(optimizer: Optimizer, device: torch.device) -> str:
+    generator = torch.Generator().manual_seed(0)
+    # For each group, its weights and then their gradients.
+    values = torch.randn(
+        len(optimizer.param_groups), 1 + _STEPS, *_SHAPE, generator=generator, device="cpu"
+    ).to(device)
+    flat = values.flatten(2)
+    stretches = [Place(each, _PARTS).stretch_of(flat.shape[2]) for each in range(_PARTS)]
+    try:
+        whole, state, extras = _train(optimizer, values, is_part=False)
+        parts = torch.cat([_train(optimizer, flat[:, :, each], True)[0] for each in stretches], 1)
+    except Exception as error:
+        return f"a trial on parts of a tensor raised {error!r}"
+    for key, value in state.items():
+        is_tensor = isinstance(value, Tensor)
+        if (is_tensor and value.shape not in ((), _SHAPE)) or isinstance(value, (list, dict)):
+            return f"its state '{key}' is neither one number nor one for each element"
+    if any(each.numel() > 1 for _, each in find(extras, torch.is_tensor)):
+        return "its state_dict has whole tensors outside the state of the parameters"
+    if not torch.allclose(parts, whole.flatten(1), rtol=1e-4, atol=1e-6):
+        return "in a trial it treated parts of a tensor differently from the whole"
+    return ""
+
+
+def _train(
+    optimizer: Optimizer, values: Tensor, is_part: bool
+) -> tuple[Tensor, dict[str, Any], dict[str, Any]]:
+    """Train a copy of `optimizer`, and return the weights, samples of its state, and its extras."""
+    twin = object.__new__(type(optimizer))  # No constructor runs: we cannot know its arguments.
+    for name, value in vars(optimizer).items():
+        # The methods that an instance has, as from a scheduler, lead to the original.
+        if name not in ("param_groups", "state", "step", "state_dict", "load_state_dict"):
+            vars(twin)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value)
+    shared = {key: each for key, each in optimizer.state.items() if not isinstance(key, Tensor)}
+    vars(twin).update(param_groups=[], state=copy.deepcopy(shared))
+    engine = Engine(twin)
+    weights = [each[0].clone().requires_grad_() for each in values]
+    # A warm-up may have set the rate to 0, which would hide everything.
+    groups = [
+        {**copy.deepcopy(options_of(group)), "lr": 0.05, "params": [each]}
+        for group, each in zip(optimizer.param_groups, weights)
+    ]
+    state: dict[Tensor, Any] = {}
+    for step in range(1, 1 + _STEPS):
+        # As in training, each step sees a part through a new tensor.
+        stand_ins = {each: each.detach().requires_grad_() if is_part else each for each in weights}
+        for each, history in zip(weights, values):
+            stand_ins[each].grad = history[step].clone()
+        engine.step(groups, stand_ins, state)
+    samples = {key: value for entries in state.values() for key, value in entries.items()}
+    return torch.stack(weights).detach(), samples, engine.extras(groups)

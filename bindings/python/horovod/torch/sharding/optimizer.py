@@ -1,25 +1,40 @@
-"""Checks the arguments of ShardedOptimizer, and puts its stage together."""
+"""Checks the arguments of ShardedOptimizer, and puts its stage together.
+
+What a ShardedOptimizer is at either stage.
+
+Stage 1 shards the state. DistributedOptimizer's methods, put in front, reduce the gradients.
+
+Stage 2 shards the gradients too.
+"""
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence, cast
+import contextlib
+import math
+import types
+import weakref
+from typing import Any, Callable, ContextManager, Iterable, NoReturn, Sequence, cast
 
 import torch
 from torch import Tensor
+from torch.nn import utils
 from torch.optim import Optimizer
 
 from horovod.common.life_cycle import is_elastic
 from horovod.common.process_sets import ProcessSet, global_process_set
-from horovod.common.reduce_ops import Adasum, Average, Sum
+from horovod.common.reduce_ops import Adasum, Average, Max, Sum
+from horovod.torch.collectives.allreduce import allreduce_
+from horovod.torch.compiling import eager
 from horovod.torch.compression import Compression, Compressor
 from horovod.torch.gradients.transfer import Reduction
-from horovod.torch.optimizer import read_options
-from horovod.torch.optimizer_mixin import distribute
-from horovod.torch.sharding import elementwise
-from horovod.torch.sharding.base import ShardedBase
-from horovod.torch.sharding.shards import Storage
-from horovod.torch.sharding.stage_one import ShardedState
-from horovod.torch.sharding.stage_two import ShardedGradients
+from horovod.torch.gradients.watcher import Overflows, share_overflow
+from horovod.torch.optimizer import distribute, read_options
+from horovod.torch.optimizer_state import optimizers_in, parameters_of
+from horovod.torch.sharding import checkpoint, engine, transfer
+from horovod.torch.sharding.engine import Engine
+from horovod.torch.sharding.gradients import SETS_TO_NONE_BY_DEFAULT, GradientSums
+from horovod.torch.sharding.scatter import GradientScatter
+from horovod.torch.sharding.shards import Shards, Storage, check_separate
 
 
 def ShardedOptimizer(  # noqa: N802
@@ -78,13 +93,234 @@ def ShardedOptimizer(  # noqa: N802
         raise ValueError("In an elastic job, ShardedOptimizer works only in the global process set")
     if check_elementwise:
         first = next(each for group in optimizer.param_groups for each in group["params"])
-        elementwise.check_elementwise(optimizer, torch.device("cpu") if offload else first.device)
+        engine.check_elementwise(optimizer, torch.device("cpu") if offload else first.device)
 
     storage = Storage(bool(offload), bool(master_weights))
     if stage == 2 and process_set.included():
-        sharded = ShardedGradients(optimizer, storage, process_set, elastic_copies)
+        sharded = _ShardedGradients(optimizer, storage, process_set, elastic_copies)
         sharded._attach(reduction, names, bucket_bytes)
         sharded.backward_passes_per_step = backward_passes_per_step
         return sharded
-    undistributed = ShardedState(optimizer, storage, process_set, elastic_copies)
+    undistributed = _ShardedState(optimizer, storage, process_set, elastic_copies)
     return cast(ShardedBase, distribute(undistributed, names, reduction, backward_passes_per_step))
+
+
+class ShardedBase(Optimizer):
+    """Has the parameter groups of the user's optimizer, and this rank's stretches of its state."""
+
+    is_distributed = True
+
+    def __init__(
+        self, optimizer: Optimizer, storage: Storage, process_set: ProcessSet, elastic_copies: int
+    ) -> None:
+        if len(optimizers_in(optimizer)) > 1:
+            raise ValueError(
+                f"{type(optimizer).__name__} cannot be sharded, since it holds another optimizer. "
+                "Use hvd.DistributedOptimizer"
+            )
+        check_separate({each for each in parameters_of(optimizer) if each.requires_grad})
+        super().__init__(optimizer.param_groups, optimizer.defaults)
+        self.param_groups = optimizer.param_groups  # A scheduler of the original changes these.
+        self.elastic_copies = elastic_copies
+        self._shards = Shards(self, Engine(optimizer), storage, process_set)
+        self._shards.load_state_dict(type(optimizer).state_dict(optimizer))
+        # Loaded by itself, the original would get other groups, and a state that nothing uses.
+        for name in "state_dict", "load_state_dict":
+            setattr(optimizer, name, _forward(name, self._shards, optimizer))
+
+    @eager
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update this rank's stretch of each parameter, and fetch the others'."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._shards.step(self._take_gradients())
+        return loss
+
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the reduced gradients to a norm of at most `max_norm`, and return their norm."""
+        raise NotImplementedError
+
+    def clip_grad_value_(self, clip_value: float) -> None:
+        """Limit each element of the reduced gradients to this magnitude."""
+        raise NotImplementedError
+
+    @eager
+    def save_checkpoint(self, path: checkpoint.Folder) -> None:
+        """Write the state into a folder. Every rank calls it, and writes its own part.
+
+        Raises:
+            OSError: On all ranks, if one cannot write or is interrupted. A rank that a signal
+                handler has interrupted raises that exception. The folder keeps a whole checkpoint.
+        """
+        checkpoint.save(self._shards, path)
+
+    @eager
+    def load_checkpoint(self, path: checkpoint.Folder) -> None:
+        """Read this rank's part of what a job of any size has saved. It waits for no other rank.
+
+        Raises:
+            FileNotFoundError: There is no such folder.
+            ValueError: It is damaged, or for another model or optimizer. Nothing has changed.
+        """
+        self._shards.load(checkpoint.open_source(path, self._shards.kind))
+
+    @eager
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Copy the whole state to one rank's host memory, for its `state_dict`. All call it."""
+        self._shards.consolidated = None
+        whole = transfer.consolidate(self._shards, to)
+        if whole is not None:
+            self._shards.consolidated = self._shards.version, whole
+
+    @eager
+    def state_dict(self) -> dict[str, Any]:
+        """Return that of the plain optimizer, on the rank that has just consolidated it."""
+        return self._shards.state_dict()
+
+    @eager
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Keep this rank's part of a plain optimizer's state. It waits for no other rank.
+
+        Raises:
+            ValueError: It is for another model or optimizer. Nothing has changed.
+        """
+        self._shards.load_state_dict(state_dict)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "A ShardedOptimizer holds only a part of its state, so it cannot be copied or pickled; "
+            "use save_checkpoint, or consolidate_state_dict and state_dict"
+        )
+
+    def _broadcast_state(self, root_rank: int) -> None:
+        transfer.broadcast_shards(self._shards, root_rank)
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        """Return this rank's stretch of each reduced gradient, in the same order on all ranks."""
+        raise NotImplementedError
+
+
+def _forward(name: str, shards: Shards, original: Optimizer) -> Callable[..., Any]:
+    """Return a method for the original that calls that of `shards`, and keeps neither alive."""
+    find_shards, find_original = weakref.ref(shards), weakref.ref(original)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        owner = find_shards() or find_original()
+        return getattr(type(owner), name)(owner, *args, **kwargs)
+
+    return method
+
+
+class _ShardedState(ShardedBase):
+    """Every `.grad` holds the whole reduced gradient."""
+
+    _wrapping: Any  # From DistributedMixin.
+
+    @eager
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the reduced gradients to a norm of at most `max_norm`, and return their norm."""
+        self._wrapping.gradients.synchronize()
+        return utils.clip_grad_norm_(self._shards.parameters(), max_norm, norm_type)
+
+    @eager
+    def clip_grad_value_(self, clip_value: float) -> None:
+        """Limit each element of the reduced gradients to this magnitude."""
+        self._wrapping.gradients.synchronize()
+        utils.clip_grad_value_(self._shards.parameters(), clip_value)
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        stretches = {}
+        for parameter in self._shards.parameters():
+            if (gradient := parameter.grad) is not None:
+                flat = (gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
+                stretch = flat[self._shards.place.stretch_of(len(flat))]
+                is_view = not gradient.is_sparse and gradient.is_contiguous()
+                stretches[parameter] = stretch if is_view else stretch.clone()  # To free the rest.
+        return stretches
+
+
+class _ShardedGradients(ShardedBase):
+    """Every `.grad` is None after backward. The optimizer holds this rank's part until `step`."""
+
+    backward_passes_per_step: int  # It has no effect, since every pass is reduced.
+
+    def _attach(self, reduction: Reduction, names: dict[Tensor, str], bucket_bytes: int) -> None:
+        self.process_set = reduction.process_set
+        sums = GradientSums(self._shards)
+        self._scatter = GradientScatter(self, names, reduction, bucket_bytes, sums)
+        self._scatter.attach()
+
+    @eager
+    def synchronize(self) -> None:
+        """Wait until the gradients so far are reduced. All that needs them does this itself."""
+        self._reduced()
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Change `backward_passes_per_step`."""
+        self.backward_passes_per_step = passes
+
+    def skip_synchronize(self) -> ContextManager[None]:
+        """Have no effect, since no gradient is ever reduced twice."""
+        return contextlib.nullcontext()
+
+    @eager
+    def zero_grad(self, set_to_none: bool = SETS_TO_NONE_BY_DEFAULT) -> None:
+        """Drop the gradients. Every rank must drop the same backward passes."""
+        super().zero_grad(set_to_none)
+        self._scatter.discard(set_to_none)
+
+    @eager
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
+        """Scale the reduced gradients to a norm of at most `max_norm`, and return their norm."""
+        power = float(norm_type)
+        if not power > 0:
+            raise ValueError(f"norm_type must be above 0, but is {norm_type}")
+        stretches = [each for each in self._reduced().values() if len(each)]
+        # Widened, since the sum of powers may be beyond the gradients' range.
+        norms = [_norm_of(each, power) for each in stretches]
+        own = torch.tensor(
+            [0.0, *(each.item() for each in norms)], dtype=torch.float64, device="cpu"
+        )
+        if power == math.inf:
+            norm = allreduce_(own.max(), name="gradient norm", op=Max, process_set=self.process_set)
+        else:
+            total = own.pow(power).sum()
+            norm = allreduce_(total, name="gradient norm", op=Sum, process_set=self.process_set)
+            norm = norm.pow(1 / power)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).item()  # As in PyTorch.
+        if factor != 1:
+            for each in stretches:
+                each.mul_(factor)
+        return norm
+
+    @eager
+    def clip_grad_value_(self, clip_value: float) -> None:
+        """Limit each element of the reduced gradients to this magnitude."""
+        for each in self._reduced().values():
+            each.clamp_(-clip_value, clip_value)
+
+    def _reduced(self) -> dict[Tensor, Tensor]:
+        self._shards.check_place()
+        self._scatter.finish()
+        stretches = self._scatter.sums.present
+        return {each: stretches[each] for each in self._shards.parameters() if each in stretches}
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        gradients = self._reduced()
+        self._scatter.note_step()
+        return gradients
+
+    def _horovod_unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
+        """GradScaler reads only `param_groups`, and there the `.grad` of each parameter."""
+        carriers: list[Any] = []
+        for stretch in self._reduced().values():
+            carriers.append(stretch.detach())
+            carriers[-1].grad = stretch
+        overflows = look(types.SimpleNamespace(param_groups=[{"params": carriers}]))
+        return share_overflow(overflows, zero, self._scatter.finish(any(overflows.values())))
+
+
+def _norm_of(stretch: Tensor, power: float) -> Tensor:
+    wide = torch.promote_types(stretch.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(stretch, power, dtype=wide)
+    return norm

@@ -4,11 +4,17 @@ Backward must wait when too many are on their way, or they would all be in memor
 cannot deadlock only if every rank sends the same buckets in the same order. One run through all
 buckets is a *sweep*, which is usually one backward pass. Each begins with a header, so that a rank
 that has run fewer passes learns of the others' sweeps, and sends zeros.
+
+Gives the memory of freed gradients back to the system.
+
+PyTorch asks for aligned memory, for which glibc needs a hole larger than the request. So the hole
+of one gradient may not serve the next, and the heap would grow as if none had been freed.
 """
 
 from __future__ import annotations
 
 import collections
+import ctypes
 from typing import Any, Mapping, NamedTuple, NoReturn
 
 from torch import Tensor
@@ -20,19 +26,18 @@ from horovod.common.objects import broadcast_object
 from horovod.common.steps import SCOPE, Agreement, Header, Situation
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import dense, describe
-from horovod.torch.collectives.launch import Call
-from horovod.torch.gradients.clipping import intercept_clipping
-from horovod.torch.gradients.placeholders import is_placeholder
-from horovod.torch.gradients.slot import Slot
+from horovod.torch.collectives.call import Call
+from horovod.torch.gradients.slot import Slot, is_placeholder
 from horovod.torch.gradients.transfer import Reduction
-from horovod.torch.gradients.watcher import GradientWatcher, live_watchers
-from horovod.torch.sharding.absent_gradients import AbsentGradients
-from horovod.torch.sharding.heap import HeapTrimmer
-from horovod.torch.sharding.sums import GradientSums
+from horovod.torch.gradients.watcher import GradientWatcher, intercept_clipping, live_watchers
+from horovod.torch.sharding.gradients import AbsentGradients, GradientSums
 from horovod.torch.streams import Origin
 
 _BUCKETS_IN_FLIGHT = 3
 _IS_SWEEPING, _HAS_OVERFLOW, _IS_DROPPING, _IS_KEEPING = range(4)  # The flags of a header.
+# Pages that are given back cost a fault at their next use, so small models keep theirs.
+_LARGEST_HOLES = 32 << 20
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 
 
 class _Transfer(NamedTuple):
@@ -68,7 +73,7 @@ class GradientScatter(GradientWatcher):
         self._arrivals: dict[Slot, None] | None = None
         self._in_flight: collections.deque[_Transfer] = collections.deque()
         self._ready: dict[Slot, Origin | None] = {}
-        self._heap = HeapTrimmer()
+        self._heap = _HeapTrimmer()
         self._header: Header | None = None  # Of a sweep that this rank has begun.
         self._sweep_name = ""
         self._next_bucket: int | None = None  # None between sweeps.
@@ -284,7 +289,7 @@ class GradientScatter(GradientWatcher):
         if self._is_skipped:  # GradScaler has left out the step that would have used them up.
             self._use_up()
         self.sums.make_room([slot.parameter for slot in self._trainable])
-        self._heap, self._is_first_sweep = HeapTrimmer(), not self._has_swept
+        self._heap, self._is_first_sweep = _HeapTrimmer(), not self._has_swept
         self._sweeps += 1
         self._sweep_name = f"{header.name}, pass {self._sweeps}"
         self._has_swept, self._next_bucket = True, 0 if self._buckets else None
@@ -389,3 +394,17 @@ def _has_gradient(slot: Slot) -> bool:
 
 def _bytes_of(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
+
+
+class _HeapTrimmer:
+    """Counts what one backward pass frees."""
+
+    def __init__(self) -> None:
+        self._holes = 0
+
+    def note_freed(self, host_bytes: int) -> None:
+        """Trim the heap if there is enough to gain."""
+        self._holes += host_bytes
+        if self._holes >= _LARGEST_HOLES:
+            self._holes = 0
+            _trim(ctypes.c_size_t(0))

@@ -12,12 +12,21 @@ from torch.optim import Optimizer
 from horovod.common.life_cycle import count_shutdowns, is_elastic
 from horovod.common.process_sets import ProcessSet, place_in
 from horovod.torch.buffers import dense
-from horovod.torch.collectives.launch import gather_into
+from horovod.torch.collectives.call import gather_into
 from horovod.torch.optimizer_state import options_of
 from horovod.torch.overlap import find_overlap
 from horovod.torch.sharding.engine import Engine
-from horovod.torch.sharding.pieces import WHOLE, Piece, Place, copy_to_host, cut, join
-from horovod.torch.sharding.plain_form import check_groups, from_plain, to_plain
+from horovod.torch.sharding.pieces import (
+    WHOLE,
+    Piece,
+    Place,
+    check_groups,
+    copy_to_host,
+    cut,
+    from_plain,
+    join,
+    to_plain,
+)
 
 SCOPE = "sharded"
 

@@ -1,33 +1,155 @@
-"""The step that 1-bit Adam and 1-bit LAMB share: a warm-up, and then compressed momentum."""
+"""The part of a 1-bit optimizer that keeps its state: saving, loading and broadcasting.
+
+The step that 1-bit Adam and 1-bit LAMB share: a warm-up, and then compressed momentum.
+
+Checks the options and the parameters of a group.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import numbers
 import warnings
 import zlib
-from typing import Any, Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ClassVar, ContextManager, Iterable, Mapping, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from horovod.common.exceptions import PermanentHorovodInternalError
+from horovod.common.layout import rank
 from horovod.common.life_cycle import is_initialized
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.compiling import eager
 from horovod.torch.gradients.local import LocalGradients
-from horovod.torch.gradients.placeholders import is_placeholder
+from horovod.torch.gradients.slot import is_placeholder
 from horovod.torch.gradients.watcher import Overflows
-from horovod.torch.one_bit import kernels
+from horovod.torch.one_bit import checkpoint, kernels
 from horovod.torch.one_bit.checkpoint import is_compressing
-from horovod.torch.one_bit.error_buffers import only
-from horovod.torch.one_bit.exchange import Exchange
-from horovod.torch.one_bit.options import check_parameter
-from horovod.torch.one_bit.peers import PROGRESS_DIFFERS, Peers
-from horovod.torch.one_bit.stateful import StatefulOptimizer
+from horovod.torch.one_bit.exchange import (
+    PROGRESS_DIFFERS,
+    Exchange,
+    Peers,
+    Place,
+    gather_errors,
+    no_errors,
+    only,
+    scatter_errors,
+)
+from horovod.torch.one_bit.kernels import sum_of_squares
 from horovod.torch.one_bit.weights import check_separate, read_weights, updating_weights
+from horovod.torch.optimizer_state import broadcast_plain_state
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
+_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_SMALLEST_EPS = 1e-30  # Its reciprocal must fit float32.
+
+
+class _StatefulOptimizer(Optimizer):
+    """`state` is the same on all ranks, and the error buffers are beside it."""
+
+    _format: ClassVar[checkpoint.Format]
+
+    def __init__(self, params: Any, defaults: dict[str, Any], process_set: ProcessSet) -> None:
+        if not isinstance(process_set, ProcessSet):
+            raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}")
+        self.process_set = process_set
+        self._errors = no_errors()
+        super().__init__(params, defaults)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters like the base class. They have a warm-up of their own."""
+        super().add_param_group(param_group)
+        try:
+            _check_options(self.param_groups[-1], self.defaults)
+            for parameter in self.param_groups[-1]["params"]:
+                if parameter.requires_grad:
+                    _check_parameter(parameter)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+
+    @eager
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Gather all error buffers on the rank `to`, for its `state_dict` until the next step.
+
+        Every member of the process set calls this. `to` is a member's rank in the job.
+        """
+        peers = Peers(self.process_set)
+        if self.process_set.included() and to not in (self.process_set.ranks or ()):
+            raise ValueError(f"to={to!r} is none of the ranks {self.process_set.ranks}")
+        peers.check_progress(self._progress())
+        self._errors = gather_errors(self._errors, self._compressed_counts(), peers, to)
+
+    @eager
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state, with the error buffers that this rank has. It waits for no other."""
+        errors, counts = self._errors, self._compressed_counts()
+        shares = {at: errors.share_for(Place(at, errors.members), counts) for at in errors.shares}
+        header = checkpoint.write(self._format, errors._replace(shares=shares))
+        return {**super().state_dict(), checkpoint.KEY: header}
+
+    @eager
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state dict that any rank of a job of any size wrote. It waits for no other rank.
+
+        Raises:
+            ValueError: It is damaged, or not of such an optimizer. Nothing has changed.
+        """
+        try:
+            states, errors = checkpoint.read(self._format, state_dict, self.param_groups)
+            for group in state_dict["param_groups"]:
+                _check_options(group, self.defaults)
+        except ValueError as error:
+            raise ValueError(
+                f"{self._format.algorithm} cannot load this state dict: {error}"
+            ) from None
+        # The base class would give the state its parameter's type and device.
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        parameters = self._parameters()
+        self.state.update({parameters[index]: state for index, state in states.items()})
+        self._errors = errors
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "process_set": self.process_set, "_errors": self._errors}
+
+    def _broadcast_state(self, root_rank: int) -> None:
+        """Do the work of `broadcast_optimizer_state`."""
+        before, errors = self._fingerprint(), self._errors
+        self._errors = no_errors()  # They do not travel with the state dict, but one by one.
+        try:
+            broadcast_plain_state(self, root_rank)
+        finally:
+            self._errors = errors
+        if rank() != root_rank and self._fingerprint() != before:
+            self._errors = no_errors()  # They belong to another point of training.
+        place = Peers(self.process_set).place
+        self._errors = scatter_errors(self._errors, self._compressed_counts(), place, root_rank)
+
+    def _parameters(self) -> list[Tensor]:
+        return [each for group in self.__dict__["param_groups"] for each in group["params"]]
+
+    def _compressed_counts(self) -> dict[int, int]:
+        return {
+            index: each.numel()
+            for index, each in enumerate(self._parameters())
+            if is_compressing(self.state.get(each, {}))
+        }
+
+    def _progress(self) -> list[tuple[int, ...]]:
+        """Return all that decides which operations the next step runs."""
+        return [
+            (each.numel(), group["warmup_steps"], state.get("step", 0), is_compressing(state))
+            for group in self.__dict__["param_groups"]
+            for each in group["params"]
+            for state in [self.state.get(each, {})]
+        ]
+
+    def _fingerprint(self) -> list[tuple[int, float]]:
+        states = filter(is_compressing, (self.state.get(each, {}) for each in self._parameters()))
+        return [(state["step"], sum_of_squares(state["momentum"].cpu())) for state in states]
 
 
 class Update(NamedTuple):
@@ -49,7 +171,7 @@ class Update(NamedTuple):
         return 1 - kernels.power(self.betas[0], self.state["step"])
 
 
-class OneBitOptimizer(StatefulOptimizer):
+class OneBitOptimizer(_StatefulOptimizer):
     """Does the communication. A subclass says how the weights move in each stage."""
 
     is_distributed = True
@@ -145,7 +267,7 @@ class OneBitOptimizer(StatefulOptimizer):
         updates, used = {}, {id(slot.parameter) for slot in slots}
         for index, (parameter, group) in enumerate(entries):
             if id(parameter) in used:
-                check_parameter(parameter)
+                _check_parameter(parameter)
                 if index not in gradients:
                     gradients[index] = self._gradient_of(parameter, group)
                 updates[index] = Update(parameter, group, self.state[parameter], gradients[index])
@@ -212,3 +334,51 @@ def on_host(state: dict[str, Any], key: str) -> Tensor:
     tensor: Tensor = state[key].cpu()
     state[key] = tensor
     return tensor
+
+
+def _is_number(value: Any, least: float = 0, limit: float = math.inf) -> bool:
+    is_scalar = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, numbers.Real)
+    return is_scalar and least <= float(value) < limit
+
+
+def _is_fraction(value: Any) -> bool:
+    return _is_number(value, limit=1)
+
+
+def _is_pair(value: Any, is_valid: Callable[[Any], bool]) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2 and all(map(is_valid, value))
+
+
+def _is_range(value: Any) -> bool:
+    return _is_pair(value, _is_number) and bool(0 < value[0] <= value[1])
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "lr": (_is_number, "a number of at least 0"),
+    "betas": (lambda value: _is_pair(value, _is_fraction), "two numbers in [0, 1)"),
+    "eps": (lambda value: _is_number(value, _SMALLEST_EPS), f"at least {_SMALLEST_EPS}"),
+    "weight_decay": (_is_number, "a number of at least 0"),
+    "warmup_steps": (lambda value: type(value) is int and value > 0, "an int of at least 1"),
+    "decoupled_weight_decay": (lambda value: isinstance(value, bool), "True or False"),
+    "trust_bounds": (_is_range, "two numbers, with 0 < least <= greatest"),
+    "trust_beta": (_is_fraction, "a number in [0, 1)"),
+    "ratio_bounds": (_is_range, "two numbers, with 0 < least <= greatest"),
+    "ratio_change": (_is_fraction, "a number in [0, 1)"),
+}
+
+
+def _check_options(group: Mapping[str, Any], names: Iterable[str]) -> None:
+    """Raise ValueError unless the group has a valid value for each of these options."""
+    for name in filter(_RULES.__contains__, names):
+        is_valid, wanted = _RULES[name]
+        if not is_valid(group.get(name)):
+            raise ValueError(f"{name} must be {wanted}, not {group.get(name)!r}")
+
+
+def _check_parameter(parameter: Tensor) -> None:
+    """Raise ValueError for one that float32 arithmetic would harm."""
+    if parameter.dtype not in _DTYPES or parameter.layout is not torch.strided:
+        raise ValueError(
+            "A 1-bit optimizer trains dense parameters of float32, bfloat16 or float16, not one "
+            f"of {parameter.dtype} with the layout {parameter.layout}"
+        )

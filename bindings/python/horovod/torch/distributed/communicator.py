@@ -12,9 +12,8 @@ from torch import Tensor
 
 from horovod.common import layout
 from horovod.common.process_sets import ProcessSet
-from horovod.torch.collectives.launch import Call
-from horovod.torch.distributed.follower import Follower
-from horovod.torch.distributed.work import Work
+from horovod.torch.collectives.call import Call
+from horovod.torch.distributed.work import Follower, Work
 from horovod.torch.streams import is_on_gpu
 
 _Item = TypeVar("_Item")
