@@ -35,12 +35,12 @@ def test_every_image_that_is_named_is_a_stage_of_the_dockerfile_at_our_version()
     for stage in stages:
         release = Release({"image": {"variant": stage}})
         assert container(release, "driver")["image"] == f"roundel:{version}-{stage}"
-    for file in ("deploy/Dockerfile", "deploy/mpijob.yaml", "docs/kubernetes.md"):
+    for file in ("deploy/Dockerfile", "deploy/mpijob.yaml", "docs/guides/kubernetes.md"):
         assert set(re.findall(r":([\d.]+)-", (CHECKOUT / file).read_text())) == {version}
 
 
 def test_the_manual_installs_the_chart_and_names_its_driver():
-    install, follow = snippets("kubernetes.md", "sh")[1].splitlines()
+    install, follow = snippets("guides/kubernetes.md", "sh")[1].splitlines()
     result = subprocess.run(
         ["bash", "-euc", install.replace("helm install", f"{HELM} template")],
         cwd=CHECKOUT,
@@ -54,7 +54,7 @@ def test_the_manual_installs_the_chart_and_names_its_driver():
 
 
 def test_the_manual_has_every_value():
-    page = (DOCS / "kubernetes.md").read_text()
+    page = (DOCS / "guides/kubernetes.md").read_text()
     for name, value in yaml.safe_load((CHART / "values.yaml").read_text()).items():
         is_section = name in ("image", "driver", "worker", "ssh")
         for path in [f"{name}.{key}" for key in value] if is_section else [name]:
@@ -62,7 +62,7 @@ def test_the_manual_has_every_value():
 
 
 def test_gpus_become_slots_and_every_pod_gets_the_resources_and_volumes():
-    release = Release(snippets("kubernetes.md", "yaml")[0])
+    release = Release(snippets("guides/kubernetes.md", "yaml")[0])
     assert release.file("hostfile").splitlines() == [
         "mnist-1-driver slots=4",
         *(f"mnist-1-worker-{index}.mnist-1 slots=4" for index in range(3)),

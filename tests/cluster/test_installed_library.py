@@ -14,10 +14,10 @@ from lab import HOME, Cluster
 
 ROOT = Path(__file__).parents[2]
 PREFIX = f"{HOME}/prefix"
-C, CPP = snippets("c.md", "c"), snippets("cpp.md", "cpp")
+C, CPP = snippets("guides/c.md", "c"), snippets("guides/cpp.md", "cpp")
 C_PRELUDE = C[0][: C[0].index("int main")]
-INSTALL, C_BY_PKG_CONFIG, C_BY_PYTHON = snippets("c.md", "sh")
-(CPP_BY_PKG_CONFIG,) = snippets("cpp.md", "sh")
+INSTALL, C_BY_PKG_CONFIG, C_BY_PYTHON = snippets("guides/c.md", "sh")
+(CPP_BY_PKG_CONFIG,) = snippets("guides/cpp.md", "sh")
 BY_CMAKE = "cmake -S . -B build {} && cmake --build build && cp build/main ."
 FROM_PREFIX = BY_CMAKE.format('-DCMAKE_PREFIX_PATH="$PREFIX"')
 FROM_PYTHON = BY_CMAKE.format('-Dhvd_DIR="$(python -m horovod.paths --cmake-dir)"')
@@ -62,7 +62,7 @@ def build(host, name, source, commands):
     """Builds in a new folder, with every warning as an error, and returns the program."""
     folder = host.check("mktemp", "--directory", f"--tmpdir={HOME}").strip()
     host.write(f"{folder}/{name}", source)
-    (project,) = snippets("c.md" if name.endswith(".c") else "cpp.md", "cmake")
+    (project,) = snippets("guides/c.md" if name.endswith(".c") else "guides/cpp.md", "cmake")
     host.write(f"{folder}/CMakeLists.txt", project)
     strict = "-Wall -Wextra -Wshadow -pedantic -Werror"
     script = f'cc() {{ command cc {strict} "$@"; }}; c++() {{ command c++ {strict} "$@"; }}\n'

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from doc_snippets import snippets
 from lab import CHECKOUT, HOME, Cluster
 from lab.host import wait_until
 from roll_call import answers, one_job, program, source
 
-JOBS = CHECKOUT / "docs/jobs"
+JOBS = CHECKOUT / "docs/guides/jobs"
 
 
 def as_pbs_job(host, *nodes):
@@ -116,6 +117,11 @@ def test_the_manuals_slurm_script_needs_no_ssh_and_passes_the_warning_on(slurm_n
         assert sbatch.wait() == 0
     assert answers(log.read_text()) == one_job(*["h1"] * 4, *["h2"] * 4, note="0,1,2,3")
     assert log.read_text().count("saved") == 8
+
+
+def test_the_manual_shows_its_job_scripts_as_they_are():
+    scripts = [(JOBS / name).read_text() for name in ("train.slurm", "train.pbs")]
+    assert snippets("guides/schedulers.md", "bash") == scripts
 
 
 def test_the_manuals_pbs_script(two_hosts):

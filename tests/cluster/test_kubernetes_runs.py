@@ -84,7 +84,10 @@ def encoded(content):
 
 @pytest.mark.parametrize("launcher", ["horovodrun", "mpiexec"])
 def test_both_driver_commands_train_and_the_worker_then_ends(nodes, launcher):
-    values = {"horovodrun": "worker: {number: 1}", "mpiexec": snippets("kubernetes.md", "yaml")[1]}
+    values = {
+        "horovodrun": "worker: {number: 1}",
+        "mpiexec": snippets("guides/kubernetes.md", "yaml")[1],
+    }
     release = Release(values[launcher])
     assert release.file("command").startswith(launcher)
     with Run(nodes, release) as run:

@@ -536,7 +536,9 @@ def test_an_ungraceful_test_discovery_kills_the_workers_of_the_host_that_it_remo
 
 def test_the_manuals_snippets_run_through_ray_client(cluster):
     cluster.resize(2)
-    script = "\n".join([*snippets("ray.md", "python"), "assert ray.util.client.ray.is_connected()"])
+    script = "\n".join(
+        [*snippets("guides/ray.md", "python"), "assert ray.util.client.ray.is_connected()"]
+    )
     variables = {**VARIABLES, "RAY_ADDRESS": CLIENT_ADDRESS}
     with cluster.hosts[1].started("python", "-c", script, variables=variables) as client:
         output, errors = (each.decode() for each in client.communicate(timeout=SLOW_SECONDS))

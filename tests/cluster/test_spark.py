@@ -316,7 +316,7 @@ def test_an_elastic_job_does_without_the_tasks_that_have_no_core(on_spark):
 
 
 def test_the_manuals_snippet_runs(driver):
-    (snippet,) = snippets("spark.md", "python")
+    (snippet,) = snippets("guides/spark.md", "python")
 
     def run():
         names = {}

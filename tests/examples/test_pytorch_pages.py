@@ -1,5 +1,6 @@
 """The snippets of the manual's pages on PyTorch, each among the names that it takes for granted."""
 
+import re
 import subprocess
 import sys
 
@@ -32,9 +33,7 @@ assert torch.equal(first, second), (first, second)
 
 
 def test_the_beginning_of_a_script_and_the_scaled_step(tmp_path):
-    beginning, _ = snippets("pytorch.md", "python")
-    wrapping, scaled_step = snippets("optimizer.md", "python")
-    assert wrapping in beginning
+    beginning, scaled_step = snippets("guides/pytorch.md", "python")
     before = """
 scaler, old = torch.amp.GradScaler("cpu"), model.weight.clone()
 loss = model(dataset[list(sampler)]).square().mean()
@@ -43,25 +42,38 @@ loss = model(dataset[list(sampler)]).square().mean()
     run_on_ranks(tmp_path, SETTING, beginning, before, scaled_step, after, RANKS_AGREE)
 
 
+def test_the_collectives_print_what_their_comments_say(tmp_path):
+    blocking, asynchronous, _ = snippets("guides/collectives.md", "python")
+    expected = re.findall(r"^print.*  # (.*)", blocking + asynchronous, re.MULTILINE)
+    output = run_on_ranks(tmp_path, blocking, asynchronous)
+    for rank in range(2):
+        assert re.findall(rf"\[{rank}\]<stdout>:(.*)", output) == expected
+
+
+def test_mpi4py_sees_the_ranks(tmp_path):
+    run_on_ranks(tmp_path, *snippets("guides/mpi.md", "python"))
+
+
 def test_process_sets(tmp_path):
-    _, sets = snippets("pytorch.md", "python")
+    *_, sets = snippets("guides/collectives.md", "python")
     before, after = "tensor = torch.tensor(float(rank))", "assert average == 1 + rank % 2"
     run_on_ranks(tmp_path, SETTING, before, sets, after, ranks=4)
 
 
 def test_the_elastic_loop(tmp_path):
-    (loop,) = snippets("elastic-state.md", "python")
+    (loop,) = snippets("guides/elastic.md", "python")
     run_on_ranks(tmp_path, SETTING, loop, "assert len(steps) == 4", RANKS_AGREE)
 
 
 def test_one_bit_adam_and_its_checkpoint(tmp_path):
-    making, saving = snippets("one-bit.md", "python")
-    run_on_ranks(tmp_path, SETTING, "hvd.init()", making, STEP, saving, STEP, RANKS_AGREE)
+    making, saving = snippets("guides/one-bit.md", "python")
+    before = f"hvd.init()\ntrain = lambda model, optimizer: {STEP}"
+    run_on_ranks(tmp_path, SETTING, before, making, saving, STEP, RANKS_AGREE)
     assert (tmp_path / "optimizer.pt").exists()
 
 
 def test_the_backend_of_torch_distributed(tmp_path):
-    (joining,) = snippets("torch-distributed.md", "python")
+    joining, *_ = snippets("guides/torch-distributed.md", "python")
     after = (
         "one = torch.ones(1); dist.all_reduce(one); assert one == 2; dist.destroy_process_group()"
     )
@@ -69,7 +81,7 @@ def test_the_backend_of_torch_distributed(tmp_path):
 
 
 def test_horovod_run_prints_what_its_comment_says():
-    (script,) = snippets("run-function.md", "python")
+    (script,) = snippets("guides/run-function.md", "python")
     command = sys.executable, "-c", script
     output = subprocess.check_output(
         command, env=clean_environment(), text=True, timeout=HANG_GUARD

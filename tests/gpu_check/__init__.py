@@ -1,1 +1,1 @@
-"""What scripts/gpu-check runs. docs/gpu-check.md describes it, and plan.py lists its parts."""
+"""What scripts/gpu-check runs: see docs/guides/gpu-check.md. plan.py lists the parts."""

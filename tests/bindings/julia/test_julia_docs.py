@@ -1,4 +1,4 @@
-"""The snippets of docs/julia.md run, and so does the benchmark's timer."""
+"""The snippets of docs/guides/julia.md run, and so does the benchmark's timer."""
 
 from doc_snippets import snippets
 from julia_harness import assert_success, run_job
@@ -17,7 +17,7 @@ RUN_EACH = """
 
 def test_every_snippet_of_the_manual_runs(tmp_path):
     paths = []
-    for index, snippet in enumerate(snippets("julia.md", "julia")):
+    for index, snippet in enumerate(snippets("guides/julia.md", "julia")):
         paths.append(tmp_path / f"snippet_{index}.jl")
         paths[-1].write_text(snippet)
     result = run_job(2, "--compile=min", "-e", RUN_EACH, *paths)

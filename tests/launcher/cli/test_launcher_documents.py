@@ -59,7 +59,7 @@ def in_folder(tmp_path):
 
 
 def start_up(shell):
-    (snippet,) = snippets("launcher.md", shell)
+    (snippet,) = snippets("reference/horovodrun.md", shell)
     return snippet
 
 

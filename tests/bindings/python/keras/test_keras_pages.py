@@ -1,4 +1,4 @@
-"""The snippets of docs/tensorflow.md and keras.md, among the names that they take for granted."""
+"""The snippets of the guides to TensorFlow and Keras, among the names that they assume."""
 
 from doc_snippets import run_on_ranks, snippets
 
@@ -22,13 +22,13 @@ assert numpy.array_equal(first, second), (first, second)
 
 
 def test_the_tape(tmp_path):
-    (tape,) = snippets("tensorflow.md", "python")
+    (tape,) = snippets("guides/tensorflow.md", "python")
     after = "step(*rows); assert optimizer.iterations == 1"
     run_on_ranks(tmp_path, SETTING, tape, after, RANKS_AGREE)
 
 
 def test_fit_then_loading_then_an_elastic_fit(tmp_path):
-    fit, loading, elastic = snippets("keras.md", "python")
+    fit, loading, elastic = snippets("guides/keras.md", "python")
     saving = "os.mkdir(str(rank)); os.chdir(str(rank)); model.save('model.keras')"
     pieces = "share_of_data = batches", fit, RANKS_AGREE, saving, loading
     pieces += "share_of_data = lambda: batches", elastic, RANKS_AGREE

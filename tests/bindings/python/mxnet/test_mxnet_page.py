@@ -1,4 +1,4 @@
-"""The snippet of docs/mxnet.md."""
+"""The snippet of docs/guides/mxnet.md."""
 
 from doc_snippets import run_on_ranks, snippets
 
@@ -19,4 +19,4 @@ assert first == second, (first, second)
 
 
 def test_ranks_that_start_apart_agree_after_a_step(tmp_path):
-    run_on_ranks(tmp_path, BEFORE, *snippets("mxnet.md", "python"), AFTER)
+    run_on_ranks(tmp_path, BEFORE, *snippets("guides/mxnet.md", "python"), AFTER)

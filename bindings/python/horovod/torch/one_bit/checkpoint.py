@@ -1,4 +1,4 @@
-"""The stored form of a 1-bit optimizer. docs/one-bit.md describes it."""
+"""The stored form of a 1-bit optimizer. docs/reference/formats.md describes it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Format(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """Checked copies of what a state dict holds."""
+    """Validated copies of a state dict's contents."""
 
     states: dict[int, dict[str, Any]]
     errors: ErrorBuffers
@@ -37,7 +37,7 @@ def is_compressing(state: Mapping[str, Any]) -> bool:
 
 
 def write(form: Format, errors: ErrorBuffers) -> dict[str, Any]:
-    """Return the entry at `KEY`, of types that `torch.load` takes with `weights_only`."""
+    """Return the entry for `KEY`. It has only types that `weights_only` loading accepts."""
     shares = {
         position: {index: dict(each._asdict()) for index, each in share.items()}
         for position, share in errors.shares.items()
@@ -62,7 +62,7 @@ def read(form: Format, stored: Any, groups: Sequence[Mapping[str, Any]]) -> Cont
     for index, state in _entry(stored, "state", Mapping, "it").items():
         if index not in counts or not isinstance(state, Mapping):
             raise ValueError(f"its state has the unknown entry {index!r}")
-        if state:  # Merely looking into `optimizer.state` leaves an empty one.
+        if state:  # Just reading `optimizer.state[p]` creates an empty entry.
             kinds = form.compressing if is_compressing(state) else form.warming_up
             kinds = {**kinds, MASTER: Tensor} if MASTER in state else kinds
             states[index] = _read_state(state, kinds, counts[index], f"parameter {index}")
