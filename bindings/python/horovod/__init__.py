@@ -1,9 +1,11 @@
 """Distributed training with Horovod's interface.
 
-Import the module for your framework, such as `horovod.torch`. This one loads none.
+Import the module for your framework, such as `horovod.torch`. Importing `horovod` itself loads no
+framework.
 """
 
-import horovod._native as _native  # Unlike `from`, this names the module if it is missing.
+# Unlike `from ... import`, this form names the module in the error if it is missing.
+import horovod._native as _native
 from horovod import _original
 from horovod.runner import run
 

@@ -1,12 +1,13 @@
-"""The extension module, which is hvd.h for Python. Only this package may use it.
+"""The extension module, which wraps hvd.h for Python. Only this package may use it.
 
-An operation takes `finish`. If that is None, the call blocks and returns the results that the
-library allocated, as DLPack capsules. Otherwise it returns a handle, and `wait` gives `finish` back
-with those results, again and again until `release`. Either way `buffers` and `finish` stay alive
-while the library needs them. Lists of integers travel as bytes, packed by the array module.
+Every operation takes a `finish` argument. If it is None, the call blocks and returns the results
+that the library allocated, as DLPack capsules. Otherwise the call returns a handle, and `wait`
+returns `finish` and those results. `wait` can be repeated until `release` is called. In both cases
+`buffers` and `finish` stay alive while the library needs them. Lists of integers are passed as
+bytes, packed by the array module.
 
-A result on a GPU is (memory, device index, shape), for `move_gpu_result`. `wait` also gives back
-the buffers that are on a GPU.
+A result on a GPU is (memory, device index, shape), for `move_gpu_result`. `wait` also returns the
+buffers that are on a GPU.
 """
 
 from typing import Any, Callable, Protocol, overload
@@ -15,7 +16,8 @@ from typing_extensions import TypeAlias
 
 # The owner of the memory, the input's address, the output's address, the shape, a value of DTYPES.
 _CpuBuffer: TypeAlias = tuple[object, int, int, tuple[int, ...], int]
-# Then the device's index and the stream. `synchronize` calls the owner's `end` after the wait.
+# The same, then the device index and the stream. `synchronize` calls the owner's `end` after the
+# wait.
 _GpuBuffer: TypeAlias = tuple[Any, int, int, tuple[int, ...], int, int, int]
 _Buffers: TypeAlias = tuple[_CpuBuffer | _GpuBuffer, ...]
 _Results: TypeAlias = tuple[Any, ...]
@@ -40,19 +42,20 @@ class _Operation(Protocol):
 
 DTYPES: dict[str, int]
 
-# Each with what it takes as `more`.
+# The comment on each operation lists its further arguments, `more`.
 allreduce: _Operation  # op, prescale, postscale, and optionally whether it is HVD_ON_DEMAND
 reducescatter: _Operation  # op, prescale, postscale
 allgather: _Operation
 allgather_into: _Operation  # The outputs' sizes in bytes, as int64. It has no results.
 broadcast: _Operation  # root
-alltoall: _Operation  # The set's size, and int64 splits or None. The last result is those received.
+# The set's size, and int64 splits or None. The last result is the received splits.
+alltoall: _Operation
 barrier: _Operation
 join: _Operation  # Its result is the last rank to join, as an int32.
 send: _Operation  # peer
 recv: _Operation  # peer
 
-# `types` are Tensor and Parameter, and `dtypes` maps those that are plain to values of DTYPES.
+# `types` are Tensor and Parameter. `dtypes` maps the types of the fast path to values of DTYPES.
 def define_plain_tensors(
     types: tuple[type, type],
     dtypes: dict[Any, int],
@@ -61,8 +64,9 @@ def define_plain_tensors(
     /,
 ) -> None: ...
 
-# Returns None, having done nothing, unless the tensor is plain. `flags` adds 1 for in place, and 2
-# for a handle instead of the output. `collect` takes such a handle, and gives None for any other.
+# The fast path for a plain tensor: dense, real and on the CPU. For any other it does nothing and
+# returns None. In `flags`, 1 means in place and 2 returns a handle instead of the output. `collect`
+# waits for such a handle, and returns None for any other handle.
 def allreduce_plain(
     tensor: object, flags: int, name: str | None, set: int, op: int, pre: float, post: float, /
 ) -> Any: ...
@@ -92,15 +96,15 @@ def poll(handle: int, /) -> bool: ...
 def wait(handle: int, /) -> tuple[_Finish, _Results, tuple[_GpuBuffer, ...]] | None: ...
 def release(handle: int, /) -> None: ...
 
-# Any wait calls `serve(name)` when it cannot end before this rank starts that operation.
+# A wait calls `serve(name)` if it cannot end until this rank starts the operation of that name.
 def on_demand(serve: Callable[[str], None], /) -> None: ...
 def checksum(address: int, size: int, /) -> int: ...
 def to_bytes(result: object, /) -> bytes: ...
 def gpu_synchronize() -> None: ...
 
 # `allocate(device, stream, callers_stream, shape, dtype)` returns a tensor and its address. The
-# library uses it on `stream`, and may drop it while that use is only queued. For scratch memory,
-# which no caller uses, the two streams are the same.
+# library uses the tensor on `stream`, and may release it while that work is still queued. For
+# scratch memory, which no caller uses, the two streams are the same.
 def serve_gpu_memory(
     allocate: Callable[[int, int, int, list[int], int], tuple[Any, int]], /
 ) -> None: ...
@@ -109,8 +113,8 @@ def withdraw_gpu_memory() -> None: ...
 def add_nccl_folder(folder: bytes, /) -> None: ...
 def nccl_version() -> int: ...
 
-# Each takes the number of elements, and then the fields of its job in extension/one_bit/kernels.h,
-# with addresses for pointers.
+# Each kernel takes the number of elements, and then the fields of its argument struct in
+# extension/one_bit/kernels.h. Pointers are passed as addresses.
 def one_bit_update_moments(count: int, /, *job: float) -> None: ...
 def one_bit_pack(count: int, /, *job: float) -> None: ...
 def one_bit_combine(count: int, /, *job: int) -> None: ...

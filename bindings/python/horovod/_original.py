@@ -1,4 +1,4 @@
-"""Notices the original Horovod, whose files have the same names as ours."""
+"""Warns if the original Horovod is installed too, since its files have the same names as ours."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import re
 import sys
 import warnings
 
-# Our own wheel of that name has a version that ends in +roundel.*.
+# Roundel also has a wheel named "horovod". Its version ends in +roundel.*.
 _RECORD = re.compile(r"horovod-(\d[^-]*?)(-py.*)?\.(dist-info|egg-info|egg)", re.IGNORECASE)
 
 
 def warn_if_installed() -> None:
-    """Warn if an installer's record of it is on the path."""
+    """Warn if `sys.path` has the package metadata of the original Horovod."""
     # importlib.metadata would take longer to import than all of this package.
     for folder in sys.path:
         try:

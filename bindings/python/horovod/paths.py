@@ -1,4 +1,4 @@
-"""Where this package keeps its files for C, C++ and Julia: `python -m horovod.paths --help`."""
+"""Paths of the package's C, C++ and Julia files. See `python -m horovod.paths --help`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from horovod import _native
 
-# Not beside this module, which an editable install leaves in the checkout.
+# Use the extension's folder, since an editable install leaves this module in the checkout.
 library_dir = Path(_native.__file__).parent
 library = library_dir / "libhvd.so.1"
 include_dir = library_dir / "include"

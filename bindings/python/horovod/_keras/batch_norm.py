@@ -1,7 +1,8 @@
 """Makes Keras's `BatchNormalization(synchronized=True)` use the statistics of all ranks.
 
-Keras synchronizes only within its own kinds of distribution, and has no hook for another. So this
-module replaces the layer's `_moments`. It imports no Keras, but waits until the script does.
+Keras synchronizes only under its own distribution strategies, and has no hook for another. So this
+module replaces the layer's `_moments`. It does not import Keras, but patches it when the script
+does.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ def install() -> None:
 
 
 class _ImportHook(importlib.abc.MetaPathFinder):
-    """Leaves the search to Python's other finders, and patches the module once it has run."""
+    """Finds the module with Python's other finders, and patches it after it has run."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in _MODULES:
@@ -60,7 +61,7 @@ def _patch(module: Any) -> None:
             "method _moments; use an earlier Keras, or a later Horovod"
         )
     plain = cls._moments
-    # Before Keras 2.12 there is this class, and no argument.
+    # Before Keras 2.12, this class takes the place of the `synchronized` argument.
     experimental = getattr(module, "SyncBatchNormalization", ())
 
     @functools.wraps(plain)
@@ -83,14 +84,14 @@ def _patch(module: Any) -> None:
 
 
 def _accepting_synchronized(initialize: Callable[..., None]) -> Callable[..., None]:
-    """Keras 3 refuses the argument on PyTorch and JAX, where it has no way to synchronize."""
+    """Accept `synchronized=True` on PyTorch and JAX, where Keras 3 would refuse it."""
 
     @functools.wraps(initialize)
     def replacement(layer: Any, *args: Any, synchronized: bool = False, **kwargs: Any) -> None:
         initialize(layer, *args, **kwargs)
         layer.synchronized |= bool(synchronized)
 
-    # Keras reads the names of the arguments, and does not look behind a wrapper.
+    # Keras inspects the argument names, and does not follow `__wrapped__`.
     vars(replacement)["__signature__"] = inspect.signature(initialize)
     return replacement
 
@@ -100,11 +101,11 @@ def _is_alone() -> bool:
 
 
 def _moments_in_two_passes(inputs: Any, axes: Sequence[int], mask: Any) -> tuple[Any, Any]:
-    """For PyTorch and JAX. A sum of squares around the common mean needs no float64."""
+    """Return the mean and variance on PyTorch and JAX. Two passes avoid the need for float64."""
     from horovod._keras.backends import backend
 
     ops = sys.modules["keras"].ops
-    # To find the shapes of a model, Keras may run it on made-up numbers.
+    # To infer a model's shapes, Keras may run it on dummy values. That must not communicate.
     state = sys.modules["keras.src.backend.common.global_state"]
     is_local = _is_alone() or state.get_global_attribute("symbolic_scope") is not None
     over_ranks: Callable[[Any], Any] = (lambda own: own) if is_local else backend.sum_over_ranks

@@ -1,4 +1,4 @@
-"""The state of a Keras model in a job whose workers come and go."""
+"""The elastic state of a Keras model."""
 
 from __future__ import annotations
 
@@ -17,22 +17,22 @@ _Result = TypeVar("_Result")
 
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Decorate `func(state, ...)`, so that it starts again whenever the workers change.
+    """Decorate `func(state, ...)`, so that it is called again whenever the workers change.
 
-    Each start finds rank 0's state on every rank: as last committed after a failure, and else as
-    it was. Call `init` first.
+    Before each call, rank 0's state is copied to every rank. After a failure that is the last
+    committed state, and otherwise the current one. Call `init` first.
     """
     return _backend.run_elastically(func)
 
 
 class TensorFlowKerasState(ObjectState):
-    """The state of a model and of all its optimizers, and any other values.
+    """An elastic state of a model, all its optimizers, and any other values.
 
     Args:
-        model: Must be built.
-        optimizer: By default the model's. Unless it has its slots, it gets them for this model.
+        model: The model to train. It must be built.
+        optimizer: The default is the model's. If it has no slots yet, it is built for this model.
         backend: Has no effect.
-        **kwargs: Each becomes an attribute, as for `ObjectState`.
+        **kwargs: Python values to track. Each becomes an attribute.
     """
 
     def __init__(
@@ -43,12 +43,12 @@ class TensorFlowKerasState(ObjectState):
         self.model = model
         self.optimizer = getattr(model, "optimizer", None) if optimizer is None else optimizer
         self.backend = backend
-        # UpdateBatchStateCallback keeps the logs of the batch that `batch` names here.
+        # UpdateBatchStateCallback stores the logs of the last finished batch in `_batch_logs`.
         super().__init__(broadcast_object, rank, _batch_logs=None, **kwargs)
         self._take_snapshot()
 
     def restore(self) -> None:
-        """Go back to the saved variables and values."""
+        """Roll the variables and the values back to the snapshot."""
         _backend.abandon_step(self.model)
         _backend.write(*self._saved_variables)
         layer_state.write(self.model, self._saved_layers)
@@ -59,11 +59,11 @@ class TensorFlowKerasState(ObjectState):
         _backend.fetch_variables(self.model)
         optimizers = model_state.optimizers_of(self.model, self._prepare_optimizers())
         variables = model_state.variables_of(model_state.weights_of(self.model), optimizers)
-        # With the seeds of random layers, which Keras 3 does not count among the weights.
+        # Add the seeds of random layers, which Keras 3 does not count among the weights.
         known = set(map(id, variables))
         more = (each for each in self.model.variables if id(each) not in known)
         variables += [each for each in more if is_variable(each) and not _backend.is_sharded(each)]
-        # Reading fails if the last step did, and then the old snapshot must stay whole.
+        # Read first: it fails if the last step failed, and then the old snapshot must stay intact.
         values, layers = _backend.read(variables), layer_state.read(self.model)
         super()._take_snapshot()
         self._saved_variables, self._saved_layers = (variables, values), layers
@@ -75,7 +75,7 @@ class TensorFlowKerasState(ObjectState):
         super()._receive_values()
 
     def _reset_new_slots(self) -> None:
-        """Give the slots and sums that a step has made since the snapshot their initial values."""
+        """Reset the slots and gradient sums that were created after the snapshot."""
         saved, weights = set(map(id, self._saved_variables[0])), model_state.weights_of(self.model)
         for optimizer in model_state.optimizers_of(self.model):
             trained = [weights[each] for each in internals.built_for(optimizer, weights)]
@@ -92,7 +92,7 @@ class TensorFlowKerasState(ObjectState):
                     _backend.clear(total)
 
     def _prepare_optimizers(self) -> list[Any]:
-        """Make all variables now, so that a new worker has those of one that has trained."""
+        """Create all variables now, so that a new worker has the same as one that has trained."""
         compiled = getattr(self.model, "optimizer", None)
         optimizers = model_state.optimizers_in(
             compiled if self.optimizer is None else self.optimizer
@@ -113,7 +113,13 @@ class TensorFlowKerasState(ObjectState):
 
 
 class KerasState(TensorFlowKerasState):
-    """The variables of a built model and of its optimizer, and any other values."""
+    """An elastic state of a model, its optimizer, and any other values.
+
+    Args:
+        model: The model to train. It must be built.
+        optimizer: The default is the model's.
+        **kwargs: Python values to track. Each becomes an attribute.
+    """
 
     def __init__(self, model: Any, optimizer: Any = None, **kwargs: Any) -> None:
         super().__init__(model, optimizer, **kwargs)

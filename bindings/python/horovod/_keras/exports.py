@@ -1,4 +1,4 @@
-"""What both Keras modules add to the names of every framework."""
+"""The public names that both Keras modules have, beyond those of every framework."""
 
 from horovod._keras import batch_norm as _batch_norm
 from horovod._keras.backends import backend as _backend
@@ -13,14 +13,14 @@ from horovod._keras.collectives import (
     join,
     reducescatter,
 )
-from horovod._keras.fitting import supervise_fit as _supervise_fit
+from horovod._keras.fitting import patch_fit as _patch_fit
 from horovod._keras.library import keras as _keras
 from horovod._keras.optimizer.wrapping import PartialDistributedOptimizer
 from horovod._keras.saving import load_model
 
 Compression = _backend.compression
 _batch_norm.install()
-_supervise_fit(_keras)
+_patch_fit(_keras)
 
 __all__ = [
     "Compression",

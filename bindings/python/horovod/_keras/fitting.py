@@ -1,6 +1,6 @@
-"""Adds our own callbacks to each `fit` of a distributed model, at the places that they need.
+"""Adds our own callbacks to each `fit` of a distributed model, before and after the user's.
 
-Keras shows neither an optimizer nor a callback the list of callbacks, so `Model.fit` is wrapped.
+Neither an optimizer nor a callback can see the list of callbacks, so `Model.fit` is wrapped.
 """
 
 from __future__ import annotations
@@ -12,9 +12,9 @@ from typing import Any, Callable, Iterator
 
 from horovod import _native
 from horovod._keras.callbacks.broadcast import BroadcastGlobalVariablesCallback
+from horovod._keras.callbacks.consistency import ConsistencyCheck, ConsistencyCheckEnd
 from horovod._keras.callbacks.metrics import MetricAverageCallback, with_early_averages
 from horovod._keras.callbacks.replicas import Replica
-from horovod._keras.callbacks.supervisor import Supervisor, SupervisorEnd
 from horovod._keras.callbacks.uneven import callback_for
 from horovod._keras.library import is_keras_3
 from horovod._keras.model_state import has_own_step, training_optimizers_of
@@ -22,22 +22,22 @@ from horovod._keras.optimizer.mixin import distribution_of
 from horovod.common.array_replicas import postponed_while
 from horovod.common.process_sets import ProcessSet, global_process_set
 
-_CALLBACKS = 5  # Their position among the arguments of `fit`.
+_CALLBACKS = 5  # The position of `callbacks` among the arguments of `fit`.
 
 
 @functools.lru_cache(maxsize=None)
-def supervise_fit(library: Any) -> None:
-    """Wrap `fit` in this Keras. It stays as it is for a model that is not distributed."""
+def patch_fit(library: Any) -> None:
+    """Wrap `fit` in this Keras. It behaves as before for a model that is not distributed."""
     classes = [library.Model]
     if not is_keras_3(library):  # In graph mode, a model gets another base class.
         classes.append(importlib.import_module(f"{library.Model.__module__}_v1").Model)
     for cls in classes:
-        cls.fit = _supervised(cls.fit, library)
+        cls.fit = _with_our_callbacks(cls.fit, library)
 
 
-def _supervised(fit: Callable[..., Any], library: Any) -> Callable[..., Any]:
+def _with_our_callbacks(fit: Callable[..., Any], library: Any) -> Callable[..., Any]:
     @functools.wraps(fit)
-    def supervised_fit(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def patched_fit(model: Any, *args: Any, **kwargs: Any) -> Any:
         given: Any = args[_CALLBACKS] if len(args) > _CALLBACKS else kwargs.get("callbacks")
         is_container = isinstance(given, library.callbacks.CallbackList)
         own = given.callbacks if is_container else _flatten(given)
@@ -55,20 +55,20 @@ def _supervised(fit: Callable[..., Any], library: Any) -> Callable[..., Any]:
             return fit(model, *args, **kwargs) if averaged is own else fit_with(averaged)
         replica = Replica(model, process_set, own)
         uneven = callback_for(replica)
-        supervisor = Supervisor(replica, uneven)
+        consistency = ConsistencyCheck(replica, uneven)
         try:
             with postponed_while(replica.awaits_broadcast):
-                return fit_with([uneven, supervisor, *averaged, SupervisorEnd(supervisor)])
+                return fit_with([uneven, consistency, *averaged, ConsistencyCheckEnd(consistency)])
         except Exception as error:
             uneven.share_failure(error)
             raise
 
-    return supervised_fit
+    return patched_fit
 
 
 @contextlib.contextmanager
 def _holding(container: Any, callbacks: list[Any], model: Any) -> Iterator[None]:
-    """Put these callbacks into the user's `CallbackList` for a while."""
+    """Temporarily replace the contents of the user's `CallbackList` by `callbacks`."""
     own, container.callbacks = container.callbacks, callbacks
     for each in callbacks:
         if each not in own:

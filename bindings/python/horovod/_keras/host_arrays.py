@@ -1,4 +1,4 @@
-"""Blocking collectives on NumPy arrays, for what no framework's tensor needs to carry."""
+"""Blocking collectives on NumPy arrays, which work with every backend of Keras."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def allreduce(
     postscale: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Return the reduction of each array. They travel as one operation."""
+    """Allreduce the arrays in one operation, and return the results."""
     sources = [np.asarray(array, order="C") for array in arrays]
     outputs = [np.empty_like(source) for source in sources]
     buffers = tuple(map(_describe, sources, outputs))
@@ -56,26 +56,26 @@ def reducescatter(array: Any, name: str | None, op: int) -> Any:
 
 
 def has_64_bits(value: Any) -> bool:
-    """Return whether this is, or is a list with, a NumPy value that Keras would cut to 32 bits."""
+    """Return whether `value` is, or contains, a NumPy value that Keras would cast to 32 bits."""
     if isinstance(value, (list, tuple)):
         return any(map(has_64_bits, value))
     return isinstance(value, (np.ndarray, np.generic)) and value.dtype.name.endswith("64")
 
 
-def can_travel(array: Any) -> bool:
-    """Return whether the library knows the type of this array."""
+def has_supported_type(array: Any) -> bool:
+    """Return whether the library supports the type of this array."""
     return array.dtype.name in _native.DTYPES
 
 
 def _describe(source: Any, output: Any) -> tuple[object, int, int, tuple[int, ...], int]:
-    if not can_travel(source):
+    if not has_supported_type(source):
         raise ValueError(f"Tensor type {source.dtype} is not supported")
     addresses = source.ctypes.data, output.ctypes.data
     return ((source, output), *addresses, source.shape, _native.DTYPES[source.dtype.name])
 
 
 class _Result:
-    """Memory that the library allocated. NumPy takes a capsule only from an object like this."""
+    """Wraps a DLPack capsule from the library, since `np.from_dlpack` takes no bare capsule."""
 
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule

@@ -1,6 +1,7 @@
-"""What a checkpoint restores in a layer beside its variables: statistics, vocabularies and so on.
+"""The state of a layer that is not in its variables, such as statistics and vocabularies.
 
-A traced function holds these as constants, so it must be traced again when they change.
+A checkpoint restores this state. A traced function holds it as constants, and so must be traced
+again when it changes.
 """
 
 from __future__ import annotations
@@ -24,13 +25,14 @@ _State = Optional[Dict[str, Any]]
 
 _SAVING_HOOKS = "save_own_variables", "load_own_variables", "save_assets", "load_assets"
 
-# By lookup table. A table never changes, and reading a large one is too slow for every commit.
+# A cache by lookup table. A table never changes, and reading a large one at every commit is too
+# slow.
 _vocabularies: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def read(model: Any, local: Sequence[Any] = ()) -> dict[Path, _State]:
-    """Return a copy of the state of each layer that has such state, and no variable in `local`."""
-    if backend.global_variables() is not None:  # A session's graph can take no new constants.
+    """Return a copy of each layer's state, except for layers with a variable in `local`."""
+    if backend.global_variables() is not None:  # Constants in a session's graph cannot change.
         return {}
     excluded, states = set(map(backend.key_of, local)), {}
     for path, layer in layers_of(model).items():
@@ -41,7 +43,7 @@ def read(model: Any, local: Sequence[Any] = ()) -> dict[Path, _State]:
 
 
 def write(model: Any, states: dict[Path, _State], local: Sequence[Any] = ()) -> None:
-    """Give the layers a result of `read`. If that changes nothing, nothing is traced again."""
+    """Load a result of `read`. Functions are traced again only if something has changed."""
     layers, present = layers_of(model), read(model, local)
     changed = [path for path, state in present.items() if _differs(state, states.get(path))]
     for path in changed:
@@ -53,7 +55,7 @@ def write(model: Any, states: dict[Path, _State], local: Sequence[Any] = ()) -> 
 def broadcast(
     model: Any, root_rank: int, local: Sequence[Any], process_set: ProcessSet
 ) -> str | None:
-    """Give the layers the root's state. Return why this rank could not take it, or else None."""
+    """Load the root's state into the layers. Return this rank's error message, or None."""
     if rank() == root_rank:
         _finalize_statistics(model)
     own = read(model, local) if rank() == root_rank else None
@@ -104,7 +106,7 @@ def _weights_of(layer: Any) -> list[Any]:
 def _to_numpy(value: Any) -> Any:
     if is_variable(value):
         return backend.read([value])[0]
-    if isinstance(value, str):  # A checkpoint gives it back as bytes.
+    if isinstance(value, str):  # A checkpoint returns it as bytes.
         value = value.encode()
     return np.array(value.detach().cpu() if hasattr(value, "detach") else value)
 
@@ -121,7 +123,7 @@ def _write_and_finalize(layer: Any, state: dict[str, Any]) -> None:
 
 
 def _finalize_statistics(model: Any) -> None:
-    """Have each Normalization compute with what its variables hold, as after loading them."""
+    """Have each Normalization use its variables' current values, as it does after loading."""
     before = {
         layer: _read_statistics(layer)
         for layer in layers_of(model).values()
@@ -165,16 +167,17 @@ def _read_vocabulary(layer: Any) -> _State:
     if table not in _vocabularies:
         _vocabularies[table] = np.array(layer.get_vocabulary(), object)
     state = {"vocabulary": _vocabularies[table]}
-    if layer.output_mode == "tf_idf":  # They may be padded.
+    if layer.output_mode == "tf_idf":  # The weights may be padded.
         state["idf_weights"] = layer.idf_weights.numpy()[: len(state["vocabulary"])]
     return state
 
 
 def _write_vocabulary(layer: Any, state: dict[str, Any]) -> None:
     vocabulary = np.array(state["vocabulary"].tolist())
-    layer._frozen_vocab_size = None  # Or it refuses another length, though no weight depends on it.
+    # Otherwise it refuses another length, even if no weight depends on it.
+    layer._frozen_vocab_size = None
     layer.set_vocabulary(vocabulary, state.get("idf_weights"))
-    if layer.input_vocabulary is not None:  # A saved model takes it from here.
+    if layer.input_vocabulary is not None:  # Saving the model reads this attribute.
         layer.input_vocabulary, layer.input_idf_weights = vocabulary, state.get("idf_weights")
 
 
@@ -190,7 +193,7 @@ def _write_boundaries(layer: Any, state: dict[str, Any]) -> None:
 
 
 def _save(layer: Any) -> _State:
-    """Return what a layer's own methods put in a checkpoint. A file's name starts with a slash."""
+    """Return what a layer's own methods would save. The keys of files start with a slash."""
     if not layer.built:
         return None
     store: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, Sequence, Tuple
 
 from horovod._keras.library import keras_of
 
-# Where a model holds something. It has no generated name in it, so all ranks find the same.
+# The location of an object in a model. It contains no generated name, so it is equal on all ranks.
 Path = Tuple[Any, ...]
 
 
@@ -19,7 +19,7 @@ def steps_per_execution(model: Any) -> int:
 
 
 def layers_of(model: Any) -> dict[Path, Any]:
-    """Return a model and all layers inside it, each by its class and its number among those."""
+    """Return a model and all its layers, keyed by class name and index within that class."""
     # Keras 2 also saves what a plain tf.Module holds.
     flatten = getattr(model, "_flatten_modules", None) or model._flatten_layers
     counts: collections.Counter[str] = collections.Counter()
@@ -46,13 +46,13 @@ def attributes_of(owner: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             else:
                 yield (*path, key), value
 
-    # TensorFlow's own records of the attributes start with this prefix.
+    # Skip TensorFlow's own tracking attributes, which start with this prefix.
     own = [item for item in vars(owner).items() if not item[0].startswith("_self_")]
     return walk(sorted(own, key=_first), path, ())
 
 
 def trainable_weights_of(local_layers: Any) -> list[Any]:
-    """Return the trainable weights of no layer, of one, or of several."""
+    """Return the trainable weights of `local_layers`: None, a layer, or a list of layers."""
     layers = _as_list(local_layers, _is_layer, "local_layers", "Keras layer")
     for layer in layers:
         if not layer.built and not layer.weights:
@@ -63,13 +63,13 @@ def trainable_weights_of(local_layers: Any) -> list[Any]:
 
 
 def statistics_of(local_layers: Any) -> list[Any]:
-    """Return the variables of such layers that are not trained, such as moving means."""
+    """Return the non-trainable variables of `local_layers`, such as moving means."""
     layers = _as_list(local_layers, _is_layer, "local_layers", "Keras layer")
     return [each for layer in layers for each in layer.non_trainable_weights if is_variable(each)]
 
 
 def read_variables(local_variables: Any) -> list[Any]:
-    """Return a list of no variable, of one, or of several."""
+    """Return `local_variables` as a list. It may be None, a variable, or several."""
     return _as_list(local_variables, is_variable, "local_variables", "variable")
 
 

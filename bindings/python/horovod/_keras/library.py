@@ -1,4 +1,4 @@
-"""Finds the Keras that is in use: there may be two in a process, `keras` and `tf_keras`."""
+"""Finds the Keras that is in use. A process may have two, `keras` and `tf_keras`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ PACKAGES = ("keras", "tf_keras")
 
 @functools.lru_cache(maxsize=None)
 def _api_of(package: str) -> Any:
-    """Return a package's public names. Before Keras 2.13, they are complete only as `tf.keras`."""
+    """Return a package's public names. Before Keras 2.13, only `tf.keras` has them all."""
     module = importlib.import_module(package)
     version = tuple(map(int, getattr(module, "__version__", "2.13").split(".")[:2]))
     if version >= (2, 13):

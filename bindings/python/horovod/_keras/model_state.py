@@ -1,4 +1,4 @@
-"""The state of a model and its optimizers that all ranks share, and its broadcast."""
+"""Finds and broadcasts the state of a model and its optimizers."""
 
 from __future__ import annotations
 
@@ -24,15 +24,15 @@ def optimizers_in(optimizer: Any) -> list[Any]:
 
 
 def optimizers_of(model: Any, more: Sequence[Any] = ()) -> list[Any]:
-    """Return each optimizer that a model or one of its layers holds, and those in `more`, once.
+    """Return the optimizers that a model or its layers hold, and those in `more`, each once.
 
-    The optimizers inside one, as in a LossScaleOptimizer or a MultiOptimizer, follow it.
+    A nested optimizer, as in a LossScaleOptimizer or a MultiOptimizer, follows its owner.
     """
     return list({id(each): each for _, each in _walk_optimizers(model, more)}.values())
 
 
 def training_optimizers_of(model: Any) -> list[Any]:
-    """Return those of `optimizers_of` that `fit` may use."""
+    """Return the optimizers that `fit` may use."""
     if has_own_step(model):
         return optimizers_of(model)
     walk = _walk_from((((), each) for each in optimizers_in(getattr(model, "optimizer", None))), [])
@@ -40,7 +40,7 @@ def training_optimizers_of(model: Any) -> list[Any]:
 
 
 def has_own_step(model: Any) -> bool:
-    """Return whether `train_step` is the user's. It may reduce in any way, as with a tape."""
+    """Return whether the user defines `train_step`. It may reduce in any way, as with a tape."""
     step = getattr(model, "train_step", None)
     return (
         step is not None and str(getattr(step, "__module__", "")).partition(".")[0] not in PACKAGES
@@ -59,7 +59,7 @@ def weights_of(model: Any) -> list[Any]:
         weights = list(model.weights)
     except ValueError:  # Keras 2 refuses to list those of an unbuilt model.
         return []
-    if is_keras_3(keras_of(model)):  # It does not list a layer's plain tf.Variables.
+    if is_keras_3(keras_of(model)):  # Keras 3 does not list a layer's plain tf.Variables.
         weights += [
             value
             for layer in layers_of(model).values()
@@ -74,7 +74,8 @@ def weights_of(model: Any) -> list[Any]:
 def variables_of(weights: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]:
     """Return these weights and the optimizers' variables, in an order that all ranks share."""
     listed = list(weights)
-    # The slots come by their weights, since a checkpoint makes them in an order of its own.
+    # List the slots in the order of their weights, since loading a checkpoint creates them in
+    # another order.
     listed += [slot for each in optimizers for slot in internals.slots_of(each, weights)]
     listed += [variable for each in optimizers for variable in internals.state_of(each)]
     listed += [each for one in _accumulators_of(optimizers) for each in (one.counter, *one.sums)]
@@ -90,20 +91,20 @@ def broadcast_model(
     optimizers: Sequence[Any] = (),
     variables: Sequence[Any] = (),
 ) -> None:
-    """Give a model and its optimizers what a checkpoint of the root's would hold.
+    """Copy everything that a checkpoint would hold from the root's model and optimizers.
 
     Each rank keeps the variables in `local` and their slots, its shards of dynamic embeddings, its
-    metrics, random seeds and recurrent states, and its unfinished sums of gradients. If a layer's
+    metrics, random seeds and recurrent states, and its accumulated gradients. If a layer's
     constants change, the model may get a new `train_function`, `test_function` and
     `predict_function`.
 
     Args:
-        model: May be in the middle of `fit`.
-        root_rank: A rank of the job.
-        local: The variables that stay as they are.
+        model: The model. It may be in the middle of `fit`.
+        root_rank: The rank that sends, as numbered in the whole job.
+        local: The variables that stay unchanged.
         process_set: The ranks that take part.
-        optimizers: To send beside the model's own.
-        variables: To send beside the model's own.
+        optimizers: Further optimizers to broadcast.
+        variables: Further variables to broadcast.
 
     Raises:
         PermanentHorovodInternalError: The models differ. Every rank raises it.
@@ -127,9 +128,10 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     complaint: str | None = None,
 ) -> None:
-    """Assign the root's values, which pass through the host one at a time.
+    """Assign the root's values, which are sent through host memory one at a time.
 
-    Every rank raises instead if the variables differ in kind, or if any rank has a `complaint`.
+    Every rank raises instead if the variables differ in shape or type, or if any rank passes an
+    error message as `complaint`.
     """
     difference = _compare(variables, root_rank, process_set)
     complaints = allgather_object_in(process_set, complaint or difference, "keras.variables")
@@ -143,7 +145,7 @@ def broadcast_variables(
         return
     for variable in variables:
         (value,) = backend.read([variable])
-        if host_arrays.can_travel(value) and _shape_of(variable) == value.shape:
+        if host_arrays.has_supported_type(value) and _shape_of(variable) == value.shape:
             value = host_arrays.broadcast(value, root_rank, "variable", process_set)
         else:
             value = broadcast_object(value, root_rank, "keras.variable", process_set)
@@ -152,7 +154,7 @@ def broadcast_variables(
 
 
 def _walk_optimizers(model: Any, more: Sequence[Any]) -> Iterator[tuple[Path, Any]]:
-    """Yield each optimizer with each place that holds it. One may get its parts meanwhile."""
+    """Yield each optimizer with each of its paths. The caller may build it during the walk."""
     for path, layer in layers_of(model).items():
         yield from _walk_from(attributes_of(layer, path), [])
     yield from _walk_from((((index,), each) for index, each in enumerate(more)), [])
@@ -168,12 +170,12 @@ def _walk_from(places: Iterable[tuple[Path, Any]], outer: list[Any]) -> Iterator
 def _build_alike(
     model: Any, more: Sequence[Any], weights: Sequence[Any], root_rank: int, process_set: ProcessSet
 ) -> list[Any]:
-    """Make the slots that another rank has, and return the optimizers that every rank has."""
+    """Create the slots that another rank has, and return the optimizers that every rank has."""
     trainable = list(model.trainable_variables) if weights else []
 
     def describe(optimizer: Any) -> Any:
         positions = internals.built_for(optimizer, weights)
-        # The ranks' local variables may differ in number, and so shift the positions.
+        # The ranks may have different numbers of local variables, which shifts the positions.
         is_whole = [id(weights[each]) for each in positions] == list(map(id, trainable))
         return "trainable" if positions and is_whole else positions
 
@@ -196,7 +198,7 @@ def _accumulators_of(optimizers: Iterable[Any]) -> list[Any]:
 
 
 def _transient_variables_of(model: Any) -> list[Any]:
-    """Return the variables that describe this rank's last batches, and not the model."""
+    """Return the variables that depend on this rank's last batches: metrics and RNN states."""
     recurrent = [each for each in layers_of(model).values() if hasattr(each, "cell")]
     states = [
         value

@@ -1,4 +1,4 @@
-"""Loads a model whose optimizer is to be distributed."""
+"""Loads a saved model, and makes its optimizer distributed."""
 
 from __future__ import annotations
 
@@ -22,17 +22,18 @@ def load_model(
     legacy_opts: bool = False,
     **options: Any,
 ) -> Any:
-    """Return a saved model, with its optimizer's state, and that optimizer distributed.
+    """Load a saved model with its optimizer's state, and make that optimizer distributed.
 
-    It is not collective: one rank may load, and broadcast to the others.
+    It does not communicate, so one rank may load the model and then broadcast it.
 
     Args:
-        filepath: What Keras's own `load_model` takes.
+        filepath: As for Keras's own `load_model`.
         custom_optimizers: The classes of optimizers that Keras does not know.
-        custom_objects: As for Keras's own `load_model`. It wins over `custom_optimizers`.
+        custom_objects: As for Keras's own `load_model`. It takes precedence over
+            `custom_optimizers`.
         compression: As for `DistributedOptimizer`.
         legacy_opts: Under Keras 2, look for the user's own optimizers among the subclasses of
-            `legacy.Optimizer`. For those of Keras, the file says which kind they are.
+            `legacy.Optimizer`. For Keras's own optimizers, the file says which kind they are.
         **options: More keywords of `DistributedOptimizer`, such as `backward_passes_per_step`.
     """
     settings = Settings(compression=compression, **options)
@@ -54,7 +55,7 @@ def load_model(
 
 
 def _reload_state(optimizer: Any, model: Any, filepath: Any) -> None:
-    """Mend what Keras 3 makes of an HDF5 file: an optimizer that is built for no variable."""
+    """Reload the state from an HDF5 file, for which Keras 3 builds an empty optimizer."""
     if not optimizer.built or len(optimizer._trainable_variables) == len(model.trainable_variables):
         return
     import h5py  # type: ignore[import-untyped]
@@ -64,7 +65,8 @@ def _reload_state(optimizer: Any, model: Any, filepath: Any) -> None:
     with h5py.File(filepath, "r") as file:
         group = file["optimizer_weights"]
         values = [np.asarray(group[name]) for name in group.attrs["weight_names"]]
-    # Those of an optimizer that had taken no step end early, and an accumulator's come after them.
+    # The lengths may differ: an optimizer that took no step saved fewer values, and an
+    # accumulator's come last.
     for variable, value in zip(optimizer.variables, values):
         if tuple(variable.shape) != value.shape:
             raise ValueError(
@@ -77,7 +79,7 @@ def _reload_state(optimizer: Any, model: Any, filepath: Any) -> None:
 def _own_optimizers(is_legacy: bool) -> list[type]:
     module = keras.optimizers
     if is_legacy and not is_keras_3(keras):
-        module = getattr(module, "legacy", module)  # In Keras 2.8, all are of that kind.
+        module = getattr(module, "legacy", module)  # In Keras 2.8, all optimizers are legacy ones.
     return [
         each
         for each in module.Optimizer.__subclasses__()

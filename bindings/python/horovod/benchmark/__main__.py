@@ -91,10 +91,10 @@ def _save(path: Path | None, text: str, mode: str) -> None:
 
 
 def main() -> None:
-    """Run on every rank."""
+    """Run the benchmark. Every rank calls this."""
     args = _parse_arguments()
     init()
-    _save(args.json, "", "a")  # To fail early, and to keep an earlier file until the end.
+    _save(args.json, "", "a")  # Fail early if the file is not writable, without truncating it.
     hosts = allgather_object(local_rank()).count(0)
     _say(f"Roundel {__version__}; ranks: {size()}; hosts: {hosts}; float32")
     record = {"version": __version__, "ranks": size(), "hosts": hosts}

@@ -13,14 +13,14 @@ from horovod.common.reduce_ops import Sum
 from horovod.common.waiting import barrier
 
 ELEMENT_BYTES = 4
-# A prime, so that a misplaced block shows.
+# A prime, so that a misplaced block changes the result.
 _PERIOD = 13
 _SECONDS_PER_SAMPLE = 0.01
 _MOST_CALLS = 1000
 
 
 class WrongResultError(Exception):
-    """A collective has given other values than it must."""
+    """A collective has returned wrong values."""
 
 
 class Trial(NamedTuple):
@@ -28,8 +28,8 @@ class Trial(NamedTuple):
 
     run: Callable[[], Any]
     is_right: Callable[[Any], bool]  # Takes what `run` returned.
-    length: int  # Of the larger of input and output.
-    # What share of that each rank must send at least. It makes job sizes comparable.
+    length: int  # The number of elements in the input or the output, whichever is larger.
+    # The least that each rank must send, as a multiple of `length`. It makes job sizes comparable.
     traffic: float
 
 
@@ -103,6 +103,6 @@ def measure(trial: Trial, samples: int) -> list[float]:
             raise WrongResultError(f"ranks {wrong} got a wrong result")
         return seconds / calls
 
-    take_sample(1)  # It may have to connect.
+    take_sample(1)  # A warm-up, in which the ranks may have to connect.
     calls = max(1, min(_MOST_CALLS, round(_SECONDS_PER_SAMPLE / take_sample(2))))
     return [take_sample(calls) for _ in range(samples)]

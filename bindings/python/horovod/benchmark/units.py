@@ -1,4 +1,4 @@
-"""Sizes and times, as people write them."""
+"""Parses and formats sizes and times."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def describe_bytes(count: int) -> str:
 
 
 def describe_seconds(seconds: float) -> str:
-    """Return a time with three digits."""
+    """Return a time with three significant digits."""
     for scale, unit in ((1e6, "us"), (1e3, "ms")):
         if seconds * scale < 999.5:
             return f"{seconds * scale:.3g} {unit}"

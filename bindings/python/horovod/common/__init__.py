@@ -1,1 +1,1 @@
-"""What every framework module shares. Nothing here imports a framework."""
+"""Code that all framework modules share. Nothing here imports a framework."""

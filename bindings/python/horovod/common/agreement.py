@@ -1,4 +1,4 @@
-"""Lets the ranks agree on a few yes-or-no questions, in one small allreduce."""
+"""Combines a few booleans from all ranks with a logical OR, in one small allreduce."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from horovod.common.reduce_ops import Max
 
 
 def on_any_rank(question: str, *answers: bool) -> list[bool]:
-    """Return whether each answer is true on any rank. No rank returns before all have called.
+    """Return, for each answer, whether it is true on any rank. This also acts as a barrier.
 
-    A process that is in no job agrees with itself.
+    Before `init`, the answers are returned unchanged.
     """
     flags = array("B", answers)
     if _native.is_initialized():

@@ -1,4 +1,4 @@
-"""The replica check of TensorFlow and Keras, whose weights it reads as NumPy arrays."""
+"""The replica check for TensorFlow and Keras, which reads the weights as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -19,19 +19,21 @@ from horovod.common.replicas import (
 )
 
 _HOW_TO_BROADCAST = "hvd.broadcast_variables, or pass fit a BroadcastGlobalVariablesCallback,"
-_LONGEST_START = 64  # In steps, for weights that do not change.
-_CHUNK = 256 * ROW  # So many elements are projected at a time, which bounds the temporary memory.
+# The first comparison comes after this many steps, even if no weight has changed.
+_LONGEST_START = 64
+_CHUNK = 256 * ROW  # Elements that are projected at a time. This bounds the temporary memory.
 _NOISE = np.arange(ROW) ** 2 * 7919 % 2053
 _FACTORS = ((_NOISE % 2 * 2 - 1) * (_NOISE + 2048) / 2048).astype(np.float32)
 
-Weights = Sequence[Tuple[str, Callable[[], Any]]]  # Each one's name, and what reads it.
+# Each weight's name, and a function that reads it.
+Weights = Sequence[Tuple[str, Callable[[], Any]]]
 
 _postponements: list[Callable[[], bool]] = []
 
 
 @contextlib.contextmanager
 def postponed_while(condition: Callable[[], bool]) -> Iterator[None]:
-    """Within this scope, have steps compare nothing while the condition holds on all ranks."""
+    """Within this scope, skip comparisons while `condition()` holds. All ranks must agree on it."""
     _postponements.append(condition)
     try:
         yield
@@ -40,14 +42,14 @@ def postponed_while(condition: Callable[[], bool]) -> Iterator[None]:
 
 
 class ReplicaCheck:
-    """Compares one list of weights between the ranks of a set.
+    """Compares one list of weights between the ranks of a process set.
 
-    Scripts may broadcast after their first update, and several reductions may come before that. So
-    the first comparison is in the step that finds the weights changed.
+    A script may broadcast only after its first update, and may reduce gradients several times
+    before that. So the first comparison waits for the first step in which the weights have changed.
 
     Attributes:
-        steps: How many have begun on this rank. After a `join` the ranks' counts differ, so they
-            must agree on when to call `run`.
+        steps: How many steps have begun on this rank. After a `join` the ranks' counts differ, so
+            they must agree on when to call `run`.
         is_starting: Whether the first comparison is still to come.
     """
 
@@ -69,7 +71,7 @@ class ReplicaCheck:
         return (self.is_starting or self.is_due) and self.monitor.is_watching
 
     def run(self, name: str, weights: Weights, rates: Iterable[float]) -> None:
-        """Call `compare`, unless it is too early. All ranks that have not joined call this."""
+        """Call `compare`, unless it is too early. Every rank that is not in `join` calls this."""
         if any(condition() for condition in _postponements):
             return
         sample = [np.ravel(read())[:ROW].tobytes() for _, read in weights[-2:] if self.is_starting]
@@ -83,7 +85,7 @@ class ReplicaCheck:
     def compare(
         self, name: str, weights: Iterable[tuple[str, Any]], rates: Iterable[float]
     ) -> None:
-        """Compare the named arrays and the learning rates. All ranks that have not joined call it.
+        """Compare the named arrays and the learning rates, on every rank that is not in `join`.
 
         Raises:
             PermanentHorovodInternalError: They differ, and HOROVOD_REPLICA_CHECK is "error".

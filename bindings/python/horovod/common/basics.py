@@ -1,4 +1,4 @@
-"""What programs reach as `mpi_ops._basics`."""
+"""The object that programs written for Horovod access as `mpi_ops._basics`."""
 
 from horovod.common.process_sets import list_process_sets
 

@@ -1,4 +1,4 @@
-"""Which communication libraries this build has, and which are in use. Valid before `init`."""
+"""Queries about the available communication libraries. They may be called before `init`."""
 
 import functools
 import subprocess
@@ -16,13 +16,13 @@ def gloo_built() -> bool:
 
 
 def gloo_enabled() -> bool:
-    """Return whether the job runs in Gloo mode, as it does from the first `init` on."""
+    """Return whether the job runs in Gloo mode, which is always so after the first `init`."""
     return bool(global_process_set.ranks)
 
 
 @functools.lru_cache(maxsize=None)
 def mpi_built() -> bool:
-    """Return whether `horovodrun --mpi` can work: whether the PATH has an mpirun that it knows."""
+    """Return whether `horovodrun --mpi` can work, that is, the PATH has a supported mpirun."""
     try:
         mpirun = subprocess.run(
             ["mpirun", "--version"], stdin=subprocess.DEVNULL, capture_output=True, check=False
@@ -33,12 +33,12 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """Return False: MPI may start the ranks, but carries none of their operations."""
+    """Return False: MPI may start the ranks, but Roundel never sends tensors through it."""
     return False
 
 
 def mpi_threads_supported() -> bool:
-    """Raise ValueError, since the question has an answer only when MPI is in use."""
+    """Raise ValueError, as Horovod does when MPI is not enabled."""
     raise ValueError("MPI is not enabled; check hvd.mpi_enabled() first")
 
 

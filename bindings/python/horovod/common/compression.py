@@ -1,4 +1,4 @@
-"""What `compression=` takes. Each framework's module adds the compressors that cast."""
+"""The interface of the `compression=` argument. Each framework adds its 16-bit compressors."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ _Tensor = TypeVar("_Tensor")
 
 
 class Compressor(Protocol):
-    """Shrinks a tensor for its trip between ranks. Any object with these two methods will do."""
+    """Compresses a tensor before it is sent. Any object with these two methods can be used."""
 
     @staticmethod
     def compress(tensor: Any) -> tuple[Any, Any]:

@@ -1,10 +1,13 @@
-"""Lets what runs at exit know how the program has ended."""
+"""Tells exit handlers whether the program ended with an uncaught exception."""
 
 import sys
 
 
 def has_crashed() -> bool:
-    """Return whether an exception has ended the program. Test runners record theirs there too."""
+    """Return whether an uncaught exception has ended the program.
+
+    Test runners and interactive shells set `sys.last_traceback` too, which does not count.
+    """
     traceback = getattr(sys, "last_traceback", None)
     if traceback is None or hasattr(sys, "ps1"):
         return False

@@ -1,4 +1,4 @@
-"""Training that goes on when workers come and go. The frameworks' `elastic` modules build on it."""
+"""Elastic training: state, commits and the retry loop that all frameworks build on."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from horovod.common.exceptions import (
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.life_cycle import is_elastic, is_initialized
 from horovod.common.pickling import dumps
-from horovod.data.prefetcher import outdate_read_ahead
+from horovod.data.prefetcher import invalidate_prefetched
 
 __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt", "ObjectState", "State", "run_fn"]
 
@@ -31,11 +31,13 @@ _STATE_SYNCED, _STATE_COMMITTED = 1, 2
 
 
 class State:
-    """What must survive a change of workers. A subclass defines `save`, `restore` and `sync`.
+    """The base class of training state that survives a change of workers.
+
+    A subclass defines `save`, `restore` and `sync`.
 
     Args:
-        bcast_object: Returns rank 0's argument on every rank.
-        get_rank: Returns this process's rank.
+        bcast_object: A function that returns rank 0's argument on every rank.
+        get_rank: A function that returns this process's rank.
     """
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
@@ -45,12 +47,14 @@ class State:
         self._reset_callbacks: list[Callable[[], object]] = []
 
     def commit(self) -> None:
-        """Make the present values those that a failure goes back to, then `check_host_updates`.
+        """Save the current values as the point to roll back to, then call `check_host_updates`.
 
-        Every rank calls it at the same point. Once it has ended on any, all have saved.
+        Every rank must call this at the same point. Once it has returned on any rank, all ranks
+        have saved.
         """
         confirm_gpu_results()
-        # A peer that has aborted its kernel may have fed ours garbage before we heard of it.
+        # Make sure that all peers are alive. One that aborted its GPU kernel may have sent garbage
+        # to ours before its failure was reported here.
         on_any_rank("results are sound", True)
         self.save()
         try:
@@ -61,10 +65,10 @@ class State:
         _report(_STATE_COMMITTED)
 
     def check_host_updates(self) -> None:
-        """Let workers come or go here, without saving. Every rank calls it at the same point.
+        """Let workers join or leave now, without saving. Every rank calls it at the same point.
 
         Raises:
-            HostsUpdatedInterrupt: On all ranks, if any has been told of a change.
+            HostsUpdatedInterrupt: On all ranks, if the hosts have changed. `run` handles it.
         """
         changes = _native.host_updates() if is_initialized() else 0
         while self._host_updates:
@@ -73,12 +77,14 @@ class State:
             "commit", bool(changes & _HOSTS_REMOVED), bool(changes & _HOSTS_ADDED)
         )
         if removed or added:
-            confirm_gpu_results()  # The present values outlive the reset.
-            needs_sync = self._hand_over(removed)
+            confirm_gpu_results()  # Training continues from the current values after the reset.
+            needs_sync = self._send_local_state(removed)
             raise HostsUpdatedInterrupt(skip_sync=not (added or needs_sync))
 
     def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
-        """Note a change for the next check, from any thread. The launcher does not need this.
+        """Report a change of hosts to the next `check_host_updates`, from any thread.
+
+        Changes that horovodrun makes are noticed without this.
 
         Args:
             timestamp: Has no effect.
@@ -87,38 +93,48 @@ class State:
         self._host_updates.append(int(update_res))
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
-        """Have these called after each change of workers, on those that were there before."""
+        """Register functions without arguments to call after each change of workers.
+
+        They run only on the workers that were in the job before the change.
+        """
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
-        """Forget the changes that were noted, and call `reset` and the callbacks."""
+        """Clear the pending host updates, and call `reset` and the reset callbacks."""
         self._host_updates.clear()
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def save(self) -> None:
-        """Take a snapshot, without talking to other ranks."""
+        """Take a snapshot of the values, without communicating with other ranks."""
         raise NotImplementedError(f"{type(self).__name__} must define save")
 
     def restore(self) -> None:
-        """Go back to the snapshot, without talking to other ranks."""
+        """Roll back to the snapshot, without communicating with other ranks."""
         raise NotImplementedError(f"{type(self).__name__} must define restore")
 
     def sync(self) -> None:
-        """Give every rank the values of rank 0, and only then replace the snapshot."""
+        """Copy the values of rank 0 to every rank, and only then replace the snapshot."""
         raise NotImplementedError(f"{type(self).__name__} must define sync")
 
     def reset(self) -> None:
         """Adapt to a new rank and size. By default there is nothing to do."""
 
-    def _hand_over(self, are_hosts_leaving: bool) -> bool:
-        """Pass on what only this rank has, while all are still there. Return whether it had any."""
+    def _send_local_state(self, are_hosts_leaving: bool) -> bool:
+        """Back up state that only this rank has, before any rank leaves. Return whether it did."""
         return False
 
 
 class ObjectState(State):
-    """A state of Python values. Each keyword becomes an attribute, and only those are tracked."""
+    """An elastic state that holds picklable Python values.
+
+    Args:
+        bcast_object: A function that returns rank 0's argument on every rank.
+        get_rank: A function that returns this process's rank.
+        **kwargs: The initial values. Each becomes an attribute. Only these attributes are saved,
+            restored and synchronized.
+    """
 
     def __init__(
         self, bcast_object: Callable[..., Any], get_rank: Callable[[], int], **kwargs: Any
@@ -138,16 +154,16 @@ class ObjectState(State):
         self._adopt(_copy_of(self._saved_state))
 
     def sync(self) -> None:
-        """Give every rank the present values of rank 0, and save them."""
-        # A failure must go back to these values: they may be newer than the snapshot, as when a
-        # checkpoint has just been loaded.
+        """Copy the current values of rank 0 to every rank, and save them."""
+        # Save first, so that a failure during the broadcast rolls back to the current values. They
+        # may be newer than the snapshot, as when a checkpoint has just been loaded.
         confirm_gpu_results()
         self._take_snapshot()
         self._receive_values()
         confirm_gpu_results()
         self._take_snapshot()
 
-    # Apart from `save`, which a subclass may extend to do what only a commit should.
+    # This is separate from `save`, which a subclass may extend with work for commits only.
     def _take_snapshot(self) -> None:
         self._saved_state = _copy_of(self._values())
 
@@ -175,12 +191,13 @@ def run_fn(
     reset: Callable[[], object],
     translating: Callable[[], ContextManager[object]] = contextlib.nullcontext,
 ) -> Callable[..., _Result]:
-    """Return a function that calls `func(state, ...)` again after each change of workers.
+    """Wrap `func(state, ...)` so that it is called again after each change of workers.
 
     Args:
-        func: Trains from wherever `state` says, and commits it now and then.
+        func: Trains from the position in `state`, and commits the state now and then.
         reset: Leaves the job and joins it again.
-        translating: Turns a framework's own errors into HorovodInternalError.
+        translating: Returns a context manager that turns a framework's own errors into
+            HorovodInternalError.
     """
 
     @functools.wraps(func)
@@ -191,7 +208,8 @@ def run_fn(
                 with translating():
                     if was_reset:
                         state.on_reset()
-                    # One rank may have had an error where another had the interrupt, or be new.
+                    # The ranks may disagree: one got an error where another got the interrupt, or
+                    # one is new. If any needs to sync, all do.
                     if on_any_rank("sync", needs_sync)[0]:
                         state.sync()
                     _report(_STATE_SYNCED)
@@ -208,13 +226,13 @@ def run_fn(
                 reset()
                 needs_sync = not interrupt.skip_sync
             was_reset = True
-            outdate_read_ahead()
+            invalidate_prefetched()
 
     return run_to_the_end
 
 
 def _recover(state: State, reset: Callable[[], object], error: HorovodInternalError) -> bool:
-    """Return False if a job that is not elastic has lost a rank, which `error` explains best."""
+    """Roll back and rejoin. Return False if a static job has lost a rank, and cannot go on."""
     if error.job_has_failed and not is_elastic():
         return False
     state.restore()
@@ -235,6 +253,6 @@ def _report(event: int) -> None:
 def _copy_of(values: dict[str, Any]) -> dict[str, Any]:
     try:
         return copy.deepcopy(values)
-    except RuntimeError:  # PyTorch refuses a tensor that has a history, such as a loss.
+    except RuntimeError:  # PyTorch cannot deep-copy a tensor with autograd history, such as a loss.
         pickled: dict[str, Any] = pickle.loads(dumps(values))
         return pickled

@@ -4,8 +4,8 @@
 class HorovodInternalError(RuntimeError):
     """A collective operation failed.
 
-    The message says why: the ranks disagreed on it, a rank left the job, or the job failed.
-    `elastic.run` goes back to the last commit when it meets one.
+    The message says why: the ranks disagreed on the operation, a rank left the job, or the job
+    failed. `elastic.run` catches this error and rolls back to the last commit.
 
     Attributes:
         job_has_failed: Whether a rank or a link has been lost.
@@ -15,15 +15,15 @@ class HorovodInternalError(RuntimeError):
 
 
 class PermanentHorovodInternalError(HorovodInternalError):
-    """The program is at fault, as when its ranks disagree, so `elastic.run` does not try again."""
+    """An error in the program, such as mismatched tensors, which `elastic.run` does not retry."""
 
 
 class StartupHorovodInternalError(HorovodInternalError, ValueError):
-    """`init` failed because a rank died, left or never came."""
+    """`init` failed because another rank died, left or never started."""
 
 
 class RemovedFromJob(SystemExit):
-    """`init` ends a worker with this, and status 0, when an elastic job has no place for it."""
+    """Raised by `init` to end a worker that an elastic job no longer needs. Its status is 0."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(0)
@@ -31,7 +31,11 @@ class RemovedFromJob(SystemExit):
 
 
 class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818
-    """The hosts of an elastic job have changed. `skip_sync` says that none was added."""
+    """The hosts of an elastic job have changed. `elastic.run` catches this and resets the job.
+
+    Attributes:
+        skip_sync: True if no worker was added, so that the state need not be synchronized.
+    """
 
     def __init__(self, skip_sync: bool) -> None:
         super().__init__(skip_sync)
@@ -39,7 +43,7 @@ class HostsUpdatedInterrupt(RuntimeError):  # noqa: N818
 
 
 class HorovodVersionMismatchError(ImportError):
-    """Horovod raised this for a framework that it was not built for. Here nothing does."""
+    """Never raised, since Roundel is not built for one framework version. Scripts may catch it."""
 
     def __init__(self, name: str, version: str, installed_version: str) -> None:
         super().__init__(f"{name} {version} is in use, but {installed_version} was built against")

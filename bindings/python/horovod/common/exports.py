@@ -1,4 +1,4 @@
-"""The names that every framework's module has. It only re-exports."""
+"""Re-exports the names that every framework's module has."""
 
 from horovod.common.capabilities import (
     ccl_built,

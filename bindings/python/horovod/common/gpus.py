@@ -1,4 +1,4 @@
-"""What GPUs need from every framework's binding. Without one, none of it has any effect."""
+"""GPU helpers for every framework. They have no effect without a GPU."""
 
 import os
 import sys
@@ -15,9 +15,9 @@ def offer_nccl_wheels() -> None:
 
 
 def confirm_gpu_results() -> None:
-    """Wait until the GPUs have run the operations that have finished.
+    """Wait until the GPUs have really run all operations that were reported as finished.
 
-    With HOROVOD_ENABLE_ASYNC_COMPLETION=1, those are only queued.
+    With HOROVOD_ENABLE_ASYNC_COMPLETION=1, an operation counts as finished once it is queued.
 
     Raises:
         HorovodInternalError: The job failed meanwhile, so their outputs may be garbage.

@@ -1,7 +1,8 @@
-"""The step protocol for TensorFlow and Keras, which hand over all gradients of a step in one list.
+"""The step protocol for TensorFlow and Keras, which pass all gradients of a step in one list.
 
-Reducing and applying are one call there, so each step has one header, and nothing is counted.
-A traced step cannot adapt to the other ranks, so it only sends a checksum of what it has.
+They reduce and apply gradients in one call, so each step has exactly one header, and steps need no
+counting. A traced step cannot adapt to what the other ranks have, so it sends only a checksum of
+which gradients it has.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class _Exchange:
         self.run(False, [0] * self.code_count, Situation.BLOCKED)
 
 
-# Tapes are made anew for each step, so the exchanges are kept here.
+# A script makes a new tape for each step, so the protocol's state is kept here.
 _exchanges: dict[tuple[int, str], _Exchange] = {}
 
 
@@ -43,17 +44,17 @@ def agree_on_gradients(
     codes: Sequence[int],
     wants_check: bool,
 ) -> tuple[list[int], bool]:
-    """Exchange the header of a step.
+    """Exchange the header of a step with the other ranks.
 
     Args:
         process_set: The ranks that train together.
         label: The name of the tape or the optimizer.
         parameters: A result of `describe_parameters`.
-        codes: What this rank has of each gradient.
+        codes: For each parameter, a number for the kind of gradient that this rank has.
         wants_check: Whether this rank asks for a replica check.
 
     Returns:
-        The greatest of each code, and whether any rank asks for a replica check.
+        The maximum of each code over all ranks, and whether any rank asks for a replica check.
 
     Raises:
         HorovodInternalError: The parameters differ, or a rank waits in another collective.
@@ -73,7 +74,7 @@ def agree_on_gradients(
 
 
 def describe_parameters(kinds: Sequence[str]) -> dict[str, str]:
-    """Name the parameters by position, since Keras numbers its layers by all that a rank builds."""
+    """Name the parameters by position, since Keras's own names depend on what a rank has built."""
     return {f"number {index}": kind for index, kind in enumerate(kinds)}
 
 
@@ -82,8 +83,8 @@ def layout_of(parameters: Mapping[str, str], codes: Sequence[int]) -> int:
     return zlib.crc32(ascii((parameters, codes)).encode()) >> 1
 
 
-def complain_of_layouts(missing: Sequence[str], advice: str) -> str:
-    """Return the error for checksums that differ. `missing` names what has no gradient here."""
+def describe_layout_mismatch(missing: Sequence[str], advice: str) -> str:
+    """Return the error message for differing checksums. `missing` lists this rank's Nones."""
     more = len(missing) - _MOST_NAMES_SHOWN
     names = ", ".join(missing[:_MOST_NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
     return (

@@ -13,19 +13,19 @@ _Item = TypeVar("_Item")
 
 
 def check_op(op: int) -> None:
-    """Raise ValueError unless this is a reduction."""
+    """Raise ValueError unless `op` is one of the reduce operations."""
     if op not in (Average, Sum, Adasum, Min, Max, Product):
         raise ValueError(f"op must be hvd.Average, Sum, Adasum, Min, Max or Product, not {op!r}")
 
 
 def check_passes(passes: int) -> None:
-    """Raise ValueError unless this can be `backward_passes_per_step`."""
+    """Raise ValueError unless `passes` is a valid `backward_passes_per_step`."""
     if passes <= 0:
         raise ValueError(f"backward_passes_per_step must be at least 1, not {passes}")
 
 
 def check_predivide_factor(factor: float, op: int) -> None:
-    """Raise ValueError unless this can be `gradient_predivide_factor`."""
+    """Raise ValueError unless `factor` is a valid `gradient_predivide_factor` for `op`."""
     if factor == 0 or not math.isfinite(factor):
         raise ValueError(f"gradient_predivide_factor must be finite and not zero, but is {factor}")
     if factor != 1.0 and op != Average:
@@ -35,7 +35,7 @@ def check_predivide_factor(factor: float, op: int) -> None:
 def read_groups(
     groups: Any, num_groups: int, is_parameter: Callable[[Any], bool], name_of: Callable[[Any], str]
 ) -> int | list[list[Any]] | None:
-    """Return a public function's `groups`: None, a positive count, or lists of parameters."""
+    """Check the `groups` argument, and return None, a positive count, or lists of parameters."""
     if num_groups != 0:
         warnings.warn("num_groups= is deprecated; pass groups=", DeprecationWarning, stacklevel=3)
         groups = num_groups if groups is None else groups

@@ -1,10 +1,10 @@
-"""Where this process is in the job. Each query raises ValueError unless Horovod is initialized."""
+"""The rank and size queries. Each raises ValueError unless Horovod is initialized."""
 
 from horovod import _native
 
 
 def rank() -> int:
-    """Return this process's number in the job, from 0 to `size() - 1`."""
+    """Return this process's rank in the job, from 0 to `size() - 1`."""
     return _native.layout()[0]
 
 
@@ -14,7 +14,10 @@ def size() -> int:
 
 
 def local_rank() -> int:
-    """Return this process's number among those of its host."""
+    """Return this process's rank on its host, from 0 to `local_size() - 1`.
+
+    Scripts use it to pick a GPU.
+    """
     return _native.layout()[2]
 
 
@@ -24,12 +27,12 @@ def local_size() -> int:
 
 
 def cross_rank() -> int:
-    """Return this process's number among those that have its local rank."""
+    """Return this process's index among those with the same local rank, one on each host."""
     return _native.layout()[4]
 
 
 def cross_size() -> int:
-    """Return the number of processes that have this one's local rank."""
+    """Return the number of processes in the job that have this process's local rank."""
     return _native.layout()[5]
 
 

@@ -1,7 +1,4 @@
-"""Joining and leaving the job.
-
-Reads the `process_sets` argument of `init`, and registers them.
-"""
+"""`init` and `shutdown`, and the registration of the process sets that are passed to `init`."""
 
 from __future__ import annotations
 
@@ -38,22 +35,23 @@ _elastic_rank: int | None = None
 
 
 def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = None) -> None:
-    """Join the job, and wait until every rank has.
+    """Initialize Horovod: join the job, and wait until every rank has joined.
 
     Without a launcher this process is rank 0 of 1. A repeated call does nothing, and a call after
-    `shutdown` joins again. `shutdown` runs by itself when the interpreter exits.
+    `shutdown` joins again. `shutdown` is called automatically when the interpreter exits.
 
     Args:
-        comm: Who forms the job. None or an empty list: all launched ranks. A list: those ranks,
-            numbered in its order; the ranks that are not in it get a warning, and form a job of
-            their own. An mpi4py communicator: its members.
-        process_sets: Sets to register, the same on every rank. They get their ids in place.
-            Or "dynamic", which is not needed: `add_process_set` always works.
+        comm: The processes that form the job. None or an empty list means all launched ranks. A
+            list means those ranks, renumbered in its order; the other ranks get a warning, and form
+            a job of their own. An mpi4py communicator means its members.
+        process_sets: Process sets to register, the same on every rank. Each gets its
+            `process_set_id`. The value "dynamic" is accepted but not needed, since
+            `add_process_set` always works.
 
     Raises:
-        ValueError: The job could not be joined. The message says why. If another rank is the
-            cause, it is a HorovodInternalError too.
-        SystemExit: An elastic job has no place for this worker any more. The status is 0.
+        ValueError: The job could not be joined. The message says why. If another rank is the cause,
+            the error is also a HorovodInternalError.
+        SystemExit: An elastic job no longer needs this worker. The exit status is 0.
     """
     keep_world_from_children()
     membership = read_comm(comm)
@@ -69,7 +67,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
     static_sets = _resolve_communicators(listed, comm)
     offer_stacks()
     offer_nccl_wheels()
-    # Before joining, so that an interrupt cannot leave a member that never says goodbye.
+    # Register before joining, so that a rank that is interrupted in `init` still leaves cleanly.
     atexit.unregister(shutdown)
     atexit.register(shutdown)
     while True:
@@ -91,7 +89,7 @@ def init(comm: Any = None, process_sets: Sequence[ProcessSet] | str | None = Non
 
 def _join(membership: tuple[Any, ...], static_sets: list[ProcessSet]) -> None:
     global _elastic_rank  # noqa: PLW0603
-    # In an elastic job a new worker lists sets, and those that are joining again do not.
+    # In an elastic job the lists differ: a new worker passes sets, and rejoining workers do not.
     compares_sets = static_sets and not is_elastic()
     agreement = f"process_sets={[each.ranks for each in static_sets]}" if compares_sets else ""
     try:
@@ -103,15 +101,16 @@ def _join(membership: tuple[Any, ...], static_sets: list[ProcessSet]) -> None:
     register(global_process_set, 0)
     if is_elastic():
         _elastic_rank = rank()
-        # For native code and child processes. As in Horovod, os.environ keeps the first values.
+        # Update the variables for native code and child processes. As in Horovod, os.environ keeps
+        # the initial values.
         for name, value in zip(_LAYOUT_VARIABLES, _native.layout()):
             os.putenv(f"HOROVOD_{name}", str(value))
 
 
 def shutdown() -> None:
-    """Leave the job, and forget all handles and process sets.
+    """Leave the job, and invalidate all handles and process sets.
 
-    Operations that not every rank has started fail, here and on the other ranks. It is safe to
+    Operations that not every rank has started fail, on this rank and on the others. It is safe to
     call this before `init`, or twice.
     """
     global _shutdowns  # noqa: PLW0603
@@ -127,7 +126,7 @@ def rejoin() -> None:
 
 
 def count_shutdowns() -> int:
-    """Return a number that changes whenever all handles are forgotten."""
+    """Return how often `shutdown` has been called. Each call invalidates all handles."""
     return _shutdowns
 
 
@@ -142,18 +141,18 @@ def is_elastic() -> bool:
 
 
 def last_elastic_rank() -> int | None:
-    """Return the rank that this process had last, also after `shutdown`, if its job is elastic."""
+    """Return this process's latest rank in an elastic job, even after `shutdown`, or else None."""
     return _elastic_rank
 
 
 def _read_process_sets(
     process_sets: Iterable[ProcessSet] | str | None, comm: Any
 ) -> list[ProcessSet]:
-    """Return the sets that the caller has listed."""
+    """Check the `process_sets` argument of `init`, and return it as a list."""
     if isinstance(process_sets, str):
         if process_sets.lower() != "dynamic":
             raise ValueError(f'process_sets must be a list or "dynamic", not {process_sets!r}')
-        # Only for the scripts that read it: sets are always dynamic.
+        # Sets are always dynamic. The variable is only for scripts that read it.
         os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
         return []
     listed = list(process_sets or ())
@@ -168,18 +167,18 @@ def _read_process_sets(
 
 
 def _awaits_registration(process_set: ProcessSet) -> bool:
-    """Return whether a set has no id yet. That of a null communicator never gets one."""
+    """Return whether a set still needs an id. The set of a null communicator never gets one."""
     return process_set.process_set_id is None and not _is_null(process_set.mpi_comm)
 
 
 def _resolve_communicators(listed: list[ProcessSet], comm: Any) -> list[ProcessSet]:
-    """Return the sets to register. A communicator that was split stands for all of its parts."""
+    """Return the sets to register. A split communicator is replaced by all of its parts."""
     if not is_communicator(comm):
         return listed
     split = [each for each in listed if each.mpi_comm is not None]
     for each in split:
         each.ranks = _ranks_within(each.mpi_comm, comm)
-    # One exchange however long the list is, so that lists that differ leave nobody waiting.
+    # Use a single allgather for the whole list, so that no rank hangs if the lengths differ.
     by_rank = comm.allgather([each.ranks for each in split])
     counts = [len(parts) for parts in by_rank]
     if len(set(counts)) > 1:
@@ -201,14 +200,14 @@ def _resolve_communicators(listed: list[ProcessSet], comm: Any) -> list[ProcessS
 def _choose_for_elastic_job(listed: list[ProcessSet]) -> list[ProcessSet]:
     """Return the sets to register. Every rank calls this in every `init` of an elastic job.
 
-    A reset drops the sets, so a new worker that meets older ones goes without them too.
+    A reset drops all process sets. So a new worker registers none if older workers are present.
     """
     by_rank = allgather_object([each.ranks for each in listed], "process sets of init")
     if not all(by_rank):
         return []
     if any(theirs != by_rank[0] for theirs in by_rank):
         raise ValueError(f"every rank must list the same process sets, but they list {by_rank}")
-    # The size is not the script's choice: a worker may have died on the way here.
+    # Only warn about sets that do not fit, since a worker may have died before this point.
     everybody = list(range(size()))
     unfit = [s for s in listed if s.ranks and (s.ranks[-1] >= size() or s.ranks == everybody)]
     for each in unfit:

@@ -1,7 +1,4 @@
-"""Reads the `comm` argument of `init`, which says who forms the job.
-
-Fits a program that uses mpi4py to the MPI world that horovodrun gives it.
-"""
+"""Reads the `comm` argument of `init`, and adapts to programs that use mpi4py."""
 
 from __future__ import annotations
 
@@ -17,8 +14,8 @@ from horovod.common.crashes import has_crashed
 _PLACE_VARIABLES = ("PMIX_SERVER_URI", "PMIX_NAMESPACE", "PMIX_RANK", "OMPI_MCA_schizo")
 
 
-class Circle(NamedTuple):
-    """Processes that another library has grouped. `broadcast` returns the bytes of rank 0."""
+class ExternalGroup(NamedTuple):
+    """A group that another library has formed. `broadcast` returns rank 0's bytes on every rank."""
 
     rank: int
     size: int
@@ -26,19 +23,19 @@ class Circle(NamedTuple):
 
 
 def is_communicator(value: object) -> bool:
-    """Return whether `value` is one of mpi4py's."""
-    # Whoever has one has imported this, and importing it ourselves would start MPI.
+    """Return whether `value` is an mpi4py communicator."""
+    # Do not import mpi4py, which would initialize MPI. A caller with a communicator has done so.
     mpi = sys.modules.get("mpi4py.MPI")
     return mpi is not None and isinstance(value, mpi.Comm)
 
 
 def read_comm(comm: Any) -> tuple[Any, ...]:
     """Return the arguments for the extension's `init`."""
-    if isinstance(comm, Circle):
+    if isinstance(comm, ExternalGroup):
         return b"", *comm
     if is_communicator(comm):
         _check_communicator(comm, sys.modules["mpi4py.MPI"])
-        if _is_whole_job(comm):  # Then the ranks meet at the launcher, which watches over them.
+        if _is_whole_job(comm):  # Use the launcher's rendezvous server, which monitors the ranks.
             return (b"",)
         return b"", comm.Get_rank(), comm.Get_size(), comm.bcast
     if comm is not None and not isinstance(comm, (list, tuple, range)):
@@ -71,23 +68,24 @@ def _is_whole_job(comm: Any) -> bool:
 
 
 def keep_world_from_children() -> None:
-    """Let processes that this rank starts from now on import mpi4py, each as a world of one.
+    """Remove this rank's MPI identity from the environment, so that children can import mpi4py.
 
-    A data loader's workers do so when they import the main module. Open MPI would take each for
-    this rank, whose place is taken. For MPICH, the agent can tell them apart.
+    A data loader's workers do so when they import the main module. Open MPI would mistake each of
+    them for this rank, and fail. Without the variables, each gets an MPI world of its own. MPICH
+    needs no help, since the agent can tell the processes apart.
     """
     if not _is_in_world() or not os.environ.get("PMIX_SERVER_URI3", "").startswith("hvd-agent."):
         return
     for name in [name for name in os.environ if name.startswith(_PLACE_VARIABLES)]:
         del os.environ[name]
-    os.unsetenv("SLURM_STEP_ID")  # Or they would ask Slurm. os.environ keeps it.
+    os.unsetenv("SLURM_STEP_ID")  # Otherwise Open MPI would ask Slurm. os.environ keeps the value.
 
 
 def _is_in_world() -> bool:
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or "PMI_ID" not in os.environ or not mpi.Is_initialized() or mpi.Is_finalized():
         return False
-    # An mpirun that a rank has started gives its own ranks one of these.
+    # These are set if this process was started by a nested mpirun, and not by horovodrun.
     if "MPI_LOCALNRANKS" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
         return False
     return str(mpi.COMM_WORLD.Get_size()) == os.environ.get("HOROVOD_SIZE")
@@ -95,6 +93,6 @@ def _is_in_world() -> bool:
 
 @atexit.register
 def _abort_if_crashed() -> None:
-    """Keep mpi4py from MPI_Finalize, where the rank would wait unnoticed for all the others."""
+    """After a crash, have mpi4py abort. MPI_Finalize would silently wait for all other ranks."""
     if has_crashed() and _is_in_world():
         importlib.import_module("mpi4py.run").set_abort_status(1)

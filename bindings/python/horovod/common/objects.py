@@ -1,4 +1,4 @@
-"""Collectives on Python objects, which travel as pickles."""
+"""Collectives on Python objects, which are sent as pickles."""
 
 from __future__ import annotations
 
@@ -20,12 +20,19 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the root's `obj`: itself on the root, and a copy elsewhere.
+    """Send a Python object from one rank to all ranks.
 
-    What the other ranks pass as `obj` is ignored.
+    Args:
+        obj: On the root, the object to send. It must be picklable. Other ranks' values are ignored.
+        root_rank: The rank that sends, as numbered in the whole job.
+        name: Matches the call with those of other ranks. Unnamed calls match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        `obj` itself on the root, and a copy of it on the other ranks.
 
     Raises:
-        HorovodInternalError: The root could not pickle its object, and raises pickle's own error.
+        HorovodInternalError: The root could not pickle its object. The root raises pickle's error.
     """
     place = name, id_of(process_set), root_rank
     is_root = _native.is_initialized() and rank() == root_rank
@@ -41,10 +48,14 @@ def broadcast_object(
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    """Return a list with a copy of each rank's `obj`, in rank order.
+    """Gather a Python object from every rank, and return the copies as a list in rank order.
+
+    Args:
+        obj: This rank's object. It must be picklable.
+        name: Matches the call with those of other ranks. Unnamed calls match by their order.
 
     Raises:
-        HorovodInternalError: Another rank could not pickle its object, and raises pickle's error.
+        HorovodInternalError: Another rank could not pickle its object. It raises pickle's error.
     """
     return allgather_object_in(global_process_set, obj, name)
 
@@ -56,13 +67,13 @@ def allgather_object_in(process_set: ProcessSet, obj: Any, name: str | None) -> 
     (gathered,) = _native.allgather((as_buffer(pickled),), None, "allgather_object", *place)
     if error is not None:
         raise error
-    # A pickle marks its own end, so the lengths need not travel.
+    # A pickle marks its own end, so the lengths need not be sent.
     stream = io.BytesIO(_native.to_bytes(gathered))
     return [pickle.load(stream) for _ in process_set.ranks or ()]
 
 
-class _Refusal:
-    """Travels in place of an object that cannot, and raises where it is unpickled."""
+class _PicklingFailure:
+    """Sent in place of an object that cannot be pickled. Unpickling it raises an error."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -76,17 +87,17 @@ def _refuse(message: str) -> None:
 
 
 def _pickle(obj: Any) -> tuple[array[int], Exception | None]:
-    """Return the bytes to send, and what to raise afterwards: the other ranks are waiting."""
+    """Return the bytes to send, and any error to raise after the other ranks have been served."""
     try:
         return array("B", dumps(obj)), None
     except Exception as error:
         if not _native.is_initialized():
             raise
         message = f"Rank {rank()} could not pickle its {type(obj).__name__}: {error!r}"
-        return array("B", pickle.dumps(_Refusal(message))), error
+        return array("B", pickle.dumps(_PicklingFailure(message))), error
 
 
 def as_buffer(values: array[int]) -> tuple[object, int, int, tuple[int], int]:
-    """Describe the memory of `values` to the extension, for an operation in place."""
+    """Describe the memory of `values` to the extension, for an in-place operation."""
     address, count = values.buffer_info()
     return values, address, address, (count * values.itemsize,), _native.DTYPES["uint8"]

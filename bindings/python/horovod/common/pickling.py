@@ -1,7 +1,8 @@
-"""Pickles objects for ranks that run the same script, and so have its classes already.
+"""Pickles objects for ranks that run the same script, and so already have its classes.
 
-cloudpickle alone sends a copy of each class and function of `__main__`. Instances would arrive in a
-second class of the same name, and on the sender the copy's methods would replace the real ones.
+Plain cloudpickle sends a copy of each class and function of `__main__`. Received instances would
+then belong to a second class of the same name, and on the sender the copy's methods would replace
+the real ones.
 """
 
 from __future__ import annotations
@@ -27,14 +28,14 @@ class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     """Sends the script's definitions by name, and lambdas and local classes by value."""
 
     def reducer_override(self, value: Any) -> Any:
-        """Say how to rebuild a class or a function."""
+        """Return how to rebuild a class or a function."""
         if isinstance(value, (type, types.FunctionType)):
             name = value.__qualname__
             if _find_in_script(name) is value:
                 return _load_definition, (name, _try_to_copy(value))
         reduced = super().reducer_override(value)
         if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
-            members = set(vars(value)) - {"__slotnames__"}  # That one is a cache of pickle's.
+            members = set(vars(value)) - {"__slotnames__"}  # pickle adds that member as a cache.
             return *reduced[:5], functools.partial(_fill_class, reduced[5], members)
         return reduced
 
@@ -48,10 +49,10 @@ def _find_in_script(name: str) -> object:
 
 
 def _try_to_copy(definition: object) -> bytes | None:
-    """Return it by value, for a rank that has not defined it."""
+    """Pickle the definition by value, as a fallback for a rank that has not defined it."""
     try:
         copied: bytes = cloudpickle.dumps(definition)
-    except Exception:  # It may use a global that cannot travel, such as an open file.
+    except Exception:  # It may use a global that cannot be pickled, such as an open file.
         return None
     return copied
 
@@ -70,6 +71,6 @@ def _load_definition(name: str, copied: bytes | None) -> object:
 def _fill_class(
     fill: Callable[[type, Any], object], members: set[str], cls: type, state: Any
 ) -> None:
-    """Give a new class its members. One that this process has already keeps its own."""
+    """Set the members of a newly created class. A class that already exists here is left alone."""
     if not members <= set(vars(cls)):
         fill(cls, state)

@@ -1,4 +1,4 @@
-"""Sets of ranks that run operations among themselves, and wait for no other rank."""
+"""Process sets: subsets of the ranks that run collectives independently of the other ranks."""
 
 from __future__ import annotations
 
@@ -14,10 +14,17 @@ _INT32_LIMIT = 2**31
 
 
 class ProcessSet:
-    """Some ranks of the job. Register it with `init(process_sets=...)` or `add_process_set`.
+    """A subset of the job's ranks, which can be passed to a collective as `process_set`.
+
+    Register it first, with `init(process_sets=...)` or `add_process_set`.
 
     Args:
-        ranks_or_comm: Their ranks in the job, or an mpi4py communicator of them.
+        ranks_or_comm: The members' ranks in the job, or an mpi4py communicator.
+
+    Attributes:
+        process_set_id: The set's id, or None if it is not registered.
+        ranks: The members' ranks in ascending order. For a communicator, None until `init`.
+        mpi_comm: The communicator, or None.
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Any) -> None:
@@ -43,7 +50,7 @@ class ProcessSet:
         return len(self.ranks)
 
     def rank(self) -> int | None:
-        """Return this process's position among the members, or None if not registered."""
+        """Return this process's index among the members, or None if the set is not registered."""
         if self.process_set_id is None or self.ranks is None:
             return None
         if not self.included():
@@ -63,13 +70,13 @@ class ProcessSet:
     __repr__ = __str__
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        # By name, since the default arguments of a pickled function often hold the global set.
+        # Pickle the global set by name. It is often a default argument of a pickled function.
         if self is global_process_set:
             return "global_process_set"
         return super().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: object) -> ProcessSet:
-        # A copy, as in a copied model, would keep an id that may come to mean another set.
+        # A copy, as in a copied model, would keep an id that may later be reused for another set.
         return self
 
 
@@ -78,12 +85,12 @@ global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {0: global_process_set}
 
-# Each is called with a set whose id has just got its members.
+# Functions to call with each set that has just been registered.
 registration_hooks: list[Callable[[ProcessSet], None]] = []
 
 
 def register(process_set: ProcessSet, identifier: int) -> None:
-    """Record that the library knows this set by this id."""
+    """Record the id that the library has given to a set."""
     process_set.process_set_id = identifier
     _registered[identifier] = process_set
     for hook in registration_hooks:
@@ -91,10 +98,13 @@ def register(process_set: ProcessSet, identifier: int) -> None:
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
-    """Register a set, and return it. Every rank of the job calls this, in the same order.
+    """Register a process set, and return it. All ranks of the job call this, in the same order.
+
+    Args:
+        process_set: A `ProcessSet`, or the ranks of its members.
 
     Raises:
-        ValueError: The set exists or is invalid, or the ranks' lists differ. All ranks get it.
+        ValueError: On all ranks, if the set exists or is invalid, or the ranks' arguments differ.
     """
     size()
     if not isinstance(process_set, ProcessSet):
@@ -105,17 +115,18 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
             "process_sets=...); pass its ranks instead"
         )
     _await_all_ranks()
-    # A rank that no job has stands for one that no int32 holds.
+    # Clamp to int32. The clamped rank is still invalid, so all ranks get the same error.
     ranks = (min(max(rank, -_INT32_LIMIT), _INT32_LIMIT - 1) for rank in process_set.ranks)
     register(process_set, _native.add_process_set(array("i", ranks).tobytes()))
     return process_set
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Unregister a set. Every rank of the job calls this, in the same order.
+    """Unregister a process set. All ranks of the job call this, in the same order.
 
     Returns:
-        False, and at once, for the global set or one that is not registered.
+        True if the set was removed. False, without waiting for other ranks, for the global set or
+            one that is not registered.
     """
     size()
     identifier = process_set.process_set_id
@@ -128,7 +139,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
 
 def id_of(process_set: ProcessSet) -> int:
-    """Return the id by which the library knows a set, or raise ValueError."""
+    """Return the id of a registered set, or raise ValueError."""
     if process_set is global_process_set:
         return 0
     identifier = getattr(process_set, "process_set_id", None)
@@ -146,9 +157,9 @@ def set_with_id(identifier: int) -> ProcessSet:
 
 
 def place_in(process_set: ProcessSet) -> tuple[int, int]:
-    """Return this rank's position and the set's size, for an operation that needs them first.
+    """Return this rank's index in the set and the set's size, to prepare an operation.
 
-    A rank that is no member gets position 0, and the operation's own error.
+    A rank that is not a member gets index 0. The operation itself then raises the error.
     """
     id_of(process_set)
     if not _native.is_initialized():
@@ -169,5 +180,5 @@ def forget_process_sets() -> None:
 
 
 def _await_all_ranks() -> None:
-    # Unlike the change itself, this wait can be interrupted.
+    # Wait in a barrier first, because Ctrl-C can interrupt that but not the registration itself.
     _native.barrier((), None, "barrier", "before changing process sets", 0)

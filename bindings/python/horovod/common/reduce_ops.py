@@ -1,4 +1,4 @@
-"""The ways to combine tensors. The values are those of `hvd_reduce_op` in hvd.h."""
+"""The reduce operations. The values are those of `hvd_reduce_op` in hvd.h."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Product = 5
 
 
 def choose_op(op: int | None, average: bool | None = None) -> int:
-    """Return the reduction that a public function's `op` and deprecated `average` ask for."""
+    """Return the reduce operation that the arguments `op` and (deprecated) `average` select."""
     if average is not None:
         if op is not None:
             raise ValueError("The op parameter supersedes average; pass only op")
@@ -33,5 +33,6 @@ def check_adasum(process_set: ProcessSet, is_on_gpu: bool) -> None:
     _, size = place_in(process_set)
     if process_set.process_set_id != 0:
         raise NotImplementedError("Adasum works only in the global process set")
-    if not is_on_gpu and size & (size - 1):  # On GPUs it is the hosts, which the library counts.
+    # On GPUs the number of hosts must be a power of 2, which the library checks.
+    if not is_on_gpu and size & (size - 1):
         raise NotImplementedError(f"Adasum needs a power of 2 of ranks, but there are {size}")

@@ -1,8 +1,8 @@
-"""Notices when the ranks' weights or optimizer options have drifted apart, in any framework.
+"""The replica check: detects when the ranks' weights or optimizer options have diverged.
 
-The ranks routinely compare only a checksum of a snapshot. If that differs, each compares its
-snapshot with the lowest rank's, allowing for rounding. All of it travels by allreduce, since that
-is the only operation in which a rank that has joined takes part.
+Normally the ranks compare only a checksum of a snapshot. If the checksums differ, each rank
+compares its snapshot with the lowest rank's, allowing for rounding. Everything is sent by
+allreduce, since that is the only operation in which a rank that is in `join` takes part.
 """
 
 from __future__ import annotations
@@ -25,31 +25,31 @@ _VARIABLE = "HOROVOD_REPLICA_CHECK"
 _MODES = "off", "warn", "error"
 _OFF, _WARN, _ERROR = range(3)
 
-# Steps from one snapshot to the next. Each has a fixed cost, which small models notice, so all
-# tensors are taken rarely rather than a few at every step.
+# Steps between two snapshots. A snapshot has a fixed cost that matters for small models, so it is
+# better to check all tensors rarely than a few at every step.
 PERIOD = 160
 # The first snapshot is of the second step, since some scripts broadcast after their first.
 FIRST_COMPARISON = 2
 
-ROW = 1024  # So many elements share one projection.
-# By type. Eight units in the last place of a 16-bit float. The wider types can allow for thousands.
+ROW = 1024  # The number of elements that are summarized by one projection.
+# Relative tolerances. For 16-bit floats they are 8 units in the last place, else thousands.
 TOLERANCES = {"bfloat16": 2**-4, "float16": 2**-7, "float32": 2**-12, "float64": 2**-30}
 _OPTION_TOLERANCE = 1e-6
-# Added to a row's norm. A weight that passes zero keeps the rounding errors of its larger past.
+# Added to a row's norm, since a weight near zero keeps the rounding errors from when it was larger.
 _NORM_FLOOR = 0.01
 _ABSENT = -math.inf  # The neutral element of Max.
 
 
 class Sketch(NamedTuple):
-    """Stands for a tensor by two numbers for each row of about a thousand elements."""
+    """A summary of a tensor: two numbers for each row of `ROW` elements."""
 
     # Pairs of float64: the row's projection on a fixed pseudo-random vector, and its norm.
     rows: bytes
-    tolerance: float  # How far rounding may move a projection, as a share of the norm.
+    tolerance: float  # How far rounding may move a projection, as a fraction of the norm.
 
 
 class Snapshot(NamedTuple):
-    """What one rank has at one step. Both are by name, in the order in which to report them."""
+    """One rank's optimizer options and tensors at one step, by name and in reporting order."""
 
     options: dict[str, float]
     tensors: dict[str, Sketch]
@@ -77,7 +77,7 @@ class ReplicaMonitor:
         self._process_set, self._how_to_broadcast = process_set, how_to_broadcast
         self._is_by_position = is_by_position
         self._mode = _read_mode()
-        # These change only by what the ranks have exchanged, so they are equal on all.
+        # These depend only on what the ranks have exchanged, so they are equal on all ranks.
         self.next_comparison: float = FIRST_COMPARISON
         self._has_been_equal = False
         self._read: SnapshotReader | None = None
@@ -108,15 +108,15 @@ class ReplicaMonitor:
         """
         own = None if self._read is None else self._read()
         checksum = 0 if own is None else _checksum(own)
-        # With both signs, one Max finds the maximum and the minimum.
+        # Sending both signs lets one Max find the maximum and the minimum.
         facts = [self._mode, self._read is None, own is None, checksum, -checksum, -rank()]
         mode, is_missing, is_late, high, minus_low, minus_first = self._max(name, array("d", facts))
         self._mode = int(mode)  # The strictest rank decides.
         if is_missing:
-            # Some rank took none. All must be of the same step, so all take a new one.
+            # Some rank has no snapshot. All must be from the same step, so all take a new one.
             self._read, self.next_comparison = None, math.inf if mode == _OFF else step + 1
             return
-        if own is None or is_late:  # Ask again at the next step, rather than wait for a GPU.
+        if own is None or is_late:  # Try again at the next step, rather than wait for a GPU.
             return
         self._read, first_rank = None, int(-minus_first)
         difference = None if high == -minus_low else self._find_difference(name, own, first_rank)
@@ -129,11 +129,11 @@ class ReplicaMonitor:
             self.report("replicas", f"{report}. If this is meant, set {_VARIABLE}=off", first_rank)
 
     def on_any_rank(self, name: str, answer: bool) -> bool:
-        """Return whether any rank of the set that has not joined passes True."""
+        """Return whether any rank of the set passes True. Ranks that are in `join` do not count."""
         return bool(self._max(name, array("d", [answer]))[0])
 
     def report(self, topic: str, text: str, reporter: int) -> None:
-        """Have one rank warn, and raise on all if the mode is "error"."""
+        """Have the rank `reporter` warn, and raise on all ranks if the mode is "error"."""
         if rank() == reporter:
             _native.warn_once(topic, text)
         if self._mode == _ERROR:
@@ -207,7 +207,7 @@ def _checksum(snapshot: Snapshot) -> int:
 
 
 def _first_difference(own: Snapshot, reference: Snapshot) -> int | None:
-    """Return an index into the options and tensors of `reference`. What either lacks is skipped."""
+    """Return the index of the first differing option or tensor. Missing items are skipped."""
     for index, (label, value) in enumerate(reference.options.items()):
         if not _is_close(own.options.get(label, value), value, _OPTION_TOLERANCE * abs(value)):
             return index

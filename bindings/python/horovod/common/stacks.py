@@ -1,4 +1,4 @@
-"""Says where each Python thread is, for `horovodrun --status --stacks`."""
+"""Reports the stack of each Python thread, for `horovodrun --status --stacks`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from types import FrameType
 
 from horovod import _native
 
-_MAX_FRAMES = 100  # As in faulthandler, whose format this is.
+_MAX_FRAMES = 100  # The limit and the output format are those of faulthandler.
 
 
 def offer_stacks() -> None:
@@ -30,8 +30,11 @@ def _offer_once_in(pid: int) -> None:
 
 @functools.lru_cache(maxsize=None)  # A forked child inherits the handler.
 def _register_faulthandler() -> int:
-    """Return the signal whose handler the extension calls when it cannot get the GIL, or 0."""
-    # From the middle, since programs count from either end.
+    """Register faulthandler on a free signal, and return that signal, or 0 if none is free.
+
+    The extension calls this handler when it cannot get the GIL.
+    """
+    # Start in the middle, since programs pick real-time signals from either end of the range.
     for number in range((signal.SIGRTMIN + signal.SIGRTMAX) // 2, signal.SIGRTMAX):
         if signal.getsignal(number) == signal.SIG_DFL:
             faulthandler.register(number, file=2, all_threads=True)
@@ -40,8 +43,8 @@ def _register_faulthandler() -> int:
 
 
 def _describe_threads() -> bytes:
-    # A collection would run the program's finalizers on this thread, and one inside
-    # `_current_frames` can deadlock Python 3.11.
+    # Garbage collection would run the program's finalizers on this thread, and inside
+    # `_current_frames` it can deadlock Python 3.11.
     was_collecting = gc.isenabled()
     gc.disable()
     try:

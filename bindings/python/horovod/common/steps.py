@@ -1,8 +1,9 @@
-"""Keeps the optimizers of all ranks at the same step, whatever the framework.
+"""The step protocol, which keeps the optimizers of all ranks at the same step.
 
-Each reduction of gradients has a *header*, which is one small allreduce. It says how far each rank
-has come, what parameters it has, and which of them have a gradient. So gradients are never taken
-for those of another step or parameter, and one that no rank has can stay absent.
+Each reduction of gradients has a *header*, which is one small allreduce. It carries each rank's
+step counts, a fingerprint of its parameters, and a presence mask that says which parameters have a
+gradient. So a gradient is never combined with that of another step or parameter, and a gradient
+that no rank has can stay None.
 """
 
 from __future__ import annotations
@@ -28,12 +29,14 @@ from horovod.common.waiting import count_joins, synchronize
 
 SCOPE = "gradients"
 
-# A value is sent with its rank in the low bits, so that the maximum also names a rank that has it.
+# A value is sent with the sender's rank in its low bits, so that the maximum also identifies a
+# rank.
 _RANK_BITS = 24
 _RANK_MASK = (1 << _RANK_BITS) - 1
 _LONGEST_LABEL = 200
-# A blocked rank may be waiting for another optimizer, which the others then serve. If it answers
-# so often while they wait and serve nothing, it is a deadlock. The pauses give them the time.
+# A blocked rank may only be waiting for another optimizer's header, which the other ranks then
+# send. If it answers as blocked this many times in a row, and the others have sent no such header,
+# the job is deadlocked. The pause between answers gives them time to send one.
 _BLOCKED_ANSWERS, _PAUSE_SECONDS = 50, 0.02
 
 _serials = itertools.count()
@@ -49,13 +52,13 @@ class OutOfStepError(PermanentHorovodInternalError):
 class Situation(enum.Enum):
     """What a rank is doing as it sends a header."""
 
-    PASSING = enum.auto()  # It goes on with its script after this one.
-    WAITING = enum.auto()  # It sends headers until no rank is blocked.
-    BLOCKED = enum.auto()  # It answers a demand from inside another collective.
+    PASSING = enum.auto()  # It continues with its script after this header.
+    WAITING = enum.auto()  # It keeps sending headers until no rank is blocked.
+    BLOCKED = enum.auto()  # It is waiting in another collective, and sends the header on demand.
 
 
 class Header(NamedTuple):
-    """A header on its way."""
+    """A header whose allreduce is in flight."""
 
     name: str
     handle: int
@@ -64,30 +67,32 @@ class Header(NamedTuple):
 
 
 class Agreement(NamedTuple):
-    """What the headers of all ranks say together."""
+    """The result of a header's allreduce."""
 
-    # For each flag, the ranks that have set it: none, or one of them.
+    # For each flag, a list with one of the ranks that set it, or an empty list.
     flags: list[list[int]]
-    codes: array.array[int]  # The greatest of each.
+    codes: array.array[int]  # The maximum of each code over all ranks.
     has_same_layout: bool
     is_any_blocked: bool
-    # Set if the ranks are at different steps. Raise it once their transfers are done.
+    # Set if the ranks are at different steps. Raise it after the gradients in flight have arrived.
     error: OutOfStepError | None
 
 
 class StepProtocol:
-    """One optimizer's part in that agreement.
+    """Sends and checks the headers of one optimizer.
 
     Args:
         process_set: The ranks that train together.
-        label: The name of the first parameter, for the operations' names.
-        serve: A method that sends a header when other ranks wait for it and this one is blocked.
+        label: The name of the first parameter, which is used in the operations' names.
+        serve: A method that sends a header on demand: when other ranks wait for one while this rank
+            is blocked in another collective.
 
     Attributes:
         applied: How many steps this rank has taken.
-        dropped: How often it has dropped gradients that the other ranks had not heard of.
-        rounds: How many headers the present step has had.
-        threads: Those that train. Another's wait does not keep this rank from its next header.
+        dropped: How often this rank has discarded gradients before sending a header for them.
+        rounds: How many headers the current step has had.
+        threads: The ids of the threads that train. Only their waits send headers on demand, since
+            another thread's wait does not block training.
     """
 
     def __init__(self, process_set: ProcessSet, label: str, serve: Callable[[], None]) -> None:
@@ -100,8 +105,10 @@ class StepProtocol:
         self._token_scope: object = None
         self._parameters: Mapping[str, str] = {}
         self._fingerprints = 0, 0
-        self._token = 0  # Tells optimizers with one label apart. It is agreed at the first use.
-        self._errors = 0  # In the names, since an error may leave operations behind.
+        # Distinguishes optimizers with the same label. The ranks agree on it at first use.
+        self._token = 0
+        # Part of the operations' names, since an error may leave unmatched operations behind.
+        self._errors = 0
         self.is_waiting = False
         self._has_served_another = False
         self._blocked_answers = 0
@@ -110,19 +117,22 @@ class StepProtocol:
 
     @property
     def name(self) -> str:
-        """The same on all ranks, and different for each optimizer."""
+        """The name of this optimizer's operations, which is unique and the same on all ranks."""
         return f"{self._label} #{self._token}.{self._errors}"
 
     def describe(self, parameters: Mapping[str, str], layout: object) -> None:
-        """Set each parameter's shape and type, which must agree, and a layout that need not."""
+        """Set the parameters' shapes and types, which must match on all ranks, and the layout.
+
+        A layout that differs is no error. It is reported as `Agreement.has_same_layout`.
+        """
         self._parameters = parameters
         self._fingerprints = _checksum(parameters), _checksum(layout)
 
     def catch_up(self) -> bool:
-        """Count from 0 after a `join` or a `shutdown`, in which some ranks have missed steps.
+        """Reset the counters after a `join` or a `shutdown`, since some ranks have missed steps.
 
         Returns:
-            Whether there has been one since the last call.
+            Whether there has been a `join` or a `shutdown` since the last call.
         """
         if self._epoch == _epoch():
             return False
@@ -136,7 +146,7 @@ class StepProtocol:
         self.rounds = 0
 
     def send(self, flags: Sequence[object], codes: Sequence[int], situation: Situation) -> Header:
-        """Start a header. Ranks that are blocked in another collective are asked for theirs."""
+        """Start a header. Ranks that are blocked in another collective send theirs on demand."""
         if not self._has_token():
             self._agree_on_tokens(is_in_use=True)
         if situation is Situation.BLOCKED and self._blocked_answers > 0:
@@ -154,7 +164,7 @@ class StepProtocol:
         return Header(self.name, handle, values, len(flags))
 
     def wait(self, handle: int) -> None:
-        """Wait for an operation, and meanwhile serve the demands for other optimizers."""
+        """Wait for an operation. Meanwhile, other optimizers may send headers on demand."""
         was_waiting, self.is_waiting = self.is_waiting, True
         try:
             _native.wait(handle)
@@ -162,7 +172,7 @@ class StepProtocol:
             self.is_waiting = was_waiting
 
     def receive(self, header: Header) -> Agreement:
-        """Return what a header says. If the wait is interrupted, it can be called again.
+        """Wait for a header and return its result. After an interrupt, it can be called again.
 
         Raises:
             HorovodInternalError: The job has failed, or the ranks' parameters differ. Transfers
@@ -171,7 +181,8 @@ class StepProtocol:
         try:
             self.wait(header.handle)
         except PermanentHorovodInternalError as error:
-            if not _has_failed(header.handle):  # It comes from serving another optimizer.
+            # The error comes from another optimizer's header, sent on demand.
+            if not _has_failed(header.handle):
                 raise
             raise self._explain_other_parameters(header, error) from None
         finally:
@@ -194,7 +205,7 @@ class StepProtocol:
         return Agreement(setters, codes, not _differ(*layout), bool(blocked), fault)
 
     def give_up(self, finding: str) -> OutOfStepError:
-        """Count from 0 again, and return the error. All ranks call it after the same header."""
+        """Reset the counters and return the error. All ranks call this after the same header."""
         self.applied = self.dropped = self.rounds = self._blocked_answers = 0
         self._errors += 1
         return OutOfStepError(
@@ -224,20 +235,21 @@ class StepProtocol:
         return f"{self._label} of set {self.process_set.process_set_id}"
 
     def _agree_on_tokens(self, is_in_use: bool) -> None:
-        """Match this optimizer's namesakes with those of the other ranks.
+        """Match the optimizers that share this one's label with those of the other ranks.
 
-        They match in the order in which they were made. A rank may also have further ones that it
-        does not train with, as long as there is no doubt about which is meant.
+        They match in the order of their creation. A rank may have extra optimizers that it does not
+        train with, as long as the match is unambiguous.
         """
         global _last_token  # noqa: PLW0603
         name = self._name_without_token()
-        if name in _agreeing:  # A demand from another process set has come late.
+        # A late demand from another process set, for an agreement that is under way.
+        if name in _agreeing:
             return
         if len(_without_token(name)) > 1:
-            gc.collect()  # Or one that has been dropped could count on some ranks only.
-        namesakes, ranks = _without_token(name), self.process_set.ranks or []
-        is_unsure = len(namesakes) > 1 and not is_in_use
-        values = array.array("q", [_last_token, len(namesakes), -len(namesakes), is_unsure])
+            gc.collect()  # Otherwise an unreachable optimizer could be counted on some ranks only.
+        same_label, ranks = _without_token(name), self.process_set.ranks or []
+        is_unsure = len(same_label) > 1 and not is_in_use
+        values = array.array("q", [_last_token, len(same_label), -len(same_label), is_unsure])
         values.extend(each == rank() for each in ranks)
         _agreeing.add(name)
         try:
@@ -252,9 +264,10 @@ class StepProtocol:
                 "named_parameters=model.named_parameters(prefix=...)"
             )
         _last_token = max(_last_token, token + most)
-        # A rank that has joined, or that a reset brings, would not know these tokens.
+        # A rank that is in `join`, or that an elastic reset adds, does not know these tokens. If
+        # there may be such ranks, the tokens expire at the next join or shutdown.
         scope = _place() if all(have_come) and not is_elastic() else _epoch()
-        for index, each in enumerate(namesakes if most == -least else [self]):
+        for index, each in enumerate(same_label if most == -least else [self]):
             each._token, each._token_scope, each._errors = token + 1 + index, scope, 0
 
 
@@ -308,15 +321,16 @@ def _checksum(value: object) -> int:
 
 
 def _serve(name: str) -> None:
-    """Start the operation of this name, for which other ranks wait."""
+    """Start the operation of this name on demand, because other ranks are waiting for it."""
     own = [each for each in _live.values() if threading.get_ident() in each.threads]
-    if namesakes := [each for each in _without_token(name) if each in own]:
-        namesakes[0]._agree_on_tokens(is_in_use=False)
+    if same_label := [each for each in _without_token(name) if each in own]:
+        same_label[0]._agree_on_tokens(is_in_use=False)
     for protocol in own:
         is_meant = protocol._has_token() and protocol.name == name
-        # A call further up the stack sends the next header itself, once this wait has ended.
+        # If the protocol is waiting further up the stack, it sends its next header itself.
         if is_meant and not protocol.is_waiting and (serve := protocol._serve()):
             serve()
-            # If ranks wait in two different steps, serving each other gets them no further.
+            # Report progress only if this protocol is not stuck itself. Ranks that wait in two
+            # different steps gain nothing by answering each other.
             for other in own if protocol._blocked_answers == 0 else ():
                 other._has_served_another |= other is not protocol

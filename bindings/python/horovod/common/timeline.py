@@ -1,4 +1,4 @@
-"""Records what rank 0's operations do, as Chrome trace JSON that Perfetto opens."""
+"""The timeline: a record of rank 0's operations, as Chrome trace JSON that Perfetto opens."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from horovod.common.layout import size
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
-    """Start recording. Only rank 0 writes, and the other ranks need not call this.
+    """Start recording a timeline. Only rank 0 writes it, so the other ranks need not call this.
 
-    A new path ends the old file, and the current one changes nothing. A file that cannot be
-    written is logged, and the job goes on.
+    If a timeline is being recorded, a different path closes the old file, and the same path changes
+    nothing. If the file cannot be written, a message is logged and the job continues.
 
     Args:
         file_path: Where to write. The file is valid JSON at all times.
@@ -26,7 +26,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
 
 
 def stop_timeline() -> None:
-    """Stop recording, if it is on, and close the file.
+    """Stop recording the timeline, and close its file. Without a timeline this does nothing.
 
     Raises:
         ValueError: Horovod has not been initialized.

@@ -1,6 +1,6 @@
-"""What programs import from Horovod's module of this name. No probe imports a framework.
+"""Helpers that programs import from Horovod's module of this name. None imports a framework.
 
-The probes take `verbose` for Horovod's sake; `horovodrun --check-build --verbose` gives reasons.
+The `verbose` arguments have no effect. For details, run `horovodrun --check-build --verbose`.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ _VERSION = re.compile(r"v?(?P<release>\d+(\.\d+)*)(?P<early>[-._]?(a|b|c|rc|pre|
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
-    """Return whether a framework, such as "torch", and our module for it are both installed."""
+    """Return whether the framework "torch", "tensorflow" or "mxnet" is installed and supported."""
     return ext_base_name in ("torch", "tensorflow", "mxnet") and all(
         find_spec(name) is not None for name in (f"horovod.{ext_base_name}", ext_base_name)
     )
 
 
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
-    """Return whether this framework's GPU tensors have a backend. It does not look for a GPU."""
+    """Return whether NCCL and the named framework are both installed. It looks for no GPU."""
     has_backend = capabilities.cuda_built() or capabilities.rocm_built()
     return has_backend and extension_available(ext_base_name)
 
@@ -58,7 +58,7 @@ def ccl_built(verbose: bool = False) -> bool:
 
 @contextlib.contextmanager
 def env(**kwargs: str | None) -> Iterator[None]:
-    """Set environment variables for the length of a `with` block. A None leaves one as it is."""
+    """Set environment variables inside a `with` block. A value of None leaves one unchanged."""
     wanted = {name: value for name, value in kwargs.items() if value is not None}
     before = {name: os.environ.get(name) for name in wanted}
     try:

@@ -1,4 +1,4 @@
-"""Waiting: for an asynchronous operation, or for the other ranks."""
+"""Waiting for asynchronous operations, and for the other ranks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _joins = 0
 
 
 def poll(handle: int) -> bool:
-    """Return whether an operation has finished or failed, so that `synchronize` will not wait.
+    """Return whether an operation has finished or failed, so that `synchronize` will not block.
+
+    Args:
+        handle: The result of an asynchronous call, such as `allreduce_async`.
 
     Raises:
         ValueError: The handle is unknown, or has been synchronized.
@@ -23,10 +26,13 @@ def poll(handle: int) -> bool:
 
 
 def synchronize(handle: int) -> Any:
-    """Wait for an operation and return its output, or None if the handle is unknown.
+    """Wait for an asynchronous operation and return its output, or None for an unknown handle.
 
-    This consumes the handle, unless the wait is interrupted. Other threads keep running.
-    The current stream may use the output of an operation on a GPU.
+    The handle is invalid afterwards, unless the wait was interrupted. Other threads keep running.
+    The output of an operation on a GPU is ready for use on the current stream.
+
+    Args:
+        handle: The result of an asynchronous call, such as `allreduce_async`.
 
     Raises:
         HorovodInternalError: The operation failed.
@@ -46,13 +52,13 @@ def synchronize(handle: int) -> Any:
     for buffer in gpu_buffers:
         buffer[0].end()
     output = finish(*results)
-    _native.release(handle)  # Last, so that a call that was interrupted can be repeated.
+    _native.release(handle)  # Release last, so that an interrupted call can be repeated.
     return output
 
 
 def synchronize_all(handles: Sequence[int]) -> None:
-    """Wait for every handle, and only then raise the first error: no buffer is left in use."""
-    # The waits come first, so that what a signal handler raises in them is not held back.
+    """Wait for every handle before raising the first error, so that no buffer is still in use."""
+    # Wait in a separate loop, so that an exception from a signal handler propagates at once.
     for handle in handles:
         with contextlib.suppress(HorovodInternalError):
             _native.wait(handle)
@@ -67,15 +73,19 @@ def synchronize_all(handles: Sequence[int]) -> None:
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
-    """Wait until every member has called this. It does not wait for asynchronous operations."""
+    """Wait until every member of `process_set` has called `barrier`.
+
+    It does not wait for asynchronous operations that are in flight.
+    """
     _native.barrier((), None, "barrier", None, id_of(process_set))
 
 
 def join(device: int = -1) -> int:
-    """Say that this rank has run out of data, and wait until every rank has.
+    """Signal that this rank has run out of data, and wait until every rank has called `join`.
 
-    Meanwhile the others' allreduces go on without it: it adds nothing, but counts for `Average`.
-    It passes their barriers, and their other collectives fail. It is for the global set only.
+    Meanwhile the other ranks' allreduces continue. This rank contributes nothing to them, but still
+    counts in the divisor of `Average`. Their barriers do not wait for it, and their other
+    collectives fail. `join` applies only to the global process set.
 
     Args:
         device: Has no effect. This rank takes part through the GPU that it used last, if any.
@@ -83,23 +93,23 @@ def join(device: int = -1) -> int:
     Returns:
         The last rank to join, which is the same on every rank.
     """
-    last_rank = stand_in(global_process_set)
+    last_rank = join_in(global_process_set)
     record_join()
     return last_rank
 
 
-def stand_in(process_set: ProcessSet) -> int:
-    """Do what `join` does, within a set. Call `record_join` if any rank has missed a step in it."""
+def join_in(process_set: ProcessSet) -> int:
+    """Like `join`, within a set. Call `record_join` afterwards if any rank has missed a step."""
     (last_rank,) = _native.join((), None, "join", None, id_of(process_set))
     return int.from_bytes(_native.to_bytes(last_rank), sys.byteorder)
 
 
 def record_join() -> None:
-    """Count a join that this rank has come back from."""
+    """Count a join that this rank has returned from."""
     global _joins  # noqa: PLW0603
     _joins += 1
 
 
 def count_joins() -> int:
-    """Return a number that changes whenever the ranks have come back from `join`."""
+    """Return how many joins this rank has returned from."""
     return _joins

@@ -1,4 +1,4 @@
-"""A data loader's skeleton, and a mixin that has it read ahead."""
+"""The base class of data loaders, and a mixin that prefetches batches."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from horovod.data.prefetcher import Prefetcher
 
 
 class BaseDataLoader:
-    """Subclasses supply `__len__` and `_iterate`, and may override `_process_batch`."""
+    """A data loader. Subclasses define `__len__` and `_iterate`, and may define `_process_batch`."""
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__")
@@ -22,22 +22,22 @@ class BaseDataLoader:
         raise NotImplementedError(f"{type(self).__name__} must define _iterate")
 
     def _process_batch(self, batch: Any) -> Any:
-        """Return what the loop gets for this batch. It runs on the loop's thread."""
+        """Transform a batch before the training loop gets it. This runs on the loop's thread."""
         return batch
 
 
 class AsyncDataLoaderMixin:
-    """Runs a loader's `_iterate` on a thread, which reads ahead, into later epochs too.
+    """Prefetches a loader's batches by running its `_iterate` on a thread, across epochs too.
 
     List it before the loader: `class Fast(AsyncDataLoaderMixin, Loader)`. A batch that is None ends
-    the epoch, and an exception of the thread is raised in the loop. After a pass that was left
-    early, and after a reset of an elastic job, the next one starts from the beginning.
+    the epoch. An exception on the thread is raised in the training loop. If a loop is left early,
+    or an elastic job is reset, the next loop starts from the beginning.
 
     Args:
-        async_loader_queue_size: How many batches may wait. With 0 there is no thread.
-        debug_data_loader: Also print a line for each batch.
-        args: For the loader's constructor.
-        kwargs: Likewise.
+        async_loader_queue_size: How many batches to prefetch. With 0 there is no thread.
+        debug_data_loader: Print a line for each batch.
+        *args: Passed to the loader's constructor.
+        **kwargs: Passed to the loader's constructor.
     """
 
     _iterate: Callable[[], Iterable[Any]]
@@ -64,7 +64,7 @@ class AsyncDataLoaderMixin:
             yield self._process_batch(batch)
 
     def close_async_loader(self) -> None:
-        """Stop the thread, once it has read its current batch. A later pass starts another."""
+        """Stop the thread after its current batch. Iterating again starts a new thread."""
         prefetcher, self.__prefetcher = self.__prefetcher, None
         if prefetcher is not None and not prefetcher.is_inherited:
             prefetcher.stop()

@@ -7,22 +7,22 @@ import os
 import threading
 from typing import Any, Callable, Iterable
 
-_edition = 0
+_data_version = 0
 
 
-def outdate_read_ahead() -> None:
-    """Say that this rank's share of the data has changed, so that the next passes start anew."""
-    global _edition  # noqa: PLW0603
-    _edition += 1
+def invalidate_prefetched() -> None:
+    """Invalidate all prefetched batches, because this rank's share of the data has changed."""
+    global _data_version  # noqa: PLW0603
+    _data_version += 1
 
 
 class Prefetcher:
-    """Starts at once. `read_epoch` is called on its thread only."""
+    """Starts its thread immediately. Only that thread calls `read_epoch`."""
 
     def __init__(self, read_epoch: Callable[[], Iterable[Any]], capacity: int) -> None:
         self._capacity = capacity
         self._pid = os.getpid()
-        self._edition = _edition
+        self._data_version = _data_version
         self._changed = threading.Condition()
         self._batches: collections.deque[Any] = collections.deque()
         self._error: BaseException | None = None
@@ -34,13 +34,13 @@ class Prefetcher:
 
     @property
     def is_inherited(self) -> bool:
-        """Whether this process is a forked child, which has no such thread, and must not use it."""
+        """Whether this process is a forked child, which lacks the thread and must not use it."""
         return self._pid != os.getpid()
 
     @property
     def is_outdated(self) -> bool:
-        """Whether its batches are of no use to a new pass."""
-        return self.is_inherited or self._edition != _edition
+        """Whether the prefetched batches are invalid for a new epoch."""
+        return self.is_inherited or self._data_version != _data_version
 
     def take(self) -> Any:
         """Return the next batch, or None at the end of an epoch and after `stop`.
@@ -59,7 +59,7 @@ class Prefetcher:
             return self._batches.popleft()
 
     def stop(self) -> None:
-        """Drop the batches, and wait for the thread, so that its source is free again."""
+        """Drop the batches and join the thread, so that the data source can be used again."""
         with self._changed:
             self._is_stopped = True
             self._batches.clear()
@@ -70,7 +70,8 @@ class Prefetcher:
         try:
             while all(map(self._offer, read_epoch())) and self._offer(None):
                 pass
-        except BaseException as error:  # Even a SystemExit, or the loop would wait for ever.
+        # Catch even SystemExit, or the training loop would wait forever.
+        except BaseException as error:
             with self._changed:
                 self._error = error
                 self._changed.notify_all()

@@ -20,7 +20,10 @@ __all__ = [
 
 
 class BestModelCheckpoint(metrics.BestModelCheckpoint):
-    """A `ModelCheckpoint` that saves only the best model. Set its `filepath` before `fit`."""
+    """A `ModelCheckpoint` that saves only the best model. Set its `filepath` before `fit`.
+
+    The arguments are those of Keras's `ModelCheckpoint`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Training that goes on when workers come and go.
+"""Elastic training, which continues when workers join or leave.
 
 Callbacks keep the progress of `fit` in a state, and commit it:
 

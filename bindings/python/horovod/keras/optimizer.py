@@ -24,10 +24,10 @@ def DistributedOptimizer(  # noqa: N802
     groups: Any = None,
     **options: Any,
 ) -> Any:
-    """Return an optimizer like `optimizer` that first reduces the gradients over all ranks.
+    """Wrap a Keras optimizer so that it steps with the gradients of all ranks.
 
-    `horovod.tensorflow.keras.DistributedOptimizer` describes the arguments. Its others are keywords
-    here: `backward_passes_per_step`, `average_aggregated_gradients`, `process_set` and
+    See `horovod.tensorflow.keras.DistributedOptimizer` for the arguments. Here, these are passed as
+    keywords: `backward_passes_per_step`, `average_aggregated_gradients`, `process_set` and
     `scale_local_gradients`.
     """
     return wrapping.DistributedOptimizer(

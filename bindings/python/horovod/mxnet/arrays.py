@@ -1,4 +1,4 @@
-"""Makes and copies MXNet's arrays, whether they are of `mx.nd` or of `mx.np`."""
+"""Creates and copies MXNet's arrays, of both `mx.nd` and `mx.np`."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ NDArray = Any  # MXNet has no annotations.
 
 
 def code_of_type(tensor: NDArray) -> int:
-    """Return the library's number for the type of the elements."""
+    """Return the library's code for the element type."""
     dtype = np.dtype(tensor.dtype)
     return _native.DTYPES[dtype.names[0] if dtype.names else dtype.name]  # bfloat16 is a record.
 
 
 def as_group(tensors: Iterable[NDArray]) -> list[NDArray]:
-    """Return the tensors of a call, once they are known to be MXNet's."""
+    """Check that all tensors of a grouped call are MXNet arrays, and return them as a list."""
     if isinstance(tensors, mx.nd.NDArray):
         raise TypeError("A grouped operation takes a list of tensors, not one tensor")
     group = list(tensors)
@@ -34,16 +34,16 @@ def as_group(tensors: Iterable[NDArray]) -> list[NDArray]:
 
 @contextlib.contextmanager
 def handling_arrays() -> Iterator[None]:
-    """Hide what is done from autograd, and allow shapes that are empty or hold a 0."""
+    """Pause autograd, and allow shapes that are empty or contain a 0."""
     with mx.autograd.pause(), mx.np_shape(True):
         yield
 
 
 class Buffer:
-    """Dense memory on the CPU that only copies and the library write, so that its address holds.
+    """Dense CPU memory with a fixed address, which only copies and the library write to.
 
-    A user's tensor may be sparse, on a GPU, or in a layout of oneDNN's that a pending operator has
-    yet to choose.
+    A user's tensor cannot be used directly. It may be sparse, on a GPU, or in a oneDNN layout that
+    a pending operator has yet to choose.
     """
 
     def __init__(self, like: NDArray, shape: Sequence[int]) -> None:
@@ -54,13 +54,13 @@ class Buffer:
 
     @classmethod
     def copy_of(cls, tensor: NDArray) -> Buffer:
-        """Return one that holds the values of `tensor`, once the engine has got that far."""
+        """Return a buffer into which the engine will copy `tensor`."""
         buffer = cls(tensor, tensor.shape)
         copy(tensor, buffer.array)
         return buffer
 
     def present(self, like: NDArray) -> NDArray:
-        """Return it as a result: on the device of `like`, and of its class if that is dense."""
+        """Return the buffer as a result: on the device of `like`, and of its class if dense."""
         result = self.array.as_in_context(like.ctx)
         return result.as_np_ndarray() if isinstance(like, mx.np.ndarray) else result
 

@@ -1,8 +1,8 @@
-"""The operations that go to MXNet's engine, and return their arrays at once.
+"""The collectives for MXNet.
 
-A failure raises MXNetError where the result, or anything computed from it, is read.
-
-The operations that wait, since an array needs a shape that only the other ranks can tell.
+Most are queued on MXNet's engine, and return their arrays immediately. A failure raises MXNetError
+where the result, or anything computed from it, is read. Allgather and alltoall block, since the
+shape of their result depends on the other ranks.
 """
 
 from __future__ import annotations
@@ -34,17 +34,18 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> NDArray:
-    """Return the tensors of all ranks, combined element by element.
+    """Combine `tensor` over all ranks, element by element, and return the result.
 
     Args:
-        tensor: Has the same shape and type on every rank.
-        average: Deprecated. True is `op=Average`, and False is `op=Sum`.
+        tensor: Must have the same shape and type on every rank.
+        average: Deprecated. True means `op=Average`, and False means `op=Sum`.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
-        priority: Of operations that are ready together, the engine starts the higher first.
+        priority: Among operations that are ready together, the engine starts higher priorities
+            first.
         prescale_factor: Multiplies each input.
         postscale_factor: Multiplies the result.
         process_set: The ranks that take part.
-        op: `Average`, which is the default, `Sum`, `Min`, `Max`, `Product` or `Adasum`.
+        op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
     """
     how = choose_op(op, average), prescale_factor, postscale_factor
     return _run(Call(Kind.ALLREDUCE, "allreduce", name, priority, process_set, *how), [tensor])[0]
@@ -60,7 +61,7 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> NDArray:
-    """Overwrite `tensor` with its `allreduce`, and return it."""
+    """Like `allreduce`, but overwrite and return `tensor`."""
     how = choose_op(op, average), prescale_factor, postscale_factor
     call = Call(Kind.ALLREDUCE, "allreduce", name, priority, process_set, *how)
     return _run(call, [tensor], in_place=True)[0]
@@ -76,7 +77,7 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> list[NDArray]:
-    """Return a list with the `allreduce` of each tensor, from one operation."""
+    """Allreduce several tensors in one operation, and return a list. See `allreduce`."""
     how = choose_op(op, average), prescale_factor, postscale_factor
     return _run(
         Call(Kind.ALLREDUCE, "grouped_allreduce", name, priority, process_set, *how), tensors
@@ -93,7 +94,7 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
     op: int | None = None,
 ) -> list[NDArray]:
-    """Overwrite the tensors with their `grouped_allreduce`, and return a list of them."""
+    """Like `grouped_allreduce`, but overwrite the tensors, and return a list of them."""
     how = choose_op(op, average), prescale_factor, postscale_factor
     call = Call(Kind.ALLREDUCE, "grouped_allreduce", name, priority, process_set, *how)
     return _run(call, tensors, in_place=True)
@@ -106,7 +107,11 @@ def broadcast(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
-    """Return the tensor of `root_rank`, which is a rank of the job. Shapes and types must agree."""
+    """Return a copy of the root's tensor on every rank.
+
+    `tensor` must have the same shape and type on all ranks. `root_rank` is numbered in the whole
+    job. The other arguments are those of `allreduce`.
+    """
     call = Call(Kind.BROADCAST, "broadcast", name, priority, process_set, root=root_rank)
     return _run(call, [tensor])[0]
 
@@ -118,7 +123,7 @@ def broadcast_(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
-    """Overwrite `tensor` with its `broadcast`, and return it."""
+    """Like `broadcast`, but overwrite and return `tensor`."""
     call = Call(Kind.BROADCAST, "broadcast", name, priority, process_set, root=root_rank)
     return _run(call, [tensor], in_place=True)[0]
 
@@ -132,9 +137,10 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> NDArray:
-    """Return this rank's rows of what `allreduce` would give, with `Average` or `Sum`.
+    """Combine `tensor` over all ranks, and return this rank's share of the rows.
 
-    Of d rows and n members, member r gets `d // n` consecutive ones, and one more if `r < d % n`.
+    With d rows and n ranks, rank r gets `d // n` consecutive rows, and one more if `r < d % n`.
+    `op` is `Average` or `Sum`. The other arguments are those of `allreduce`.
 
     Raises:
         ValueError: The tensor is a scalar.
@@ -153,7 +159,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[NDArray]:
-    """Return a list with the `reducescatter` of each tensor, from one operation."""
+    """Reducescatter several tensors in one operation, and return a list. See `reducescatter`."""
     how = op, prescale_factor, postscale_factor
     call = Call(Kind.REDUCESCATTER, "grouped_reducescatter", name, priority, process_set, *how)
     return _run(call, tensors)
@@ -186,7 +192,7 @@ def allgather(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> NDArray:
-    """Return the tensors of all ranks, joined along the first dimension in rank order.
+    """Return the tensors of all ranks, concatenated along the first dimension in rank order.
 
     Args:
         tensor: Has the same type on every rank, and the same shape but for the first dimension.
@@ -206,7 +212,7 @@ def grouped_allgather(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> list[NDArray]:
-    """Return a list with the `allgather` of each tensor, from one operation."""
+    """Allgather several tensors in one operation, and return a list. See `allgather`."""
     return _gather("grouped_allgather", name, tensors, process_set)
 
 
@@ -217,13 +223,14 @@ def alltoall(
     priority: int = 0,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send consecutive rows to each member, and return those of all senders, in their order.
+    """Split the rows of `tensor` among the ranks, and return the received rows in rank order.
 
-    `splits` says how many go to each, and None means equal parts. The other arguments are those of
-    `allgather`.
+    `splits` says how many consecutive rows go to each rank, and None means equal parts. The other
+    arguments are those of `allgather`.
 
     Returns:
-        The rows. If `splits` is given, a pair of them and how many came from each member.
+        The received rows. If `splits` is given, a pair of those rows and the number of rows from
+            each rank.
 
     Raises:
         ValueError: The splits do not fit the tensor or the set.
@@ -272,7 +279,7 @@ def _describe(tensor: NDArray) -> tuple[object, int, int, tuple[int, ...], int]:
         raise ValueError("A rank-zero tensor has no rows to send; pass tensor.reshape(1)")
     if math.prod(tensor.shape[1:]):
         buffer = Buffer.copy_of(tensor)
-    else:  # Rows are counted by their bytes, so each needs some.
+    else:  # The result's rows are counted from its size in bytes, so a row must not be empty.
         buffer = Buffer(tensor, [tensor.shape[0], *(each or 1 for each in tensor.shape[1:])])
     buffer.array.wait_to_read()
     return buffer, buffer.address, buffer.address, buffer.array.shape, code_of_type(tensor)

@@ -1,4 +1,4 @@
-"""Hands operations to MXNet's engine, which starts each when its inputs have been computed."""
+"""Queues operations on MXNet's engine, which starts each when its inputs have been computed."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _WAIT_SLICE_MILLISECONDS = 100  # How long a Ctrl-C can go unnoticed.
 
 _bridge = ctypes.CDLL(str(Path(_native.__file__).with_name("libhvd_mxnet.so")))
 _unnamed_counts: weakref.WeakKeyDictionary[ProcessSet, Iterator[int]] = weakref.WeakKeyDictionary()
-# The process, and its number of shutdowns, at the latest operation.
+# The process id and the number of shutdowns at the time of the latest operation.
 _session: tuple[int, int] | None = None
 
 
 class Kind(IntEnum):
-    """The operations whose results have a shape that is known at the call."""
+    """The operations whose result shape is known at the call."""
 
     ALLREDUCE = 0
     BROADCAST = 1
@@ -37,7 +37,7 @@ class Kind(IntEnum):
 
 
 class Call(NamedTuple):
-    """An operation, but for its tensors."""
+    """An operation without its tensors."""
 
     kind: Kind
     scope: str
@@ -50,14 +50,15 @@ class Call(NamedTuple):
     root: int = 0
 
     def push(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> None:
-        """Schedule it."""
+        """Queue the operation on the engine."""
         place_in(self.process_set)
         if not inputs:
             return
         _enter_session()
         scope, name = self.scope, self.name
         if not name:
-            # The engine picks the order of starts, so that of the calls becomes the name.
+            # The engine may start operations in any order, so use the order of the calls as the
+            # name.
             count = _unnamed_counts.setdefault(self.process_set, itertools.count())
             scope, name = "unnamed", str(next(count))
         if not isinstance(name, str) or "\0" in name:
@@ -75,7 +76,7 @@ class Call(NamedTuple):
 
 
 def shutdown() -> None:
-    """Wait for the operations that have been called, and leave the job.
+    """Wait for all queued operations, and leave the job.
 
     It is safe to call this before `init`, or twice.
     """
@@ -84,7 +85,7 @@ def shutdown() -> None:
 
 
 def remove_process_set(process_set: ProcessSet) -> bool:
-    """Wait for the operations that have been called, and unregister a set. Every rank calls this.
+    """Wait for all queued operations, and unregister a process set. Every rank calls this.
 
     Returns:
         False if it is the global set, or was not registered.
@@ -131,11 +132,12 @@ def _enter_session() -> None:
     session = os.getpid(), life_cycle.count_shutdowns()
     if session == _session:
         return
-    if _session is not None and _session[0] != session[0]:  # The bridge's thread stayed behind.
+    # The bridge's thread does not exist in a forked child.
+    if _session is not None and _session[0] != session[0]:
         raise PermanentHorovodInternalError("A forked child of a rank cannot communicate")
     _session = session
     _unnamed_counts.clear()
-    # Later than the shutdown that `init` has registered, so as to run before it.
+    # Register after the `shutdown` that `init` registered, so that this runs before it.
     atexit.unregister(_finish_at_exit)
     atexit.register(_finish_at_exit)
 
@@ -147,6 +149,6 @@ def _finish_operations() -> None:
 
 
 def _finish_at_exit() -> None:
-    """Let the other ranks have their results, though this one has not read its own."""
+    """Finish the queued operations, which other ranks need even if this one never read them."""
     if not has_crashed():
         _finish_operations()

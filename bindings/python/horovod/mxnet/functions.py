@@ -1,4 +1,4 @@
-"""The helpers that share parameters and objects."""
+"""The helpers that broadcast parameters and objects."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ __all__ = ["allgather_object", "broadcast_object", "broadcast_parameters"]
 
 
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
-    """Overwrite parameters with those of `root_rank`. Like `broadcast_`, it does not wait.
+    """Overwrite parameters with those of `root_rank`. Like `broadcast_`, it does not block.
 
     A parameter whose initialization is deferred is broadcast when it gets its values.
 
     Args:
         params: A ParameterDict, or a dict of Parameters or arrays. Ranks match them by their keys.
-        root_rank: The rank whose values count.
-        prefix: Comes before each key, in the name of its operation.
+        root_rank: The rank that sends its values.
+        prefix: Put before each key, to form the name of its operation.
 
     Raises:
-        ValueError: `params` is neither, or holds something else. Nothing was sent.
+        ValueError: `params` has the wrong type, or holds something else. Nothing was sent.
     """
     if not isinstance(params, (dict, mx.gluon.ParameterDict)):
         raise ValueError(f"params must be a dict or a ParameterDict, not {type(params).__name__}")
@@ -47,7 +47,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
 
 
 def _initialize_and_broadcast(parameter: Any, root_rank: int, name: str, *arguments: Any) -> None:
-    del parameter._init_impl  # That of its class shows again.
+    del parameter._init_impl  # Restores the method of its class.
     parameter._init_impl(*arguments)
     _broadcast_parameter(parameter, root_rank, name)
 

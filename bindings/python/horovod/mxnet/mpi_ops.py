@@ -1,4 +1,4 @@
-"""Horovod's home for the operations, and for what every framework has. It only re-exports."""
+"""Re-exports the operations and queries, under Horovod's module name. Nothing here uses MPI."""
 
 from horovod.common import exports
 from horovod.common.exports import *  # noqa: F403

@@ -1,9 +1,4 @@
-"""An optimizer that combines each gradient with those of the other ranks.
-
-Gluon's trainer, with the average over the ranks in the place of a kvstore.
-
-The exchange of gradients that the optimizer and the trainer share.
-"""
+"""`DistributedOptimizer` and `DistributedTrainer`, which average gradients over all ranks."""
 
 from __future__ import annotations
 
@@ -20,20 +15,21 @@ from horovod.mxnet.arrays import NDArray, copy, handling_arrays
 from horovod.mxnet.collectives import allreduce, grouped_allreduce
 from horovod.mxnet.compression import Compression
 
-# The rest is the wrapped optimizer's, though the base class has some of it too.
+# All other attributes are forwarded to the wrapped optimizer, even those that the base class has.
 _OWN_NAMES = ("_optimizer", "_exchange", "_share", "_reduce", "update", "update_multi_precision")
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
-    """Wraps an optimizer so that it steps by the average of all ranks' gradients.
+    """Wraps an optimizer so that it steps with the average of all ranks' gradients.
 
-    Gradients are overwritten with their sums, and `rescale_grad` is divided by the number of ranks
-    here. All other attributes are read from the wrapped optimizer, and set on it.
+    Gradients are overwritten with their sums, and the constructor divides `rescale_grad` by the
+    number of ranks. All other attributes are forwarded to the wrapped optimizer.
 
     Args:
-        optimizer: The one that computes the updates.
-        gradient_predivide_factor: Divides gradients before the sum, and multiplies `rescale_grad`.
-        num_groups: Into how many operations the gradients of one update are cut. 0: one for each.
+        optimizer: The optimizer that computes the updates.
+        gradient_predivide_factor: Gradients are divided by this before the sum, and `rescale_grad`
+            is multiplied by it.
+        num_groups: The number of allreduces for the gradients of one update. 0 means one for each.
         process_set: The ranks that train together.
     """
 
@@ -61,7 +57,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         self._optimizer.update(index, weight, grad, state)
 
     def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        """Do as `update`, with the wrapped optimizer's method of this name."""
+        """Like `update`, but call the wrapped optimizer's `update_multi_precision`."""
         self._reduce(index, grad)
         self._optimizer.update_multi_precision(index, weight, grad, state)
 
@@ -88,7 +84,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
 
 
 def _unwrap(distributed: DistributedOptimizer) -> Any:
-    """Return the wrapped optimizer, with the scale that it had before."""
+    """Return the wrapped optimizer, with its original `rescale_grad`."""
     distributed._optimizer.rescale_grad /= distributed._share
     distributed._share = 1
     return distributed._optimizer
@@ -98,13 +94,15 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
     """A `gluon.Trainer` whose `step` and `allreduce_grads` average gradients over the ranks.
 
     Args:
-        params: As for `gluon.Trainer`. Ranks match them by position, those of a dict once sorted.
+        params: As for `gluon.Trainer`. The ranks match them by position, or by sorted key for a
+            dict.
         optimizer: An optimizer or its name. A `DistributedOptimizer` is unwrapped, with a warning.
         optimizer_params: The arguments for an optimizer that is given by name.
-        compression: Applied to each gradient for its trip.
-        gradient_predivide_factor: Divides gradients before the sum, and multiplies their average.
-        prefix: Comes before the names of operations. Give each trainer of a job its own.
-        num_groups: Into how many operations the gradients are cut. 0: one for each.
+        compression: Applied to each gradient before it is reduced.
+        gradient_predivide_factor: Gradients are divided by this before the sum, and their average
+            is multiplied by it.
+        prefix: A prefix for the operations' names. Give each trainer of a job a different one.
+        num_groups: The number of allreduces for the gradients. 0 means one for each.
         process_set: The ranks that train together.
     """
 
@@ -170,12 +168,12 @@ class DistributedTrainer(mx.gluon.Trainer):  # type: ignore[misc]
         for parameter, is_fresh in zip(parameters, anywhere.asnumpy()):
             for data, gradient in zip(parameter.list_data(), parameter.list_grad()):
                 if is_fresh and not data._fresh_grad:
-                    gradient[:] = 0  # It is left from an earlier step.
+                    gradient[:] = 0  # This gradient is stale, from an earlier step.
                     data._fresh_grad = True
 
 
 class _Exchange(NamedTuple):
-    """How gradients are combined, and among whom."""
+    """The reduction of gradients that the optimizer and the trainer share."""
 
     op: int
     prescale: float
@@ -191,7 +189,7 @@ class _Exchange(NamedTuple):
         return place_in(self.process_set)[1] > 1 and bool(self.process_set.included())
 
     def reduce(self, gradients: Mapping[Any, NDArray]) -> None:
-        """Overwrite each with the result, the first most urgently. Ranks match them by key."""
+        """Reduce the gradients in place, with priority for the first. Ranks match them by key."""
         keys = list(gradients)
         if not keys or not self.has_peers:
             return
@@ -212,7 +210,7 @@ class _Exchange(NamedTuple):
 
 
 def _check_options(gradient_predivide_factor: float, num_groups: int) -> None:
-    """Raise ValueError unless both make sense."""
+    """Raise ValueError unless both options are valid."""
     check_predivide_factor(gradient_predivide_factor, Average)
     if not isinstance(num_groups, int) or num_groups < 0:
         raise ValueError(f"num_groups must be 0 or a positive integer, not {num_groups!r}")

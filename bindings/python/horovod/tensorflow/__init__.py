@@ -11,7 +11,7 @@ A script changes in a few lines:
 
 from typing import Any
 
-# First, so that an old TensorFlow is refused before anything else misses a name in it.
+# Imported first, so that a TensorFlow that is too old gets a clear error.
 from horovod.tensorflow import library  # noqa: F401  # isort: skip
 
 from horovod._keras import batch_norm as _batch_norm
@@ -45,7 +45,7 @@ _batch_norm.install()
 
 
 def __getattr__(name: str) -> Any:
-    # Programs of TensorFlow 1 must not depend on whichever Keras is installed.
+    # Imported on first use, so that TensorFlow 1 programs do not depend on the installed Keras.
     if name != "SyncBatchNormalization":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from horovod.tensorflow.sync_batch_norm import SyncBatchNormalization

@@ -1,4 +1,4 @@
-"""Registers the gradients of our ops. Each is itself a collective, on the same ranks."""
+"""Registers the gradients of our ops. Each gradient is itself a collective on the same ranks."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from horovod.common.reduce_ops import Adasum, Average, Max, Min, Product, Sum
 from horovod.tensorflow.launch import forward_name, launch, launch_by_type
 from horovod.tensorflow.queries import rank_op, size_op
 
-_RECIPE = "reduce_op", "prescale_factor", "postscale_factor"
+_SPEC_ATTRIBUTES = "reduce_op", "prescale_factor", "postscale_factor"
 
 
-def _follow(
+def _launch_for_gradient(
     op: Any,
     kind: str,
     step: str,
@@ -21,7 +21,7 @@ def _follow(
     launcher: Callable[..., Any] = launch,
     **attributes: Any,
 ) -> Any:
-    """Launch a step of the gradient of `op`, which has no name under a tape."""
+    """Launch an op as part of the gradient of `op`. Under a tape, `op` has no name."""
     name = getattr(op, "name", None) or forward_name()
     where = {key: op.get_attr(key) for key in ("process_set_id", "ignore_name_scope")}
     own_name = name and f"{name.rpartition('/')[2]}_{step}"
@@ -38,28 +38,36 @@ def _dense(op: Any, gradients: Sequence[Any]) -> list[tf.Tensor]:
 
 
 def _combine(op: Any, gradients: Sequence[Any], reduce_op: int) -> Any:
-    return _follow(op, "GroupedAllreduce", "gradient", _dense(op, gradients), reduce_op=reduce_op)
+    return _launch_for_gradient(
+        op, "GroupedAllreduce", "gradient", _dense(op, gradients), reduce_op=reduce_op
+    )
 
 
 def _own_position(op: Any) -> tf.Tensor:
     own = rank_op()
-    return tf.argmax(tf.equal(_follow(op, "Allgather", "ranks", [own]), own), output_type=tf.int32)
+    return tf.argmax(
+        tf.equal(_launch_for_gradient(op, "Allgather", "ranks", [own]), own), output_type=tf.int32
+    )
 
 
 def _allreduce(op: Any, *gradients: Any) -> Any:
-    recipe = {key: op.get_attr(key) for key in _RECIPE}
-    if recipe["reduce_op"] in (Average, Sum):
-        return _follow(op, "GroupedAllreduce", "gradient", _dense(op, gradients), **recipe)
-    if recipe["reduce_op"] == Adasum and "GPU" in op.outputs[0].device:
+    spec = {key: op.get_attr(key) for key in _SPEC_ATTRIBUTES}
+    if spec["reduce_op"] in (Average, Sum):
+        return _launch_for_gradient(
+            op, "GroupedAllreduce", "gradient", _dense(op, gradients), **spec
+        )
+    if spec["reduce_op"] == Adasum and "GPU" in op.outputs[0].device:
         raise NotImplementedError("On GPUs, Adasum has no gradient; pass device_dense='/CPU:0'")
-    # It is not linear, so we do it again, with all ranks' inputs.
+    # The reduction is not linear, so differentiate a local repeat of it on all ranks' inputs.
     totals = _combine(op, gradients, Sum)
-    inputs = _follow(op, "GroupedAllgather", "inputs", [each[None] for each in op.inputs])
+    inputs = _launch_for_gradient(
+        op, "GroupedAllgather", "inputs", [each[None] for each in op.inputs]
+    )
     with tf.GradientTape() as tape:
         tape.watch(inputs)
         results = [
-            recipe["postscale_factor"]
-            * _reduce_rows(recipe["reduce_op"], recipe["prescale_factor"] * rows)
+            spec["postscale_factor"]
+            * _reduce_rows(spec["reduce_op"], spec["prescale_factor"] * rows)
             for rows in inputs
         ]
     own = _own_position(op)
@@ -67,9 +75,11 @@ def _allreduce(op: Any, *gradients: Any) -> Any:
 
 
 def _step(op: Any, *gradients: Any) -> Any:
-    recipe = {key: op.get_attr(key) for key in _RECIPE}
+    spec = {key: op.get_attr(key) for key in _SPEC_ATTRIBUTES}
     dense = _dense(op, gradients[:-1])
-    return _follow(op, "GroupedAllreduce", "gradient", dense, launcher=launch_by_type, **recipe)
+    return _launch_for_gradient(
+        op, "GroupedAllreduce", "gradient", dense, launcher=launch_by_type, **spec
+    )
 
 
 def _reduce_rows(reduce_op: int, rows: tf.Tensor) -> tf.Tensor:
@@ -92,7 +102,7 @@ def _adasum(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
 
 def _allgather(op: Any, *gradients: Any) -> list[tf.Tensor]:
     own_rows = tf.stack([tf.shape(each)[0] for each in op.inputs])
-    all_rows = _follow(op, "Allgather", "rows", own_rows[None])
+    all_rows = _launch_for_gradient(op, "Allgather", "rows", own_rows[None])
     starts = tf.reduce_sum(all_rows[: _own_position(op)], 0)
     return [
         average[starts[index] : starts[index] + own_rows[index]]
@@ -106,13 +116,15 @@ def _broadcast(op: Any, gradient: Any) -> tf.Tensor:
 
 
 def _alltoall(op: Any, gradient: Any, _: Any) -> tuple[tf.Tensor, None]:
-    returned, _ = _follow(op, "Alltoall", "gradient", *_dense(op, [gradient]), op.outputs[1])
+    returned, _ = _launch_for_gradient(
+        op, "Alltoall", "gradient", *_dense(op, [gradient]), op.outputs[1]
+    )
     unsent = tf.zeros_like(op.inputs[0][tf.shape(returned)[0] :])
     return tf.concat([returned, unsent], 0), None
 
 
 def _reducescatter(op: Any, *gradients: Any) -> list[tf.Tensor]:
-    gathered = _follow(op, "GroupedAllgather", "gradient", _dense(op, gradients))
+    gathered = _launch_for_gradient(op, "GroupedAllgather", "gradient", _dense(op, gradients))
     factor = op.get_attr("prescale_factor") * op.get_attr("postscale_factor")
     if op.get_attr("reduce_op") == Sum:
         factor *= tf.cast(size_op(op.get_attr("process_set_id")), gathered[0].dtype)
@@ -120,7 +132,7 @@ def _reducescatter(op: Any, *gradients: Any) -> list[tf.Tensor]:
 
 
 def register() -> None:
-    """Call it once."""
+    """Register the gradients. Call this only once."""
     for kind, function in {
         "Allreduce": _allreduce,
         "GroupedAllreduce": _allreduce,

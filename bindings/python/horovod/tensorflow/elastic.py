@@ -1,4 +1,4 @@
-"""Training that goes on when workers come and go.
+"""Elastic training, which continues when workers join or leave.
 
 A script keeps its progress in a state, and commits it now and then:
 
@@ -38,21 +38,24 @@ _ENDING = re.compile(r"\[Horovod job (ended|failed)\]")  # As fault.cc writes it
 
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Decorate `func(state, ...)`, so that it starts again whenever the workers change.
+    """Decorate `func(state, ...)`, so that it is called again whenever the workers change.
 
-    Each start finds rank 0's state on every rank: as last committed after a failure, and else as
-    it was. Call `init` first. TensorFlow's errors are passed on, unless the job's end caused them.
+    Before each call, rank 0's state is copied to every rank. After a failure that is the last
+    committed state, and otherwise the current one. Call `init` first. TensorFlow's errors
+    propagate, unless a failure of the job caused them.
     """
     return run_fn(func, rejoin, _translating)
 
 
 class TensorFlowState(ObjectState):
-    """A state of variables and Python values. Each keyword becomes an attribute.
+    """An elastic state of TensorFlow variables and Python values.
 
     Args:
-        variables: By default, the global variables of a `tf.compat.v1` graph. Their snapshots are
-            kept in host memory.
-        session: For a graph: where its variables are initialized. By default, the default one.
+        variables: The variables to track. The default is the global variables of a `tf.compat.v1`
+            graph. Their snapshots are kept in host memory.
+        session: In graph mode, the session in which the variables are initialized. The default is
+            TensorFlow's default session.
+        **kwargs: Python values to track. Each becomes an attribute.
     """
 
     def __init__(
@@ -65,17 +68,18 @@ class TensorFlowState(ObjectState):
         if not tf.executing_eagerly():
             if self.session is None:
                 raise ValueError("In a graph, TensorFlowState needs a session; pass session=")
-            with self.session.graph.as_default():  # Now, since the graph may become final.
+            # Build the op now, since the graph may be finalized later.
+            with self.session.graph.as_default():
                 self._broadcast = broadcast_variables(self.variables, 0)
         self._take_snapshot()
 
     def restore(self) -> None:
-        """Go back to the snapshot of the variables and the values."""
+        """Roll the variables and the values back to the snapshot."""
         super().restore()
         if self._broadcast is None:
             for variable, value in self._saved_variables:
                 variable.assign(value)
-        else:  # Through their initializers, which adds nothing to the graph.
+        else:  # Feed their initializers, which adds no op to the graph.
             feeds = {each.initializer.inputs[1]: value for each, value in self._saved_variables}
             self.session.run([each.initializer for each, _ in self._saved_variables], feeds)
 

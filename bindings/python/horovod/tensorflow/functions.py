@@ -1,6 +1,7 @@
-"""Horovod's home for the helpers that share objects and variables.
+"""The helpers that broadcast objects and variables, under Horovod's module name.
 
-Objects travel outside TensorFlow, so these add nothing to a graph and need no `session`.
+Objects are sent outside TensorFlow, so these functions add nothing to a graph, and ignore
+`session`.
 """
 
 from __future__ import annotations
@@ -22,7 +23,18 @@ def broadcast_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Return the root's `obj`: itself on the root, and a copy elsewhere."""
+    """Send a Python object from one rank to all ranks.
+
+    Args:
+        obj: On the root, the object to send. It must be picklable. Other ranks' values are ignored.
+        root_rank: The rank that sends, as numbered in the whole job.
+        session: Has no effect.
+        name: Matches the call with those of other ranks. Unnamed calls match by their order.
+        process_set: The ranks that take part.
+
+    Returns:
+        `obj` itself on the root, and a copy of it on the other ranks.
+    """
     return objects.broadcast_object(obj, root_rank, name, process_set)
 
 
@@ -32,7 +44,7 @@ def broadcast_object_fn(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Callable[[Any], Any]:
-    """Return `broadcast_object` as a function of the object alone."""
+    """Return a function of one object that calls `broadcast_object` with these arguments."""
     return functools.partial(
         objects.broadcast_object, root_rank=root_rank, name=name, process_set=process_set
     )
@@ -44,5 +56,12 @@ def allgather_object(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Return a list with a copy of each member's `obj`, in rank order."""
+    """Gather a Python object from every rank, and return the copies as a list in rank order.
+
+    Args:
+        obj: This rank's object. It must be picklable.
+        session: Has no effect.
+        name: Matches the call with those of other ranks. Unnamed calls match by their order.
+        process_set: The ranks that take part.
+    """
     return objects.allgather_object_in(process_set, obj, name)

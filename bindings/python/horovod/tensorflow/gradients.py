@@ -1,6 +1,8 @@
 """Reduces a model's gradients exactly once, for the tapes and for all optimizers.
 
-Sends the gradients that the ranks have agreed on, in groups.
+`GradientReducer.reduce` first has the ranks agree on which gradients they have (`headers`), and
+skips those that are reduced already (`provenance`). `_GradientSender` then sends the rest in
+groups.
 """
 
 from __future__ import annotations
@@ -25,18 +27,18 @@ from horovod.tensorflow.queries import process_set_included_op, size_op
 from horovod.tensorflow.reductions import allreduce, grouped_allreduce
 from horovod.tensorflow.variables import is_sharded, unwrap
 
-# In a graph, a group of this size sets out while the rest are being computed. Each costs a few
-# hand-overs between threads, so small gradients share one.
+# In a graph, start reducing a group once this many bytes are ready, while the rest are being
+# computed. Each group costs a few thread switches, so small gradients share one.
 _BYTES_OF_A_GROUP = 4 << 20
 
 _Gradients = Dict[int, Any]  # By their position in the caller's list.
 
 
 class _Form(enum.IntEnum):
-    """How a gradient travels. If the ranks disagree, the greatest counts."""
+    """The form in which a gradient is sent. If the ranks disagree, the maximum is used."""
 
     ABSENT = 0
-    SLICES_32 = 1  # By the type of the indices.
+    SLICES_32 = 1  # IndexedSlices, by the type of their indices.
     SLICES_64 = 2
     DENSE = 3
 
@@ -58,7 +60,7 @@ class GradientReducer:
         self.sender = _GradientSender(**options)
         self.scales_local_gradients = scale_local_gradients
         self.rates = rates
-        self._local: dict[int, Any] = {}  # By id, which holding the variable keeps valid.
+        self._local: dict[int, Any] = {}  # By id. Holding the variable keeps its id valid.
 
     def add_local(self, variable: Any) -> None:
         """Never reduce the gradient of this variable."""
@@ -77,15 +79,15 @@ class GradientReducer:
         is_early: bool = False,
         is_new: bool = False,
     ) -> list[Any]:
-        """Return the gradients of all ranks together.
+        """Return the reduced gradients.
 
         Args:
             gradients: Tensors, `IndexedSlices` or None. One that this rank lacks counts as zeros,
-                unless all lack it. In a graph, ranks that lack different ones all fail.
-            variables: What they are the gradients of.
+                unless all ranks lack it. In a graph, all ranks fail if they lack different ones.
+            variables: The variable of each gradient.
             use_generic_names: Name the ops `grad_<i>`, without a scope.
-            is_early: They may change before an optimizer applies them.
-            is_new: They come straight from a backward pass, so none can have been reduced.
+            is_early: The script may change the results before an optimizer applies them.
+            is_new: The gradients come straight from a backward pass, so none is reduced yet.
         """
         step = _Step(self, gradients, variables, use_generic_names, is_new)
         process_set = self.sender.process_set
@@ -124,7 +126,7 @@ class _Step:
         self._reducer, self._sender = reducer, reducer.sender
         self._variables, self._use_generic_names = variables, use_generic_names
         self._members: tf.Tensor | None = None
-        self._first_group: set[int] = set()  # The gradients that have gone with the header.
+        self._first_group: set[int] = set()  # The gradients that were sent with the header.
         self.sources = list(map(unwrap, variables))
         self.local = {at for at, each in enumerate(self.sources) if reducer.is_local(each)}
         self.gradients = {at: each for at, each in enumerate(gradients) if each is not None}
@@ -160,7 +162,7 @@ class _Step:
         return [int(code) for pair in pairs for code in pair]
 
     def _agree_eagerly(self, gradients: _Gradients, shared: Sequence[int]) -> None:
-        """Give each gradient the form that it has on the other ranks, as zeros if need be."""
+        """Give each gradient the form that it has on the other ranks, using zeros if it is None."""
         header = header_for([self.sources[at] for at in shared], self._sender.process_set)
         own = self._codes(gradients, shared)
         codes = header.exchange(self._reducer.name, own, self._reducer.rates)
@@ -171,19 +173,19 @@ class _Step:
                     gradients[at] = _in_form(gradients.get(at), self.sources[at], _Form(form))
 
     def _agree_in_graph(self, gradients: _Gradients, shared: Sequence[int]) -> None:
-        """Add the header, and reduce the gradients that can go with it."""
+        """Add the header's op to the graph, with the first group of gradients if possible."""
         header = header_for([self.sources[at] for at in shared], self._sender.process_set)
         codes, present = self._codes(gradients, shared), [at for at in shared if at in gradients]
         missing = [_name_of(self._variables[at], at) for at in shared if at not in gradients]
 
-        def send(tensors: Sequence[tf.Tensor], recipe: dict[str, Any]) -> list[tf.Tensor]:
+        def send(tensors: Sequence[tf.Tensor], spec: dict[str, Any]) -> list[tf.Tensor]:
             sums, self._members = header.add_to_graph(
-                tensors, recipe, codes, missing, self._reducer.rates, self._use_generic_names
+                tensors, spec, codes, missing, self._reducer.rates, self._use_generic_names
             )
             return sums
 
         plain = {at: gradients[at] for at in present if self.origins[at] == Origin.PLAIN}
-        # Not before there is a gradient, since a step whose data has run out must send nothing.
+        # Wait for a gradient, so that a step whose dataset has run out sends no header.
         first_ready = [getattr(gradients[at], "values", gradients[at]) for at in present[-1:]]
         with tf.control_dependencies(first_ready):
             reduced = self._sender.send_first_group(plain, self.sources, send)
@@ -201,7 +203,7 @@ class _Step:
         return {**sent, **local}
 
     def _reduce_unless_alike(self, gradients: _Gradients) -> _Gradients:
-        """Reduce gradients that may stem from reduced ones, unless their values show that."""
+        """Reduce gradients that may derive from reduced ones, unless all ranks have the same."""
         by_set: dict[ProcessSet, _Gradients] = {}
         has_local_ones = False
         for at, gradient in gradients.items():
@@ -251,7 +253,7 @@ def _as_member(
 ) -> Any:
     """Return `together()`, unless this rank is alone in the set or outside it."""
     identifier = set_id(process_set)
-    # The graph of an elastic job outlives this size and this membership.
+    # The graph of an elastic job is still used after the size and the members change.
     may_change = is_elastic() and not tf.executing_eagerly()
     if may_change and identifier != 0 and not is_compiling():
         return tf.cond(process_set_included_op(identifier) > 0, together, alone)
@@ -299,7 +301,7 @@ def _divide_by_size(gradients: _Gradients, process_set: ProcessSet) -> _Gradient
 
 @dataclass(frozen=True)
 class _GradientSender:
-    """The options are those of `DistributedOptimizer`, with `groups` as `read_groups` gives it."""
+    """Sends gradients in groups. The fields are the options of `DistributedOptimizer`."""
 
     compression: Compressor = Compression.none
     sparse_as_dense: bool = False
@@ -315,7 +317,7 @@ class _GradientSender:
         check_predivide_factor(self.gradient_predivide_factor, self.op)
 
     def prepare(self, gradient: Any, source: Any) -> Any:
-        """Return the gradient in the form in which it travels."""
+        """Return the gradient in the form in which it is sent."""
         if isinstance(gradient, tf.IndexedSlices) and not self.sparse_as_dense:
             if not is_compiling():
                 return gradient
@@ -335,7 +337,7 @@ class _GradientSender:
     ) -> _Gradients:
         """Have `send` reduce the group that is ready first, so that it shares the header's op.
 
-        That op works in host memory, and only sums or averages. Where it will not do, `send` gets
+        That op works in host memory, and only sums or averages. If it cannot be used, `send` gets
         no tensors.
         """
         dense = {at: each for at, each in gradients.items() if isinstance(each, tf.Tensor)}
@@ -345,10 +347,10 @@ class _GradientSender:
             return {}
         group = max(self._form_groups(dense, sources), key=max)
         factor = self.gradient_predivide_factor
-        recipe = {"reduce_op": self.op, "prescale_factor": 1 / factor, "postscale_factor": factor}
+        spec = {"reduce_op": self.op, "prescale_factor": 1 / factor, "postscale_factor": factor}
         with on_device(self.device_dense):
             smaller, contexts = zip(*(self.compression.compress(dense[at]) for at in group))
-            results = map(self.compression.decompress, send(list(smaller), recipe), contexts)
+            results = map(self.compression.decompress, send(list(smaller), spec), contexts)
             return dict(zip(group, results))
 
     def send(
@@ -358,7 +360,7 @@ class _GradientSender:
         use_generic_names: bool,
         members: tf.Tensor | None,
     ) -> _Gradients:
-        """Return the reduced gradients. `members` counts the ranks that have not joined."""
+        """Return the reduced gradients. `members` counts the ranks that are not in `join`."""
         slices = {at: each for at, each in gradients.items() if isinstance(each, tf.IndexedSlices)}
         dense = {at: each for at, each in gradients.items() if at not in slices}
         results: _Gradients = {}
@@ -404,7 +406,7 @@ class _GradientSender:
         if is_compiling():
             return by(sparse.gather_under_xla)
         if self.op not in (Average, Sum):
-            return by(allgather)  # It says why not.
+            return by(allgather)  # This raises an error that explains the limit.
         if members is None:
             members = allreduce(tf.constant(1), op=Sum, name="size", process_set=self.process_set)
         results: _Gradients = tf.cond(

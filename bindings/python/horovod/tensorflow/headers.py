@@ -1,6 +1,6 @@
-"""Has the ranks agree on the gradients of a step before they are reduced, and checks the replicas.
+"""The header by which the ranks agree on a step's gradients, and the replica check.
 
-An eager step sends the header of `horovod.common.steps`. A graph has the op `HorovodStep` for it,
+An eager step sends the header of `horovod.common.steps`. A graph uses the op `HorovodStep` instead,
 which calls back into this module when a replica check is due.
 """
 
@@ -15,7 +15,7 @@ import tensorflow as tf
 from horovod.common.array_replicas import ReplicaCheck
 from horovod.common.gradient_lists import (
     agree_on_gradients,
-    complain_of_layouts,
+    describe_layout_mismatch,
     describe_parameters,
     layout_of,
 )
@@ -27,7 +27,7 @@ Rates = Callable[[], Sequence[Any]]  # Returns the variables that hold the learn
 
 
 class Header:
-    """For one list of sources, which are variables or tensors. It keeps none of them alive."""
+    """The header for one list of sources (variables or tensors). It keeps none of them alive."""
 
     def __init__(self, sources: Sequence[Any], process_set: ProcessSet) -> None:
         self.process_set, self._set_id = process_set, id_of(process_set)
@@ -35,13 +35,13 @@ class Header:
         self._variables = [weakref.ref(each) for each in variables if each.trainable]
         self._parameters = describe_parameters(list(map(_describe, sources)))
         self._check = ReplicaCheck(process_set)
-        # A graph that another process has saved must not find one of ours by its key.
+        # Random, so that a graph that another process has saved cannot find one of our headers.
         self._key = secrets.randbits(62) + 1
         self._rates: Rates = tuple
         _by_key[self._key] = self
 
     def exchange(self, label: str, codes: Sequence[int], rates: Rates) -> list[int]:
-        """Send the header of an eager step, and return the greatest of each code."""
+        """Send the header of an eager step, and return the maximum of each code over all ranks."""
         wants_check = self._check.count_step()
         greatest, is_due = agree_on_gradients(
             self.process_set, label, self._parameters, codes, wants_check
@@ -54,22 +54,24 @@ class Header:
     def add_to_graph(
         self,
         tensors: Sequence[tf.Tensor],
-        recipe: dict[str, Any],
+        spec: dict[str, Any],
         codes: Sequence[int],
         missing: Sequence[str],
         rates: Rates,
         ignore_name_scope: bool,
     ) -> tuple[list[tf.Tensor], tf.Tensor | None]:
-        """Add the op that fails on all ranks unless they have the same codes.
+        """Add an op that fails on all ranks unless they have the same codes.
 
-        It also reduces `tensors`, by the attributes in `recipe`. Under XLA there must be none.
+        The op also reduces `tensors`, with the attributes in `spec`. Under XLA there must be no
+        tensors.
 
         Returns:
-            The reduced tensors, and how many ranks have not joined. Under XLA, that is None.
+            The reduced tensors, and the number of ranks that are not in `join`. Under XLA, that
+                number is None.
         """
         attributes = {
             "layout": layout_of(self._parameters, codes),
-            "complaint": complain_of_layouts(missing, "pass unconnected_gradients='zero'"),
+            "complaint": describe_layout_mismatch(missing, "pass unconnected_gradients='zero'"),
             **place(self.process_set, ignore_name_scope),
         }
         if is_compiling():
@@ -77,20 +79,20 @@ class Header:
             return [], None
         # Python cannot read the variables of a session.
         if not tf.compat.v1.executing_eagerly_outside_functions():
-            sums, members = launch("Step", "step", tensors, **recipe, **attributes)
+            sums, members = launch("Step", "step", tensors, **spec, **attributes)
             return sums, members
         self._rates, self._set_id = rates, id_of(self.process_set)
-        # With a negative key this rank asks for no check, but takes part in those of others.
+        # With a negative key this rank requests no check, but takes part if others do.
         attributes["replica_check"] = self._key * (1 if self._check.monitor.is_watching else -1)
         with tf.control_dependencies(self._touch_variables()):
-            sums, members = launch("Step", "step", tensors, **recipe, **attributes)
+            sums, members = launch("Step", "step", tensors, **spec, **attributes)
         with tf.control_dependencies([members]):
             self._touch_variables()
         return sums, members
 
     def check_replicas(self, name: str, step: int) -> library.Request:
-        """Compare the variables between the ranks, and return when to ask for that again."""
-        # The graph of an elastic job outlives the set that it was traced for.
+        """Compare the variables between the ranks, and return when to request the next check."""
+        # The graph of an elastic job is still used after the set that it was traced for is gone.
         if (process_set := set_with_id(self._set_id)) is not self._check.process_set:
             self._check = ReplicaCheck(process_set)
         self._check.steps = step
@@ -104,7 +106,7 @@ class Header:
         return [each for each in (reference() for reference in self._variables) if each is not None]
 
     def _touch_variables(self) -> list[tf.Operation]:
-        """Return ops that come between the writes before and after them, as a check must.
+        """Return ops that order the check after earlier writes to the variables, and before later.
 
         `tf.function` keeps the order of ops that take a variable's handle.
         """
@@ -119,7 +121,7 @@ _by_key: weakref.WeakValueDictionary[int, Header] = weakref.WeakValueDictionary(
 
 
 def header_for(sources: Sequence[Any], process_set: ProcessSet) -> Header:
-    """Return the one for these sources. It lasts as long as all of its variables do."""
+    """Return the header for these sources. It is kept until one of its variables is freed."""
     key = process_set, *(id(each) if isinstance(each, tf.Variable) else 0 for each in sources)
     if key not in _headers:
         _headers[key] = Header(sources, process_set)

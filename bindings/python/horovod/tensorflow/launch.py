@@ -1,11 +1,8 @@
-"""Runs one of our ops, or adds it to a graph under the name by which ranks match it.
+"""Runs one of our ops, or adds it to a graph under the name by which the ranks match it.
 
-What the grouped operations share. A grouped op takes tensors of only one type.
-
-Names the ops in a Keras layer's call by their own name and their order alone.
-
-Keras numbers its layers by all that the process has made, and puts those numbers in its scopes.
-So a rank that has built one model more would give its ops other names, and never match them.
+Ops inside a Keras layer's call are named only by their own name and their order. Keras numbers its
+layers by all that the process has made, and puts those numbers into its name scopes. So with the
+default names, a rank that has built one extra model would never match the others.
 """
 
 from __future__ import annotations
@@ -27,7 +24,7 @@ _KERAS_2 = "keras", "keras.src", "tf_keras.src"
 
 
 def launch(kind: str, name: str | None, *inputs: Any, **attributes: Any) -> Any:
-    """Return the outputs of the op `Horovod<kind>`. Its first input gives it its default name."""
+    """Run the op `Horovod<kind>` and return its outputs. It is named after its first input."""
     if tf.executing_eagerly():
         return _function_of(kind)(*inputs, **attributes)
     if is_compiling():
@@ -53,7 +50,7 @@ def _add_node(kind: str, name: str, inputs: Sequence[Any], attributes: dict[str,
         return order.horovod_join
     with tf.control_dependencies([order.horovod_join] if hasattr(order, "horovod_join") else []):
         outputs = function(*inputs, name=name, **attributes)
-    # Stateful ops run in program order otherwise, which need not be that of the other ranks.
+    # Otherwise stateful ops run in program order, which may differ between ranks.
     order.run_independently(tf.nest.flatten(outputs)[0].op)
     return outputs
 
@@ -69,7 +66,7 @@ def choose_name(kind: str, name: str | None, tensors: Sequence[Any]) -> str:
     """Return a valid name for a node, by default after its input, or a group's first and last."""
     if name:
         return re.sub(r"[^A-Za-z0-9_./\-]", "_", name)
-    if _is_in_layer():  # The names of its tensors hold those of the layers.
+    if _is_in_layer():  # The tensors' names would contain the layers' names.
         return f"Horovod{kind}"
     ends = [*tensors[:1], *tensors[-1:]] if kind.startswith("Grouped") else tensors[:1]
     words = [f"Horovod{kind}", *(getattr(each, "name", None) or "tensor" for each in ends)]
@@ -77,12 +74,12 @@ def choose_name(kind: str, name: str | None, tensors: Sequence[Any]) -> str:
 
 
 def place(process_set: ProcessSet, ignore_name_scope: bool = False) -> dict[str, Any]:
-    """Return the attributes that say among whom an op is matched, and by how much of its name."""
+    """Return an op's attributes for its process set, and for how much of its name must match."""
     return {"process_set_id": set_id(process_set), "ignore_name_scope": bool(ignore_name_scope)}
 
 
 def set_id(process_set: ProcessSet) -> int:
-    """Return a registered set's id, or raise what an op does for an unknown one."""
+    """Return a registered set's id, or raise the error that an op raises for an unknown set."""
     try:
         return id_of(process_set)
     except ValueError as error:
@@ -90,7 +87,7 @@ def set_id(process_set: ProcessSet) -> int:
 
 
 def on_device(device: str) -> ContextManager[object]:
-    """Place ops on `device`, or where they would be if it is empty."""
+    """Return a scope that places ops on `device`. An empty string changes nothing."""
     scope: ContextManager[object] = tf.device(device) if device else contextlib.nullcontext()
     return scope
 
@@ -117,7 +114,8 @@ def launch_by_type(
         by_type.setdefault(tensor.dtype, []).append(index)
     outputs: dict[int, tf.Tensor] = {}
     for indices in by_type.values():
-        # From the originals, since a captured tensor is named by a counter of the process.
+        # Name it after the original tensors, since a captured one is named by a per-process
+        # counter.
         own_name = choose_name(kind, name, [tensors[index] for index in indices])
         members = [converted[index] for index in indices]
         outputs.update(zip(indices, launch(kind, own_name, members, **attributes)))
@@ -140,7 +138,7 @@ def _is_in_layer() -> bool:
 
 @contextlib.contextmanager
 def outside_layers(name: str, attributes: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Give the name and the attributes for an op. In a layer, open a scope for it at the root."""
+    """Yield the name and the attributes for an op. Inside a layer, open a scope at the root."""
     if not _is_in_layer():
         yield name, attributes
         return
@@ -148,7 +146,8 @@ def outside_layers(name: str, attributes: dict[str, Any]) -> Iterator[tuple[str,
     while getattr(function, "is_control_flow_graph", False):
         function = function.outer_graph
     # The node that runs a branch, a loop or a layer's own tf.function has the layer's scope, and
-    # TensorFlow puts its name before those of the ops inside. Such functions run one at a time.
+    # TensorFlow prefixes the ops inside with its name. So ignore the scope. That is safe, since
+    # such functions run one at a time.
     is_call = getattr(function, "name", None) == "call"
     is_call = is_call and tf.compat.v1.executing_eagerly_outside_functions()
     if (is_call or function is not graph) and "ignore_name_scope" in attributes:

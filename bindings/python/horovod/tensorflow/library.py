@@ -1,4 +1,4 @@
-"""Loads our ops into TensorFlow. One build of them serves every version."""
+"""Loads our ops into TensorFlow. One build works with every supported version."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _SWITCHES = {
 _REPLICA_CHECK = ctypes.CFUNCTYPE(
     ctypes.c_int, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_size_t
 )
-_replica_checks: list[Any] = []  # A kernel may still be in one that was replaced, so all are kept.
+_replica_checks: list[Any] = []  # Never freed: a kernel may still be running an old callback.
 
 
 class Request(enum.IntEnum):
-    """When a node is to ask for its next replica check. The values are those of step.h."""
+    """When a node should request its next replica check. The values are those of step.h."""
 
     REGULAR = 0
     NEXT_STEP = 1
@@ -37,16 +37,18 @@ _FAIL = 3
 
 
 def set_replica_check(check: Callable[[int, str, int], Request]) -> None:
-    """Have every `HorovodStep` call `check(key, name, run_count)` when any rank asks for that.
+    """Have every `HorovodStep` call `check(key, name, run_count)` when any rank requests it.
 
-    It runs on a thread of its own, and returns when the node should ask again. If it raises,
-    the op fails with `FailedPreconditionError` and the exception's text, and the node asks no more.
+    `check` runs on its own thread, and returns when the node should request it again. If it raises,
+    the op fails with `FailedPreconditionError` and the exception's text, and the node stops
+    requesting checks.
     """
 
     def call(key: int, name: bytes, run_count: int, error: int, capacity: int) -> int:
         try:
             return check(key, name.decode(), run_count)
-        except BaseException as failure:  # ctypes would print it, and return any number.
+        # ctypes would only print it, and return an arbitrary number.
+        except BaseException as failure:
             text = (str(failure) or repr(failure)).encode(errors="replace")[:capacity]
             text = text.decode(errors="ignore").encode()  # The cut may have split a character.
             ctypes.memmove(error, text, len(text))
@@ -58,7 +60,7 @@ def set_replica_check(check: Callable[[int, str, int], Request]) -> None:
 
 def _read_staging() -> bool:
     text = os.environ.get("HOROVOD_TF_GPU_STAGING", "")
-    if not text:  # Only NVIDIA's GPUs have a backend.
+    if not text:  # Stage through the host by default on ROCm, which has no GPU backend.
         return bool(tf.sysconfig.get_build_info().get("is_rocm_build"))
     if text.strip().lower() not in _SWITCHES:
         raise ValueError(

@@ -12,7 +12,7 @@ from horovod.tensorflow.reductions import allreduce
 
 
 def is_left_to_keras() -> bool:
-    """Return whether Keras's layer is in a strategy, or in a SavedModel that needs no Horovod."""
+    """Return whether to leave the layer to Keras: under a strategy, or while saving a model."""
     return bool(tf.distribute.has_strategy() or in_save_context())
 
 
@@ -35,8 +35,8 @@ def of_all_ranks(
         is_kept = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(values))
         elements = total(tf.cast(is_kept, tf.int64))
 
-    # Sums of squares lose a small variance beside a large mean. So the large tensor is summed
-    # around this rank's own mean, and only the few totals are moved to zero, in float64.
+    # Sums of squares lose a small variance beside a large mean. So sum around this rank's own mean,
+    # and shift only the few totals to zero, in float64.
     own_mean = tf.math.divide_no_nan(total(masked(values)), tf.cast(elements, values.dtype))
     center = tf.stop_gradient(own_mean)
     offsets = masked(values - center)

@@ -1,4 +1,4 @@
-"""Horovod's home for the operations and queries. It only re-exports: nothing here uses MPI."""
+"""Re-exports the operations and queries, under Horovod's module name. Nothing here uses MPI."""
 
 from horovod.common import basics as _basics  # noqa: F401
 from horovod.common import exports

@@ -1,8 +1,6 @@
-"""Makes an optimizer of TensorFlow 1 or of Keras step with the gradients of all ranks.
+"""`DistributedOptimizer`, and its wrappers for a `tf.compat.v1.train.Optimizer`.
 
-The wrappers of a `tf.compat.v1.train.Optimizer`, which are such optimizers themselves.
-
-Sums the gradients of several runs of a `tf.compat.v1` graph, for `backward_passes_per_step`.
+Keras optimizers are passed on to `horovod._keras.optimizer`.
 """
 
 from __future__ import annotations
@@ -38,27 +36,30 @@ def DistributedOptimizer(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return an optimizer like `optimizer` that first reduces the gradients over all ranks.
+    """Wrap an optimizer so that it steps with the gradients of all ranks.
 
     Args:
-        optimizer: A `tf.compat.v1.train.Optimizer`, or one of Keras.
-        name: Of the result and its ops. By default "Distributed" and the name of the class.
-        use_locking: Has no effect; the wrapped optimizer does the updates.
-        device_dense: Where to place the reductions of dense gradients.
-        device_sparse: Where to place those of `IndexedSlices`.
-        compression: Applied to each dense gradient for the reduction.
-        sparse_as_dense: Turn `IndexedSlices` into dense tensors first.
-        backward_passes_per_step: How many gradients are summed locally before one is applied.
-        op: How the ranks' gradients are combined. With `Adasum` each rank steps with its own, and
-            the changes of the weights are combined; that takes an optimizer of TensorFlow 1.
+        optimizer: A `tf.compat.v1.train.Optimizer`, or a Keras optimizer.
+        name: The name of the result and its ops. The default is "Distributed" and the class's name.
+        use_locking: Has no effect, since the wrapped optimizer does the updates.
+        device_dense: The device for the reductions of dense gradients.
+        device_sparse: The device for the reductions of `IndexedSlices`.
+        compression: Applied to each dense gradient before it is reduced.
+        sparse_as_dense: Convert `IndexedSlices` to dense tensors first.
+        backward_passes_per_step: How many gradients are accumulated locally before each update.
+        op: How the ranks' gradients are combined. With `Adasum` each rank steps with its own
+            gradients, and the changes of the weights are combined. That needs a TensorFlow 1
+            optimizer.
         gradient_predivide_factor: Gradients are divided by this before `Average` sums them, and
             multiplied by it afterwards.
-        average_aggregated_gradients: Divide those local sums by `backward_passes_per_step`.
+        average_aggregated_gradients: Divide the accumulated gradients by
+            `backward_passes_per_step`.
         num_groups: Deprecated form of `groups`.
-        groups: Lists of variables whose gradients wait for each other and set out together, or
-            the number of such lists to cut the variables into. It does not change the results.
-        process_set: The ranks that take part. On the others, the optimizer steps alone.
-        scale_local_gradients: Divide the gradients of `register_local_var`'s variables by the size.
+        groups: Lists of variables whose gradients are reduced together, or the number of such lists
+            to divide the variables into. It does not change the results.
+        process_set: The ranks that take part. On the other ranks the optimizer steps alone.
+        scale_local_gradients: Divide the gradients of local variables (see `register_local_var`) by
+            the number of ranks.
     """
     check_passes(backward_passes_per_step)
     is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
@@ -114,7 +115,7 @@ def DistributedOptimizer(  # noqa: N802
 
 
 class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
-    """Reduces the gradients that `optimizer` computes, or else those that it is to apply."""
+    """Reduces gradients in `compute_gradients`, or else in `apply_gradients`."""
 
     def __init__(
         self,
@@ -126,12 +127,13 @@ class _Wrapper(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     ) -> None:
         super().__init__(use_locking=use_locking, name=name)
         self._optimizer = optimizer
-        optimizer._maybe_initialize_trackable()  # A restore does that only for the wrapper.
+        # Restoring a checkpoint does this only for the wrapper.
+        optimizer._maybe_initialize_trackable()
         self._reducer = reducer
         self._agg_helper = accumulator
 
     def register_local_var(self, var: Any) -> None:
-        """Keep this rank's own gradient of `var`, divided by the size if that was asked for."""
+        """Never reduce the gradient of `var`. See `scale_local_gradients`."""
         self._reducer.add_local(var)
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> list[tuple[Any, Any]]:
@@ -234,12 +236,14 @@ def _unzip(pairs: Iterable[tuple[Any, Any]]) -> tuple[list[Any], list[Any]]:
 
 
 class _Accumulator:
-    """Its variables are in the collection LOCAL_VARIABLES.
+    """Sums the gradients of several runs of a graph, for `backward_passes_per_step`.
+
+    Its variables are in the collection LOCAL_VARIABLES.
 
     Args:
         passes: How many runs make a step.
-        reducer: What the sums go through then, if anything.
-        is_averaging: Divide them by `passes`.
+        reducer: Reduces the sums after the last run. None leaves them local.
+        is_averaging: Divide the sums by `passes`.
         sparse_as_dense: Accept `IndexedSlices`.
     """
 
@@ -254,7 +258,8 @@ class _Accumulator:
         self._reducer = reducer
         self._is_averaging = is_averaging
         self._sparse_as_dense = sparse_as_dense
-        # One optimizer may train several sets of variables by turns, so each counts for itself.
+        # One optimizer may train several sets of variables in turn, so each set has its own
+        # counter.
         self._stores: dict[frozenset[int], tuple[Any, dict[int, Any]]] = {}
         self._counters: dict[int, Any] = {}  # By the variable's id: the passes since its last step.
         self._inputs: set[tf.Operation] = set()  # All ops that the arguments of `add` depend on.
@@ -266,19 +271,19 @@ class _Accumulator:
         return next((counter for counter, _ in self._stores.values()), None)
 
     def has_added(self, gradients: Sequence[Any], variables: Sequence[Any]) -> bool:
-        """Return whether these gradients stem from results of `add`, or are fed in for them."""
+        """Return whether the gradients derive from results of `add`, or are fed in their place."""
         if not any(id(each) in self._counters for each in variables):
             return False
         ancestors = _ancestors(gradients)
         if not ancestors.isdisjoint(self._results):
             return True
-        # Results that have left the graph come back through placeholders of their own.
+        # A script may fetch the results and feed them back, through separate placeholders.
         fed = {op for op in ancestors if op.type.startswith("Placeholder")}
         reads_variables = any(each.op in ancestors for each in variables)
         return bool(fed) and fed.isdisjoint(self._inputs) and not reads_variables
 
     def add(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
-        """Return this rank's sums so far, or at a step's last pass the reduced ones."""
+        """Return this rank's sums so far, or the reduced sums in the last pass of a step."""
         present = [index for index, gradient in enumerate(gradients) if gradient is not None]
         owners = [variables[index] for index in present]
         if not owners:
@@ -317,7 +322,7 @@ class _Accumulator:
         global_step: Any,
         name: str | None,
     ) -> tf.Operation:
-        """Return the op that applies the gradients after a step's last pass, and else counts."""
+        """Return an op that applies the gradients in a step's last pass, and otherwise counts."""
         present = [each for each in gradients if each is not None]
         counter = next(self._counters[id(each)] for each in variables if id(each) in self._counters)
         with tf.control_dependencies(tf.nest.flatten(present, expand_composites=True)):

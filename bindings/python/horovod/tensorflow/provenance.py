@@ -1,8 +1,8 @@
-"""Finds out whether a gradient has been reduced, so that a tape and an optimizer do it only once.
+"""Finds out whether a gradient is already reduced, so that a tape and an optimizer do it once.
 
-A tensor that a tape has returned is known by its mark. Any other may have been computed from a
-reduced one, as by clipping, if its variable has such a gradient that awaits its update. Then the
-values decide: reduced gradients are the same on all ranks.
+A tensor that a tape has returned carries a mark. An unmarked tensor may have been computed from a
+reduced gradient, as by clipping, if its variable has a reduced gradient that is not yet applied. In
+that case the values decide: reduced gradients are the same on all ranks.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from horovod.common.reduce_ops import Max
 from horovod.tensorflow.reductions import allreduce
 
 _MARK = "_horovod_origin"
-# Ranks with other processors may round differently as they clip.
+# Ranks on different processors may round differently when they clip.
 _TOLERANCE = 2**-16
 _NOT_FINITE = 1e30
 
 
 class Origin(enum.IntEnum):
-    """Where a gradient comes from. If the ranks disagree, the greatest counts."""
+    """Where a gradient comes from. If the ranks disagree, the maximum is used."""
 
     ABSENT = 0
     REDUCED = 1  # Or kept local on purpose.
@@ -36,10 +36,11 @@ class Origin(enum.IntEnum):
 class Reduction(NamedTuple):
     """What a tape, or `compute_gradients`, has last done to a variable's gradient."""
 
-    process_set: ProcessSet | None  # None if it has kept the gradient local.
-    has_local_ones: bool  # Whether it has kept any local.
+    process_set: ProcessSet | None  # None if the gradient was kept local.
+    has_local_ones: bool  # Whether the same call kept any gradient local.
     pending: int  # How many such gradients have been computed eagerly, and not applied yet.
-    # The graphs that compute one. Nothing tells us when they run, so theirs are always pending.
+    # The graphs that compute such a gradient. We cannot see when they run, so theirs always count
+    # as pending.
     graphs: weakref.WeakSet[tf.Graph]
     is_from_graph: bool
 
@@ -48,14 +49,14 @@ _reductions: dict[int, Reduction] = {}  # By the variable's id.
 
 
 def mark(gradient: Any, origin: Origin) -> None:
-    """Note the origin of this very tensor."""
+    """Record the origin on this tensor object."""
     tensor = _values_of(gradient)
     if isinstance(tensor, tf.Tensor):
         setattr(tensor, _MARK, origin)
 
 
 def note_reduction(variable: Any, process_set: ProcessSet | None, has_local_ones: bool) -> None:
-    """Note that a gradient of `variable` has been reduced in this set, or kept local for None."""
+    """Record that a gradient of `variable` was reduced in this set, or kept local for None."""
     if not isinstance(variable, tf.Variable):
         return
     earlier = _reductions.get(id(variable))
@@ -73,28 +74,28 @@ def note_reduction(variable: Any, process_set: ProcessSet | None, has_local_ones
 
 
 def note_update(variable: Any) -> None:
-    """Note that an optimizer has been given a gradient of `variable`."""
+    """Record that an optimizer has been given a gradient of `variable`."""
     reduction = _reductions.get(id(variable))
     if reduction is not None and reduction.pending and tf.executing_eagerly():
         _reductions[id(variable)] = reduction._replace(pending=reduction.pending - 1)
 
 
 def last_reduction(variable: Any) -> Reduction | None:
-    """Return None unless a gradient of `variable` has been reduced ahead of its update."""
+    """Return the last reduction of `variable`'s gradient that came before an update, or None."""
     return _reductions.get(id(variable))
 
 
 def origin_of(gradient: Any, variable: Any, averaged_in: ProcessSet | None) -> Origin:
-    """Return what is certain about a gradient without a look at its values.
+    """Return what is certain about a gradient without looking at its values.
 
-    `averaged_in` is the set in which the caller averages, unless it has another op.
+    `averaged_in` is the set in which the caller averages, or None if it uses another op.
     """
     marked: Origin | None = getattr(_values_of(gradient), _MARK, None)
     reduction = _reductions.get(id(variable))
     if marked or reduction is None or not (reduction.pending or reduction.is_from_graph):
         return marked or Origin.PLAIN
-    # Ranks may trace a function at different times, so it should not depend on what other code has
-    # done. It need not, where averaging twice changes nothing.
+    # Ranks may trace a function at different times, so the result should not depend on what other
+    # code has done. We can ignore other code where averaging twice changes nothing.
     is_harmless = averaged_in is not None and reduction.process_set is averaged_in
     is_harmless &= isinstance(gradient, tf.Tensor) and not tf.executing_eagerly()
     is_from_elsewhere = is_harmless and reduction.graphs.isdisjoint(_enclosing_graphs())
@@ -109,7 +110,7 @@ def differ(gradients: Sequence[Any], process_set: ProcessSet, ignores_scale: boo
         projections, norms = (tf.math.divide_no_nan(each, total) for each in (projections, norms))
     is_finite = tf.math.is_finite(projections) & tf.math.is_finite(norms)
     projections = tf.where(is_finite, projections, _NOT_FINITE)
-    # With both signs, one Max finds the maximum and the minimum.
+    # Sending both signs lets one Max find the maximum and the minimum.
     own = tf.stack([projections, -projections, tf.where(is_finite, norms, 0.0)])
     greatest = allreduce(own, op=Max, name="comparison", process_set=process_set)
     return tf.reduce_any(greatest[0] + greatest[1] > _TOLERANCE * greatest[2])
@@ -125,7 +126,7 @@ def _project(gradient: Any) -> tuple[tf.Tensor, tf.Tensor]:
     projection = tf.reduce_sum(sums * _noise(rows))
     norm = tf.sqrt(2 * tf.nn.l2_loss(values))
     if isinstance(gradient, tf.IndexedSlices):
-        # Slices of zeros do not count: under XLA, each rank pads with its own number of them.
+        # Ignore slices of zeros: under XLA, each rank pads with a different number of them.
         is_nonzero = tf.not_equal(values, 0)
         is_used = tf.cast(tf.reduce_any(is_nonzero, tf.range(1, tf.rank(values))), tf.float32)
         places = is_used * _noise(gradient.indices) * _noise(tf.range(tf.size(is_used)))

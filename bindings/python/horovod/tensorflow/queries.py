@@ -1,4 +1,4 @@
-"""The job's layout as int32 scalars that are read when a graph runs, so they follow a reset."""
+"""Rank and size as int32 tensors that are read at run time, so they follow an elastic reset."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ from horovod.tensorflow.launch import launch
 
 
 def size_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """Return the number of processes in the set with this id, by default in the job."""
+    """Return an op with the size of the set that has this id. The default is the whole job."""
     return launch("Size", name, process_set_id=process_set_id)
 
 
 def process_set_included_op(process_set_id: int = 0, name: str | None = None) -> tf.Tensor:
-    """Return 1 for a member of the set, else 0; -1 before `init`, and -2 for an unknown id."""
+    """Return an op that gives 1 if this rank is in the set with this id, and else 0.
+
+    It gives -1 before `init`, and -2 for an unknown id.
+    """
     return launch("ProcessSetIncluded", name, process_set_id=process_set_id)
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
-    """Return this process's number in the job."""
+    """Return an op with this process's rank in the job, as of when the op runs."""
     return launch("Rank", name)
 
 
 def local_rank_op(name: str | None = None) -> tf.Tensor:
-    """Return this process's number among those of its host."""
+    """Return an op with this process's rank on its host, as of when the op runs."""
     return launch("LocalRank", name)
 
 
 def local_size_op(name: str | None = None) -> tf.Tensor:
-    """Return the number of processes on this host."""
+    """Return an op with the number of processes on this host, as of when the op runs."""
     return launch("LocalSize", name)

@@ -38,19 +38,21 @@ def allreduce(
     process_set: ProcessSet = global_process_set,
     ignore_name_scope: bool = False,
 ) -> Any:
-    """Combine the tensors of all ranks, element by element.
+    """Combine `tensor` over all ranks, element by element, and return the result.
 
     Args:
-        tensor: A tensor or a variable, of one shape and type on all ranks. Or `IndexedSlices`,
-            whose values and indices are then gathered; that takes only `Average` or `Sum`.
+        tensor: A tensor or a variable with the same shape and type on all ranks. For
+            `IndexedSlices`, the values and indices are gathered, and `op` must be `Average` or
+            `Sum`.
         average: Deprecated form of `op`.
-        device_dense: Where to place the op for a dense tensor.
-        device_sparse: Where to place the ops for `IndexedSlices`.
-        compression: Applied to a dense tensor for its trip.
-        op: `Average`, the default, or `Sum`, `Adasum`, `Min`, `Max` or `Product`.
+        device_dense: The device of the op for a dense tensor.
+        device_sparse: The device of the ops for `IndexedSlices`.
+        compression: Applied to a dense tensor before the reduction, and undone after it.
+        op: `Average` (the default), `Sum`, `Adasum`, `Min`, `Max` or `Product`.
         prescale_factor: Multiplies each input.
         postscale_factor: Multiplies the result.
-        name: Of the node, by which ranks match it. Eager calls match by their order instead.
+        name: The name of the graph node, by which the ranks match it. Eager calls match by their
+            order instead.
         process_set: The ranks that take part.
         ignore_name_scope: Match by only the part of the node's name after its last slash.
     """
@@ -78,7 +80,10 @@ def grouped_allreduce(
     ignore_name_scope: bool = False,
     name: str | None = None,
 ) -> list[Any]:
-    """Return a list with the `allreduce` of each tensor. The dense ones of a type are one op."""
+    """Allreduce several tensors, and return a list of the results.
+
+    Dense tensors of the same type share one op. The other arguments are those of `allreduce`.
+    """
     attributes = _read_allreduce(
         choose_op(op, average), prescale_factor, postscale_factor, process_set, ignore_name_scope
     )
@@ -110,9 +115,10 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> tf.Tensor:
-    """Return this rank's share of the rows of the `Average` or `Sum` over all ranks.
+    """Combine `tensor` over all ranks, and return this rank's share of the rows.
 
-    The first ranks get one more where the rows do not divide. The arguments are `allreduce`'s.
+    If the rows do not divide evenly, the first ranks get one more. `op` is `Average` or `Sum`. The
+    other arguments are those of `allreduce`.
     """
     attributes = _read(op, prescale_factor, postscale_factor, process_set, ignore_name_scope)
     with on_device(device_dense):
@@ -128,7 +134,7 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[tf.Tensor]:
-    """Return a list with the `reducescatter` of each tensor. Those of a type are one op."""
+    """Reducescatter several tensors, and return a list. Tensors of one type share one op."""
     attributes = _read(op, prescale_factor, postscale_factor, process_set, False)
     reduce = _reducer("GroupedReducescatter", None, attributes)
     with on_device(device_dense):
@@ -138,7 +144,8 @@ def grouped_reducescatter(
 def _read(
     op: int, prescale: float, postscale: float, process_set: ProcessSet, ignore_name_scope: bool
 ) -> dict[str, Any]:
-    if op == Average:  # As in Horovod, this raises ValueError where `place` raises an op's error.
+    # For an unknown set, Horovod raises ValueError here rather than an op's error.
+    if op == Average:
         id_of(process_set)
     scales = {"prescale_factor": float(prescale), "postscale_factor": float(postscale)}
     return {"reduce_op": op, **scales, **place(process_set, ignore_name_scope)}
@@ -194,10 +201,10 @@ def _reduce_slices(
     slices: tf.IndexedSlices, name: str | None, attributes: dict[str, Any]
 ) -> tf.IndexedSlices:
     op = attributes["reduce_op"]
-    if op == Average and slices.dtype.is_integer:  # To the type that a true division gives.
+    if op == Average and slices.dtype.is_integer:  # Cast to the type that true division gives.
         floats = tf.cast(slices.values, tf.float32 if slices.dtype.size <= 2 else tf.float64)
         slices = tf.IndexedSlices(floats, slices.indices, slices.dense_shape)
-    if is_compiling():  # The number of all ranks' slices is not known in advance.
+    if is_compiling():  # XLA needs static shapes, but the total number of slices is unknown.
         (dense,) = _reducer("Allreduce", name, attributes)([tf.convert_to_tensor(slices)])
         rows = tf.range(dense.shape[0], dtype=slices.indices.dtype)
         return tf.IndexedSlices(dense, rows, slices.dense_shape)

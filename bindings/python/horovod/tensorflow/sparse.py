@@ -1,7 +1,7 @@
-"""Gathers the ranks' `IndexedSlices` by allreduces, for where an allgather cannot run.
+"""Gathers the ranks' `IndexedSlices` with allreduces, where an allgather cannot run.
 
-A rank that has joined takes part only in allreduces, and XLA compiles nothing else. The slices are
-not summed by row, since the optimizers of Keras 3 square each slice by itself.
+A rank that is in `join` takes part only in allreduces, and XLA compiles nothing else. The slices
+are not summed by row, since the optimizers of Keras 3 square each slice separately.
 """
 
 from __future__ import annotations
@@ -21,19 +21,19 @@ from horovod.tensorflow.reductions import allreduce, grouped_allreduce
 
 _CHUNK_ELEMENTS = 1 << 16
 _MOST_CHUNK_ROWS = 4096
-# Some of Keras's optimizers take time by the square of the rows, so padding must stay small.
+# Some Keras optimizers take time quadratic in the number of rows, so padding must stay small.
 _LEAST_CAPACITY = 128
 _RANKS_OF_A_CHUNK = 64
 
-# By process set id and device: an empty variable of the shape [position, size, 0]. XLA compiles a
-# function again when a variable's shape changes, so one trace serves every size of an elastic job.
+# By process set id and device: an empty variable of the shape [position, size, 0]. XLA recompiles a
+# function when a variable's shape changes, so one trace works for every size of an elastic job.
 _places: dict[int, dict[str, Any]] = {}
 
 
 def gather_beside_joined_ranks(
     slices: tf.IndexedSlices, op: int, process_set: ProcessSet, name: str
 ) -> tf.IndexedSlices:
-    """Return what `allreduce` would, if the ranks that have joined had no slices."""
+    """Like `allreduce` of slices, but ranks that are in `join` contribute none."""
     rank, count = rank_op(), tf.size(slices.indices)
     own_count = tf.one_hot(rank, size_op(), count, 0)
     counts = allreduce(own_count, op=Sum, name=f"{name}_counts", process_set=process_set)
@@ -53,7 +53,7 @@ def gather_beside_joined_ranks(
 def gather_under_xla(
     slices: tf.IndexedSlices, op: int, process_set: ProcessSet, name: str
 ) -> tf.IndexedSlices:
-    """Return what `allreduce` would, followed by slices of zeros up to a length that XLA knows."""
+    """Like `allreduce` of slices, but padded with zeros to a length that XLA knows."""
     position, size = _place_under_xla(process_set)
     count, capacity = tf.size(slices.indices), _capacity(slices, size)
     own = [
@@ -65,7 +65,7 @@ def gather_under_xla(
     def refuse() -> None:
         xla.step(
             f"{name}_refusal",
-            secrets.randbits(31),  # The ranks disagree on it, so all fail.
+            secrets.randbits(31),  # A random layout makes the ranks disagree, so all fail.
             "one rank has less than half as many rows of a sparse gradient as the ranks have on "
             "average, and XLA fixes shapes in advance. Give the ranks batches of like sizes, or "
             "pass sparse_as_dense=True, or use jit_compile=False",
@@ -80,7 +80,7 @@ def gather_under_xla(
     buffers = [_spread(each, rows, length) for each in (slices.values, slices.indices)]
     values, indices = _sum_in_chunks(buffers, total, chunk_rows, process_set, name)
     values, indices = values[:capacity], indices[:capacity]
-    # The padding repeats a row that is in use, since some optimizers change all that are listed.
+    # The padding repeats a row that is in use, since some optimizers update every listed row.
     indices = tf.where(tf.range(capacity) < total, indices, indices[0])
     if op != Sum:
         values /= tf.cast(size, values.dtype)
@@ -159,7 +159,7 @@ def _capacity(slices: tf.IndexedSlices, size: Any) -> tf.Tensor:
 
 
 def _spread(tensor: tf.Tensor, rows: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
-    """Return so many rows of zeros, with those of `tensor` in these places."""
+    """Return `length` rows of zeros, with the rows of `tensor` at the indices `rows`."""
     spread = tf.scatter_nd(rows, tensor, tf.concat([[length], tf.shape(tensor)[1:]], 0))
     spread.set_shape(tf.TensorShape([None]).concatenate(tensor.shape[1:]))
     return spread

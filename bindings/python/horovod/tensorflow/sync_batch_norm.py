@@ -1,4 +1,4 @@
-"""Batch normalization by the statistics of all ranks' batches."""
+"""Batch normalization with the statistics of all ranks' batches."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from horovod._keras.library import is_keras_3, keras
 
 @keras.utils.register_keras_serializable("horovod")
 class SyncBatchNormalization(keras.layers.BatchNormalization):  # type: ignore[misc]
-    """Normalizes as Keras's layer would on one batch made of those of all ranks.
+    """Like Keras's `BatchNormalization`, with the statistics of all ranks' batches.
 
-    In training, its forward and backward passes are collective. The batches may differ in size,
+    In training, its forward and backward passes are collectives. The batches may differ in size,
     and may be empty.
 
     Args:

@@ -1,4 +1,4 @@
-"""Makes a gradient tape return the gradients of all ranks."""
+"""`DistributedGradientTape`, a gradient tape that returns the gradients of all ranks."""
 
 from __future__ import annotations
 
@@ -30,9 +30,10 @@ def DistributedGradientTape(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return a tape with the recording of `gradtape`, whose `gradient` reduces over all ranks.
+    """Wrap a tape so that its `gradient` method reduces the gradients over all ranks.
 
-    The options are those of `DistributedOptimizer`.
+    The result shares the recording of `gradtape`. The other arguments are those of
+    `DistributedOptimizer`.
     """
     if not isinstance(gradtape, tf.GradientTape):
         raise TypeError(f"Expected a tf.GradientTape, not {type(gradtape).__name__}")
@@ -69,9 +70,9 @@ def PartialDistributedGradientTape(  # noqa: N802
     local_layers: Any = None,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return a `DistributedGradientTape` on which each rank keeps its own `local_layers`.
+    """Like `DistributedGradientTape`, but never reduce the gradients of `local_layers`.
 
-    Those are one Keras layer or several.
+    `local_layers` is a Keras layer or a list of layers.
     """
     from horovod._keras.layers import trainable_weights_of
 
@@ -94,12 +95,12 @@ def PartialDistributedGradientTape(  # noqa: N802
 
 
 class _Distributed(tf.GradientTape):  # type: ignore[misc]
-    # All else is in the dictionary that it shares with the plain tape.
+    # All other state is in the `__dict__` that is shared with the plain tape.
     __slots__ = ("_reducer",)
     _reducer: GradientReducer
 
     def register_local_source(self, source: Any) -> None:
-        """Keep this rank's own gradient of `source`, divided by the size if that was asked for."""
+        """Never reduce the gradient of `source`. See `scale_local_gradients`."""
         self._reducer.add_local(source)
 
     def gradient(
@@ -114,7 +115,8 @@ class _Distributed(tf.GradientTape):  # type: ignore[misc]
 
         With `use_generic_names` the ops are named `grad_<i>`, for ranks whose graphs differ.
         """
-        if isinstance(use_generic_names, (str, tf.UnconnectedGradients)):  # As for a plain tape.
+        # The argument order of a plain tape.
+        if isinstance(use_generic_names, (str, tf.UnconnectedGradients)):
             use_generic_names, unconnected_gradients = False, use_generic_names
         gradients = super().gradient(target, sources, output_gradients, unconnected_gradients)
         reduced = self._reducer.reduce(
@@ -133,7 +135,7 @@ class _Distributed(tf.GradientTape):  # type: ignore[misc]
         output_gradients: Any = None,
         use_generic_names: bool = False,
     ) -> tuple[_Pairs, _Pairs]:
-        """Return the pairs of a source and its gradient: those that are local, and the others."""
+        """Return two lists of (source, gradient) pairs: the local ones, and the reduced ones."""
         sources = tf.nest.flatten(sources)
         gradients = self.gradient(target, sources, output_gradients, use_generic_names)
         local: _Pairs = []

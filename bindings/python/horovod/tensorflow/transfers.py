@@ -1,6 +1,6 @@
 """The collectives that move tensors without combining them, and `join`.
 
-Collectives on tensors of strings, which travel as their lengths and their bytes.
+A tensor of strings is sent as two tensors: the lengths and the bytes.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ def allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Join the rows of all ranks in rank order. Only their number may differ between ranks."""
+    """Return the tensors of all ranks, concatenated along the first dimension in rank order.
+
+    Only the first dimension may differ between ranks. The other arguments are those of `allreduce`.
+    """
     name, tensor = _named("Allgather", name, tensor)
     where = place(process_set, ignore_name_scope)
     if tensor.dtype == tf.string:
@@ -35,7 +38,7 @@ def grouped_allgather(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
-    """Return a list with the `allgather` of each tensor. Those of a type are one op."""
+    """Allgather several tensors, and return a list. Tensors of one type share one op."""
     tensors = as_group(tensors)
     if any(tf.convert_to_tensor(each).dtype == tf.string for each in tensors):
         return [allgather(each, name, ignore_name_scope, process_set) for each in tensors]
@@ -50,7 +53,11 @@ def broadcast(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
-    """Return the tensor of `root_rank`, a rank of the job. Shape and type must be the same."""
+    """Return a copy of the root's tensor on every rank.
+
+    `tensor` must have the same shape and type on all ranks. `root_rank` is numbered in the whole
+    job. The other arguments are those of `allreduce`.
+    """
     name, tensor = _named("Broadcast", name, tensor)
     where = place(process_set, ignore_name_scope)
     if tensor.dtype == tf.string:
@@ -65,10 +72,14 @@ def alltoall(
     ignore_name_scope: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor | tuple[tf.Tensor, tf.Tensor]:
-    """Send the next `splits[r]` rows to each rank r, or equal parts without `splits`.
+    """Split the rows of `tensor` among the ranks, and return the received rows in rank order.
+
+    Rank r gets the next `splits[r]` rows. Without `splits` the parts are equal. The other arguments
+    are those of `allreduce`.
 
     Returns:
-        The rows from all ranks, in their order. With `splits`, also how many came from each.
+        The received rows. If `splits` is given, a pair of those rows and a tensor with the number
+            of rows from each rank.
     """
     name, tensor = _named("Alltoall", name, tensor)
     where = place(process_set, ignore_name_scope)
@@ -85,10 +96,10 @@ def alltoall(
 
 
 def join() -> tf.Tensor:
-    """Say that this rank has run out of data, and wait until every rank has.
+    """Signal that this rank has run out of data, and wait until every rank has called `join`.
 
-    Meanwhile the others' allreduces go on without it: it adds nothing, but counts for `Average`.
-    Their other collectives fail.
+    Meanwhile the other ranks' allreduces continue. This rank contributes nothing to them, but still
+    counts in the divisor of `Average`. Their other collectives fail.
 
     Returns:
         The last rank to join, which is the same on every rank.
@@ -106,7 +117,7 @@ def _named(kind: str, name: str | None, tensor: Any) -> tuple[str | None, tf.Ten
 
 
 def _allgather_strings(tensor: tf.Tensor, name: str | None, place: dict[str, Any]) -> tf.Tensor:
-    """Join the rows of all ranks."""
+    """Concatenate the strings of all ranks."""
     lengths, data = _take_apart(tensor)
     name = choose_name("Allgather", name, [tensor])
     return _put_together(

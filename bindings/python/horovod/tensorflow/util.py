@@ -1,4 +1,4 @@
-"""What programs import from Horovod's module of this name."""
+"""Helpers that programs import from Horovod's module of this name."""
 
 import tensorflow as tf
 

@@ -1,7 +1,4 @@
-"""Gives variables the values of one rank.
-
-A conditional for the graphs of sessions, whose variables may be reference variables.
-"""
+"""Broadcasts variables."""
 
 from __future__ import annotations
 
@@ -18,7 +15,7 @@ from horovod.tensorflow.transfers import allgather, broadcast
 
 
 def unwrap(variable: Any) -> Any:
-    """Return the tf.Variable inside one of Keras 3 or of mixed precision, or else the argument."""
+    """Return the tf.Variable inside a Keras 3 or mixed-precision variable, or the argument."""
     if not isinstance(variable, tf.Variable) and hasattr(variable, "path"):
         variable = variable.value
     inner = getattr(variable, "_variable", None)
@@ -48,7 +45,13 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
-    """Overwrite variables of one device with the root's values, in place, and return those.
+    """Overwrite variables with the root's values in place, and return those values.
+
+    Args:
+        variables: Variables on one device, the same on every rank.
+        root_rank: The rank that sends, as numbered in the whole job.
+        name: The name of the graph node.
+        process_set: The ranks that take part.
 
     Raises:
         ValueError: They are neither all resource variables, nor all reference variables of a type.
@@ -88,17 +91,18 @@ def broadcast_variables(
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,
 ) -> tf.Operation | None:
-    """Give the variables the values that they have on `root_rank`.
+    """Give the variables on every rank the values that they have on `root_rank`.
 
     Args:
-        variables: The same ones on every rank. In a session, only the root's need be initialized.
-            Dynamic embeddings stay as they are. So do Keras 2's vocabularies, in a graph.
-        root_rank: A rank of the job.
+        variables: The same variables on every rank. In a session, only the root's need to be
+            initialized. Dynamic embeddings are skipped, and in a graph so are Keras 2's
+            vocabularies.
+        root_rank: The rank that sends, as numbered in the whole job.
         process_set: The ranks that take part.
         inplace: Use no memory for a second copy. The variables must then all be initialized.
 
     Returns:
-        None when executing eagerly, and else the op that does it.
+        None when executing eagerly, and otherwise the op to run.
     """
     listed = _as_list(variables)
     if tf.executing_eagerly():
@@ -119,7 +123,7 @@ def broadcast_variables(
 
 
 def broadcast_global_variables(root_rank: int) -> tf.Operation:
-    """Return the op that broadcasts all global variables of a `tf.compat.v1` graph."""
+    """Return an op that broadcasts all global variables of a `tf.compat.v1` graph."""
     if tf.executing_eagerly():
         raise RuntimeError(
             "broadcast_global_variables does not support eager execution, which has no list of "
@@ -132,8 +136,8 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: 
     """Broadcasts all global variables as soon as a monitored session has initialized them.
 
     Args:
-        root_rank: Whose values all ranks get.
-        device: Where to place the ops.
+        root_rank: The rank that sends its values.
+        device: The device for the ops.
     """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
@@ -154,7 +158,7 @@ class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):  # type: 
 
 
 def _is_vocabulary(weight: object) -> bool:
-    """Return whether this stands for a lookup table among the weights of Keras 2."""
+    """Return whether `weight` is a lookup table, as Keras 2 lists them among the weights."""
     return hasattr(weight, "get_tensors") and hasattr(weight, "set_weights")
 
 
@@ -183,7 +187,7 @@ def _assign(
     variables: Sequence[Any], root_rank: int, process_set: ProcessSet, name: str | None = None
 ) -> list[tf.Tensor]:
     if tf.compat.v1.executing_eagerly_outside_functions():
-        # Keras numbers its layers by all that this process has made, so order is the safer guide.
+        # Name them by position, since Keras's names depend on what else this process has built.
         names = [name or f"HorovodBroadcast_variable_{index}" for index in range(len(variables))]
         values = variables
     else:
@@ -199,7 +203,7 @@ def _assign(
 def _broadcast_any_shape(
     tensor: Any, root_rank: int, name: str, process_set: ProcessSet
 ) -> tf.Tensor:
-    """Return the root's tensor, whatever the shape of ours. Only the root adds to an allgather."""
+    """Return the root's tensor, even if ours has another shape, through an allgather."""
 
     def receive(vector: tf.Tensor, name: str) -> tf.Tensor:
         length = tf.size(vector) * tf.cast(tf.equal(rank_op(), root_rank), tf.int32)
@@ -210,7 +214,7 @@ def _broadcast_any_shape(
 
 
 def _read_on_root(variables: Sequence[Any], root_rank: int) -> Any:
-    """The other ranks pass zeros, since their variables need not be initialized."""
+    """Read the variables on the root. The others pass zeros, since theirs may be uninitialized."""
 
     def stand_in(variable: Any) -> tf.Tensor:
         shape = variable.shape if variable.shape.is_fully_defined() else [0]
@@ -224,7 +228,10 @@ def _read_on_root(variables: Sequence[Any], root_rank: int) -> Any:
 
 
 def branch(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """Do what `tf.cond` does. Its newer form reads such variables first, and cannot write them."""
+    """Like `tf.cond`, but safe for reference variables.
+
+    Control flow v2 reads those before the branch, and cannot write them.
+    """
     was_new = tf.compat.v1.control_flow_v2_enabled() and not tf.inside_function()
     if was_new:
         tf.compat.v1.disable_control_flow_v2()

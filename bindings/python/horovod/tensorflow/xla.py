@@ -1,4 +1,4 @@
-"""The ops of functions with `jit_compile=True`: custom calls, as xla.h describes them."""
+"""The ops for functions with `jit_compile=True`. They are the custom calls of xla.h."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from horovod.common.reduce_ops import Average, Sum
 from horovod.tensorflow import library
 
-# By device. Each call reads one and writes it back, and so waits for the one before it, even in
-# another function. The calls block, so ranks on which XLA chose other orders would deadlock.
+# A variable for each device. Each call reads it and writes it back, and so waits for the previous
+# call, even in another function. The calls block, so ranks would deadlock if XLA ordered them
+# differently.
 _tokens: dict[str, Any] = {}
 
 
@@ -55,7 +56,7 @@ def step(
     process_set_id: int = 0,
     ignore_name_scope: bool = False,
 ) -> None:
-    """End the program on all ranks, before any later allreduce, if their layouts differ.
+    """Fail the program on all ranks, before any later allreduce, if their layouts differ.
 
     The arguments are the attributes of the op `HorovodStep`.
     """
@@ -65,7 +66,7 @@ def step(
 
 
 def most_rows(vector: tf.Tensor) -> tf.Tensor:
-    """Return its length, or XLA's bound on that if it depends on data, as after `tf.unique`."""
+    """Return the length of `vector`, or XLA's upper bound if it is dynamic, as after `unique`."""
     # Old versions of TensorFlow lack it.
     from tensorflow.compiler.tf2xla.ops.gen_xla_ops import xla_remove_dynamic_dimension_size
 
@@ -75,14 +76,15 @@ def most_rows(vector: tf.Tensor) -> tf.Tensor:
 def variable_handle(
     by_device: dict[str, Any], initial_shape: Sequence[int], **options: Any
 ) -> tf.Tensor | None:
-    """Return the handle of this device's variable in `by_device`, which starts as zeros.
+    """Return the handle of this device's variable in `by_device`, creating it as zeros.
 
     In a session the result is None, since nobody would initialize the variable.
     """
     with tf.init_scope():
         if not tf.executing_eagerly():
             return None
-        # Unlike tf.Variable, its class may be called in any trace. It lands on our device.
+        # Unlike tf.Variable, this class may be called in any trace. It is placed on the current
+        # device.
         variable = ResourceVariable(tf.zeros(initial_shape), trainable=False, **options)
         return by_device.setdefault(variable.device, variable).handle
 
@@ -105,7 +107,7 @@ def _emit(tensors: Sequence[tf.Tensor], name: str, attributes: dict[str, Any]) -
     for tensor in tensors:
         words += [tensor.dtype.as_datatype_enum, tensor.shape.rank, *tensor.shape]
     words.append(_unique_name(name, attributes["ignore_name_scope"]))
-    # XLA chooses the order of a tensor's axes in memory, but a vector has only one.
+    # Flatten, since XLA chooses the memory order of a tensor's axes.
     vectors = [tf.reshape(each, [-1]) for each in tensors]
     results = _custom_call("horovod_allreduce", " ".join(map(str, words)), vectors)
     return [tf.reshape(result, tensor.shape) for result, tensor in zip(results, tensors)]

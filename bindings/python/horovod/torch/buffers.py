@@ -1,4 +1,4 @@
-"""Presents tensors to the library, which knows only dense row-major memory."""
+"""Describes tensors to the library, which accepts only contiguous row-major memory."""
 
 from __future__ import annotations
 
@@ -9,27 +9,27 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from horovod import _native
-from horovod.torch.streams import Loan, is_on_gpu
+from horovod.torch.streams import GpuBufferGuard, is_on_gpu
 
 Buffer = Union[
     Tuple[object, int, int, Tuple[int, ...], int],
-    Tuple[Loan, int, int, Tuple[int, ...], int, int, int],
+    Tuple[GpuBufferGuard, int, int, Tuple[int, ...], int, int, int],
 ]
 
 # Old versions of PyTorch lack some of the unsigned types.
 DTYPES = {
     getattr(torch, name): code for name, code in _native.DTYPES.items() if hasattr(torch, name)
 }
-# These travel in a type that holds all their values.
+# The library lacks these types, so they are sent in a wider type that holds all their values.
 _WIDER = {
     **{getattr(torch, name): torch.float32 for name in dir(torch) if name.startswith("float8_")},
     torch.complex32: torch.complex64,
 }
-# PyTorch warns unless it is told whether to check, which 1.13 cannot be.
+# PyTorch 2 warns unless `check_invariants` is given. PyTorch 1.13 has no such argument.
 _UNCHECKED: dict[str, Any] = (
     {} if torch.__version__.startswith("1.") else {"check_invariants": False}
 )
-# PyTorch 1.13 has only the slower way.
+# Keeps a tensor's memory alive. PyTorch 1.13 has only `detach`, which is slower.
 _hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)
 _native.define_plain_tensors(
     (Tensor, torch.nn.Parameter),
@@ -40,15 +40,15 @@ _native.define_plain_tensors(
 
 
 def needs_gradient(tensor: object) -> bool:
-    """Return whether autograd has to see an operation on `tensor`."""
+    """Return whether autograd must record an operation on `tensor`."""
     return getattr(tensor, "requires_grad", False) and torch.is_grad_enabled()
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """Return `tensor` if the library can read its memory, and else a copy that it can read.
+    """Return `tensor` if it is contiguous and of a supported type, or else such a copy.
 
     Even a tensor without gaps is copied unless it is in row-major order, because another rank may
-    hold the same values under other strides.
+    hold the same values with other strides.
     """
     if not (
         isinstance(tensor, Tensor)
@@ -70,16 +70,16 @@ def new_output(tensor: Tensor, source: Tensor) -> Tensor:
 
 
 def describe(source: Tensor, output: Tensor) -> Buffer:
-    """Describe a dense input, and an output that is either the input or the library's own.
+    """Describe a dense input and its output. The output is the input, or a tensor of ours.
 
-    The caller may point its tensor at other memory, as `Module.to` does, while the operation runs:
-    after an asynchronous call, or an interrupted one. So it is the storage that is kept alive.
+    This keeps the input's storage alive, not the tensor. While an asynchronous or interrupted
+    operation runs, the caller may point the tensor at other memory, as `Module.to` does.
     """
     if not source.is_cpu:
-        loan = Loan(source, output)
+        guard = GpuBufferGuard(source, output)
         addresses = source.data_ptr(), output.data_ptr()
-        place = loan.device, loan.stream.cuda_stream
-        return (loan, *addresses, source.shape, DTYPES[source.dtype], *place)
+        place = guard.device, guard.stream.cuda_stream
+        return (guard, *addresses, source.shape, DTYPES[source.dtype], *place)
     return (
         (_hold_storage(source), output),
         source.data_ptr(),
@@ -90,14 +90,14 @@ def describe(source: Tensor, output: Tensor) -> Buffer:
 
 
 def write_back(tensor: Tensor, result: Tensor) -> Tensor:
-    """End an in-place operation that worked on `result`, which is `dense(tensor)`."""
+    """Finish an in-place operation: copy `result` into `tensor`, if `dense` made a copy."""
     if result is not tensor:
         overwrite(tensor, result)
     return tensor
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Copy into `tensor` as the library does: unseen by autograd, whatever the current mode."""
+    """Copy into `tensor` without autograd noticing, as the library does, in any grad mode."""
     with writing_to(tensor):
         tensor.data.copy_(values)
 
@@ -113,9 +113,9 @@ def restore(result: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def adopt(result: Any, dtype: torch.dtype) -> Tensor:
-    """Make a tensor of memory that the library allocated for an input of this type."""
+    """Wrap memory that the library allocated in a tensor, for an input of type `dtype`."""
     if isinstance(result, Tensor):
-        # It was made on another stream, so the allocator must hear of this one.
+        # The tensor was allocated on another stream, so tell the allocator that this one uses it.
         result.record_stream(torch.cuda.current_stream(result.device))
         return restore(result, dtype)
     return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)

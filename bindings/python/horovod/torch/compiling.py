@@ -1,9 +1,10 @@
 """Tells torch.compile which of our functions it may trace, without importing the compiler.
 
-The rest deal in addresses and handles, so tracing them would only recompile at every call. The
-public way to prevent that, `torch.compiler.disable`, takes seconds to import and microseconds at
-each call. So its two effects are set here directly, on the function and on its code. Should PyTorch
-stop reading them, results stay right: the compiler cannot enter the extension, so the graph breaks.
+Most of our functions work with addresses and handles, so tracing them would recompile at every
+call. The public way to prevent that, `torch.compiler.disable`, takes seconds to import and adds
+microseconds to each call. So this module sets the same two marks directly, on the function and on
+its code object. If PyTorch stops reading them, results stay correct: the compiler cannot trace into
+the extension, so the graph breaks there.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 KEEPS_OPERATORS_IN_ORDER = hasattr(getattr(torch.library, "CustomOpDef", None), "register_effect")
 _traceable: set[object] = set()
 
-# The compiler recognises this function, and takes it for True.
+# The compiler recognizes this function, and replaces its result by True while tracing.
 is_tracing: Callable[[], bool] = (
     getattr(getattr(torch, "compiler", None), "is_dynamo_compiling", None)
     or getattr(torch._utils, "is_compiling", None)
@@ -36,7 +37,7 @@ def eager(function: _Function) -> _Function: ...
 @overload
 def eager(*, compiles_callees: bool) -> Callable[[_Function], _Function]: ...
 def eager(function: Any = None, *, compiles_callees: bool = False) -> Any:
-    """Make a compiled caller break its graph, and run `function` as it is."""
+    """Make a compiled caller break its graph, and run `function` eagerly."""
     if function is None:
         return functools.partial(eager, compiles_callees=compiles_callees)
     function._torchdynamo_disable = True
@@ -52,7 +53,7 @@ def traceable(function: _Function) -> _Function:
 
 
 def hide_package(public: Iterable[object]) -> None:
-    """Make the public functions `eager`, and have none of our code compiled on its own."""
+    """Mark the public functions as `eager`, and keep the compiler out of all our other frames."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("horovod.common.", "horovod.torch.")):
             for function in _functions_in(module, name):

@@ -1,4 +1,4 @@
-"""Ways to shrink a tensor for its trip between ranks."""
+"""Compressors, which convert a tensor to a smaller type before it is sent."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Horovod's home for the helpers that share state and objects. It only re-exports."""
+"""Re-exports the helpers that broadcast state and objects, under Horovod's module name."""
 
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.torch.model_state import broadcast_parameters

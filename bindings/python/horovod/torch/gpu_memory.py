@@ -1,4 +1,4 @@
-"""Gives the library its GPU memory from PyTorch's allocator, whose cache may hold all the rest."""
+"""Allocates the library's GPU memory through PyTorch, whose cache may hold all free memory."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _lock = threading.Lock()
 
 
 def serve() -> None:
-    """Start the thread that answers the library's requests, unless it has been started."""
+    """Start the thread that serves the library's allocation requests, if it is not running."""
     global _thread  # noqa: PLW0603
     if _thread is not None:
         return
@@ -39,7 +39,7 @@ def serve() -> None:
 def _allocate(
     device: int, handle: int, callers_handle: int, shape: list[int], code: int
 ) -> tuple[Tensor, int]:
-    # This thread never goes back to its first device, where that would make a context.
+    # Do not restore the previous device afterwards: that would create a CUDA context on it.
     torch.cuda.set_device(device)
     ours, callers = stream_of(device, handle), stream_of(device, callers_handle)
     is_result = callers_handle != handle
@@ -48,13 +48,15 @@ def _allocate(
         torch.cuda.set_stream(stream)
         return torch.empty(shape, dtype=getattr(torch, _DTYPE_NAMES[code]), device=device)
 
-    # On our own stream, the operation need not wait for kernels that the caller has queued since.
+    # Prefer the library's stream, so that the operation need not wait for the caller's later
+    # kernels.
     with contextlib.suppress(torch.cuda.OutOfMemoryError):
         tensor = make(ours)
         if is_result:
             tensor.record_stream(callers)
         return tensor, tensor.data_ptr()
-    # The free part of a block that is partly in use serves only the stream that it was made for.
+    # Out of memory. The free part of a partly used block is available only to the stream that the
+    # block was allocated on, so try the caller's stream.
     lender = callers if is_result else torch.cuda.default_stream(device)
     tensor = make(lender)
     tensor.record_stream(ours)
@@ -63,13 +65,13 @@ def _allocate(
 
 
 def stream_of(device: int, handle: int) -> torch.cuda.Stream:
-    """Return PyTorch's object for a stream of CUDA's."""
+    """Return PyTorch's stream object for a raw CUDA stream."""
     if handle == 0:
         return torch.cuda.default_stream(device)
     return torch.cuda.ExternalStream(handle, device=device)
 
 
-# Python would end the thread wherever it is, and inside PyTorch that aborts the process.
+# Stop the thread before Python kills it at exit, which aborts the process if it is inside PyTorch.
 @atexit.register
 def _stop() -> None:
     if _thread is not None and _thread.is_alive():

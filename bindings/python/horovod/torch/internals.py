@@ -1,4 +1,4 @@
-"""The private names of PyTorch that training needs. If one is gone, the import says so."""
+"""All private PyTorch names that training uses. If one is missing, importing this fails clearly."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from horovod.torch.compiling import eager
 
 
 def _find(holder: object, name: str, since: str = "1.13", before: Any = None) -> Any:
-    """Return an attribute, or `before` in a PyTorch that is too old to have it."""
+    """Return an attribute of `holder`, or `before` if PyTorch is older than `since`."""
     if torch.__version__ < since:
         return before
     if not hasattr(holder, name):
@@ -29,7 +29,7 @@ _count_users = _find(torch._C, "_storage_Use_Count", "2.1")
 _GradScaler: Any = _find(torch.amp, "GradScaler", "2.3") or torch.cuda.amp.GradScaler
 _unscale_gradients = _find(_GradScaler, "_unscale_grads_")
 
-# Differs between any two backward passes, also when one runs inside the other.
+# Returns a different value in each backward pass, even when one runs inside another.
 current_graph_task: Callable[[], object] = _find(torch._C, "_current_graph_task_id", "2.1", object)
 # Takes a device's index. It is ten times as fast as `torch.cuda.current_stream`.
 current_raw_stream: Callable[[int], int] = (
@@ -44,7 +44,7 @@ def is_in_backward() -> bool:
 
 
 def versions_of(tensors: Sequence[Tensor | None]) -> list[int]:
-    """Return for each a number that grows with each write, unless that goes through `.data`."""
+    """Return each tensor's version counter. Every write raises it, except through `.data`."""
     try:
         return list(map(attrgetter("_version"), tensors))
     except (AttributeError, RuntimeError):
@@ -62,7 +62,7 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def have_own_memory(tensors: Sequence[Tensor]) -> bool:
-    """Return whether it is certain that no other tensor has the memory of any of these."""
+    """Return True only if no other tensor shares the storage of any of these."""
     if _count_users is None:
         return False
     storages = list(map(Tensor.untyped_storage, tensors))
@@ -76,13 +76,13 @@ def buffers_of(module: torch.nn.Module) -> list[tuple[str, Tensor | None]]:
 
 
 def forget_unscaling(scaler: Any) -> None:
-    """If this is a GradScaler, let it begin a new step although `update` has not been called."""
+    """If `scaler` is a GradScaler, let it begin a new step without a call of `update`."""
     if isinstance(scaler, _GradScaler) and scaler.is_enabled():
         scaler._per_optimizer_states.clear()
 
 
 def after_accumulation(parameter: Tensor, hook: Callable[..., None]) -> RemovableHandle:
-    """Call `hook` each time that autograd has added to `.grad`, while the handle is kept."""
+    """Call `hook` whenever autograd has accumulated into `.grad`. The handle must be kept."""
     handle: Any
     if _HAS_ACCUMULATION_HOOKS:
         handle = parameter.register_post_accumulate_grad_hook(hook)
@@ -91,19 +91,20 @@ def after_accumulation(parameter: Tensor, hook: Callable[..., None]) -> Removabl
         view: Any = parameter.view_as(parameter)
     accumulator = view.grad_fn.next_functions[0][0]
     handle = accumulator.register_hook(hook)
-    handle.accumulator = accumulator  # The node lives only while somebody holds it.
+    handle.accumulator = accumulator  # The node is freed unless a reference to it is kept.
     return handle  # type: ignore[no-any-return]
 
 
 def count_accumulation_hooks(parameter: Tensor) -> int:
-    """Return how many `register_post_accumulate_grad_hook` has added."""
+    """Return how many hooks `register_post_accumulate_grad_hook` has added."""
     return len(parameter._post_accumulate_grad_hooks or ()) if _HAS_ACCUMULATION_HOOKS else 0
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From inside a backward pass or one of these callbacks, run `callback` as the pass ends.
+    """Run `callback` when the current backward pass ends. Such a callback may call this too.
 
-    Reentrant checkpointing runs a pass inside a node of another. Then it is the outer pass's end.
+    Reentrant checkpointing runs a pass inside a node of another pass. The callback then runs at the
+    end of the outer pass.
     """
 
     _queue_callback(functools.partial(_run_or_pass_on, callback))
@@ -112,8 +113,8 @@ def after_backward(callback: Callable[[], None]) -> None:
 @eager
 def _run_or_pass_on(callback: Callable[[], None]) -> None:
     node = _current_node()
-    followers = [each for each, _ in node.next_functions if each is not None] if node else []
-    if not followers:
+    next_nodes = [each for each, _ in node.next_functions if each is not None] if node else []
+    if not next_nodes:
         callback()
         return
 
@@ -122,15 +123,16 @@ def _run_or_pass_on(callback: Callable[[], None]) -> None:
             handles.pop().remove()
         after_backward(callback)
 
-    handles = [each.register_prehook(queue_in_outer_pass) for each in followers]
+    handles = [each.register_prehook(queue_in_outer_pass) for each in next_nodes]
 
 
 @functools.lru_cache(maxsize=None)
 def intercept_grad_scaler() -> None:
-    """Let our optimizers take part when GradScaler looks for an overflow.
+    """Let our optimizers take part when GradScaler checks for an overflow.
 
-    A rank that saw one alone would skip its step. GradScaler has no hook for this, so we wrap the
-    method that looks. It is unchanged for every optimizer that is not ours and holds none of ours.
+    Otherwise a rank that alone saw an overflow would skip its step alone. GradScaler has no hook
+    for this, so we wrap its `_unscale_grads_`. That method behaves as before for an optimizer that
+    is not ours and does not hold one of ours.
     """
 
     @eager

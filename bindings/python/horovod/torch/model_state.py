@@ -1,4 +1,4 @@
-"""Gives every rank the root's weights."""
+"""Broadcasts a model's parameters and buffers."""
 
 from __future__ import annotations
 
@@ -25,25 +25,27 @@ from horovod.torch.state_transfer import (
 )
 
 _NAME = "broadcast_parameters"
-_EXTRA_STATE = "_extra_state"  # How the key for a module's `get_extra_state` ends.
+_EXTRA_STATE = "_extra_state"  # The suffix of the state dict key for a module's `get_extra_state`.
 
 
 def broadcast_parameters(
     params: Mapping[str, Any] | Iterable[tuple[str, Tensor] | Tensor], root_rank: int
 ) -> None:
-    """Overwrite each tensor with the root's.
+    """Overwrite the given tensors on every rank with the root's values.
+
+    Call it before training, and after loading a checkpoint, so that all ranks start equal.
 
     Args:
         params: `model.state_dict()`, `model.named_parameters()` or `model.parameters()`. Named
-            entries match by name. In a dict of the script's own, an entry that is no tensor is
-            replaced.
-        root_rank: The rank whose values everybody gets.
+            entries are matched by name. In a dict that the script has built, entries that are not
+            tensors are replaced too.
+        root_rank: The rank that sends its values.
 
     Raises:
         HorovodInternalError: The ranks' names, shapes or types differ. Or an entry differs from the
             root's and cannot be overwritten in its module, such as extra state or a copy.
     """
-    is_state_dict = hasattr(params, "_metadata")  # Module.state_dict gives its result that.
+    is_state_dict = hasattr(params, "_metadata")  # Module.state_dict sets that attribute.
     copies = _names_of_copies(params) if is_state_dict and rank() != root_rank else []
     entries = _entries_of(params)
     tensors = {name: value for name, value in entries.items() if is_dense(value)}
@@ -68,8 +70,9 @@ def broadcast_parameters(
     # A state dict that shares no tensor with a module may be a checkpoint that is yet to be loaded.
     weights = {name for name in tensors if not name.endswith(_EXTRA_STATE)}
     if changed and weights and weights <= set(copies):
-        # That needs a variable of the script's. From Python 3.14 on, a count may not show one. But
-        # then the call itself holds no reference, so without a variable the dict is freed here.
+        # To load it later, the script must hold a reference to it. From Python 3.14 on, the
+        # reference count may not reveal that. But there the call holds no reference of its own, so
+        # a dict that the script does not hold is freed by the `del` below.
         may_be_kept = sys.getrefcount(params) >= _count_references(entries)
         weak_params = weakref.ref(params)
         del params
@@ -95,7 +98,7 @@ def broadcast_module(module: nn.Module, root_rank: int) -> None:
 
 
 def load_module(module: nn.Module, entries: Mapping[str, Any]) -> None:
-    """Load a state dict, also if buffers have been made, resized or dropped since it was taken."""
+    """Load a state dict, even if buffers were created, resized or dropped since it was saved."""
     own = module.state_dict().keys()
     for prefix, owner in module.named_modules():
         for name, buffer in buffers_of(owner):
@@ -112,12 +115,12 @@ def load_module(module: nn.Module, entries: Mapping[str, Any]) -> None:
 
 
 def _names_of_copies(entries: Any) -> list[str]:
-    """Return those of the dense tensors whose memory nothing but this dict refers to."""
+    """Return the names of the dense tensors whose memory only this dict refers to."""
     names = []
     for name in list(entries):
         if type(entries[name]) is not Tensor or not is_dense(entries[name]):
             continue
-        # The module may hold this very tensor. If not, it is freed once an alias takes its place.
+        # Replace the tensor by an alias. If it stays alive, the module holds this very tensor.
         original = weakref.ref(entries[name])
         entries[name] = entries[name].data
         if original() is not None:
@@ -129,7 +132,7 @@ def _names_of_copies(entries: Any) -> list[str]:
 
 
 def _count_references(argument: object) -> int:
-    """Return the count that a function sees for its argument."""
+    """Return the reference count that a function sees for its argument."""
     return sys.getrefcount(argument)
 
 
@@ -176,7 +179,7 @@ def _entries_of(params: object) -> dict[str, Any]:
             name, value = str(item[0]), item[1]
         else:
             raise _invalid(params)
-        # Lists joined from several models repeat names, which then match by their order.
+        # A list that joins several models may repeat names. Those are matched by position.
         entries[f"{name}.{index}" if name in entries else name] = value
     return entries
 
@@ -189,7 +192,7 @@ def _invalid(params: object) -> ValueError:
 
 
 def _check_same_names(names: Iterable[str]) -> None:
-    """Raise on all ranks where some would wait for ever for a tensor that others do not have."""
+    """Raise on all ranks if their names differ, since the broadcasts would then hang."""
     first, *rest = allgather_object(set(names), _NAME)
     for other, theirs in enumerate(rest, start=1):
         if theirs != first:

@@ -1,4 +1,4 @@
-"""Horovod's home for the operations and queries. It only re-exports: nothing here uses MPI."""
+"""Re-exports the operations and queries, under Horovod's module name. Nothing here uses MPI."""
 
 from horovod.common import basics as _basics  # noqa: F401
 from horovod.common import exports
@@ -28,13 +28,13 @@ from horovod.torch.collectives.broadcast import (
     broadcast_async,
     broadcast_async_,
 )
-from horovod.torch.collectives.pairwise import recv, recv_async, send, send_async
 from horovod.torch.collectives.reducescatter import (
     grouped_reducescatter,
     grouped_reducescatter_async,
     reducescatter,
     reducescatter_async,
 )
+from horovod.torch.collectives.send_recv import recv, recv_async, send, send_async
 from horovod.torch.collectives.sparse import sparse_allreduce_async
 
 __all__ = [

@@ -1,6 +1,7 @@
-"""Makes any PyTorch optimizer step with the gradients of all ranks.
+"""`DistributedOptimizer`, which makes any PyTorch optimizer step with the gradients of all ranks.
 
-The methods that DistributedOptimizer puts in front of those of the user's optimizer class.
+This module wraps the optimizer and overrides its methods. The work during backward is in
+`gradients/`: start with `reducer`.
 """
 
 from __future__ import annotations
@@ -48,18 +49,18 @@ from horovod.torch.collectives.allreduce import allreduce
 from horovod.torch.compiling import eager
 from horovod.torch.compression import Compression, Compressor
 from horovod.torch.gradients.local import LocalGradients, combining_changes
-from horovod.torch.gradients.reducer import GradientReducer
-from horovod.torch.gradients.slot import (
+from horovod.torch.gradients.record import (
     EMPTY,
     add_placeholder,
     hide_placeholders,
     layout_of,
     restore_placeholders,
 )
+from horovod.torch.gradients.reducer import GradientReducer
 from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.gradients.watcher import Overflows, name_parameters, read_names
 
-# Where a `step` is kept that somebody, usually a scheduler, has assigned to the wrapper.
+# The attribute that holds a `step` that was assigned to the wrapper, usually by a scheduler.
 _ASSIGNED_STEP = "_horovod_assigned_step"
 
 _Hidden = List[Tuple[Tensor, Tensor]]
@@ -77,26 +78,29 @@ def DistributedOptimizer(  # noqa: N802
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
 ) -> _DistributedMixin:
-    """Return an optimizer like `optimizer` that first reduces the gradients over all ranks.
+    """Wrap an optimizer so that it steps with the gradients of all ranks.
 
-    The gradients are reduced during backward, and are final when a step's last pass returns. The
-    result is an instance of a subclass of `type(optimizer)`, and shares all its attributes.
+    The gradients are reduced during backward, and are final when the last `backward()` of a step
+    returns. The result is an instance of a subclass of `type(optimizer)`. It shares its state and
+    parameter groups with `optimizer`, and adds the methods `synchronize`, `skip_synchronize` and
+    `set_backward_passes_per_step`.
 
     Args:
-        optimizer: Any `torch.optim.Optimizer`. Call `step` on the result.
-        named_parameters: Usually `model.named_parameters()`. Ranks match their parameters by
+        optimizer: Any `torch.optim.Optimizer`. Call `step` on the result, not on this.
+        named_parameters: Usually `model.named_parameters()`. The ranks match their parameters by
             these names, and errors show them.
-        compression: Applied to each dense gradient for the reduction.
-        backward_passes_per_step: How many backward passes are summed locally before a reduction.
-        op: How the ranks' gradients are combined. With `Adasum` each rank steps with its own, and
-            the changes of the weights are combined.
+        compression: Applied to each dense gradient before it is reduced.
+        backward_passes_per_step: How many backward passes are accumulated locally before the
+            gradients are reduced.
+        op: How the ranks' gradients are combined. With `Adasum` each rank steps with its own
+            gradients, and the resulting changes of the weights are combined.
         gradient_predivide_factor: Gradients are divided by this before `Average` sums them, and
             multiplied by it afterwards.
         num_groups: Deprecated form of `groups`.
         groups: Lists of parameters, or a number of lists. It has no effect, since gradients are
-            always reduced in groups.
+            always reduced in buckets.
         sparse_as_dense: Reduce sparse gradients as dense ones. `.grad` is sparse either way.
-        process_set: The ranks that take part. On the others, the optimizer steps alone.
+        process_set: The ranks that take part. On the other ranks the optimizer steps alone.
     """
     given = Reduction(compression, op, gradient_predivide_factor, sparse_as_dense, process_set)
     names, reduction = read_options(
@@ -120,7 +124,8 @@ def read_options(
     if getattr(optimizer, "is_distributed", False):
         raise ValueError("This optimizer is distributed already; wrap it only once")
     size()  # Raises unless Horovod is initialized.
-    if not is_elastic():  # There a new worker can register the set only once it trains.
+    # In an elastic job, a new worker can register the set only once it trains.
+    if not is_elastic():
         id_of(process_set)
     op = choose_op(op)
     check_passes(backward_passes_per_step)
@@ -146,7 +151,7 @@ def _check_op(
 
 
 class _Wrapping:
-    """All that the wrapper has and the original has not."""
+    """The wrapper's own state. It cannot be in `__dict__`, which the original optimizer shares."""
 
     def __init__(
         self, original: Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int
@@ -165,12 +170,13 @@ class _Wrapping:
 
     @eager
     def settle_gradients(self, hidden: _Hidden) -> None:
-        # Even when told to skip, end a reduction that other ranks may still be adding to.
+        # Even inside `skip_synchronize`, finish a reduction that other ranks may still add to.
         if not self.skips_synchronize or self.gradients.is_reducing:
             self.gradients.synchronize(is_stepping=True)
         hidden += hide_placeholders(self.original)
         if isinstance(self.original, SparseAdam) and torch.__version__ < "2.1":
-            for parameter in self.gradients.names:  # It fails on a gradient without entries.
+            # The old SparseAdam fails on a gradient without entries.
+            for parameter in self.gradients.names:
                 if layout_of(parameter.grad) == EMPTY:
                     parameter.grad = None
 
@@ -181,7 +187,8 @@ class _Wrapping:
         self.settle_gradients(hidden)
         _, op, _, _, process_set = self.reduction
         if isinstance(self.original, LBFGS) and self.gradients.has_peers and op != Adasum:
-            # It decides by the loss how often to call the closure, and the ranks must agree.
+            # LBFGS decides from the loss how often to call the closure, so all ranks need the same
+            # loss.
             own = torch.as_tensor(loss).detach()
             return allreduce(own, None, "LBFGS loss", op=op, process_set=process_set)
         return loss
@@ -190,10 +197,10 @@ class _Wrapping:
 def distribute(
     optimizer: Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int
 ) -> _DistributedMixin:
-    """Return an instance of a new subclass, which has the very `__dict__` of `optimizer`.
+    """Return an instance of a new subclass that shares the `__dict__` of `optimizer`.
 
-    So whoever holds the original, as a scheduler may, sees the same groups and state even after a
-    load. What is the wrapper's own belongs to the subclass.
+    So code that holds the original, such as a scheduler, sees the same groups and state, even after
+    `load_state_dict`. The wrapper's own state is stored on the subclass.
     """
     base, wrapping = type(optimizer), _Wrapping(optimizer, names, reduction, passes)
     members = {
@@ -210,12 +217,13 @@ def distribute(
     distributed = cast(_DistributedMixin, object.__new__(subclass))
     distributed.__dict__ = vars(optimizer)
     vars(optimizer).pop(_ASSIGNED_STEP, None)
-    # A class lives until the next garbage collection, but the hooks must go with the wrapper.
+    # A class lives until the next garbage collection, but the hooks must be removed with the
+    # wrapper.
     weakref.finalize(distributed, _release, weakref.ref(subclass)).atexit = False
     wrapping.gradients.attach()
     if wrapping.combines_changes:
-        for slot in wrapping.gradients.slots:
-            add_placeholder(slot.parameter, isinstance(optimizer, SparseAdam))
+        for record in wrapping.gradients.records:
+            add_placeholder(record.parameter, isinstance(optimizer, SparseAdam))
     return distributed
 
 
@@ -225,7 +233,7 @@ def _release(weak_class: Callable[[], Any]) -> None:
 
 
 class _Step(property):
-    """Keeps the wrapper's `step` apart from one that is in the shared `__dict__`."""
+    """The wrapper's `step`. As a property, it is not shadowed by one in the shared `__dict__`."""
 
     hooked = True  # Otherwise PyTorch would run its step hooks here as well as in the base class.
 
@@ -234,7 +242,7 @@ class _Step(property):
 
 
 class _DistributedMixin(Optimizer):
-    """What every result of `DistributedOptimizer` is an instance of."""
+    """The methods that `DistributedOptimizer` adds to the optimizer's class, or overrides."""
 
     is_distributed = True
     op: int
@@ -243,7 +251,7 @@ class _DistributedMixin(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
-        """How many backward passes are summed locally before a reduction."""
+        """How many backward passes are accumulated locally before the gradients are reduced."""
         return self._wrapping.gradients.passes_per_step
 
     @backward_passes_per_step.setter
@@ -252,7 +260,7 @@ class _DistributedMixin(Optimizer):
 
     @eager
     def set_backward_passes_per_step(self, passes: int) -> None:
-        """Change `backward_passes_per_step`, and restart the count."""
+        """Change `backward_passes_per_step`, and count the passes of this step from 0."""
         check_passes(passes)
         self._wrapping.gradients.restart_count()
         self._wrapping.gradients.passes_per_step = passes
@@ -266,7 +274,7 @@ class _DistributedMixin(Optimizer):
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
-        """Tell `step`, inside this context, that `synchronize` has been called already."""
+        """Return a context in which `step` assumes that `synchronize` has been called already."""
         if self._wrapping.combines_changes:
             raise AssertionError(
                 "skip_synchronize() is not supported with op=hvd.Adasum, where step() itself "
@@ -290,7 +298,7 @@ class _DistributedMixin(Optimizer):
                 stacklevel=2,
             )
         wrapping.was_synchronized = False
-        # A scheduler that was made on the original has put a `step` of its own there.
+        # A scheduler that was created on the original has put its own `step` into `__dict__`.
         base_step = vars(self).get("step") or super().step
         combining: ContextManager[None] = contextlib.nullcontext()
         if isinstance(gradients, LocalGradients):
@@ -336,10 +344,11 @@ class _DistributedMixin(Optimizer):
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
         """Add parameters like the base class, and reduce their gradients too."""
         super().add_param_group(*args, **kwargs)
-        self._wrapping.gradients.cover()
+        self._wrapping.gradients.refresh()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        # The class has no name that pickle could find, and hooks and handles cannot be copied.
+        # pickle cannot find the class by name, and cannot copy hooks and handles. So wrap again on
+        # loading.
         wrapping = self._wrapping
         names = name_parameters(self, wrapping.gradients.names)
         options = names, wrapping.reduction, self.backward_passes_per_step
@@ -356,6 +365,6 @@ def _rebuild(
     reduction: Reduction,
     passes: int,
 ) -> _DistributedMixin:
-    if is_global:  # Of this job, which may have another size.
+    if is_global:  # Use the global set of the current job, whose size may differ.
         reduction = reduction._replace(process_set=global_process_set)
     return distribute(original, names, reduction, passes)

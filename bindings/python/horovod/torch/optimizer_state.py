@@ -1,4 +1,4 @@
-"""Gives every rank the root's optimizer state and options."""
+"""Broadcasts an optimizer's state and options."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from torch.optim import Optimizer
 
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.objects import allgather_object
-from horovod.torch.gradients.slot import add_placeholder
+from horovod.torch.gradients.record import add_placeholder
 from horovod.torch.state_transfer import broadcast_state, find, is_dense
 
 _NAME = "broadcast_optimizer_state"
-# Where PyTorch has this context, it warns of a state whose type is not its parameter's.
+# A PyTorch that has this context warns, outside it, if a state's type is not its parameter's.
 _preserving_dtypes = getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)
 
 
 class _ParameterKey(NamedTuple):
-    """Stands for a parameter as a key of `optimizer.state`."""
+    """Replaces a parameter as a key of `optimizer.state`."""
 
     position: int
 
 
-class _Slots(NamedTuple):
+class _RawState(NamedTuple):
     """The `param_groups` and the `state` of one optimizer, without its parameters."""
 
     options: list[dict[str, Any]]
@@ -33,28 +33,29 @@ class _Slots(NamedTuple):
 
 
 class OptimizerState(NamedTuple):
-    """A state dict, and the slots of the optimizer and of those that it holds.
+    """A state dict, and the raw groups and state of the optimizer and of those that it holds.
 
-    The two share their tensors. The slots repair what loading alone would change: PyTorch casts
-    each tensor to its parameter's type, and many wrappers leave their inner optimizer out.
+    Both share their tensors. The raw form repairs what `load_state_dict` alone would get wrong:
+    PyTorch casts each tensor to its parameter's type, and many wrappers omit their inner optimizer.
     """
 
     state_dict: Any
-    slots: list[_Slots]
+    raw: list[_RawState]
 
 
 def broadcast_optimizer_state(
     optimizer: Optimizer, root_rank: int, model: nn.Module | None = None
 ) -> None:
-    """Copy the root's optimizer state, and its options such as the learning rate, to every rank.
+    """Copy the root's optimizer state, and options such as the learning rate, to every rank.
 
     Every rank loads the root's `state_dict`, so only the root needs to have state, as after loading
-    a checkpoint. No step is taken. A trainable parameter without a gradient gets one of zeros.
+    a checkpoint. No step is taken. A trainable parameter without a gradient gets a gradient of
+    zeros.
 
     Args:
-        optimizer: Plain or distributed. It has the same parameter groups on every rank.
-        root_rank: The rank whose values everybody gets.
-        model: For its sparse embeddings that gradient is sparse, as it is under SparseAdam.
+        optimizer: A plain or distributed optimizer with the same parameter groups on every rank.
+        root_rank: The rank that sends its values.
+        model: Only needed for sparse embeddings, whose gradient of zeros is then sparse too.
 
     Raises:
         ValueError: The optimizer is LBFGS.
@@ -73,12 +74,13 @@ def share_optimizer_state(optimizer: Optimizer, root_rank: int) -> None:
     if not hasattr(optimizer, "_broadcast_state"):
         broadcast_plain_state(optimizer, root_rank)
     for each in optimizers_in(optimizer):
-        if hasattr(each, "_broadcast_state"):  # Its state differs from rank to rank.
+        # A sharded or 1-bit optimizer, whose state differs by rank.
+        if hasattr(each, "_broadcast_state"):
             each._broadcast_state(root_rank)
 
 
 def broadcast_plain_state(optimizer: Optimizer, root_rank: int) -> None:
-    """Broadcast a state that is to be the same on all ranks."""
+    """Broadcast the state of an optimizer whose state is the same on all ranks."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("The state of torch.optim.LBFGS cannot be broadcast")
     _check_same_groups(optimizer)
@@ -93,8 +95,8 @@ def broadcast_plain_state(optimizer: Optimizer, root_rank: int) -> None:
 
 
 def read_optimizer(optimizer: Optimizer) -> OptimizerState:
-    """Return the state, whose tensors are those that the next step changes."""
-    slots = []
+    """Return the optimizer's state. Its tensors are not copies, so the next step changes them."""
+    raw = []
     for each in _replicated_in(optimizer):
         keys = {parameter: _ParameterKey(at) for at, parameter in enumerate(parameters_of(each))}
         state = {
@@ -102,37 +104,37 @@ def read_optimizer(optimizer: Optimizer) -> OptimizerState:
             for key, value in getattr(each, "state", {}).items()
             if key in keys or not isinstance(key, Tensor)
         }
-        slots.append(_Slots(list(map(options_of, each.param_groups)), state))
-    return OptimizerState(optimizer.state_dict(), slots)
+        raw.append(_RawState(list(map(options_of, each.param_groups)), state))
+    return OptimizerState(optimizer.state_dict(), raw)
 
 
 def load_optimizer(optimizer: Optimizer, state: OptimizerState) -> None:
-    """Take over `state` and its tensors. Each parameter group stays the same dict."""
+    """Load `state` without copying its tensors. Each parameter group remains the same dict."""
     optimizers = _replicated_in(optimizer)
     former_groups = [list(each.param_groups) for each in optimizers]
     with _preserving_dtypes():
         optimizer.load_state_dict(state.state_dict)
-    for each, groups, slots in zip(optimizers, former_groups, state.slots):
-        for index, (group, options) in enumerate(zip(groups, slots.options)):
+    for each, groups, raw in zip(optimizers, former_groups, state.raw):
+        for index, (group, options) in enumerate(zip(groups, raw.options)):
             parameters = each.param_groups[index]["params"]
             group.clear()
             group.update(params=parameters, **options)
             each.param_groups[index] = group
-        _set_state(getattr(each, "state", {}), slots.state, parameters_of(each))
+        _set_state(getattr(each, "state", {}), raw.state, parameters_of(each))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """Return those of all groups."""
+    """Return the parameters of all groups."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
-    """Return all of a parameter group but its parameters."""
+    """Return a parameter group without its "params"."""
     return {key: value for key, value in group.items() if key != "params"}
 
 
 def optimizers_in(optimizer: Optimizer) -> list[Any]:
-    """Return it, and then all that it holds in its attributes, as Lookahead and SAM do."""
+    """Return `optimizer`, and then the optimizers in its attributes, as in Lookahead and SAM."""
     found = [optimizer]
     for outer in found:
         attributes = {name: each for name, each in vars(outer).items() if name != "state"}
@@ -172,7 +174,7 @@ def _set_state(state: dict[Any, Any], wanted: dict[Any, Any], parameters: list[T
 
 
 def _merge(loaded: Any, wanted: Any, parameter: Tensor | None) -> Any:
-    """Return `wanted`'s values, in the tensors of `loaded` where they fit: those may be views."""
+    """Return the values of `wanted`. Reuse matching tensors of `loaded`, which may be views."""
     if type(wanted) is dict:
         present = loaded if isinstance(loaded, dict) else {}
         return {key: _merge(present.get(key), each, parameter) for key, each in wanted.items()}
@@ -184,7 +186,7 @@ def _merge(loaded: Any, wanted: Any, parameter: Tensor | None) -> Any:
         if loaded is not wanted:
             loaded.detach().copy_(wanted.detach())
         wanted = loaded
-    # Fused optimizers count on state that has the parameter's strides.
+    # Fused optimizers assume that the state has the same strides as the parameter.
     if (
         parameter is not None
         and is_dense(wanted)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class _Extent(NamedTuple):
-    """Where a tensor's bytes lie. Its last dimension runs over the bytes of an element."""
+    """The memory layout of a tensor in bytes. The last dimension runs over one element's bytes."""
 
     device: int
     start: int
@@ -23,7 +23,7 @@ class _Extent(NamedTuple):
 
 
 def find_overlap(tensors: Iterable[Tensor]) -> list[int] | None:
-    """Return the shape of a tensor that has an element in common with another, if there is one."""
+    """Return the shape of a tensor that shares an element with another, or None."""
     return _find_overlap(
         tuple(
             (each.get_device(), each.data_ptr(), each.shape, each.stride(), each.element_size())
@@ -33,7 +33,7 @@ def find_overlap(tensors: Iterable[Tensor]) -> list[int] | None:
     )
 
 
-@functools.lru_cache(maxsize=8)  # Every step asks.
+@functools.lru_cache(maxsize=8)  # This is called at every step.
 def _find_overlap(
     layouts: tuple[tuple[int, int, tuple[int, ...], tuple[int, ...], int], ...],
 ) -> list[int] | None:
@@ -48,7 +48,7 @@ def _find_overlap(
             last.append(each)
         else:
             runs.append([each])
-    # Tensors may interleave and share nothing, as the columns of a matrix do. So mark each byte.
+    # Tensors may interleave without overlapping, as the columns of a matrix do. So mark each byte.
     for run in (each for each in runs if len(each) > 1):
         length = max(each.stop for each in run) - run[0].start
         is_taken = torch.zeros(length, dtype=torch.bool, device="cpu")

@@ -24,14 +24,14 @@ from horovod.common.replicas import (
 from horovod.torch.streams import is_on_gpu
 
 _PAIR_BYTES = 16
-# So many elements are projected at a time. That bounds the temporary memory, and on the CPU it
-# stays in the cache.
+# The number of elements that are projected at a time. This bounds the temporary memory, and on the
+# CPU keeps it in the cache.
 _CPU_CHUNK, _GPU_CHUNK = 256 * ROW, 8192 * ROW
 _TOLERANCES = {getattr(torch, name): each for name, each in TOLERANCES.items()}
 
 
 class ReplicaCheck:
-    """Watches that the weights and options of one optimizer stay equal on the ranks of a set.
+    """Checks that the weights and options of one optimizer stay equal on the ranks of a set.
 
     Raises:
         ValueError: HOROVOD_REPLICA_CHECK has an unknown value.
@@ -50,7 +50,7 @@ class ReplicaCheck:
             self._monitor.offer(_start_snapshot(names, _numeric_options(param_groups)))
 
     def compare(self, step: int, *, name: str) -> None:
-        """Compare the last snapshot, if that is due. All ranks that have not joined call this.
+        """Compare the last snapshot, if that is due. Every rank that is not in `join` calls this.
 
         Raises:
             PermanentHorovodInternalError: The ranks differ, and HOROVOD_REPLICA_CHECK is "error".
@@ -76,11 +76,12 @@ def _numeric_options(param_groups: Iterable[Mapping[str, Any]]) -> dict[str, Any
 def _is_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_complex() and _is_readable(value)
-    return value is not None and isinstance(value, (float, int, Real))  # Real alone is slow.
+    # Testing only `Real` is slow.
+    return value is not None and isinstance(value, (float, int, Real))
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """A subclass with operators of its own, such as DTensor, may differ between ranks by design."""
+    """Return False for a subclass such as DTensor, which may differ between ranks by design."""
     is_plain = type(tensor) in (Tensor, Parameter) or (
         not isinstance(tensor, UninitializedParameter) and type(tensor.detach()) is Tensor
     )
@@ -99,7 +100,7 @@ def _start_snapshot(names: Mapping[Tensor, str], options: dict[str, Any]) -> Sna
     for label, value in options.items():
         if isinstance(value, Tensor):
             options[label] = to_host(value)
-    # Tensors of one device and type are projected together, since each call of PyTorch is costly.
+    # Project tensors of the same device and type together, since each PyTorch call has overhead.
     batches: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {}
     for weight, name in names.items():
         if _is_readable(weight) and weight.numel() > 0:
@@ -147,7 +148,7 @@ def _project(tensors: Collection[Tensor], device: torch.device, dtype: torch.dty
     """Return the projection and the norm of each row."""
     factors = _factors(device)
     rows = sum(_count_rows(each.numel()) for each in tensors)
-    # Small results that lay between the freed chunks would keep the heap from reusing them.
+    # Allocate the result at once. Small results between the freed chunks would fragment the heap.
     pairs = factors.new_empty((rows, 2), dtype=torch.promote_types(dtype, factors.dtype))
     start = 0
     for pieces in _cut_into_chunks(tensors, device, dtype):
@@ -162,7 +163,7 @@ def _project(tensors: Collection[Tensor], device: torch.device, dtype: torch.dty
 def _cut_into_chunks(
     tensors: Iterable[Tensor], device: torch.device, dtype: torch.dtype
 ) -> Iterator[list[Tensor]]:
-    """Yield lists of flat pieces, in which zeros fill up the last row of each tensor."""
+    """Yield lists of flat pieces. The last row of each tensor is padded with zeros."""
     limit = _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
     pieces: list[Tensor] = []
     total = 0
@@ -187,6 +188,6 @@ def _zeros(count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
 
 @functools.lru_cache(maxsize=None)
 def _factors(device: torch.device) -> Tensor:
-    """Return pseudo-random signs, times 1 to 2. They are the same on every device."""
+    """Return pseudo-random factors of magnitude 1 to 2. They are the same on every device."""
     noise = torch.arange(ROW, device=device).square() * 7919 % 2053
     return ((noise % 2 * 2 - 1) * (noise + 2048)).float() / 2048

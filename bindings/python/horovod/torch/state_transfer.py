@@ -1,6 +1,6 @@
 """Copies nested state, such as a state dict, within a rank or from the root to all ranks.
 
-The structure is pickled. Dense tensors stay outside the pickle, and travel as tensors.
+The structure is pickled. Dense tensors are left out of the pickle, and are sent as tensors.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from horovod.torch.collectives.broadcast import broadcast_async_
 
 Path = Tuple[Any, ...]  # The keys and indices that lead to a value.
 
-_OWN_GPU = object()  # In a pickle, it stands for the receiver's device.
+_OWN_GPU = object()  # Replaced by the receiver's GPU when it is unpickled.
 
 
 def children_of(value: object) -> Iterable[tuple[Any, Any]]:
@@ -39,7 +39,7 @@ def children_of(value: object) -> Iterable[tuple[Any, Any]]:
 def find(
     value: object, is_wanted: Callable[[Any], object], above: Path = (), seen: Sequence[int] = ()
 ) -> Iterator[tuple[Path, Any]]:
-    """Yield what is wanted inside `value` at any depth, with its path."""
+    """Yield the path and value of each item inside `value`, at any depth, that `is_wanted`."""
     for key, child in children_of(value):
         if is_wanted(child):
             yield (*above, key), child
@@ -48,7 +48,7 @@ def find(
 
 
 class References:
-    """Objects that a copy refers to, and does not duplicate. Each rank has its own under a name."""
+    """Objects that a copy refers to instead of duplicating. Each rank maps names to its own."""
 
     def __init__(self) -> None:
         self.objects: dict[Hashable, object] = {}
@@ -61,12 +61,12 @@ class References:
         self._names.setdefault(self._identity(value), name)
 
     def name_of(self, value: object) -> Hashable | None:
-        """Return None unless it has been added."""
+        """Return the name under which `value` was added, or None."""
         return self._names.get(self._identity(value))
 
     @staticmethod
     def _identity(value: object) -> int:
-        # An optimizer and its distributed form are two objects with the same attributes.
+        # An optimizer and its DistributedOptimizer are two objects that share one `__dict__`.
         return id(vars(value)) if isinstance(value, Optimizer) else id(value)
 
 
@@ -75,14 +75,14 @@ def copy_state(value: Any, references: References | None = None) -> Any:
     references = references or References()
     try:
         return copy.deepcopy(value, {**_clones_in(value, references), **references.by_id})
-    except RuntimeError:  # PyTorch refuses a tensor that has a history, such as a loss.
+    except RuntimeError:  # PyTorch cannot deep-copy a tensor with autograd history, such as a loss.
         data, tensors = pack(value, references)
         copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
         return _Unpickler(data, copies, references, _gpu_of(tensors)).load()
 
 
 def _clones_in(value: object, references: References) -> dict[int, Tensor]:
-    """Copy the ordinary tensors, by their ids, several times faster than `deepcopy` would."""
+    """Return clones of the plain tensors by id. This is several times faster than `deepcopy`."""
     by_storage: dict[int, dict[int, Tensor]] = {}
     for _, each in find([value], torch.is_tensor):
         if type(each) is Tensor and is_dense(each) and id(each) not in references.by_id:
@@ -111,12 +111,13 @@ def broadcast_state(
 
     Args:
         read: Returns this rank's state.
-        load: Takes the root's state. A rank that does not want it passes None.
-        root_rank: The rank whose values everybody gets.
-        name: For the operations, and for errors.
-        in_place: Receive into the tensors of this rank's state where they fit, and from GPU to GPU.
-        near: What the root has on a GPU goes to that of these tensors, or of this rank's state.
-        references: What does not travel, since every rank has its own.
+        load: Receives the root's state. A rank that does not want it passes None.
+        root_rank: The rank that sends its values.
+        name: The name of the operations, which errors show too.
+        in_place: Receive into this rank's own tensors where they fit, and from GPU to GPU.
+        near: Tensors that the root has on a GPU arrive on the GPU of these tensors, or else on that
+            of this rank's state.
+        references: Objects that are not sent, since every rank has its own.
     """
     is_root, references, message = rank() == root_rank, references or References(), None
     with _failing_together(name):
@@ -125,16 +126,16 @@ def broadcast_state(
         if is_root:
             data, tensors = pack(state, references, through_host=not in_place)
             paths = {id(each): path for path, each in own.items()}
-            message = data, [(paths.get(id(each)), _outline_of(each)) for each in tensors]
-    data, outlines = broadcast_object(message, root_rank, name)
+            message = data, [(paths.get(id(each)), _meta_of(each)) for each in tensors]
+    data, metas = broadcast_object(message, root_rank, name)
     gpu = _gpu_of([*near, *own.values(), *references.objects.values()])
     if is_root:
         tensors = [dense(each.detach()) for each in tensors]
     else:
-        # A tensor that this rank has under several paths can take only one value.
+        # A tensor that this rank has under several paths can receive only one of their values.
         unique = {id(each): (path, each) for path, each in own.items()}
-        rooms = dict(unique.values()) if in_place else {}
-        tensors = [_room_for(outline, rooms.get(path), gpu) for path, outline in outlines]
+        targets = dict(unique.values()) if in_place else {}
+        tensors = [_receive_buffer(meta, targets.get(path), gpu) for path, meta in metas]
     broadcast_tensors(((f"{name}.{at}", each) for at, each in enumerate(tensors)), root_rank)
     with _failing_together(name):
         if load is not None:
@@ -159,7 +160,7 @@ def is_dense(value: object) -> bool:
 def pack(
     value: object, references: References, through_host: bool = False
 ) -> tuple[bytes, list[Tensor]]:
-    """Return a pickle, and the tensors that it leaves out."""
+    """Return a pickle of `value` without its dense tensors, and the list of those tensors."""
     file = io.BytesIO()
     pickler = _Pickler(file, references, through_host)
     pickler.dump(value)
@@ -186,7 +187,7 @@ class _Pickler(Pickler):
         return "tensor", self._indices[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
-        # A pickle would keep the index of this rank's GPU. A Parameter pickles its plain data.
+        # A plain pickle would store this rank's GPU index. A Parameter gets here through its data.
         if isinstance(value, Tensor) and not isinstance(value, Parameter) and value.is_cuda:
             return _move, (value.detach().cpu(), _OWN_GPU, value.requires_grad)
         return super().reducer_override(value)
@@ -210,38 +211,38 @@ def _move(tensor: Tensor, device: str, requires_grad: bool) -> Tensor:
     return tensor.to(device).requires_grad_(requires_grad)
 
 
-class _Outline(NamedTuple):
+class _TensorMeta(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    is_cpu: bool  # Beside a parameter on a GPU, some state stays there, such as Adam's step.
+    is_cpu: bool  # Some state of a parameter on a GPU stays on the CPU, such as Adam's step.
     requires_grad: bool
 
 
-def _outline_of(tensor: Tensor) -> _Outline:
-    return _Outline(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
+def _meta_of(tensor: Tensor) -> _TensorMeta:
+    return _TensorMeta(tuple(tensor.shape), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
 
 
-def _room_for(outline: _Outline, own: Tensor | None, gpu: str) -> Tensor:
+def _receive_buffer(meta: _TensorMeta, own: Tensor | None, gpu: str) -> Tensor:
     is_plain = type(own) is Tensor and is_dense(own) and not own.is_meta
     # A stride of 0 means an expanded tensor, whose elements share their memory.
-    if own is not None and is_plain and _outline_of(own) == outline and 0 not in own.stride():
+    if own is not None and is_plain and _meta_of(own) == meta and 0 not in own.stride():
         return own
-    device = "cpu" if outline.is_cpu else gpu
-    room = torch.empty(outline.shape, dtype=outline.dtype, device=device)
-    return room.requires_grad_(outline.requires_grad)
+    device = "cpu" if meta.is_cpu else gpu
+    target = torch.empty(meta.shape, dtype=meta.dtype, device=device)
+    return target.requires_grad_(meta.requires_grad)
 
 
 def _gpu_of(values: Iterable[object]) -> str:
     on_gpus = (each for each in values if isinstance(each, Tensor) and each.is_cuda)
-    return next((str(each.device) for each in on_gpus), "cuda")  # That is the current device.
+    return next((str(each.device) for each in on_gpus), "cuda")  # "cuda" is the current device.
 
 
 @contextlib.contextmanager
 def _failing_together(name: str) -> Iterator[None]:
-    """Raise on all ranks if the block raises on one. That rank keeps its own error."""
+    """Raise on all ranks if the block raises on one. That rank raises its original error."""
     try:
         yield
-    except HorovodInternalError:  # The job is ending, which the others notice by themselves.
+    except HorovodInternalError:  # The job has failed, so the other ranks raise too.
         raise
     except Exception as error:
         allgather_object(repr(error), name)

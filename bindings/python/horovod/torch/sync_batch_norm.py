@@ -15,29 +15,30 @@ from horovod.common.life_cycle import count_shutdowns
 from horovod.common.objects import allgather_object
 from horovod.common.process_sets import global_process_set
 from horovod.common.reduce_ops import Sum
-from horovod.torch.collectives.allreduce import Recipe
+from horovod.torch.collectives.allreduce import ReduceSpec
 from horovod.torch.compiling import eager
 
 _NAME = "sync_batch_norm"
-_SUM = Recipe(Sum, 1, 1, global_process_set)
+_SUM = ReduceSpec(Sum, 1, 1, global_process_set)
 _OUT_OF_STEP = (
     "The ranks are out of step in SyncBatchNorm. In training mode, all must run the same layers "
     "in the same order, forward and backward, and all with gradients or all without. To evaluate "
     "on some ranks only, call model.eval() there first."
 )
-# The stages of a layer. Each further derivative counts on from _BACKWARD.
+# The stages of a layer. Higher derivatives get the numbers after _BACKWARD.
 _FORWARD_WITHOUT_GRADIENTS, _FORWARD, _BACKWARD = range(3)
 
 
 class _Tag(NamedTuple):
-    """Identifies an allreduce, which must never be paired with one that has another tag."""
+    """Identifies an allreduce, so that it is never matched with that of another layer or stage."""
 
     layer: int
     stage: int
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Return the sum over all ranks, in the memory of `tensor`."""
-        # The ranks compare shapes on the host, so a mismatch shows without a wait for a GPU.
+        # Encode the tag as an empty tensor's shape. Shapes are compared on the host, without
+        # waiting for a GPU.
         tag = tensor.new_empty((0, *self))
         try:
             _SUM.allreduce(_NAME, _NAME, (tensor, tag), in_place=True).run()
@@ -51,7 +52,7 @@ class _Tag(NamedTuple):
 class _Layers:
     """Numbers the layers in the order of their first use in training, which all ranks share.
 
-    The order of their construction would not do, since a rank may build models of its own.
+    The order of construction may differ, since a rank may build extra models.
     """
 
     def __init__(self) -> None:
@@ -60,16 +61,16 @@ class _Layers:
         self._numbers: weakref.WeakKeyDictionary[SyncBatchNorm, int] = weakref.WeakKeyDictionary()
 
     def number_of(self, layer: SyncBatchNorm) -> int:
-        """Return 0 for a layer that is new, as all are after an elastic reset."""
+        """Return the layer's number, or 0 if it has none. An elastic reset clears all numbers."""
         if self._shutdowns != count_shutdowns():
             self._shutdowns, self._last_number = count_shutdowns(), 0
             self._numbers.clear()
         return self._numbers.get(layer, 0)
 
     def add(self, layer: SyncBatchNorm) -> int:
-        """Return the number of a new layer. All ranks call this together."""
+        """Assign a number to a new layer. All ranks call this together."""
         built, serials = map(set, zip(*allgather_object((self.built, layer._serial), _NAME)))
-        # Ranks that have built equally many layers can tell whether they mean the same one.
+        # If all ranks have built the same number of layers, the serial numbers must match too.
         if len(built) == 1 and len(serials) > 1:
             raise PermanentHorovodInternalError(f"{_OUT_OF_STEP} They ran different layers.")
         self._last_number += 1
@@ -87,26 +88,26 @@ class _Statistics(NamedTuple):
 
 
 class SyncBatchNorm(_BatchNorm):
-    """Like `torch.nn.BatchNorm1d`, `2d` or `3d`, over the batches of all ranks together.
+    """Like `torch.nn.BatchNorm1d`, `2d` or `3d`, with the statistics of all ranks' batches.
 
-    The batches may differ in size, and be empty. In training, all ranks run their layers in the
-    same order, forward and backward, or all get an error. Evaluation is local. The gradients of
-    `weight` and `bias` are this rank's own, for the optimizer to reduce.
+    The batches may differ in size, and may be empty. In training mode all ranks must run their
+    layers in the same order, forward and backward, or all get an error. Evaluation needs no
+    communication. The gradients of `weight` and `bias` are local, and the optimizer reduces them.
 
     Args:
         num_features: The size of the input's second dimension.
         eps: Added to the variance.
-        momentum: The weight of a batch in the running statistics. None weighs all the same.
+        momentum: The weight of a batch in the running statistics. None means a cumulative average.
         affine: Whether to learn a weight and a bias.
-        track_running_stats: Whether to keep statistics for evaluation.
+        track_running_stats: Whether to keep running statistics for evaluation.
     """
 
-    _serial = 0  # For a layer from a pickle that has none.
+    _serial = 0  # The default for an unpickled layer without this attribute.
 
     def reset_parameters(self) -> None:
         """Initialize the weight, the bias and the running statistics."""
         super().reset_parameters()
-        if not self._serial:  # The constructor is calling.
+        if not self._serial:  # This is the call from the constructor.
             _layers.built += 1
             self._serial = _layers.built
 
@@ -134,7 +135,7 @@ class SyncBatchNorm(_BatchNorm):
         stage = _FORWARD if torch.is_grad_enabled() else _FORWARD_WITHOUT_GRADIENTS
         statistics = _measure(input.detach(), _Tag(number, stage))
         tag = _Tag(number or _layers.add(self), _BACKWARD)
-        # With two values of its own, this rank knows enough about the total.
+        # If this rank has two values per channel, the total need not be read from the GPU.
         at_least = 2 if input.numel() > input.shape[1] else int(statistics.count_per_channel)
         if at_least == 1:
             raise ValueError(
@@ -171,7 +172,8 @@ def _measure(input: Tensor, tag: _Tag) -> _Statistics:
     count = counts[:, :1].sum()
     shares = counts / count.clamp(min=1)
     mean = (shares * means).sum(0)
-    # From deviations, since a sum of squares loses a variance that is small beside the mean.
+    # Sum deviations from the mean. A sum of squares would lose a variance that is small beside the
+    # mean.
     return _Statistics(count, mean, (shares * (variances + (means - mean) ** 2)).sum(0))
 
 
@@ -202,7 +204,8 @@ class _Normalize(torch.autograd.Function):
         input, weight, mean, inverse_deviation, scale = ctx.saved_tensors
         gradient, centered, dims = _widen(gradient), _center(input, mean), _batch_dims(input)
         own = [(gradient * centered).sum(dims), gradient.sum(dims)]
-        # Each branch communicates even if this rank's input needs no gradient: another's may.
+        # Both branches communicate even if this rank's input needs no gradient, since another
+        # rank's may.
         if torch.is_grad_enabled():
             # For create_graph=True, the statistics are computed again as functions of the input.
             own += [centered.sum(dims), centered.square().sum(dims)]

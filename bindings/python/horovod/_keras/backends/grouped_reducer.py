@@ -1,4 +1,4 @@
-"""What the reducers of PyTorch and JAX share. They send all gradients as one operation."""
+"""The base of the gradient reducers for PyTorch and JAX, which send all gradients together."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from horovod.common.process_sets import place_in
 
 
 class GroupedReducer(ABC):
-    """A `Reducer`. Since everything travels together, `groups` has nothing left to decide."""
+    """A `Reducer` that uses a single operation, so the option `groups` has no effect."""
 
     def __init__(self, settings: Settings, rates: Callable[[], Sequence[Any]]) -> None:
         self._settings = settings
@@ -61,7 +61,7 @@ class GroupedReducer(ABC):
         return self._count_members()
 
     def _count_members(self) -> int:
-        """Return 1 outside the process set, where a rank trains alone."""
+        """Return the set's size, or 1 outside the set, where a rank trains alone."""
         _, count = place_in(self._settings.process_set)
         return count if self._settings.process_set.included() else 1
 
@@ -74,7 +74,7 @@ class GroupedReducer(ABC):
         return parameters
 
     def _agree(self, parameters: dict[str, str], codes: Sequence[int]) -> tuple[list[int], bool]:
-        """Return the greatest of each code, and whether the replicas are to be compared."""
+        """Exchange the header. Return the maximum of each code, and whether to check replicas."""
         wants_check = self._check.count_step()
         place = self._settings.process_set, str(self._settings.name)
         return agree_on_gradients(*place, parameters, codes, wants_check)

@@ -1,4 +1,4 @@
-"""What an adapter provides. The defaults suit a framework on which only Keras 3 runs."""
+"""The interface of a backend adapter. The defaults suit PyTorch and JAX under Keras 3."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class Reducer(Protocol):
     def reduce(
         self, gradients: Sequence[Any], variables: Sequence[Any], *, is_early: bool = False
     ) -> list[Any]:
-        """Return the reduced gradients. With `is_early`, they may come here again."""
+        """Return the reduced gradients. With `is_early`, the results may be passed in again."""
 
 
 class Backend(ABC):
-    """A framework, as Keras uses it."""
+    """Adapts one of the frameworks that Keras runs on."""
 
     compression: Any
     # Whether a training step is a pure function, which sees only the variables that Keras lists.
@@ -35,36 +35,36 @@ class Backend(ABC):
 
     @abstractmethod
     def make_reducer(self, settings: Settings, rates: Callable[[], Sequence[Any]]) -> Reducer:
-        """Return the reducer of one optimizer. `rates` gives its learning rates, as variables."""
+        """Return the reducer of one optimizer. `rates` returns its learning rate variables."""
 
     @abstractmethod
     def allreduce(
         self, value: Any, name: str | None, op: int, pre: float, post: float, compression: Any
     ) -> Any:
-        """Do the work of the public function, and so do the next three."""
+        """Implement the public `allreduce`."""
 
     @abstractmethod
     def allgather(self, value: Any, name: str | None) -> Any:
-        """See `allreduce`."""
+        """Implement the public `allgather`."""
 
     @abstractmethod
     def broadcast(self, value: Any, root_rank: int, name: str | None) -> Any:
-        """See `allreduce`."""
+        """Implement the public `broadcast`."""
 
     @abstractmethod
     def reducescatter(self, value: Any, name: str | None, op: int) -> Any:
-        """See `allreduce`."""
+        """Implement the public `reducescatter`."""
 
     @abstractmethod
     def run_elastically(self, func: Callable[..., Any]) -> Callable[..., Any]:
-        """Do the work of `elastic.run`."""
+        """Implement `elastic.run`."""
 
     @abstractmethod
     def skip_step(self, model: Any, arguments: Sequence[Any], logs: Any) -> Any:
-        """Stand in for a call of `model.train_function`, and only use up its data."""
+        """Replace a call of `model.train_function`: consume its data without training."""
 
     def sum_over_ranks(self, tensor: Any) -> Any:
-        """Return the sum of a tensor over all ranks. Its gradient is the sum of the ranks' too."""
+        """Return the sum of a tensor over all ranks. Its gradient is summed over the ranks too."""
         return self.allreduce(tensor, "moments", Sum, 1.0, 1.0, self.compression.none)
 
     def as_written(self, function: Function) -> Function:
@@ -76,7 +76,7 @@ class Backend(ABC):
         return id(variable)
 
     def is_sharded(self, variable: Any) -> bool:
-        """Return whether each rank holds a shard of its own of this variable."""
+        """Return whether each rank holds a different shard of this variable."""
         return False
 
     def read(self, variables: Sequence[Any]) -> list[Any]:
@@ -84,7 +84,7 @@ class Backend(ABC):
         return [keras.ops.convert_to_numpy(variable.value) for variable in variables]
 
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
-        """Give the variables copies of these values."""
+        """Assign copies of these values to the variables."""
         for variable, array in zip(variables, arrays):
             variable.assign(array.copy())
 
@@ -109,11 +109,11 @@ class Backend(ABC):
         return
 
     def outside_step(self) -> ContextManager[Any]:
-        """Return a scope in which variables can be made, even while a step is traced."""
+        """Return a scope in which variables can be created, even while a step is traced."""
         return contextlib.nullcontext()
 
     def new_variable(self, shape: Sequence[int], dtype: Any, name: str) -> Any:
-        """Return zeros that belong to no model."""
+        """Return a variable of zeros that belongs to no model."""
         return keras.Variable("zeros", tuple(shape), dtype, trainable=False, name=name)
 
     def densify(self, gradient: Any, is_allowed: bool) -> Any:
@@ -125,7 +125,7 @@ class Backend(ABC):
         return contextlib.nullcontext()
 
     def snapshot(self, variable: Any) -> Any:
-        """Return the present value, as a tensor that later assignments leave alone."""
+        """Return the current value, as a tensor that later assignments do not change."""
         return keras.ops.copy(variable.value)
 
     def clear(self, variable: Any) -> Any:
@@ -133,7 +133,7 @@ class Backend(ABC):
         return variable.assign(keras.ops.zeros_like(variable.value))
 
     def is_traced(self, tensor: Any) -> bool:
-        """Return whether the value of a tensor is known only as a compiled step runs."""
+        """Return whether a tensor is symbolic, so that only the compiled step knows its value."""
         return False
 
     def select(self, condition: Any, then: Any, otherwise: Any) -> Any:
@@ -147,11 +147,11 @@ class Backend(ABC):
         otherwise: Callable[[], Any],
         state: Sequence[Any],
     ) -> Any:
-        """Call one of two functions, which use the variables in `state` and list their updates."""
+        """Call one of two functions, which update the variables in `state` and list the updates."""
         return then() if condition else otherwise()
 
     def reductions_by_tapes(self, variables: Sequence[Any]) -> list[tuple[Any, ProcessSet | None]]:
-        """Return those that a distributed tape has seen, each with its set, or None if local."""
+        """Return the variables that a distributed tape has seen, each with its set or None."""
         return []
 
     def differentiate(

@@ -1,4 +1,4 @@
-"""Keras 3 on JAX. Arrays pass through the host, from a callback where the step is compiled."""
+"""Keras 3 on JAX. Arrays are sent through host memory, from a callback if the step is compiled."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from horovod._keras.settings import Settings
 from horovod.common.compression import NoneCompressor
 from horovod.common.elastic import run_fn
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
-from horovod.common.gradient_lists import complain_of_layouts, layout_of
+from horovod.common.gradient_lists import describe_layout_mismatch, layout_of
 from horovod.common.life_cycle import is_elastic, rejoin
 
-# XLA hands on only the text of what a callback raises.
+# XLA passes on only the text of a callback's exception, so the first one is kept here.
 _failures: list[HorovodInternalError] = []
 
 
@@ -97,7 +97,7 @@ class _Reducer(GroupedReducer):
             try:
                 *sums, requests, _ = self._reduce_on_host([*arrays, request, layout])
             except PermanentHorovodInternalError as error:
-                complaint = complain_of_layouts(missing, "pass zeros")
+                complaint = describe_layout_mismatch(missing, "pass zeros")
                 raise PermanentHorovodInternalError(f"{complaint}. In detail: {error}") from None
             return sums, requests[0] != 0
 
@@ -114,7 +114,7 @@ class _Reducer(GroupedReducer):
         name, op, process_set = self._settings.name, self._settings.op, self._settings.process_set
         return host_arrays.allreduce(arrays, name, op, self._prescale, self._postscale, process_set)
 
-    # A compiled step outlives a change of workers, so it must ask for their number as it runs.
+    # A compiled step is still used after the workers change, so it must read the size at run time.
     def _is_alone(self) -> bool:
         return not is_elastic() and super()._is_alone()
 
@@ -138,7 +138,7 @@ class _Jax(Backend):
         reduced = _transform(
             lambda array: host_arrays.allreduce([array], name, op, pre, post)[0], tensor
         )
-        # NumPy gives a compressed result its 64 bits back, where JAX could not.
+        # Decompress in NumPy, which can restore 64 bits where JAX cannot.
         is_wide = _is_too_wide(value)
         return compression.decompress(np.asarray(reduced) if is_wide else reduced, context)
 
@@ -161,7 +161,7 @@ class _Jax(Backend):
 
     def skip_step(self, model: Any, arguments: Sequence[Any], logs: Any) -> Any:
         state, batches = arguments
-        # A newer Keras stacks the batches of one execution.
+        # Newer versions of Keras stack the batches of one execution.
         is_stacked = hasattr(sys.modules["keras.src.backend.jax.trainer"], "_unroll_steps")
         next(batches)
         if not is_stacked:
@@ -204,11 +204,11 @@ class _Jax(Backend):
         _await_callbacks()
 
     def retrace(self, layers: Sequence[Any]) -> None:
-        # A new train_function would find the old trace of the same method.
+        # Otherwise a new train_function would reuse the old trace of the same method.
         jax.clear_caches()  # type: ignore[no-untyped-call]
 
     def abandon_step(self, model: Any) -> None:
-        # The step has consumed its inputs, and its outputs hold only the error.
+        # The failed step has consumed its input buffers, and its outputs hold only the error.
         model._jax_state, model._jax_state_synced = None, True
         for variable in (*model.variables, *model.metrics_variables):
             if not _has_value(variable):
@@ -235,7 +235,7 @@ def _result(array: Any) -> Any:
     return np.array(array) if _is_too_wide(array) else jnp.array(array)
 
 
-# JAX allows no ordered callback in the function itself, so that one is given its result.
+# JAX allows no ordered callback inside a custom_vjp function, so the sum is passed in.
 @jax.custom_vjp
 def _with_summed_gradient(own: Any, total: Any) -> Any:
     return total
@@ -272,12 +272,12 @@ def _call_host(function: Callable[..., Any], results_like: Any, *arguments: Any)
             _failures[:] = _failures[:1] or [error]
             raise
 
-    # A step may still be running as the script ends. This comes before the `shutdown` at exit.
+    # A step may still be running when the script ends. Wait for it before the `shutdown` at exit.
     atexit.unregister(_settle)
     atexit.register(_settle)
     describe: Any = jax.ShapeDtypeStruct
     shapes = jax.tree_util.tree_map(lambda each: describe(each.shape, each.dtype), results_like)
-    # In order, or two ranks could each block in a different collective.
+    # Ordered, or two ranks could each block in a different collective.
     return io_callback(remember_failure, shapes, *arguments, ordered=True)
 
 
@@ -290,7 +290,7 @@ def _settle() -> None:
     try:
         _await_callbacks()
     except Exception:
-        # Each ordered callback waits for the one before, and would inherit its error for ever.
+        # Each ordered callback waits for the previous one, and would inherit its error forever.
         sys.modules["jax._src.dispatch"].runtime_tokens.clear()
 
 

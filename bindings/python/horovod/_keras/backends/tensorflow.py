@@ -69,7 +69,7 @@ class _TensorFlow(Backend):
             values = _v1.keras.backend.batch_get_value(variables)
         else:
             values = [unwrap(variable).numpy() for variable in variables]
-        # NumPy's own type for bytes would drop zeros at the end.
+        # NumPy's own type for bytes would drop trailing zeros.
         return [np.asarray(each, object if isinstance(each, bytes) else None) for each in values]
 
     def write(self, variables: Sequence[Any], arrays: Sequence[Any]) -> None:
@@ -100,11 +100,12 @@ class _TensorFlow(Backend):
             zeros = tf.zeros(shape, dtype)
             if tf.executing_eagerly():
                 return tf.Variable(zeros, trainable=False, name=name)
-            # Not among the global variables, which are broadcast and saved.
+            # Keep it out of the global variables, which are broadcast and saved.
             places = [_v1.GraphKeys.LOCAL_VARIABLES]
             variable = _v1.Variable(zeros, False, places, name=name, use_resource=True)
             if not is_keras_3(keras):
-                keras.__internal__.backend.track_variable(variable)  # Its session initializes it.
+                # So that Keras's session initializes it.
+                keras.__internal__.backend.track_variable(variable)
             return variable
 
     def densify(self, gradient: Any, is_allowed: bool) -> Any:
@@ -116,7 +117,7 @@ class _TensorFlow(Backend):
         return tf.convert_to_tensor(gradient)
 
     def after(self, *updates: Any) -> ContextManager[Any]:
-        # Elsewhere TensorFlow keeps the order of the program by itself.
+        # Outside graph mode, TensorFlow keeps the program's order by itself.
         needed = [each for each in updates if each is not None] if _is_graph_mode() else []
         scope: ContextManager[Any] = tf.control_dependencies(needed)
         return scope

@@ -19,11 +19,13 @@ from horovod.torch import compiling
 class _Reducer(GroupedReducer):
     def _exchange(self, gradients: list[Any], variables: list[Any]) -> list[Any]:
         own = [each is not None for each in gradients]
-        # If this rank has them all, the header cannot change what is sent, and so both go together.
+        # If this rank has all gradients, the header cannot change what is sent, so start sending
+        # now.
         sent = self._start(gradients) if all(own) else None
         is_used, is_check_due = self._agree(self._describe(variables), own)
         if sent is None and any(is_used):
-            # Each rank's data may take its own way through the model, so it may lack some.
+            # This rank's data may have taken another path through the model. Send zeros for what it
+            # lacks.
             sent = self._start(
                 torch.zeros_like(variable.value) if gradient is None else gradient
                 for gradient, variable, used in zip(gradients, variables, is_used)
@@ -37,7 +39,7 @@ class _Reducer(GroupedReducer):
         return [next(results) if used else None for used in is_used]
 
     def _start(self, gradients: Iterable[Any]) -> tuple[int, Sequence[Any]]:
-        """Return the handle of their allreduce, and what their decompression needs."""
+        """Start the allreduce. Return its handle, and the contexts for decompression."""
         settings = self._settings
         plain = [each.detach() if each.requires_grad else each for each in gradients]
         tensors, contexts = zip(*map(settings.compression.compress, plain))
@@ -83,7 +85,7 @@ class _Torch(Backend):
 
 
 def _tensor(value: Any) -> Any:
-    # Unless it is told the type, Keras cuts 64 bits to 32.
+    # Unless it is told the type, Keras casts 64 bits to 32.
     value = np.asarray(value) if has_64_bits(value) else value
     is_wide = str(getattr(value, "dtype", "")).endswith("64")
     return keras.ops.convert_to_tensor(value, value.dtype if is_wide else None)

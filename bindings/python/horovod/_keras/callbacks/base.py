@@ -10,12 +10,12 @@ Logs = Optional[Dict[str, Any]]
 
 
 class Callback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Serves a model of `tf_keras` too, in a process whose `keras` is Keras 3."""
+    """Also works with a `tf_keras` model, in a process whose `keras` is Keras 3."""
 
     def __init__(self) -> None:
         super().__init__()
-        # Or Keras 2 would wait for each step, to turn its logs into numbers. A user's subclass may
-        # expect them.
+        # Otherwise Keras 2 would wait for each step, to convert its logs to numbers. A user's
+        # subclass may expect numbers.
         self._supports_tf_logs = type(self).__module__.startswith("horovod.")
 
     def _implements_train_batch_hooks(self) -> bool:

@@ -1,4 +1,4 @@
-"""Starts all ranks from the same model."""
+"""The callback that starts all ranks from the same model."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from horovod.common.layout import size
 
 
 class BroadcastGlobalVariablesCallback(Callback):
-    """Gives all ranks the root's model and optimizer state, around the first batch that it sees.
+    """Broadcasts the root's model and optimizer state at the start of training.
 
-    It broadcasts before that batch, so that all gradients are those of one model, and again after
-    it, for the variables that only a step creates or restores.
+    It broadcasts before the first batch, so that all gradients are those of one model. It
+    broadcasts again after that batch, for the variables that only a step creates or restores.
 
     Args:
-        root_rank: The rank whose values count.
+        root_rank: The rank that sends its values.
         device: Has no effect.
-        local_variables: One variable or several that stay as they are, with their slots.
+        local_variables: A variable, or a list of them, that stays unchanged, along with its slots.
 
     Attributes:
-        broadcast_done: Whether it has finished. Set it to False to have it act again.
+        broadcast_done: Whether it has finished. Set it to False to broadcast again.
     """
 
     def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
@@ -43,7 +43,7 @@ class BroadcastGlobalVariablesCallback(Callback):
         self._local += read_variables([var])
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        """Broadcast what exists already."""
+        """Before the first batch, broadcast the variables that exist already."""
         if self.broadcast_done:
             return
         self._warn_unless_distributed(model_state.optimizers_of(self.model))
@@ -52,16 +52,18 @@ class BroadcastGlobalVariablesCallback(Callback):
             model_state.broadcast_model(self.model, self.root_rank, self._local)
             self._has_started_alike = bool(model_state.weights_of(self.model))
         except PermanentHorovodInternalError:
-            if not is_unbuilt:  # Else the first batch may yet make the variables that a rank lacks.
+            # If a model is unbuilt, the first batch may still create the missing variables.
+            if not is_unbuilt:
                 raise
             self._has_started_alike = False
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
-        """Broadcast everything."""
+        """After the first batch, broadcast all variables."""
         if self.broadcast_done:
             return
         local = list(self._local)
-        # What the optimizers do not reduce has gone its own way since the first broadcast.
+        # Keep the variables that the optimizers do not reduce. They have been trained since the
+        # first broadcast.
         if self._has_started_alike:
             local += model_state.local_variables_of(model_state.optimizers_of(self.model))
         more = backend.global_variables() or ()

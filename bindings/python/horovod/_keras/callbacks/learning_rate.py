@@ -9,7 +9,7 @@ import numpy as np
 
 from horovod._keras.backends import backend
 from horovod._keras.callbacks.base import Callback, Logs
-from horovod._keras.callbacks.supervisor import LONGEST_EPOCH
+from horovod._keras.callbacks.consistency import LONGEST_EPOCH
 from horovod._keras.layers import is_variable
 from horovod._keras.library import keras_of
 from horovod._keras.optimizer import internals
@@ -20,11 +20,12 @@ class LearningRateScheduleCallback(Callback):
     """Sets the learning rate to `initial_lr * multiplier(epoch)`, within a range of epochs.
 
     Args:
-        initial_lr: What the multiplier applies to.
-        multiplier: A function of the epoch. A number m stands for `m ** (epoch - start_epoch)`.
-        start_epoch: The first epoch in which it acts.
-        end_epoch: The first in which it no longer does.
-        staircase: Set the rate once in an epoch. Otherwise for each batch, with fractional epochs.
+        initial_lr: The rate that the multiplier applies to.
+        multiplier: A function of the epoch. A number m means `m ** (epoch - start_epoch)`.
+        start_epoch: The first epoch in which the rate is set.
+        end_epoch: The first epoch in which it is no longer set. None means no end.
+        staircase: Set the rate once per epoch. If False, set it for each batch, with fractional
+            epochs.
         momentum_correction: Scale the optimizer's momentum along with each change of the rate.
         steps_per_epoch: Needed without `staircase`, if `fit` does not know it.
     """
@@ -65,7 +66,7 @@ class LearningRateScheduleCallback(Callback):
             self._steps = self.steps_per_epoch or self._infer_steps()
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        """Note the epoch. Ranks with fewer batches must still set the same rates."""
+        """Record the epoch, and the longest rank's length, so that all ranks set the same rates."""
         self.current_epoch = epoch
         self._steps = self.steps_per_epoch or (self.params or {}).get(LONGEST_EPOCH, self._steps)
 
@@ -75,7 +76,7 @@ class LearningRateScheduleCallback(Callback):
             self._set_rate(self.initial_lr * self.multiplier(self._position(batch)))
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
-        """End the correction of the momentum."""
+        """Undo the momentum correction."""
         self._restore_momentum()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
@@ -136,7 +137,8 @@ class LearningRateScheduleCallback(Callback):
             self._usual_momentum = [momentum], [usual]
             backend.write([momentum], [np.asarray(usual * factor, usual.dtype)])
             return
-        # A plain number is part of the compiled step. Scaling what it multiplies has its effect.
+        # A plain number is a constant of the compiled step. Scaling the velocities has the same
+        # effect.
         classes = keras_of(optimizer).optimizers
         if momentum and isinstance(optimizer, (classes.SGD, classes.RMSprop)):
             velocities = getattr(optimizer, "momentums", None) or getattr(
@@ -155,8 +157,8 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     """Raises the learning rate, batch by batch, from `initial_lr / size()` to `initial_lr`.
 
     Args:
-        initial_lr: The final rate, which is scaled for the number of ranks already.
-        warmup_epochs: How long it takes.
+        initial_lr: The final rate, already scaled for the number of ranks.
+        warmup_epochs: The length of the warm-up, in epochs.
         momentum_correction: Scale the optimizer's momentum along with each change of the rate.
         steps_per_epoch: Needed if `fit` does not know it.
         verbose: Have rank 0 print a line at the end of the warm-up.
@@ -181,7 +183,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         """End the warm-up, after its last epoch."""
         if epoch + 1 == math.ceil(self.end_epoch or 0):
-            # The last batch has no call of its own if it shares an execution with others.
+            # With `steps_per_execution`, the last batch may get no callback of its own.
             self._set_rate(self.initial_lr)
             self._restore_momentum()
             if self.verbose and rank() == 0:

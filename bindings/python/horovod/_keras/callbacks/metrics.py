@@ -16,7 +16,8 @@ from horovod.common.objects import allgather_object
 class MetricAverageCallback(Callback):
     """Replaces each metric of an epoch by its mean over the ranks, for all callbacks of `fit`.
 
-    Each rank counts by its samples for the metrics that Keras keeps, and once for the others.
+    For the metrics that Keras keeps, each rank is weighted by its number of samples. For other
+    logged values, all ranks have equal weight.
 
     Args:
         device: Has no effect.
@@ -25,20 +26,20 @@ class MetricAverageCallback(Callback):
     def __init__(self, device: str = "") -> None:
         super().__init__()
         self.device = device
-        self._supports_tf_logs = False  # It must change the very logs that other callbacks get.
+        self._supports_tf_logs = False  # It must modify the same dict that the other callbacks get.
         self._training_samples: dict[str, float] | None = None
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        """Forget the samples of the epoch before."""
+        """Forget the sample counts of the previous epoch."""
         self._training_samples = None
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        """Count the samples of training, before validation resets the metrics."""
+        """Count the training samples, before validation resets the metrics."""
         if self._training_samples is None:
             self._training_samples = _count_samples(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        """Average the logs in place. Values that are not numbers stay."""
+        """Average the logs in place. Values that are not numbers are left unchanged."""
         keys = self.average(logs)
         for rank, theirs in enumerate(keys):
             if theirs != keys[0]:
@@ -48,7 +49,7 @@ class MetricAverageCallback(Callback):
                 )
 
     def average(self, logs: Logs) -> list[list[str]]:
-        """Average the metrics that all ranks have logged, and return the names of each rank's."""
+        """Average the metrics that all ranks have logged, and return each rank's metric names."""
         if logs is None:
             return []
         samples = _count_samples(self.model)
@@ -68,9 +69,10 @@ class MetricAverageCallback(Callback):
 
 
 def with_early_averages(callbacks: list[Any], library: Any) -> list[Any]:
-    """Return a list in which the metrics are averaged before any callback sees them.
+    """Return a list of callbacks in which the metrics are averaged before any sees them.
 
-    What callbacks log meanwhile is averaged before each one that decides by a metric.
+    Values that callbacks add to the logs are averaged before each callback that acts on a metric,
+    such as EarlyStopping.
     """
     averager = next((each for each in callbacks if isinstance(each, MetricAverageCallback)), None)
     if averager is None:
@@ -104,12 +106,15 @@ class _LaterAverage(Callback):
         self._first = first
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if self._first.has_same_deciders:  # Otherwise some ranks would not come.
+        if self._first.has_same_deciders:  # Otherwise some ranks would not take part.
             self._first.averager.average(logs)
 
 
 class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc]
-    """A `ModelCheckpoint` that saves only the best model. Set its `filepath` before `fit`."""
+    """A `ModelCheckpoint` that saves only the best model. Set its `filepath` before `fit`.
+
+    The arguments are those of Keras's `ModelCheckpoint`.
+    """
 
     def __init__(
         self,
@@ -119,7 +124,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         mode: str = "auto",
         save_freq: str | int = "epoch",
     ) -> None:
-        # Keras 3 checks the path at once.
+        # Pass a dummy path, since Keras 3 checks it immediately.
         super().__init__(
             "unset.weights.h5" if save_weights_only else "unset.keras",
             monitor=monitor,
@@ -132,7 +137,7 @@ class BestModelCheckpoint(keras.callbacks.ModelCheckpoint):  # type: ignore[misc
         self.filepath: Any = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        """Fail now, and not after an epoch, if there is nowhere to save."""
+        """Raise now, rather than after an epoch, if `filepath` is not set."""
         if self.filepath is None:
             raise ValueError("Set the filepath of BestModelCheckpoint before training")
         self.filepath = str(self.filepath)
@@ -144,7 +149,7 @@ def _as_array(value: Any) -> Any:
 
 
 def _count_samples(model: Any) -> dict[str, float]:
-    """Return what each metric is the mean of: its own count, or else that of the loss."""
+    """Return the number of samples behind each metric: its own count, or else the loss's."""
     metrics = [part for each in getattr(model, "metrics", ()) for part in (each, *_parts_of(each))]
     counted = [each for each in metrics if is_variable(getattr(each, "count", None))]
     counts = zip(counted, backend.read([each.count for each in counted]))
@@ -153,7 +158,7 @@ def _count_samples(model: Any) -> dict[str, float]:
 
 
 def _parts_of(metric: Any) -> list[Any]:
-    """Keras 3 keeps the metrics that `compile` was given inside one of its own."""
+    """Return the metrics given to `compile`, which Keras 3 keeps inside one of its own."""
     return list(metric.metrics) if metric.name == "compile_metrics" and metric.built else []
 
 
@@ -161,6 +166,7 @@ def _mean(values_and_samples: list[tuple[Any, float]]) -> Any:
     sampled = [pair for pair in values_and_samples if pair[1] > 0]
     values, weights = zip(*(sampled or values_and_samples))
     values = np.array(values, np.float64)
-    if (values == values[0]).all():  # It has been averaged before, and must keep its bits.
+    # It has been averaged before. Averaging again could change its last bits.
+    if (values == values[0]).all():
         return values[0]
     return np.average(values, axis=0, weights=weights if sampled else None)

@@ -9,7 +9,12 @@ from horovod._keras.callbacks.base import Callback, Logs
 
 
 class CommitStateCallback(Callback):
-    """Commits a state after every so many batches, and at the end of each epoch."""
+    """Commits an elastic state regularly, and at the end of each epoch.
+
+    Args:
+        state: The state to commit.
+        batches_per_commit: The number of batches between two commits.
+    """
 
     def __init__(self, state: Any, batches_per_commit: int = 1) -> None:
         super().__init__()
@@ -18,10 +23,10 @@ class CommitStateCallback(Callback):
         self.state = state
         self.batches_per_commit = batches_per_commit
         self._batches = 0
-        self._supports_tf_logs = False  # They may become part of the state.
+        self._supports_tf_logs = False  # The logs may become part of the state.
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        """Start counting, as a new worker does."""
+        """Count batches from 0, as a new worker does."""
         self._batches = 0
 
     def on_batch_end(self, batch: int, logs: Logs = None) -> None:
@@ -39,7 +44,10 @@ class CommitStateCallback(Callback):
         self.state.commit()
 
     def _updaters(self) -> list[_Updater]:
-        """Return those of this `fit`, which may come later in its list: a commit must not lag."""
+        """Return the update callbacks of this `fit`.
+
+        They may come later in its list of callbacks, so a commit calls them first.
+        """
         known = vars(self.state).get("_updaters", {}).values()
         return [each for each in known if each.params is self.params]
 
@@ -53,17 +61,17 @@ class _Updater(Callback):
         vars(self.state).setdefault("_updaters", {})[type(self)] = self
 
     def record_batch(self, batch: int, logs: Logs) -> None:
-        """Note the end of a batch. Doing so twice changes nothing."""
+        """Record the end of a batch. A repeated call changes nothing."""
 
     def record_epoch(self, epoch: int) -> None:
-        """Note the end of an epoch. Doing so twice changes nothing."""
+        """Record the end of an epoch. A repeated call changes nothing."""
 
 
 class UpdateBatchStateCallback(_Updater):
     """Keeps the index of the last finished batch in `state.batch`, and resumes an epoch after it.
 
-    The batches before it are read again, but not trained on. Callbacks see them pass, with the
-    logs of the last one that was trained on.
+    The earlier batches are read again, but not trained on. Callbacks are still called for them,
+    with the logs of the last trained batch.
     """
 
     def __init__(self, state: Any) -> None:
@@ -74,7 +82,7 @@ class UpdateBatchStateCallback(_Updater):
         self._supports_tf_logs = False
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        """Undo what an interrupted `fit` has left."""
+        """Restore the `train_function` that an interrupted `fit` may have left replaced."""
         super().on_train_begin(logs)
         if isinstance(self.model.train_function, _SkippedStep):
             self.model.train_function = self.model.train_function.step
@@ -82,16 +90,16 @@ class UpdateBatchStateCallback(_Updater):
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         """Find how much of the epoch is done."""
         old_logs = getattr(self.state, "_batch_logs", None)
-        # Only the logs tell the end of batch 0 from the start of the epoch.
+        # `state.batch` is 0 both before and after batch 0. Only the logs tell which.
         has_begun = self.state.batch > 0 or old_logs is not None
-        # In graph mode `fit` holds the step itself, so it repeats the epoch.
+        # In graph mode `fit` keeps its own reference to the step, so the whole epoch is repeated.
         can_skip = backend.global_variables() is None
         self._finished = self.state.batch + 1 if has_begun and can_skip else 0
         self._has_trained = False
         self._old_logs = old_logs or {"loss": 0.0}
 
     def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
-        """Have `fit` pass over a batch that is done."""
+        """Make `fit` skip a batch that is done."""
         if batch < self._finished:
             self.model.train_function = _SkippedStep(self.model, self._old_logs)
         else:
@@ -108,7 +116,7 @@ class UpdateBatchStateCallback(_Updater):
         self.record_epoch(epoch)
 
     def record_batch(self, batch: int, logs: Logs) -> None:
-        """Set `state.batch`, unless the batch was passed over."""
+        """Set `state.batch`, unless the batch was skipped."""
         if batch >= self._finished:
             self.state.batch = batch
             self._keep_logs(dict(logs or {}))
@@ -119,7 +127,7 @@ class UpdateBatchStateCallback(_Updater):
         self._keep_logs(None)
 
     def _keep_logs(self, logs: Logs) -> None:
-        if hasattr(self.state, "_batch_logs"):  # Any other state would not synchronize them.
+        if hasattr(self.state, "_batch_logs"):  # Only a Keras state synchronizes the logs.
             self.state._batch_logs = logs
 
 
@@ -140,7 +148,7 @@ class UpdateEpochStateCallback(_Updater):
         self.initial_epoch, self._is_first = self.state.epoch, True
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        """Notice a `fit` that counts the earlier epochs itself."""
+        """Detect whether `fit` was given `initial_epoch`, and so counts earlier epochs itself."""
         if self._is_first and epoch == self.initial_epoch:
             self.initial_epoch = 0
         self._is_first = False

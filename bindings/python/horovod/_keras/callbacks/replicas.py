@@ -1,4 +1,4 @@
-"""One rank's view of a model that several ranks train in `fit`, for the callbacks that we add."""
+"""This rank's replica of a model in `fit`, as our own callbacks see it."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ class Replica:
     """The model of one call of `fit`.
 
     Args:
-        model: This rank's.
+        model: This rank's model.
         process_set: The ranks that call `fit` together.
-        callbacks: The user's.
+        callbacks: The user's callbacks.
     """
 
     def __init__(self, model: Any, process_set: ProcessSet, callbacks: Sequence[Any]) -> None:
@@ -47,7 +47,7 @@ class Replica:
         return bool(self.distributions or self._by_tape() or self.check.monitor.has_found_equal)
 
     def reducing_set(self) -> ProcessSet:
-        """Return the ranks among which the step reduces. A tape may have a set of its own."""
+        """Return the set in which the step reduces. A tape may use a different set than `fit`."""
         sets = {each for _, each in self._by_tape() if each is not None}
         return sets.pop() if len(sets) == 1 and not self.distributions else self.process_set
 
@@ -56,7 +56,7 @@ class Replica:
         local = model_state.local_variables_of(self.optimizers)
         local += [each for callback in self._broadcasters for each in callback._local]
         local += [each for each, reduced_in in self._by_tape() if reduced_in is not process_set]
-        # A layer that each rank trains by itself also keeps its statistics.
+        # A layer whose weights are all local also keeps its own statistics.
         keys = set(map(backend.key_of, local))
         for layer in layers_of(self.model).values() if keys else ():
             trained = getattr(layer, "trainable_weights", ()) if layer is not self.model else ()
@@ -65,7 +65,7 @@ class Replica:
         return local
 
     def read(self, variables: Sequence[Any]) -> list[Any]:
-        """Return the present values, also in the middle of an epoch."""
+        """Return the current values, even in the middle of an epoch."""
         backend.fetch_variables(self.model)
         return backend.read(variables)
 
@@ -75,7 +75,7 @@ class Replica:
         return list(map(float, self.read(rates)))
 
     def compare(self) -> None:
-        """Run the replica check. All ranks that have not joined call this."""
+        """Run the replica check. Every rank that is not in `join` calls this."""
         backend.finish_steps()
         local = set(map(backend.key_of, self.local_variables(self.process_set)))
         shared = (each for each in self._trained() if backend.key_of(each) not in local)
@@ -93,8 +93,8 @@ class Replica:
         return backend.reductions_by_tapes(self._trained()) if has_own_step else []
 
 
-def meet(process_set: ProcessSet, occasion: str, *values: float) -> dict[int, Any]:
-    """Return the values of each rank. It is an allreduce, so ranks that have joined pass."""
+def exchange_rows(process_set: ProcessSet, occasion: str, *values: float) -> dict[int, Any]:
+    """Return each rank's `values`. It uses an allreduce, so ranks in `join` are just left out."""
     backend.finish_steps()
     ranks = process_set.ranks or []
     table = np.zeros((len(ranks), 1 + len(values)))

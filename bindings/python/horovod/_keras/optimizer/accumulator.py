@@ -15,7 +15,7 @@ Apply = Callable[[Sequence[Any], Sequence[Any]], Any]  # Takes reduced gradients
 
 
 class Accumulator:
-    """Holds the sums, which are in no checkpoint.
+    """Holds the sums. They are not saved in checkpoints.
 
     Attributes:
         counter: A variable with the number of passes since the last update.
@@ -32,7 +32,7 @@ class Accumulator:
         )
         self._owners: dict[int, Any] = {}  # The model's variables, by their key.
         self._sums: dict[int, Any] = {}
-        # How many gradients are in each sum: a vector for each call of `build`, with its keys.
+        # The number of gradients in each sum: one vector, with its keys, for each call of `build`.
         self._counts: list[tuple[Any, list[int]]] = []
 
     @property
@@ -47,7 +47,7 @@ class Accumulator:
         return [*kept, *self._vectors]
 
     def build(self, variables: Sequence[Any]) -> None:
-        """Make the sums that these variables lack."""
+        """Create the sums that these variables lack."""
         new = {backend.key_of(each): each for each in variables}
         keys = [key for key in new if key not in self._owners]
         for key in keys:
@@ -60,7 +60,7 @@ class Accumulator:
     def step(
         self, optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any], apply: Apply
     ) -> Any:
-        """Add the gradients. On the last pass reduce and apply the sums, and else only count."""
+        """Add the gradients. In the last pass reduce and apply the sums, and otherwise count."""
         self.build(variables)
         given, additions = set(), [self.counter.assign_add(1)]
         for gradient, key in zip(gradients, map(backend.key_of, variables)):
@@ -90,7 +90,7 @@ class Accumulator:
             return backend.branch(is_last, finish, count, state)
 
     def _update(self, idle: Sequence[int], apply: Apply) -> Any:
-        """Apply the sums. One that this pass has not added to may hold no gradient at all."""
+        """Apply the sums. An `idle` one, which this pass did not add to, may hold no gradient."""
         counts = self._by_key(backend.read(self._vectors), idle) if idle else {}
         totals = [self._total(key) if counts.get(key, 1) else None for key in self._owners]
         owners = list(self._owners.values())
@@ -99,7 +99,7 @@ class Accumulator:
     def _update_traced(
         self, optimizer: Any, idle: Sequence[int], apply: Apply, state: Sequence[Any]
     ) -> Any:
-        """Like `_update`, where only the running step knows what the earlier passes have added."""
+        """Like `_update`, in a traced step, which learns only at run time which sums are used."""
         owners, vectors = list(self._owners.values()), self._vectors
         own = [*map(self._total, self._owners), *map(backend.snapshot, vectors)]
         reduced = self._reducer.reduce(own, [*owners, *vectors])

@@ -1,4 +1,4 @@
-"""Where the three generations of optimizers keep things: legacy, Keras 2 and Keras 3."""
+"""Reads the private attributes of the three kinds of optimizer: legacy, Keras 2 and Keras 3."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def step_counter(optimizer: Any) -> Any:
 
 
 def rate_variables_of(optimizer: Any) -> list[Any]:
-    """Return the variable that holds the learning rate, or none if that is a schedule."""
+    """Return a list with the learning rate's variable. For a schedule it is empty."""
     own = vars(optimizer) if optimizer is not None and not scales_loss(optimizer) else {}
     rate = own.get("_learning_rate", own.get("_hyper", {}).get("learning_rate"))
     return [rate] if is_variable(rate) else []
@@ -63,7 +63,7 @@ def is_built(optimizer: Any) -> bool:
 
 
 def build(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Make the slots, unless they exist."""
+    """Create the slots, unless they exist."""
     with backend.outside_step():
         if is_legacy(optimizer):
             optimizer._create_all_weights(variables)
@@ -72,9 +72,9 @@ def build(optimizer: Any, variables: Sequence[Any]) -> None:
 
 
 def built_for(optimizer: Any, variables: Sequence[Any]) -> list[int]:
-    """Return the positions in `variables` of those that the optimizer was built for, in its order.
+    """Return the indices in `variables` of those that the optimizer was built for, in its order.
 
-    There are none if it also knows other variables, since it could not be built from these alone.
+    The list is empty if it also knows other variables, since these alone could not rebuild it.
     """
     known = list(vars(optimizer).get("_slots") or _positions_in(optimizer))
     if not known:
@@ -85,9 +85,9 @@ def built_for(optimizer: Any, variables: Sequence[Any]) -> list[int]:
 
 
 def state_of(optimizer: Any) -> list[Any]:
-    """Return the variables that must be equal on all ranks, with those that Keras 2 omits."""
+    """Return the variables that must be equal on all ranks, even those that Keras 2 omits."""
     inner = innermost(optimizer)
-    # First, since a legacy optimizer makes these when it is asked for them.
+    # Read these first, since a legacy optimizer creates them on first access.
     more = [step_counter(optimizer), vars(inner).get("_learning_rate")]
     if is_legacy(inner):
         more += map(inner._get_hyper, sorted(inner._hyper))
@@ -99,7 +99,7 @@ def state_of(optimizer: Any) -> list[Any]:
 
 
 def slots_of(optimizer: Any, variables: Sequence[Any]) -> list[Any]:
-    """Return what the optimizer keeps for these variables."""
+    """Return the optimizer's slots for these variables."""
     inner = innermost(optimizer)
     if is_legacy(inner):
         by_name = (inner._slots.get(_key_of(inner, each), {}) for each in variables)

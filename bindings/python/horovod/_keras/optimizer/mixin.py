@@ -1,7 +1,4 @@
-"""What a distributed optimizer has beside the state that it shares with the plain one.
-
-What a distributed optimizer does in every generation of Keras.
-"""
+"""The state and the methods that a distributed optimizer adds, in every version of Keras."""
 
 from __future__ import annotations
 
@@ -18,11 +15,11 @@ from horovod._keras.settings import Settings
 
 
 class Distribution:
-    """Is shared by a LossScaleOptimizer and the optimizer inside it. The one that is called acts.
+    """The distributed state of an optimizer. A LossScaleOptimizer shares it with its inner one.
 
     Attributes:
-        is_delegating: Whether Keras's own code is at work. Overridden methods that it calls
-            meanwhile only pass the call on, so nothing is reduced twice.
+        is_delegating: Whether we have called into Keras's own code. Overridden methods then only
+            forward their calls, so that nothing is reduced twice.
         reduces_early: False while gradients are computed that go straight to the update.
         built_for: The variables that `build` was given.
     """
@@ -41,17 +38,17 @@ class Distribution:
         self.note_build(vars(inner()).get("_trainable_variables") or ())
 
     def note_build(self, variables: Any) -> None:
-        """Note all variables that the optimizer may be asked to update."""
+        """Record all variables that the optimizer may be asked to update."""
         self.built_for = self.built_for or list(variables)
         if self.accumulator is not None and backend.is_stateless:
             self.accumulator.build(self.built_for)
 
     def delegating(self) -> contextlib.AbstractContextManager[None]:
-        """Return a scope in which `is_delegating` holds."""
+        """Return a scope in which `is_delegating` is True."""
         return self._with("is_delegating", True)
 
     def reducing_late(self) -> contextlib.AbstractContextManager[None]:
-        """Return a scope in which `reduces_early` does not hold."""
+        """Return a scope in which `reduces_early` is False."""
         return self._with("reduces_early", False)
 
     @contextlib.contextmanager
@@ -69,13 +66,13 @@ if TYPE_CHECKING:
 else:
     _Optimizer = object
 
-# An optimizer's attributes are those of the plain one, so what is ours is kept here.
+# A distributed optimizer shares its `__dict__` with the plain one, so our state is kept here.
 _distributions: weakref.WeakKeyDictionary[Any, Distribution] = weakref.WeakKeyDictionary()
 _running_replacements: set[tuple[int, str]] = set()
 
 
 class VariableList(list):  # type: ignore[type-arg]
-    """Serves both `optimizer.variables` and `optimizer.variables()`."""
+    """Supports both `optimizer.variables` and `optimizer.variables()`."""
 
     def __call__(self) -> VariableList:
         """Return the list itself."""
@@ -83,7 +80,7 @@ class VariableList(list):  # type: ignore[type-arg]
 
 
 class Irreplaceable:
-    """A method that reduces gradients, and still does after an assignment to its name.
+    """A method that keeps reducing gradients even if the script assigns a function to its name.
 
     tensorflow-recommenders-addons makes such assignments. `Distributed._call_plain` then calls the
     assigned function with the reduced gradients.
@@ -97,7 +94,7 @@ class Irreplaceable:
 
     def __set__(self, optimizer: Any, function: Any) -> None:
         vars(optimizer)[self._name] = function
-        if function == self.__get__(optimizer):  # The script puts back what it had read.
+        if function == self.__get__(optimizer):  # The script is restoring the original method.
             self.__delete__(optimizer)
 
     def __delete__(self, optimizer: Any) -> None:
@@ -105,7 +102,7 @@ class Irreplaceable:
 
 
 class Distributed(_Optimizer):  # type: ignore[misc]
-    """Precedes the optimizer's own class among the bases of a distributed one."""
+    """The mixin that comes before the optimizer's own class in a distributed optimizer's bases."""
 
     _plain_class: Any
     _settings: Settings
@@ -139,7 +136,7 @@ class Distributed(_Optimizer):  # type: ignore[misc]
 
     @property
     def _distribution(self) -> Distribution:
-        if self not in _distributions:  # It is a copy, as made by `from_config`.
+        if self not in _distributions:  # This is a copy, as from `from_config`.
             attach(self, Distribution(self._settings, self))
         return _distributions[self]
 
@@ -165,7 +162,7 @@ class Distributed(_Optimizer):  # type: ignore[misc]
     def _compute_and_reduce(
         self, compute: Callable[[], Iterable[tuple[Any, Any]]]
     ) -> list[tuple[Any, Any]]:
-        """Give a caller that clips or inspects gradients those of all ranks."""
+        """Compute gradients, and reduce them now if the caller may clip or inspect them."""
         with self._distribution.reducing_late():
             pairs = list(compute())
         if not self._distribution.reduces_early:
@@ -194,7 +191,7 @@ class Distributed(_Optimizer):  # type: ignore[misc]
 
         if distribution.accumulator is not None:
             internals.build(self, variables)
-        # A script may leave out the pairs that have no gradient, and each rank other ones.
+        # A script may omit pairs without a gradient, and each rank may omit different ones.
         known = list(map(backend.key_of, distribution.built_for))
         if len(given) == len(variables) and given.keys() <= set(known) and list(given) != known:
             gradients, variables = list(map(given.get, known)), distribution.built_for
@@ -209,10 +206,10 @@ def attach(optimizer: Any, distribution: Distribution) -> None:
 
 
 def plain_class_of(optimizer: Any) -> Any:
-    """Return the class that an optimizer has apart from being distributed."""
+    """Return the optimizer's class without our mixin."""
     return optimizer._plain_class if isinstance(optimizer, Distributed) else type(optimizer)
 
 
 def distribution_of(optimizer: Any) -> Distribution | None:
-    """Return None unless the optimizer is distributed."""
+    """Return the optimizer's `Distribution`, or None if it is not distributed."""
     return optimizer._distribution if isinstance(optimizer, Distributed) else None

@@ -1,10 +1,7 @@
-"""The functions that wrap an optimizer. The two public modules order their arguments otherwise.
+"""Wraps a Keras optimizer in a subclass that reduces gradients before it applies them.
 
-Gives an optimizer a subclass of its class, which reduces gradients before it applies them.
-
-The methods of Keras 2's optimizers through which gradients pass.
-
-The methods of Keras 3's optimizers through which gradients pass.
+The functions come first, and then a mixin for each kind of optimizer. `horovod.keras` has its own
+`DistributedOptimizer`, with another order of arguments.
 """
 
 from __future__ import annotations
@@ -49,27 +46,29 @@ def DistributedOptimizer(  # noqa: N802
     process_set: ProcessSet = global_process_set,
     scale_local_gradients: bool = True,
 ) -> Any:
-    """Return an optimizer like `optimizer` that first reduces the gradients over all ranks.
+    """Wrap a Keras optimizer so that it steps with the gradients of all ranks.
 
-    It is an instance of a subclass with the same name, and shares its rate, its slots and its count
-    of steps with `optimizer`.
+    The result is an instance of a subclass with the same name. It shares its learning rate, its
+    slots and its step count with `optimizer`.
 
     Args:
-        optimizer: Any Keras optimizer. If it is distributed already, these arguments replace its.
-        name: Names the operations. The default is "Distributed" and the name of the class.
+        optimizer: Any Keras optimizer. If it is distributed already, these arguments replace the
+            earlier ones.
+        name: The name of the operations. The default is "Distributed" and the class's name.
         device_dense: The TensorFlow device that reduces dense gradients.
         device_sparse: The TensorFlow device that gathers sparse gradients.
-        compression: Applied to each dense gradient for the reduction.
+        compression: Applied to each dense gradient before it is reduced.
         sparse_as_dense: Reduce `IndexedSlices` as dense gradients.
         gradient_predivide_factor: Gradients are divided by this before `Average` sums them, and
             multiplied by it afterwards.
         op: `Average` or `Sum`.
-        backward_passes_per_step: How many steps' gradients are summed locally for one update.
-        average_aggregated_gradients: Divide that sum by `backward_passes_per_step`.
+        backward_passes_per_step: How many steps' gradients are accumulated locally for one update.
+        average_aggregated_gradients: Divide the accumulated gradients by
+            `backward_passes_per_step`.
         num_groups: Deprecated form of `groups`.
-        groups: Lists of variables whose gradients set out together, or the number of such lists.
-            It does not change the results.
-        process_set: The ranks that take part. On the others, the optimizer steps alone.
+        groups: Lists of variables whose gradients are reduced together, or the number of such
+            lists. It does not change the results.
+        process_set: The ranks that take part. On the other ranks the optimizer steps alone.
         scale_local_gradients: Divide the gradients of local variables by the number of ranks.
     """
     return distribute(
@@ -109,7 +108,7 @@ def PartialDistributedOptimizer(  # noqa: N802
     """Like `DistributedOptimizer`, but each rank trains `local_layers` with its own gradients.
 
     Raises:
-        ValueError: `local_layers` is not one built layer or several.
+        ValueError: `local_layers` is not a built layer or a list of them.
     """
     if isinstance(local_layers, Iterator):
         local_layers = list(local_layers)
@@ -135,7 +134,7 @@ def PartialDistributedOptimizer(  # noqa: N802
 
 
 def distribute(optimizer: Any, **options: Any) -> Any:
-    """Return a distributed optimizer that shares all attributes, and so all state, with this one.
+    """Return a distributed optimizer that shares its `__dict__`, and so all state, with this.
 
     The keywords are the fields of `Settings`.
     """
@@ -147,7 +146,7 @@ def distribute(optimizer: Any, **options: Any) -> Any:
 
 
 def distribute_in_place(optimizer: Any, settings: Settings) -> Any:
-    """Make this very optimizer distributed, with its state, and return it."""
+    """Make `optimizer` itself distributed, keeping its state, and return it."""
     _check_type(optimizer)
     inner = internals.innermost(optimizer)
     own_passes = getattr(inner, "gradient_accumulation_steps", None)
@@ -155,9 +154,10 @@ def distribute_in_place(optimizer: Any, settings: Settings) -> Any:
         raise ValueError("Use either backward_passes_per_step or gradient_accumulation_steps")
     name = settings.name or f"Distributed{type(inner).__name__}"
     _attach(optimizer, Distribution(dataclasses.replace(settings, name=name), optimizer))
-    from horovod._keras.fitting import supervise_fit  # It imports this package.
+    # Imported late, since it imports this package.
+    from horovod._keras.fitting import patch_fit
 
-    supervise_fit(keras_of(optimizer))
+    patch_fit(keras_of(optimizer))
     _watch_loss_scaling(keras_of(optimizer))
     return optimizer
 
@@ -180,7 +180,8 @@ def _make_class(optimizer: Any, settings: Settings) -> type:
     if is_keras_3(library):
         mixin = _DistributedStateless if backend.is_stateless else _DistributedKeras3
 
-    # Keras saves the names of the module and of the class, so a file makes no mention of Horovod.
+    # Keras saves the names of the module and the class. With these, a file does not mention
+    # Horovod.
     members = {"__module__": plain.__module__, "_plain_class": plain, "_settings": settings}
     cls = type(plain.__name__, (mixin, plain), members)
     _share_registered_name(cls, plain, library)
@@ -200,13 +201,14 @@ def _share_registered_name(cls: type, plain: type, library: Any) -> None:
 
 @functools.lru_cache(maxsize=None)
 def _watch_loss_scaling(library: Any) -> None:
-    """Have each LossScaleOptimizer that is put around a distributed optimizer take over from it.
+    """Make each LossScaleOptimizer around a distributed optimizer distributed too.
 
-    It skips the update if its gradients overflow, so all ranks must show it the same ones. Nothing
-    tells the inner optimizer of it, and `compile` makes one by itself.
+    It skips the update if its gradients overflow, so it must see the same gradients on all ranks.
+    Its constructor is patched, since the inner optimizer is not told when it is wrapped, and
+    `compile` may wrap it implicitly.
     """
     base = library.mixed_precision.LossScaleOptimizer
-    # From Keras 2.9 on, that class only chooses one of its subclasses, until Keras 3.
+    # From Keras 2.9 until Keras 3, that class only chooses one of its subclasses.
     for cls in [base] if "__init__" in vars(base) else base.__subclasses__():
         cls.__init__ = _followed_by_take_over(cls.__init__)
 
@@ -238,7 +240,7 @@ class _DistributedKeras2(_Keras2):
     """For the subclasses of `keras.optimizers.Optimizer`."""
 
     def build(self, var_list: Any, *args: Any, **kwargs: Any) -> None:
-        """Make the slots."""
+        """Create the slots."""
         super().build(var_list, *args, **kwargs)
         self._distribution.note_build(var_list)
 
@@ -289,20 +291,22 @@ class _DistributedLegacy(_Keras2):
 class _DistributedKeras3(Distributed):
     """For TensorFlow and PyTorch, where a step assigns to variables."""
 
-    if hasattr(keras.optimizers.Optimizer, "iterations"):  # At first it was a plain attribute.
+    # In early Keras 3 it is a plain attribute.
+    if hasattr(keras.optimizers.Optimizer, "iterations"):
 
         @property
         def iterations(self) -> Any:
-            """The number of calls, also of those that only accumulate."""
+            """The number of calls, including those that only accumulate."""
             count, distribution = super().iterations, self._distribution
             if distribution.accumulator and distribution.is_delegating:
-                # Adam's bias correction must go by the updates. Schedules do not ask here.
+                # Adam's bias correction must count updates, not passes. Schedules do not read this
+                # property.
                 passes = distribution.accumulator.passes
                 return count if internals.scales_loss(self) else count // passes
             return count
 
     def build(self, *args: Any, **kwargs: Any) -> None:
-        """Make the slots."""
+        """Create the slots."""
         super().build(*args, **kwargs)
         self._distribution.note_build(self._trainable_variables)
 
@@ -344,7 +348,7 @@ class _DistributedKeras3(Distributed):
 
 
 class _DistributedStateless(_DistributedKeras3):
-    """For JAX. A step sees only what `variables` lists, so an accumulator's come last there."""
+    """For JAX. A step sees only what `variables` lists, so the accumulator's are appended."""
 
     @property
     def variables(self) -> VariableList:
@@ -370,7 +374,8 @@ class _DistributedStateless(_DistributedKeras3):
         """Reduce the gradients, and return the new trainable and optimizer variables."""
         if self._distribution.is_delegating:
             return super().stateless_apply(*args, **kwargs)
-        # This one calls `apply`, which that of a subclass, such as LossScaleOptimizer, may not.
+        # The base class's method calls `apply`. That of a subclass, such as LossScaleOptimizer, may
+        # not.
         return keras.optimizers.Optimizer.stateless_apply(self, *args, **kwargs)
 
     def _apply_reduced(self, gradients: Sequence[Any], variables: Sequence[Any]) -> None:

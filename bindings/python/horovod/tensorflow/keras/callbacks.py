@@ -1,4 +1,4 @@
-"""The callbacks for `fit`. It only re-exports."""
+"""Re-exports the callbacks for `fit`."""
 
 from horovod._keras.callbacks.broadcast import BroadcastGlobalVariablesCallback
 from horovod._keras.callbacks.learning_rate import (

@@ -1,4 +1,4 @@
-"""Training that goes on when workers come and go. It is the same as `horovod.keras.elastic`."""
+"""Elastic training. This is the same as `horovod.keras.elastic`."""
 
 from horovod.keras.elastic import *  # noqa: F403
 from horovod.keras.elastic import __all__ as __all__

@@ -1,4 +1,4 @@
-"""Joins the tensors of all ranks along their first dimension."""
+"""Allgather: concatenates the tensors of all ranks along their first dimension."""
 
 from __future__ import annotations
 
@@ -10,19 +10,20 @@ from torch import Tensor
 from horovod.common.process_sets import ProcessSet, global_process_set, place_in
 from horovod.common.reduce_ops import Average
 from horovod.torch.buffers import needs_gradient
-from horovod.torch.collectives.allreduce import Recipe, reduce_differentiably
+from horovod.torch.collectives.allreduce import ReduceSpec, reduce_differentiably
 from horovod.torch.collectives.call import as_group, gather, map_gradients, mark_integers
 
 
 def allgather(
     tensor: Tensor, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Return the tensors of all ranks, joined along the first dimension in rank order.
+    """Return the tensors of all ranks, concatenated along the first dimension in rank order.
 
-    The gradient is this rank's rows of the average incoming gradient.
+    In backward, the input's gradient is this rank's rows of the average output gradient.
 
     Args:
-        tensor: Has the same type on every rank, and the same shape but for the first dimension.
+        tensor: Must have the same type on every rank, and the same shape apart from the first
+            dimension.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         process_set: The ranks that take part.
 
@@ -43,21 +44,21 @@ def allgather_async(
 def grouped_allgather(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> tuple[Tensor, ...]:
-    """Return a tuple with the `allgather` of each tensor, from one operation."""
+    """Allgather several tensors in one operation, and return a tuple. See `allgather`."""
     return gather_differentiably("grouped_allgather", name, as_group(tensors), process_set)
 
 
 def grouped_allgather_async(
     tensors: Sequence[Tensor], name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    """Start a `grouped_allgather`, and return a handle that yields a tuple."""
+    """Start a `grouped_allgather` and return its handle, for which `synchronize` gives a tuple."""
     return gather("grouped_allgather", name, as_group(tensors), process_set).start()
 
 
 def gather_differentiably(
     scope: str, name: str | None, tensors: Sequence[Tensor], process_set: ProcessSet
 ) -> tuple[Tensor, ...]:
-    """Run an allgather that autograd sees, if it has to."""
+    """Run an allgather, through autograd if any input needs a gradient."""
     if any(isinstance(tensor, Tensor) and tensor.dim() == 0 for tensor in tensors):
         raise IndexError("allgather cannot join a rank-zero tensor; pass tensor.reshape(1)")
     if any(map(needs_gradient, tensors)):
@@ -73,7 +74,11 @@ class _Allgather(torch.autograd.Function):
         outputs = gather(scope, name, tensors, process_set).run()
         mark_integers(ctx, outputs)
         ctx.process_set = process_set
-        ctx.rows = [len(each) for each, smooth in zip(tensors, ctx.is_smooth) if smooth]
+        ctx.rows = [
+            len(each)
+            for each, differentiable in zip(tensors, ctx.is_differentiable)
+            if differentiable
+        ]
         return outputs
 
     @staticmethod
@@ -81,8 +86,8 @@ class _Allgather(torch.autograd.Function):
         def transform(incoming: list[Tensor]) -> list[Tensor]:
             rows_by_rank = allgather(torch.tensor([ctx.rows], device="cpu"), None, ctx.process_set)
             first_rows = rows_by_rank[: place_in(ctx.process_set)[0]].sum(0).tolist()
-            recipe = Recipe(Average, 1, 1, ctx.process_set)
-            averages = reduce_differentiably(recipe, "allreduce", None, incoming)
+            spec = ReduceSpec(Average, 1, 1, ctx.process_set)
+            averages = reduce_differentiably(spec, "allreduce", None, incoming)
             return [
                 average.narrow(0, first, rows)
                 for average, first, rows in zip(averages, first_rows, ctx.rows)

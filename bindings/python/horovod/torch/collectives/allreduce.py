@@ -1,8 +1,8 @@
-"""Combines the tensors of all ranks, element by element.
+"""Allreduce: combines the tensors of all ranks, element by element.
 
-Allreduces several tensors as one operation, which starts when every rank has them all.
-
-An allreduce of any number of tensors, and its derivative.
+A dense, real CPU tensor without a gradient takes the fast path, `_native.allreduce_plain`. Every
+other call goes through `ReduceSpec.allreduce` below, which describes the tensors' memory to
+`_native.allreduce`. Both end in `hvd_allreduce` of the C API.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from horovod.torch.compiling import is_tracing, traceable
 from horovod.torch.compression import Compression, Compressor, NoneCompressor
 
 _SCOPE = "allreduce"
-# Each function tries the extension's short way itself: a layer between would cost a tenth more.
+# Flags for the fast path. Each function calls it directly, since a shared helper would add 10%.
 _TO_NEW, _IN_PLACE, _ASYNC, _ASYNC_IN_PLACE = range(4)
 _GROUPED_SCOPE = "grouped_allreduce"
 
@@ -48,13 +48,14 @@ def allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Return `postscale_factor * op(prescale_factor * tensor)` over all ranks, as a new tensor.
+    """Combine `tensor` over all ranks, and return the result as a new tensor.
 
-    Its backward pass is collective too, and is the true derivative for every `op`.
+    The result is `postscale_factor * op(prescale_factor * tensor)`. The call is differentiable for
+    every `op`. Its backward pass is a collective too, so all ranks must run it.
 
     Args:
-        tensor: Has the same shape and type on every rank.
-        average: Deprecated. True is `op=Average`, and False is `op=Sum`.
+        tensor: Must have the same shape and type on every rank.
+        average: Deprecated. True means `op=Average`, and False means `op=Sum`.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         compression: Applied before the reduction, and undone after it.
         op: `Average` (the default), `Sum`, `Min`, `Max`, `Product` or `Adasum`.
@@ -89,8 +90,8 @@ def allreduce(
         )
         if output is not None:
             return output
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return reduce_differentiably(recipe, _SCOPE, name, (tensor,))[0]
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return reduce_differentiably(spec, _SCOPE, name, (tensor,))[0]
 
 
 @traceable
@@ -103,7 +104,7 @@ def allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Like `allreduce`, but overwrite and return `tensor`. Autograd does not see it."""
+    """Like `allreduce`, but overwrite and return `tensor`. Autograd does not record it."""
     op = choose_op(op, average)
     if is_tracing():
         target = tensor.detach()
@@ -115,8 +116,8 @@ def allreduce_(
     )
     if output is not None:
         return output
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    recipe.allreduce(_SCOPE, name, (tensor,), in_place=True).run()
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    spec.allreduce(_SCOPE, name, (tensor,), in_place=True).run()
     return tensor
 
 
@@ -137,8 +138,8 @@ def allreduce_async(
     )
     if handle is not None:
         return handle
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return recipe.allreduce(_SCOPE, name, (tensor,)).of_one().start()
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return spec.allreduce(_SCOPE, name, (tensor,)).of_one().start()
 
 
 def allreduce_async_(
@@ -150,7 +151,7 @@ def allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Start an `allreduce_` and return its handle. Leave `tensor` alone until `synchronize`."""
+    """Start an `allreduce_` and return its handle. Do not use `tensor` until `synchronize`."""
     op = choose_op(op, average)
     set_id = 0 if process_set is global_process_set else id_of(process_set)
     handle: int | None = _native.allreduce_plain(
@@ -158,15 +159,15 @@ def allreduce_async_(
     )
     if handle is not None:
         return handle
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return recipe.allreduce(_SCOPE, name, (tensor,), in_place=True).of_one().start()
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return spec.allreduce(_SCOPE, name, (tensor,), in_place=True).of_one().start()
 
 
-def _traced(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
-    # Only now, since defining an operator loads parts of the compiler.
+def _traced(tensor: Tensor, name: str | None, *spec: Any) -> Tensor:
+    # Imported late, since defining an operator loads parts of the compiler.
     from horovod.torch.collectives.allreduce_operator import trace_allreduce
 
-    return trace_allreduce(tensor, name, *recipe)
+    return trace_allreduce(tensor, name, *spec)
 
 
 def grouped_allreduce(
@@ -179,11 +180,14 @@ def grouped_allreduce(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> list[Tensor]:
-    """Return a list with the `allreduce` of each tensor. Their shapes and types may differ."""
-    recipe = Recipe(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    """Allreduce several tensors in one operation, and return a list of the results.
+
+    The tensors may differ in shape and type. The other arguments are those of `allreduce`.
+    """
+    spec = ReduceSpec(choose_op(op, average), prescale_factor, postscale_factor, process_set)
     pairs = [compression.compress(tensor) for tensor in as_group(tensors)]
     reduced = reduce_differentiably(
-        recipe, _GROUPED_SCOPE, name, [compressed for compressed, _ in pairs]
+        spec, _GROUPED_SCOPE, name, [compressed for compressed, _ in pairs]
     )
     return [compression.decompress(each, context) for each, (_, context) in zip(reduced, pairs)]
 
@@ -197,9 +201,9 @@ def grouped_allreduce_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> tuple[Tensor, ...]:
-    """Like `grouped_allreduce`, but overwrite and return the tensors. Autograd does not see it."""
-    recipe = Recipe(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return tuple(recipe.allreduce(_GROUPED_SCOPE, name, as_group(tensors), in_place=True).run())
+    """Like `grouped_allreduce`, but overwrite and return the tensors, unrecorded by autograd."""
+    spec = ReduceSpec(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return tuple(spec.allreduce(_GROUPED_SCOPE, name, as_group(tensors), in_place=True).run())
 
 
 def grouped_allreduce_async(
@@ -211,9 +215,9 @@ def grouped_allreduce_async(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Start a `grouped_allreduce`, and return a handle that yields a tuple."""
-    recipe = Recipe(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return recipe.allreduce(_GROUPED_SCOPE, name, as_group(tensors)).start()
+    """Start a `grouped_allreduce` and return its handle, for which `synchronize` gives a tuple."""
+    spec = ReduceSpec(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return spec.allreduce(_GROUPED_SCOPE, name, as_group(tensors)).start()
 
 
 def grouped_allreduce_async_(
@@ -225,13 +229,13 @@ def grouped_allreduce_async_(
     postscale_factor: float = 1.0,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Start a `grouped_allreduce_`, and return a handle that yields a tuple."""
-    recipe = Recipe(choose_op(op, average), prescale_factor, postscale_factor, process_set)
-    return recipe.allreduce(_GROUPED_SCOPE, name, as_group(tensors), in_place=True).start()
+    """Start a `grouped_allreduce_` and return its handle, for which `synchronize` gives a tuple."""
+    spec = ReduceSpec(choose_op(op, average), prescale_factor, postscale_factor, process_set)
+    return spec.allreduce(_GROUPED_SCOPE, name, as_group(tensors), in_place=True).start()
 
 
-class Recipe(NamedTuple):
-    """How tensors are combined, and among whom."""
+class ReduceSpec(NamedTuple):
+    """The options of a reduction."""
 
     op: int
     prescale: float
@@ -241,7 +245,7 @@ class Recipe(NamedTuple):
     def allreduce(
         self, scope: str, name: str | None, tensors: Sequence[Tensor], in_place: bool = False
     ) -> Call:
-        """Return the call, whose value is a tuple."""
+        """Prepare an allreduce of `tensors`, whose result is a tuple."""
         sources = [dense(tensor) for tensor in tensors]
         if self.op == Adasum:
             check_adasum(self.process_set, not all(source.is_cpu for source in sources))
@@ -258,53 +262,59 @@ class Recipe(NamedTuple):
 
 
 def reduce_differentiably(
-    recipe: Recipe, scope: str, name: str | None, tensors: Sequence[Tensor]
+    spec: ReduceSpec, scope: str, name: str | None, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    """Run an allreduce that autograd sees, if it has to."""
+    """Run an allreduce, through autograd if any input needs a gradient."""
     if any(map(needs_gradient, tensors)):
-        return tuple(_Allreduce.apply(recipe, scope, name, *tensors))
-    return tuple(recipe.allreduce(scope, name, tensors).run())
+        return tuple(_Allreduce.apply(spec, scope, name, *tensors))
+    return tuple(spec.allreduce(scope, name, tensors).run())
 
 
 class _Allreduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, scope: str, name: str | None, *tensors: Tensor) -> Any:
-        ctx.recipe, ctx.scope = recipe, scope
-        outputs = recipe.allreduce(scope, name, tensors).run()
+    def forward(ctx: Any, spec: ReduceSpec, scope: str, name: str | None, *tensors: Tensor) -> Any:
+        ctx.spec, ctx.scope = spec, scope
+        outputs = spec.allreduce(scope, name, tensors).run()
         mark_integers(ctx, outputs)
-        if recipe.op not in (Sum, Average):
-            ctx.save_for_backward(*(each for each, smooth in zip(tensors, ctx.is_smooth) if smooth))
+        if spec.op not in (Sum, Average):
+            ctx.save_for_backward(
+                *(
+                    each
+                    for each, differentiable in zip(tensors, ctx.is_differentiable)
+                    if differentiable
+                )
+            )
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        recipe: Recipe = ctx.recipe
+        spec: ReduceSpec = ctx.spec
 
         def transform(incoming: list[Tensor]) -> Sequence[Tensor]:
-            if recipe.op in (Sum, Average):
-                return reduce_differentiably(recipe, ctx.scope, None, incoming)
+            if spec.op in (Sum, Average):
+                return reduce_differentiably(spec, ctx.scope, None, incoming)
             if torch.is_grad_enabled():
                 raise NotImplementedError(
                     "Only Sum and Average have a second derivative; leave out create_graph=True"
                 )
             totals = (
-                Recipe(Sum, 1, 1, recipe.process_set).allreduce(ctx.scope, None, incoming).run()
+                ReduceSpec(Sum, 1, 1, spec.process_set).allreduce(ctx.scope, None, incoming).run()
             )
-            return [_pull_back(recipe, *pair) for pair in zip(ctx.saved_tensors, totals)]
+            return [_nonlinear_gradient(spec, *pair) for pair in zip(ctx.saved_tensors, totals)]
 
         return (None, None, None, *map_gradients(ctx, gradients, transform))
 
 
-def _pull_back(recipe: Recipe, own_input: Tensor, gradient: Tensor) -> Tensor:
-    """Differentiate a reduction that is not linear, by doing it again with all ranks' inputs."""
-    (inputs,) = gather("allgather", None, [own_input.unsqueeze(0)], recipe.process_set).run()
+def _nonlinear_gradient(spec: ReduceSpec, own_input: Tensor, gradient: Tensor) -> Tensor:
+    """Differentiate a nonlinear reduction by repeating it locally on all ranks' inputs."""
+    (inputs,) = gather("allgather", None, [own_input.unsqueeze(0)], spec.process_set).run()
     # Old versions of PyTorch cannot do this in 16 bits.
     wide = inputs.to(torch.promote_types(inputs.dtype, torch.float32)).requires_grad_()
     with torch.enable_grad():
-        terms = _average_within_hosts(wide) if recipe.op == Adasum and not wide.is_cpu else wide
-        result = recipe.postscale * _combine(recipe.op, recipe.prescale * terms)
+        terms = _average_within_hosts(wide) if spec.op == Adasum and not wide.is_cpu else wide
+        result = spec.postscale * _combine(spec.op, spec.prescale * terms)
     (of_all,) = torch.autograd.grad(result, wide, gradient.to(wide.dtype))
-    own: Tensor = of_all[place_in(recipe.process_set)[0]]
+    own: Tensor = of_all[place_in(spec.process_set)[0]]
     return own.to(own_input.dtype)
 
 

@@ -12,7 +12,7 @@ from horovod import _native
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.reduce_ops import Adasum, Average, Sum
 from horovod.torch.buffers import dense, describe, needs_gradient, restore
-from horovod.torch.collectives.allreduce import Recipe, reduce_differentiably
+from horovod.torch.collectives.allreduce import ReduceSpec, reduce_differentiably
 from horovod.torch.compiling import eager
 
 _SCOPE = "allreduce"
@@ -26,7 +26,7 @@ def trace_allreduce(
     postscale: float,
     process_set: ProcessSet,
 ) -> Tensor:
-    """Add an allreduce to the graph, or break the graph for one that the operator cannot do."""
+    """Add an allreduce to the graph, or break the graph if the operator does not support it."""
     if op == Adasum or (op not in (Sum, Average) and needs_gradient(tensor)):
         return _outside_graph(tensor, name, op, prescale, postscale, process_set)
     result: Tensor = _operator(tensor, name, op, prescale, postscale, id_of(process_set))
@@ -34,14 +34,14 @@ def trace_allreduce(
 
 
 @eager
-def _outside_graph(tensor: Tensor, name: str | None, *recipe: Any) -> Tensor:
-    return reduce_differentiably(Recipe(*recipe), _SCOPE, name, (tensor,))[0]
+def _outside_graph(tensor: Tensor, name: str | None, *spec: Any) -> Tensor:
+    return reduce_differentiably(ReduceSpec(*spec), _SCOPE, name, (tensor,))[0]
 
 
 @torch.library.custom_op(
     "horovod::allreduce",
     mutates_args=(),
-    tags=(torch.Tag.cudagraph_unsafe,),  # A replay would not meet the other ranks.
+    tags=(torch.Tag.cudagraph_unsafe,),  # Replaying a CUDA graph would skip negotiation.
     schema="(Tensor tensor, str? name, int op, float prescale, float postscale, int set) -> Tensor",
 )
 def _operator(
@@ -54,18 +54,18 @@ def _operator(
     return restore(output, tensor.dtype)
 
 
-def _outline(tensor: Tensor, *_: object) -> Tensor:
+def _fake(tensor: Tensor, *_: object) -> Tensor:
     return tensor.new_empty(tensor.shape)
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.recipe = inputs[2:]
+    ctx.spec = inputs[2:]
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    return _operator(gradient, None, *ctx.recipe), None, None, None, None, None
+    return _operator(gradient, None, *ctx.spec), None, None, None, None, None
 
 
-_operator.register_fake(_outline)
+_operator.register_fake(_fake)
 _operator.register_autograd(_backward, setup_context=_remember)
 _operator.register_effect(EffectType.ORDERED)

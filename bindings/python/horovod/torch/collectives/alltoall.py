@@ -1,4 +1,4 @@
-"""Sends each rank its own part of a tensor."""
+"""Alltoall: sends each rank its own part of a tensor."""
 
 from __future__ import annotations
 
@@ -22,19 +22,21 @@ def alltoall(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
-    """Send consecutive rows to each member, and return those of all senders, in their order.
+    """Split the rows of `tensor` among the ranks, and return the received rows in rank order.
 
-    The gradient takes the same way back.
+    In backward, each gradient row is sent back to the rank that sent the row.
 
     Args:
-        tensor: Has the same type on every rank, and the same shape but for the first dimension.
-        splits: How many rows go to each member: a list, or an int32 tensor. Rows beyond their sum
-            are not sent. None means equal parts.
+        tensor: Must have the same type on every rank, and the same shape apart from the first
+            dimension.
+        splits: How many consecutive rows go to each rank, as a list or an int32 tensor. Rows beyond
+            their sum are not sent. None means equal parts.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         process_set: The ranks that take part.
 
     Returns:
-        The rows. If `splits` is given, a pair of them and how many came from each member.
+        The received rows. If `splits` is given, a pair of those rows and a tensor with the number
+            of rows from each rank.
 
     Raises:
         ValueError: The splits do not fit the tensor or the set.
@@ -53,7 +55,10 @@ def alltoall_async(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Start an `alltoall`, and return a handle that yields the rows and the received splits."""
+    """Start an `alltoall` and return its handle.
+
+    `synchronize` returns a pair: the received rows and the received splits.
+    """
     call = _call(tensor, splits, name, process_set)
 
     def finish(*results: object) -> tuple[Tensor, Tensor]:
@@ -64,11 +69,11 @@ def alltoall_async(
 
 
 def _beside(splits: object, received_splits: Tensor) -> Tensor:
-    """Move the received splits from the CPU to the device of those that were sent."""
+    """Move the received splits from the CPU to the device of `splits`."""
     if not isinstance(splits, Tensor) or splits.is_cpu:
         return received_splits
-    room = splits.new_empty(received_splits.shape, dtype=received_splits.dtype)
-    return room.copy_(received_splits, non_blocking=True)
+    target = splits.new_empty(received_splits.shape, dtype=received_splits.dtype)
+    return target.copy_(received_splits, non_blocking=True)
 
 
 def _call(

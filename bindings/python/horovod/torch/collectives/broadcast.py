@@ -1,4 +1,4 @@
-"""Copies one rank's tensor to all ranks."""
+"""Broadcast: copies one rank's tensor to all ranks."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ def broadcast(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Return a copy of the root's tensor.
+    """Return a copy of the root's tensor on every rank.
 
-    The gradient is the average incoming gradient on the root, and zero elsewhere.
+    In backward, the root's input gets the average output gradient, and the others get zero.
 
     Args:
-        tensor: Has the same shape and type on every rank.
-        root_rank: The rank whose values everybody gets. It is a rank of the job, in any set.
+        tensor: Must have the same shape and type on every rank.
+        root_rank: The rank that sends, as numbered in the whole job, not in `process_set`.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         process_set: The ranks that take part.
 
@@ -52,7 +52,7 @@ def broadcast_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Tensor:
-    """Like `broadcast`, but overwrite and return `tensor`. Autograd does not see it."""
+    """Like `broadcast`, but overwrite and return `tensor`. Autograd does not record it."""
     source = dense(tensor)
     _native.broadcast(
         (describe(source, source),), None, _SCOPE, name, id_of(process_set), root_rank
@@ -81,7 +81,7 @@ def broadcast_async_(
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> int:
-    """Start a `broadcast_` and return its handle. Leave `tensor` alone until `synchronize`."""
+    """Start a `broadcast_` and return its handle. Do not use `tensor` until `synchronize`."""
     source = dense(tensor)
     buffers = (describe(source, source),)
     return _native.broadcast(
@@ -102,5 +102,5 @@ class _Broadcast(torch.autograd.Function):
         average = allreduce(gradient, process_set=ctx.process_set)
         if rank() == ctx.root_rank:
             return average, None, None, None
-        # Zeros that stay in the graph, so that all ranks take part in a second derivative too.
+        # Keep the zeros in the graph, so that all ranks take part in a second derivative too.
         return average.clone().zero_(), None, None, None

@@ -1,4 +1,4 @@
-"""What the blocking and the asynchronous form of an operation share."""
+"""A prepared operation that can run blocking or asynchronously, and helpers for groups."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from horovod.torch.buffers import Buffer, adopt, dense, describe
 
 
 class Call(NamedTuple):
-    """An operation that is ready to start. `finish` makes its value from the library's results."""
+    """An operation that is ready to start. `finish` converts the library's results to tensors."""
 
     operation: Any
     buffers: Sequence[Buffer]
@@ -24,23 +24,24 @@ class Call(NamedTuple):
     details: tuple[Any, ...] = ()
 
     def run(self) -> Any:
-        """Block, and return the value."""
+        """Run the operation, wait, and return its result."""
         return self.finish(*self._launch(None))
 
     def start(self) -> int:
-        """Return a handle, which yields the value."""
+        """Start the operation, and return a handle for `synchronize`."""
         handle: int = self._launch(self.finish)
         return handle
 
     def _launch(self, finish: Callable[..., Any] | None) -> Any:
         operation, details = self.operation, self.details
-        if not self.buffers:  # So that an empty group too is checked against the other ranks'.
+        # Use a barrier, so that an empty group is still matched with the other ranks' calls.
+        if not self.buffers:
             operation, details = _native.barrier, ()
         process_set = id_of(self.process_set)
         return operation(tuple(self.buffers), finish, self.scope, self.name, process_set, *details)
 
     def of_one(self) -> Call:
-        """Return the same call, with the only tensor of a group as its value."""
+        """Return the same call, with the single tensor as its result instead of a tuple."""
         finish = self.finish
         return self._replace(finish=lambda *results: finish(*results)[0])
 
@@ -54,24 +55,36 @@ def as_group(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
 
 def mark_integers(ctx: Any, outputs: Sequence[Tensor]) -> None:
     """Tell autograd which outputs of a group have no gradient."""
-    ctx.is_smooth = [each.is_floating_point() or each.is_complex() for each in outputs]
+    ctx.is_differentiable = [each.is_floating_point() or each.is_complex() for each in outputs]
     ctx.mark_non_differentiable(
-        *(each for each, smooth in zip(outputs, ctx.is_smooth) if not smooth)
+        *(
+            each
+            for each, differentiable in zip(outputs, ctx.is_differentiable)
+            if not differentiable
+        )
     )
 
 
 def map_gradients(
     ctx: Any, gradients: Sequence[Tensor], transform: Callable[[list[Tensor]], Iterable[Tensor]]
 ) -> list[Tensor | None]:
-    """Apply a grouped operation to the gradients that `mark_integers` has left."""
-    results = iter(transform([each for each, smooth in zip(gradients, ctx.is_smooth) if smooth]))
-    return [next(results) if smooth else None for smooth in ctx.is_smooth]
+    """Apply a grouped operation to the gradients of the outputs that are differentiable."""
+    results = iter(
+        transform(
+            [
+                each
+                for each, differentiable in zip(gradients, ctx.is_differentiable)
+                if differentiable
+            ]
+        )
+    )
+    return [next(results) if differentiable else None for differentiable in ctx.is_differentiable]
 
 
 def gather(
     scope: str, name: str | None, tensors: Sequence[Tensor], process_set: ProcessSet
 ) -> Call:
-    """Return an allgather, whose value is a tuple."""
+    """Prepare an allgather, whose result is a tuple."""
     sources = [dense(tensor) for tensor in tensors]
     dtypes = [tensor.dtype for tensor in tensors]
     return Call(
@@ -91,7 +104,7 @@ def gather_into(
     outputs: Sequence[Tensor],
     process_set: ProcessSet,
 ) -> Call:
-    """Return an allgather between dense tensors, whose value is None.
+    """Prepare an allgather into existing dense tensors. Its result is None.
 
     A source may be this rank's own part of its output. An output of the wrong size ends the job.
     """

@@ -1,4 +1,4 @@
-"""Combines the tensors of all ranks, and leaves each rank its share of the rows."""
+"""Reducescatter: combines the tensors of all ranks, and gives each rank a share of the rows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from horovod.common.reduce_ops import Average, Sum
 from horovod.common.shares import share_of
 from horovod.torch.buffers import dense, describe, needs_gradient, restore
 from horovod.torch.collectives.allgather import gather_differentiably
-from horovod.torch.collectives.allreduce import Recipe
+from horovod.torch.collectives.allreduce import ReduceSpec
 from horovod.torch.collectives.call import Call, as_group, map_gradients, mark_integers
 from horovod.torch.compression import Compression, Compressor
 
@@ -28,13 +28,14 @@ def reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> Tensor:
-    """Return this rank's rows of what `allreduce` would give.
+    """Combine `tensor` over all ranks, and return this rank's share of the rows.
 
-    Of d rows and n members, member r gets `d // n` consecutive ones, and one more if `r < d % n`.
-    The gradient is the allgather of the incoming one, times both factors, and times n for `Sum`.
+    With d rows and n ranks, rank r gets `d // n` consecutive rows, and one more if `r < d % n`. In
+    backward, the input's gradient is the allgather of the output gradients, multiplied by both
+    factors, and for `Sum` also by n.
 
     Args:
-        tensor: Has the same shape and type on every rank, and at least one dimension.
+        tensor: Must have the same shape and type on every rank, and at least one dimension.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
         compression: Applied before the reduction, and undone after it.
         op: `Average` or `Sum`.
@@ -45,8 +46,8 @@ def reducescatter(
     Raises:
         HorovodInternalError: The ranks disagree on the call, or the job has ended.
     """
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return _run(recipe, "reducescatter", name, (tensor,), compression)[0]
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return _run(spec, "reducescatter", name, (tensor,), compression)[0]
 
 
 def reducescatter_async(
@@ -58,8 +59,8 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> int:
     """Start a `reducescatter` and return its handle. Leave `tensor` unchanged until it is done."""
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return _call(recipe, "reducescatter", name, (tensor,)).of_one().start()
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return _call(spec, "reducescatter", name, (tensor,)).of_one().start()
 
 
 def grouped_reducescatter(
@@ -71,9 +72,9 @@ def grouped_reducescatter(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> list[Tensor]:
-    """Return a list with the `reducescatter` of each tensor, from one operation."""
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return _run(recipe, "grouped_reducescatter", name, as_group(tensors), compression)
+    """Reducescatter several tensors in one operation, and return a list. See `reducescatter`."""
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return _run(spec, "grouped_reducescatter", name, as_group(tensors), compression)
 
 
 def grouped_reducescatter_async(
@@ -84,29 +85,33 @@ def grouped_reducescatter_async(
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
 ) -> int:
-    """Start a `grouped_reducescatter`, and return a handle that yields a tuple."""
-    recipe = Recipe(op, prescale_factor, postscale_factor, process_set)
-    return _call(recipe, "grouped_reducescatter", name, as_group(tensors)).start()
+    """Start a `grouped_reducescatter` and return its handle. `synchronize` gives a tuple."""
+    spec = ReduceSpec(op, prescale_factor, postscale_factor, process_set)
+    return _call(spec, "grouped_reducescatter", name, as_group(tensors)).start()
 
 
 def _run(
-    recipe: Recipe, scope: str, name: str | None, tensors: Sequence[Tensor], compression: Compressor
+    spec: ReduceSpec,
+    scope: str,
+    name: str | None,
+    tensors: Sequence[Tensor],
+    compression: Compressor,
 ) -> list[Tensor]:
     pairs = [compression.compress(tensor) for tensor in tensors]
     inputs = [compressed for compressed, _ in pairs]
     if any(map(needs_gradient, inputs)):
-        shares = _Reducescatter.apply(recipe, scope, name, *inputs)
+        shares = _Reducescatter.apply(spec, scope, name, *inputs)
     else:
-        shares = _call(recipe, scope, name, inputs).run()
+        shares = _call(spec, scope, name, inputs).run()
     return [compression.decompress(share, context) for share, (_, context) in zip(shares, pairs)]
 
 
-def _call(recipe: Recipe, scope: str, name: str | None, tensors: Sequence[Tensor]) -> Call:
-    if recipe.op not in (Average, Sum):
+def _call(spec: ReduceSpec, scope: str, name: str | None, tensors: Sequence[Tensor]) -> Call:
+    if spec.op not in (Average, Sum):
         raise PermanentHorovodInternalError(
-            f"reducescatter only supports AVERAGE and SUM, but got op={recipe.op}; use allreduce"
+            f"reducescatter only supports AVERAGE and SUM, but got op={spec.op}; use allreduce"
         )
-    position, members = place_in(recipe.process_set)
+    position, members = place_in(spec.process_set)
 
     def new_share(source: Tensor) -> Tensor:
         rows = share_of(len(source) if source.dim() else 0, position, members)
@@ -120,22 +125,22 @@ def _call(recipe: Recipe, scope: str, name: str | None, tensors: Sequence[Tensor
         lambda: tuple(map(restore, shares, dtypes)),
         scope,
         name,
-        recipe.process_set,
-        recipe[:3],
+        spec.process_set,
+        spec[:3],
     )
 
 
 class _Reducescatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recipe: Recipe, scope: str, name: str | None, *tensors: Tensor) -> Any:
-        ctx.recipe = recipe
-        shares = _call(recipe, scope, name, tensors).run()
+    def forward(ctx: Any, spec: ReduceSpec, scope: str, name: str | None, *tensors: Tensor) -> Any:
+        ctx.spec = spec
+        shares = _call(spec, scope, name, tensors).run()
         mark_integers(ctx, shares)
         return shares
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        op, prescale, postscale, process_set = ctx.recipe
+        op, prescale, postscale, process_set = ctx.spec
         factor = prescale * postscale * (place_in(process_set)[1] if op == Sum else 1)
 
         def transform(incoming: list[Tensor]) -> Sequence[Tensor]:

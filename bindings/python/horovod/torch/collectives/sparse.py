@@ -21,12 +21,12 @@ def sparse_allreduce_async(
 ) -> Callable[[], Tensor]:
     """Start summing sparse COO tensors, and return a function that waits for the result.
 
-    Each rank sends every index once. The result need not be coalesced.
+    Each rank coalesces its tensor before sending it. The result may be uncoalesced.
 
     Args:
-        tensor: Has the same shape, type and number of sparse dimensions on every rank.
+        tensor: Must have the same shape, type and number of sparse dimensions on every rank.
         name: Matches the call with those of other ranks. Unnamed calls match by their order.
-        op: `Average` divides the values by the number of ranks. Any other acts as `Sum`.
+        op: `Average` divides the values by the number of ranks. Any other value acts as `Sum`.
         process_set: The ranks that take part.
     """
     handle = sum_sparse(tensor, name, op, process_set).start()
@@ -42,7 +42,7 @@ def sparse_allreduce_async(
 
 
 def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSet) -> Call:
-    """Return the call of `sparse_allreduce_async`."""
+    """Prepare the operation of `sparse_allreduce_async`."""
     if not getattr(tensor, "is_sparse", False):
         raise ValueError(
             "sparse_allreduce_async takes a sparse COO tensor; use allreduce for others"
@@ -50,7 +50,7 @@ def sum_sparse(tensor: Tensor, name: str | None, op: int, process_set: ProcessSe
     entries, shape = tensor.detach().coalesce(), tensor.shape
     _, members = place_in(process_set)
     own_values = entries.values()
-    # The last has no rows, and only has the ranks' shapes compared.
+    # The third tensor is empty. It is sent only so that the library compares the ranks' shapes.
     parts = entries.indices().t(), own_values, own_values.new_empty((0, *shape), dtype=torch.uint8)
     call = gather("sparse_allreduce", name, parts, process_set)
 
@@ -68,11 +68,11 @@ def _average(indices: Tensor, values: Tensor, shape: torch.Size, members: int) -
     dtype = values.dtype
     if values.is_complex() or (values.is_floating_point() and dtype is not torch.float16):
         return new_sparse(indices, values / members, shape)
-    # The others are summed in a wider type before they are divided, or small values would be lost.
+    # Sum float16 and integers in a wider type before dividing, or small values would be lost.
     if dtype is torch.float16:
         total = new_sparse(indices, values.float(), shape).coalesce()
         return new_sparse(total.indices(), (total.values() / members).half(), shape)
-    # Even int64 may overflow, so quotients and remainders are summed apart.
+    # Even int64 may overflow, so sum the quotients and the remainders separately.
     values = values.long()
     parts = torch.stack([values.div(members, rounding_mode="floor"), values % members], -1)
     total = new_sparse(indices, parts, torch.Size([*shape, 2])).coalesce()

@@ -1,4 +1,4 @@
-"""The backend of torch.distributed that is named "hvd". It is loaded when a group first asks."""
+"""The "hvd" backend of torch.distributed. Its code is imported when the first group is made."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PYTORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 
 def register() -> None:
-    """Make the name known. `import horovod.torch` calls this, and so does PyTorch's entry point."""
+    """Register the backend's name. `import horovod.torch` and PyTorch's entry point call this."""
     if not dist.is_available() or hasattr(dist.Backend, NAME.upper()):
         return
     devices: dict[str, Any] = {"devices": ["cpu", "cuda"]} if _PYTORCH >= (2, 1) else {}

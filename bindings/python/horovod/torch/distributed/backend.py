@@ -1,4 +1,4 @@
-"""The methods that PyTorch calls on a backend. Each hands a call to the team."""
+"""The methods that PyTorch calls on a backend. Each starts an operation on the communicator."""
 
 # ruff: noqa: D102
 
@@ -13,7 +13,7 @@ from horovod import _native
 from horovod.torch.collectives.call import Call
 from horovod.torch.distributed import NAME, collectives
 from horovod.torch.distributed.collectives import check_parts
-from horovod.torch.distributed.communicator import Team
+from horovod.torch.distributed.communicator import Communicator
 from horovod.torch.distributed.work import Work
 
 _Item = TypeVar("_Item")
@@ -23,18 +23,18 @@ _Tensors = List[Tensor]
 class Backend(_distributed_c10d.Backend):
     """`opts` are PyTorch's options for each operation. Ranks are those of the group."""
 
-    def __init__(self, team: Team) -> None:
-        super().__init__(team.rank, team.size)
-        self._team = team
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm.rank, comm.size)
+        self._comm = comm
 
     def getBackendName(self) -> str:  # noqa: N802
         return NAME
 
     def shutdown(self) -> None:
-        self._team.close()
+        self._comm.close()
 
     def abort(self) -> None:
-        self._team.close()
+        self._comm.close()
 
     def allreduce(self, tensors: _Tensors, opts: Any) -> Work:
         _only(tensors)
@@ -47,7 +47,7 @@ class Backend(_distributed_c10d.Backend):
         return self._start(tensors, [], collectives.allreduce, tensors, opts.reduceOp)
 
     def reduce(self, tensors: _Tensors, opts: Any) -> Work:
-        collectives.job_rank(self._team, opts.rootRank)
+        collectives.job_rank(self._comm, opts.rootRank)
         arguments = _only(tensors), opts.reduceOp, opts.rootRank
         return self._start(tensors, [], collectives.reduce, *arguments)
 
@@ -86,20 +86,20 @@ class Backend(_distributed_c10d.Backend):
     def gather(self, outputs: list[_Tensors], inputs: _Tensors, opts: Any) -> Work:
         own = _only(inputs)
         parts = self._at_root(outputs, own, opts)
-        return self._exchange("gather", parts, collectives.only_at(self._team, opts.rootRank, own))
+        return self._exchange("gather", parts, collectives.only_at(self._comm, opts.rootRank, own))
 
     def gather_single(self, output: Tensor, part: Tensor, opts: Any) -> Work:
-        team = self._team
-        if team.rank != opts.rootRank:
+        comm = self._comm
+        if comm.rank != opts.rootRank:
             return self.gather([], [part], opts)
-        check_parts("gather", [output], [part], team.size)
-        return self.gather([list(output.detach().view(team.size, part.numel()))], [part], opts)
+        check_parts("gather", [output], [part], comm.size)
+        return self.gather([list(output.detach().view(comm.size, part.numel()))], [part], opts)
 
     def scatter(self, outputs: _Tensors, inputs: list[_Tensors], opts: Any) -> Work:
         own = _only(outputs)
-        rooms = collectives.only_at(self._team, opts.rootRank, own)
+        targets = collectives.only_at(self._comm, opts.rootRank, own)
         parts = self._at_root(inputs, own, opts)
-        return self._start(outputs, parts, collectives.exchange, "scatter", rooms, parts)
+        return self._start(outputs, parts, collectives.exchange, "scatter", targets, parts)
 
     def alltoall(self, outputs: _Tensors, inputs: _Tensors, opts: Any) -> Work:
         return self._exchange("all_to_all", outputs, inputs)
@@ -108,32 +108,32 @@ class Backend(_distributed_c10d.Backend):
         self, output: Tensor, source: Tensor, rows_in: list[int], rows_out: list[int], opts: Any
     ) -> Work:
         name = "all_to_all_single"
-        rooms = collectives.split_rows(self._team, name, output, rows_in)
-        parts = collectives.split_rows(self._team, name, source, rows_out)
-        return self._start([output], [source], collectives.exchange, name, rooms, parts)
+        targets = collectives.split_rows(self._comm, name, output, rows_in)
+        parts = collectives.split_rows(self._comm, name, source, rows_out)
+        return self._start([output], [source], collectives.exchange, name, targets, parts)
 
     def barrier(self, opts: Any) -> Work:
         if not opts.asyncOp:
-            self._team.settle()
+            self._comm.complete()
         return self._start([], [], _barrier)
 
     def monitored_barrier(self, opts: Any, _wait_all_ranks: bool) -> None:
-        self._team.start(lambda: _barrier(self._team), []).wait(opts.timeout)
+        self._comm.start(lambda: _barrier(self._comm), []).wait(opts.timeout)
 
     def send(self, tensors: _Tensors, peer: int, tag: int) -> Work:
-        team, tensor = self._team, _only(tensors)
-        return team.start_message(collectives.send(team, tensor, peer), tensor, tag)
+        comm, tensor = self._comm, _only(tensors)
+        return comm.start_message(collectives.send(comm, tensor, peer), tensor, tag)
 
     def recv(self, tensors: _Tensors, peer: int, tag: int) -> Work:
-        team, tensor = self._team, _only(tensors)
-        work = team.start_message(collectives.receive(team, tensor, peer), tensor, tag)
+        comm, tensor = self._comm, _only(tensors)
+        work = comm.start_message(collectives.receive(comm, tensor, peer), tensor, tag)
         work.source = peer
         return work
 
     def recv_anysource(self, tensors: _Tensors, tag: int) -> Work:
-        if self._team.size != 2:
+        if self._comm.size != 2:
             _refuse("recv from any source in a group of more than two; pass src")
-        return self.recv(tensors, 1 - self._team.rank, tag)
+        return self.recv(tensors, 1 - self._comm.rank, tag)
 
     def _start(
         self,
@@ -142,19 +142,19 @@ class Backend(_distributed_c10d.Backend):
         prepare: Callable[..., Call],
         *arguments: Any,
     ) -> Work:
-        team = self._team
-        return team.start(lambda: prepare(team, *arguments), outputs, inputs)
+        comm = self._comm
+        return comm.start(lambda: prepare(comm, *arguments), outputs, inputs)
 
     def _exchange(self, name: str, outputs: _Tensors, inputs: _Tensors) -> Work:
         return self._start(outputs, inputs, collectives.exchange, name, outputs, inputs)
 
     def _at_root(self, lists: list[_Tensors], like: Tensor, opts: Any) -> _Tensors:
-        is_root = self._team.rank == opts.rootRank
-        return _only(lists) if is_root else [like.new_empty(0)] * self._team.size
+        is_root = self._comm.rank == opts.rootRank
+        return _only(lists) if is_root else [like.new_empty(0)] * self._comm.size
 
 
-def _barrier(team: Team) -> Call:
-    return team.call(_native.barrier, [], lambda: None)
+def _barrier(comm: Communicator) -> Call:
+    return comm.call(_native.barrier, [], lambda: None)
 
 
 def _only(items: Sequence[_Item]) -> _Item:

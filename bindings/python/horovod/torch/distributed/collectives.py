@@ -1,8 +1,6 @@
-"""The collectives that combine tensors, as calls of the library.
+"""Translates the operations of torch.distributed into calls of the library.
 
-The operations that only move tensors, as calls of the library.
-
-torch.distributed counts elements where the library counts rows, so tensors travel flat.
+torch.distributed counts elements where the library counts rows, so tensors are sent flattened.
 """
 
 from __future__ import annotations
@@ -20,9 +18,9 @@ from horovod.common.reduce_ops import Average, Max, Min, Product, Sum
 from horovod.torch.buffers import adopt, dense, describe, overwrite, write_back, writing_to
 from horovod.torch.collectives.call import Call, gather, gather_into
 from horovod.torch.collectives.sparse import sum_sparse
-from horovod.torch.distributed.communicator import Team
+from horovod.torch.distributed.communicator import Communicator
 
-# PyTorch searches for an operation's name each time that it is asked.
+# Cached, because PyTorch's own lookup of an operation's name is a linear search.
 _NAMES = {kind.value: name for name, kind in ReduceOp.RedOpType.__members__.items()}
 _OPS = {
     "SUM": Sum,
@@ -32,7 +30,7 @@ _OPS = {
     "MAX": Max,
     "PRODUCT": Product,
 }
-# The library has none of these, so the operands are gathered.
+# The library has no bitwise reductions, so the operands are gathered and combined locally.
 _BITWISE = {
     "BAND": torch.bitwise_and,
     "BOR": torch.bitwise_or,
@@ -40,51 +38,61 @@ _BITWISE = {
 }
 
 
-def allreduce(team: Team, tensors: Sequence[Tensor], op: Any) -> Call:
-    """Combine each tensor in place."""
+def allreduce(comm: Communicator, tensors: Sequence[Tensor], op: Any) -> Call:
+    """Reduce each tensor in place."""
     if any(tensor.is_sparse for tensor in tensors):
-        return _allreduce_sparse(team, tensors, op)
+        return _allreduce_sparse(comm, tensors, op)
     if _name(op) in _BITWISE:
-        return _fold(team, tensors, tensors, op, slice(None))
-    rooms = [dense(tensor) for tensor in tensors]
-    buffers = list(map(describe, rooms, rooms))
-    return team.call(
-        _native.allreduce, buffers, lambda: list(map(write_back, tensors, rooms)), *_recipe(op)
+        return _fold(comm, tensors, tensors, op, slice(None))
+    targets = [dense(tensor) for tensor in tensors]
+    buffers = list(map(describe, targets, targets))
+    return comm.call(
+        _native.allreduce,
+        buffers,
+        lambda: list(map(write_back, tensors, targets)),
+        *_reduce_spec(op),
     )
 
 
-def reduce(team: Team, tensor: Tensor, op: Any, root: int) -> Call:
-    """Combine in place on the root, and leave the tensors of the others as they are."""
-    return allreduce(team, [tensor if team.rank == root else tensor.detach().clone()], op)
+def reduce(comm: Communicator, tensor: Tensor, op: Any, root: int) -> Call:
+    """Reduce in place on the root, and leave the other ranks' tensors unchanged."""
+    return allreduce(comm, [tensor if comm.rank == root else tensor.detach().clone()], op)
 
 
 def reduce_scatter(
-    team: Team, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
+    comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any
 ) -> Call:
-    """Combine each input, and leave every rank an equal part of it."""
-    check_parts("reduce_scatter", inputs, outputs, team.size)
-    tables = [_flat(whole).view(team.size, part.numel()) for whole, part in zip(inputs, outputs)]
+    """Reduce each input, and give every rank an equal part of it."""
+    check_parts("reduce_scatter", inputs, outputs, comm.size)
+    tables = [_flat(whole).view(comm.size, part.numel()) for whole, part in zip(inputs, outputs)]
     if _name(op) in _BITWISE:
-        return _fold(team, outputs, tables, op, team.rank)
-    if not team.is_ascending:
-        tables = [torch.stack(team.in_set_order(table.unbind())) for table in tables]
-    rooms = [dense(output) for output in outputs]
-    rooms = [torch.empty_like(r) if _overlap(r, table) else r for r, table in zip(rooms, tables)]
-    buffers = list(map(describe, tables, rooms))
-    return team.call(
-        _native.reducescatter, buffers, lambda: list(map(write_back, outputs, rooms)), *_recipe(op)
+        return _fold(comm, outputs, tables, op, comm.rank)
+    if not comm.is_ascending:
+        tables = [torch.stack(comm.in_set_order(table.unbind())) for table in tables]
+    targets = [dense(output) for output in outputs]
+    targets = [
+        torch.empty_like(r) if _overlap(r, table) else r for r, table in zip(targets, tables)
+    ]
+    buffers = list(map(describe, tables, targets))
+    return comm.call(
+        _native.reducescatter,
+        buffers,
+        lambda: list(map(write_back, outputs, targets)),
+        *_reduce_spec(op),
     )
 
 
-def reduce_scatter_list(team: Team, output: Tensor, inputs: Sequence[Tensor], op: Any) -> Call:
-    """Combine the inputs, whose sizes may differ, and leave each rank the one of its number."""
-    team.in_set_order(inputs)
-    check_parts("reduce_scatter", [inputs[team.rank]], [output], 1)
-    table = output.new_zeros(team.size, max(each.numel() for each in inputs))
+def reduce_scatter_list(
+    comm: Communicator, output: Tensor, inputs: Sequence[Tensor], op: Any
+) -> Call:
+    """Reduce the inputs, whose sizes may differ, and give rank i the result for input i."""
+    comm.in_set_order(inputs)
+    check_parts("reduce_scatter", [inputs[comm.rank]], [output], 1)
+    table = output.new_zeros(comm.size, max(each.numel() for each in inputs))
     for row, each in zip(table, inputs):
         row[: each.numel()].copy_(each.detach().reshape(-1))
     own_row = table.new_empty(table.shape[1])
-    call = reduce_scatter(team, [own_row], [table], op)
+    call = reduce_scatter(comm, [own_row], [table], op)
 
     def finish(*results: object) -> None:
         call.finish(*results)
@@ -97,7 +105,7 @@ def _name(op: Any) -> str:
     return _NAMES[op.op.value]
 
 
-def _recipe(op: Any) -> tuple[int, float, float]:
+def _reduce_spec(op: Any) -> tuple[int, float, float]:
     name = _name(op)
     if name not in _OPS:
         raise NotImplementedError(f"The backend 'hvd' has no ReduceOp.{name}")
@@ -105,12 +113,16 @@ def _recipe(op: Any) -> tuple[int, float, float]:
 
 
 def _fold(
-    team: Team, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: Any, part: int | slice
+    comm: Communicator,
+    outputs: Sequence[Tensor],
+    inputs: Sequence[Tensor],
+    op: Any,
+    part: int | slice,
 ) -> Call:
     for each in inputs:
         if each.is_floating_point() or each.is_complex():
             raise TypeError(f"ReduceOp.{_name(op)} takes integers or bools, not {each.dtype}")
-    call = gather("", None, [torch.atleast_1d(each)[None] for each in inputs], team.process_set)
+    call = gather("", None, [torch.atleast_1d(each)[None] for each in inputs], comm.process_set)
 
     def finish(*results: object) -> None:
         for output, operands in zip(outputs, call.finish(*results)):
@@ -119,12 +131,12 @@ def _fold(
     return call._replace(finish=finish)
 
 
-def _allreduce_sparse(team: Team, tensors: Sequence[Tensor], op: Any) -> Call:
+def _allreduce_sparse(comm: Communicator, tensors: Sequence[Tensor], op: Any) -> Call:
     if len(tensors) != 1 or _name(op) not in ("SUM", "AVG"):
         raise NotImplementedError(
             "The backend 'hvd' reduces sparse tensors only one at a time, with SUM or AVG"
         )
-    call = sum_sparse(tensors[0], None, _OPS[_name(op)], team.process_set)
+    call = sum_sparse(tensors[0], None, _OPS[_name(op)], comm.process_set)
 
     def finish(*results: object) -> None:
         with writing_to(tensors[0]):
@@ -133,44 +145,44 @@ def _allreduce_sparse(team: Team, tensors: Sequence[Tensor], op: Any) -> Call:
     return call._replace(finish=finish)
 
 
-def broadcast(team: Team, tensor: Tensor, root: int) -> Call:
+def broadcast(comm: Communicator, tensor: Tensor, root: int) -> Call:
     """Overwrite the tensor with the root's."""
-    return _in_place(team, _native.broadcast, tensor, root)
+    return _in_place(comm, _native.broadcast, tensor, root)
 
 
-def receive(team: Team, tensor: Tensor, peer: int) -> Call:
+def receive(comm: Communicator, tensor: Tensor, peer: int) -> Call:
     """Overwrite the tensor with what the peer has sent."""
-    return _in_place(team, _native.recv, tensor, peer)
+    return _in_place(comm, _native.recv, tensor, peer)
 
 
-def send(team: Team, tensor: Tensor, peer: int) -> Call:
+def send(comm: Communicator, tensor: Tensor, peer: int) -> Call:
     """Send the tensor."""
     source = _flat(tensor)
-    return team.call(_native.send, [describe(source, source)], lambda: None, job_rank(team, peer))
+    return comm.call(_native.send, [describe(source, source)], lambda: None, job_rank(comm, peer))
 
 
-def allgather(team: Team, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
+def allgather(comm: Communicator, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
     """Gather equal parts straight into each output."""
-    check_parts("all_gather", outputs, inputs, team.size)
-    if not team.is_ascending:
-        tables = [each.detach().view(team.size, i.numel()) for each, i in zip(outputs, inputs)]
-        return allgather_lists(team, [table.unbind() for table in tables], inputs)
-    rooms = [dense(output) for output in outputs]
-    # As one row each, so that ranks whose sizes differ get an error, and the job goes on.
-    rows = [_apart(team, _flat(each), room)[None] for each, room in zip(inputs, rooms)]
-    call = gather_into("", None, rows, rooms, team.process_set)
-    return call._replace(finish=lambda: list(map(write_back, outputs, rooms)))
+    check_parts("all_gather", outputs, inputs, comm.size)
+    if not comm.is_ascending:
+        tables = [each.detach().view(comm.size, i.numel()) for each, i in zip(outputs, inputs)]
+        return allgather_lists(comm, [table.unbind() for table in tables], inputs)
+    targets = [dense(output) for output in outputs]
+    # Send each as one row, so that differing sizes give an error that does not end the job.
+    rows = [_apart(comm, _flat(each), target)[None] for each, target in zip(inputs, targets)]
+    call = gather_into("", None, rows, targets, comm.process_set)
+    return call._replace(finish=lambda: list(map(write_back, outputs, targets)))
 
 
 def allgather_lists(
-    team: Team, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
+    comm: Communicator, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]
 ) -> Call:
     """Gather each input into a list of tensors, whose sizes may differ."""
-    lists = [team.in_set_order(each) for each in outputs]
+    lists = [comm.in_set_order(each) for each in outputs]
     for parts, own in zip(outputs, inputs):
         _check_alike("all_gather", parts)
-        check_parts("all_gather", [parts[team.rank]], [own], 1)
-    call = gather("", None, [_flat(each) for each in inputs], team.process_set)
+        check_parts("all_gather", [parts[comm.rank]], [own], 1)
+    call = gather("", None, [_flat(each) for each in inputs], comm.process_set)
 
     def finish(*results: object) -> None:
         for parts, values in zip(lists, call.finish(*results)):
@@ -185,10 +197,12 @@ def allgather_lists(
     return call._replace(finish=finish)
 
 
-def exchange(team: Team, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
-    """Send each rank its input, and fill each output with what that rank has sent."""
+def exchange(
+    comm: Communicator, name: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> Call:
+    """Send `inputs[i]` to rank i, and receive `outputs[i]` from rank i."""
     _check_alike(name, [*outputs, *inputs])
-    outputs, inputs = team.in_set_order(outputs), team.in_set_order(inputs)
+    outputs, inputs = comm.in_set_order(outputs), comm.in_set_order(inputs)
     source = torch.cat([_flat(each) for each in inputs])
     sizes = [each.numel() for each in outputs]
 
@@ -201,44 +215,46 @@ def exchange(team: Team, name: str, outputs: Sequence[Tensor], inputs: Sequence[
             _fill(output, piece)
 
     splits = array("q", [each.numel() for each in inputs]).tobytes()
-    return team.call(_native.alltoall, [describe(source, source)], finish, team.size, splits)
+    return comm.call(_native.alltoall, [describe(source, source)], finish, comm.size, splits)
 
 
-def only_at(team: Team, root: int, tensor: Tensor) -> list[Tensor]:
-    """Return the list for an `exchange` that has nothing for any rank but the root."""
-    job_rank(team, root)
-    return [tensor if rank == root else tensor.new_empty(0) for rank in range(team.size)]
+def only_at(comm: Communicator, root: int, tensor: Tensor) -> list[Tensor]:
+    """Return a list for `exchange` with `tensor` for the root, and empty tensors for the others."""
+    job_rank(comm, root)
+    return [tensor if rank == root else tensor.new_empty(0) for rank in range(comm.size)]
 
 
-def split_rows(team: Team, name: str, tensor: Tensor, rows: Sequence[int]) -> Sequence[Tensor]:
-    """Return views with so many rows, or with equal numbers if none are given."""
-    if tensor.dim() == 0 or (sum(rows) != len(tensor) if rows else len(tensor) % team.size):
+def split_rows(
+    comm: Communicator, name: str, tensor: Tensor, rows: Sequence[int]
+) -> Sequence[Tensor]:
+    """Return views with the given numbers of rows, or equal parts if `rows` is empty."""
+    if tensor.dim() == 0 or (sum(rows) != len(tensor) if rows else len(tensor) % comm.size):
         raise ValueError(
             f"{name} cannot split a tensor of shape {list(tensor.shape)} into "
-            + (f"{list(rows)} rows" if rows else f"{team.size} equal parts")
+            + (f"{list(rows)} rows" if rows else f"{comm.size} equal parts")
         )
-    parts: Sequence[Tensor] = tensor.detach().split(rows or [len(tensor) // team.size] * team.size)
+    parts: Sequence[Tensor] = tensor.detach().split(rows or [len(tensor) // comm.size] * comm.size)
     return parts
 
 
-def job_rank(team: Team, rank: int) -> int:
-    """Translate a rank of the group."""
-    if not 0 <= rank < team.size:
-        raise ValueError(f"A group of {team.size} has no rank {rank}")
-    return team.ranks[rank]
+def job_rank(comm: Communicator, rank: int) -> int:
+    """Translate a rank in the group to a rank in the job."""
+    if not 0 <= rank < comm.size:
+        raise ValueError(f"A group of {comm.size} has no rank {rank}")
+    return comm.ranks[rank]
 
 
-def _in_place(team: Team, operation: Any, tensor: Tensor, rank: int) -> Call:
-    room = dense(tensor)
-    elements = _flat(room)
+def _in_place(comm: Communicator, operation: Any, tensor: Tensor, rank: int) -> Call:
+    target = dense(tensor)
+    elements = _flat(target)
     buffers = [describe(elements, elements)]
-    return team.call(operation, buffers, lambda: write_back(tensor, room), job_rank(team, rank))
+    return comm.call(operation, buffers, lambda: write_back(tensor, target), job_rank(comm, rank))
 
 
-def _apart(team: Team, source: Tensor, room: Tensor) -> Tensor:
-    """The library allows a source within its output only as this rank's own part."""
-    is_own_part = source.data_ptr() == room.data_ptr() + team.rank * source.nbytes
-    return source.clone() if not is_own_part and _overlap(source, room) else source
+def _apart(comm: Communicator, source: Tensor, target: Tensor) -> Tensor:
+    """Copy a source that overlaps its output, unless it is exactly this rank's part of it."""
+    is_own_part = source.data_ptr() == target.data_ptr() + comm.rank * source.nbytes
+    return source.clone() if not is_own_part and _overlap(source, target) else source
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -247,7 +263,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _fill(output: Tensor, values: Tensor) -> None:
-    """Copy as many values as `output` has, unseen by autograd."""
+    """Copy `values` into `output`, without autograd noticing."""
     overwrite(output, values.view(output.shape))
 
 
@@ -262,7 +278,7 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 def check_parts(
     operation: str, wholes: Sequence[Tensor], parts: Sequence[Tensor], count: int
 ) -> None:
-    """Raise unless each whole has room for just `count` of its part."""
+    """Raise unless each of `wholes` has exactly `count` times the elements of its part."""
     if len(wholes) != len(parts):
         raise ValueError(f"{operation} needs as many outputs as inputs")
     for whole, part in zip(wholes, parts):

@@ -1,4 +1,4 @@
-"""The ranks of one group, and the operations that they have in flight."""
+"""The ranks of one torch.distributed group, and the operations that they have in flight."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from torch import Tensor
 from horovod.common import layout
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.collectives.call import Call
-from horovod.torch.distributed.work import Follower, Work
+from horovod.torch.distributed.work import WaitThread, Work
 from horovod.torch.streams import is_on_gpu
 
 _Item = TypeVar("_Item")
 
-# Collectives are named by their number in the group, so that they match neither those of another
-# group of the same ranks nor the script's own. The names recur, or a timeline would drown in them.
+# Collectives are named by their sequence number in the group, so that they never match those of
+# another group or of the script. The numbers wrap around, since a timeline has one row for each
+# name.
 _NAME_COUNT = 256
 
 
-class Team:
-    """`ranks` are the job's, in the group's order. That of the process set is ascending."""
+class Communicator:
+    """One group. `ranks` are job ranks in the group's order; the process set's are ascending."""
 
     def __init__(self, name: str, ranks: Sequence[int], process_set: ProcessSet) -> None:
         self.ranks, self.process_set = list(ranks), process_set
@@ -36,11 +37,11 @@ class Team:
         self._collectives: dict[int, Work] = {}
         self._message_numbers = itertools.count()
         self._messages: dict[int, Work] = {}
-        self._follower = Follower()
+        self._waiter = WaitThread()
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def in_set_order(self, items: Sequence[_Item]) -> list[_Item]:
-        """Reorder a list that has an entry for each rank of the group."""
+        """Reorder a list with one entry per rank from the group's order to the process set's."""
         if len(items) != self.size:
             raise ValueError(f"Expected one entry for each of {self.size} ranks, not {len(items)}")
         return [items[index] for index in self._order]
@@ -48,7 +49,7 @@ class Team:
     def call(
         self, operation: Any, buffers: Sequence[Any], finish: Callable[..., Any], *details: Any
     ) -> Call:
-        """Return a call that has yet to get its name."""
+        """Prepare a call. It gets its name when it is started."""
         return Call(operation, buffers, finish, "", None, self.process_set, details)
 
     def start(
@@ -58,14 +59,14 @@ class Team:
         tensors = [*outputs, *inputs]
         if all(each.is_cpu for each in tensors):
             return self._start_next(prepare(), outputs, None)
-        with self._beside_the_caller(tensors) as sample:
+        with self._on_side_stream(tensors) as sample:
             return self._start_next(prepare(), outputs, sample)
 
     @contextlib.contextmanager
-    def _beside_the_caller(self, tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
-        """Switch to this group's own stream, so that a wait holds up no other work."""
+    def _on_side_stream(self, tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
+        """Switch to this group's own stream, so that waiting does not block the caller's stream."""
         sample = next(each for each in tensors if not each.is_cpu)
-        if not is_on_gpu(sample):  # Preparing the call will name the device, and refuse it.
+        if not is_on_gpu(sample):  # Preparing the call will raise an error that names the device.
             yield None
             return
         if sample.device not in self._side_streams:
@@ -80,12 +81,12 @@ class Team:
 
     def _start_next(self, call: Call, outputs: Sequence[Tensor], sample: Tensor | None) -> Work:
         for oldest in list(self._collectives.values())[:1]:
-            oldest.is_completed()  # Frees it, if nobody is going to wait.
+            oldest.is_completed()  # Frees it if it is done, in case nobody waits for it.
         number = next(self._numbers) % _NAME_COUNT
-        if namesake := self._collectives.get(number):
-            namesake.settle()
+        if same_number := self._collectives.get(number):
+            same_number.complete()
         on_end = functools.partial(self._collectives.pop, number, None)
-        work = Work(outputs, self._follower.follow, on_end)
+        work = Work(outputs, self._waiter.run_in_background, on_end)
         work.start(call, self._scope, str(number), sample)
         self._collectives[number] = work
         return work
@@ -93,30 +94,32 @@ class Team:
     def start_message(self, call: Call, tensor: Tensor, tag: int) -> Work:
         """Start a send or a recv. They match by their tag, and then by their order."""
         number = next(self._message_numbers)
-        work = Work([tensor], _follow_alone, functools.partial(self._messages.pop, number, None))
+        work = Work(
+            [tensor], _wait_on_own_thread, functools.partial(self._messages.pop, number, None)
+        )
         work.start(call, self._scope, f"tag {tag}", None if tensor.is_cpu else tensor)
         self._messages[number] = work
         if number % _NAME_COUNT == 0:
             for earlier in list(self._messages.values()):
-                earlier.is_completed()  # Frees it, if nobody is going to wait.
+                earlier.is_completed()  # Frees it if it is done, in case nobody waits for it.
         return work
 
-    def settle(self) -> None:
+    def complete(self) -> None:
         """Wait for the collectives that have been started."""
         for work in list(self._collectives.values()):
-            work.settle()
+            work.complete()
 
     def close(self) -> None:
-        """End the thread. It waits for no other rank, which may have failed."""
-        self._follower.stop()
+        """Stop the thread, without waiting for other ranks, which may have failed."""
+        self._waiter.stop()
 
 
-def _follow_alone(wait: Callable[[], None]) -> None:
-    """Messages arrive in any order, so each future has a thread of its own."""
-    follower = Follower()
+def _wait_on_own_thread(wait: Callable[[], None]) -> None:
+    """Wait on a thread of its own, since sends and receives can finish in any order."""
+    waiter = WaitThread()
 
     def wait_and_stop() -> None:
         wait()
-        follower.stop()
+        waiter.stop()
 
-    follower.follow(wait_and_stop)
+    waiter.run_in_background(wait_and_stop)

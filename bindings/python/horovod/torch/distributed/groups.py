@@ -1,7 +1,4 @@
-"""Makes the process groups of the backend.
-
-Joins the job that torch.distributed has formed, and finds process sets for its groups.
-"""
+"""Creates the backend's process groups, and initializes Horovod for the first of them."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from horovod.common import layout
 from horovod.common.life_cycle import init, is_initialized
-from horovod.common.membership import Circle
+from horovod.common.membership import ExternalGroup
 from horovod.common.process_sets import (
     ProcessSet,
     add_process_set,
@@ -25,20 +22,20 @@ from horovod.common.process_sets import (
 from horovod.torch import compiling
 from horovod.torch.distributed import NAME
 from horovod.torch.distributed.backend import Backend
-from horovod.torch.distributed.communicator import Team
+from horovod.torch.distributed.communicator import Communicator
 
 _HASH_LENGTH = 40
-# Tells groups of the same ranks apart. PyTorch's own numbers differ between ranks once only some
-# have made a group.
+# Distinguishes groups with the same ranks. PyTorch's own group numbers differ between ranks once a
+# group has been made by only some of them.
 _groups_made: collections.Counter[frozenset[int]] = collections.Counter()
 
 
 class _Group(dist.ProcessGroup):
     """A group whose tensors, on any device, go through Horovod."""
 
-    def __init__(self, store: Any, team: Team) -> None:
-        super().__init__(store, team.rank, team.size)
-        self._backend = Backend(team)  # PyTorch keeps only its native half alive.
+    def __init__(self, store: Any, comm: Communicator) -> None:
+        super().__init__(store, comm.rank, comm.size)
+        self._backend = Backend(comm)  # PyTorch keeps only the C++ object alive, not this one.
         self._set_default_backend(self.BackendType.CUSTOM)
         for device in ("cpu", "cuda"):
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, self._backend)
@@ -53,8 +50,9 @@ class _Group(dist.ProcessGroup):
         group_name: Any,
         group_desc: str | None,
     ) -> dist.ProcessGroup | None:
-        """Serve `dist.new_group`. Only here do non-members take part, as a new set needs."""
-        # PyTorch numbers the groups that all ranks make, and hashes those that only members do.
+        """Implement `dist.new_group`. Only here do non-members take part, as a new set requires."""
+        # PyTorch names a group by a number if all ranks make it, and by a hash if only its members
+        # do.
         is_made_by_all = len(group_name) < _HASH_LENGTH
         if ranks and is_made_by_all and _names_us(backend) and _find_set(ranks) is None:
             add_process_set(ranks)
@@ -78,7 +76,7 @@ class _Group(dist.ProcessGroup):
 
 
 def create_group(request: Any) -> _Group:
-    """Return this member's side of the group that PyTorch describes."""
+    """Create this member's process group for PyTorch's request."""
     ranks: Sequence[int] = request.global_ranks_in_group
     if ranks:
         _join_job(request.store, *_place_in_world(ranks))
@@ -93,7 +91,9 @@ def create_group(request: Any) -> _Group:
             f"'{NAME}'; or first call hvd.add_process_set({sorted(ranks)}) on every rank"
         )
     _groups_made[frozenset(ranks)] += 1
-    group = _Group(request.store, Team(str(_groups_made[frozenset(ranks)]), ranks, process_set))
+    group = _Group(
+        request.store, Communicator(str(_groups_made[frozenset(ranks)]), ranks, process_set)
+    )
     if request.process_group.bound_device_id is not None:
         group.bound_device_id = request.process_group.bound_device_id
     return group
@@ -119,15 +119,12 @@ def _unregister(group: dist.ProcessGroup) -> None:
             groups.remove(group)
 
 
-compiling.hide_package(())
-
-
 def _join_job(store: Any, rank: int, size: int) -> None:
-    """Initialize Horovod with these ranks, unless the script has."""
+    """Initialize Horovod with this rank and size, unless the script has initialized it."""
     if not is_initialized():
         launched = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
-        # The launcher watches only over ranks that meet at its server.
-        init(None if launched == (str(rank), str(size)) else _circle(store, rank, size))
+        # Prefer the launcher's rendezvous server, since the launcher monitors only its own ranks.
+        init(None if launched == (str(rank), str(size)) else _external_group(store, rank, size))
     if (layout.rank(), layout.size()) != (rank, size):
         raise ValueError(
             f"This process is rank {rank} of {size} to torch.distributed, but rank {layout.rank()} "
@@ -146,12 +143,15 @@ def _find_set(ranks: Sequence[int]) -> ProcessSet | None:
     return None
 
 
-def _circle(store: Any, rank: int, size: int) -> Circle:
-    def broadcast(invitation: bytes) -> bytes:
-        # The store of torchrun outlives a group, and still holds the earlier invitations.
-        key = f"hvd/invitation/{(store.add('hvd/arrivals', 1) - 1) // size}"
+def _external_group(store: Any, rank: int, size: int) -> ExternalGroup:
+    def broadcast(address: bytes) -> bytes:
+        # torchrun's store outlives a group, so each rendezvous needs a new key.
+        key = f"hvd/address/{(store.add('hvd/arrivals', 1) - 1) // size}"
         if rank == 0:
-            store.set(key, invitation)
+            store.set(key, address)
         return bytes(store.get(key))
 
-    return Circle(rank, size, broadcast)
+    return ExternalGroup(rank, size, broadcast)
+
+
+compiling.hide_package(())

@@ -1,7 +1,4 @@
-"""An operation in flight, as torch.distributed sees one.
-
-A thread that waits for operations, since a future has nobody else to complete it.
-"""
+"""torch.distributed's `Work` for an operation in flight, and the thread that completes futures."""
 
 from __future__ import annotations
 
@@ -21,33 +18,37 @@ from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.waiting import poll, synchronize
 from horovod.torch.collectives.call import Call
-from horovod.torch.streams import Origin
+from horovod.torch.streams import ProducerStream
 
-_LONGEST_NAP_SECONDS = 0.005
+_MAX_POLL_SECONDS = 0.005
 _DONE = object()
-# For a callback that is running. A wait for a rank that never comes ends with Horovod's shutdown.
-_PARTING_SECONDS = 1.0
+# How long to wait for a running callback. A wait for a missing rank ends at Horovod's shutdown.
+_STOP_SECONDS = 1.0
 
 
 class Work(dist.Work):
-    """Any thread may wait, any number of times. Every wait here releases the GIL."""
+    """An operation in flight. Any thread may wait, repeatedly, and every wait releases the GIL."""
 
     def __init__(
         self,
         outputs: Sequence[Tensor],
-        follow: Callable[[Callable[[], None]], None],
+        run_in_background: Callable[[Callable[[], None]], None],
         on_end: Callable[[], object],
     ) -> None:
-        """`follow` runs a wait without holding up the caller."""
+        """`run_in_background` runs a wait on another thread."""
         super().__init__()
         self.source: int | None = None
-        self._outputs, self._follow, self._on_end = list(outputs), follow, on_end
-        self._lock = threading.RLock()  # Signal handlers run within a wait.
-        self._is_settling = False
+        self._outputs, self._run_in_background, self._on_end = (
+            list(outputs),
+            run_in_background,
+            on_end,
+        )
+        self._lock = threading.RLock()  # Reentrant, since signal handlers run during a wait.
+        self._is_completing = False
         self._handle: int | None = None
         self._error: Exception | None = None
         self._future: Any = None
-        self._origin: Origin | None = None
+        self._producer: ProducerStream | None = None
 
     def start(self, call: Call, scope: str, name: str, sample: Tensor | None) -> None:
         """Start `call` on the current stream. `sample` is one of its tensors, if on a GPU."""
@@ -56,19 +57,21 @@ class Work(dist.Work):
             call.finish(*results)
             return _DONE
 
-        self._origin = None if sample is None else Origin(sample)
+        self._producer = None if sample is None else ProducerStream(sample)
         self._handle = call._replace(finish=finish, scope=scope, name=name).start()
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        """Wait for the result, which the current stream may then use. Zero means no limit."""
+        """Wait until the current stream may use the result. A timeout of zero means no limit."""
         if timeout:
             self._await_within(timeout.total_seconds())
-        if not self.settle():
+        if not self.complete():
             raise RuntimeError("A signal handler cannot wait for the operation that it interrupted")
         if self._error is not None:
             raise self._error
-        if self._origin is not None:
-            self._origin.hand_over(*(each for each in self._outputs if not each.is_sparse))
+        if self._producer is not None:
+            self._producer.sync_current_stream(
+                *(each for each in self._outputs if not each.is_sparse)
+            )
         return True
 
     def synchronize(self) -> None:
@@ -80,21 +83,21 @@ class Work(dist.Work):
         self.wait()
 
     def is_completed(self) -> bool:
-        """Return whether it has succeeded or failed, so that `wait` will not block."""
+        """Return whether the operation has succeeded or failed, so that `wait` will not block."""
         handle = self._handle
         if handle is not None:
             with contextlib.suppress(ValueError):  # Another thread has just consumed the handle.
                 if not poll(handle):
                     return False
-            return self.settle()
+            return self.complete()
         return True
 
     def is_success(self) -> bool:
-        """Return whether it has not failed so far."""
+        """Return whether the operation has not failed so far."""
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        """Return the error, if it has failed."""
+        """Return the error, if the operation has failed."""
         return self._error if self.is_completed() else None
 
     def result(self) -> list[Tensor]:
@@ -111,43 +114,46 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         """Return a future of the outputs."""
         if self._future is None:
-            origin = self._origin
-            # With a device, the streams of its readers wait for that of whoever completes it.
-            devices: Any = None if origin is None else [torch.device("cuda", origin.device)]
+            producer = self._producer
+            # With `devices`, the streams that read the future wait for the stream that completes
+            # it.
+            devices: Any = None if producer is None else [torch.device("cuda", producer.device)]
             ended: Any = torch.futures.Future(devices=devices)
-            # Only an exception from a callback is one to native code, such as DDP's.
+            # Use a callback: C++ code such as DDP's sees a future's exception only if a callback
+            # raised it.
             self._future = ended.then(lambda _: self.result())
 
             def announce() -> None:
-                self.settle()
+                self.complete()
                 with self._own_stream():
                     ended.set_result(None)
 
             if self._handle is None:
                 announce()
             else:
-                self._follow(announce)
+                self._run_in_background(announce)
         return self._future
 
-    def settle(self) -> bool:
+    def complete(self) -> bool:
         """Wait until the outputs are written, and keep any error for `wait`.
 
         Returns:
-            False, at once, to a signal handler that has interrupted this.
+            False, without waiting, if called from a signal handler that interrupted this method.
         """
         with self._lock:
-            if self._is_settling:
+            if self._is_completing:
                 return False
             try:
-                self._is_settling = True
+                self._is_completing = True
                 if self._handle is not None:
                     self._finish(self._handle)
             finally:
-                self._is_settling = False
+                self._is_completing = False
         return True
 
     def _finish(self, handle: int) -> None:
-        # Apart, so that what a signal handler raises is not taken for the operation's error.
+        # Wait separately, so that a signal handler's exception is not stored as the operation's
+        # error.
         with contextlib.suppress(HorovodInternalError):
             _native.wait(handle)
         try:
@@ -161,8 +167,8 @@ class Work(dist.Work):
         self._on_end()
 
     def _own_stream(self) -> ContextManager[object]:
-        origin = self._origin
-        return contextlib.nullcontext() if origin is None else torch.cuda.stream(origin.stream)
+        producer = self._producer
+        return contextlib.nullcontext() if producer is None else torch.cuda.stream(producer.stream)
 
     def _await_within(self, seconds: float) -> None:
         start = time.monotonic()
@@ -173,21 +179,21 @@ class Work(dist.Work):
                     f"The operation has not finished within {seconds:g} s, and goes on. "
                     "`horovodrun --status` shows which ranks it waits for"
                 )
-            time.sleep(min(waited / 8, _LONGEST_NAP_SECONDS))
+            time.sleep(min(waited / 8, _MAX_POLL_SECONDS))
 
 
-class Follower:
-    """Runs waits in order, so that callbacks start their operations in one order on all ranks."""
+class WaitThread:
+    """Runs waits in order, so that callbacks start operations in the same order on all ranks."""
 
     def __init__(self) -> None:
         self._waits: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    def follow(self, wait: Callable[[], None]) -> None:
-        """Have `wait` run."""
+    def run_in_background(self, wait: Callable[[], None]) -> None:
+        """Run `wait` on the thread, which starts at the first call."""
         if threading.current_thread() is self._thread:
-            wait()  # A callback may wait for this future, and would wait for its own thread.
+            wait()  # Run it now: a callback may wait for this future, which would deadlock.
             return
         with self._lock:
             if self._thread is None:
@@ -196,21 +202,22 @@ class Follower:
                     target=_serve, args=(self._waits,), name="hvd-futures", daemon=True
                 )
                 self._thread.start()
-                # Python would end it wherever it is, and inside PyTorch that aborts the process.
+                # Stop the thread before Python kills it at exit, which aborts the process if it is
+                # inside PyTorch.
                 atexit.register(self.stop)
             self._waits.put(wait)
 
     def stop(self) -> None:
-        """Let the thread end after the waits that it has."""
+        """Stop the thread after the waits that are queued."""
         with self._lock:
             thread, self._thread = self._thread, None
             self._waits.put(None)
         atexit.unregister(self.stop)
         if thread is not None and thread is not threading.current_thread():
-            thread.join(_PARTING_SECONDS)
+            thread.join(_STOP_SECONDS)
 
 
 def _serve(waits: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     while (wait := waits.get()) is not None:
         wait()
-        del wait  # Or its tensors would live until the next one.
+        del wait  # Otherwise its tensors would live until the next wait.

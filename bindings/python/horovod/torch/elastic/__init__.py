@@ -1,4 +1,4 @@
-"""Training that goes on when workers come and go.
+"""Elastic training, which continues when workers join or leave.
 
 A script keeps its progress in a state, and commits it now and then:
 
@@ -30,10 +30,10 @@ _Result = TypeVar("_Result")
 
 
 def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Decorate `func(state, ...)`, so that it starts again whenever the workers change.
+    """Decorate `func(state, ...)`, so that it is called again whenever the workers change.
 
-    Each start finds rank 0's state on every rank: as last committed after a failure, and else as
-    it was. Call `init` first.
+    Before each call, rank 0's state is copied to every rank. After a failure that is the last
+    committed state, and otherwise the current one. Call `init` first.
     """
 
     @functools.wraps(func)
@@ -43,7 +43,8 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
         except PermanentHorovodInternalError:
             raise
         except HorovodInternalError:
-            # Or restoring would finish the round, and healthy ranks would step with its zeros.
+            # Abandon the open rounds. Restoring would finish them with zeros, and healthy ranks
+            # would step with those.
             for watcher in live_watchers():
                 watcher.abandon()
             raise
@@ -54,4 +55,4 @@ def run(func: Callable[..., _Result]) -> Callable[..., _Result]:
 def _reset() -> None:
     rejoin()
     for watcher in live_watchers():
-        watcher.start_afresh()
+        watcher.reset_after_rejoin()

@@ -15,7 +15,10 @@ from horovod.torch.state_transfer import broadcast_state, copy_state
 
 
 class StateHandler:
-    """Saves, restores and syncs one object, `value`, which stays the same object."""
+    """Saves, restores and synchronizes one object, `value`, in place.
+
+    To support another type, define a subclass and register it with `set_handler_registry`.
+    """
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -25,11 +28,11 @@ class StateHandler:
         raise NotImplementedError(f"{type(self).__name__} must define save")
 
     def restore(self) -> None:
-        """Go back to the snapshot."""
+        """Roll back to the snapshot."""
         raise NotImplementedError(f"{type(self).__name__} must define restore")
 
     def sync(self) -> None:
-        """Give the object on every rank the contents of rank 0's, and leave the snapshot alone."""
+        """Copy rank 0's contents into the object on every rank, without changing the snapshot."""
         raise NotImplementedError(f"{type(self).__name__} must define sync")
 
     def set_value(self, value: Any) -> None:
@@ -39,7 +42,7 @@ class StateHandler:
 
 
 class StateDictHandler(StateHandler):
-    """For anything with `state_dict` and `load_state_dict`, such as a scheduler or a GradScaler."""
+    """Handles any object with `state_dict` and `load_state_dict`, such as a scheduler."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
@@ -51,7 +54,7 @@ class StateDictHandler(StateHandler):
 
     def restore(self) -> None:
         """Load the snapshot."""
-        # A copy, since an optimizer adopts the tensors that it is given, and then updates them.
+        # Load a copy, since an optimizer keeps the tensors that it is given, and updates them.
         self._load(copy_state(self._snapshot))
 
     def sync(self) -> None:
@@ -66,10 +69,10 @@ class StateDictHandler(StateHandler):
 
 
 class ModelStateHandler(StateDictHandler):
-    """For a module's parameters and buffers."""
+    """Handles a module's parameters and buffers."""
 
     def sync(self) -> None:
-        """Load rank 0's state dict, whose tensors arrive in place."""
+        """Load rank 0's state dict. Its tensors are received in place."""
         broadcast_module(self.value, root_rank=0)
 
     def _load(self, state: Any) -> None:
@@ -77,20 +80,21 @@ class ModelStateHandler(StateDictHandler):
 
 
 class OptimizerStateHandler(StateDictHandler):
-    """For an optimizer's state and options."""
+    """Handles an optimizer's state and options."""
 
     def sync(self) -> None:
-        """Load rank 0's state dict, whose tensors arrive in place."""
+        """Load rank 0's state dict. Its tensors are received in place."""
         share_optimizer_state(self.value, root_rank=0)
 
     def _read(self) -> Any:
         return read_optimizer(self.value)
 
     def _load(self, state: Any) -> None:
-        for optimizer, slots in zip(optimizers_in(self.value), state.slots):
-            del optimizer.param_groups[len(slots.options) :]  # The script will add them again.
+        for optimizer, raw in zip(optimizers_in(self.value), state.raw):
+            # Drop groups that are newer than the snapshot. The script will add them again.
+            del optimizer.param_groups[len(raw.options) :]
         load_optimizer(self.value, state)
 
 
 class SamplerStateHandler(StateDictHandler):
-    """For an ElasticSampler's progress."""
+    """Handles an ElasticSampler's progress."""

@@ -1,4 +1,4 @@
-"""Shares out the part of an epoch that is left among the ranks that are there."""
+"""A sampler that divides the rest of an epoch among the current ranks."""
 
 from __future__ import annotations
 
@@ -9,19 +9,20 @@ from typing import Iterator, Mapping, Sized
 from torch.utils.data import Sampler
 
 from horovod.common import layout
-from horovod.data.prefetcher import outdate_read_ahead
+from horovod.data.prefetcher import invalidate_prefetched
 
 
 class ElasticSampler(Sampler[int]):
-    """Like `DistributedSampler`, but it can go on in the middle of an epoch, at another size.
+    """Like `DistributedSampler`, but it can resume in the middle of an epoch at another size.
 
-    Give it to `TorchState`, call `record_batch` after each step, and `set_epoch` at the end of an
-    epoch. So that all ranks get as many, up to `size() - 1` indices of an epoch come again.
+    Pass it to `TorchState`, call `record_batch` after each step, and call `set_epoch` at the end of
+    an epoch. Up to `size() - 1` indices of an epoch are repeated, so that all ranks get the same
+    number.
 
     Args:
         dataset: Only its length is used.
-        shuffle: Whether each epoch has an order of its own.
-        seed: For that order. It must be the same on every rank.
+        shuffle: Whether to shuffle the indices anew in each epoch.
+        seed: The seed for shuffling. It must be the same on every rank.
     """
 
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
@@ -35,11 +36,11 @@ class ElasticSampler(Sampler[int]):
         self.reset()
 
     def set_epoch(self, epoch: int) -> None:
-        """Begin this epoch from its start. Call it at the end of the one before."""
+        """Start this epoch from its beginning. Call it at the end of the previous epoch."""
         self.load_state_dict({"epoch": epoch, "processed_num": 0})
 
     def record_batch(self, batch_idx: int, batch_size: int) -> None:
-        """Note that every rank has used `batch_size` more indices. `batch_idx` has no effect."""
+        """Record that every rank has used `batch_size` more indices. `batch_idx` has no effect."""
         self.processed_num += batch_size * self.num_replicas
 
     def state_dict(self) -> dict[str, int]:
@@ -47,17 +48,17 @@ class ElasticSampler(Sampler[int]):
         return {"epoch": self.epoch, "processed_num": self.processed_num}
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """Go on from there."""
+        """Resume from a result of `state_dict`."""
         self.epoch, self.processed_num = state_dict["epoch"], state_dict["processed_num"]
         self.reset()
 
     def reset(self) -> None:
-        """Share out the unused indices anew, by the present rank and size."""
+        """Divide the unused indices among the current ranks."""
         self.num_replicas, self.rank = layout.size(), layout.rank()
         self.remaining_indices = self._order_of_epoch()[self.processed_num :]
         self.num_samples = -(-len(self.remaining_indices) // self.num_replicas)
         self.total_size = self.num_samples * self.num_replicas
-        outdate_read_ahead()
+        invalidate_prefetched()
 
     def __iter__(self) -> Iterator[int]:
         self.indices = list(
@@ -69,7 +70,8 @@ class ElasticSampler(Sampler[int]):
         return self.num_samples
 
     def _order_of_epoch(self) -> list[int]:
-        # Kept, since one recovery resets three times, and a million indices take half a second.
+        # Cached, since one recovery resets three times, and shuffling a million indices takes half
+        # a second.
         key = len(self.dataset), self.shuffle, self.seed + self.epoch
         if key != self._order_key:
             self._order, self._order_key = list(range(len(self.dataset))), key

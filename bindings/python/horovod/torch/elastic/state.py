@@ -1,7 +1,4 @@
-"""The state of a PyTorch script.
-
-The values of a TorchState that stay on their rank, since they cannot be copied.
-"""
+"""`TorchState`, the elastic state of a PyTorch script."""
 
 from __future__ import annotations
 
@@ -29,7 +26,7 @@ from horovod.torch.elastic.handler import (
 )
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
-from horovod.torch.gradients.slot import drop_gradients
+from horovod.torch.gradients.record import drop_gradients
 from horovod.torch.internals import forget_unscaling
 from horovod.torch.optimizer_state import optimizers_in, parameters_of
 from horovod.torch.sharding.optimizer import ShardedBase
@@ -67,23 +64,30 @@ _Copier = Callable[[Any, References], Any]
 
 
 def get_handler_registry() -> list[_Entry]:
-    """Return the pairs of a type and its handler class. The first that matches a value wins."""
+    """Return the pairs of a type and its handler class. The first pair that matches is used."""
     return _registry
 
 
 def set_handler_registry(registry: Iterable[_Entry]) -> None:
-    """Replace the pairs, for the states that are made from now on."""
+    """Replace the pairs of a type and its handler class, for states that are created later."""
     global _registry  # noqa: PLW0603
     _registry = list(registry)
 
 
 class TorchState(ObjectState):
-    """What a PyTorch script needs to go on training. Every argument becomes an attribute.
+    """The state that a PyTorch script needs to continue training after a change of workers.
 
-    Attributes that are assigned later are tracked too, unless their names start with `_`. Modules,
-    optimizers, `ElasticSampler`s and other objects that have `state_dict` and `load_state_dict` are
-    updated in place, also inside lists, tuples and dicts. Other values are replaced, so reach them
-    through the state. The first snapshot is taken here.
+    Every argument becomes an attribute. Attributes that are assigned later are tracked too, unless
+    their names start with `_`. The constructor takes the first snapshot.
+
+    Modules, optimizers, `ElasticSampler`s and other objects with `state_dict` and `load_state_dict`
+    are updated in place, even inside lists, tuples and dicts. Other values are replaced, so always
+    read them through the state.
+
+    Args:
+        model: The module to train.
+        optimizer: Its optimizer.
+        **kwargs: Further values, such as the epoch, a sampler or a scheduler.
     """
 
     def __init__(
@@ -92,7 +96,7 @@ class TorchState(ObjectState):
         super().__init__(broadcast_object, rank)
         values = {"model": model, "optimizer": optimizer, **kwargs}
         self._keywords = list(values)
-        # No handler for optimizers at large could be right for a ShardedOptimizer.
+        # This comes first, since no general handler for optimizers works for a ShardedOptimizer.
         self._registry: list[_Entry] = [(ShardedBase, ShardedOptimizerHandler), *_registry]
         self._handlers: dict[int, StateHandler] = {}  # By the id of the object.
         self._local = _LocalValues()
@@ -101,13 +105,13 @@ class TorchState(ObjectState):
 
     def save(self) -> None:
         """Take a snapshot. With a ShardedOptimizer, every rank must call it."""
-        # First all that can fail, so that the snapshot is never partly new.
+        # Do everything that can fail first, so that the snapshot is never partly updated.
         for handler in self._sharded_handlers():
-            handler.spread(is_settled=True)
+            handler.replicate(is_settled=True)
         super().save()
 
     def restore(self) -> None:
-        """Go back to the snapshot, and remove the attributes that are newer."""
+        """Roll back to the snapshot, and remove attributes that were added after it."""
         present, saved = self._values(), self._saved_state
         for value, _ in self._stateful_in(saved):
             self._handler_of(value).restore()
@@ -119,9 +123,9 @@ class TorchState(ObjectState):
         self._adopt(restored)
 
     def on_reset(self) -> None:
-        """Drop what a failed step has left and share out the samplers anew; then as in `State`."""
+        """Drop the gradients of a failed step, reset the samplers, and run the reset callbacks."""
         for value, _ in self._stateful_in(self._values()):
-            _start_afresh(value)
+            _reset_transient_state(value)
         super().on_reset()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -131,12 +135,13 @@ class TorchState(ObjectState):
         super().__setattr__(name, value)
 
     def _replace_in_snapshot(self, name: str, former: object, value: object) -> None:
-        """Save at once an object that takes the place of another which is updated in place."""
+        """Save an object immediately when it replaces one that is updated in place."""
         if (kind := self._handler_class(value)) is None:
             return
         confirm_gpu_results()
         if kind is self._handler_class(former):
-            # A copy, since the former object may be in the snapshot under another name too.
+            # Copy the handler, since the snapshot may have the former object under another name
+            # too.
             self._handlers[id(value)] = copy.copy(self._handlers[id(former)])
             self._handlers[id(value)].set_value(value)
         else:
@@ -152,7 +157,7 @@ class TorchState(ObjectState):
         saved = self._local.attempt(copy_state, values, self._references_in(values))
         stateful = [value for value, _ in self._stateful_in(values)]
         for value in stateful:
-            if id(value) in self._handlers:  # A new handler saves by itself.
+            if id(value) in self._handlers:  # A new handler saves when it is created.
                 self._handlers[id(value)].save()
         self._handlers = {id(value): self._handler_of(value) for value in stateful}
         self._saved_state = saved
@@ -171,7 +176,7 @@ class TorchState(ObjectState):
 
         broadcast_state(lambda: values, load if rank() else None, 0, _NAME, references=references)
         for handler in self._sharded_handlers():
-            handler.spread(is_settled=False)
+            handler.replicate(is_settled=False)
 
     def _sync_stateful(self, values: dict[str, Any]) -> References:
         """Sync each of rank 0's objects into this rank's at the same path, or send it whole."""
@@ -198,18 +203,19 @@ class TorchState(ObjectState):
             _add_parts(references, index, match[0])
         return references
 
-    def _hand_over(self, are_hosts_leaving: bool) -> bool:
+    def _send_local_state(self, are_hosts_leaving: bool) -> bool:
         for handler in self._sharded_handlers():
-            handler.spread(is_settled=True, to_every_host=are_hosts_leaving)
+            handler.replicate(is_settled=True, to_every_host=are_hosts_leaving)
         return bool(self._sharded_handlers())
 
     def _stateful_in(self, values: dict[str, Any]) -> list[tuple[Any, set[str]]]:
-        """Return each object that is updated in place with its paths, in one order on all ranks."""
+        """Return the objects that are updated in place, and their paths, in a fixed order."""
         found: dict[int, tuple[Any, set[str]]] = {}
         for path, value in find(values, self._handler_class):
             found.setdefault(id(value), (value, set()))[1].add(repr(path))
 
-        # An optimizer refers to a module's parameters, and a scheduler to an optimizer.
+        # Modules come first, then optimizers, then the rest, since each may refer to the earlier
+        # ones.
         def order(entry: tuple[Any, set[str]]) -> tuple[bool, bool, str]:
             value, paths = entry
             return not isinstance(value, nn.Module), not isinstance(value, Optimizer), min(paths)
@@ -227,7 +233,8 @@ class TorchState(ObjectState):
         for kind, handler_class in self._registry:
             if isinstance(value, kind):
                 return handler_class
-        # A deep copy of a scheduler would drive a copy of the optimizer.
+        # Update these in place, since a deep copy of a scheduler would control a copy of the
+        # optimizer.
         if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
             return StateDictHandler
         return None
@@ -235,7 +242,7 @@ class TorchState(ObjectState):
     def _handler_of(self, value: object) -> StateHandler:
         if id(value) not in self._handlers:
             handler = (self._handler_class(value) or StateDictHandler)(value)
-            if not isinstance(handler, StateDictHandler):  # Those have their snapshot already.
+            if not isinstance(handler, StateDictHandler):  # A StateDictHandler has saved already.
                 handler.save()
             self._handlers[id(value)] = handler
         return self._handlers[id(value)]
@@ -247,7 +254,7 @@ class TorchState(ObjectState):
 
 
 def _add_parts(references: References, index: int, value: object) -> None:
-    """Let other values go on referring to an object that is updated in place, and to its parts."""
+    """Add an object that is updated in place, and its parts, so that they are never copied."""
     parts: list[tuple[object, object]] = [("", value)]
     if isinstance(value, nn.Module):
         parts += [*value.named_modules(), *value.named_parameters(), *value.named_buffers()]
@@ -258,8 +265,8 @@ def _add_parts(references: References, index: int, value: object) -> None:
         references.add((index, name), part)
 
 
-def _start_afresh(value: Any) -> None:
-    """See to what no state dict holds."""
+def _reset_transient_state(value: Any) -> None:
+    """Reset what no state dict holds: a sampler's share, gradients, or a GradScaler's step."""
     if isinstance(value, ElasticSampler):
         value.reset()
     elif isinstance(value, nn.Module):
@@ -269,14 +276,17 @@ def _start_afresh(value: Any) -> None:
 
 
 class _LocalValues:
-    """Finds them, such as a log writer, by trying to copy them, and remembers them."""
+    """Finds and remembers the values that cannot be copied, such as a log writer.
+
+    They stay local: `restore` and `sync` leave them unchanged on each rank.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, object] = {}
         self._reported: set[str] = set()
 
     def attempt(self, copier: _Copier, values: dict[str, Any], references: References) -> Any:
-        """Return `copier(values, references)`, with what it fails on among the references."""
+        """Return `copier(values, references)`, after adding what it fails on to `references`."""
         for key, value in self._by_id.items():
             references.add(("local", key), value)
         with contextlib.suppress(Exception):
@@ -286,11 +296,11 @@ class _LocalValues:
         return copier(values, references)
 
     def paths_in(self, values: dict[str, Any]) -> list[Path]:
-        """Return where the local values are."""
+        """Return the paths of the local values."""
         return [path for path, _ in self._find(values)]
 
     def forget_all_but(self, values: dict[str, Any]) -> None:
-        """Let go of those that the script has replaced."""
+        """Forget the local values that the script has replaced."""
         self._by_id = {id(value): value for _, value in self._find(values)}
 
     def _find(self, values: dict[str, Any]) -> Iterable[tuple[Path, Any]]:
@@ -299,7 +309,7 @@ class _LocalValues:
     def _isolate(
         self, copier: _Copier, value: object, path: Path, references: References, seen: set[int]
     ) -> None:
-        """Make the smallest parts of `value` local that `copier` fails on."""
+        """Mark the smallest parts of `value` on which `copier` fails as local."""
         if id(value) in seen or _failure_of(copier, value, references) is None:
             return
         seen.add(id(value))
@@ -320,7 +330,7 @@ class _LocalValues:
 
 
 def _refer_to_own(references: References, own: dict[str, Any], paths: Iterable[Path]) -> None:
-    """Let what `own` has at these paths stand for the root's local values, or else None."""
+    """Map the root's local values to this rank's values at the same paths, or else to None."""
     for index, path in enumerate(paths):
         with contextlib.suppress(LookupError, TypeError):
             references.add(("local", index), functools.reduce(operator.getitem, path, own))
@@ -329,7 +339,7 @@ def _refer_to_own(references: References, own: dict[str, Any], paths: Iterable[P
 def _keep_own(values: dict[str, Any], own: dict[str, Any], paths: Iterable[Path]) -> None:
     """Put into `values` what `own` has at these paths."""
     for path in paths:
-        with contextlib.suppress(LookupError, TypeError):  # One of the two has nothing there.
+        with contextlib.suppress(LookupError, TypeError):  # One of them lacks this path.
             _graft(values, own, path)
 
 
@@ -347,7 +357,7 @@ def _failure_of(copier: _Copier, value: object, references: References) -> str |
     try:
         copier(value, references)
     except Exception as error:
-        # A lack of memory says nothing about the value.
+        # Running out of memory does not show that the value cannot be copied.
         if torch.is_tensor(value) or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
             raise
         return repr(error)

@@ -1,4 +1,4 @@
-"""Finds out what a script has done to its gradients between the moments at which we see them."""
+"""Detects whether the script has zeroed or modified gradients since we last saw them."""
 
 from __future__ import annotations
 
@@ -13,134 +13,151 @@ import torch
 from torch import Tensor
 
 from horovod import _native
-from horovod.torch.gradients.slot import Slot, are_all_zero, gradients_of, is_channels_last
+from horovod.torch.gradients.record import (
+    GradientRecord,
+    are_all_zero,
+    gradients_of,
+    is_channels_last,
+)
 from horovod.torch.internals import foreach_norm, values_of, versions_of
 
 _SAMPLE_BYTES = 256
 
 
 class Edits:
-    """The edits of one step.
+    """Tracks the script's edits to the gradients of one step.
 
     Attributes:
-        local: A slot that was edited while it had a part that was not yet reduced.
-        has_edited_reduced: Whether any has been edited since the last round.
+        local: A record whose gradient was edited before it was fully reduced, or None.
+        has_edited_reduced: Whether any reduced gradient has been edited since the last round.
     """
 
     def __init__(self, counts_any_write: bool) -> None:
-        """With `counts_any_write`, a write to a local sum is an edit even if no value changes."""
+        """With `counts_any_write`, any write to a local gradient is an edit, even of equal values."""
         self._counts_any_write = counts_any_write
-        self.local: Slot | None = None
+        self.local: GradientRecord | None = None
         self.has_edited_reduced = False
         self._of_local: Snapshot | None = None
         self._of_reduced: Snapshot | None = None
         self._of_last_step: Snapshot | None = None
-        self._witness: tuple[Slot, weakref.ref[Tensor], list[int]] | None = None
-        self._rewritten: list[Slot] = []
-        self._clipped: dict[Slot, weakref.ref[Tensor]] = {}
+        self._sentinel: tuple[GradientRecord, weakref.ref[Tensor], list[int]] | None = None
+        self._rewritten: list[GradientRecord] = []
+        self._clipped: dict[GradientRecord, weakref.ref[Tensor]] = {}
 
-    def watch_local(self, slots: Sequence[Slot]) -> None:
-        """Watch the sums of an accumulation."""
-        self._of_local = Snapshot(slots, has_values=True)
+    def watch_local(self, records: Sequence[GradientRecord]) -> None:
+        """Watch the locally accumulated gradients until the next backward pass."""
+        self._of_local = Snapshot(records, has_values=True)
 
-    def watch_reduced(self, slots: Sequence[Slot], has_values: bool) -> None:
-        """Watch the results of a round that another will follow."""
-        self._of_reduced = Snapshot(slots, has_values)
+    def watch_reduced(self, records: Sequence[GradientRecord], has_values: bool) -> None:
+        """Watch the results of a round that is not the last of its step."""
+        self._of_reduced = Snapshot(records, has_values)
 
-    def watch_final(self, slots: Iterable[Slot]) -> None:
-        """Watch the first gradient, so that `is_untouched` need not wait for a GPU."""
-        for slot in slots:
-            if (gradient := slot.parameter.grad) is not None and slot.is_reduced:
-                self._witness = slot, weakref.ref(gradient), versions_of([gradient])
+    def watch_final(self, records: Iterable[GradientRecord]) -> None:
+        """Watch one gradient as a sentinel, so that `is_untouched` need not wait for a GPU."""
+        for record in records:
+            if (gradient := record.parameter.grad) is not None and record.is_reduced:
+                self._sentinel = record, weakref.ref(gradient), versions_of([gradient])
                 return
 
-    def watch_applied(self, slots: Sequence[Slot]) -> None:
+    def watch_applied(self, records: Sequence[GradientRecord]) -> None:
         """Watch the reduced gradients that the last step has left behind."""
-        self._of_last_step = Snapshot(slots, has_values=False)
+        self._of_last_step = Snapshot(records, has_values=False)
 
     @contextlib.contextmanager
-    def watch_clipping(self, slots: Sequence[Slot]) -> Iterator[None]:
-        """Count what this context changes as edited, unless it is zeroed or replaced afterwards."""
-        before = Snapshot(slots, has_values=True)
+    def watch_clipping(self, records: Sequence[GradientRecord]) -> Iterator[None]:
+        """Count gradients that change in this context as edited, unless they are reset later."""
+        before = Snapshot(records, has_values=True)
         yield
         _, edited = before.compare(self._counts_any_write)
         self._clipped.update(zip(edited, map(weakref.ref, gradients_of(edited))))
 
     def is_untouched(self) -> bool:
-        """Return whether that gradient is as it was, so that not all can have been zeroed."""
-        if self._witness is None:
+        """Return whether the sentinel is unchanged, so that not all gradients can be zeroed."""
+        if self._sentinel is None:
             return False
-        slot, seen, version = self._witness
-        gradient = slot.parameter.grad
+        record, seen, version = self._sentinel
+        gradient = record.parameter.grad
         if gradient is None or gradient is not seen() or versions_of([gradient]) != version:
             return False
         if not gradient.is_cpu:
             return True
-        # It may have been zeroed through `.data`, which on the CPU is cheap to rule out.
+        # It may have been zeroed through `.data`. On the CPU that is cheap to check.
         size = min(gradient.numel() * gradient.element_size(), _SAMPLE_BYTES)
         is_plain = not gradient.is_sparse and gradient.is_contiguous()
         return is_plain and _native.checksum(gradient.data_ptr(), size) != 0
 
     def look(self) -> bool:
-        """Stop watching, and forget what was zeroed. Return whether that had a local part."""
-        zeroed: list[Slot] = []
+        """Stop watching, and reset the records of zeroed gradients.
+
+        Returns:
+            Whether a gradient was zeroed that had not been reduced yet.
+        """
+        zeroed: list[GradientRecord] = []
         if self._of_last_step is not None:
             cleared, self._rewritten = self._of_last_step.compare()
-            for slot in (*cleared, *self._rewritten):
-                slot.forget()
+            for record in (*cleared, *self._rewritten):
+                record.forget()
         if self._of_reduced is not None:
             self.has_edited_reduced |= any(self._of_reduced.compare())
         if self._of_local is not None:
             zeroed, edited = self._of_local.compare(self._counts_any_write)
-            self.local = next((slot for slot in edited if slot.is_local), self.local)
-            for slot in zeroed:
-                slot.forget()
-        for slot, clipped in list(self._clipped.items()):
-            if slot.parameter.grad is not clipped() or are_all_zero([slot.parameter.grad]):
-                del self._clipped[slot]
-        self._of_local = self._of_reduced = self._of_last_step = self._witness = None
+            self.local = next((record for record in edited if record.is_local), self.local)
+            for record in zeroed:
+                record.forget()
+        for record, clipped in list(self._clipped.items()):
+            if record.parameter.grad is not clipped() or are_all_zero([record.parameter.grad]):
+                del self._clipped[record]
+        self._of_local = self._of_reduced = self._of_last_step = self._sentinel = None
         return bool(zeroed)
 
-    def find_local(self) -> Slot | None:
-        """Return `local`, a clipped slot, or one of which nobody can tell what part is reduced."""
-        unclear = (slot for slot in self._rewritten if slot.passes)
+    def find_local(self) -> GradientRecord | None:
+        """Return a record that was edited or clipped before its reduction, or None.
+
+        A gradient from the last step that was rewritten and then accumulated into counts too, since
+        its reduced and local parts cannot be told apart.
+        """
+        unclear = (record for record in self._rewritten if record.passes)
         return next(itertools.chain(self._clipped, unclear), self.local)
 
 
 class Snapshot:
-    """The identity and the version of each gradient.
+    """Remembers the identity and the version counter of each gradient.
 
-    With `has_values` it has a digest of their values too, which shows a write through `.data`.
+    With `has_values` it also keeps a digest of the values, which reveals a write through `.data`.
     """
 
-    def __init__(self, slots: Sequence[Slot], has_values: bool) -> None:
-        gradients = gradients_of(slots)
-        self._slots = [slot for slot, each in zip(slots, gradients) if each is not None]
+    def __init__(self, records: Sequence[GradientRecord], has_values: bool) -> None:
+        gradients = gradients_of(records)
+        self._records = [record for record, each in zip(records, gradients) if each is not None]
         gradients = [each for each in gradients if each is not None]
         self._seen, self._versions = list(map(weakref.ref, gradients)), versions_of(gradients)
         self._digests = _Digests(gradients) if has_values else None
 
     def find_writes(self) -> list[bool]:
-        """Return whether each gradient has been replaced or written to, but not through `.data`."""
-        gradients = gradients_of(self._slots)
+        """Return whether each gradient was replaced or written to, except through `.data`."""
+        gradients = gradients_of(self._records)
         seen = zip(gradients, self._seen, versions_of(gradients), self._versions)
         return [each is None or each is not old() or now != then for each, old, now, then in seen]
 
-    def compare(self, counts_any_write: bool = False) -> tuple[list[Slot], list[Slot]]:
-        """Return the slots whose gradients have been zeroed, and those changed in another way."""
+    def compare(
+        self, counts_any_write: bool = False
+    ) -> tuple[list[GradientRecord], list[GradientRecord]]:
+        """Return the records whose gradients were zeroed, and those that changed in another way."""
         writes = self.find_writes()
         if self._digests is None and not any(writes):
             return [], []
-        digests = _Digests(gradients_of(self._slots)).read()
+        digests = _Digests(gradients_of(self._records)).read()
         former = digests if self._digests is None else self._digests.read()
         counts_any_write |= self._digests is None
-        zeroed: list[Slot] = []
-        edited: list[Slot] = []
-        for slot, was_written, old, new in zip(self._slots, writes, former, digests):
+        zeroed: list[GradientRecord] = []
+        edited: list[GradientRecord] = []
+        for record, was_written, old, new in zip(self._records, writes, former, digests):
             if new != old or (was_written and (counts_any_write or not new)):
-                # On the CPU, negative zeros have a digest.
-                is_zero = not new or (slot.parameter.is_cpu and are_all_zero([slot.parameter.grad]))
-                (zeroed if is_zero else edited).append(slot)
+                # On the CPU, negative zeros have a checksum that is not 0.
+                is_zero = not new or (
+                    record.parameter.is_cpu and are_all_zero([record.parameter.grad])
+                )
+                (zeroed if is_zero else edited).append(record)
         return zeroed, edited
 
 

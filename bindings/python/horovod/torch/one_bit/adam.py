@@ -13,17 +13,17 @@ from horovod.torch.one_bit.optimizer import OneBitOptimizer, Update
 
 
 class OneBitAdam(OneBitOptimizer):
-    """Stands in for `DistributedOptimizer(Adam(...))`, and sends 30 times less after a warm-up.
+    """Replaces `DistributedOptimizer(Adam(...))`, and sends 30 times less after a warm-up.
 
-    The warm-up is Adam. Then the variance is frozen, and the ranks exchange only the signs of their
-    momentum. What that leaves out is added to the next step.
+    The warm-up is plain Adam. Then the variance is frozen, and the ranks exchange only the signs of
+    their momentum. The compression error is added to the next step.
 
     Args:
         params: Parameters or groups, the same on every rank.
-        lr: As for `torch.optim.Adam`.
-        betas: Likewise.
-        eps: Likewise, but above 0.
-        weight_decay: Likewise.
+        lr: The learning rate.
+        betas: The decay rates of the momentum and of the variance.
+        eps: Added to the root of the variance. It must be above 0.
+        weight_decay: As for `torch.optim.Adam`.
         warmup_steps: How many updates of a parameter are not compressed.
         decoupled_weight_decay: Decay the weights as AdamW does.
         process_set: The ranks that train together.

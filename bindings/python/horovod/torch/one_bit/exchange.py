@@ -1,18 +1,12 @@
-"""The compressed allreduce: each block goes to its owner, who averages it and tells everybody.
+"""The compressed allreduce of the 1-bit optimizers, and its error feedback.
 
-Says which rank averages which blocks of a parameter.
+Each block of a parameter is sent to its owner, which averages it and sends the result to all ranks.
+Blocks are assigned to owners round-robin, starting at the parameter's index. So the shares are
+even, and do not depend on which other parameters take part in a step.
 
-They are dealt out in turn, starting at the parameter's index. So the shares are even, and do not
-depend on which other parameters take part in a step.
-
-The ranks that train together, and what they tell each other without compression.
-
-What compression has left out so far. It differs from rank to rank.
-
-Buffers carry the place that they belong to. A rank takes only its own, whichever it is given, so
-that loading one rank's checkpoint everywhere cannot count its errors twice.
-
-Moves error buffers between ranks, for checkpoints. Each share travels only to who needs it.
+The error buffers hold what compression has lost so far, and differ from rank to rank. They record
+which rank they belong to, and a rank uses only its own. So loading one rank's checkpoint on every
+rank cannot count its errors twice.
 """
 
 from __future__ import annotations
@@ -32,7 +26,7 @@ from horovod.common.reduce_ops import Average
 from horovod.torch.collectives.allreduce import grouped_allreduce
 from horovod.torch.collectives.alltoall import alltoall
 from horovod.torch.collectives.call import gather_into
-from horovod.torch.collectives.pairwise import recv, send
+from horovod.torch.collectives.send_recv import recv, send
 from horovod.torch.one_bit import kernels
 from horovod.torch.one_bit.kernels import BLOCK, blocks_in, new_floats
 
@@ -44,28 +38,28 @@ PROGRESS_DIFFERS = (
 _NAME = "one_bit.errors"
 
 
-class _Route(NamedTuple):
+class _OwnerLayout(NamedTuple):
     order: Tensor  # The packets' rows, sorted by owner.
-    blocks: list[list[int]]  # How many each owner has of each parameter.
+    blocks: list[list[int]]  # For each owner, its number of blocks of each parameter.
 
 
 class Exchange:
-    """That of one step. Fill `packets`, and `run` replaces them by their mean over the ranks."""
+    """The allreduce of one step. Fill `packets`, and `run` replaces them by their mean."""
 
     def __init__(self, peers: Peers, counts: Mapping[int, int]) -> None:
         """`counts` holds the size of each parameter that takes part, by its index."""
         self._peers = peers
-        self._route = _find_route(peers.place.members, tuple(counts.items()))
-        self._rows = kernels.new_packets(len(self._route.order))
+        self._layout = _owner_layout(peers.place.members, tuple(counts.items()))
+        self._rows = kernels.new_packets(len(self._layout.order))
         blocks = [kernels.blocks_in(count) for count in counts.values()]
         self.packets = dict(zip(counts, self._rows.split(blocks)))
 
     def run(self, errors: Share) -> None:
-        """Average, and add what this second compression misses to the server's errors."""
+        """Average the packets, and add the error of recompressing the mean to the server errors."""
         if self._peers.is_alone:  # The mean of one packet is that packet.
             return
         (position, members), process_set = self._peers.place, self._peers.process_set
-        order, blocks = self._route
+        order, blocks = self._layout
         splits = list(map(sum, blocks))
         by_owner = self._rows.index_select(0, order)
         received, _ = alltoall(by_owner, splits, "one_bit.momentum", process_set)
@@ -79,13 +73,13 @@ class Exchange:
 
 
 @functools.lru_cache(maxsize=8)
-def _find_route(members: int, counts: tuple[tuple[int, int], ...]) -> _Route:
+def _owner_layout(members: int, counts: tuple[tuple[int, int], ...]) -> _OwnerLayout:
     starts = [0, *itertools.accumulate(kernels.blocks_in(count) for _, count in counts)]
     owned = [[Place(owner, members).blocks(*each) for each in counts] for owner in range(members)]
     rows = [
         _as_indices(blocks) + start for ranges in owned for blocks, start in zip(ranges, starts)
     ]
-    return _Route(torch.cat(rows), [list(map(len, ranges)) for ranges in owned])
+    return _OwnerLayout(torch.cat(rows), [list(map(len, ranges)) for ranges in owned])
 
 
 class Place(NamedTuple):
@@ -95,16 +89,16 @@ class Place(NamedTuple):
     members: int
 
     def blocks(self, index: int, count: int) -> range:
-        """Return its blocks of the parameter at `index`, which has `count` elements."""
+        """Return this rank's blocks of the parameter at `index`, which has `count` elements."""
         return range((self.position - index) % self.members, blocks_in(count), self.members)
 
     def length(self, index: int, count: int) -> int:
-        """Return how many elements those hold."""
+        """Return the number of elements in this rank's blocks."""
         blocks = self.blocks(index, count)
         return (len(blocks) - 1) * BLOCK + min(BLOCK, count - blocks[-1] * BLOCK) if blocks else 0
 
     def elements(self, index: int, count: int) -> Tensor:
-        """Return where in the parameter those elements are."""
+        """Return the indices of those elements in the flattened parameter."""
         starts = _as_indices(self.blocks(index, count)) * BLOCK
         return (starts[:, None] + _as_indices(range(BLOCK))).view(-1)[: self.length(index, count)]
 
@@ -115,17 +109,18 @@ def _as_indices(numbers: range) -> Tensor:
 
 
 class Peers:
-    """The members of a process set as they are now. A rank outside it trains alone."""
+    """The current members of a process set. A rank outside the set trains alone."""
 
     def __init__(self, process_set: ProcessSet) -> None:
-        # By its ranks alone: a new worker of an elastic job syncs before it can register the set.
+        # Use only the set's ranks: a new worker of an elastic job syncs before it can register the
+        # set.
         own, ranks = rank(), process_set.ranks or []
         self.process_set = process_set
         self.place = Place(ranks.index(own), len(ranks)) if own in ranks else Place(0, 1)
         self.is_alone = self.place.members == 1
 
     def check_progress(self, progress: object) -> None:
-        """Raise on all members unless they give the same."""
+        """Raise on all members unless they pass equal values."""
         if not self.is_alone:
             first, *rest = allgather_object_in(self.process_set, progress, "one_bit.progress")
             if any(each != first for each in rest):
@@ -141,7 +136,7 @@ class Peers:
 
 
 class Errors(NamedTuple):
-    """Those of one rank for one parameter, in units of the preconditioned momentum."""
+    """One rank's compression errors for one parameter, in units of the preconditioned momentum."""
 
     worker: Tensor  # From compressing its own momentum.
     server: Tensor  # From compressing the average of the blocks that it owns.
@@ -151,7 +146,7 @@ Share = Dict[int, Errors]  # By the parameter's index.
 
 
 class ErrorBuffers(NamedTuple):
-    """The shares of some members, by position: this rank's, or all of them for a checkpoint."""
+    """The errors of some members, by position: only this rank's, or all for a checkpoint."""
 
     members: int
     shares: dict[int, Share]
@@ -162,7 +157,7 @@ class ErrorBuffers(NamedTuple):
         return len(self.shares) == self.members
 
     def share_for(self, place: Place, counts: Mapping[int, int]) -> Share:
-        """Return the errors with which a rank goes on, given each parameter's size by its index."""
+        """Return the errors that a rank continues with. `counts` has each parameter's size."""
         return {index: self._errors_for(place, index, count) for index, count in counts.items()}
 
     def _errors_for(self, place: Place, index: int, count: int) -> Errors:
@@ -174,14 +169,18 @@ class ErrorBuffers(NamedTuple):
         return Errors(new_floats(count), new_floats(place.length(index, count)))
 
     def _spread(self, place: Place, index: int, count: int) -> Errors:
-        """Keep what the weights are owed: the mean of the workers' errors, plus the server's."""
+        """Redistribute the errors for another number of ranks.
+
+        The total pending error is preserved: the mean of the worker errors, plus the server error.
+        """
         worker, server = new_floats(count), new_floats(count)
         for position, share in self.shares.items():
             if index in share:
                 worker += share[index].worker
                 server[Place(position, self.members).elements(index, count)] = share[index].server
         worker.div_(self.members)
-        if place.members == 1:  # It compresses only once, so it would never pay a server's error.
+        # A single rank compresses only once, and would never apply a server error.
+        if place.members == 1:
             return Errors(worker.add_(server), new_floats(count))
         return Errors(worker, server[place.elements(index, count)])
 
@@ -192,7 +191,7 @@ def no_errors() -> ErrorBuffers:
 
 
 def only(place: Place, share: Share) -> ErrorBuffers:
-    """Return the buffers of a rank that holds nobody else's."""
+    """Return buffers that hold only this rank's errors."""
     return ErrorBuffers(place.members, {place.position: share})
 
 
@@ -217,7 +216,7 @@ def gather_errors(
 def scatter_errors(
     errors: ErrorBuffers, counts: Mapping[int, int], place: Place, root: int
 ) -> ErrorBuffers:
-    """Give each rank of the job its share, if the root has them all. Else return `errors`."""
+    """Send each rank of the job its errors, if the root has all. Otherwise return `errors`."""
     if not broadcast_object(errors.is_complete, root, _NAME):
         return errors
     places = allgather_object(place, _NAME)

@@ -1,7 +1,7 @@
-"""The native arithmetic, on flat float32 tensors of the host. kernels.h describes each function.
+"""Wraps the native kernels, which work on flat float32 CPU tensors. See kernels.h for each.
 
-Weights depend only on these, and on single additions and multiplications. PyTorch's compound
-operations, square roots and sums round differently on different processors.
+The weights depend only on these kernels, and on single additions and multiplications. PyTorch's
+compound operations, square roots and sums would round differently on different processors.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ Betas = Tuple[float, float]
 
 
 def blocks_in(count: int) -> int:
-    """Return how many packets hold so many elements."""
+    """Return how many packets are needed for `count` elements."""
     return -(-count // BLOCK)
 
 
@@ -30,7 +30,7 @@ def new_floats(count: int) -> Tensor:
 
 
 def new_packets(blocks: int) -> Tensor:
-    """Return room with a row for each packet."""
+    """Return an uninitialized tensor with a row for each packet."""
     return torch.empty((blocks, PACKET_BYTES), dtype=torch.uint8, device="cpu")
 
 
@@ -42,7 +42,7 @@ def as_floats(tensor: Tensor) -> Tensor:
 
 
 def power(base: float, exponent: int) -> float:
-    """Return `base ** exponent`, whose last bit would depend on the C library."""
+    """Return `base ** exponent`. With `**`, the last bit would depend on the C library."""
     result = 1.0
     for bit in bin(exponent)[2:]:
         result *= result * (base if bit == "1" else 1)
@@ -94,7 +94,7 @@ def descend(
 
 
 def sum_of_squares(values: Tensor) -> float:
-    """Return it, summed in float64."""
+    """Return the sum of squares, accumulated in float64."""
     return _native.one_bit_sum_of_squares(len(values), *_floats(values))
 
 

@@ -17,20 +17,21 @@ from horovod.torch.one_bit.optimizer import OneBitOptimizer, Update, on_host
 class OneBitLamb(OneBitOptimizer):
     """Like `OneBitAdam`, with LAMB's learning rate for each tensor, for large batches.
 
-    The warm-up is LAMB, which scales a tensor's step by its trust: the norm of its weights over
-    that of its update. Then the average trust is frozen with the variance. It is multiplied by the
-    ratio of the frozen variance to a fresh one, which is inferred from the compressed momentum.
+    The warm-up is plain LAMB, which scales a tensor's step by its trust ratio: the norm of its
+    weights divided by the norm of its update. Then the average trust ratio is frozen together with
+    the variance. From then on it is multiplied by the ratio of the frozen variance to a fresh one,
+    which is inferred from the compressed momentum.
 
     Args:
         params: Parameters or groups, the same on every rank.
         lr: The learning rate.
-        betas: The decay of the momentum, and of the variance.
-        eps: Is added to the root of the variance.
+        betas: The decay rates of the momentum and of the variance.
+        eps: Added to the root of the variance.
         weight_decay: This multiple of the weights is added to their update.
         warmup_steps: How many updates of a parameter are not compressed.
-        trust_bounds: The least and the greatest trust.
-        trust_beta: The decay of the trust's average.
-        ratio_bounds: The least and the greatest ratio of the variances.
+        trust_bounds: The minimum and maximum of the trust ratio.
+        trust_beta: The decay rate of the trust ratio's moving average.
+        ratio_bounds: The minimum and maximum of the ratio of the variances.
         ratio_change: The fraction by which that ratio may change in a step.
         process_set: The ranks that train together.
     """
@@ -83,13 +84,13 @@ class OneBitLamb(OneBitOptimizer):
         own, moved = kernels.sum_of_squares(weights), kernels.sum_of_squares(direction)
         trust = _clip(math.sqrt(own / moved) if own and moved else 1.0, *group["trust_bounds"])
         weights.sub_(direction.mul_(float(group["lr"]) * trust))
-        # A moving average, without a bias towards its start.
+        # A moving average with bias correction.
         beta, average = float(group["trust_beta"]), state.get("trust", 0.0)
         weight = (1 - beta) / (1 - kernels.power(beta, state["step"]))
         state["trust"] = average + weight * (trust - average)
 
     def _end_warm_up(self, update: Update) -> None:
-        # Like the momentum, it is in units of the frozen variance.
+        # Like the momentum, the fresh variance is in units of the frozen variance.
         update.state.update(fresh_variance=torch.ones_like(update.state["momentum"]), ratio=1.0)
 
     def _move_by_packets(self, update: Update, weights: Tensor, packets: Tensor) -> None:

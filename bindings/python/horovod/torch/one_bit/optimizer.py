@@ -1,8 +1,7 @@
-"""The part of a 1-bit optimizer that keeps its state: saving, loading and broadcasting.
+"""The base class of 1-bit Adam and 1-bit LAMB: state, checkpoints and the step.
 
-The step that 1-bit Adam and 1-bit LAMB share: a warm-up, and then compressed momentum.
-
-Checks the options and the parameters of a group.
+A parameter first has a warm-up with exact gradients. After that, the ranks exchange only compressed
+momentum.
 """
 
 from __future__ import annotations
@@ -24,7 +23,7 @@ from horovod.common.life_cycle import is_initialized
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.compiling import eager
 from horovod.torch.gradients.local import LocalGradients
-from horovod.torch.gradients.slot import is_placeholder
+from horovod.torch.gradients.record import is_placeholder
 from horovod.torch.gradients.watcher import Overflows
 from horovod.torch.one_bit import checkpoint, kernels
 from horovod.torch.one_bit.checkpoint import is_compressing
@@ -48,7 +47,10 @@ _SMALLEST_EPS = 1e-30  # Its reciprocal must fit float32.
 
 
 class _StatefulOptimizer(Optimizer):
-    """`state` is the same on all ranks, and the error buffers are beside it."""
+    """Saves, loads and broadcasts the state.
+
+    `state` is the same on all ranks. The error buffers differ, and are kept outside it.
+    """
 
     _format: ClassVar[checkpoint.Format]
 
@@ -60,7 +62,7 @@ class _StatefulOptimizer(Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters like the base class. They have a warm-up of their own."""
+        """Add parameters like the base class. They start their own warm-up."""
         super().add_param_group(param_group)
         try:
             _check_options(self.param_groups[-1], self.defaults)
@@ -73,9 +75,12 @@ class _StatefulOptimizer(Optimizer):
 
     @eager
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Gather all error buffers on the rank `to`, for its `state_dict` until the next step.
+        """Gather all error buffers on one rank, so that its `state_dict` is complete.
 
-        Every member of the process set calls this. `to` is a member's rank in the job.
+        Every member of the process set calls this. The result holds until the next step.
+
+        Args:
+            to: The member that gathers, as numbered in the whole job.
         """
         peers = Peers(self.process_set)
         if self.process_set.included() and to not in (self.process_set.ranks or ()):
@@ -85,7 +90,7 @@ class _StatefulOptimizer(Optimizer):
 
     @eager
     def state_dict(self) -> dict[str, Any]:
-        """Return the state, with the error buffers that this rank has. It waits for no other."""
+        """Return the state, with the error buffers that this rank has. It does not communicate."""
         errors, counts = self._errors, self._compressed_counts()
         shares = {at: errors.share_for(Place(at, errors.members), counts) for at in errors.shares}
         header = checkpoint.write(self._format, errors._replace(shares=shares))
@@ -93,10 +98,10 @@ class _StatefulOptimizer(Optimizer):
 
     @eager
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a state dict that any rank of a job of any size wrote. It waits for no other rank.
+        """Load a state dict that any rank of a job of any size wrote. It does not communicate.
 
         Raises:
-            ValueError: It is damaged, or not of such an optimizer. Nothing has changed.
+            ValueError: The state dict is damaged, or of another optimizer. Nothing has changed.
         """
         try:
             states, errors = checkpoint.read(self._format, state_dict, self.param_groups)
@@ -106,7 +111,8 @@ class _StatefulOptimizer(Optimizer):
             raise ValueError(
                 f"{self._format.algorithm} cannot load this state dict: {error}"
             ) from None
-        # The base class would give the state its parameter's type and device.
+        # Load only the groups this way. The base class would cast the state to its parameter's type
+        # and device.
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         parameters = self._parameters()
         self.state.update({parameters[index]: state for index, state in states.items()})
@@ -118,13 +124,13 @@ class _StatefulOptimizer(Optimizer):
     def _broadcast_state(self, root_rank: int) -> None:
         """Do the work of `broadcast_optimizer_state`."""
         before, errors = self._fingerprint(), self._errors
-        self._errors = no_errors()  # They do not travel with the state dict, but one by one.
+        self._errors = no_errors()  # The errors are sent separately below, to each rank its own.
         try:
             broadcast_plain_state(self, root_rank)
         finally:
             self._errors = errors
         if rank() != root_rank and self._fingerprint() != before:
-            self._errors = no_errors()  # They belong to another point of training.
+            self._errors = no_errors()  # This rank's errors belong to another point of training.
         place = Peers(self.process_set).place
         self._errors = scatter_errors(self._errors, self._compressed_counts(), place, root_rank)
 
@@ -139,7 +145,7 @@ class _StatefulOptimizer(Optimizer):
         }
 
     def _progress(self) -> list[tuple[int, ...]]:
-        """Return all that decides which operations the next step runs."""
+        """Return everything that determines which operations the next step runs."""
         return [
             (each.numel(), group["warmup_steps"], state.get("step", 0), is_compressing(state))
             for group in self.__dict__["param_groups"]
@@ -158,21 +164,21 @@ class Update(NamedTuple):
     parameter: Tensor
     group: dict[str, Any]
     state: dict[str, Any]
-    gradient: Tensor  # This rank's own.
+    gradient: Tensor  # This rank's local gradient.
 
     @property
     def betas(self) -> kernels.Betas:
-        """The group's, which may be tensors there."""
+        """The group's betas as floats. The group may hold them as tensors."""
         return float(self.group["betas"][0]), float(self.group["betas"][1])
 
     @property
     def bias_correction(self) -> float:
-        """What the momentum is too small by, since it began at zero."""
+        """The factor by which the momentum is too small, since it started at zero."""
         return 1 - kernels.power(self.betas[0], self.state["step"])
 
 
 class OneBitOptimizer(_StatefulOptimizer):
-    """Does the communication. A subclass says how the weights move in each stage."""
+    """Does the communication of a step. A subclass defines the weight update of each stage."""
 
     is_distributed = True
 
@@ -183,7 +189,7 @@ class OneBitOptimizer(_StatefulOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_gradients" not in vars(self):  # This is a copy.
+        if "_gradients" not in vars(self):  # This is a copy, or was unpickled.
             self._gradients = LocalGradients(self, {}, self.process_set)
             self._gradients.attach()
 
@@ -191,7 +197,7 @@ class OneBitOptimizer(_StatefulOptimizer):
         """Add parameters like the base class, and watch their gradients too."""
         super().add_param_group(param_group)
         if "_gradients" in vars(self) and is_initialized():
-            self._gradients.cover()
+            self._gradients.refresh()
 
     @eager
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -201,17 +207,17 @@ class OneBitOptimizer(_StatefulOptimizer):
         super().zero_grad(*args, **kwargs)
 
     def synchronize(self) -> None:
-        """Do nothing: each `.grad` stays this rank's own. For scripts that clip gradients."""
+        """Do nothing: each `.grad` stays local. It exists for scripts that clip gradients."""
 
     def skip_synchronize(self) -> ContextManager[None]:
-        """Return a context that does nothing, for the same scripts."""
+        """Return a context that does nothing. It exists for scripts that clip gradients."""
         return contextlib.nullcontext()
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient on any rank. All ranks call this together.
 
-        If some rank's gradients are not finite, all warn and change nothing.
+        If any rank's gradients are not finite, all ranks warn and skip the step.
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
@@ -251,10 +257,10 @@ class OneBitOptimizer(_StatefulOptimizer):
         # Their squares must be finite too, or the variance would not be.
         is_finite = all(each.dot(each).item() <= _LARGEST_FLOAT for each in gradients.values())
         own, progress = {id(entries[at][0]) for at in gradients}, repr(self._progress()).encode()
-        has_overflow, slots, is_level = self._gradients.agree(
+        has_overflow, records, is_in_step = self._gradients.agree(
             not is_finite, own, zlib.crc32(progress)
         )
-        if not is_level:
+        if not is_in_step:
             raise PermanentHorovodInternalError(PROGRESS_DIFFERS)
         if has_overflow:
             warnings.warn(
@@ -264,7 +270,7 @@ class OneBitOptimizer(_StatefulOptimizer):
                 stacklevel=4,
             )
             return {}
-        updates, used = {}, {id(slot.parameter) for slot in slots}
+        updates, used = {}, {id(record.parameter) for record in records}
         for index, (parameter, group) in enumerate(entries):
             if id(parameter) in used:
                 _check_parameter(parameter)
@@ -301,7 +307,7 @@ class OneBitOptimizer(_StatefulOptimizer):
                 self._end_warm_up(update)
 
     def _compress(self, updates: dict[int, Update], peers: Peers) -> None:
-        # This also follows a change of the job's size, and frees other ranks' buffers.
+        # This also adapts to a change of the job's size, and frees other ranks' buffers.
         errors = self._errors.share_for(peers.place, self._compressed_counts())
         self._errors = only(peers.place, errors)
         if not updates:
@@ -316,7 +322,8 @@ class OneBitOptimizer(_StatefulOptimizer):
                 errors[index].worker,
                 exchange.packets[index],
                 beta1,
-                # Adam's step for a first gradient. A variance frozen near 0 would allow any.
+                # Clip to Adam's step for a first gradient. With a variance frozen near 0 the step
+                # would be unbounded.
                 bound=max(1.0, (1 - beta1) / math.sqrt(1 - beta2)),
             )
         exchange.run(errors)
@@ -330,7 +337,7 @@ class OneBitOptimizer(_StatefulOptimizer):
 
 
 def on_host(state: dict[str, Any], key: str) -> Tensor:
-    """Return an entry, and undo it if a framework has moved it to the parameter's device."""
+    """Return a state entry, moved back to the CPU if a framework has moved it to a GPU."""
     tensor: Tensor = state[key].cpu()
     state[key] = tensor
     return tensor
@@ -376,7 +383,7 @@ def _check_options(group: Mapping[str, Any], names: Iterable[str]) -> None:
 
 
 def _check_parameter(parameter: Tensor) -> None:
-    """Raise ValueError for one that float32 arithmetic would harm."""
+    """Raise ValueError for a parameter that float32 arithmetic cannot update correctly."""
     if parameter.dtype not in _DTYPES or parameter.layout is not torch.strided:
         raise ValueError(
             "A 1-bit optimizer trains dense parameters of float32, bfloat16 or float16, not one "

@@ -28,7 +28,7 @@ def check_separate(parameters: Iterable[Tensor]) -> None:
 
 
 def read_weights(parameter: Tensor, state: Mapping[str, Any]) -> Tensor:
-    """Return them as the kernels need them."""
+    """Return the weights as a flat float32 CPU tensor."""
     present = kernels.as_floats(parameter)
     if parameter.dtype is torch.float32 or MASTER not in state:
         return present
@@ -39,7 +39,7 @@ def read_weights(parameter: Tensor, state: Mapping[str, Any]) -> Tensor:
 
 @contextlib.contextmanager
 def updating_weights(parameter: Tensor, state: dict[str, Any]) -> Iterator[Tensor]:
-    """Yield them to be changed in place, and then store them."""
+    """Yield the weights for an in-place update, and then store them in the parameter."""
     weights = read_weights(parameter, state)
     yield weights
     if parameter.dtype is torch.float32:

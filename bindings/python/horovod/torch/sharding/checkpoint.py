@@ -1,7 +1,4 @@
-"""A checkpoint is a folder with a file for each rank's piece, and a manifest that lists them.
-
-Takes the members of a set through local actions together, so that all fail or none does.
-"""
+"""Sharded checkpoints: a folder with a file for each rank's piece, and a manifest of the files."""
 
 from __future__ import annotations
 
@@ -28,14 +25,14 @@ from horovod.torch.sharding.pieces import (
     Place,
     copy_to_host,
     cut,
-    is_stretch,
+    is_shard,
     join,
     map_values,
     sources,
     to_plain,
 )
 from horovod.torch.sharding.shards import Shards, Source
-from horovod.torch.sharding.transfer import check_same_version, hear_from_all, serialize
+from horovod.torch.sharding.transfer import allgather_among_members, check_same_version, serialize
 
 Folder = Union[str, "os.PathLike[str]"]
 
@@ -45,7 +42,7 @@ _MANIFEST = "manifest.json"
 _PIECE_NAME = re.compile(r"shard-[0-9a-f]+-\d+-of-\d+\.pt")
 _DRAFT_NAME = re.compile(r"\.manifest\.json\.[0-9a-f]+")
 _LARGEST_MANIFEST = 64 << 20
-# Before PyTorch 2.1, that mode cannot read a float.
+# Before PyTorch 2.1, `weights_only` loading cannot read a float.
 _CAN_REFUSE_CODE = torch.__version__ >= "2.1"
 
 _being_saved: set[Path] = set()
@@ -64,22 +61,22 @@ class _Manifest(NamedTuple):
     files: list[_File]
 
 
-class _Survey(NamedTuple):
-    """What a member finds before a save."""
+class _FolderScan(NamedTuple):
+    """What a member finds in the folder before a save."""
 
-    token: str  # The first member's names the new files.
-    location: tuple[str, Path]  # The hosts may have a folder each.
-    listed: set[str] | None  # As from `_listed_in`.
+    token: str  # The first member's token becomes part of the new files' names.
+    location: tuple[str, Path]  # Each host may have its own folder.
+    listed: set[str] | None  # The result of `_listed_in`.
 
 
 def save(shards: Shards, path: Folder) -> None:
-    """Write the state of all members. An earlier checkpoint stays whole until this one is."""
-    if not shards.process_set.included():  # Its own state would take the place of theirs.
+    """Write the state of all members. An earlier checkpoint stays intact until this one is done."""
+    if not shards.process_set.included():  # A non-member would overwrite the members' checkpoint.
         return
     folder = Path(path).absolute()
-    if folder in _being_saved:  # A signal handler's save would reclaim this one's pieces.
+    if folder in _being_saved:  # A save from a signal handler would delete this save's files.
         raise RuntimeError(f"save_checkpoint was called during another save to {folder}")
-    lockstep = _Lockstep(lambda news: hear_from_all(shards, news))
+    lockstep = _Lockstep(lambda value: allgather_among_members(shards, value))
     with lockstep.holding_signals():
         _being_saved.add(folder)
         try:
@@ -90,17 +87,15 @@ def save(shards: Shards, path: Folder) -> None:
 
 
 def _save(shards: Shards, folder: Path, lockstep: _Lockstep) -> None:
-    """Only `_reclaim` deletes files, and it spares all that a manifest lists."""
+    """Save in lockstep. Only `_reclaim` deletes files, and never one that a manifest lists."""
     position, size = shards.place
 
     def unsaved(failed: int) -> str:
         return f"Shard {failed} of {folder} could not be saved."
 
-    surveys = lockstep.run(lambda: _survey(folder), unsaved)
-    token, earlier = surveys[0].token, [each.listed for each in surveys]
-    is_first_here = [each.location for each in surveys].index(
-        surveys[position].location
-    ) == position
+    scans = lockstep.run(lambda: _scan_folder(folder), unsaved)
+    token, earlier = scans[0].token, [each.listed for each in scans]
+    is_first_here = [each.location for each in scans].index(scans[position].location) == position
 
     def reclaim(listed: list[set[str] | None]) -> None:
         if is_first_here:
@@ -112,11 +107,11 @@ def _save(shards: Shards, folder: Path, lockstep: _Lockstep) -> None:
         files = lockstep.run(lambda: _write_piece(folder / name, shards), unsaved)
         lockstep.run(lambda: None if position else _write_manifest(draft, shards, files), unsaved)
     except OSError:
-        if not lockstep.was_interrupted:  # The script wants out. The next save will reclaim them.
+        if not lockstep.was_interrupted:  # After an interrupt, leave the cleanup to the next save.
             lockstep.run(lambda: reclaim(earlier), unsaved)
         raise
 
-    shards.source = None  # It may be the checkpoint that is about to be replaced.
+    shards.source = None  # The source may be the checkpoint that is about to be replaced.
     current = lockstep.run(
         lambda: _publish(draft, name) if position == 0 else set(),
         lambda failed: f"{folder} holds the earlier checkpoint or this one: shard {failed} had a",
@@ -128,7 +123,7 @@ def _save(shards: Shards, folder: Path, lockstep: _Lockstep) -> None:
 
 
 def open_source(path: Folder, kind: str | None = None) -> Source:
-    """Check all that needs no piece to be read. `kind` is the class that must have written it."""
+    """Open a checkpoint without reading its pieces. `kind` is the optimizer class to expect."""
     folder = Path(path).absolute()
     manifest = _read_manifest(folder)
     if kind not in (None, manifest.optimizer):
@@ -144,7 +139,7 @@ def open_source(path: Folder, kind: str | None = None) -> Source:
     def read(place: Place) -> Piece:
         size = len(manifest.files)
         needed = sources(place, size, manifest.shapes)
-        # Copies, so that only one file is in memory at a time.
+        # Copy each part, so that only one file is in memory at a time.
         return join(
             [copy_to_host(cut(_read_piece(folder, manifest, each), place)) for each in needed]
         )
@@ -153,40 +148,43 @@ def open_source(path: Folder, kind: str | None = None) -> Source:
 
 
 def read_sharded_checkpoint(path: Folder) -> dict[str, Any]:
-    """Return what `ShardedOptimizer.save_checkpoint` wrote, as a plain optimizer's `state_dict`.
+    """Read a checkpoint of a `ShardedOptimizer` as a plain optimizer's `state_dict`.
 
     It needs neither a job nor the model.
 
+    Args:
+        path: The folder that `save_checkpoint` wrote.
+
     Raises:
         FileNotFoundError: There is no such folder.
-        ValueError: It is damaged, or no such checkpoint.
+        ValueError: The folder is damaged, or is not a sharded checkpoint.
     """
     return to_plain(open_source(path).read(WHOLE))
 
 
-def _survey(folder: Path) -> _Survey:
+def _scan_folder(folder: Path) -> _FolderScan:
     target = folder / _MANIFEST
     if target.is_file() and (text := target.read_bytes()) and _FORMAT.encode() not in text:
         raise FileExistsError(f"{target} is not ours, and would be overwritten")
-    return _Survey(secrets.token_hex(6), (socket.gethostname(), folder), _listed_in(folder))
+    return _FolderScan(secrets.token_hex(6), (socket.gethostname(), folder), _listed_in(folder))
 
 
 def _listed_in(folder: Path) -> set[str] | None:
-    """Return the pieces that the checkpoint needs even after a power cut, or None if in doubt."""
+    """Return the files that the checkpoint needs even after a power cut, or None if unsure."""
     try:
         os.stat(folder / _MANIFEST)
     except FileNotFoundError:
         return set()
     try:
         names = {each.name for each in _read_manifest(folder).files}
-        _flush(folder)  # Until then, the manifest before this one could come back.
+        _flush(folder)  # Until the flush, a power cut could bring back the previous manifest.
     except (OSError, ValueError):
         return None
     return names
 
 
 def _reclaim(folder: Path, listed: list[set[str] | None]) -> None:
-    """Delete what earlier saves have left. What cannot be deleted now is left to the next save."""
+    """Delete the leftovers of earlier saves. What cannot be deleted is left to the next save."""
     with contextlib.suppress(Exception):
         listed = [*listed, _listed_in(folder)]
         if None in listed:
@@ -203,14 +201,15 @@ def _flush(folder: Path) -> None:
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # Some mounts cannot.
+        # Some file systems cannot flush a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
             raise
     finally:
         os.close(descriptor)
 
 
 def _without_foreign_numbers(value: Any) -> Any:
-    """A scheduler may leave one of NumPy's in the options, which loading would refuse."""
+    """Convert NumPy numbers, which a scheduler may leave in the options and loading refuses."""
     if isinstance(value, dict):
         return {key: _without_foreign_numbers(each) for key, each in value.items()}
     if type(value) in (list, tuple):
@@ -224,8 +223,9 @@ def _deserialize(data: bytes) -> Any:
 
 def _write_piece(path: Path, shards: Shards) -> _File:
     piece = _without_foreign_numbers(copy_to_host(shards.describe()))
-    # Better to learn now than at the restart that some option is an object which cannot be loaded.
-    outline = map_values(piece, lambda index, key, value: None if is_stretch(value) else value)
+    # Try loading the options now, so that one that cannot be loaded fails the save and not the
+    # restart.
+    outline = map_values(piece, lambda index, key, value: None if is_shard(value) else value)
     _deserialize(bytes(serialize(outline)))
     data = serialize(piece)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -247,14 +247,14 @@ def _write_manifest(path: Path, shards: Shards, files: list[_File]) -> None:
 
 
 def _publish(draft: Path, own_piece: str) -> set[str] | None:
-    """Make the draft the manifest, and return what `_listed_in` says then."""
+    """Rename the draft to the manifest, and return the result of `_listed_in`."""
     try:
         draft.replace(draft.with_name(_MANIFEST))
     except Exception:
         # A file server may report an error for a rename that it has done.
         if own_piece not in (_listed_in(draft.parent) or ()):
             raise
-    with contextlib.suppress(Exception):  # The checkpoint stands, whatever fails now.
+    with contextlib.suppress(Exception):  # The checkpoint is saved, even if this fails.
         return _listed_in(draft.parent)
     return None
 
@@ -306,14 +306,16 @@ def _damage(folder: Path, finding: str) -> ValueError:
 
 
 class _Lockstep:
-    """An exception from a signal handler ends an action at once, but never the exchange of results.
+    """Runs local actions on all members together, so that all fail or none does.
 
-    A rank that left in the middle of that exchange would leave the others waiting, or with another
-    outcome. So such an exception is held until all have heard of it. A second Ctrl-C is not held.
+    An exception from a signal handler ends an action immediately, but never the exchange of
+    results: a rank that left during that exchange would leave the others waiting, or with a
+    different outcome. So the exception is deferred until all members know of it. A second Ctrl-C is
+    not deferred.
     """
 
     def __init__(self, gather: Callable[[Any], list[Any]]) -> None:
-        """`gather` returns each member's argument."""
+        """`gather` returns the list of all members' arguments."""
         self.was_interrupted = False  # On any member.
         self._gather = gather
         self._interruption: BaseException | None = None
@@ -321,10 +323,11 @@ class _Lockstep:
 
     @contextlib.contextmanager
     def holding_signals(self) -> Iterator[None]:
-        """Return the context for `run`."""
+        """Return the context in which `run` must be called."""
         originals = {}
         try:
-            if threading.current_thread() is threading.main_thread():  # Only it runs handlers.
+            # Only the main thread runs signal handlers.
+            if threading.current_thread() is threading.main_thread():
                 for number in signal.valid_signals():
                     if callable(handler := signal.getsignal(number)):
                         wrapper = functools.partial(self._handle, handler)
@@ -339,11 +342,12 @@ class _Lockstep:
                 raise self._interruption
 
     def run(self, action: Callable[[], _Result], describe: Callable[[int], str]) -> list[_Result]:
-        """Return each member's result.
+        """Run `action`, and return the results of all members.
 
         Raises:
-            OSError: On all members, if one has failed, with `describe(position)` as its first
-                words. On a member that was interrupted, the context raises that exception instead.
+            OSError: On all members, if one has failed. The message starts with
+                `describe(position)`. On a member that was interrupted, `holding_signals` raises
+                that exception instead.
         """
         result, error = None, None
         try:
@@ -357,7 +361,8 @@ class _Lockstep:
             error = failure
         except BaseException as interruption:
             self._interruption = interruption
-        # The long wait is for the slowest member. A signal during it counts for this action too.
+        # This waits for the slowest member. A signal during the wait counts as a failure of this
+        # action.
         results = self._gather(result)
         cause = self._interruption or error
         report = None if cause is None else f"{type(cause).__name__}: {cause}"

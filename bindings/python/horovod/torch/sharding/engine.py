@@ -1,6 +1,6 @@
-"""Runs the user's optimizer on tensors that stand in for its parameters.
+"""Runs the user's optimizer on shards, and checks that it treats each element independently.
 
-Finds out whether an optimizer treats each element alone, as sharding needs.
+A *stand-in* is the tensor that the optimizer sees in place of a parameter: this rank's shard.
 """
 
 from __future__ import annotations
@@ -30,14 +30,14 @@ _OBSTACLES = {
 }
 _SHAPE = (7, 5)
 _PARTS = 3
-_STEPS = 6  # RAdam, for one, changes its rule in the sixth.
+_STEPS = 6  # RAdam, for example, changes its rule in the sixth step.
 
 
 class Engine:
-    """Lends the optimizer other parameters and their state for the length of each call.
+    """Binds the user's optimizer to stand-ins and their state for the duration of each call.
 
-    It is the user's own object, so a scheduler that was made on it sees every step. Between calls
-    it has its own parameter groups, and of its state only what belongs to no parameter.
+    The optimizer is the user's own object, so a scheduler that was created on it sees every step.
+    Between calls it has its own parameter groups, and only the state that belongs to no parameter.
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -49,7 +49,7 @@ class Engine:
         stand_ins: Mapping[Tensor, Tensor],
         state: MutableMapping[Tensor, Any],
     ) -> None:
-        """Update the stand-ins by their `.grad`, and the `state` of the parameters behind them."""
+        """Update the stand-ins from their `.grad`, and update their parameters' `state`."""
         with self._bound(groups, stand_ins) as optimizer:
             optimizer.state.update(
                 {stand_ins[each]: state[each] for each in stand_ins if each in state}
@@ -60,7 +60,7 @@ class Engine:
                 group.update(options_of(bound))  # Some optimizers count their steps there.
 
     def extras(self, groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Return what its `state_dict` holds for no parameter and no group, such as a count."""
+        """Return the entries of the `state_dict` that belong to no parameter and no group."""
         with self._bound(groups, {}) as optimizer:
             entries = type(optimizer).state_dict(optimizer)
         return {
@@ -118,7 +118,7 @@ def _without_parameters(state: Mapping[Any, Any]) -> collections.defaultdict[Any
 
 
 def check_elementwise(optimizer: Optimizer, device: torch.device) -> None:
-    """Raise ValueError unless `optimizer` does to parts of a tensor what it does to the whole."""
+    """Raise ValueError unless `optimizer` gives the same result on shards as on whole tensors."""
     if type(optimizer) in _KNOWN:
         return
     named = (
@@ -138,10 +138,10 @@ def _find_obstacle_by_trial(optimizer: Optimizer, device: torch.device) -> str:
         len(optimizer.param_groups), 1 + _STEPS, *_SHAPE, generator=generator, device="cpu"
     ).to(device)
     flat = values.flatten(2)
-    stretches = [Place(each, _PARTS).stretch_of(flat.shape[2]) for each in range(_PARTS)]
+    shards = [Place(each, _PARTS).shard_of(flat.shape[2]) for each in range(_PARTS)]
     try:
         whole, state, extras = _train(optimizer, values, is_part=False)
-        parts = torch.cat([_train(optimizer, flat[:, :, each], True)[0] for each in stretches], 1)
+        parts = torch.cat([_train(optimizer, flat[:, :, each], True)[0] for each in shards], 1)
     except Exception as error:
         return f"a trial on parts of a tensor raised {error!r}"
     for key, value in state.items():
@@ -159,23 +159,23 @@ def _train(
     optimizer: Optimizer, values: Tensor, is_part: bool
 ) -> tuple[Tensor, dict[str, Any], dict[str, Any]]:
     """Train a copy of `optimizer`, and return the weights, samples of its state, and its extras."""
-    twin = object.__new__(type(optimizer))  # No constructor runs: we cannot know its arguments.
+    twin = object.__new__(type(optimizer))  # Skip the constructor, whose arguments we cannot know.
     for name, value in vars(optimizer).items():
-        # The methods that an instance has, as from a scheduler, lead to the original.
+        # Skip methods on the instance, as a scheduler sets them. They are bound to the original.
         if name not in ("param_groups", "state", "step", "state_dict", "load_state_dict"):
             vars(twin)[name] = type(value)() if name.endswith("_hooks") else copy.deepcopy(value)
     shared = {key: each for key, each in optimizer.state.items() if not isinstance(key, Tensor)}
     vars(twin).update(param_groups=[], state=copy.deepcopy(shared))
     engine = Engine(twin)
     weights = [each[0].clone().requires_grad_() for each in values]
-    # A warm-up may have set the rate to 0, which would hide everything.
+    # Use a fixed rate. A warm-up may have set it to 0, which would hide any difference.
     groups = [
         {**copy.deepcopy(options_of(group)), "lr": 0.05, "params": [each]}
         for group, each in zip(optimizer.param_groups, weights)
     ]
     state: dict[Tensor, Any] = {}
     for step in range(1, 1 + _STEPS):
-        # As in training, each step sees a part through a new tensor.
+        # As in training, each step sees a shard through a new tensor.
         stand_ins = {each: each.detach().requires_grad_() if is_part else each for each in weights}
         for each, history in zip(weights, values):
             stand_ins[each].grad = history[step].clone()

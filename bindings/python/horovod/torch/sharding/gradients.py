@@ -1,9 +1,8 @@
-"""This rank's stretches of the reduced gradients, summed over the passes of a step.
+"""The gradients at stage 2, where `.grad` is None after backward.
 
-Notices when a script zeroes the gradients that stage 2 has taken out of `.grad`.
-
-Zeroing would find None there, and silently do nothing. No tensor is left to show such a call, so
-PyTorch's own entry points are wrapped, from the first optimizer at stage 2 on. For all other
+`GradientSums` holds this rank's shards of the reduced gradients. `AbsentGradients` detects when the
+script zeroes the gradients. That would find None in `.grad` and silently do nothing, so PyTorch's
+`zero_grad` methods are wrapped, once the first optimizer at stage 2 exists. For all other
 parameters they work as before.
 """
 
@@ -30,60 +29,61 @@ _watchers: weakref.WeakValueDictionary[int, AbsentGradients] = weakref.WeakValue
 
 
 class GradientSums:
-    """Its memory lasts. Taken during backward, it would pin the holes that gradients leave."""
+    """This rank's shards of the reduced gradients, summed over the passes of a step.
+
+    The buffers are reused. Allocating them during backward would fragment the heap.
+    """
 
     def __init__(self, shards: Shards) -> None:
         self.present: dict[Tensor, Tensor] = {}
         self._shards = shards
-        self._rooms: dict[Tensor, Tensor] = {}
+        self._buffers: dict[Tensor, Tensor] = {}
         self._place: Place | None = None
 
-    def make_room(self, parameters: Collection[Tensor]) -> None:
-        """Have memory for just these."""
-        place = self._shards.present_place()
+    def allocate(self, parameters: Collection[Tensor]) -> None:
+        """Keep buffers for exactly these parameters."""
+        place = self._shards.current_place()
         if place != self._place:
-            self._rooms, self._place = {}, place
-        rooms = self._rooms
-        self._rooms = {each: rooms[each] for each in parameters if each in rooms}
+            self._buffers, self._place = {}, place
+        targets = self._buffers
+        self._buffers = {each: targets[each] for each in parameters if each in targets}
         for each in parameters:
-            if each not in self._rooms:
-                stretch = place.stretch_of(each.numel())
-                self._rooms[each] = self._shards.storage.allocate(
-                    each, stretch.stop - stretch.start
-                )
+            if each not in self._buffers:
+                shard = place.shard_of(each.numel())
+                self._buffers[each] = self._shards.storage.allocate(each, shard.stop - shard.start)
 
     def output_for(self, parameter: Tensor, gradient: Tensor, is_first: bool) -> Tensor:
-        """Return where a gradient's stretch should arrive: if possible, where it will stay."""
-        room = self._rooms[parameter]
-        fits = (room.dtype, room.is_cpu) == (gradient.dtype, gradient.is_cpu)
+        """Return a buffer to receive a gradient's shard: the final buffer, if possible."""
+        target = self._buffers[parameter]
+        fits = (target.dtype, target.is_cpu) == (gradient.dtype, gradient.is_cpu)
         if fits and is_first and parameter not in self.present:
-            return room
-        return gradient.new_empty(len(room))
+            return target
+        return gradient.new_empty(len(target))
 
-    def add(self, parameter: Tensor, stretch: Tensor) -> None:
-        """Add what one pass has given."""
+    def add(self, parameter: Tensor, shard: Tensor) -> None:
+        """Add the shard from one pass."""
         if parameter in self.present:
-            self.present[parameter].add_(self._shards.storage.convert(stretch))
+            self.present[parameter].add_(self._shards.storage.convert(shard))
         else:
-            room = self._rooms[parameter]
-            self.present[parameter] = room if stretch is room else room.copy_(stretch)
+            target = self._buffers[parameter]
+            self.present[parameter] = target if shard is target else target.copy_(shard)
 
     def add_zeros(self, parameter: Tensor) -> None:
-        """Have a gradient of zeros for one that no pass has sent."""
-        stretch = self._shards.present_place().stretch_of(parameter.numel())
-        room = self._shards.storage.allocate(parameter, stretch.stop - stretch.start)
-        self.present[parameter] = room.zero_()
+        """Set a gradient of zeros for a parameter that no pass has sent."""
+        shard = self._shards.current_place().shard_of(parameter.numel())
+        target = self._shards.storage.allocate(parameter, shard.stop - shard.start)
+        self.present[parameter] = target.zero_()
 
     def clear(self) -> None:
-        """Have no gradient."""
+        """Drop all gradients, but keep the buffers."""
         self.present = {}
 
 
 class AbsentGradients:
-    """Those of one optimizer.
+    """Records which gradients of one optimizer the script has zeroed.
 
     Attributes:
-        zeroed: By the id of each parameter that the script has zeroed, whether it was to None.
+        zeroed: By the id of each zeroed parameter, whether its gradient was set to None.
     """
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class AbsentGradients:
         _wrap_pytorch()
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
-        """Watch these from now on."""
+        """Watch these parameters from now on."""
         _watchers.update(dict.fromkeys(map(id, parameters), self))
 
 

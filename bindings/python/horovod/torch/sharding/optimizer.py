@@ -1,10 +1,7 @@
-"""Checks the arguments of ShardedOptimizer, and puts its stage together.
+"""`ShardedOptimizer`, and its two stages.
 
-What a ShardedOptimizer is at either stage.
-
-Stage 1 shards the state. DistributedOptimizer's methods, put in front, reduce the gradients.
-
-Stage 2 shards the gradients too.
+Stage 1 shards the optimizer's state, and reduces gradients as `DistributedOptimizer` does. Stage 2
+shards the gradients too.
 """
 
 from __future__ import annotations
@@ -56,18 +53,20 @@ def ShardedOptimizer(  # noqa: N802
     elastic_copies: int = 1,
     check_elementwise: bool = True,
 ) -> ShardedBase:
-    """Return an optimizer like that of `DistributedOptimizer`, whose state the ranks divide.
+    """Like `DistributedOptimizer`, but shard the optimizer's state across the ranks (ZeRO).
 
-    The first ten arguments are those of `DistributedOptimizer`. Use only the result from here on.
+    The first ten arguments are those of `DistributedOptimizer`. Afterwards use only the result, not
+    `optimizer`. The result adds the methods `save_checkpoint`, `load_checkpoint`,
+    `consolidate_state_dict`, `clip_grad_norm_` and `clip_grad_value_`.
 
     Args:
-        stage: 1 divides the state. 2 divides the gradients too, and frees each `.grad` in backward.
+        stage: 1 shards the state. 2 shards the gradients too, and frees each `.grad` in backward.
         master_weights: Update 16-bit weights through float32 copies, with a float32 state.
-        offload: For weights on a GPU, keep the state and run the update on the host.
+        offload: For weights on a GPU, keep the state and run the update on the CPU.
         bucket_bytes: At stage 2, how many bytes of gradients go into one operation.
-        elastic_copies: On how many other hosts a commit of an elastic job keeps each rank's part.
-        check_elementwise: Try out an optimizer that is not one of PyTorch's, and refuse it if it
-            needs whole tensors.
+        elastic_copies: In an elastic job, on how many other hosts a commit backs up each shard.
+        check_elementwise: Test an optimizer that is not one of PyTorch's, and refuse it if it needs
+            whole tensors.
 
     Raises:
         ValueError: The optimizer needs whole tensors, or an argument is invalid.
@@ -106,7 +105,7 @@ def ShardedOptimizer(  # noqa: N802
 
 
 class ShardedBase(Optimizer):
-    """Has the parameter groups of the user's optimizer, and this rank's stretches of its state."""
+    """The result of `ShardedOptimizer`: the original's groups, and this rank's shards of state."""
 
     is_distributed = True
 
@@ -120,17 +119,19 @@ class ShardedBase(Optimizer):
             )
         check_separate({each for each in parameters_of(optimizer) if each.requires_grad})
         super().__init__(optimizer.param_groups, optimizer.defaults)
-        self.param_groups = optimizer.param_groups  # A scheduler of the original changes these.
+        # Share the list, which a scheduler of the original changes.
+        self.param_groups = optimizer.param_groups
         self.elastic_copies = elastic_copies
         self._shards = Shards(self, Engine(optimizer), storage, process_set)
         self._shards.load_state_dict(type(optimizer).state_dict(optimizer))
-        # Loaded by itself, the original would get other groups, and a state that nothing uses.
+        # Redirect the original's methods. Its own load would replace its groups, and fill a state
+        # that nothing uses.
         for name in "state_dict", "load_state_dict":
             setattr(optimizer, name, _forward(name, self._shards, optimizer))
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update this rank's stretch of each parameter, and fetch the others'."""
+        """Update this rank's shard of each parameter, and gather the other shards."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._shards.step(self._take_gradients())
@@ -146,17 +147,18 @@ class ShardedBase(Optimizer):
 
     @eager
     def save_checkpoint(self, path: checkpoint.Folder) -> None:
-        """Write the state into a folder. Every rank calls it, and writes its own part.
+        """Write the state into the folder `path`. Every rank calls this, and writes its own file.
 
         Raises:
             OSError: On all ranks, if one cannot write or is interrupted. A rank that a signal
-                handler has interrupted raises that exception. The folder keeps a whole checkpoint.
+                handler interrupted raises that exception. The folder still has a complete
+                checkpoint, if it had one.
         """
         checkpoint.save(self._shards, path)
 
     @eager
     def load_checkpoint(self, path: checkpoint.Folder) -> None:
-        """Read this rank's part of what a job of any size has saved. It waits for no other rank.
+        """Read this rank's shards from a checkpoint of any job size. It does not communicate.
 
         Raises:
             FileNotFoundError: There is no such folder.
@@ -166,7 +168,7 @@ class ShardedBase(Optimizer):
 
     @eager
     def consolidate_state_dict(self, to: int = 0) -> None:
-        """Copy the whole state to one rank's host memory, for its `state_dict`. All call it."""
+        """Gather the whole state on the CPU of rank `to`, for `state_dict`. All ranks call this."""
         self._shards.consolidated = None
         whole = transfer.consolidate(self._shards, to)
         if whole is not None:
@@ -174,12 +176,12 @@ class ShardedBase(Optimizer):
 
     @eager
     def state_dict(self) -> dict[str, Any]:
-        """Return that of the plain optimizer, on the rank that has just consolidated it."""
+        """Return the plain optimizer's state dict, on the rank that has just consolidated it."""
         return self._shards.state_dict()
 
     @eager
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Keep this rank's part of a plain optimizer's state. It waits for no other rank.
+        """Load this rank's shards from a plain optimizer's state dict. It does not communicate.
 
         Raises:
             ValueError: It is for another model or optimizer. Nothing has changed.
@@ -196,7 +198,7 @@ class ShardedBase(Optimizer):
         transfer.broadcast_shards(self._shards, root_rank)
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
-        """Return this rank's stretch of each reduced gradient, in the same order on all ranks."""
+        """Return this rank's shard of each reduced gradient, in the same order on all ranks."""
         raise NotImplementedError
 
 
@@ -212,9 +214,9 @@ def _forward(name: str, shards: Shards, original: Optimizer) -> Callable[..., An
 
 
 class _ShardedState(ShardedBase):
-    """Every `.grad` holds the whole reduced gradient."""
+    """Stage 1. Every `.grad` holds the whole reduced gradient."""
 
-    _wrapping: Any  # From DistributedMixin.
+    _wrapping: Any  # Set by `distribute`.
 
     @eager
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -229,18 +231,19 @@ class _ShardedState(ShardedBase):
         utils.clip_grad_value_(self._shards.parameters(), clip_value)
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
-        stretches = {}
+        shards = {}
         for parameter in self._shards.parameters():
             if (gradient := parameter.grad) is not None:
                 flat = (gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
-                stretch = flat[self._shards.place.stretch_of(len(flat))]
+                shard = flat[self._shards.place.shard_of(len(flat))]
                 is_view = not gradient.is_sparse and gradient.is_contiguous()
-                stretches[parameter] = stretch if is_view else stretch.clone()  # To free the rest.
-        return stretches
+                # A copy lets the rest be freed.
+                shards[parameter] = shard if is_view else shard.clone()
+        return shards
 
 
 class _ShardedGradients(ShardedBase):
-    """Every `.grad` is None after backward. The optimizer holds this rank's part until `step`."""
+    """Stage 2. Every `.grad` is None after backward, and the optimizer holds this rank's shard."""
 
     backward_passes_per_step: int  # It has no effect, since every pass is reduced.
 
@@ -252,7 +255,7 @@ class _ShardedGradients(ShardedBase):
 
     @eager
     def synchronize(self) -> None:
-        """Wait until the gradients so far are reduced. All that needs them does this itself."""
+        """Wait until the gradients so far are reduced. The other methods do this as needed."""
         self._reduced()
 
     def set_backward_passes_per_step(self, passes: int) -> None:
@@ -260,7 +263,7 @@ class _ShardedGradients(ShardedBase):
         self.backward_passes_per_step = passes
 
     def skip_synchronize(self) -> ContextManager[None]:
-        """Have no effect, since no gradient is ever reduced twice."""
+        """Return a context that does nothing, since no gradient is ever reduced twice."""
         return contextlib.nullcontext()
 
     @eager
@@ -275,9 +278,9 @@ class _ShardedGradients(ShardedBase):
         power = float(norm_type)
         if not power > 0:
             raise ValueError(f"norm_type must be above 0, but is {norm_type}")
-        stretches = [each for each in self._reduced().values() if len(each)]
-        # Widened, since the sum of powers may be beyond the gradients' range.
-        norms = [_norm_of(each, power) for each in stretches]
+        shards = [each for each in self._reduced().values() if len(each)]
+        # Use a wider type, since the sum of powers may overflow the gradients' type.
+        norms = [_norm_of(each, power) for each in shards]
         own = torch.tensor(
             [0.0, *(each.item() for each in norms)], dtype=torch.float64, device="cpu"
         )
@@ -289,7 +292,7 @@ class _ShardedGradients(ShardedBase):
             norm = norm.pow(1 / power)
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0).item()  # As in PyTorch.
         if factor != 1:
-            for each in stretches:
+            for each in shards:
                 each.mul_(factor)
         return norm
 
@@ -302,8 +305,8 @@ class _ShardedGradients(ShardedBase):
     def _reduced(self) -> dict[Tensor, Tensor]:
         self._shards.check_place()
         self._scatter.finish()
-        stretches = self._scatter.sums.present
-        return {each: stretches[each] for each in self._shards.parameters() if each in stretches}
+        shards = self._scatter.sums.present
+        return {each: shards[each] for each in self._shards.parameters() if each in shards}
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         gradients = self._reduced()
@@ -311,16 +314,16 @@ class _ShardedGradients(ShardedBase):
         return gradients
 
     def _horovod_unscale(self, look: Callable[[object], Overflows], zero: Tensor) -> Overflows:
-        """GradScaler reads only `param_groups`, and there the `.grad` of each parameter."""
+        """Show GradScaler the shards. It reads only `param_groups`, and the `.grad`s in them."""
         carriers: list[Any] = []
-        for stretch in self._reduced().values():
-            carriers.append(stretch.detach())
-            carriers[-1].grad = stretch
+        for shard in self._reduced().values():
+            carriers.append(shard.detach())
+            carriers[-1].grad = shard
         overflows = look(types.SimpleNamespace(param_groups=[{"params": carriers}]))
         return share_overflow(overflows, zero, self._scatter.finish(any(overflows.values())))
 
 
-def _norm_of(stretch: Tensor, power: float) -> Tensor:
-    wide = torch.promote_types(stretch.dtype, torch.float32)
-    norm: Tensor = torch.linalg.vector_norm(stretch, power, dtype=wide)
+def _norm_of(shard: Tensor, power: float) -> Tensor:
+    wide = torch.promote_types(shard.dtype, torch.float32)
+    norm: Tensor = torch.linalg.vector_norm(shard, power, dtype=wide)
     return norm

@@ -1,7 +1,4 @@
-"""One rank's part of an optimizer's state as plain data, and how parts are cut and joined anew.
-
-Converts between a piece that holds everything and the `state_dict` of a plain optimizer.
-"""
+"""One rank's optimizer state as plain data, resharding, and conversion to a plain `state_dict`."""
 
 from __future__ import annotations
 
@@ -14,9 +11,10 @@ from torch import Tensor
 
 from horovod.common.shares import share_of
 
-# At the top level, which a plain optimizer ignores. In `state` it would round them to 16 bits.
+# A top-level key, which a plain optimizer ignores. Inside `state`, loading would round the values
+# to 16 bits.
 _MASTERS = "master_weights"
-# Beside a parameter without dimensions, only their names tell these from the rest.
+# For a scalar parameter, only these names distinguish scalar state from state for each element.
 _SCALARS_OF_PYTORCH = {"step", "mu_product", "eta", "mu"}
 
 
@@ -26,8 +24,8 @@ class Place(NamedTuple):
     position: int
     size: int
 
-    def stretch_of(self, count: int) -> slice:
-        """Return which of `count` elements belong here, as after a reducescatter."""
+    def shard_of(self, count: int) -> slice:
+        """Return this position's shard of `count` elements, as reducescatter divides them."""
         share = share_of(count, self.position, self.size)
         return slice(share.start, share.stop)
 
@@ -36,9 +34,10 @@ WHOLE = Place(0, 1)
 
 
 class Piece(TypedDict):
-    """A tensor of one dimension is a stretch of a flattened one. All else is equal in each piece.
+    """One rank's optimizer state.
 
-    Parameters are known by their index, counted through all groups.
+    Each 1-D tensor is a shard of a flattened tensor. Everything else is equal in all pieces.
+    Parameters are identified by their index, counted through all groups.
     """
 
     place: tuple[int, int]
@@ -46,10 +45,10 @@ class Piece(TypedDict):
     groups: list[dict[str, Any]]
     state: dict[int, dict[str, Any]]
     masters: dict[int, Tensor]
-    extras: dict[str, Any]  # What a `state_dict` holds for no parameter and no group.
+    extras: dict[str, Any]  # The `state_dict` entries of no parameter and no group.
 
 
-def is_stretch(value: object) -> bool:
+def is_shard(value: object) -> bool:
     """Return whether a value in a piece has an entry for each element."""
     return isinstance(value, Tensor) and value.dim() == 1
 
@@ -82,13 +81,13 @@ def copy_to_host(piece: Piece) -> Piece:
 
 
 def cut(piece: Piece, place: Place) -> Piece:
-    """Return views of what `piece` holds of the stretches of `place`, for `join`."""
+    """Return views of the parts of `piece` that lie in the shards of `place`, for `join`."""
 
     def overlap(index: int, key: str | None, value: Any) -> Any:
-        if not is_stretch(value):
+        if not is_shard(value):
             return value
         count = math.prod(piece["shapes"][index])
-        first, wanted = Place(*piece["place"]).stretch_of(count).start, place.stretch_of(count)
+        first, wanted = Place(*piece["place"]).shard_of(count).start, place.shard_of(count)
         return value[max(wanted.start - first, 0) : max(wanted.stop - first, 0)]
 
     fragment = map_values(piece, overlap)
@@ -97,10 +96,10 @@ def cut(piece: Piece, place: Place) -> Piece:
 
 
 def join(fragments: Sequence[Piece]) -> Piece:
-    """Return a new piece from what `cut` has made of each of its `sources`, in their order."""
+    """Concatenate the results of `cut`, in the order of `sources`, into a new piece."""
 
     def concatenate(index: int, key: str | None, value: Any) -> Any:
-        if not is_stretch(value):
+        if not is_shard(value):
             return copy.deepcopy(value)
         if key is None:
             return torch.cat([each["masters"][index] for each in fragments])
@@ -110,10 +109,10 @@ def join(fragments: Sequence[Piece]) -> Piece:
 
 
 def sources(place: Place, size: int, shapes: Iterable[Sequence[int]]) -> list[int]:
-    """Return the positions, among `size` former ranks, whose pieces `place` needs. Never none."""
+    """Return the positions, among `size` former ranks, whose pieces `place` needs: one or more."""
     positions = {place.position * size // place.size}
     for count in set(map(math.prod, shapes)):
-        wanted = place.stretch_of(count)
+        wanted = place.shard_of(count)
         if wanted.start < wanted.stop:
             first, last = (_owner_of(each, count, size) for each in (wanted.start, wanted.stop - 1))
             positions.update(range(first, last + 1))
@@ -129,7 +128,7 @@ def to_plain(whole: Piece) -> dict[str, Any]:
     """Return a `state_dict` of views of `whole`."""
 
     def shape(index: int, key: str | None, value: Any) -> Any:
-        return value.view(whole["shapes"][index]) if is_stretch(value) else value
+        return value.view(whole["shapes"][index]) if is_shard(value) else value
 
     shaped = map_values(whole, shape)
     masters = {_MASTERS: shaped["masters"]} if shaped["masters"] else {}
@@ -179,7 +178,7 @@ def from_plain(plain: Any, own: Piece) -> Piece:
 
 
 def check_groups(given: Sequence[Mapping[str, Any]], own: Sequence[Mapping[str, Any]]) -> None:
-    """Raise ValueError unless both have as many parameters in each group."""
+    """Raise ValueError unless both have the same number of parameters in each group."""
     theirs, ours = ([len(group["params"]) for group in groups] for groups in (given, own))
     if theirs != ours:
         raise ValueError(

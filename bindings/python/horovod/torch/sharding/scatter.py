@@ -1,14 +1,9 @@
 """Reduce-scatters gradients during backward, and frees them.
 
-Backward must wait when too many are on their way, or they would all be in memory after all. That
-cannot deadlock only if every rank sends the same buckets in the same order. One run through all
-buckets is a *sweep*, which is usually one backward pass. Each begins with a header, so that a rank
-that has run fewer passes learns of the others' sweeps, and sends zeros.
-
-Gives the memory of freed gradients back to the system.
-
-PyTorch asks for aligned memory, for which glibc needs a hole larger than the request. So the hole
-of one gradient may not serve the next, and the heap would grow as if none had been freed.
+Backward must wait when too many gradients are in flight, or they would all be in memory after all.
+To rule out a deadlock, every rank sends the same buckets in the same order. One run through all
+buckets is a *sweep*, which is usually one backward pass. Each sweep begins with a header, so that a
+rank that has run fewer passes learns of the other ranks' sweeps, and sends zeros.
 """
 
 from __future__ import annotations
@@ -27,15 +22,16 @@ from horovod.common.steps import SCOPE, Agreement, Header, Situation
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import dense, describe
 from horovod.torch.collectives.call import Call
-from horovod.torch.gradients.slot import Slot, is_placeholder
+from horovod.torch.gradients.record import GradientRecord, is_placeholder
 from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.gradients.watcher import GradientWatcher, intercept_clipping, live_watchers
 from horovod.torch.sharding.gradients import AbsentGradients, GradientSums
-from horovod.torch.streams import Origin
+from horovod.torch.streams import ProducerStream
 
 _BUCKETS_IN_FLIGHT = 3
 _IS_SWEEPING, _HAS_OVERFLOW, _IS_DROPPING, _IS_KEEPING = range(4)  # The flags of a header.
-# Pages that are given back cost a fault at their next use, so small models keep theirs.
+# Trim the heap once this much is freed. Trimmed pages cost a fault at their next use, so small
+# models never trim.
 _LARGEST_HOLES = 32 << 20
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 
@@ -43,14 +39,15 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 class _Transfer(NamedTuple):
     handle: int
     bytes: int
-    contexts: Mapping[Tensor, Any]  # Of each parameter's compression.
+    contexts: Mapping[Tensor, Any]  # What `decompress` needs for each parameter.
 
 
 class GradientScatter(GradientWatcher):
-    """Adds this rank's stretch of each reduced gradient to `sums`.
+    """Adds this rank's shard of each reduced gradient to `sums`.
 
-    A slot `is_local` if one process would have a `.grad` there by what this rank has done, and
-    `is_reduced` if it would have had one in the last step.
+    Here a record `is_local` if, after what this rank has done, a single process would have a
+    `.grad` for the parameter. It `is_reduced` if a single process would have had one in the last
+    step.
     """
 
     _watches_alone = _serves_in_pass = True
@@ -67,63 +64,67 @@ class GradientScatter(GradientWatcher):
         self.sums = sums
         self._reduction, self._bucket_bytes = reduction, bucket_bytes
         self._absent = AbsentGradients()
-        self._trainable: list[Slot] = []
-        self._buckets: list[list[Slot]] = []
-        # The order of gradients since the buckets were guessed, until they follow it.
-        self._arrivals: dict[Slot, None] | None = None
+        self._trainable: list[GradientRecord] = []
+        self._buckets: list[list[GradientRecord]] = []
+        # The observed order of the gradients. It is None once the buckets follow that order, and
+        # not the initial guess.
+        self._arrivals: dict[GradientRecord, None] | None = None
         self._in_flight: collections.deque[_Transfer] = collections.deque()
-        self._ready: dict[Slot, Origin | None] = {}
+        self._ready: dict[GradientRecord, ProducerStream | None] = {}
         self._heap = _HeapTrimmer()
-        self._header: Header | None = None  # Of a sweep that this rank has begun.
+        self._header: Header | None = None  # The header of a sweep that this rank has begun.
         self._sweep_name = ""
         self._next_bucket: int | None = None  # None between sweeps.
-        self._sweeps = 0  # Since all ranks were last known to have nothing on its way.
+        self._sweeps = 0  # Sweeps since all ranks last had nothing in flight.
         self._has_swept = self._is_first_sweep = False
         self._is_skipped = False  # GradScaler has found an overflow.
         intercept_clipping()
 
-    def cover(self) -> None:
-        """As in the base class, but not while other ranks may still send the former parameters."""
-        self._heed_shutdown()
+    def refresh(self) -> None:
+        """Adapt to changes, but not while other ranks may still send the former parameters."""
+        self._notice_shutdown()
         if self._sweeps == 0:
-            super().cover()
+            super().refresh()
 
     def finish(self, has_overflow: bool = False) -> bool:
-        """Wait until `sums` hold all ranks' gradients so far. Return whether any `has_overflow`."""
+        """Wait until `sums` has all ranks' gradients. Return whether any rank `has_overflow`."""
         with self._lock:
             self._leave_pass()
             self.enter()
             self._notice_zeroing()
             self._close_sweep()
             agreement = self._follow_sweeps(has_overflow)
-            slots = self.slots
-            self.cover()
+            records = self.records
+            self.refresh()
             # Parameters that were added or unfrozen still have their `.grad`.
-            if self._choose_buckets() or self.slots is not slots:
+            if self._choose_buckets() or self.records is not records:
                 agreement = self._follow_sweeps(has_overflow)
             if self._has_swept and self._arrivals is not None:
                 self._follow_order(self._arrivals)
-            for slot, is_used in zip(self.slots, agreement.codes):
-                slot.is_local = bool(is_used)
+            for record, is_used in zip(self.records, agreement.codes):
+                record.is_local = bool(is_used)
                 if not is_used:
-                    self.sums.present.pop(slot.parameter, None)
-                elif slot.parameter not in self.sums.present:  # It was zeroed in place, and frozen.
-                    self.sums.add_zeros(slot.parameter)
+                    self.sums.present.pop(record.parameter, None)
+                elif (
+                    record.parameter not in self.sums.present
+                ):  # It was zeroed in place, and frozen.
+                    self.sums.add_zeros(record.parameter)
             self._compare_replicas()
             self._is_skipped |= bool(agreement.flags[_HAS_OVERFLOW])
             return bool(agreement.flags[_HAS_OVERFLOW])
 
     def discard(self, set_to_none: bool = True) -> None:
-        """Drop the gradients, once the operations that other ranks count on are done."""
+        """Drop the gradients, after finishing the operations that other ranks depend on."""
         with self._lock:
             self._leave_pass()
             self.enter()
-            earlier = self._absent.zeroed.values()  # Zeroing in place does not undo a None.
+            # Zeroing in place does not undo an earlier None.
+            earlier = self._absent.zeroed.values()
             self._drop(set_to_none or (bool(earlier) and all(earlier)))
             self._choose_buckets()
 
     def abandon(self) -> None:
-        """As in the base class."""
+        """Forget the current step without telling the other ranks, since the job is ending."""
         super().abandon()
         self._in_flight.clear()
         self._ready.clear()
@@ -131,14 +132,14 @@ class GradientScatter(GradientWatcher):
         self._sweeps = 0
         self._after_step()
 
-    def start_afresh(self) -> None:
-        """As in the base class. A new worker has not learnt the order of the gradients."""
-        super().start_afresh()
-        # A failure finds the ranks at different points, where different layers may be frozen.
+    def reset_after_rejoin(self) -> None:
+        """Also forget the order of the gradients, which a new worker has not learned."""
+        super().reset_after_rejoin()
+        # A failure interrupts the ranks at different points, where different layers may be frozen.
         self._trainable = []
 
-    def watch_clipping(self, slots: list[Slot]) -> NoReturn:
-        """Refuse it."""
+    def watch_clipping(self, records: list[GradientRecord]) -> NoReturn:
+        """Raise, since PyTorch's clipping functions cannot see the shards."""
         raise RuntimeError(
             "At stage 2 no reduced .grad is left to clip. Call optimizer.clip_grad_norm_(max_norm) "
             "or optimizer.clip_grad_value_(clip_value)"
@@ -147,24 +148,25 @@ class GradientScatter(GradientWatcher):
     def _after_step(self) -> None:
         self._absent.zeroed.clear()
         self._protocol.rounds = 0
-        self._use_up()
+        self._consume_gradients()
 
-    def _use_up(self) -> None:
+    def _consume_gradients(self) -> None:
         self.sums.clear()
         self._has_swept = self._is_skipped = False
-        for slot in self.slots:
-            slot.is_local, slot.is_reduced = False, slot.is_local or slot.is_reduced
+        for record in self.records:
+            record.is_local, record.is_reduced = False, record.is_local or record.is_reduced
 
     def _drop(self, set_to_none: bool) -> None:
         self._close_sweep()
-        if self._sweeps > 0:  # Other ranks may have more sweeps in the step that all are dropping.
+        # Other ranks may have more sweeps in this step, so finish those first.
+        if self._sweeps > 0:
             self._follow_sweeps(is_dropping=True)
         if self._has_swept and not self._is_skipped:
             self._count_drop()
         self._after_step()
-        for slot in self.slots:
-            slot.is_local = slot.is_reduced = slot.is_reduced and not set_to_none
-        self.cover()
+        for record in self.records:
+            record.is_local = record.is_reduced = record.is_reduced and not set_to_none
+        self.refresh()
 
     def _notice_zeroing(self) -> None:
         if self._is_zeroed():
@@ -173,8 +175,12 @@ class GradientScatter(GradientWatcher):
     def _is_zeroed(self) -> bool:
         """Return whether the script has zeroed the gradients through a module, or one by one."""
         zeroed = self._absent.zeroed
-        held = [slot for slot in self.slots if slot.is_local and self._has_swept] if zeroed else []
-        kept = [slot for slot in held if id(slot.parameter) not in zeroed]
+        held = (
+            [record for record in self.records if record.is_local and self._has_swept]
+            if zeroed
+            else []
+        )
+        kept = [record for record in held if id(record.parameter) not in zeroed]
         if kept:
             zeroed.clear()
         if 0 < len(kept) < len(held):
@@ -184,29 +190,31 @@ class GradientScatter(GradientWatcher):
             )
         return bool(zeroed)
 
-    def _on_new_list(self, added: list[Slot]) -> None:
-        self._absent.watch([slot.parameter for slot in self.slots])
+    def _on_new_list(self, added: list[GradientRecord]) -> None:
+        self._absent.watch([record.parameter for record in self.records])
 
-    def _begin_pass(self, first: Slot) -> None:
-        self.cover()
+    def _begin_pass(self, first: GradientRecord) -> None:
+        self.refresh()
         self._notice_zeroing()
-        self._close_sweep()  # That of a pass which an exception has ended.
+        self._close_sweep()  # Finish the sweep of a pass that ended in an exception.
         if not self._trainable:
             self._choose_buckets()
 
-    def _on_gradient(self, slot: Slot) -> None:
+    def _on_gradient(self, record: GradientRecord) -> None:
         with self._lock:
-            if slot.bucket is None:
+            if record.bucket is None:
                 return
-            if self._next_bucket is not None and slot.bucket < self._next_bucket:
-                self._close_sweep()  # This is its second gradient.
+            if self._next_bucket is not None and record.bucket < self._next_bucket:
+                self._close_sweep()  # A second gradient for a bucket that was sent.
             if self._next_bucket is None:
                 self._receive_own_header()
                 self._header = self._send_header(Situation.PASSING, True)
                 self._open_sweep(self._header)
-            self._ready[slot] = None if slot.parameter.is_cpu else Origin(slot.parameter)
+            self._ready[record] = (
+                None if record.parameter.is_cpu else ProducerStream(record.parameter)
+            )
             if self._arrivals is not None:
-                self._arrivals[slot] = None
+                self._arrivals[record] = None
             while self._next_bucket is not None and all(
                 each in self._ready for each in reversed(self._buckets[self._next_bucket])
             ):
@@ -221,9 +229,9 @@ class GradientScatter(GradientWatcher):
         if self._header is not None and not _native.poll(self._header.handle):
             return
         with self._lock:
-            self._close_sweep()  # What this pass has yet to compute goes into a later one.
+            self._close_sweep()  # The rest of this pass goes into a later sweep.
             self._receive_own_header()
-            self.cover()
+            self.refresh()
             if self._sweeps == 0 or not self._is_zeroed():
                 self._notice_zeroing()
                 self._answer_header(Situation.BLOCKED)
@@ -237,7 +245,7 @@ class GradientScatter(GradientWatcher):
         return agreement
 
     def _try_to_close(self, has_overflow: bool, is_dropping: bool) -> Agreement | None:
-        """Say that this rank has no more passes. Return None unless all ranks have said so."""
+        """Send a header that says this rank has no more passes. Return None unless all agree."""
         flags = has_overflow, is_dropping, not is_dropping
         agreement = self._answer_header(Situation.WAITING, *flags)
         if agreement.flags[_IS_SWEEPING] or agreement.is_any_blocked:
@@ -266,7 +274,7 @@ class GradientScatter(GradientWatcher):
 
     def _send_header(self, situation: Situation, *flags: bool) -> Header:
         # A parameter that was unfrozen only for a dropped pass has kept its zeroed `.grad`.
-        codes = [slot.is_local or _has_gradient(slot) for slot in self.slots]
+        codes = [record.is_local or _has_gradient(record) for record in self.records]
         return self._protocol.send([*flags, False, False, False][:4], codes, situation)
 
     def _receive_own_header(self) -> None:
@@ -286,9 +294,9 @@ class GradientScatter(GradientWatcher):
         return agreement
 
     def _open_sweep(self, header: Header) -> None:
-        if self._is_skipped:  # GradScaler has left out the step that would have used them up.
-            self._use_up()
-        self.sums.make_room([slot.parameter for slot in self._trainable])
+        if self._is_skipped:  # GradScaler skipped the step that would have consumed the gradients.
+            self._consume_gradients()
+        self.sums.allocate([record.parameter for record in self._trainable])
         self._heap, self._is_first_sweep = _HeapTrimmer(), not self._has_swept
         self._sweeps += 1
         self._sweep_name = f"{header.name}, pass {self._sweeps}"
@@ -300,8 +308,8 @@ class GradientScatter(GradientWatcher):
 
     def _send_bucket(self, index: int) -> None:
         compression, op, predivide_factor, _, process_set = self._reduction
-        bucket = [slot.parameter for slot in self._buckets[index]]
-        compressed = (compression.compress(self._take(slot)) for slot in self._buckets[index])
+        bucket = [record.parameter for record in self._buckets[index]]
+        compressed = (compression.compress(self._take(record)) for record in self._buckets[index])
         gradients, contexts = zip(*compressed)
         outputs = [
             self.sums.output_for(each, gradient, self._is_first_sweep)
@@ -317,7 +325,8 @@ class GradientScatter(GradientWatcher):
         size = sum(map(_bytes_of, gradients))
         self._in_flight.append(_Transfer(handle, size, dict(zip(bucket, contexts))))
         self._next_bucket = index + 1 if index + 1 < len(self._buckets) else None
-        # Another rank may be waiting for a bucket of another optimizer, which this pass holds back.
+        # Do not block if another optimizer is busy: another rank may be waiting for one of its
+        # buckets, which this pass would delay.
         others = (each for each in live_watchers() if isinstance(each, GradientScatter))
         may_wait = not any(each is not self and each._is_busy() for each in others)
         self._collect(max(size, _BUCKETS_IN_FLIGHT * self._bucket_bytes), may_wait)
@@ -325,23 +334,23 @@ class GradientScatter(GradientWatcher):
     def _is_busy(self) -> bool:
         return self._is_in_pass() or self._protocol.is_waiting
 
-    def _take(self, slot: Slot) -> Tensor:
-        parameter, origin = slot.parameter, self._ready.pop(slot, None)
+    def _take(self, record: GradientRecord) -> Tensor:
+        parameter, producer = record.parameter, self._ready.pop(record, None)
         gradient = parameter.grad
         if gradient is None or is_placeholder(gradient):
             return parameter.detach().new_zeros(parameter.numel())
-        slot.is_local = True
+        record.is_local = True
         del parameter.grad
-        if origin is not None:
-            origin.hand_over(gradient)
+        if producer is not None:
+            producer.sync_current_stream(gradient)
         return (gradient.to_dense() if gradient.is_sparse else gradient).detach().reshape(-1)
 
     def _collect(self, keeping: int, may_wait: bool = True) -> None:
-        """Wait for the oldest transfers, until the rest hold no more than so many bytes."""
+        """Wait for the oldest transfers, until the rest hold at most `keeping` bytes."""
         while self._in_flight and (not keeping or sum(t.bytes for t in self._in_flight) > keeping):
             if not (may_wait or _native.poll(self._in_flight[0].handle)):
                 return
-            self._receive_own_header()  # It tells if the ranks' parameters differ.
+            self._receive_own_header()  # It raises if the ranks' parameters differ.
             try:
                 self._protocol.wait(self._in_flight[0].handle)
                 results = synchronize(self._in_flight[0].handle)
@@ -350,46 +359,46 @@ class GradientScatter(GradientWatcher):
                 raise
             contexts = self._in_flight.popleft().contexts
             for index, (parameter, context) in enumerate(contexts.items()):
-                stretch = self._reduction.compression.decompress(results[index], context)
-                self.sums.add(parameter, stretch)
+                shard = self._reduction.compression.decompress(results[index], context)
+                self.sums.add(parameter, shard)
             self._heap.note_freed(sum(_bytes_of(each) for each in contexts if each.is_cpu))
 
     def _choose_buckets(self) -> bool:
-        """Between sweeps, catch up with which parameters are trainable. Return if they are new."""
-        # The given names are in the model's order, which the optimizer's groups need not be.
-        slots = (self._slot_of.get(id(each)) for each in self.names if each.requires_grad)
-        trainable = [slot for slot in slots if slot is not None]
+        """Between sweeps, rebuild the buckets if other parameters are trainable. Return if so."""
+        # `names` is in the model's order, which the optimizer's groups need not be.
+        records = (self._record_of.get(id(each)) for each in self.names if each.requires_grad)
+        trainable = [record for record in records if record is not None]
         if trainable == self._trainable:
             return False
         self._trainable, self._arrivals = trainable, {}
         self._fill_buckets(trainable[::-1])
         return True
 
-    def _follow_order(self, arrivals: Mapping[Slot, None]) -> None:
-        """A gradient that comes later than guessed keeps all later buckets in memory."""
-        unused = [slot for slot in reversed(self._trainable) if slot not in arrivals]
-        own_order = [slot.name for slot in (*arrivals, *unused)]
+    def _follow_order(self, arrivals: Mapping[GradientRecord, None]) -> None:
+        """Sort the buckets by the observed order. A late gradient keeps later buckets in memory."""
+        unused = [record for record in reversed(self._trainable) if record not in arrivals]
+        own_order = [record.name for record in (*arrivals, *unused)]
         root = (self.process_set.ranks or [0])[0]
         order = broadcast_object(own_order, root, "buckets", self.process_set)
-        by_name = {slot.name: slot for slot in self.slots}
+        by_name = {record.name: record for record in self.records}
         self._fill_buckets([by_name[name] for name in order])
         self._arrivals = None
 
-    def _fill_buckets(self, slots: list[Slot]) -> None:
+    def _fill_buckets(self, records: list[GradientRecord]) -> None:
         self._buckets, room, device = [], 0, None
-        for slot in self.slots:
-            slot.bucket = None
-        for slot in slots:
-            if _bytes_of(slot.parameter) > room or slot.parameter.device != device:
+        for record in self.records:
+            record.bucket = None
+        for record in records:
+            if _bytes_of(record.parameter) > room or record.parameter.device != device:
                 self._buckets.append([])
-                room, device = self._bucket_bytes, slot.parameter.device
-            self._buckets[-1].append(slot)
-            slot.bucket = len(self._buckets) - 1
-            room -= _bytes_of(slot.parameter)
+                room, device = self._bucket_bytes, record.parameter.device
+            self._buckets[-1].append(record)
+            record.bucket = len(self._buckets) - 1
+            room -= _bytes_of(record.parameter)
 
 
-def _has_gradient(slot: Slot) -> bool:
-    return slot.parameter.grad is not None and not is_placeholder(slot.parameter.grad)
+def _has_gradient(record: GradientRecord) -> bool:
+    return record.parameter.grad is not None and not is_placeholder(record.parameter.grad)
 
 
 def _bytes_of(tensor: Tensor) -> int:
@@ -397,7 +406,12 @@ def _bytes_of(tensor: Tensor) -> int:
 
 
 class _HeapTrimmer:
-    """Counts what one backward pass frees."""
+    """Returns the memory of the gradients that one backward pass frees to the system.
+
+    PyTorch requests aligned memory, for which glibc needs a free block larger than the request. So
+    one gradient's freed block may not fit the next, and the heap would grow as if nothing had been
+    freed.
+    """
 
     def __init__(self) -> None:
         self._holes = 0

@@ -1,4 +1,4 @@
-"""This rank's stretch of each parameter: its state, its master copy, and its update."""
+"""This rank's shard of each parameter: its state, its master copy, and its update."""
 
 from __future__ import annotations
 
@@ -32,46 +32,46 @@ SCOPE = "sharded"
 
 
 class Version(NamedTuple):
-    """Equal on ranks whose pieces belong together."""
+    """The version of the state. Pieces belong together only if their versions are equal."""
 
     loads: int
     steps: int
-    was_broadcast: bool = False  # So that a new worker's own state is never taken for the job's.
+    was_broadcast: bool = False  # So that a new worker's initial state never passes for the job's.
 
 
 class Source(NamedTuple):
-    """What a state was loaded from. From it, one rank can give all the others their pieces."""
+    """What a state was loaded from. One rank can read all other ranks' pieces from it."""
 
     read: Callable[[Place], Piece]
     identity: str | None = None
 
 
 class Storage(NamedTuple):
-    """Where and how precisely stretches are updated."""
+    """The device and the type in which shards are updated."""
 
     offload: bool
     master_weights: bool
 
     def convert(self, values: Tensor) -> Tensor:
-        """Return `values` in that place and type, as itself if it is already."""
+        """Return `values` on that device and in that type, without a copy if possible."""
         if self.needs_master(values) or (self.offload and not values.is_cpu):
             return self.allocate(values, len(values)).copy_(values)
         return values
 
     def allocate(self, like: Tensor, count: int) -> Tensor:
-        """Return memory in that place and type."""
+        """Allocate `count` elements on that device and in that type."""
         dtype = torch.float32 if self.needs_master(like) else like.dtype
         if self.offload:
             return torch.empty(count, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
         return like.detach().new_empty(count, dtype=dtype)
 
     def needs_master(self, weights: Tensor) -> bool:
-        """Return whether small updates would be rounded away in `weights`."""
+        """Return whether `weights` need a float32 copy, or small updates would be rounded away."""
         return self.master_weights and weights.dtype in (torch.bfloat16, torch.float16)
 
 
 class Shards:
-    """Shares `groups` and `state` with the optimizer that the user sees."""
+    """This rank's sharded state. `groups` and `state` are shared with the user's optimizer."""
 
     def __init__(
         self, visible: Optimizer, engine: Engine, storage: Storage, process_set: ProcessSet
@@ -79,25 +79,25 @@ class Shards:
         self.groups, self.state = visible.param_groups, visible.state
         self.storage, self.process_set = storage, process_set
         self.kind = type(engine.optimizer).__name__
-        self.place, self._shutdowns = self.present_place(), count_shutdowns()
+        self.place, self._shutdowns = self.current_place(), count_shutdowns()
         self.version = Version(0, 0)
-        self.source: Source | None = None  # Until the next step.
+        self.source: Source | None = None  # Kept until the next step.
         self.consolidated: tuple[Version, Piece] | None = None
         self.engine = engine
         self._masters: dict[Tensor, Tensor] = {}
 
     def parameters(self) -> list[Tensor]:
-        """Return those of all groups."""
+        """Return the parameters of all groups."""
         return [parameter for group in self.groups for parameter in group["params"]]
 
-    def present_place(self) -> Place:
-        """Return the place that this rank has in the job now. One outside the set works alone."""
+    def current_place(self) -> Place:
+        """Return this rank's current place in the set. A rank outside the set works alone."""
         return Place(*place_in(self.process_set)) if self.process_set.included() else WHOLE
 
     def check_place(self) -> None:
-        """Raise if the job has changed since the state was divided."""
+        """Raise if the job has changed since the state was sharded."""
         was_reset = is_elastic() and self._shutdowns != count_shutdowns()
-        if was_reset or self.place != self.present_place():
+        if was_reset or self.place != self.current_place():
             raise RuntimeError(
                 "The job's ranks have changed since this ShardedOptimizer divided its state. "
                 "Put it in the hvd.elastic.TorchState, or load a checkpoint"
@@ -105,12 +105,12 @@ class Shards:
 
     @torch.no_grad()
     def step(self, gradients: Mapping[Tensor, Tensor]) -> None:
-        """Update the own stretches by theirs of `gradients`, and give all ranks all weights."""
+        """Update this rank's shards from `gradients`, and then allgather the weights."""
         self.check_place()
         check_separate(gradients)
         self.source = self.consolidated = None
         flats = {each: dense(each.detach()).view(-1) for each in gradients}
-        own = {each: flat[self.place.stretch_of(len(flat))] for each, flat in flats.items()}
+        own = {each: flat[self.place.shard_of(len(flat))] for each, flat in flats.items()}
         working = {each: self._working_copy(each, own[each]) for each in gradients}
         stand_ins = {each: working[each].detach().requires_grad_() for each in gradients}
         for each, gradient in gradients.items():
@@ -130,7 +130,7 @@ class Shards:
                 each.copy_(flat.view(each.shape))
 
     def describe(self) -> Piece:
-        """Return this rank's piece, whose tensors are those that the next step changes."""
+        """Return this rank's piece. Its tensors are not copies, so the next step changes them."""
         parameters = self.parameters()
         index_of = {each: index for index, each in enumerate(parameters)}
         return Piece(
@@ -148,7 +148,7 @@ class Shards:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Return that of the plain optimizer, or raise unless this rank has all of it."""
+        """Return the plain optimizer's state dict, or raise unless this rank has all of it."""
         own = self.describe()
         if self.place == WHOLE or (not own["state"] and not own["masters"]):
             return to_plain(own)
@@ -166,17 +166,17 @@ class Shards:
         self.load(Source(lambda place: join([cut(whole, place)])))
 
     def copy_groups(self) -> list[dict[str, Any]]:
-        """Return the groups of `describe`, safe from later changes."""
+        """Return a deep copy of the groups of `describe`."""
         return copy_to_host({**self.describe(), "state": {}, "masters": {}})["groups"]
 
     def load(self, source: Source) -> None:
         """Take this rank's piece from `source`, or raise and change nothing."""
-        piece = source.read(self.present_place())
+        piece = source.read(self.current_place())
         self.adopt(piece, self.version._replace(loads=self.version.loads + 1))
         self.source = source
 
     def adopt(self, piece: Piece, version: Version) -> None:
-        """Take over `piece` and its tensors, or raise and change nothing."""
+        """Load `piece` without copying its tensors, or raise and change nothing."""
         check_groups(piece["groups"], self.groups)
         parameters = self.parameters()
         for index, (shape, parameter) in enumerate(zip(piece["shapes"], parameters)):
@@ -185,7 +185,7 @@ class Shards:
                     f"The state is for another model: its parameter {index} has the shape "
                     f"{shape}, but this optimizer's has {list(parameter.shape)}"
                 )
-        # The class moves each state to the device and the type of its stand-in.
+        # `load_state_dict` moves each state to the device and the type of its stand-in.
         samples = {each: self.storage.allocate(each, 0) for each in parameters}
         as_plain = copy.deepcopy({**piece["extras"], "param_groups": piece["groups"]})
         as_plain["state"] = {**piece["state"], **as_plain.get("state", {})}
@@ -198,7 +198,7 @@ class Shards:
 
         for group, loaded in zip(self.groups, options):
             for key, value in loaded.items():
-                # A rate that is a tensor stays on its device.
+                # A learning rate that is a tensor stays on its device.
                 stays = isinstance(value, Tensor) and isinstance(group.get(key), Tensor)
                 group[key] = group[key].copy_(value) if stays else value
         self.state.clear()
@@ -221,12 +221,12 @@ class Shards:
         for each in flats:
             by_device.setdefault(None if each.is_cpu else each.device, []).append(each)
         for group in by_device.values():
-            stretches, wholes = [own[each] for each in group], [flats[each] for each in group]
-            gather_into(SCOPE, "weights", stretches, wholes, self.process_set).run()
+            shards, wholes = [own[each] for each in group], [flats[each] for each in group]
+            gather_into(SCOPE, "weights", shards, wholes, self.process_set).run()
 
 
 def check_separate(parameters: Iterable[Tensor]) -> None:
-    """Raise ValueError if parameters share memory: their owners would undo each other's steps."""
+    """Raise ValueError if parameters share memory, since their updates would undo each other."""
     if (shape := find_overlap(parameters)) is not None:
         raise ValueError(
             f"A parameter of shape {shape} shares memory with another, so ShardedOptimizer cannot "
@@ -236,7 +236,7 @@ def check_separate(parameters: Iterable[Tensor]) -> None:
 
 
 def _copy_if_kept(gradient: Tensor, state: dict[str, Any]) -> None:
-    """The next gradient may arrive in the same memory, which no optimizer expects."""
+    """Copy any state that aliases `gradient`, since the next gradient may reuse its memory."""
     for key, value in state.items():
         if isinstance(value, Tensor) and value.data_ptr() == gradient.data_ptr():
             state[key] = value.clone()

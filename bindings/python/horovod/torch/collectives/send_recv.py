@@ -1,4 +1,4 @@
-"""Passes a tensor from one rank to another. No other rank takes part, and autograd does not."""
+"""Send and recv: passes a tensor from one rank to another. They are not differentiable."""
 
 from __future__ import annotations
 
@@ -13,15 +13,16 @@ from horovod.torch.collectives.call import Call
 def send(
     tensor: Tensor, dst: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Send a tensor, which may be changed again when this returns.
+    """Send a tensor to another rank. The tensor may be modified once this returns.
 
-    It does not wait for the `recv`, unless the receiver holds 1 GiB from this rank already.
+    It does not wait for the matching `recv`, unless the receiver has already buffered 1 GiB from
+    this rank.
 
     Args:
-        tensor: Has the shape and type that the receiver expects.
+        tensor: Must have the shape and type that the receiver expects.
         dst: The receiver's rank in the job.
-        name: Matches it with the `recv` of that name. Equal names, or none, match by their order.
-        process_set: Holds both ranks, and keeps its messages apart from those of other sets.
+        name: Matches the `recv` of the same name. Equal names, or none, match by their order.
+        process_set: A set with both ranks. Messages of different sets never match.
 
     Raises:
         HorovodInternalError: The receiver is known to have left, or the job has failed.
@@ -39,7 +40,13 @@ def send_async(
 def recv(
     tensor: Tensor, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> Tensor:
-    """Overwrite `tensor` with what the rank `src` has sent, and return it. See `send`.
+    """Receive a tensor from another rank into `tensor`, and return `tensor`.
+
+    Args:
+        tensor: Must have the shape and type of the tensor that was sent.
+        src: The sender's rank in the job.
+        name: Matches the `send` of the same name. Equal names, or none, match by their order.
+        process_set: A set with both ranks. Messages of different sets never match.
 
     Raises:
         HorovodInternalError: The shape or type differs, or `src` has left without sending it.
@@ -51,7 +58,7 @@ def recv(
 def recv_async(
     tensor: Tensor, src: int, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> int:
-    """Start a `recv` and return its handle. Leave `tensor` alone until `synchronize`."""
+    """Start a `recv` and return its handle. Do not use `tensor` until `synchronize`."""
     return _receive(tensor, src, name, process_set).start()
 
 
@@ -62,11 +69,11 @@ def _send(tensor: Tensor, peer: int, name: str | None, process_set: ProcessSet) 
 
 
 def _receive(tensor: Tensor, peer: int, name: str | None, process_set: ProcessSet) -> Call:
-    room = dense(tensor)
+    target = dense(tensor)
     return Call(
         _native.recv,
-        [describe(room, room)],
-        lambda: write_back(tensor, room),
+        [describe(target, target)],
+        lambda: write_back(tensor, target),
         "message",
         name,
         process_set,

@@ -1,8 +1,8 @@
-"""What an optimizer keeps about one parameter's gradient, and the forms that a gradient takes.
+"""The state that is kept for each parameter's gradient, and helpers for gradients.
 
-Gradients of zeros that Horovod's interface promises where one process would have None.
-
-Until something is written to one, it counts as absent, so that its parameter is not decayed.
+A *placeholder* is a gradient of zeros that Horovod's interface promises where one process would
+have None. Until something is written to it, it counts as absent, so that its parameter gets no
+weight decay.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from torch.optim import Optimizer
 from horovod.torch.buffers import new_sparse
 from horovod.torch.internals import is_view, values_of
 
-# A layout says what gradient a rank has. In a header the greatest wins.
+# A layout says what kind of gradient a rank has. A header returns the maximum over all ranks.
 ABSENT = 0
-EMPTY = 1  # Sparse without entries. Zeroing may have changed its number of sparse dimensions.
-# In between: EMPTY plus the number of sparse dimensions.
+EMPTY = 1  # Sparse, without entries. Zeroing may have changed its number of sparse dimensions.
+# The layout of a sparse gradient with entries is EMPTY plus its number of sparse dimensions.
 DENSE = 255
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -29,8 +29,8 @@ _gradient_of = attrgetter("parameter.grad")
 _untouched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-class Slot:
-    """One record for all fields, because hashing a tensor is slow."""
+class GradientRecord:
+    """The state of one parameter's gradient. It is one object, since hashing a tensor is slow."""
 
     __slots__ = (
         *("arrival", "bucket", "is_adopted", "is_channels_last", "is_local", "is_owned"),
@@ -40,28 +40,28 @@ class Slot:
 
     def __init__(self, parameter: Tensor, name: str) -> None:
         self.parameter, self.name = parameter, name
-        # Of several optimizers with one parameter, only the one that was used last reduces it.
+        # If several optimizers have the parameter, only the one that was used last reduces it.
         self.is_owned = False
-        self.passes = 0  # How many have added to the gradient in this step.
+        self.passes = 0  # Backward passes that have added to the gradient in this step.
         self.last_pass = 0
-        self.is_local = False  # The gradient has a part that the other ranks have not seen.
-        self.is_adopted = False  # Autograd has made it, rather than added to it.
-        self.is_sent = False  # The library may be writing to it.
-        self.is_reduced = False  # It has a part that all ranks share.
-        self.shared: Tensor | None = None  # That part, once a local one is added to it.
+        self.is_local = False  # The gradient has a part that is not reduced yet.
+        self.is_adopted = False  # Autograd has set `.grad`, rather than added to it.
+        self.is_sent = False  # It is in flight, so the library may be writing to it.
+        self.is_reduced = False  # It has a part that is reduced, and the same on all ranks.
+        self.shared: Tensor | None = None  # A copy of that part, once a local part is added.
         self.stream: tuple[int, int] | None = None  # The GPU and the stream that last added to it.
         self.bucket: Any = None
-        self.is_channels_last = False  # As last told to the other ranks.
-        self.memory_format = torch.contiguous_format  # In which the gradient travels.
-        self.strides: tuple[int, ...] = ()  # Those of that format.
-        self.arrival = 0  # Its place in the order of the last backward pass.
+        self.is_channels_last = False  # The value that was last sent in a header.
+        self.memory_format = torch.contiguous_format  # The format in which it is sent.
+        self.strides: tuple[int, ...] = ()  # The strides of that format.
+        self.arrival = 0  # Its position in the order of the last backward pass.
 
     def forget(self) -> None:
-        """Start again, as when the gradient has been zeroed."""
+        """Reset the record, as when the gradient has been zeroed."""
         self.passes, self.is_local, self.is_reduced, self.shared = 0, False, False, None
 
     def choose_memory_format(self, is_same_on_all_ranks: bool) -> None:
-        """Let a `channels_last` gradient travel as it lies, if it does so on every rank."""
+        """Send a `channels_last` gradient without a copy, if all ranks have the same formats."""
         stays = self.is_channels_last and is_same_on_all_ranks
         self.memory_format = (
             _CHANNELS_LAST[self.parameter.dim()] if stays else torch.contiguous_format
@@ -72,15 +72,15 @@ class Slot:
 
     @torch.no_grad()
     def add_local(self, part: Tensor) -> None:
-        """Add to a reduced gradient, as autograd would."""
+        """Add a local part to a reduced gradient, as autograd would."""
         gradient: Any = self.parameter.grad
         self.shared, self.is_local = gradient.clone(), True
         self.parameter.grad = part + gradient if gradient.is_sparse else gradient.add_(part)
 
 
-def gradients_of(slots: Iterable[Slot]) -> list[Any]:
+def gradients_of(records: Iterable[GradientRecord]) -> list[Any]:
     """Return each `.grad`."""
-    return list(map(_gradient_of, slots))
+    return list(map(_gradient_of, records))
 
 
 def layout_of(gradient: Tensor | None) -> int:
@@ -93,7 +93,7 @@ def layout_of(gradient: Tensor | None) -> int:
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Return whether `tensor` has that memory format, and is not in row-major order."""
+    """Return whether `tensor` is in `channels_last` format, and not also row-major."""
     layout = _CHANNELS_LAST.get(tensor.dim())
     return (
         layout is not None
@@ -113,12 +113,12 @@ def zero_gradient(parameter: Tensor, layout: int = DENSE) -> Tensor:
 
 
 def are_all_zero(gradients: Iterable[Tensor | None]) -> bool:
-    """Return whether none has a value. It stops at the first that has, so put small ones first."""
+    """Return whether all gradients are zero or None. It stops early, so put small ones first."""
     return not any(each is not None and values_of(each).any() for each in gradients)
 
 
 def drop_gradients(parameters: Iterable[Tensor]) -> None:
-    """Set each `.grad` to None, or to zeros where it is a view that the script has arranged."""
+    """Set each `.grad` to None. A gradient that is a view, set up by the script, is zeroed."""
     for parameter in parameters:
         if parameter.grad is not None and is_view(parameter.grad):
             parameter.grad.detach().zero_()
@@ -127,7 +127,7 @@ def drop_gradients(parameters: Iterable[Tensor]) -> None:
 
 
 def add_placeholder(parameter: Tensor, is_sparse: bool) -> None:
-    """Give a trainable parameter one, unless it has a gradient."""
+    """Give a trainable parameter a placeholder, unless it has a gradient."""
     if not parameter.requires_grad or parameter.grad is not None:
         return
     parameter.grad = gradient = zero_gradient(parameter, EMPTY if is_sparse else DENSE)
@@ -138,7 +138,8 @@ def add_placeholder(parameter: Tensor, is_sparse: bool) -> None:
 
     def on_first_gradient(first: Tensor | None) -> None:
         owner = weak_parameter()
-        # Dense zeros would make a sparse gradient dense, unlike a momentum that has been loaded.
+        # Adding to dense zeros would make a sparse gradient dense, and it must match any loaded
+        # momentum.
         if owner is not None and first is not None and first.is_sparse:
             owner.grad = None if is_placeholder(owner.grad) else owner.grad
         note_touched(weak_gradient())
@@ -148,7 +149,7 @@ def add_placeholder(parameter: Tensor, is_sparse: bool) -> None:
 
 
 def note_touched(gradient: Tensor | None) -> None:
-    """Make `gradient` a real one, even if it is still all zeros."""
+    """Stop treating `gradient` as a placeholder, even if it is still all zeros."""
     if _untouched:
         _untouched.pop(id(gradient), None)
 
@@ -163,7 +164,7 @@ def is_placeholder(gradient: Tensor | None) -> bool:
 
 
 def hide_placeholders(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
-    """Set them to None for a step, and return them with their parameters."""
+    """Replace the placeholders by None for a step, and return them with their parameters."""
     if not _untouched:
         return []
     parameters = (each for group in optimizer.param_groups for each in group["params"])
@@ -174,7 +175,7 @@ def hide_placeholders(optimizer: Optimizer) -> list[tuple[Tensor, Tensor]]:
 
 
 def restore_placeholders(hidden: list[tuple[Tensor, Tensor]]) -> None:
-    """Put them back, since the script may have kept references to them."""
+    """Put the same placeholders back, since the script may have kept references to them."""
     while hidden:
         parameter, gradient = hidden.pop()
         parameter.grad = gradient

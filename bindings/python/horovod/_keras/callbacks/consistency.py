@@ -1,4 +1,4 @@
-"""Reports the ranks of a `fit` that come to differ: in their weights, rates or wish to stop."""
+"""Reports when the ranks of a `fit` diverge: in their weights, learning rates or early stopping."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import zlib
 from typing import Any
 
 from horovod._keras.callbacks.base import Callback, Logs
-from horovod._keras.callbacks.replicas import Replica, meet
+from horovod._keras.callbacks.replicas import Replica, exchange_rows
 from horovod._keras.callbacks.uneven import UnevenBatches
 
-LONGEST_EPOCH = "horovod_steps"  # In the callbacks' `params`: the most batches that a rank has.
+# A key in the callbacks' `params`: the largest number of batches on any rank.
+LONGEST_EPOCH = "horovod_steps"
 
 _ADVICE = (
     "If a callback such as EarlyStopping or ReduceLROnPlateau decides by a metric, also pass fit "
@@ -17,8 +18,8 @@ _ADVICE = (
 )
 
 
-class Supervisor(Callback):
-    """Comes before the user's callbacks. It also tells `uneven` of each epoch."""
+class ConsistencyCheck(Callback):
+    """Runs before the user's callbacks. It also tells `uneven` when an epoch begins."""
 
     def __init__(self, replica: Replica, uneven: UnevenBatches) -> None:
         super().__init__()
@@ -28,11 +29,11 @@ class Supervisor(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         """Find out who takes part in the epoch, and with how many batches."""
-        rows = self._meet_between_epochs(is_leaving=False)
+        rows = self._exchange_between_epochs(is_leaving=False)
         lengths = {each: int(row[0]) for each, row in rows.items()}
         self._check.steps = int(max(row[1] for row in rows.values()))
         self._is_watching = any(row[2] for row in rows.values())
-        # A rank with fewer epochs may be in the script's own `join`, which ours must not end.
+        # A rank with fewer epochs may be in the script's own `join`, which our `join` must not end.
         self._is_whole = len(rows) == self._replica.process_set.size()
         if self._is_whole:
             self._uneven.begin_epoch(lengths)
@@ -46,14 +47,14 @@ class Supervisor(Callback):
         self._check.steps += 1
 
     def end_epoch(self, epoch: int) -> None:
-        """Report what the user's callbacks have done to only some ranks."""
+        """Report if the user's callbacks have stopped, or changed the rate of, only some ranks."""
         if not self._is_whole:
             return
         replica, rates = self._replica, self._replica.read_rates()
         stops = getattr(replica.model, "stop_training", False)
         checksum = zlib.crc32(ascii([f"{each:.5e}" for each in rates]).encode())
         own = stops, checksum, rates[0] if rates else 0, replica.is_reduced()
-        rows = meet(replica.process_set, "end of epoch", *own)
+        rows = exchange_rows(replica.process_set, "end of epoch", *own)
         first = min(rows)
         stopping = [each for each, row in rows.items() if row[0]]
         other = next((each for each, row in rows.items() if row[1] != rows[first][1]), None)
@@ -73,16 +74,16 @@ class Supervisor(Callback):
 
     def end_training(self) -> None:
         """Compare the replicas once more."""
-        rows = self._meet_between_epochs(is_leaving=True)
+        rows = self._exchange_between_epochs(is_leaving=True)
         has_trained = any(row[1] for row in rows.values())
         if len(rows) > 1 and has_trained and any(row[2] for row in rows.values()):
             self._compare_replicas()
 
-    def _meet_between_epochs(self, is_leaving: bool) -> dict[int, Any]:
-        """Return the rows of the ranks that do as this one does: begin an epoch, or leave."""
+    def _exchange_between_epochs(self, is_leaving: bool) -> dict[int, Any]:
+        """Return the rows of the ranks that, like this one, begin an epoch or end training."""
         length = max((self.params or {}).get("steps") or 0, 0)
         own = length, self._check.steps, self._check.monitor.is_watching, is_leaving
-        rows = meet(self._replica.process_set, "between epochs", *own)
+        rows = exchange_rows(self._replica.process_set, "between epochs", *own)
         return {each: row for each, row in rows.items() if row[3] == is_leaving}
 
     def _compare_replicas(self) -> None:
@@ -90,17 +91,17 @@ class Supervisor(Callback):
         self._is_watching = self._check.monitor.is_watching
 
 
-class SupervisorEnd(Callback):
-    """Comes after the user's callbacks, so that the supervisor sees what they have done."""
+class ConsistencyCheckEnd(Callback):
+    """Runs after the user's callbacks, so that the check sees what they have done."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, consistency: ConsistencyCheck) -> None:
         super().__init__()
-        self._supervisor = supervisor
+        self._consistency = consistency
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        """Call `Supervisor.end_epoch`."""
-        self._supervisor.end_epoch(epoch)
+        """Call `ConsistencyCheck.end_epoch`."""
+        self._consistency.end_epoch(epoch)
 
     def on_train_end(self, logs: Logs = None) -> None:
-        """Call `Supervisor.end_training`."""
-        self._supervisor.end_training()
+        """Call `ConsistencyCheck.end_training`."""
+        self._consistency.end_training()
