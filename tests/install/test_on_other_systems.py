@@ -61,7 +61,7 @@ class Sandbox:
         self.install_from_the_index("--no-deps", "mlxtend")
 
     def install_roundel(self, wheel):
-        self.install_from_the_index("cloudpickle")
+        self.install_from_the_index("cloudpickle", "packaging")
         copy = shutil.copy(wheel, self.environment.folder)
         run(*self.prefix, self.environment.python, "-m", "pip", "install", "--no-index", copy)
 

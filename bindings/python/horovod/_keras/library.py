@@ -8,6 +8,8 @@ import os
 import types
 from typing import Any
 
+from packaging.version import Version
+
 PACKAGES = ("keras", "tf_keras")
 
 
@@ -15,8 +17,7 @@ PACKAGES = ("keras", "tf_keras")
 def _api_of(package: str) -> Any:
     """Return a package's public names. Before Keras 2.13, only `tf.keras` has them all."""
     module = importlib.import_module(package)
-    version = tuple(map(int, getattr(module, "__version__", "2.13").split(".")[:2]))
-    if version >= (2, 13):
+    if Version(getattr(module, "__version__", "2.13")).release >= (2, 13):
         return module
     public = importlib.import_module(f"{package}.api._v2.keras")
     names = types.ModuleType(package)

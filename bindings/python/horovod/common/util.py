@@ -8,14 +8,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 from importlib.util import find_spec
 from typing import Callable, Iterator, Mapping, TypeVar
+
+from packaging.version import Version
 
 from horovod.common import capabilities
 
 _Result = TypeVar("_Result")
-_VERSION = re.compile(r"v?(?P<release>\d+(\.\d+)*)(?P<early>[-._]?(a|b|c|rc|pre|dev))?", re.I)
 
 
 def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
@@ -74,10 +74,12 @@ def is_version_greater_equal_than(ver: str, target: str) -> bool:
     Raises:
         ValueError: One is not a version string, or `target` does not have three parts.
     """
-    own, wanted = _order_of(ver), _order_of(target)
+    for version in (ver, target):
+        if not isinstance(version, str):
+            raise ValueError(f"Expected a version string, like '2.6.0', not {version!r}")
     if target.count(".") != 2:
         raise ValueError(f"The target version must have three parts, like 2.6.0, not {target!r}")
-    return own >= wanted
+    return Version(ver) >= Version(target)
 
 
 def _cache(f: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -91,13 +93,3 @@ def _assign(variables: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-def _order_of(version: object) -> tuple[list[int], bool]:
-    match = _VERSION.match(version) if isinstance(version, str) else None
-    if match is None:
-        raise ValueError(f"Expected a version string, like '2.6.0', not {version!r}")
-    release = [int(part) for part in match["release"].split(".")]
-    while release and release[-1] == 0:  # 2.6 is 2.6.0.
-        release.pop()
-    return release, match["early"] is None

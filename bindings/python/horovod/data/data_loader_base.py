@@ -8,7 +8,7 @@ from horovod.data.prefetcher import Prefetcher
 
 
 class BaseDataLoader:
-    """A data loader. Subclasses define `__len__` and `_iterate`, and may define `_process_batch`."""
+    """A data loader. Subclasses define `__len__` and `_iterate`, and perhaps `_process_batch`."""
 
     def __len__(self) -> int:
         raise NotImplementedError(f"{type(self).__name__} must define __len__")

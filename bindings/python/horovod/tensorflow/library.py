@@ -8,13 +8,13 @@ import os
 from typing import Any, Callable
 
 import tensorflow as tf
+from packaging.version import Version
 
 from horovod import _native
-from horovod.common.util import is_version_greater_equal_than
 
 OLDEST_TENSORFLOW = "2.8"
 _PATH = os.path.join(os.path.dirname(_native.__file__), "libhvd_tensorflow.so")
-_MINOR_VERSION = int(tf.__version__.split(".")[1])
+_MINOR_VERSION = Version(tf.__version__).minor
 _SWITCHES = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
     **dict.fromkeys(("0", "false", "off", "no"), False),
@@ -70,7 +70,7 @@ def _read_staging() -> bool:
 
 
 def _load() -> tuple[Any, ctypes.CDLL]:
-    if not is_version_greater_equal_than(tf.__version__, f"{OLDEST_TENSORFLOW}.0"):
+    if Version(tf.__version__) < Version(OLDEST_TENSORFLOW):
         raise ImportError(
             f"horovod.tensorflow needs TensorFlow {OLDEST_TENSORFLOW} or later, but this is "
             f"{tf.__version__}"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, ContextManager, Tuple, Union
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
@@ -27,7 +28,7 @@ _WIDER = {
 }
 # PyTorch 2 warns unless `check_invariants` is given. PyTorch 1.13 has no such argument.
 _UNCHECKED: dict[str, Any] = (
-    {} if torch.__version__.startswith("1.") else {"check_invariants": False}
+    {} if Version(torch.__version__).major < 2 else {"check_invariants": False}
 )
 # Keeps a tensor's memory alive. PyTorch 1.13 has only `detach`, which is slower.
 _hold_storage = getattr(Tensor, "untyped_storage", Tensor.detach)

@@ -7,22 +7,28 @@ from operator import attrgetter
 from typing import Any, Callable, Sequence
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from horovod.torch.compiling import eager
 
 
+def is_pytorch_at_least(version: str) -> bool:
+    """Return whether the installed PyTorch is this release or a later one."""
+    return Version(torch.__version__) >= Version(version)
+
+
 def _find(holder: object, name: str, since: str = "1.13", before: Any = None) -> Any:
     """Return an attribute of `holder`, or `before` if PyTorch is older than `since`."""
-    if torch.__version__ < since:
+    if not is_pytorch_at_least(since):
         return before
     if not hasattr(holder, name):
         raise ImportError(f"Roundel needs {name}, which PyTorch {torch.__version__} does not have")
     return getattr(holder, name)
 
 
-_HAS_ACCUMULATION_HOOKS = torch.__version__ >= "2.1"
+_HAS_ACCUMULATION_HOOKS = is_pytorch_at_least("2.1")
 _queue_callback = _find(_find(torch.autograd.Variable, "_execution_engine"), "queue_callback")
 _current_node = _find(torch._C, "_current_autograd_node", "2.1", lambda: None)
 _count_users = _find(torch._C, "_storage_Use_Count", "2.1")

@@ -59,6 +59,7 @@ from horovod.torch.gradients.record import (
 from horovod.torch.gradients.reducer import GradientReducer
 from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.gradients.watcher import Overflows, name_parameters, read_names
+from horovod.torch.internals import is_pytorch_at_least
 
 # The attribute that holds a `step` that was assigned to the wrapper, usually by a scheduler.
 _ASSIGNED_STEP = "_horovod_assigned_step"
@@ -174,7 +175,7 @@ class _Wrapping:
         if not self.skips_synchronize or self.gradients.is_reducing:
             self.gradients.synchronize(is_stepping=True)
         hidden += hide_placeholders(self.original)
-        if isinstance(self.original, SparseAdam) and torch.__version__ < "2.1":
+        if isinstance(self.original, SparseAdam) and not is_pytorch_at_least("2.1"):
             # The old SparseAdam fails on a gradient without entries.
             for parameter in self.gradients.names:
                 if layout_of(parameter.grad) == EMPTY:

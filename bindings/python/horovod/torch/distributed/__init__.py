@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 NAME = "hvd"
 _OLDEST_PYTORCH = (2, 16)
-_PYTORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
+_PYTORCH = Version(torch.__version__).release
 
 
 def register() -> None:

@@ -33,7 +33,7 @@ class Edits:
     """
 
     def __init__(self, counts_any_write: bool) -> None:
-        """With `counts_any_write`, any write to a local gradient is an edit, even of equal values."""
+        """With `counts_any_write`, any write to a local gradient counts as an edit."""
         self._counts_any_write = counts_any_write
         self.local: GradientRecord | None = None
         self.has_edited_reduced = False

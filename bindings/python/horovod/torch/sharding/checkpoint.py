@@ -19,6 +19,7 @@ from typing import Any, Callable, Iterator, NamedTuple, TypeVar, Union
 
 import torch
 
+from horovod.torch.internals import is_pytorch_at_least
 from horovod.torch.sharding.pieces import (
     WHOLE,
     Piece,
@@ -43,7 +44,7 @@ _PIECE_NAME = re.compile(r"shard-[0-9a-f]+-\d+-of-\d+\.pt")
 _DRAFT_NAME = re.compile(r"\.manifest\.json\.[0-9a-f]+")
 _LARGEST_MANIFEST = 64 << 20
 # Before PyTorch 2.1, `weights_only` loading cannot read a float.
-_CAN_REFUSE_CODE = torch.__version__ >= "2.1"
+_CAN_REFUSE_CODE = is_pytorch_at_least("2.1")
 
 _being_saved: set[Path] = set()
 _Result = TypeVar("_Result")
