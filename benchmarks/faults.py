@@ -1,4 +1,4 @@
-"""Measures how soon survivors hear of a fault, and train again; exits 1 if a target is missed.
+"""Measures how soon survivors detect a fault and train again. Exits 1 if a target is missed.
 
 Every sample must meet its target. Each job's blame is checked too. Run it on a quiet machine.
 """
@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Callable
 
-from drill.faults import (
+from fault_injection.faults import (
     BROKEN_LINK,
     FAULTS,
     OUT_OF_MEMORY,
@@ -22,7 +22,7 @@ from drill.faults import (
     cut_between_peers,
     survivors_of,
 )
-from drill.job import SILENCE_LIMIT, Job, Worker, static_worker
+from fault_injection.job import SILENCE_LIMIT, Job, Worker, static_worker
 from report import Row, describe_times, print_table
 
 RECOVERY_TARGET = 2
@@ -45,13 +45,13 @@ def time_recoveries(layout: str, rank: int, samples: int) -> list[float]:
     with Job(layout, patience=180) as job:
         trainer = Path(__file__).resolve().with_name("train_elastic.py")
         job.launch([sys.executable, str(trainer)], "--min-np", 1)
-        size, seconds, struck = len(job.ranks), [], 0.0
+        size, seconds, injected_at = len(job.ranks), [], 0.0
         for _ in range(samples):
-            await_steps(job, size, struck, count=3 * size)
+            await_steps(job, size, injected_at, count=3 * size)
             ranks = {entry["rank"]: Worker.of(entry) for entry in job.notes("training")}
-            struck = FAULTS["killed"].strike(job, ranks[rank])
-            seconds.append(await_recovery(job, set(ranks.values()) - {ranks[rank]}, struck))
-            struck += seconds[-1]
+            injected_at = FAULTS["killed"].inject(job, ranks[rank])
+            seconds.append(await_recovery(job, set(ranks.values()) - {ranks[rank]}, injected_at))
+            injected_at += seconds[-1]
         job.tell_to_finish()
         if job.await_end() != 0:
             raise AssertionError("the job failed")
@@ -65,18 +65,20 @@ def await_steps(job: Job, size: int, after: float, count: int) -> None:
     job.await_while_running(lambda: steps() >= count, f"steps at size {size}")
 
 
-def await_recovery(job: Job, survivors: set[Worker], struck: float) -> float:
-    """Until each has finished a step that it began after its reset."""
+def await_recovery(job: Job, survivors: set[Worker], injected_at: float) -> float:
+    """Wait until each survivor has finished a step that it began after its reset."""
 
     def first(kind: str, worker: Worker, after: float) -> float:
         times = (each["time"] for each in job.notes(kind) if Worker.of(each) == worker)
         return next((each for each in times if each > after), float("inf"))
 
     def last_end() -> float:
-        return max(first("stepped", each, first("training", each, struck)) for each in survivors)
+        return max(
+            first("stepped", each, first("training", each, injected_at)) for each in survivors
+        )
 
     job.await_while_running(lambda: last_end() < float("inf"), "the recovery")
-    return last_end() - struck
+    return last_end() - injected_at
 
 
 def start_looping(job: Job, phase: float, program: str = "loop") -> None:
@@ -93,27 +95,27 @@ def time_fault(fault: Fault, phase: float) -> float:
     with Job(THREE_HOSTS) as job:
         start_looping(job, phase)
         victim = job.worker(1)
-        struck = fault.strike(job, victim)
+        injected_at = fault.inject(job, victim)
         check_blame(job, fault, victim)
-        return last_error(job, survivors_of(job, fault, victim)) - struck
+        return last_error(job, survivors_of(job, fault, victim)) - injected_at
 
 
 def time_cut_between_peers(program: str, ways: str, phase: float) -> float:
     with Job(THREE_HOSTS) as job:
         start_looping(job, phase, program)
-        struck = cut_between_peers(job, ways)
+        injected_at = cut_between_peers(job, ways)
         job.await_end()
         check_verdict(job, BROKEN_LINK)
-        return last_error(job, [0, 1, 2, 3]) - struck
+        return last_error(job, [0, 1, 2, 3]) - injected_at
 
 
 def time_lost_launcher(program: str, phase: float) -> float:
     with Job("h2:2,h3:2") as job:
         start_looping(job, phase, program)
-        struck = FAULTS["host vanished"].strike(job, job.worker(0)._replace(host="h1"))
+        injected_at = FAULTS["host vanished"].inject(job, job.worker(0)._replace(host="h1"))
         job.await_clean("h2")
         job.await_clean("h3")
-        return time.monotonic() - struck
+        return time.monotonic() - injected_at
 
 
 def measure_recoveries(samples: int) -> list[Row]:

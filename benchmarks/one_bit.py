@@ -16,7 +16,7 @@ from report import Row
 
 PART = "one-bit"
 SEEDS = range(3)
-# On a busy machine, a job outlasts the patience of `Host.check`.
+# On a busy machine, a job takes longer than the timeout of `Host.check`.
 LIMIT_SECONDS = 600
 
 
@@ -48,7 +48,7 @@ def judge(results: Results) -> Iterator[Row]:
     text = f"{adams / own:.1f} times fewer ({own:,.0f}; Adam: {adams:,.0f})"
     yield Row(("1-bit Adam, bytes sent in a step", text, "at least 25"), adams / own >= 25)
 
-    # Each against Adam with the same seed.
+    # Compare each run with Adam's run for the same seed.
     gains = [adams / own for own, adams in zip(*both("seconds"))]
     gain, (own, adams) = statistics.median(gains), map(statistics.median, both("seconds"))
     spread = f"{min(gains):.1f}-{max(gains):.1f}"

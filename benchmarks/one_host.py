@@ -10,7 +10,7 @@ from typing import Iterator, Mapping, Sequence
 import cases
 from jobs import DEFAULT, HOROVODRUN, JULIA, NATIVE, RANKS, Job, run_here
 
-# MPI takes a buffer for each large call. Kept on the heap, it is not faulted in every time.
+# MPI allocates a buffer for each large call. Keeping it on the heap avoids page faults.
 KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 # Whichever transport MPICH was built with, it stays on this host.
 MPICH_ON_LOOPBACK = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}

@@ -112,7 +112,7 @@ def list_versions(horovod: Path | None) -> dict[str, str]:
 
 
 def hand_to_caller(*paths: Path) -> None:
-    """The test cluster takes root, but the files are for whoever ran sudo."""
+    """Give the files to the user who ran sudo, since the test cluster runs as root."""
     for path in paths if "SUDO_UID" in os.environ else ():
         os.chown(path, int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"]))
 

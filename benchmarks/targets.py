@@ -1,4 +1,4 @@
-"""Holds the results against the targets."""
+"""Compares the results with the targets."""
 
 from __future__ import annotations
 

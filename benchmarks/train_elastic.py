@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 import torch
-from drill.journal import FINISH, note
+from fault_injection.journal import FINISH, note
 from torch import nn
 
 import horovod.torch as hvd
@@ -27,7 +27,7 @@ def train(state: hvd.elastic.TorchState) -> None:
 
 def main() -> None:
     note("started")
-    torch.set_num_threads(1)  # Each host takes all of this machine's cores for its own.
+    torch.set_num_threads(1)  # Each host would use all of this machine's cores.
     hvd.init()
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     adam = torch.optim.Adam(model.parameters())

@@ -43,7 +43,7 @@ def take_turns(
 def report_added(rank: int, case: str, seconds: Mapping[str, list[float]], peer: str) -> None:
     """Report what "hvd" adds to "alone", and what the best of the other ways does."""
     report(rank, f"{case}/alone", seconds["alone"])
-    # Each against the sample beside it, since the machine's speed drifts.
+    # Compare each sample with its neighbour in time, since the machine's speed drifts.
     added = {
         way: [with_it - without for with_it, without in zip(times, seconds["alone"])]
         for way, times in seconds.items()

@@ -52,7 +52,7 @@ def main() -> None:
     """Print one line for each contender."""
     torch.set_num_threads(1)
     hvd.init()
-    os.environ["HOROVOD_ELASTIC"] = "1"  # Or a job of one rank would reduce nothing.
+    os.environ["HOROVOD_ELASTIC"] = "1"  # Otherwise a job of one rank would reduce nothing.
     dist.init_process_group("gloo", "tcp://127.0.0.1:0", rank=0, world_size=1)
     few, many = measure(FEW_LAYERS), measure(MANY_LAYERS)
     for name, fixed in few.items():

@@ -54,7 +54,7 @@ def load_digits() -> tuple[Digits, Digits]:
 
 
 def count_sent_bytes(interface: str) -> int:
-    # Unlike /sys, this follows the process's network namespace.
+    # Unlike /sys, this file follows the process's network namespace.
     lines = Path("/proc/net/dev").read_text().splitlines()
     counters = {name.strip(): rest for name, _, rest in (line.partition(":") for line in lines)}
     return int(counters[interface].split()[8])

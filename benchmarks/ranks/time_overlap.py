@@ -43,7 +43,8 @@ class Race:
         torch.manual_seed(0)
         self.plain = nn.Sequential(*[nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)])
         for weight in self.plain.parameters():
-            nn.init.orthogonal_(weight)  # Or the values would shrink to where arithmetic is slow.
+            # Otherwise the values would become denormal, which is slow.
+            nn.init.orthogonal_(weight)
         self.model = copy.deepcopy(self.plain)
         self.optimizer = hvd.DistributedOptimizer(torch.optim.SGD(self.model.parameters(), lr=0.1))
         torch.manual_seed(1 + hvd.rank())
@@ -71,7 +72,7 @@ class Race:
         self.optimizer.synchronize()
 
     def take_sample(self) -> tuple[float, float]:
-        """Return the share that we hide, and that of the yardstick."""
+        """Return the share of the transfer that we overlap, and that of the baseline."""
         inputs = torch.randn(1 if self.is_offloaded else round(self.effort), WIDTH)
         loss = self.forward(self.plain, inputs)
         with_tcp = time_on_slowest(lambda: self.backward_beside_exchange(loss))

@@ -14,7 +14,7 @@ import time
 from python_ranks import report
 
 PORT = 29500
-# Any socket takes as much without waiting for its peer.
+# Any socket accepts this much without waiting for its peer.
 BUFFERED_BYTES = 4096
 
 

@@ -150,7 +150,7 @@ def measure(library: Library, case: str, samples: int) -> list[float]:
     for _ in range(WARM_UP_SAMPLES + samples):
         for tensor, values in zip(tensors, pattern.split(lengths)):
             torch.mul(values, library.rank + 1, out=tensor)
-        # The first lines the ranks up, and the second finds all of them awake.
+        # The first synchronizes the ranks, and the second finds all of them awake.
         library.slowest(library.slowest(0))
         start = time.perf_counter()
         results = reduce(tensors, int(calls))

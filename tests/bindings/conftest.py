@@ -29,7 +29,7 @@ LAYOUTS = {
 
 @pytest.fixture(scope="session")
 def shared_job():
-    """Gives the job with so many ranks on each host. It lasts for the session."""
+    """Returns a function that gives the shared job with the given ranks on each host."""
     with contextlib.ExitStack() as endings:
 
         @functools.lru_cache(maxsize=None)
@@ -68,7 +68,7 @@ def on_every_backend(request, shared_job):
 
 @pytest.fixture
 def on_two_ranks(shared_job):
-    """For what no backend has a part in."""
+    """For tests that do not depend on the backend."""
     return shared_job((2,), "shm")
 
 

@@ -12,7 +12,7 @@ import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from drill.job import Job
+from fault_injection.job import Job
 from tests.chaos.delays import Delay, summarise
 from tests.chaos.elastic_job import ElasticRun
 from tests.chaos.plan import draw_plan
@@ -24,7 +24,9 @@ _TORCH_PATIENCE = 180
 
 def run_job(seed: int) -> list[Delay]:
     plan = draw_plan(seed)
-    patience = {"patience": _TORCH_PATIENCE} if "drill.torch_worker" in plan.workers else {}
+    patience = (
+        {"patience": _TORCH_PATIENCE} if "fault_injection.torch_worker" in plan.workers else {}
+    )
     with Job(plan.layout, **patience) as job:
         if not plan.is_elastic:
             return run_static(job, plan)

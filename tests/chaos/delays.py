@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from typing import NamedTuple
 
-from drill.job import SILENCE_LIMIT, Job
+from fault_injection.job import SILENCE_LIMIT, Job
 
 
 class Delay(NamedTuple):
@@ -13,10 +13,10 @@ class Delay(NamedTuple):
     seconds: float
 
     @classmethod
-    def of(cls, job: Job, ranks: list[int], struck: float, is_silent: bool) -> list[Delay]:
+    def of(cls, job: Job, ranks: list[int], injected_at: float, is_silent: bool) -> list[Delay]:
         """That of the last of these ranks, if there are any."""
         times = [entry["time"] for entry in job.notes("error") if entry["tag"] in ranks]
-        return [cls(is_silent, max(times) - struck)] if times else []
+        return [cls(is_silent, max(times) - injected_at)] if times else []
 
 
 def summarise(delays: list[Delay]) -> list[str]:

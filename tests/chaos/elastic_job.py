@@ -1,15 +1,15 @@
-"""Carries out the plan of an elastic job, which must get over every fault, and blame no other."""
+"""Runs the plan of an elastic job, which must survive every fault and report no other."""
 
 from __future__ import annotations
 
 import re
 import time
 
-from drill.audit import await_commit, finish_and_audit
-from drill.faults import BROKEN_LINK, FAULTS, NO_CONNECTION, cut_between_peers
-from drill.job import Job, Worker
-from drill.suspensions import SUSPENSIONS, suspend
-from tests.chaos.plan import PEER_CUTS, Blow, Plan
+from fault_injection.audit import await_commit, finish_and_audit
+from fault_injection.faults import BROKEN_LINK, FAULTS, NO_CONNECTION, cut_between_peers
+from fault_injection.job import Job, Worker
+from fault_injection.suspensions import SUSPENSIONS, suspend
+from tests.chaos.plan import PEER_CUTS, Injection, Plan
 
 _CUT_PEER_IS_BANNED = f"({BROKEN_LINK}|{NO_CONNECTION}); h[23] is blacklisted"
 
@@ -19,39 +19,40 @@ class ElasticRun:
         self._job = job
         self._last_blow = 0.0
         self._harmed: set[Worker] = set()
-        self._due: list[tuple[str, str | None]] = []  # A remark, and a host whose loss may hide it.
+        # An expected message, and a host whose loss may hide it.
+        self._due: list[tuple[str, str | None]] = []
         self._allowed = [r"the job goes on at size \d+, on .*"]
 
     def run(self, plan: Plan) -> None:
         self._job.launch(plan.workers, "--min-np", 1)
-        for blow in plan.blows:
-            self._deal(blow)
+        for injection in plan.injections:
+            self._deal(injection)
         self._await_training()
         finish_and_audit(self._job)
         self._check_blame()
 
-    def _deal(self, blow: Blow) -> None:
+    def _deal(self, injection: Injection) -> None:
         job = self._job
-        if blow.moment == "training":
+        if injection.moment == "training":
             self._await_training()
-        elif blow.moment == "reset":
+        elif injection.moment == "reset":
             job.await_while_running(self._has_noticed, "a reset")
-        job.await_while_running(lambda: self._occupant(blow.slot), "the victim's start")
-        time.sleep(blow.delay)
-        victim = self._occupant(blow.slot)
+        job.await_while_running(lambda: self._occupant(injection.slot), "the victim's start")
+        time.sleep(injection.delay)
+        victim = self._occupant(injection.slot)
         assert victim is not None
-        if blow.what in SUSPENSIONS:
-            suspend(job, blow.what)
-        elif blow.what in PEER_CUTS:
-            self._last_blow = cut_between_peers(job, PEER_CUTS[blow.what])
+        if injection.what in SUSPENSIONS:
+            suspend(job, injection.what)
+        elif injection.what in PEER_CUTS:
+            self._last_blow = cut_between_peers(job, PEER_CUTS[injection.what])
             self._due.append((_CUT_PEER_IS_BANNED, None))
             self._allowed.append(NO_CONNECTION)
         else:
-            self._harm(blow.what, victim)
+            self._harm(injection.what, victim)
 
     def _harm(self, name: str, victim: Worker) -> None:
         fault = FAULTS[name]
-        self._last_blow = fault.strike(self._job, victim)
+        self._last_blow = fault.inject(self._job, victim)
         self._harmed.add(victim)
         if fault.takes_host:
             cause = fault.verdict.format(host=victim.host)
@@ -70,36 +71,40 @@ class ElasticRun:
         return next((w for w in map(Worker.of, starts[-1:]) if w not in self._harmed), None)
 
     def _banned(self) -> set[str]:
-        return set(re.findall(r"(h\d) is blacklisted", "\n".join(self._job.remarks())))
+        return set(re.findall(r"(h\d) is blacklisted", "\n".join(self._job.launcher_messages())))
 
     def _has_noticed(self) -> bool:
-        """Or has begun to: the launcher speaks of a worker only when that has exited."""
+        """Whether the launcher has begun to react. It reports a worker only after its exit."""
         resets = self._job.notes("reset")
         return any(each["time"] > self._last_blow for each in resets) or not self._unsaid()
 
     def _unsaid(self) -> list[str]:
-        remarks, banned, unsaid = self._job.remarks(), self._banned(), []
+        launcher_messages, banned, unsaid = self._job.launcher_messages(), self._banned(), []
         for pattern, host in self._due:
-            said = next((remark for remark in remarks if re.fullmatch(pattern, remark)), None)
+            said = next(
+                (message for message in launcher_messages if re.fullmatch(pattern, message)), None
+            )
             if said is not None:
-                remarks.remove(said)
+                launcher_messages.remove(said)
             elif host not in banned:
                 unsaid.append(pattern)
         return unsaid
 
     def _await_training(self) -> None:
-        """With every slot filled, but those of hosts that are lost."""
+        """Wait until all slots train, except those of lost hosts."""
         self._job.await_while_running(lambda: not self._unsaid(), "every fault to be named")
         self._check_blame()
         size = sum(host not in self._banned() for host in self._job.ranks)
         await_commit(self._job, size, after=self._last_blow)
 
     def _check_blame(self) -> None:
-        remarks = self._job.remarks()
+        launcher_messages = self._job.launcher_messages()
         for pattern, _ in self._due:
-            for said in [remark for remark in remarks if re.fullmatch(pattern, remark)][:1]:
-                remarks.remove(said)
-        for remark in remarks:
-            is_allowed = any(re.fullmatch(pattern, remark) for pattern in self._allowed)
-            assert is_allowed, f"wrong blame: {remark}"
-            assert "blacklisted" not in remark, f"wrong ban: {remark}"
+            for said in [
+                message for message in launcher_messages if re.fullmatch(pattern, message)
+            ][:1]:
+                launcher_messages.remove(said)
+        for message in launcher_messages:
+            is_allowed = any(re.fullmatch(pattern, message) for pattern in self._allowed)
+            assert is_allowed, f"wrong blame: {message}"
+            assert "blacklisted" not in message, f"wrong ban: {message}"

@@ -1,13 +1,13 @@
-"""What a seed stands for. It fixes all but the scheduling of the processes."""
+"""The plan that a seed generates. It fixes everything but the scheduling of the processes."""
 
 from __future__ import annotations
 
 import random
 from typing import NamedTuple
 
-from drill.faults import AGENT_FAULTS, DEATHS, HOST_FAULTS
-from drill.job import hosts_of_ranks, static_worker, worker_command
-from drill.suspensions import SUSPENSIONS
+from fault_injection.faults import AGENT_FAULTS, DEATHS, HOST_FAULTS
+from fault_injection.job import hosts_of_ranks, static_worker, worker_command
+from fault_injection.suspensions import SUSPENSIONS
 
 PEER_CUTS = {"cut h2>h3": ">", "cut h2<h3": "<", "cut h2<>h3": "<>"}
 
@@ -18,10 +18,11 @@ _WORKER_FAULTS = ["killed", "killed", "crashed", "exit 7", "stopped"]
 _HOST_FAULTS = [*AGENT_FAULTS, *AGENT_FAULTS, *HOST_FAULTS]
 
 
-class Blow(NamedTuple):
+class Injection(NamedTuple):
     what: str  # A fault, a cut between peers, or a suspension.
-    slot: int  # The victim is whoever is in the place that this rank had at first.
-    moment: str  # "start-up", "training", or "reset": when the last blow has been noticed.
+    slot: int  # The victim is the worker that is now in this rank's initial slot.
+    # "start-up", "training", or "reset", which begins when the previous fault is noticed.
+    moment: str
     delay: float
 
     def __str__(self) -> str:
@@ -33,10 +34,11 @@ class Plan(NamedTuple):
     is_elastic: bool
     layout: str
     workers: list[str]
-    blows: list[Blow]
+    injections: list[Injection]
 
     def __str__(self) -> str:
-        return f"{' '.join(self.workers[2:])} on {self.layout}: {'; '.join(map(str, self.blows))}"
+        faults = "; ".join(map(str, self.injections))
+        return f"{' '.join(self.workers[2:])} on {self.layout}: {faults}"
 
 
 def draw_plan(seed: int) -> Plan:
@@ -61,12 +63,12 @@ def _draw_static(draw: random.Random, layout: str) -> Plan:
     else:
         pause, delay = draw.choice([0.001, 0.02]), draw.choice([0, 0, 0.05])
         workers = static_worker("loop", count=count, pause=pause, delay=delay)
-    blows = [_time(draw, what, slot, draw.choice(["start-up", "training"]))]
+    injections = [_time(draw, what, slot, draw.choice(["start-up", "training"]))]
     if draw.random() < 0.15:
-        blows = [_draw_suspension(draw), blows[0]._replace(moment="training")]
+        injections = [_draw_suspension(draw), injections[0]._replace(moment="training")]
         if "loop" in workers and draw.random() < 0.5:
-            blows.pop()
-    return Plan(False, layout, workers, blows)
+            injections.pop()
+    return Plan(False, layout, workers, injections)
 
 
 def _draw_elastic(draw: random.Random, layout: str) -> Plan:
@@ -74,15 +76,15 @@ def _draw_elastic(draw: random.Random, layout: str) -> Plan:
     ranks = hosts_of_ranks(layout)
     spared = draw.choice([slot for slot, host in enumerate(ranks) if host == "h1"])
     targets = [slot for slot in range(len(ranks)) if slot != spared] * 2
-    blows = [_draw_suspension(draw)] if draw.random() < 0.1 else []
-    moments = ["training"] if blows else ["start-up", "training"]
+    injections = [_draw_suspension(draw)] if draw.random() < 0.1 else []
+    moments = ["training"] if injections else ["start-up", "training"]
     for _ in range(draw.randint(1, 3)):
         if not targets:
             break
         slot = targets.pop(draw.randrange(len(targets)))
-        is_whole = all(blow.what not in _HOST_FAULTS for blow in blows)
+        is_whole = all(injection.what not in _HOST_FAULTS for injection in injections)
         what = _draw_fault(draw, layout, slot, _WORKER_FAULTS, may_cut_peers=is_whole)
-        blows.append(_time(draw, what, slot, draw.choice(moments)))
+        injections.append(_time(draw, what, slot, draw.choice(moments)))
         moments = ["reset", "reset", "training"]
         if what in _HOST_FAULTS:
             targets = [each for each in targets if ranks[each] != ranks[slot]]
@@ -96,7 +98,7 @@ def _draw_elastic(draw: random.Random, layout: str) -> Plan:
         workers = worker_command(
             "elastic_worker", steps_per_commit=steps_per_commit, reset_pause=pause
         )
-    return Plan(True, layout, workers, blows)
+    return Plan(True, layout, workers, injections)
 
 
 def _draw_fault(
@@ -109,12 +111,12 @@ def _draw_fault(
     return draw.choice(_HOST_FAULTS)
 
 
-def _draw_suspension(draw: random.Random) -> Blow:
+def _draw_suspension(draw: random.Random) -> Injection:
     way = draw.choice(SUSPENSIONS)
     is_whole = way in ("Ctrl-Z", "every process")
     return _time(draw, way, 0, draw.choice(["start-up", "training"]) if is_whole else "training")
 
 
-def _time(draw: random.Random, what: str, slot: int, moment: str) -> Blow:
-    """Mostly early, where much happens."""
-    return Blow(what, slot, moment, 0.5 * draw.random() ** 3)
+def _time(draw: random.Random, what: str, slot: int, moment: str) -> Injection:
+    """Choose a time. Early ones are more likely, since much happens then."""
+    return Injection(what, slot, moment, 0.5 * draw.random() ** 3)

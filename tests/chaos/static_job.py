@@ -1,10 +1,10 @@
-"""Carries out the plan of a static job, which its one fault must end."""
+"""Runs the plan of a static job, which its one fault must end."""
 
 from __future__ import annotations
 
 import time
 
-from drill.faults import (
+from fault_injection.faults import (
     BROKEN_LINK,
     FAULTS,
     NO_CONNECTION,
@@ -13,42 +13,48 @@ from drill.faults import (
     cut_between_peers,
     survivors_of,
 )
-from drill.job import Job
-from drill.suspensions import SUSPENSIONS, suspend
+from fault_injection.job import Job
+from fault_injection.suspensions import SUSPENSIONS, suspend
 from tests.chaos.delays import Delay
-from tests.chaos.plan import PEER_CUTS, Blow, Plan
+from tests.chaos.plan import PEER_CUTS, Injection, Plan
 
 
 def run_static(job: Job, plan: Plan) -> list[Delay]:
     job.launch(plan.workers)
-    for blow in plan.blows:
-        _await_moment(job, blow)
-        if blow.what in PEER_CUTS:
-            return _cut(job, blow)
-        if blow.what not in SUSPENSIONS:
-            return _harm(job, blow)
-        suspend(job, blow.what)
+    for injection in plan.injections:
+        _await_moment(job, injection)
+        if injection.what in PEER_CUTS:
+            return _cut(job, injection)
+        if injection.what not in SUSPENSIONS:
+            return _harm(job, injection)
+        suspend(job, injection.what)
     job.tell_to_finish()
     assert (job.await_end(), job.log()) == (0, []), "a suspension was taken for a fault"
     return []
 
 
-def _await_moment(job: Job, blow: Blow) -> None:
-    if blow.moment == "start-up":
-        job.await_while_running(lambda: any(w.tag == blow.slot for w in job.workers()), "its start")
+def _await_moment(job: Job, injection: Injection) -> None:
+    if injection.moment == "start-up":
+        job.await_while_running(
+            lambda: any(w.tag == injection.slot for w in job.workers()), "its start"
+        )
     else:
         job.await_while_running(lambda: _is_training(job), "training")
-    time.sleep(blow.delay)
+    time.sleep(injection.delay)
 
 
 def _is_training(job: Job) -> bool:
     return len(job.notes("ready")) == len(job.ranks)
 
 
-def _harm(job: Job, blow: Blow) -> list[Delay]:
-    fault, victim, was_training = FAULTS[blow.what], job.worker(blow.slot), _is_training(job)
+def _harm(job: Job, injection: Injection) -> list[Delay]:
+    fault, victim, was_training = (
+        FAULTS[injection.what],
+        job.worker(injection.slot),
+        _is_training(job),
+    )
     names = {"rank": victim.tag, "host": victim.host}
-    struck = fault.strike(job, victim)
+    injected_at = fault.inject(job, victim)
     status = job.await_end()
     check_verdict(job, fault.verdict.format(**names))
     assert status == fault.status, f"the status is {status}"
@@ -56,14 +62,14 @@ def _harm(job: Job, blow: Blow) -> list[Delay]:
     if not was_training:  # A rank that has yet to call init is ended without an error.
         survivors = [rank for rank in survivors if rank in job.errors()]
     check_errors(job, survivors, fault.error.format(**names))
-    return Delay.of(job, survivors, struck, fault.is_silent) if was_training else []
+    return Delay.of(job, survivors, injected_at, fault.is_silent) if was_training else []
 
 
-def _cut(job: Job, blow: Blow) -> list[Delay]:
+def _cut(job: Job, injection: Injection) -> list[Delay]:
     was_training, ranks = _is_training(job), list(range(len(job.ranks)))
-    struck = cut_between_peers(job, PEER_CUTS[blow.what])
+    injected_at = cut_between_peers(job, PEER_CUTS[injection.what])
     cause = BROKEN_LINK if was_training else f"({BROKEN_LINK}|{NO_CONNECTION})"
     assert job.await_end() == 1
     check_verdict(job, cause)
     check_errors(job, ranks, cause)
-    return Delay.of(job, ranks, struck, is_silent=True) if was_training else []
+    return Delay.of(job, ranks, injected_at, is_silent=True) if was_training else []

@@ -1,4 +1,4 @@
-"""A Python on a host of the cluster that runs tests' bodies, as the driver of Spark or Ray.
+"""A Python process on a test host that runs the bodies of tests, as a Spark or Ray driver.
 
 The bodies share it, since those systems take long to start.
 """
@@ -54,7 +54,7 @@ def serve():
     requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    sys.path.pop(0)  # Whatever the tests define must travel by value, as from a user's script.
+    sys.path.pop(0)  # Whatever the tests define must be pickled by value, as from a user's script.
     while requests.peek(1):
         try:
             answer = "", pickle.load(requests)()

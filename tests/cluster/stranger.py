@@ -15,12 +15,12 @@ import socket
 import sys
 from pathlib import Path
 
-CROWD = 300  # More than a gate lets wait.
+CROWD = 300  # More than the handshakes that a listener lets wait.
 GREETING_BYTES = 37
 
 
 def listening_rows(table):
-    """They come first. Reading the rest takes longer than some listeners live."""
+    """Return the listening sockets, which come first. Reading all would miss short-lived ones."""
     with open(f"/proc/net/{table}", "rb", buffering=256) as file:
         file.readline()
         yield from itertools.takewhile(

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from lab import Cluster
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 
 UNEVEN = ("-np", "3", "-H", "h1:2,h2:1")
 

@@ -3,7 +3,7 @@
 import re
 
 from gpu_double import HERE, VARIABLES
-from roll_call import program
+from rank_report import program
 
 WORKER = f"""
 import signal

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from lab import HOME, USER
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 
 
 @pytest.fixture(params=["openmpi", "mpich"])

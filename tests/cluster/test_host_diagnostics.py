@@ -5,7 +5,7 @@ import re
 from lab import HOME, Cluster
 from lab.ssh import start_sshd
 from launcher_harness import HOROVODRUN
-from roll_call import program
+from rank_report import program
 
 
 def rows_of(output):

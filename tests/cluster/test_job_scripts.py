@@ -9,7 +9,7 @@ import pytest
 from doc_snippets import snippets
 from lab import CHECKOUT, HOME, Cluster
 from lab.host import wait_until
-from roll_call import answers, one_job, program, source
+from rank_report import answers, one_job, program, source
 
 JOBS = CHECKOUT / "docs/guides/jobs"
 

@@ -2,7 +2,7 @@
 
 import pytest
 from lab import Cluster
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 
 FOUR = ("horovodrun", "-np", "4", "-H", "h1:2,h2:2")
 RANK_3_IS_LATE = """

@@ -13,7 +13,7 @@ from doc_snippets import snippets
 from helm_chart import Release
 from lab import CHECKOUT, Cluster
 from lab.pods import Pod
-from roll_call import answers, one_job, program, source
+from rank_report import answers, one_job, program, source
 
 HOROVODRUN = 'horovodrun -np "$TOTAL_SLOTS" --hostfile /horovod/generated/hostfile'
 MPIEXEC = (

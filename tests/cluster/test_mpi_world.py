@@ -5,7 +5,7 @@ import sys
 import pytest
 from lab.host import wait_until
 from mpi_libraries import VENDORS, mpi_variables
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 
 THREE = ("horovodrun", "-np", "3", "-H", "h1:2,h2:1")
 USES_MPI = """

@@ -6,9 +6,9 @@ import sys
 import pytest
 from lab import HOME
 from lab.host import wait_until
-from roll_call import answers, one_job, program, source
+from rank_report import answers, one_job, program, source
 
-INVITATIONS = ".horovod/rendezvous"
+ADDRESS_FILES = ".horovod/rendezvous"
 MPIRUNS = {
     "Open MPI": ["mpirun.openmpi", "--bind-to", "none", "-H", "h1:2,h2:1", "-n", "3"],
     "MPICH": ["mpirun.mpich", "-hosts", "h1:2,h2:1", "-n", "3"],
@@ -34,8 +34,8 @@ RANK_1_FAILS = """
 """
 
 
-def invitations(host):
-    return list(host.path(INVITATIONS).glob("*"))
+def address_files(host):
+    return list(host.path(ADDRESS_FILES).glob("*"))
 
 
 def as_srun_task(rank, size=2, **more):
@@ -57,7 +57,7 @@ def test_the_tasks_of_srun_are_one_job(slurm_nodes, options, hosts):
     h1 = slurm_nodes[0]
     output = h1.check("srun", *options.split(), *program())
     assert answers(output) == one_job(*hosts.split())
-    assert invitations(h1) == []
+    assert address_files(h1) == []
 
 
 def test_a_batch_script_is_no_task(slurm_nodes):
@@ -195,11 +195,13 @@ def test_the_workers_of_torchrun_are_one_job(two_hosts):
     assert answers(output) == one_job("h1", "h1", "h2")
 
 
-def test_the_invitation_is_the_owners_alone_and_a_stale_one_misleads_nobody(two_hosts):
+def test_the_address_file_is_the_owners_alone_and_a_stale_one_misleads_nobody(two_hosts):
     h1, h2 = two_hosts
     with h1.started(*program(), variables=as_srun_task(0)):
-        wait_until(lambda: [path for path in invitations(h1) if not path.suffix], "the invitation")
-    (stale,) = invitations(h1)
+        wait_until(
+            lambda: [path for path in address_files(h1) if not path.suffix], "the address file"
+        )
+    (stale,) = address_files(h1)
     assert stat.S_IMODE(stale.stat().st_mode) == 0o600
 
     patient = as_srun_task(1, HOROVOD_GLOO_TIMEOUT_SECONDS="1")
@@ -208,7 +210,7 @@ def test_the_invitation_is_the_owners_alone_and_a_stale_one_misleads_nobody(two_
         output = h1.check(*program(), variables=as_srun_task(0))
         output += early.communicate()[0].decode()
     assert answers(output) == one_job("h1", "h2")
-    assert invitations(h1) == []
+    assert address_files(h1) == []
 
 
 def test_without_a_shared_directory_init_says_what_to_set_and_that_works(two_strangers):
@@ -221,7 +223,7 @@ def test_without_a_shared_directory_init_says_what_to_set_and_that_works(two_str
 
     _, first, second = run_both(HOROVOD_START_TIMEOUT="1")
     assert "waiting for rank 1 to call init" in first
-    assert f"{HOME}/{INVITATIONS}" in second
+    assert f"{HOME}/{ADDRESS_FILES}" in second
     explicit = {
         "HOROVOD_GLOO_RENDEZVOUS_ADDR": "h1",
         "HOROVOD_GLOO_RENDEZVOUS_PORT": "29400",

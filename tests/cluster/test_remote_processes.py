@@ -14,7 +14,7 @@ from lab import HOME, Cluster
 from lab.host import HANG_GUARD, wait_until
 from lab.slurm import start_slurm
 from launcher_harness import hear, process_field, python, shell
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 
 STUBBORN_FAMILY = shell("""
     [ $HOROVOD_RANK = 0 ] || trap '' INT TERM

@@ -7,7 +7,7 @@ import pytest
 from lab import HOME, USER, Cluster
 from lab.ssh import start_sshd
 from launcher_harness import HOROVODRUN
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 
 FALLBACK = "using the ssh program, because "
 

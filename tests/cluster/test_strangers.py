@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from lab import Cluster
 from lab.host import UID, wait_until
-from roll_call import answers, one_job, program
+from rank_report import answers, one_job, program
 from stranger import CROWD, GREETING_BYTES
 
 FOUR = ("horovodrun", "-np", "4", "-H", "h1:2,h2:2")

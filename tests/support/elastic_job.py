@@ -46,7 +46,7 @@ def run_elastic(folder, hosts, command, least=1):
 
 
 def told(result):
-    """What the workers gave to `tell`."""
+    """The values that the workers passed to `tell`."""
     return list(map(ast.literal_eval, re.findall(r":told (.*)", result.stdout.decode())))
 
 
@@ -73,7 +73,7 @@ def list_hosts(hosts):
 
 
 def resize(state, wanted, hosts=None):
-    """Lets workers come and go until there are `wanted`."""
+    """Let workers join and leave until there are `wanted`."""
     if hosts and rank() == 0:
         list_hosts(hosts)
     while size() != wanted:

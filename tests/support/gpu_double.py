@@ -64,7 +64,7 @@ def count(name):
 
 @contextlib.contextmanager
 def holding(stream):
-    """What a stream of PyTorch's gets in this context does not run before its end."""
+    """Work that is queued on a PyTorch stream in this context does not run until its end."""
     double.hold(stream.device_index, stream.cuda_stream)
     try:
         yield

@@ -17,7 +17,7 @@ def join_world():
 
 @contextlib.contextmanager
 def leaving_no_sets():
-    """The sets behind subgroups would outlive the test, in a job that goes on."""
+    """Remove the process sets of subgroups, which would outlive the test in a shared job."""
     yield
     dist.barrier()
     for identifier in list(process_sets.list_process_sets())[1:]:

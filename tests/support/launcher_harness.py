@@ -95,7 +95,7 @@ def process_field(pid, name):
 
 
 def survivors(pids):
-    """A zombie is dead: a container's first process may never collect it."""
+    """The processes that are still alive. A zombie is dead: a container may never reap it."""
     return [pid for pid in pids if process_field(pid, "State") not in (None, "Z", "X")]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 @pytest.fixture(scope="session", autouse=True)
 def _precompiled_package():
-    """Once, and optimized, so that ranks neither wait for each other's lock nor print about it."""
+    """Precompile once, so that the ranks neither wait for Julia's lock nor print about it."""
     subprocess.run(
         [julia_harness.JULIA, "--startup-file=no", "-e", "import Horovod"],
         env=julia_harness.environment(),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("drill")
+pytest.register_assert_rewrite("fault_injection")
 
 AT_ONCE = 8
 OUTCOMES = pytest.StashKey()

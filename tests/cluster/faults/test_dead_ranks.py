@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 
 import pytest
-from drill.fates import LAST_WORDS
-from drill.faults import DEATHS, OUT_OF_MEMORY, STOPPED, check_blame
-from drill.job import Job, static_worker
+from fault_injection.exits import LAST_WORDS
+from fault_injection.faults import DEATHS, OUT_OF_MEMORY, STOPPED, check_blame
+from fault_injection.job import Job, static_worker
 
 VICTIM = 2
 # The layout, the workers, and what the launcher says of the others.
@@ -38,10 +38,10 @@ def harm(fault, moment):
         job.await_notes("ready")
         job.await_that(lambda: all(has_reached_the_launcher(job, r) for r in (0, 1, 3)), "init")
         time.sleep(0.2)
-        fault.strike(job, job.worker(VICTIM))
+        fault.inject(job, job.worker(VICTIM))
         check_blame(job, fault, job.worker(VICTIM))
-        assert job.remarks()[-2].startswith("meanwhile, ranks 0")
-        assert job.remarks()[-2].endswith(operations)
+        assert job.launcher_messages()[-2].startswith("meanwhile, ranks 0")
+        assert job.launcher_messages()[-2].endswith(operations)
         return job.log()
 
 
@@ -74,5 +74,5 @@ def test_a_departure_that_spreads_round_a_ring_is_traced_to_its_start():
     with Job("h1:5") as job:
         job.launch(static_worker("ring"))
         job.await_notes("ready")
-        DEATHS["exit 7"].strike(job, job.worker(1))
+        DEATHS["exit 7"].inject(job, job.worker(1))
         check_blame(job, DEATHS["exit 7"], job.worker(1))

@@ -1,7 +1,7 @@
 """Hosts that vanish, links that are cut, and agents that fail."""
 
 import pytest
-from drill.faults import (
+from fault_injection.faults import (
     AGENT_FAULTS,
     BROKEN_LINK,
     FAULTS,
@@ -11,7 +11,7 @@ from drill.faults import (
     check_verdict,
     cut_between_peers,
 )
-from drill.job import SILENCE_LIMIT, Job, static_worker
+from fault_injection.job import SILENCE_LIMIT, Job, static_worker
 
 LAUNCHER_IS_LOST = (
     rf"the host of horovodrun at 10\.77\.0\.1 has not answered for {SILENCE_LIMIT} s: "
@@ -23,7 +23,7 @@ def harm(fault, layout, workers, rank):
     with Job(layout) as job:
         job.launch(workers)
         job.await_notes("ready")
-        FAULTS[fault].strike(job, job.worker(rank))
+        FAULTS[fault].inject(job, job.worker(rank))
         check_blame(job, FAULTS[fault], job.worker(rank))
 
 
@@ -51,7 +51,7 @@ def test_when_the_launchers_host_vanishes_the_ranks_name_it_and_end(layout):
     with Job(layout) as job:
         job.launch(static_worker("in_collective"))
         job.await_notes("ready")
-        FAULTS["host vanished"].strike(job, job.worker(0)._replace(host="h1"))
+        FAULTS["host vanished"].inject(job, job.worker(0)._replace(host="h1"))
         job.await_end()
         others = [rank for rank, host in enumerate(job.ranks) if host != "h1"]
         check_errors(job, others, LAUNCHER_IS_LOST)
@@ -61,7 +61,7 @@ def test_when_the_launchers_host_vanishes_ranks_that_are_busy_elsewhere_are_ende
     with Job("h2:2") as job:
         job.launch(static_worker("idle"))
         job.await_notes("ready")
-        FAULTS["host vanished"].strike(job, job.worker(0)._replace(host="h1"))
+        FAULTS["host vanished"].inject(job, job.worker(0)._replace(host="h1"))
         job.await_end()
         assert job.notes("done") == []
 

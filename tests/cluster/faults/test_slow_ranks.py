@@ -4,9 +4,9 @@ import os
 import time
 
 import pytest
-from drill.faults import check_errors, check_verdict
-from drill.job import SILENCE_LIMIT, Job, static_worker
-from drill.suspensions import SUSPENSIONS, suspend
+from fault_injection.faults import check_errors, check_verdict
+from fault_injection.job import SILENCE_LIMIT, Job, static_worker
+from fault_injection.suspensions import SUSPENSIONS, suspend
 from lab.network import mend, unplug
 
 LONG = 2 * SILENCE_LIMIT

@@ -1,9 +1,9 @@
 """Under another launcher, rank 0 hosts the server, and no agent can say why a rank is silent."""
 
 import pytest
-from drill.faults import FAULTS, check_errors
-from drill.job import SILENCE_LIMIT, Job, static_worker
-from drill.suspensions import suspend
+from fault_injection.faults import FAULTS, check_errors
+from fault_injection.job import SILENCE_LIMIT, Job, static_worker
+from fault_injection.suspensions import suspend
 
 SILENT = f"has not answered for {SILENCE_LIMIT} s: it is stopped or frozen,.*"
 CAUSES = {
@@ -21,7 +21,7 @@ def start_as_torchrun_does(job, workers):
             "LOCAL_WORLD_SIZE": "1",
             "MASTER_ADDR": "h1",
             "MASTER_PORT": "29500",
-            "TORCHELASTIC_RUN_ID": "drill",
+            "TORCHELASTIC_RUN_ID": "fault_injection",
             "HOROVOD_GLOO_TIMEOUT_SECONDS": str(SILENCE_LIMIT),
         }
         job.start(host, workers, variables)
@@ -33,7 +33,7 @@ def start_as_torchrun_does(job, workers):
 def test_the_others_name_a_silent_rank_and_end(fault, victim):
     with Job("h1:1,h2:1,h3:1") as job:
         start_as_torchrun_does(job, static_worker("loop"))
-        FAULTS[fault].strike(job, job.worker(victim))
+        FAULTS[fault].inject(job, job.worker(victim))
         others = [rank for rank in range(3) if rank != victim]
         for rank in others:
             job.await_clean(job.ranks[rank])

@@ -25,7 +25,7 @@ class HeapInfo(ctypes.Structure):
 
 
 def heap_kib():
-    """What malloc has handed out. Unlike resident memory, that does not depend on its gaps."""
+    """The memory that malloc has handed out. Unlike resident memory, it ignores fragmentation."""
     mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = HeapInfo
     _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().counts
@@ -39,10 +39,10 @@ def count_own(kind):
 def measure():
     hvd.barrier()
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # What is free is no leak.
+    ctypes.CDLL(None).malloc_trim(0)  # Free memory is not a leak.
     with open("/proc/self/maps") as maps:
         mappings = sum("/memfd:" in line for line in maps)
     memory = int(process_field("self", "RssAnon")), heap_kib(), sys.getallocatedblocks()
     usage = Usage(*memory, mappings, count_own("fd"), count_own("task"))
-    hvd.barrier()  # Or another rank's next messages would count.
+    hvd.barrier()  # Otherwise another rank's next messages would count.
     return usage

@@ -47,7 +47,7 @@ def on_quickest_keras(request, keras_job):
 
 @pytest.fixture
 def on_one_keras(keras_job):
-    """For what no backend has a part in."""
+    """For tests that do not depend on the backend."""
     return keras_job(QUICKEST)
 
 

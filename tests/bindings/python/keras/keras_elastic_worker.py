@@ -10,7 +10,7 @@ from keras_training import RANKS, ROWS, X, Y, make_model, rows, sgd
 EPOCHS = 3
 
 
-class Fate(keras.callbacks.Callback):
+class InjectFailure(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if (state.epoch, batch, hvd.rank()) == (1, 3, 1) and is_first_time("death"):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -27,7 +27,7 @@ def train(state):
         hvd.elastic.CommitStateCallback(state, batches_per_commit=2),
         hvd.elastic.UpdateBatchStateCallback(state),
         hvd.elastic.UpdateEpochStateCallback(state),
-        Fate(),
+        InjectFailure(),
     ]
     options = {"epochs": EPOCHS - state.epoch, "verbose": 0, "shuffle": False}
     batch_size = RANKS * ROWS // hvd.size()

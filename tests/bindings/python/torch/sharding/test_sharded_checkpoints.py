@@ -76,8 +76,8 @@ def test_pieces_are_divided_anew_between_any_two_sizes():
     counts = [0, 1, 2, 5, 13, 64]
 
     def piece_of(place):
-        stretches = [torch.arange(n).tensor_split(place.size)[place.position] for n in counts]
-        state = {index: {"values": each, "step": 3} for index, each in enumerate(stretches)}
+        shards = [torch.arange(n).tensor_split(place.size)[place.position] for n in counts]
+        state = {index: {"values": each, "step": 3} for index, each in enumerate(shards)}
         return {"place": place, "shapes": [[n] for n in counts], "state": state, "masters": {}}
 
     for old, new in itertools.product(range(1, 8), repeat=2):

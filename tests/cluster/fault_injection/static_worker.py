@@ -1,6 +1,6 @@
 """A rank of a job of fixed size. It notes "ready" where it is to be harmed, and notes its error.
 
-Usage: python -m drill.static_worker <a name in _PROGRAMS> <JSON of its keyword arguments>
+Usage: python -m fault_injection.static_worker <a name in _PROGRAMS> <JSON of its keyword arguments>
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ import sys
 import time
 from typing import Callable
 
-from drill.fates import accept_fates
-from drill.journal import FINISH, note
-from drill.operations import checked_sum, pass_round_the_ring, total
+from fault_injection.exits import install_exit_signals
+from fault_injection.journal import FINISH, note
+from fault_injection.operations import checked_sum, pass_round_the_ring, total
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank, size
 from horovod.common.life_cycle import init
@@ -76,7 +76,7 @@ def in_collective() -> None:
 
 
 def holding_a_slot(victim: int, count: int = 2**17) -> None:
-    from drill.held_slot import hold_a_slot
+    from fault_injection.held_slot import hold_a_slot
 
     init()
     checked_sum(0, count)
@@ -114,7 +114,7 @@ _PROGRAMS: list[Callable[..., None]] = [
 
 def main() -> None:
     (program,) = (each for each in _PROGRAMS if each.__name__ == sys.argv[1])
-    accept_fates()
+    install_exit_signals()
     note("started")
     try:
         program(**json.loads(sys.argv[2]))

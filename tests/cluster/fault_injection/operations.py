@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 
-from drill.journal import note
+from fault_injection.journal import note
 from horovod import _native
 from horovod.common.layout import rank, size
 from horovod.common.objects import as_buffer

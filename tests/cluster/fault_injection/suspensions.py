@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from drill.job import SILENCE_LIMIT, Job, send_signal
+from fault_injection.job import SILENCE_LIMIT, Job, send_signal
 
 SUSPENSIONS = ("Ctrl-Z", "every process", "the launcher alone", "all but the launcher")
 

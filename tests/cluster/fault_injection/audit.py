@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from drill.job import Entry, Job
-from drill.training import SAMPLES
+from fault_injection.job import Entry, Job
+from fault_injection.training import SAMPLES
 
 
 def finish_and_audit(job: Job) -> None:

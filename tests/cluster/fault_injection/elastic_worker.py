@@ -1,6 +1,6 @@
 """An elastic worker without PyTorch, which shares out samples as ElasticSampler does.
 
-Usage: python -m drill.elastic_worker <JSON of the arguments of main>
+Usage: python -m fault_injection.elastic_worker <JSON of the arguments of main>
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import sys
 import time
 from typing import Iterator
 
-from drill.fates import accept_fates
-from drill.journal import note
-from drill.operations import total
-from drill.training import BATCH, SAMPLES, Learner, train
+from fault_injection.exits import install_exit_signals
+from fault_injection.journal import note
+from fault_injection.operations import total
+from fault_injection.training import BATCH, SAMPLES, Learner, train
 from horovod.common.elastic import ObjectState, run_fn
 from horovod.common.layout import rank, size
 from horovod.common.life_cycle import init, shutdown
@@ -46,7 +46,7 @@ def main(steps_per_commit: int = 1, pause: float = 0.02, reset_pause: float = 0)
         init()
         time.sleep(random.uniform(0, reset_pause))
 
-    accept_fates()
+    install_exit_signals()
     note("started")
     init()
     state = ObjectState(broadcast_object, rank, epoch=0, tokens=[], used=0, weight=0)

@@ -1,4 +1,4 @@
-"""Every fault: how to bring it about, and what the launcher and the survivors must then say."""
+"""Every fault: how to inject it, and what the launcher and the survivors must then report."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Callable, NamedTuple
 
 from lab.network import cut, unplug
 
-from drill.fates import signal_for
-from drill.job import SILENCE_LIMIT, Job, Worker, send_signal
-from drill.memory_limit import little_memory
+from fault_injection.exits import signal_for
+from fault_injection.job import SILENCE_LIMIT, Job, Worker, send_signal
+from fault_injection.memory_limit import little_memory
 
 
 class Fault(NamedTuple):
     """The texts are regular expressions, in which {rank} and {host} stand for the victim's."""
 
-    strike: Callable[[Job, Worker], float]  # Returns when the harm began.
+    inject: Callable[[Job, Worker], float]  # Returns the time at which the fault began.
     verdict: str
     error: str
     status: int = 1
@@ -26,14 +26,14 @@ class Fault(NamedTuple):
 
 
 def _signal(number: int) -> Callable[[Job, Worker], float]:
-    def strike(job: Job, victim: Worker) -> float:
+    def inject(job: Job, victim: Worker) -> float:
         pid = job.pid_of(victim)
         assert pid is not None, f"{victim} ended before it was harmed"
         start = time.monotonic()
         send_signal([pid], number)
         return start
 
-    return strike
+    return inject
 
 
 def _exhaust_memory(job: Job, victim: Worker) -> float:
@@ -44,15 +44,15 @@ def _exhaust_memory(job: Job, victim: Worker) -> float:
 
 
 def _signal_agent(number: int) -> Callable[[Job, Worker], float]:
-    def strike(job: Job, victim: Worker) -> float:
+    def inject(job: Job, victim: Worker) -> float:
         job.await_that(lambda: job.processes(victim.host, "hvd-keeper"), "the agent")
-        # The oldest: one that it has just forked bears its name.
+        # Take the oldest, since a child that it has just forked has the same name.
         agent = min(each.pid for each in job.processes(victim.host, "hvd-agent"))
         start = time.monotonic()
         send_signal([agent], number)
         return start
 
-    return strike
+    return inject
 
 
 def _unplug(job: Job, victim: Worker) -> float:
@@ -70,7 +70,7 @@ def _vanish(job: Job, victim: Worker) -> float:
 
 
 def _cut(outward: bool, inward: bool) -> Callable[[Job, Worker], float]:
-    def strike(job: Job, victim: Worker) -> float:
+    def inject(job: Job, victim: Worker) -> float:
         start, own = time.monotonic(), job.hosts[victim.host]
         for other in job.hosts.values():
             if outward and other is not own:
@@ -79,7 +79,7 @@ def _cut(outward: bool, inward: bool) -> Callable[[Job, Worker], float]:
                 cut(other, own)
         return start
 
-    return strike
+    return inject
 
 
 _RANK = "rank {rank} on {host}"
@@ -93,21 +93,21 @@ _LEFT = (
 _WITH_AGENT = r"rank \d+ on {host} was lost with its agent"
 
 
-def _death(strike: Callable[[Job, Worker], float], how: str, status: int) -> Fault:
-    return Fault(strike, f"{_RANK} {how}", f"{_RANK} {how}", status)
+def _death(inject: Callable[[Job, Worker], float], how: str, status: int) -> Fault:
+    return Fault(inject, f"{_RANK} {how}", f"{_RANK} {how}", status)
 
 
-def _exit(fate: str, status: int, says_goodbye: bool) -> Fault:
+def _exit(ending: str, status: int, says_goodbye: bool) -> Fault:
     exited = f"{_RANK} exited with status {status}"
     verdict = exited if status else f"{exited} while others still needed it"
     error = f"({exited}|{_LEFT})" if says_goodbye else exited
-    return Fault(_signal(signal_for(fate)), verdict, error, status or 1)
+    return Fault(_signal(signal_for(ending)), verdict, error, status or 1)
 
 
-def _lost_host(strike: Callable[[Job, Worker], float]) -> Fault:
+def _lost_host(inject: Callable[[Job, Worker], float]) -> Fault:
     verdict = f"{{host}}, with ranks? [-\\d, and]+, {_DOWN}"
     error = rf"rank \d+ on {{host}} is lost with its host, which {_DOWN}"
-    return Fault(strike, verdict, error, is_silent=True, takes_host=True)
+    return Fault(inject, verdict, error, is_silent=True, takes_host=True)
 
 
 DEATHS = {

@@ -1,4 +1,4 @@
-"""Ends that a worker must bring upon itself. A signal tells it which one, and when."""
+"""Ways for a worker to crash or exit by itself. A signal tells it which one, and when."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _use_a_gibibyte() -> None:
     _ = b"x" * 2**30
 
 
-_FATES: dict[str, Callable[[], None]] = {
+_ENDINGS: dict[str, Callable[[], None]] = {
     "crash": _crash,
     "use memory": _use_a_gibibyte,
     "exit 7": lambda: sys.exit(7),
@@ -30,15 +30,15 @@ _FATES: dict[str, Callable[[], None]] = {
 }
 
 
-def signal_for(fate: str) -> int:
-    return signal.SIGRTMIN + list(_FATES).index(fate)
+def signal_for(ending: str) -> int:
+    return signal.SIGRTMIN + list(_ENDINGS).index(ending)
 
 
-def accept_fates() -> None:
-    def meet(number: int, _frame: object) -> None:
+def install_exit_signals() -> None:
+    def end(number: int, _frame: object) -> None:
         os.write(2, f"{LAST_WORDS}\n".encode())
-        list(_FATES.values())[number - signal.SIGRTMIN]()
+        list(_ENDINGS.values())[number - signal.SIGRTMIN]()
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for fate in _FATES:
-        signal.signal(signal_for(fate), meet)
+    for ending in _ENDINGS:
+        signal.signal(signal_for(ending), end)

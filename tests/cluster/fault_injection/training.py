@@ -10,8 +10,8 @@ import os
 import time
 from typing import Any, Callable, Iterator, NamedTuple
 
-from drill.journal import FINISH, note
-from drill.operations import total
+from fault_injection.journal import FINISH, note
+from fault_injection.operations import total
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank, size
 

@@ -1,6 +1,6 @@
 """An elastic worker with TorchState, ElasticSampler and DistributedOptimizer.
 
-Usage: python -m drill.torch_worker <JSON of the arguments of main>
+Usage: python -m fault_injection.torch_worker <JSON of the arguments of main>
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ import json
 import sys
 from typing import Iterator
 
-from drill.fates import accept_fates
-from drill.journal import note
-from drill.training import BATCH, SAMPLES, Learner, train
+from fault_injection.exits import install_exit_signals
+from fault_injection.journal import note
+from fault_injection.training import BATCH, SAMPLES, Learner, train
 
 
 def main(steps_per_commit: int = 1, pause: float = 0.02) -> None:
-    accept_fates()
+    install_exit_signals()
     note("started")
     # Only now, so that a fault can fall into these seconds.
     import torch

@@ -1,4 +1,4 @@
-"""What workers have done. It is a file that all hosts share, so a cut link hides none of it."""
+"""A log of what workers have done. All hosts share the file, so a cut link hides nothing."""
 
 from __future__ import annotations
 

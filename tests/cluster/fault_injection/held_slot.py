@@ -13,13 +13,13 @@ import threading
 import time
 from pathlib import Path
 
-from drill.operations import sum_at
+from fault_injection.operations import sum_at
 
 _PROT_NONE = 0
 
 
 def hold_a_slot(count: int, name: str) -> None:
-    """Start an allreduce on another thread, and return when that is caught. Exiting frees it."""
+    """Start an allreduce on another thread, and return once that is blocked in the copy."""
     libc = ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_void_p
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS

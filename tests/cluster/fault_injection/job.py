@@ -1,4 +1,4 @@
-"""A job on a cluster of its own, seen from outside."""
+"""A job on its own test cluster, observed from outside."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence
 from lab import CHECKOUT, Cluster, Host
 from lab.host import HANG_GUARD, Process
 
-from drill.journal import FINISH, JOURNAL
+from fault_injection.journal import FINISH, JOURNAL
 
 SILENCE_LIMIT = 3
 Entry = Dict[str, Any]
@@ -41,7 +41,7 @@ class Worker(NamedTuple):
 
 
 def worker_command(module: str, *arguments: str, **settings: object) -> list[str]:
-    return [sys.executable, "-m", f"drill.{module}", *arguments, json.dumps(settings)]
+    return [sys.executable, "-m", f"fault_injection.{module}", *arguments, json.dumps(settings)]
 
 
 def static_worker(program: str, **settings: object) -> list[str]:
@@ -131,12 +131,12 @@ class Job(contextlib.ExitStack):
         return {entry["tag"]: entry["message"] for entry in self.notes("error")}
 
     def processes(self, host: str, name: str | None = None) -> list[Process]:
-        """An sshd is not the job's: it cannot know that its client has been cut off."""
+        """The job's processes. sshd is left out: it cannot know that its client was cut off."""
         found = (each for each in self.hosts[host].processes() if not each.name.startswith("sshd"))
         return [each for each in found if name in (None, each.name)]
 
     def pid_of(self, worker: Worker) -> int | None:
-        """As seen from outside the cluster, if it is alive."""
+        """The worker's process id outside the cluster, or None if it is dead."""
         for process in self.processes(worker.host):
             with contextlib.suppress(OSError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
@@ -148,7 +148,7 @@ class Job(contextlib.ExitStack):
         return Host.pid_of(self._programs[0])
 
     def resume_launcher(self) -> None:
-        """As `fg` does. nsenter stops when its child does."""
+        """Resume as `fg` does. nsenter stops when its child does, so it needs the signal too."""
         for program in self._programs:
             os.killpg(program.pid, signal.SIGCONT)
 
@@ -176,8 +176,8 @@ class Job(contextlib.ExitStack):
         text = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
         return text.decode(errors="replace").splitlines()
 
-    def remarks(self) -> list[str]:
-        """What the launcher itself has said."""
+    def launcher_messages(self) -> list[str]:
+        """The launcher's own messages."""
         own = "horovodrun: "
         return [line[len(own) :] for line in self.log() if line.startswith(own)]
 
@@ -189,7 +189,7 @@ class Job(contextlib.ExitStack):
             error.args = ("\n".join([str(error), *lines, f"Still running: {left}"]),)
 
     def _collect_programs(self) -> None:
-        """Before the hosts go down, which waits until each of their processes is collected."""
+        """Reap our children first, since stopping a host waits until its processes are reaped."""
         for program in self._programs:
             if program.poll() is None:
                 with contextlib.suppress(OSError, IndexError):

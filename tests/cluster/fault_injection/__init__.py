@@ -1,0 +1,1 @@
+"""Jobs in the test cluster into which tests, scripts/chaos and a benchmark inject faults."""
