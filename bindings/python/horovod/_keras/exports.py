@@ -19,6 +19,7 @@ from horovod._keras.optimizer.wrapping import PartialDistributedOptimizer
 from horovod._keras.saving import load_model
 
 Compression = _backend.compression
+"""The built-in compressors: `Compression.none`, `Compression.fp16` and `Compression.bf16`."""
 _batch_norm.install()
 _patch_fit(_keras)
 

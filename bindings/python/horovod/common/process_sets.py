@@ -81,6 +81,7 @@ class ProcessSet:
 
 
 global_process_set = ProcessSet([])
+"""The set of all ranks, which every collective uses by default."""
 global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {0: global_process_set}

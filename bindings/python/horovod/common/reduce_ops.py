@@ -7,11 +7,17 @@ import warnings
 from horovod.common.process_sets import ProcessSet, place_in
 
 Average = 0
+"""The mean over the ranks. It is the default of every reduction."""
 Sum = 1
+"""The sum over the ranks."""
 Adasum = 2
+"""Adaptive summation, which adds orthogonal tensors and averages parallel ones."""
 Min = 3
+"""The minimum over the ranks, element by element."""
 Max = 4
+"""The maximum over the ranks, element by element."""
 Product = 5
+"""The product over the ranks, element by element."""
 
 
 def choose_op(op: int | None, average: bool | None = None) -> int:
