@@ -63,7 +63,8 @@ double coefficient(double ab, double own_square) {
   return own_square < std::numeric_limits<double>::min() ? 1 : 1 - ab / (2 * own_square);
 }
 
-// Halves the list. `whole` has the products of each two neighbours, over the whole tensor.
+// Combines each pair of neighbours, which halves the list. `whole` has their dot products over the
+// whole tensor.
 void add_neighbours(std::vector<Vector>& list, const Products* whole) {
   for (std::size_t pair = 0; 2 * pair < list.size(); ++pair, ++whole) {
     Vector sum = std::move(list[2 * pair]);
@@ -90,15 +91,15 @@ std::vector<Vector> average_teams(const std::vector<Vector>& members, std::span<
   return means;
 }
 
-// Part of one tensor, within a member's slice of it.
+// The part of one tensor that one member works on in one window.
 struct Stretch {
   std::size_t tensor;
   Range range;
-  // Only for our own: a vector for each member, or for each node of one level of the tree.
+  // Only in our own shards: a vector for each member, or for each node of the current tree level.
   std::vector<Vector> vectors;
 };
 
-// A member's share is its slice of each tensor in turn. This takes the shares window by window.
+// Splits each tensor into a slice for each member, and transfers the slices one window at a time.
 class Slicer {
  public:
   Slicer(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
@@ -108,7 +109,7 @@ class Slicer {
       const Partition& cut = cuts_.emplace_back(Partition::even(tensor.bytes, size));
       for (int member = 0; member < size; ++member) shares_[member].add(cut.part(member).size);
     }
-    // The first member's is the largest.
+    // The first member has the largest share.
     const std::size_t largest = shares_.front().total();
     stride_ = std::max(kCacheLine, std::min(whole_lines(window_bytes / size), largest));
     windows_ = count_passes(largest, stride_);
@@ -116,7 +117,7 @@ class Slicer {
 
   std::size_t windows() const { return windows_; }
 
-  // Every member's data for our window.
+  // Fetches every member's data for our window.
   std::vector<Stretch> fetch(std::size_t pass, const Reduction& reduction) {
     InputSpans inputs;
     const Partition sent = lay_out(pass, [&](const AdasumTensor& tensor, Range range) {
@@ -140,7 +141,7 @@ class Slicer {
     return own;
   }
 
-  // Gives everybody the one vector that is left of each stretch.
+  // Sends the one remaining vector of each shard to all members.
   void publish(std::size_t pass, std::vector<Stretch>& own, const Reduction& reduction) {
     std::size_t bytes = 0;
     for (Stretch& stretch : own) {
@@ -182,7 +183,7 @@ class Slicer {
     return parts;
   }
 
-  // Zeros, at a place of their own within the window.
+  // Scratch zeros for a tensor without memory, at their own offset within the window.
   std::byte* spare(std::size_t offset, std::size_t bytes) {
     const auto room = borrow(spare_, stride_ * size_).subspan(offset, bytes);
     std::ranges::fill(room, std::byte{});
@@ -203,9 +204,9 @@ class Slicer {
 
 }  // namespace
 
-// Each rank gets one slice of every rank's tensors, and works through the whole tree for it. Only
-// the dot products need the others. Each level needs them whole, and so takes a sweep over the
-// data.
+// Each rank gets one slice of every rank's tensors, and computes the whole tree for that slice.
+// Only the dot products involve other ranks. Each level needs them over whole tensors, and so takes
+// one pass over the data.
 void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
             const Reduction& reduction, std::span<const int> teams, std::size_t window_bytes) {
   Slicer slicer(backend, rank, size, tensors, window_bytes);
@@ -214,7 +215,7 @@ void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> 
   const auto climb = [&](std::size_t pass) {
     const bool is_at_hand = slicer.windows() == 1 && !levels.empty();
     if (!is_at_hand) {
-      own.clear();  // Before its successor takes as much memory.
+      own.clear();  // Free it before the next window allocates as much.
       own = slicer.fetch(pass, reduction);
     }
     for (Stretch& stretch : own) {

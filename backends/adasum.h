@@ -13,21 +13,21 @@
 
 namespace hvd {
 
-// Without an input and an output, it is zeros whose result nobody wants.
+// A tensor without an input and an output counts as zeros, and its result is discarded.
 struct AdasumTensor {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;  // May be the input.
   std::size_t bytes = 0;
 };
 
-// Each tensor is a vector of its own, and its result does not depend on the others. `size` is a
-// power of two, and the type is a real float. It computes in float64, and rounds once.
+// Each tensor is a separate vector, whose result does not depend on the others. `size` must be a
+// power of two, and the type a real float. The computation is in float64, and rounds once.
 //
-// With `teams`, which numbers each member's from 0, a team's mean stands for its members. Then it
-// is the number of teams that must be a power of two.
+// `teams` optionally gives each member's team, numbered from 0. Adasum then combines the teams'
+// means, and the number of teams must be a power of two instead.
 //
-// A member holds about `window_bytes` of all members' data at once. If there is more, it moves once
-// more for each level of the tree. The result is the same.
+// A member holds about `window_bytes` of all members' data at once. Larger data is transferred
+// again for each level of the tree, with the same result.
 void adasum(Backend& backend, int rank, int size, std::span<const AdasumTensor> tensors,
             const Reduction& reduction, std::span<const int> teams = {},
             std::size_t window_bytes = SIZE_MAX);

@@ -12,22 +12,22 @@
 namespace hvd {
 namespace {
 
-// So many bytes of an integer average's accumulators are summed at a time. Within a host they stay
+// An integer average sums this many bytes of accumulators at a time. Within a host they then stay
 // in the cache, and between hosts they are enough to hide the latency.
 constexpr std::size_t kHostWindowBytes = std::size_t{256} << 10;
 constexpr std::size_t kNetworkWindowBytes = std::size_t{8} << 20;
 
-// A float16 by its bits. Without the sign, they are ordered as the magnitudes are.
+// The bits of a float16. Without the sign bit, they compare as the magnitudes do.
 using Half = std::uint16_t;
 constexpr Half kMagnitude = 0x7fff;
 constexpr Half kInfinity = 0x7c00;
-// The ranks agree on one byte for each block, which tells whether it travels again.
+// The ranks agree on one byte for each block, which says whether to send the block again.
 constexpr std::size_t kBlockBytes = 512;
 
 // An allreduce has one part, which every rank gets. A reducescatter has one for each rank.
 struct Transfer {
   Backend* backend;
-  std::optional<int> scatters_to;  // This rank.
+  std::optional<int> scatters_to;  // Our own rank, for a reducescatter.
 
   int own_part() const { return scatters_to.value_or(0); }
   void run(const InputSpans& input, const Partition& parts, const OutputSpans& output,
@@ -94,7 +94,7 @@ Half largest_magnitude(const std::byte* halves, std::size_t bytes) {
 // For each part, the blocks in which some rank has an element that is too large to sum.
 std::vector<std::vector<Range>> agree_on_large_blocks(Backend& backend, const InputSpans& input,
                                                       const Partition& parts, int ranks) {
-  // Twice the ranks, since every step of the sum may round up.
+  // Divide by twice the number of ranks, since every step of the sum may round up.
   const float largest_safe = 65504.0F / static_cast<float>(2 * ranks);
   Half limit = 0;
   narrow_to_halves(DataType::kFloat16, {&largest_safe, 1}, reinterpret_cast<std::byte*>(&limit));
@@ -123,8 +123,8 @@ std::vector<std::vector<Range>> agree_on_large_blocks(Backend& backend, const In
   return blocks;
 }
 
-// Only an element that has overflowed takes its float32 result. So it does not matter to an element
-// which others share its block.
+// Only elements that overflowed take the float32 result. So an element's result does not depend on
+// the other elements in its block.
 void average_halves(const Transfer& transfer, const InputSpans& input, const Partition& parts,
                     const OutputSpans& output, const Reduction& average) {
   const auto blocks = agree_on_large_blocks(*transfer.backend, input, parts, average.divisor);
@@ -159,7 +159,7 @@ void average_halves(const Transfer& transfer, const InputSpans& input, const Par
   }
 }
 
-// Null for a reduction that the backend gets right by itself.
+// Returns null for a reduction that the backend computes correctly by itself.
 auto* method_for(const Backend& backend, const Reduction& reduction) {
   if (accumulator_for(reduction) != Accumulator::kNone) return &average_integers;
   return sums_in_float16(backend, reduction) ? &average_halves : nullptr;

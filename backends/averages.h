@@ -1,4 +1,4 @@
-// Reductions over a backend, in which the sum of an average does not overflow on the way.
+// Allreduce and reducescatter on a backend, in which the sum of an average cannot overflow.
 #pragma once
 
 #include <string_view>
@@ -7,9 +7,9 @@
 
 namespace hvd {
 
-// As the backend's own methods, which sum in the tensor's type. An average of integers travels in a
-// wider type. Between hosts, the few float16 elements whose sum may overflow travel a second time,
-// as float32. Every other reduction goes straight to the backend.
+// Like the backend's own methods, which sum in the tensor's type. But an average of integers is
+// sent in a wider type, and between hosts the few float16 elements whose sum may overflow are sent
+// again as float32. Every other reduction goes straight to the backend.
 void allreduce(Backend& backend, const InputSpans& input, const OutputSpans& output,
                const Reduction& reduction);
 void reducescatter(Backend& backend, int rank, const InputSpans& input, const Partition& parts,

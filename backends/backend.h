@@ -1,4 +1,5 @@
-// Moves and reduces host memory between the members of one process set.
+// The interface of a CPU backend, which moves and reduces host memory between the members of one
+// process set, and runs their negotiation rounds.
 #pragma once
 
 #include <cstddef>
@@ -23,8 +24,8 @@ class Backend : public Collectives {
  public:
   struct Traits {
     std::string_view name;
-    // Whether waits honour deadlines, so that a caller can drive and still give up. If not, the
-    // only deadline allowed is Deadline::never().
+    // Whether waits honour deadlines, so that a user's thread can drive the backend and still time
+    // out. If not, the only deadline allowed is Deadline::never().
     bool callers_may_drive = false;
     // Whether a background thread can run without taking a core from training.
     bool has_spare_core = true;
@@ -37,11 +38,11 @@ class Backend : public Collectives {
 
   virtual void barrier() = 0;
 
-  // Whether the current driver may burn its core for a moment before it sleeps.
+  // Sets whether the driving thread may spin for a moment before it sleeps.
   virtual void allow_spinning(bool /*allowed*/) {}
 
-  // Makes the current wait, and every later one, throw `cause`. A call that finds all of its peers
-  // there already has no wait, and may still succeed.
+  // Makes the current wait, and every later one, throw `cause`. A call whose peers have all arrived
+  // does not wait, and may still succeed.
   virtual void abort(const Error& cause) = 0;
 };
 

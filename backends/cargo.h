@@ -1,4 +1,4 @@
-// What the backends' rounds share in handling cargo.
+// Helpers for the backends' implementations of rounds.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-// Up to here it is cheaper for every rank to sum everything than to take a second step.
+// Up to this size, it is cheaper for every rank to sum everything than to take a second step.
 inline constexpr std::size_t kMaxCargo = 4096;
 
 inline const std::byte* bytes_of(std::string_view text) {
@@ -20,7 +20,7 @@ inline std::byte* writable_bytes_of(std::string& text) {
   return reinterpret_cast<std::byte*>(text.data());
 }
 
-// Cargo and a message, as they travel in one string.
+// An inline payload and a negotiation message, encoded as one string.
 struct Shipment {
   static Shipment read(std::string_view bytes) {
     WireReader reader(bytes);

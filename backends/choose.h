@@ -11,7 +11,7 @@ namespace hvd {
 
 struct BackendChoice {
   std::unique_ptr<Backend> backend;
-  std::string refusal;  // Why it is not the fastest kind, if so.
+  std::string refusal;  // Why a faster backend could not be used, if so.
 };
 
 // Blocks until all members have made the same choice. It is final: a later failure never falls
@@ -19,7 +19,7 @@ struct BackendChoice {
 BackendChoice choose_backend(const Group& group, bool allow_shared_memory, MergeMessages merge,
                              const InterruptCheck& check);
 
-// For a set of one, which needs no rendezvous.
+// For a process set with one member, which needs no rendezvous.
 std::unique_ptr<Backend> make_solo_backend();
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// The collectives on untyped memory, wherever that lies.
+// The collectives on untyped memory, which CPU backends and NCCL both implement.
 #pragma once
 
 #include "backends/partition.h"

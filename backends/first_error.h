@@ -1,4 +1,4 @@
-// An error that one thread raises and another notices cheaply. The first one sticks.
+// An error that one thread raises and others check cheaply. Only the first error is kept.
 #pragma once
 
 #include <atomic>

@@ -14,7 +14,7 @@ namespace hvd {
 
 struct Group {
   Session* session = nullptr;
-  // Keeps this group's keys apart from all others in the store.
+  // The prefix of this group's keys in the store.
   std::string name;
   std::vector<int> members;           // Their ranks in the job.
   int rank = 0;                       // Our index in `members`.
@@ -26,11 +26,11 @@ struct Group {
   int size() const { return static_cast<int>(members.size()); }
   std::string describe(int member) const { return session->describe(members.at(member)); }
 
-  // Those of our members that `chosen` lists by index. We must be among them.
+  // The group of the members whose indices are in `chosen`, which must include ours.
   Group subgroup(std::string_view label, const std::vector<int>& chosen) const;
 };
 
-// Called now and then during set-up; it throws to end the wait.
+// Called regularly during set-up. It throws to interrupt the wait.
 using InterruptCheck = std::function<void()>;
 
 }  // namespace hvd

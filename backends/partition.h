@@ -1,4 +1,4 @@
-// A run of bytes cut into consecutive parts, usually one per rank.
+// Cuts a range of bytes into consecutive parts, usually one for each rank.
 #pragma once
 
 #include <cstddef>
@@ -8,13 +8,13 @@
 
 namespace hvd {
 
-// Also a multiple of every element size, so a cut at such a distance never splits an element.
+// This is also a multiple of every element size, so a cut at a cache line never splits an element.
 inline constexpr std::size_t kCacheLine = 64;
 
 constexpr std::size_t whole_lines(std::size_t bytes) { return bytes / kCacheLine * kCacheLine; }
 
-// A transfer that does not fit its buffer takes several passes. This is what pass number `pass`
-// covers of `range`, when each takes `stride` bytes; past the end it is empty.
+// A transfer that does not fit its buffer takes several passes of `stride` bytes. This returns the
+// part of `range` that pass number `pass` covers, which is empty past the end.
 Range window(Range range, std::size_t pass, std::size_t stride);
 std::size_t count_passes(std::size_t bytes, std::size_t stride);
 

@@ -1,4 +1,4 @@
-// Negotiation rounds: every member sends one message, and all receive the same result.
+// Negotiation rounds, in which every member sends one message and all receive the same result.
 #pragma once
 
 #include <functional>
@@ -15,8 +15,8 @@ namespace hvd {
 // logarithm of the job's size. Equal arguments must give equal bytes on every rank.
 using MergeMessages = std::function<std::string(std::string_view lower, std::string_view upper)>;
 
-// The input of a small allreduce that rides along with a round, in the hope that all members have
-// it.
+// The input of a small allreduce that is sent along with a round, in case all members have the same
+// one.
 struct Cargo {
   std::string_view bytes;  // At most Traits::max_cargo.
   Reduction reduction;
@@ -25,8 +25,8 @@ struct Cargo {
 struct RoundResult {
   // Together they cover every member once: host by host, in rank order. Some may have been merged.
   std::vector<std::string_view> messages;
-  // The very bits that an allreduce gives, if all members asked for one reduction. It is empty on
-  // all of them unless all carried equally many bytes.
+  // The reduced payloads, with the same bits as an allreduce if all members asked for the same
+  // reduction. It is empty on all members unless all sent the same number of bytes.
   std::string_view cargo;
 };
 
@@ -46,7 +46,8 @@ class Rounds {
   // The result is valid until the next round or transfer. Null if woken or past the deadline.
   virtual const RoundResult* await_end(Deadline deadline) = 0;
 
-  // Between rounds: true when a peer has begun the next. False if woken or past the deadline.
+  // Waits between rounds. Returns true when a peer has begun the next, and false if woken or past
+  // the deadline.
   virtual bool await_peer(Deadline deadline) = 0;
 
   // Makes the current wait, or else the next one that would block, return early.

@@ -1,4 +1,5 @@
-// Scattered tensors seen as one run of bytes, so that a fused batch needs no fusion buffer.
+// Presents scattered tensors as one sequence of bytes, so that a fused batch needs no fusion
+// buffer.
 #pragma once
 
 #include <algorithm>
@@ -77,7 +78,7 @@ void pack(const InputSpans& input, Range range, std::byte* to);
 void unpack(const std::byte* from, const OutputSpans& output, Range range);
 void copy(const InputSpans& input, Range range, const OutputSpans& output, std::size_t offset);
 
-// The first `size` bytes of a buffer that only ever grows.
+// Returns the first `size` bytes of `buffer`, which it grows if needed and never shrinks.
 std::span<std::byte> borrow(std::vector<std::byte>& buffer, std::size_t size);
 
 }  // namespace hvd

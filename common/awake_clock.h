@@ -1,4 +1,4 @@
-// Measures time without that in which this process was suspended.
+// Measures elapsed time, leaving out any time in which this process was suspended.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +9,8 @@
 
 namespace hvd {
 
-// No clock stops for SIGSTOP or a frozen cgroup. So its owner reads this one more often than once
-// a second, and a longer gap shows a suspension.
+// No clock stops for SIGSTOP or a frozen cgroup. So the owner reads this clock more than once a
+// second, and a longer gap between readings counts as a suspension.
 class AwakeClock {
  public:
   static constexpr std::chrono::seconds kLongestLap{1};

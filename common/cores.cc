@@ -12,7 +12,7 @@
 namespace hvd {
 namespace {
 
-// The kernel refuses a mask smaller than its own; its largest configuration has 8,192 CPUs.
+// The kernel rejects a mask that is smaller than its own, which holds up to 8,192 CPUs.
 constexpr std::size_t kMaskCount = 8192 / CPU_SETSIZE;
 
 struct Hierarchy {
@@ -100,7 +100,7 @@ void move_away_from(const std::vector<int>& cpus) {
 std::optional<int> cgroup_core_quota(const std::string& root) {
   std::optional<int> tightest;
   for (const Hierarchy& hierarchy : cpu_hierarchies(root)) {
-    // A quota on any ancestor binds too.
+    // The quota of every ancestor group applies too.
     for (std::string group = own_group(root, hierarchy);; group.erase(group.rfind('/'))) {
       if (const auto quota = quota_of(hierarchy.mount_point + group, hierarchy.is_v2)) {
         tightest = std::min(*quota, tightest.value_or(*quota));

@@ -1,4 +1,4 @@
-// Which cores this process may really use.
+// Finds the CPU cores that this process may use.
 #pragma once
 
 #include <optional>
@@ -18,7 +18,7 @@ void move_away_from(const std::vector<int>& cpus);
 // least 1. Tests pass a `root` that stands in for "/".
 std::optional<int> cgroup_core_quota(const std::string& root = "");
 
-// The smaller of the two.
+// The number of allowed CPUs, or the cgroup's quota if that is smaller.
 int usable_cores();
 
 }  // namespace hvd

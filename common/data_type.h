@@ -34,7 +34,7 @@ constexpr bool is_real_float(DataType type) {
   return type >= DataType::kFloat16 && !is_complex(type);
 }
 
-// Adasum is not element-wise, so no backend gets to see it.
+// Adasum is not element-wise, so it is built on top of the backends, which never see it.
 enum class ReduceOp : std::uint8_t { kAverage, kSum, kMin, kMax, kProduct, kAdasum };
 inline constexpr int kReduceOpCount = static_cast<int>(ReduceOp::kAdasum) + 1;
 

@@ -1,4 +1,4 @@
-// The moment at which a wait gives up.
+// Deadlines and limits for waits.
 #pragma once
 
 #include <algorithm>

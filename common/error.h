@@ -17,9 +17,9 @@ enum class ErrorKind : std::uint8_t {
   kJobFailed,    // The job cannot go on, and the message gives the first cause.
   kRemoved,      // An elastic job has no place for this process any more.
   kInterrupted,  // The caller gave up a wait.
-  kTransport,    // A connection broke. The roster may know a better cause.
-  kProtocol,     // A peer sent bytes that make no sense.
-  kSystem,       // The operating system refused.
+  kTransport,    // A connection broke. The rendezvous server may know the root cause.
+  kProtocol,     // A peer sent a malformed message.
+  kSystem,       // A system call failed.
 };
 
 class Error : public std::runtime_error {
@@ -32,7 +32,7 @@ class Error : public std::runtime_error {
   ErrorKind kind_;
 };
 
-// Reads "cannot <action>: <the text of code>".
+// The message is "cannot <action>: <the description of code>".
 Error system_error(std::string_view action, int code = errno);
 
 }  // namespace hvd

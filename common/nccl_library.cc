@@ -29,7 +29,8 @@ NcclLibrary open_library(const std::string& name, int flags = 0) {
                                  describe_nccl_version(NcclLibrary::kOldestVersion))};
 }
 
-// Job scripts set these two for Horovod's build, so one that leads nowhere is no error.
+// Job scripts set these two variables for Horovod's build, so a path that does not exist is
+// ignored.
 std::vector<fs::path> list_candidates(const Environment& environment,
                                       const std::vector<std::string>& folders) {
   std::vector<fs::path> paths;
@@ -68,7 +69,7 @@ std::string NcclLibrary::describe() const {
   return handle ? fmt::format("{} at {}", describe_nccl_version(version), path) : refusal;
 }
 
-// Until 2.8, a code had one digit less.
+// Up to NCCL 2.8, the version code had one digit less.
 std::string describe_nccl_version(int version) {
   const int major_unit = version < 10000 ? 1000 : 10000;
   return fmt::format("{}.{}.{}", version / major_unit, version % major_unit / 100, version % 100);

@@ -12,8 +12,8 @@ namespace hvd {
 struct NcclLibrary {
   static constexpr int kOldestVersion = 21000;
 
-  // Prefers the one that is loaded already, since two in one process waste memory and may clash.
-  // `folders` come after those that variables name, and before the loader's own path.
+  // Prefers a copy that is already loaded, since two copies in one process waste memory and may
+  // clash. Then searches the folders that variables name, `folders`, and the loader's own path.
   static NcclLibrary find(const Environment& environment, const std::vector<std::string>& folders);
 
   explicit operator bool() const { return handle != nullptr; }

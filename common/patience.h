@@ -1,4 +1,4 @@
-// How long a slow wait may last, and who may cut it short.
+// Limits a slow wait: it has a deadline, and a callback that can interrupt it.
 #pragma once
 
 #include <chrono>
@@ -9,9 +9,9 @@
 
 namespace hvd {
 
-// A suspension of the process does not use it up. Each waiting thread needs a copy of its own.
+// Time in which the process is suspended does not count. Each waiting thread needs its own copy.
 struct Patience {
-  // Short enough that Ctrl-C feels immediate. It delays nothing else: events end a wait at once.
+  // Short enough that Ctrl-C feels immediate. The awaited event itself ends a wait at once.
   static constexpr std::chrono::milliseconds kCheckPeriod{100};
 
   mutable Deadline deadline = Deadline::never();
@@ -23,7 +23,7 @@ struct Patience {
     return std::min<Clock::duration>(kCheckPeriod, deadline.remaining());
   }
 
-  // For use after a nap: runs the check, and says whether time remains.
+  // Call after each sleep. Runs the interrupt check, and returns whether time remains.
   bool endures() const {
     if (check) check();
     deadline.postpone(clock.lap().asleep);

@@ -1,4 +1,4 @@
-// How many ranks did something, and the first few of them by number, in bounded space.
+// A set of ranks in bounded space: it counts all of them, and lists only the first few.
 #pragma once
 
 #include <cstddef>
@@ -13,16 +13,16 @@ class RankTally {
  public:
   RankTally() = default;
   explicit RankTally(int rank) : count_(1), runs_{{rank, rank}} {}
-  // Each rank at most once.
+  // No rank may be listed twice.
   static RankTally of(const std::vector<int>& ranks);
 
   int count() const { return count_; }
   int lowest() const { return runs_.front().first; }
 
-  // In order: all of them, or else the first few.
+  // The listed ranks in ascending order. In a large set, these are only the first few.
   std::vector<int> known_ranks() const;
 
-  // Whether every known rank of `other` is a known rank here.
+  // Whether every listed rank of `other` is listed here too.
   bool includes(const RankTally& other) const;
 
   // The two must have no rank in common.

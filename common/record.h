@@ -39,7 +39,7 @@ void write(WireWriter& writer, const T& value) {
     writer.number(value.index());
     std::visit([&](const auto& chosen) { write(writer, chosen); }, value);
   } else if constexpr (!std::is_empty_v<T>) {
-    // The fields are only read; the cast saves every record a second, const fields_of.
+    // The fields are only read. The cast spares every record a const overload of fields_of.
     std::apply([&](const auto&... field) { (write(writer, field), ...); },
                fields_of(const_cast<T&>(value)));
   }

@@ -1,4 +1,4 @@
-// Runs a function when its scope ends, whichever way.
+// Runs a function when its scope ends, also by an exception.
 #pragma once
 
 #include <utility>

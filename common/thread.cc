@@ -7,7 +7,7 @@ namespace hvd {
 SignalBlock::SignalBlock() {
   sigset_t all;
   ::sigfillset(&all);
-  // Blocking a fault would kill the process without running its crash handler.
+  // If a fault signal were blocked, it would kill the process without running its crash handler.
   for (const int fault : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT}) ::sigdelset(&all, fault);
   ::pthread_sigmask(SIG_BLOCK, &all, &previous_);
 }

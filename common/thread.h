@@ -1,4 +1,4 @@
-// Background threads that stay out of the way of the user's signals.
+// Starts background threads that do not take the user's signals, and tunes their scheduling.
 #pragma once
 
 #include <csignal>

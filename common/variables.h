@@ -14,7 +14,7 @@ namespace variables {
 inline constexpr std::string_view kRank = "HOROVOD_RANK";
 inline constexpr std::string_view kSize = "HOROVOD_SIZE";
 inline constexpr std::string_view kLocalRank = "HOROVOD_LOCAL_RANK";
-// Only in an elastic job, where ranks change: the number by which the launcher knows the process.
+// Only in an elastic job, where ranks change: the launcher's fixed number for the process.
 inline constexpr std::string_view kWorker = "HOROVOD_WORKER_ID";
 inline constexpr std::string_view kHostname = "HOROVOD_HOSTNAME";
 inline constexpr std::string_view kRendezvousAddress = "HOROVOD_GLOO_RENDEZVOUS_ADDR";

@@ -3,7 +3,7 @@
 
 namespace hvd {
 
-// The Horovod release whose interface we keep, then our own: "0.28.1+roundel.X.Y.Z".
+// The Horovod release whose interface we implement, then our own version: "0.28.1+roundel.X.Y.Z".
 const char* version();
 
 }  // namespace hvd

@@ -13,7 +13,7 @@ namespace {
 
 }  // namespace
 
-// Round numbers such as 1.0 have zeros in their low bytes, so reversed they encode short.
+// Round numbers such as 1.0 have zeros in their low bytes, so swapping the bytes makes them short.
 WireWriter& WireWriter::real(double value) {
   return number(__builtin_bswap64(std::bit_cast<std::uint64_t>(value)));
 }

@@ -40,10 +40,10 @@ class WireReader {
   Enum choice(Enum last) {
     return static_cast<Enum>(number(static_cast<std::uint64_t>(last)));
   }
-  // The length of a list. Each item takes a byte or more, so a false length allocates nothing.
+  // Reads the length of a list. Each item takes at least a byte, so a forged length is rejected.
   std::size_t count() { return number(rest_.size()); }
   double real();
-  // Points into the input.
+  // The result points into the input.
   std::string_view text();
 
   std::string_view rest() const { return rest_; }

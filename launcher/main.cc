@@ -1,4 +1,5 @@
-// The entry point of horovodrun, as the launcher, as its agent and as an agent's PMIx server.
+// The entry point of horovodrun, which runs as the launcher, as an agent, or as an agent's PMIx
+// server.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -49,7 +50,7 @@ std::string check_build(bool is_verbose) {
     try_frameworks(installation);
     return build_details(installation) + build_report(installation);
   }
-  // Tools read the report, so this goes beside it.
+  // Tools parse the report, so this goes to stderr.
   for (const Framework& each : installation.frameworks) {
     if (each.has_wrong_version) complain(fmt::format("{} {}", each.label, each.finding).c_str());
   }
@@ -79,7 +80,7 @@ int report_on_jobs(const StatusOptions& options) {
   return answer.troubles.empty() ? 0 : kFailure;
 }
 
-// For the hosts that a discovery script lists now.
+// Plans for the hosts that the discovery script lists now, if there is one.
 LaunchPlan present_plan(Options options) {
   LaunchPlan plan = LaunchPlan::make(options);
   if (options.elastic.discovery_script.empty()) return plan;
@@ -90,7 +91,8 @@ LaunchPlan present_plan(Options options) {
 
 int dispatch(const std::vector<std::string>& arguments) {
   fill_standard_descriptors();
-  restore_default_action(SIGCHLD);  // If it came ignored, exit statuses would be thrown away.
+  // If SIGCHLD were inherited as ignored, exit statuses would be lost.
+  restore_default_action(SIGCHLD);
   if (!arguments.empty() && arguments[0] == kAgentArgument) {
     return agent_main({arguments.begin() + 1, arguments.end()});
   }

@@ -14,7 +14,7 @@ namespace hvd {
 // Pending reads and writes share ownership, so that a handler may destroy the Channel.
 class Channel::Stream : public std::enable_shared_from_this<Stream> {
  public:
-  // Without an `output`, the input is a socket that serves both directions.
+  // Without an `output`, the input is a socket that is used in both directions.
   Stream(asio::io_context& loop, Descriptor input, Descriptor output, std::size_t max_frame,
          Handlers handlers)
       : input_(loop, input.release()),
@@ -82,7 +82,7 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
     while (queued_bytes() > 0 && !error) {
       flushed_ += writer().write_some(asio::buffer(queue_) + flushed_, error);
     }
-    // After any other error the peer is gone, and the reading side reports that in its turn.
+    // Any other error means that the peer is gone, which the next read reports.
     const bool must_wait = error == asio::error::would_block;
     if (!must_wait) flushed_ = queue_.size();
     if (flushed_ >= queued_bytes()) queue_.erase(0, std::exchange(flushed_, 0));

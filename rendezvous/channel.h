@@ -1,4 +1,4 @@
-// Frames in both directions over a socket or a pair of pipes, on an event loop.
+// Sends and receives frames over a socket or a pair of pipes, on an event loop.
 #pragma once
 
 #include <cstddef>
@@ -15,14 +15,15 @@ class io_context;
 
 namespace hvd {
 
-// Belongs to the thread that runs `loop`, which must block or ignore SIGPIPE. Handlers run from
-// the loop, never inside a call to the channel, and may destroy it. None runs after that.
+// Use it only on the thread that runs `loop`, which must block or ignore SIGPIPE. Handlers run from
+// the loop, never inside a call to the channel. A handler may destroy the channel, and no handler
+// runs after that.
 class Channel {
  public:
   struct Handlers {
-    // An Error thrown from here closes the channel, and becomes the reason.
+    // If this throws an Error, the channel closes with that error as the reason.
     std::function<void(std::string_view frame)> on_frame;
-    // Runs once, after every frame that arrived before the end.
+    // Runs once, after all frames that arrived before the connection ended.
     std::function<void(const std::string& reason)> on_close;
     // Optional. Runs when queued_bytes() has fallen to zero after a send had to wait.
     std::function<void()> on_drained;
@@ -36,7 +37,8 @@ class Channel {
   // Closes at once, and drops what is still queued.
   ~Channel();
 
-  // Never blocks: what the kernel does not take now is queued. Lost if the peer is gone.
+  // Never blocks: queues what the kernel does not take now. The data is dropped if the peer is
+  // gone.
   void send(std::string_view frame);
   std::size_t queued_bytes() const;
 

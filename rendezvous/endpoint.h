@@ -1,4 +1,4 @@
-// Socket addresses, and sockets that listen on them.
+// Socket addresses, and the functions that open sockets.
 #pragma once
 
 #include <sys/socket.h>
@@ -20,9 +20,9 @@ class Endpoint {
   static Endpoint loopback();
   // Every address of this host, IPv4 and, where it exists, IPv6.
   static Endpoint any(std::uint16_t port = 0);
-  // A Unix socket outside the file system, which vanishes with its listener.
+  // A Unix socket in the abstract namespace. It has no file, and disappears with its listener.
   static Endpoint abstract(std::string_view name);
-  // The near end of a socket.
+  // The local address of a socket.
   static Endpoint of(const Descriptor& socket);
 
   // The numeric address, without the port.
@@ -33,7 +33,7 @@ class Endpoint {
   const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage_); }
   socklen_t length() const { return length_; }
 
-  // Both sockets are non-blocking and close-on-exec. The first is not yet connected.
+  // Both return a non-blocking, close-on-exec socket. That of open_socket() is not yet connected.
   Descriptor open_socket() const;
   Descriptor listen() const;
 

@@ -16,8 +16,8 @@ class FrameDecoder {
 
   void feed(std::string_view bytes);
 
-  // The next whole frame, valid until the next feed(). Throws an Error of kind kProtocol as soon
-  // as a length exceeds the limit, without waiting for the payload.
+  // Returns the next complete frame, which is valid until the next feed(). Throws an Error of kind
+  // kProtocol as soon as a length exceeds the limit, without waiting for the payload.
   std::optional<std::string_view> next();
 
  private:

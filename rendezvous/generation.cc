@@ -12,7 +12,7 @@ namespace hvd {
 namespace {
 
 constexpr std::size_t kMaxOpenPerWorker = 4;
-// Two heartbeats, so that every rank has been heard since the last change.
+// Two heartbeat periods, so that every rank has reported since the last change.
 constexpr std::chrono::seconds kSurveyedDeadlock{1};
 
 Welcome compose_welcome(std::uint64_t number, const std::vector<Applicant>& applicants) {
@@ -82,9 +82,9 @@ void Generation::serve(int rank, const RankMessage& message) {
                         [&](const ReportState& report) {
                           outlets_.tell(news::HoldsState{worker, report.has_committed});
                         },
-                        [](const Stacks&) {},   // The server has passed them on.
-                        [](const Warning&) {},  // Likewise.
-                        [](const TimeOut&) {},  // It has crossed its Welcome.
+                        [](const Stacks&) {},   // The server has forwarded it.
+                        [](const Warning&) {},  // As above.
+                        [](const TimeOut&) {},  // It was sent before the Welcome arrived.
                         [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
                         [](const Attend&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
                         [&](const auto& ending) { this->on(rank, ending); }},
@@ -159,7 +159,7 @@ void Generation::on(int rank, const Leave& goodbye) {
   member.said_goodbye = true;
   disconnect(rank);
   on(rank, Depart{goodbye.progress});
-  // Last, since a rank that hosts this server may exit as soon as it has the answer.
+  // This comes last, since a rank that hosts this server may exit as soon as it has the answer.
   if (connection) outlets_.send(*connection, Farewell{});
 }
 
@@ -183,7 +183,7 @@ void Generation::on(int rank, const ReportBrokenLink& report) {
        {first, second});
 }
 
-// A failure is passed on even after a clean departure: agreed batches may still be running.
+// A failure is broadcast even after a clean departure, since agreed batches may still be running.
 void Generation::fail(Fault fault, const std::string& cause, const std::vector<int>& ranks) {
   if (!std::exchange(has_ended_, true) && !first_to_leave_ && !ranks.empty()) {
     first_to_leave_ = ranks.front();

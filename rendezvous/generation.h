@@ -1,6 +1,7 @@
-// The ranks that have formed a job together, until all have left it. A state machine without I/O.
+// One generation of a job: the ranks that joined together, from then until all have left. It is a
+// state machine without I/O.
 //
-// It ends with its first departure or failure, and keeps the first cause.
+// A generation ends with its first departure or failure, and remembers the first cause.
 #pragma once
 
 #include <optional>
@@ -24,7 +25,7 @@ struct Applicant {
 
 class Generation {
  public:
-  // Welcomes the applicants, whose order gives their ranks.
+  // Sends a Welcome to each of the joining workers. Their order gives their ranks.
   Generation(std::uint64_t number, const std::vector<Applicant>& applicants, Outlets outlets);
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
@@ -32,7 +33,7 @@ class Generation {
   std::optional<int> rank_of(ConnectionId connection) const;
   std::optional<ConnectionId> connection_of(int rank) const { return members_.at(rank).connection; }
   bool has_members() const { return !rank_of_.empty(); }
-  // As a worker. A rank that has come back for the next generation is not on its way out.
+  // The worker that left first. A rank that has rejoined for the next generation does not count.
   std::optional<int> first_to_leave() const;
   void note_return(int rank);
 
@@ -42,10 +43,10 @@ class Generation {
   void advance(Clock::duration elapsed);
   void add_to(Survey& survey) const;
 
-  // Returns whether it is the first to vanish without a goodbye.
+  // Returns whether this is the first rank to disconnect without a Leave.
   bool connection_lost(int rank);
   void blame_vanished();
-  // `how` continues the sentence "rank 2 on node1 ...". It is no failure after a goodbye.
+  // `how` continues the sentence "rank 2 on node1 ...". Does nothing if the rank has sent a Leave.
   void rank_lost(int rank, Fault fault, const std::string& how);
 
  private:

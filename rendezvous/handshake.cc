@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::string_view kMagic = "HVD!";
 
-// The role keeps one end's signature from being played back as the other's.
+// Signing the role too prevents one end's signature from being replayed as the other's.
 std::string transcript(std::string_view role, std::string_view greeting, std::string_view answer) {
   return fmt::format("{}{}{}", role, greeting, answer.substr(0, kGreetingBytes));
 }

@@ -16,7 +16,7 @@
 
 namespace hvd {
 
-// Covers every message between our processes, and the layout of shared memory.
+// The version of all messages between our processes, and of the layout of shared memory.
 inline constexpr std::uint8_t kProtocolVersion = 8;
 
 inline constexpr std::size_t kGreetingBytes = 4 + 1 + 32;

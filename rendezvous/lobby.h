@@ -1,4 +1,5 @@
-// Where the workers of an elastic job wait in init, until the launcher picks the next generation.
+// Holds the workers of an elastic job that wait in init, until the launcher picks the next
+// generation.
 #pragma once
 
 #include <map>
@@ -16,7 +17,7 @@ class Lobby {
   // Throws an Error of kind kProtocol for a message that its sender may not send.
   void receive(ConnectionId from, const RankMessage& message);
   void withdraw(ConnectionId connection);
-  // Nothing if it does not wait here.
+  // Removes the worker and returns it, or nothing if it is not waiting.
   std::optional<Applicant> take(int worker);
 
   std::optional<int> worker_at(ConnectionId connection) const;

@@ -1,4 +1,4 @@
-// What a rank and the rendezvous server say to each other, one message per frame.
+// The messages between a rank and the rendezvous server. Each is one frame.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ inline constexpr std::size_t kMaxRendezvousFrame = std::size_t{32} << 20;
 
 // ---- From a rank ----
 
-// Each rank has its own silence limit. Those for stalls are rank 0's, and 0 means never.
+// Each rank has its own silence limit. The stall limits of rank 0 apply to all; 0 means never.
 struct Limits {
   int silence_seconds = kDefaultSilenceSeconds;
   int stall_warning_seconds = 0;
@@ -29,13 +29,13 @@ struct Join {
   std::string host;
   // Readable text, which must be the same on every rank.
   std::string shared_settings;
-  // For a job within the launch: which of the launched ranks form it, in order. Else empty.
+  // If only some of the launched ranks form the job, those ranks in order. Otherwise empty.
   std::vector<int> members;
   Limits limits;
   bool is_elastic = false;
   int local_rank = 0;  // Only in an elastic job.
 };
-// The sender has waited this long for its Welcome. All who wait are told who is missing.
+// The sender has waited this long for its Welcome. All waiting ranks are told who is missing.
 struct TimeOut {
   int seconds = 0;
 };
@@ -47,7 +47,8 @@ struct Put {
 struct Get {
   std::string key;
 };
-// Answered by a Value after `quorum` votes: the first objection, or nothing if all agreed.
+// Answered by a Value after `quorum` votes. It holds the first objection, or is empty if all
+// agreed.
 struct Vote {
   std::string key;
   int quorum = 1;
@@ -55,35 +56,36 @@ struct Vote {
 };
 struct ReportFailure {
   std::string cause;
-  std::vector<int> unconnected;  // Ranks with which the sender could make no connection.
+  std::vector<int> unconnected;  // The ranks that the sender could not connect to.
 };
-// Tells the others what a Leave does, from a rank that stays until its GPUs have finished.
+// Announces the departure, as Leave does, for a rank that stays connected until its GPUs have
+// finished.
 struct Depart {
   std::string progress;
 };
 // Answered by a Farewell.
 struct Leave {
-  // How far the rank got, in the runtime's own encoding.
+  // How many rounds the rank finished, in the runtime's own encoding.
   std::string progress;
 };
 // Answers a Ping.
 struct Heartbeat {
   Activity activity;
 };
-// From a new process set's first member.
+// Sent by the first member of a new process set.
 struct DeclareSet {
   int id = 0;
   std::vector<int> ranks;
 };
-// Nothing that was sent to this peer has been acknowledged for the silence limit.
+// This peer has acknowledged nothing for the length of the silence limit.
 struct ReportBrokenLink {
   int peer = 0;
 };
-// The first operation that failed because the generation had ended.
+// Names the first operation that failed because the generation had ended.
 struct ReportInterruption {
   std::string operation;
 };
-// The sender holds the state of an elastic job. Sent once for each of the two in a generation.
+// The sender holds the state of an elastic job. Sent at its first sync and its first commit.
 struct ReportState {
   bool has_committed = false;
 };
@@ -91,13 +93,12 @@ struct ReportState {
 struct Stacks {
   std::string text;
 };
-// For the launcher, which prints the first on each topic, and repeats it at the end.
+// The launcher prints the first warning on each topic, and repeats it at the end of the job.
 struct Warning {
   std::string topic;
   std::string text;
 };
-// From an agent, and all that it says: the connection shows each end whether the other's host is
-// up.
+// An agent's only message. The open connection then shows each end whether the other's host is up.
 struct Attend {
   int host = 0;
   int silence_seconds = 0;
@@ -113,15 +114,15 @@ struct Welcome {
   std::uint64_t generation = 0;
   std::vector<std::string> host_names;  // In the order of their lowest ranks.
   std::vector<int> host_of_rank;        // Indices into host_names.
-  int rank = 0;                         // The receiver's.
-  // Only in an elastic job, where each process keeps its own whatever its rank becomes.
+  int rank = 0;                         // The receiver's rank.
+  // Only in an elastic job, where a process keeps its local rank when its rank changes.
   std::vector<int> local_ranks;
 };
 struct Value {
   std::string key;
   std::string value;
 };
-// The first departure ends the generation. A later one is passed on only if its progress is news.
+// The first departure ends the generation. Later ones are sent only if their progress differs.
 struct PeerLeft {
   int rank = 0;
   std::string progress;
@@ -132,12 +133,12 @@ struct JobFailed {
 struct Farewell {};
 struct Ping {};
 struct AskStacks {};
-// An elastic job would have other members, if it formed again.
+// If the elastic job formed a new generation now, it would have other members.
 struct HostsChanged {
   bool has_removals = false;
   bool has_additions = false;
 };
-// Comes instead of a Welcome.
+// Sent instead of a Welcome to a worker that the job no longer uses.
 struct Dismissed {
   std::string reason;
 };
@@ -151,7 +152,7 @@ ServerMessage decode_server_message(std::string_view frame);
 
 // "rank 2 on node1"
 std::string describe_rank(int rank, std::string_view host);
-// For a second process that joins as the same one.
+// The error for a second process that joins with the same rank.
 std::string refusal_of_twin(int rank);
 
 }  // namespace hvd

@@ -1,7 +1,7 @@
-// What the rendezvous server tells its owner.
+// What the rendezvous server reports to the launcher or rank that runs it: events, and snapshots.
 //
-// A worker is a process, by the launcher's number for it. That is its rank, unless the job is
-// elastic or a subset of the launch.
+// A worker is a process, identified by the launcher's number for it. That number is its rank,
+// unless the job is elastic or consists of a subset of the launched processes.
 #pragma once
 
 #include <cstdint>
@@ -16,19 +16,19 @@
 namespace hvd {
 
 enum class Fault : std::uint8_t {
-  kGone,      // The owner has said so itself.
+  kGone,      // The server's owner reported its exit.
   kVanished,  // The worker's connection ended, though its process may live.
   kSilence,
-  kLink,   // Between the two workers.
+  kLink,   // The link between the two workers is down.
   kStall,  // The workers are those who kept the others waiting. In a deadlock there are none.
-  // By the first worker. It gets the error too, and may form the next generation. Any others are
-  // those with which it could make no connection.
+  // The first worker reported the failure. It gets the error too, and may join the next generation.
+  // Any further workers are those that it could not connect to.
   kReported,
 };
 
 namespace news {
 
-// A worker of an elastic job waits in init, or has ceased to.
+// A worker of an elastic job has started, or stopped, waiting in init.
 struct Arrived {
   int worker = 0;
 };
@@ -44,12 +44,13 @@ struct Failed {
   std::string cause;
   std::vector<int> workers;
 };
-// It is about to be given up. An owner that knows why may first call Server::rank_exited().
+// The server is about to give up on this worker. An owner that knows why it is silent may call
+// Server::rank_exited() first.
 struct Silent {
   int worker = 0;
   int seconds = 0;
 };
-// What a worker was in, or tried to start, when its generation had ended.
+// The operation that a worker was in, or tried to start, when its generation ended.
 struct Interrupted {
   int worker = 0;
   std::string operation;
@@ -75,7 +76,7 @@ using News =
 
 using ConnectionId = std::uint64_t;
 
-// Where the server's state machines put what they have to say. Neither calls them back.
+// How the server's state machines send messages and report events. Neither function calls back.
 struct Outlets {
   std::function<void(ConnectionId to, const ServerMessage& message)> send;
   std::function<void(News news)> tell = [](const News& /*news*/) {};

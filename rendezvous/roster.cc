@@ -32,7 +32,7 @@ void Roster::receive(ConnectionId from, const RankMessage& message) {
     withdraw(from);
     outlets_.send(from, Farewell{});
   } else if (std::holds_alternative<ReportFailure>(message)) {
-    // It has given up. If it were welcomed now, its goodbye would pass for a clean departure.
+    // It has given up. If it were welcomed now, its Leave would look like a clean departure.
     withdraw(from);
   } else if (!std::holds_alternative<Heartbeat>(message)) {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");

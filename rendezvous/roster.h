@@ -1,6 +1,6 @@
-// Forms the generations of a fixed group of workers, as a state machine without I/O.
+// Forms the generations of a fixed group of workers. It is a state machine without I/O.
 //
-// A generation forms when every one has joined. When all have joined again the next one forms.
+// A generation forms when every worker has joined. When all have joined again, the next one forms.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,7 @@ namespace hvd {
 
 class Roster {
  public:
-  // `workers` is by rank.
+  // `workers` is indexed by rank.
   Roster(std::vector<int> workers, Outlets outlets, std::uint64_t first_generation = 0);
   Roster(const Roster&) = delete;
   Roster& operator=(const Roster&) = delete;
@@ -25,8 +25,8 @@ class Roster {
   void receive(ConnectionId from, const RankMessage& message);
   void advance(Clock::duration elapsed);
 
-  // Returns true if a member vanished without a goodbye. Its exit status would explain more, so
-  // the caller gives rank_exited() a moment to arrive, and then calls blame_vanished().
+  // Returns true if a member disconnected without a Leave. Its exit status would explain more, so
+  // the caller waits a moment for rank_exited(), and then calls blame_vanished().
   bool connection_lost(ConnectionId connection);
   void blame_vanished();
   // `how` continues the sentence "rank 2 on node1 ...". A worker of another group is ignored.
@@ -36,10 +36,10 @@ class Roster {
   void broadcast(const ServerMessage& message);
 
   const std::vector<int>& workers() const { return workers_; }
-  // Of a member or an applicant.
+  // The worker on this connection, whether it is a member or still joining.
   std::optional<int> worker_at(ConnectionId connection) const;
   std::optional<ConnectionId> connection_of(int worker) const;
-  // Whether others wait in init for this one.
+  // Whether other workers wait in init for this one.
   bool awaits(int worker) const;
   bool has_members() const { return generation_ && generation_->has_members(); }
   std::optional<int> first_to_leave() const;
@@ -61,7 +61,7 @@ class Roster {
   std::unordered_map<int, int> rank_of_worker_;
   Outlets outlets_;
   std::map<int, Applicant> applicants_;                 // By rank.
-  std::unordered_map<ConnectionId, int> claimed_rank_;  // Of each applicant.
+  std::unordered_map<ConnectionId, int> claimed_rank_;  // Of each joining worker.
   Clock::duration applicants_waited_{};
   std::optional<std::string> first_exit_;
   std::uint64_t next_generation_;

@@ -1,5 +1,5 @@
-// The rosters of one launch: that of all its workers, and one for each subset that forms a job.
-// In an elastic launch, each generation is a subset that the launcher picks from the lobby.
+// All rendezvous of one launch: one for all its workers, and one for each subset that forms a job.
+// In an elastic launch, the launcher picks each generation from the pending workers.
 #pragma once
 
 #include <map>
@@ -14,7 +14,7 @@
 
 namespace hvd {
 
-// The methods that Roster has too mean the same here.
+// Methods with the same name as in Rendezvous forward to the one that is concerned.
 class Rosters {
  public:
   // Without a size, the launch is elastic.
@@ -29,17 +29,17 @@ class Rosters {
   void broadcast(const ServerMessage& message);
 
   bool is_elastic() const { return !size_; }
-  // For an elastic launch. All `workers` must wait in the lobby; their order gives their ranks.
+  // For an elastic launch. All `workers` must be pending. Their order gives their ranks.
   void form(const std::vector<int>& workers);
   void dismiss(int worker, const std::string& reason);
 
   std::optional<int> worker_at(ConnectionId connection) const;
   std::optional<ConnectionId> connection_of(int worker) const;
-  // That of another rank in the job of `member`.
+  // The connection of `rank` in the job that `member` belongs to.
   std::optional<ConnectionId> connection_of_peer(ConnectionId member, int rank) const;
   bool awaits(int worker) const;
   bool has_members() const;
-  // In the job that `worker` joined last.
+  // The first to leave the job that `worker` joined last.
   std::optional<int> first_to_leave(int worker) const;
   Survey survey() const;
 
@@ -58,11 +58,11 @@ class Rosters {
   Outlets outlets_;
   Lobby lobby_;
   std::uint64_t elastic_generations_ = 0;
-  // The key of everybody's is empty, as is that of an elastic launch's latest.
+  // The empty key is for the rendezvous of all workers, or the latest one of an elastic launch.
   std::map<Workers, std::shared_ptr<Roster>> rosters_;
   std::unordered_map<ConnectionId, std::shared_ptr<Roster>> roster_of_;
   std::unordered_map<int, std::shared_ptr<Roster>> last_subset_;  // By worker.
-  std::vector<Exit> exits_;                                       // For rosters yet to come.
+  std::vector<Exit> exits_;                                       // Replayed to each new rendezvous.
 };
 
 }  // namespace hvd

@@ -35,7 +35,7 @@ bool Secret::has_signed(std::string_view message, std::string_view signature) co
 
 std::string random_text(std::size_t length) {
   std::string text(length, '\0');
-  // OpenSSL would take its seed from here too, after milliseconds of setting itself up.
+  // OpenSSL's generator is seeded from this call too, but takes milliseconds to start.
   constexpr std::size_t kMostAtOnce = 256;
   for (std::size_t done = 0; done < length; done += kMostAtOnce) {
     if (::getentropy(&text[done], std::min(kMostAtOnce, length - done)) != 0) {

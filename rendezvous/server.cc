@@ -55,8 +55,8 @@ class Server::State : public std::enable_shared_from_this<State> {
     if (lifeline == lifelines_.end()) return {};
     const auto open = connections_.find(lifeline->second);
     if (open == connections_.end()) return Clock::duration::max();
-    // Across a link that is cut one way, the agent's close may arrive at any moment. So it is
-    // looked for after the silence, which it would have reset.
+    // If the link is cut in one direction, the agent's FIN can arrive at any moment and reset the
+    // kernel's measure of silence. So read the silence first, and then check for the close.
     const Clock::duration silence = unanswered_for(open->second.socket);
     return is_closed_by_peer(open->second.socket) ? Clock::duration::max() : silence;
   }
@@ -115,7 +115,7 @@ class Server::State : public std::enable_shared_from_this<State> {
 
   void on_close(ConnectionId id, const std::string& reason) {
     log_.write(LogLevel::kTrace, "a rendezvous connection ended: " + reason);
-    // Across a link that is cut one way, the other end may give up first.
+    // If the link is cut in one direction, the other end may time out first.
     silences_.is_overdue(id) ? give_up(id) : forget(id);
     deliver_news();
   }
@@ -126,7 +126,7 @@ class Server::State : public std::enable_shared_from_this<State> {
     if (!rosters_.connection_lost(id)) return;
     exit_status_timer_.expires_after(kExitStatusGrace);
     exit_status_timer_.async_wait(guarded([this] {
-      // Setting a timer again does not cancel a wait that has run out, and is only queued.
+      // Resetting a timer does not cancel a handler that is already queued.
       if (exit_status_timer_.expiry() <= Clock::now()) rosters_.blame_vanished();
     }));
   }
@@ -164,7 +164,7 @@ class Server::State : public std::enable_shared_from_this<State> {
     rosters_.advance(elapsed);
   }
 
-  // What our owner's calls have caused must wait until those have returned.
+  // Events are queued, so that the handler never runs inside a call from the server's owner.
   void tell(News news) {
     if (!on_news_) return;
     if (news_.empty()) asio::post(*loop_, [task = guarded([] {})] { task({}); });

@@ -1,5 +1,5 @@
-// The job's rendezvous server: the rosters and their stores behind one authenticated TCP port.
-// It also asks every rank for its heartbeat.
+// The job's rendezvous server. On one authenticated TCP port it forms generations, serves their
+// key-value stores, and pings every rank.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +21,8 @@ class io_context;
 
 namespace hvd {
 
-// Belongs to the thread that runs `loop`, which must block or ignore SIGPIPE. It keeps the loop
-// busy until it is destroyed.
+// Use it only on the thread that runs `loop`, which must block or ignore SIGPIPE. The loop does not
+// run out of work until the server is destroyed.
 class Server {
  public:
   // Runs from the loop, never inside a call to the server, and must not block.
@@ -38,20 +38,20 @@ class Server {
   std::uint16_t port() const;
   bool is_elastic() const;
 
-  // Reports the end of a worker, so that nobody waits for it. `how` continues the sentence
+  // Reports that a worker has exited, so that nobody waits for it. `how` continues the sentence
   // "rank 2 on node1 ...", as in "exited with status 7".
   void rank_exited(int worker, const std::string& host, const std::string& how);
 
-  // For an elastic job. The workers of form() must have arrived; their order gives their ranks.
+  // For an elastic job. The workers given to form() must be pending. Their order gives their ranks.
   void form(const std::vector<int>& workers);
   void dismiss(int worker, const std::string& reason);
   void announce(const HostsChanged& change);
 
-  // Whether any rank is in a job, and has neither left nor vanished.
+  // Whether any rank is in a generation, and has neither left nor disconnected.
   bool has_members() const;
-  // In init, or between that and shutdown.
+  // Whether the worker is in init, or between init and shutdown.
   bool is_connected(int worker) const;
-  // Whether others wait in init for this one.
+  // Whether other workers wait in init for this one.
   bool awaits(int worker) const;
   // Whether any rank has answered its latest ping.
   bool hears_ranks() const;
@@ -60,12 +60,12 @@ class Server {
   // For how long the kernel of an agent's host has not answered. Zero while it does.
   Clock::duration silence_of_host(int host) const;
 
-  // The worker that first left the job that `worker` is in: by shutting down, failing or dying. Its
-  // peers then get errors and may exit before it does, so its own exit is the better explanation.
+  // The worker that first left the job of `worker`, by shutting down, failing or dying. Its peers
+  // then get errors and may exit before it does, but its own exit is the better explanation.
   std::optional<int> first_to_leave(int worker) const;
 
   Survey survey() const;
-  // The answer comes as news. Returns false if the worker cannot be asked.
+  // The answer arrives as an event. Returns false if the worker is not connected.
   bool ask_for_stacks(int worker);
 
  private:

@@ -17,7 +17,7 @@
 namespace hvd {
 namespace {
 
-// The goodbye is a courtesy: a launcher that is stopped must not keep its ranks from exiting.
+// A launcher that is stopped cannot acknowledge a Leave, and must not keep its ranks from exiting.
 constexpr std::chrono::seconds kFarewellLimit{5};
 
 Descriptor reach(const RendezvousAddress& address, const Patience& patience) {
@@ -244,7 +244,8 @@ void Session::answer_ping() {
 
 void Session::answer_with_stacks() {
   if (!stack_source_) return send(Stacks{});
-  // A task that runs at all finds the session alive, since that joins the loop's thread.
+  // If the posted task runs, the session is still alive, since its destructor joins the loop's
+  // thread.
   stack_source_([this, weak = std::weak_ptr(loop_)](std::string text) {
     const auto loop = weak.lock();
     if (loop) asio::post(*loop, [this, stacks = Stacks{std::move(text)}] { send(stacks); });

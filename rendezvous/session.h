@@ -1,4 +1,4 @@
-// One rank's membership of one generation: its connection to the rendezvous server.
+// A rank's connection to the rendezvous server, for one generation.
 #pragma once
 
 #include <atomic>
@@ -24,27 +24,29 @@
 namespace hvd {
 
 struct RendezvousAddress {
-  std::string host;  // Or several with commas between, of which the first to answer is used.
+  std::string host;  // Or a comma-separated list. The first host to answer is used.
   std::uint16_t port = 0;
   Secret secret{""};
-  // Then its silence is a rank's. A launcher may be stopped at no harm, as long as its host is up.
+  // If so, the server times out like a rank. A launcher may be stopped, as long as its host is up.
   bool is_in_rank_zero = false;
 };
 
-// Why a generation is over.
+// Why a generation has ended.
 struct Ending {
   Error error;
-  // Set if a rank left cleanly: what it had finished, which the others may still finish too.
+  // Set if a rank left cleanly. It encodes the rounds that the rank finished, which the others may
+  // still complete.
   std::optional<std::string> progress;
-  int departed_rank = 0;  // If there is progress.
-  // The server is lost, perhaps with the rank that left. What that had agreed to may still finish.
+  int departed_rank = 0;  // Valid if `progress` is set.
+  // The server was lost after a clean departure. Rounds that the departed rank finished may
+  // complete.
   bool follows_departure = false;
 };
 
-// Its own thread owns the connection. Any thread may call it, until leave().
+// A background thread owns the connection. Any thread may call the methods, until leave().
 class Session {
  public:
-  // A broken connection is usually a symptom. The roster learns of the cause within this time.
+  // A broken connection is usually a symptom. The server learns the root cause within this time.
   static constexpr std::chrono::seconds kVerdictLimit{2};
 
   using Watcher = std::function<void(const Ending&)>;
@@ -52,19 +54,19 @@ class Session {
   // Must not block. It may pass the stacks to `answer` from any thread, at any later time.
   using StackSource = std::function<void(std::function<void(std::string text)> answer)>;
 
-  // Blocks until every rank has joined. The deadline bounds only reaching the server, since a late
-  // rank is waited for: without limit, or else for `start_limit`.
+  // Blocks until every rank has joined. `wait_limit` applies only to reaching the server. Late
+  // ranks are waited for until `start_limit`, or without limit if there is none.
   Session(RendezvousAddress address, const Join& join, const Patience& patience,
           std::optional<std::chrono::seconds> start_limit = std::nullopt,
           StackSource stack_source = nullptr);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
-  // Without an earlier leave(), tells the others that this rank gave up.
+  // Unless leave() was called, tells the other ranks that this one gave up.
   ~Session();
 
   const Welcome& welcome() const { return welcome_; }
   const Secret& secret() const { return address_.secret; }
-  // Our own address on the route to the server.
+  // This host's address on the connection to the server.
   const std::string& local_address() const { return local_address_; }
   std::string describe(int rank) const;
 
@@ -75,21 +77,21 @@ class Session {
   std::string vote(const std::string& key, int quorum, std::string objection,
                    const std::function<void()>& check);
 
-  // The watcher hears of clean departures, and of the first failure, even if they came
-  // earlier. It must be quick, and must not call watch().
+  // Calls the watcher for each clean departure and for the first failure, including earlier ones.
+  // The watcher must be quick, and must not call watch().
   Watch watch(Watcher watcher);
 
-  // Blocks until the watchers have heard of every ending that has reached this host by now.
+  // Blocks until the watchers have been called for every message that has reached this host so far.
   void catch_up();
 
   // `cause` continues the sentence "rank 2 on node1 ...".
   void report_failure(std::string cause);
-  // Goes with any later report, so that an elastic job knows which hosts to suspect.
+  // Later failure reports include this peer, so that an elastic job knows which hosts to suspect.
   void note_no_connection(int peer);
-  // For a fault during set-up. Returns the job's first cause, if the fault may be a result of that.
-  // Otherwise the others are told, and it returns the fault.
+  // Handles an error during set-up. If it may be the result of another rank's failure, waits for
+  // that root cause and returns it. Otherwise reports the error to the other ranks, and returns it.
   Error await_verdict(const Error& fault);
-  // Of each of these, only the first counts. A repeat is cheap.
+  // Only the first of each of these reports is sent, so repeating one is cheap.
   void report_interruption(std::string operation);
   void report_state(bool has_committed);
 
@@ -98,13 +100,13 @@ class Session {
 
   void declare_set(int id, std::vector<int> ranks);
   Vitals& vitals() { return vitals_; }
-  // All that the launcher has announced since this generation formed.
+  // All host changes that the launcher has announced since this generation formed.
   HostsChanged hosts_changed();
 
-  // The others hear of it as of a goodbye, but this rank still hears and reports failures.
+  // Tells the others that this rank is leaving, but stays connected to hear and report failures.
   void announce_departure(std::string progress);
-  // Says goodbye and waits for the answer, so that the others hear it before they see our other
-  // connections close.
+  // Sends a Leave and waits for the answer, so that the other ranks learn of it before they see our
+  // connections to them close.
   void leave(std::string progress);
 
  private:
@@ -132,7 +134,7 @@ class Session {
   std::atomic<bool> has_reported_sync_ = false;
   std::atomic<bool> has_reported_commit_ = false;
 
-  // The thread's own. An answer with stacks may hold on to the loop for a moment.
+  // These belong to the background thread. A stack dump may keep the loop alive a moment longer.
   std::shared_ptr<asio::io_context> loop_;
   int socket_ = -1;  // Owned by the channel.
   std::unique_ptr<Channel> channel_;

@@ -1,4 +1,4 @@
-// What the rendezvous server knows of each worker at one moment.
+// A snapshot of what the rendezvous server knows about one worker.
 #pragma once
 
 #include <cstdint>
@@ -19,12 +19,12 @@ struct WorkerSurvey {
   std::uint64_t finished_count = 0;
   std::vector<std::string> last_finished;  // Oldest first.
   std::uint64_t pending_count = 0;
-  std::vector<OpenOperation> open;  // The oldest few, and without their `waiting`.
+  std::vector<OpenOperation> open;  // The oldest few, with `waiting` left empty.
 };
 
 struct Survey {
-  std::map<int, WorkerSurvey> workers;  // Those that have ever called init.
-  std::string deadlock;                 // Its explanation, if there is one.
+  std::map<int, WorkerSurvey> workers;  // Every worker that has ever called init.
+  std::string deadlock;                 // Empty unless the job is deadlocked.
 };
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// What ranks must agree on before an operation may run.
+// The description of an operation: what all ranks must agree on before it can run.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ enum class Collective : std::uint8_t {
   kReducescatter,
   kBarrier,
   kJoin,
-  kAgreement,  // A barrier that a joined rank does not pass, with terms that must be equal.
+  kAgreement,  // A barrier whose `terms` must be equal, and that a rank in join() does not pass.
   kSend,
   kReceive,
 };
@@ -26,7 +26,7 @@ enum class Collective : std::uint8_t {
 // In capitals, as in Horovod's messages.
 std::string_view name_of(Collective kind);
 
-// Whether ranks may bring different numbers of rows.
+// Whether the ranks' tensors may have different numbers of rows.
 constexpr bool has_free_rows(Collective kind) {
   return kind == Collective::kAllgather || kind == Collective::kAlltoall;
 }
@@ -40,7 +40,7 @@ struct TensorType {
   std::vector<std::int64_t> shape;
 
   bool operator==(const TensorType&) const = default;
-  // For a shape that has been checked.
+  // The shape must have been checked.
   std::size_t bytes() const;
 };
 
@@ -53,14 +53,15 @@ struct Description {
   double prescale = 1;
   double postscale = 1;
   int root = 0;       // Or the peer of a send or a receive. A rank of the job, not of the set.
-  std::string terms;  // Of an agreement, in words. For a send or a receive, its process set.
+  std::string terms;  // The text of an agreement. For a send or a receive, its process set.
   std::vector<TensorType> tensors;
-  bool is_on_gpu = false;  // Which GPU is each rank's own affair.
+  bool is_on_gpu = false;  // The ranks need not use the same GPU index.
 };
 
-// Two descriptions match exactly if their encodings are equal, so free row counts are left out.
+// Two descriptions match if and only if their encodings are equal, so row counts that may differ
+// are left out.
 std::string encode(const Description& description);
-void encode(const Description& description, std::string& bytes);  // Replaces them.
+void encode(const Description& description, std::string& bytes);  // Overwrites `bytes`.
 Description decode_description(std::string_view encoded);
 
 // The start of an encoding, which holds its scope and name.

@@ -11,8 +11,9 @@
 namespace hvd {
 namespace {
 
-// A caller that submits as many within Tuning::gather_time does little else, and will soon wait.
-// Ranks that were interrupted would be so at different points, which makes their rounds dearer.
+// A caller that submits this many operations within Tuning::gather_time does little else, and will
+// soon wait, so the background thread stays out. It would interrupt the ranks at different points,
+// which makes their rounds more expensive.
 constexpr std::size_t kBurst = 128;
 constexpr Clock::time_point kAtOnce = Clock::time_point::min();
 
@@ -77,7 +78,8 @@ bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::
       drive_while(lock, Driver::kCaller, deadline, goes_on);
       continue;
     }
-    // We take over from our own thread: unlike it we may spin, and need no wake-up afterwards.
+    // Take over from the background thread: unlike it we may spin, and we need no wake-up
+    // afterwards.
     if (traits_.callers_may_drive && driver_ == Driver::kOwnThread) backend_->rounds().wake();
     if (deadline.is_never()) {
       changed_.wait(lock);
@@ -87,7 +89,7 @@ bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::
   }
   if (const auto demand = find_demand(); demand != demands_.end()) {
     *demanded = demand->name;
-    std::erase(demand->blocked, &operation);  // So that a wait which goes on does not spin.
+    std::erase(demand->blocked, &operation);  // So that waiting again does not return at once.
   }
   --waiting_callers_;
   summon_own_thread();
@@ -187,7 +189,7 @@ void Engine::run_own_thread() {
       });
     }
   }
-  // Gloo's thread would spin on data that nobody receives any more.
+  // Close the backend, or Gloo's thread would spin on data that nobody receives any more.
   if (!is_stopping_) unlocked(lock, [this] { close(); });
 }
 
@@ -196,7 +198,8 @@ bool Engine::is_in_burst(Clock::time_point due) const {
          pending_.size() >= pending_at_summons_ + kBurst;
 }
 
-// A driver sees to the pending work itself, and summons us when it stops short of the end.
+// These do nothing while a thread is driving: it handles the pending work, and calls them again if
+// it stops early.
 void Engine::summon_own_thread() {
   const bool is_urgent = traits_.has_spare_core || pending_.has_notifying();
   is_urgent ? summon_own_thread_now() : summon_own_thread_soon();
@@ -206,7 +209,8 @@ void Engine::summon_own_thread_soon() {
   if (driver_ != Driver::kNobody || !has_work() || own_thread_due_) return;
   own_thread_due_ = Clock::now() + gather_time_;
   pending_at_summons_ = pending_.size();
-  // An alarm that is still set is an earlier one, so a loop of quick calls wakes nobody.
+  // If the thread already sleeps with a timeout, that is an earlier one, so a loop of quick calls
+  // wakes nobody.
   if (!own_thread_has_alarm_) own_thread_summoned_.notify_one();
 }
 
@@ -234,7 +238,7 @@ void Engine::drive_while(Lock& lock, Driver driver, Deadline deadline, Condition
   settle();
 }
 
-// Takes the pending operations one round further, unless woken or past the deadline.
+// Runs one round for the pending operations, unless it is woken or the deadline passes.
 void Engine::take_turn(Lock& lock, Deadline deadline) {
   const bool begins = !pipeline_.is_in_round();
   if (begins) {
@@ -258,7 +262,7 @@ void Engine::take_turn(Lock& lock, Deadline deadline) {
   changed_.notify_all();
 }
 
-// All that we have is announced and unmatched. A peer's next round may match it, and needs us.
+// All our operations are announced and unmatched, so sleep until a peer begins the next round.
 bool Engine::await_peer(Lock& lock, Deadline deadline) {
   driver_awaits_peer_ = true;
   const ScopeExit reset([this] { driver_awaits_peer_ = false; });
@@ -269,11 +273,12 @@ void Engine::handle_fault(Lock& lock, const Error& fault) {
   if (fault.kind() == ErrorKind::kTransport) {
     changed_.wait_for(lock, Session::kVerdictLimit, [this] { return failure_ || departure_; });
   }
-  // A fault of our own, in a round that the departed rank had finished, would leave others waiting.
+  // Blame a departure only for a broken connection or a later round. Any other fault is our own,
+  // and must be reported, or other ranks would wait for ever.
   const bool is_due_to_departure = departure_ && (fault.kind() == ErrorKind::kTransport ||
                                                   finished_rounds_ >= departure_->rounds);
   if (is_due_to_departure) return fail_locked(departure_->cause);
-  // A rank that is leaving still owes its peers the launches that it has agreed to.
+  // A rank that is leaving must still report a failed launch that it had agreed to.
   const bool breaks_promise = is_stopping_ && fault.kind() == ErrorKind::kSystem;
   if (failure_ && !breaks_promise) return fail_locked(*failure_);
   if (session_ != nullptr) {
@@ -294,7 +299,8 @@ void Engine::heed_departure() {
   if (departure_ && finished_rounds_ >= departure_->rounds) fail_locked(departure_->cause);
 }
 
-// Acts on a change of driver or a failure. Operations fail only once no driver uses their buffers.
+// Call it after a change of driver or a failure. Operations fail only once no thread uses their
+// buffers.
 void Engine::settle() {
   if (failure_ && driver_ == Driver::kNobody) {
     report_interruption(pending_.foremost());
@@ -308,7 +314,7 @@ void Engine::settle() {
   changed_.notify_all();
 }
 
-// After stop() the session may be gone, and this rank needed nobody anyway.
+// After stop() the session may be gone, and the operation was not interrupted by another rank.
 void Engine::report_interruption(const Operation* operation) {
   if (operation == nullptr || session_ == nullptr || is_stopping_) return;
   session_->report_interruption(describe(*operation));

@@ -25,8 +25,8 @@ namespace hvd {
 
 class Engine final : public OperationQueue {
  public:
-  // `session` is null in a process on its own. Otherwise it is told why this rank cannot go on,
-  // and the job's verdict comes back through fail().
+  // `session` is null in a process without a job. Otherwise the engine reports its failures there,
+  // and the job's root cause comes back through fail().
   Engine(std::unique_ptr<Backend> backend, Membership members, const Tuning& tuning,
          const Recorder& recorder, Session* session, GpuContext& gpu);
   ~Engine() override;
@@ -40,25 +40,26 @@ class Engine final : public OperationQueue {
 
   // Whether the operation is still waiting for other ranks to start it.
   bool is_unmatched(const Operation& operation);
-  // For a rank that is blocked in the set of `ranks`: the name of an on-demand operation for which
-  // one of them waits here, or "". An idle engine takes part in a round, to know the next time.
+  // For a rank that is blocked in another process set, whose members are `ranks`: returns the name
+  // of an on-demand operation that one of them waits for in this set, or "". An idle engine then
+  // takes part in one round, so that the next call can know.
   std::string find_demand_by(const std::vector<int>& ranks);
 
-  // From now on it throws `refusal` at all but agreements.
+  // From now on, submit() throws `refusal` for everything except agreements.
   void seal(const Error& refusal);
-  // Keeps the engine's thread on one core, and says whether that worked.
+  // Pins the engine's thread to one core, and returns whether that worked.
   bool pin(int core);
 
-  // Interrupts every wait, and fails what is pending and what comes later.
+  // Interrupts every wait, and fails all pending and future operations.
   void fail(const Error& cause);
-  // The same, once we too have finished the rounds that every departed peer had.
+  // Like fail(), but only once we have finished `rounds`, as the departed peer did.
   void fail_after(std::uint64_t rounds, const Error& cause);
 
-  // Like fail(), unless fail_after() has set an end already.
+  // Like fail(), unless fail_after() has been called.
   void fail_unless_ending(const Error& cause);
 
-  // Lets a running transfer end, fails the rest, and returns the number of finished rounds.
-  // Connections stay open until close(), so that peers can hear of the departure first.
+  // Lets a running transfer finish, fails the other operations, and returns the number of finished
+  // rounds. Connections stay open until close(), so that peers learn of the departure first.
   std::uint64_t stop(const Error& cause);
   void close();
 
@@ -91,12 +92,12 @@ class Engine final : public OperationQueue {
   const Clock::duration gather_time_;
   Session* const session_;
 
-  // The driver's own.
+  // Only the driving thread uses these.
   std::unique_ptr<Backend> backend_;  // Others may wake or abort it, under the mutex.
   Pipeline pipeline_;
   std::vector<Operation*> announcing_;
 
-  std::mutex mutex_;  // For all below, and for the operations' is_finished.
+  std::mutex mutex_;  // Guards the members below, and the operations' is_finished.
   PendingOperations pending_;
   std::vector<Demand> demands_;  // As of the last round.
   bool is_listening_ = false;
@@ -109,7 +110,7 @@ class Engine final : public OperationQueue {
   std::optional<Error> failure_;
   std::optional<Error> seal_;
   bool is_stopping_ = false;
-  std::condition_variable changed_;  // For all but the idle own thread.
+  std::condition_variable changed_;  // All threads wait on this, except the idle background thread.
 
   std::optional<Clock::time_point> own_thread_due_;
   std::size_t pending_at_summons_ = 0;

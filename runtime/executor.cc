@@ -15,10 +15,10 @@
 namespace hvd {
 namespace {
 
-// The most that a joined rank holds of the others' tensors.
+// The most memory that a rank in join() allocates for the other ranks' tensors.
 constexpr std::size_t kStandInWindowBytes = std::size_t{8} << 20;
-// Adasum keeps up to six times as much. Beyond it, data moves again for each level of its tree,
-// which only shared memory makes cheap.
+// Adasum holds up to six times this much. Larger data is transferred again for each level of its
+// tree, which is cheap only in shared memory.
 constexpr std::size_t kAdasumWindowBytes = std::size_t{2} << 20;
 
 using RowCounts = std::vector<std::int64_t>;
@@ -41,7 +41,7 @@ Partition counts_per_rank(std::size_t counts, int size) {
   return in_bytes(RowCounts(size, static_cast<std::int64_t>(counts)), sizeof(std::int64_t));
 }
 
-// Gives the piece an output with room for all of `rows`.
+// Allocates the piece's output, with room for the sum of `rows`.
 void allocate_output(const Piece& piece, const RowCounts& rows) {
   Buffers& buffers = piece.buffers();
   std::vector<std::int64_t> shape = piece.tensor().shape;
@@ -99,7 +99,7 @@ Executor::Executor(Backend& backend, const Membership& members, std::size_t fusi
       size_(members.size()),
       fusion_threshold_(fusion_threshold) {}
 
-// A barrier has no tensors and needs no transfer: that all ranks announced it is all that it says.
+// A barrier has no tensors, and so no batch: it is complete once all ranks have announced it.
 void Executor::run(std::span<Operation* const> operations) {
   for (const Batch& batch : fuse(operations, fusion_threshold_)) {
     recorder_.record_transfer(batch, [&] { transfer(batch, *backend_); });
@@ -157,7 +157,7 @@ void Executor::transfer(const Batch& batch, Collectives& carrier, std::size_t ma
 void Executor::allreduce(const Batch& batch) {
   const Reduction reduction = reduction_of(batch.front());
   if (reduction.op == ReduceOp::kAdasum) {
-    // GPU tensors must get the same result when they are staged.
+    // Staged GPU tensors must get the same result as through NCCL, which averages within each host.
     const bool averages_hosts = batch.front().operation->description.is_on_gpu;
     return adasum(*backend_, rank_, size_, adasum_tensors_of(batch), reduction,
                   averages_hosts ? members_->hosts : std::span<const int>(),
@@ -184,7 +184,8 @@ void Executor::allreduce(const Batch& batch) {
   hvd::allreduce(*backend_, input_, output_, remaining);
 }
 
-// A stand-in has no memory. It gets the part of one buffer at which it lies in each window.
+// For an allreduce with ranks in join(). Their stand-ins have no memory, so each window reuses one
+// buffer of neutral elements.
 void Executor::allreduce_in_windows(const Batch& batch, const Reduction& reduction,
                                     bool reads_outputs) {
   std::vector<std::byte> neutral;
@@ -232,7 +233,8 @@ void Executor::reducescatter(const Batch& batch) {
   hvd::reducescatter(*backend_, rank_, input_, parts, output_, reduction);
 }
 
-// Row counts are traded here and not announced, so that changing ones do not defeat the cache.
+// Row counts are exchanged here and not in the negotiation, so that changing counts do not defeat
+// its cache.
 void Executor::allgather(const Batch& batch, std::size_t max_bytes) {
   RowCounts own_rows;
   for (const Piece& piece : batch) own_rows.push_back(piece.tensor().shape.front());
@@ -270,7 +272,7 @@ void Executor::allgather_fused(std::span<const Piece> pieces,
     }
     parts.add(output_.size() - parts.total());
   }
-  // In one piece, which a GPU need not copy.
+  // A single span, so that a GPU need not copy it.
   if (pieces.size() == 1) output_ = {pieces.front().buffers().output, parts.total()};
   carrier_->allgather(input_, output_, parts);
 }
@@ -292,7 +294,7 @@ void Executor::alltoall(const Piece& piece) {
   }
 }
 
-// A stand-in's neutral element would not stay one if it were scaled, unless it is zero.
+// Scaling would change a stand-in's neutral element, unless that is zero.
 bool Executor::scales_beforehand(const Piece& piece) const {
   const Reduction reduction = reduction_of(piece);
   return piece.operation->has_stand_ins && reduction.prescale != 1 &&
@@ -306,7 +308,7 @@ Reduction Executor::reduction_of(const Piece& piece) const {
                       description.postscale};
   if (reduction.op != ReduceOp::kAverage) return reduction;
   reduction.divisor = size_;
-  // A prescaled input might not fit float16. The last step scales in float32.
+  // A prescaled input might overflow float16, so both factors apply in the last step, in float32.
   if (reduction.type == DataType::kFloat16) {
     reduction.postscale *= std::exchange(reduction.prescale, 1);
   }

@@ -1,4 +1,4 @@
-// Turns agreed operations into calls of a backend.
+// Fuses agreed operations into batches, and runs each batch on a backend.
 #pragma once
 
 #include <cstddef>
@@ -16,42 +16,44 @@
 
 namespace hvd {
 
-// Of `rows` rows, the ones that reducescatter leaves with `rank`.
+// The rows that `rank` gets in a reducescatter of `rows` rows.
 Range share_of_rows(std::size_t rows, int rank, int size);
 
-// Gives an error to an operation that no rank can run. Horovod reports these on completion and not
-// on submission, and scripts catch them accordingly.
+// Sets the error of an allgather or alltoall of a scalar. Horovod reports this on completion and
+// not on submission, and scripts catch it there.
 void refuse_if_without_rows(Operation& operation);
 
 std::vector<AdasumTensor> adasum_tensors_of(const Batch& batch);
 
 class Executor {
  public:
-  // The first two must outlive it.
+  // `backend` and `members` must outlive it.
   Executor(Backend& backend, const Membership& members, std::size_t fusion_threshold,
            Recorder recorder);
 
   // Every rank passes the same operations, whose tensors are on the host. Anything thrown leaves
   // the ranks out of step, and so ends the job.
   void run(std::span<Operation* const> operations);
-  // One batch. The tensors go through `carrier`, and only their numbers of rows through the
-  // backend. With another carrier than that, it must be neither an Adasum nor scale beforehand.
-  // Allgathers, whose sizes show only now, are fused up to `max_gathered_bytes` of results.
+  // Runs one batch. The tensors go through `transport`, and their row counts through the backend.
+  // If those two differ, the batch must not be an Adasum, and scales_beforehand() must be false.
+  // The sizes of allgathers are known only now, so they are fused here, up to `max_gathered_bytes`
+  // of results.
   void transfer(const Batch& batch, Collectives& carrier,
                 std::size_t max_gathered_bytes = SIZE_MAX);
 
   Backend& backend() const { return *backend_; }
   Reduction reduction_of(const Piece& piece) const;
-  // Of a reducescatter.
+  // The rows that this rank gets in a reducescatter.
   Range own_rows_of(const Piece& piece) const {
     return share_of_rows(piece.tensor().shape.front(), rank_, size_);
   }
-  // Whether it scales its inputs on the host, before the transfer.
+  // Whether the piece's input is scaled on the host, before the transfer.
   bool scales_beforehand(const Piece& piece) const;
 
-  // What an allreduce of one tensor takes along with its round, if that fits. Valid until the next.
+  // The input of a one-tensor allreduce as an inline payload, or nothing if it is too large. Valid
+  // until the next call.
   Cargo cargo_for(Operation& operation, std::size_t max_bytes);
-  // Finishes such an allreduce, whose result came along with the round.
+  // Finishes an allreduce whose inline payload was reduced during the round.
   void run_from_cargo(Operation& operation, std::string_view result);
 
  private:
@@ -63,13 +65,13 @@ class Executor {
   void alltoall(const Piece& piece);
 
   Backend* backend_;
-  Collectives* carrier_ = nullptr;  // During a transfer.
+  Collectives* carrier_ = nullptr;  // Set during a transfer.
   const Membership* members_;
   Recorder recorder_;
-  int rank_;  // Within the set.
+  int rank_;  // Our index in the process set.
   int size_;
   std::size_t fusion_threshold_;
-  // Kept for their capacity.
+  // These are members only so that their memory is reused.
   InputSpans input_;
   OutputSpans output_;
   std::string wide_cargo_;

@@ -9,7 +9,7 @@
 namespace hvd {
 namespace {
 
-// Equal for pieces that may share a transfer.
+// Pieces can share a transfer if this is equal.
 using Family = std::tuple<Collective, DataType, ReduceOp, double, double, int, bool>;
 
 Family family_of(const Piece& piece) {
@@ -25,7 +25,7 @@ Family family_of(const Piece& piece) {
           piece.operation->has_stand_ins};
 }
 
-// Where the number of rows differs between ranks, it must not steer the plan.
+// Row counts may differ between ranks, so they must not affect the batches.
 std::size_t agreed_bytes(const Piece& piece) {
   const Buffers& buffers = piece.buffers();
   return has_free_rows(piece.operation->description.kind) ? buffers.row_bytes : buffers.bytes;

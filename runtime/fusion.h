@@ -1,4 +1,4 @@
-// Packs the tensors of agreed operations into as few transfers as possible.
+// Tensor fusion: packs the tensors of agreed operations into as few transfers as possible.
 #pragma once
 
 #include <cstddef>
@@ -19,13 +19,13 @@ struct Piece {
   const TensorType& tensor() const { return operation->description.tensors[index]; }
 };
 
-// Pieces that one call of the backend can serve. Never empty.
+// The pieces that go into one call of the backend. Never empty.
 using Batch = std::vector<Piece>;
 
-// Depends only on what ranks have agreed on, so all get the same batches. A batch holds up to
-// `threshold` bytes, and a tensor of that size or of `alone_from` travels alone. A batch cannot
-// start before its last piece is ready, and so takes that piece's place in the order. Operations
-// that have failed are left out.
+// The result depends only on what the ranks have agreed on, so all get the same batches. A batch
+// holds up to `threshold` bytes, and a tensor of that size or of `alone_from` is sent alone. A
+// batch cannot start before its last piece is ready, so it takes that piece's place in the order.
+// Failed operations are left out.
 std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t threshold,
                         std::size_t alone_from = SIZE_MAX);
 

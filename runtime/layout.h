@@ -6,8 +6,8 @@
 namespace hvd {
 
 struct Layout {
-  // Hosts are numbered from 0, in the order of their lowest ranks. Unless `local_ranks` gives
-  // them, those count up on each host.
+  // Hosts are numbered from 0, in the order of their lowest ranks. If `local_ranks` is empty, they
+  // count up from 0 on each host.
   static Layout of(int rank, std::span<const int> host_of_rank,
                    std::span<const int> local_ranks = {});
 

@@ -1,4 +1,4 @@
-// The ranks of one process set, as one rank of the job sees them.
+// The members of one process set.
 #pragma once
 
 #include <algorithm>
@@ -8,11 +8,11 @@
 namespace hvd {
 
 struct Membership {
-  std::vector<int> ranks;  // Of the job, ascending.
-  int own_rank = 0;        // Of the job. It need not be a member.
+  std::vector<int> ranks;  // Their ranks in the job, ascending.
+  int own_rank = 0;        // Our rank in the job, which need not be a member.
   int process_set = 0;
   std::vector<int>
-      hosts;  // Of each member, numbered from 0 in the order in which they first appear.
+      hosts;  // The host of each member, numbered from 0 in order of appearance.
 
   int size() const { return static_cast<int>(ranks.size()); }
 

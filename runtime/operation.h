@@ -1,4 +1,4 @@
-// One collective operation on this rank, from its submission to its outcome.
+// One operation on this rank, from its submission to its outcome.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ class GpuUse;
 struct Buffers {
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  std::size_t bytes = 0;      // Of the input.
+  std::size_t bytes = 0;      // The size of the input.
   std::size_t row_bytes = 0;  // Known even when there are no rows.
 };
 
@@ -28,37 +28,38 @@ struct Buffers {
 using Allocator = std::function<void*(std::size_t tensor, std::span<const std::int64_t> shape,
                                       std::size_t bytes)>;
 
-// Its owner keeps it in place, and leaves it alone, from Engine::submit until it has finished.
+// From Engine::submit until it has finished, its owner must neither move nor touch it.
 struct Operation {
   Description description;
   std::vector<Buffers> buffers;  // One for each tensor.
   Allocator allocate;
-  std::shared_ptr<GpuUse> gpu;          // Set if the buffers are on one.
+  std::shared_ptr<GpuUse> gpu;          // Set if the buffers are on a GPU.
   std::vector<std::int64_t> send_rows;  // For alltoall, one for each rank.
   std::int64_t* received_rows = nullptr;
   std::int32_t* last_to_join = nullptr;  // For a join; it may be null.
-  // The submitter goes straight on to wait for it.
+  // The submitter waits for it immediately.
   bool is_blocking = false;
   bool is_on_demand = false;         // See HVD_ON_DEMAND.
   bool is_awaited_by_graph = false;  // See HVD_GRAPH_WAITS.
-  // Set if nobody will wait for it before this has been called.
+  // If set, nobody waits for the operation until this has been called.
   void (*notify)(void*) = nullptr;
   void* notify_context = nullptr;
 
   // ---- Set by the engine ----
-  std::string encoded;         // The description.
+  std::string encoded;         // The encoded description.
   std::uint64_t sequence = 0;  // Counts unnamed operations from 1; 0 for a named one.
-  std::size_t place = 0;       // Among the pending ones.
-  std::uint64_t ticket = 0;    // Counts all of its queue's operations.
+  std::size_t place = 0;       // Its index among the pending operations.
+  std::uint64_t ticket = 0;    // Its number among all operations of its queue.
   mutable bool is_awaited = false;
-  bool is_stand_in = false;    // The negotiator's own, and so not pending.
-  bool has_stand_ins = false;  // On this rank or on others.
+  bool is_stand_in = false;    // Made by the negotiator, and so not pending.
+  bool has_stand_ins = false;  // Some rank is in join().
   bool is_finished = false;
   std::optional<Error> error;  // Only the driver touches it until is_finished is set.
 
   std::string label() const { return label_of(description, sequence); }
 
-  // Under its queue's mutex, which whoever is notified needs before it can take the operation back.
+  // Call it under the queue's mutex. The notified thread needs that mutex before it can release the
+  // operation.
   void mark_finished() {
     is_finished = true;
     if (notify != nullptr) notify(notify_context);

@@ -9,7 +9,7 @@ namespace hvd {
 namespace {
 
 constexpr std::size_t kMaxNameShown = 200;
-// A process that uses less of one core is taken to be idle.
+// A process that uses less than this share of one core counts as idle.
 constexpr double kIdleLoad = 0.1;
 
 Wait to_wait(Collective kind, std::string_view scope, std::string_view name,
@@ -42,11 +42,12 @@ QueueActivity OperationLog::survey(std::span<const Operation* const> pending) {
   QueueActivity activity{.pending_count = pending.size(), .finished_count = finished_};
   const std::uint64_t last_old_ticket = std::exchange(submitted_at_last_survey_, submitted_);
   const auto is_old = [&](const Operation* each) { return each->ticket <= last_old_ticket; };
-  // A crowd of operations that come and go must not hide the few that are stuck.
+  // Many short-lived operations must not hide the few that are stuck.
   const bool lists_only_old =
       pending.size() > QueueActivity::kMaxWaits && std::ranges::any_of(pending, is_old);
   std::vector<std::pair<std::uint64_t, const Operation*>> listed;
-  // A graph that waits for one operation may still be computing the input of another.
+  // A graph that waits for one operation may still be computing the input of another, so it is
+  // blocked only if idle.
   const bool is_idle = sample_idleness();
   for (const Operation* operation : pending) {
     activity.is_blocked |= operation->is_awaited || (operation->is_awaited_by_graph && is_idle);

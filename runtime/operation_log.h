@@ -1,4 +1,4 @@
-// What one queue's operations look like in a heartbeat. The queue's mutex guards it.
+// Summarizes one queue's operations for heartbeats. The queue's mutex guards it.
 #pragma once
 
 #include <array>
@@ -15,7 +15,7 @@ namespace hvd {
 
 class OperationLog {
  public:
-  // Every operation passes through these two, so they read no clock and seldom allocate.
+  // These two run for every operation, so they read no clock and rarely allocate.
   void note_submitted(Operation& operation) { operation.ticket = ++submitted_; }
   void note_finished(const Operation& operation);
 
@@ -29,18 +29,18 @@ class OperationLog {
     std::uint64_t sequence = 0;
   };
 
-  // Whether the process has all but left the CPU alone since the last call.
+  // Whether the process has used almost no CPU time since the last call.
   bool sample_idleness();
 
   std::uint64_t submitted_ = 0;
   std::uint64_t submitted_at_last_survey_ = 0;
   std::uint64_t finished_ = 0;
-  std::array<Finished, QueueActivity::kMaxFinished> last_finished_;  // A ring.
+  std::array<Finished, QueueActivity::kMaxFinished> last_finished_;  // A ring buffer.
   Clock::time_point sampled_at_ = Clock::now();
   std::clock_t cpu_time_ = std::clock();
 };
 
-// Without its key.
+// Leaves the key unset.
 Wait to_wait(const Operation& operation);
 // "ALLREDUCE 'loss'"
 std::string describe(const Operation& operation);

@@ -1,4 +1,5 @@
-// Where operations are submitted and waited for.
+// The interface for submitting operations and waiting for them, which Engine and PointToPoint
+// implement.
 #pragma once
 
 #include <string>
@@ -8,8 +9,8 @@
 
 namespace hvd {
 
-// Any thread may call it. Every submitted operation finishes, and only once its buffers are free.
-// The first failure sticks.
+// Any thread may call it. Every submitted operation finishes, and only once its buffers are no
+// longer in use. After a failure, all later operations fail with the same error.
 class OperationQueue {
  public:
   OperationQueue() = default;
@@ -22,7 +23,8 @@ class OperationQueue {
   // Both return whether the operation has finished.
   virtual bool wait(const Operation& operation, Deadline deadline) = 0;
   virtual bool poll(const Operation& operation) = 0;
-  // Like wait(), but it may also return false early, with the name of a demanded operation.
+  // Like wait(), but it also returns false once it has set `demanded` to the name of an on-demand
+  // operation.
   virtual bool wait_or_demand(const Operation& operation, Deadline deadline,
                               std::string* /*demanded*/) {
     return wait(operation, deadline);

@@ -8,7 +8,7 @@
 namespace hvd {
 namespace {
 
-// So that the push_back which follows cannot fail.
+// Reserves memory, so that the push_back that follows cannot throw.
 void make_room(std::vector<Operation*>& operations) {
   if (operations.size() == operations.capacity()) operations.reserve(2 * operations.size() + 1);
 }
@@ -49,7 +49,7 @@ void PendingOperations::finish(Operation& operation) {
   if (operation.is_stand_in) return;
   if (operation.description.kind == Collective::kJoin) {
     is_joining_ = false;
-    unnamed_count_ = 0;  // The ranks have started different numbers of them.
+    unnamed_count_ = 0;  // The ranks started different numbers of unnamed operations.
   }
   if (operation.sequence == 0) names_.erase(full_name_in(operation.encoded));
   if (operation.notify != nullptr) --notifying_count_;

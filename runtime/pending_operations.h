@@ -25,11 +25,11 @@ class PendingOperations {
   // Replaces the contents of `operations`.
   void take_unannounced(std::vector<Operation*>& operations);
 
-  // After these the operations belong to their owners again.
+  // These two hand operations back to their owners.
   void finish(Operation& operation);
   void fail_all(const Error& error);
 
-  // The oldest that a caller waits for, or else the oldest. Null if there is none.
+  // The oldest operation that a caller waits for, or else the oldest of all. Null if there is none.
   const Operation* foremost() const;
   QueueActivity survey() { return log_.survey(all_); }
 

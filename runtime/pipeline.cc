@@ -25,8 +25,8 @@ void Pipeline::begin_round(std::span<Operation* const> operations, bool has_no_o
   if (recorder_.is_on()) recorder_.note_announced(operations);
   Cargo cargo = cargo_for(operations);
   gpu_executor_->note_announced(operations);
-  // A rank with GPU work says by its cargo that it has reserved a launch. The result must not be
-  // taken for that of an allreduce, so the two kinds of cargo never meet in a round that uses one.
+  // A rank with GPU work uses the inline payload to say that it has reserved a launch. It never
+  // sends allreduce data in the same round, so the two kinds of payload cannot be confused.
   if (gpu_executor_->has_pending()) {
     const bool has_reserved = cargo.bytes.empty() && gpu_executor_->reserve_launch();
     cargo = has_reserved ? Cargo{"r", {DataType::kUint8, ReduceOp::kMax}} : Cargo{};
@@ -79,7 +79,7 @@ void Pipeline::run(std::span<Operation* const> operations, bool have_all_reserve
   executor_.run(on_host);
 }
 
-// A lone small allreduce takes its input along, and is then done after a single wait.
+// A single small allreduce sends its input along with the round, and then completes after one wait.
 Cargo Pipeline::cargo_for(std::span<Operation* const> operations) {
   if (operations.size() != 1) return {};
   Operation& operation = *operations.front();

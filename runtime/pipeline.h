@@ -1,4 +1,5 @@
-// One process set's way from announcement to result: a round of negotiation, then its transfers.
+// Runs the rounds of one process set: it negotiates, and then executes what the ranks have agreed
+// on.
 #pragma once
 
 #include <atomic>
@@ -17,7 +18,7 @@ namespace hvd {
 class GpuContext;
 class GpuExecutor;
 
-// One thread at a time drives it. A round may be begun by one thread and finished by another.
+// Only one thread at a time may drive it. One thread may begin a round and another finish it.
 class Pipeline {
  public:
   Pipeline(Backend& backend, Membership members, const Tuning& tuning, const Recorder& recorder,
@@ -34,12 +35,12 @@ class Pipeline {
   // Never waits. `has_no_others` tells that the rank has nothing else pending.
   void begin_round(std::span<Operation* const> operations, bool has_no_others);
 
-  // Waits for the other ranks, and runs what all have agreed on. Returns the operations that have
-  // finished, or null if woken or past the deadline; the round then stays open.
+  // Waits for the other ranks, and runs what all have agreed on. Returns the finished operations,
+  // or null if woken or past the deadline, in which case the round stays open.
   const Verdicts* finish_round(Deadline deadline);
   // Call it when no round will ever be finished again.
   void abandon_round();
-  // A member has left after so many rounds. Any thread may call this one.
+  // Reports that a member has left after `rounds` rounds. Any thread may call this method.
   void note_departure(std::uint64_t rounds, const Error& cause);
 
  private:

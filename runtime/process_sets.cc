@@ -76,7 +76,7 @@ std::shared_ptr<const ProcessSet> ProcessSets::find(int id) {
 int ProcessSets::add(std::vector<int> ranks) {
   const std::scoped_lock change(change_mutex_);
   std::ranges::sort(ranks);
-  // Before the checks, so that a rank with a bad list leaves nobody waiting.
+  // Agree before checking the list, so that a rank with a bad list leaves nobody waiting.
   agree(*world_, fmt::format("adding [{}]", fmt::join(ranks, ", ")));
   check_new(ranks);
   const int id = free_ids_.empty() ? next_id_++ : free_ids_.front();
@@ -87,7 +87,7 @@ int ProcessSets::add(std::vector<int> ranks) {
       if (!endings_.empty()) throw Error(endings_.front().error);
     }));
   } catch (const Error& error) {
-    // The other members may be waiting for us in any stage of their set-up.
+    // Fail the job, since the other members may be waiting for us in any stage of their set-up.
     if (everybody_.session != nullptr && error.kind() != ErrorKind::kShutDown) {
       everybody_.session->report_failure(
           fmt::format("could not add a process set: {}", error.what()));
@@ -155,14 +155,15 @@ void ProcessSets::remove(int id) {
   const std::shared_ptr<const ProcessSet> set = find(id);
   if (set->engine) {
     const Error removed = invalid(fmt::format("process set {} has been removed", id));
-    // So the round of this agreement is the last, and every member finishes it.
+    // After sealing, the round of this agreement is the set's last, and every member finishes it.
     set->engine->seal(removed);
     agree(*set, "being removed");
     set->engine->stop(
         Error(ErrorKind::kMismatch,
               fmt::format("{} before all its members had started this operation", removed.what())));
   }
-  // A connection that closed sooner would look like a failure to a member that has not stopped.
+  // Agree before closing: to a member that has not yet stopped, a closed connection looks like a
+  // failure.
   agree(*world_, "having removed a set");
   if (set->engine) {
     set->engine->close();
@@ -206,7 +207,7 @@ std::string ProcessSets::find_demand_beside(const OperationQueue& queue,
 
 std::string ProcessSets::stop() {
   const Error cause(ErrorKind::kShutDown, "Horovod has been shut down on this rank");
-  // A change that another thread is making ends with the engines that it waits on.
+  // Stop the engines first, which ends an add() or remove() that another thread is blocked in.
   for (const auto& set : members_only()) set->engine->stop(cause);
   heed({cause, encode_record(std::vector<SetProgress>())});
   const std::scoped_lock change(change_mutex_);

@@ -18,7 +18,7 @@ namespace hvd {
 
 struct ProcessSet {
   int id = 0;
-  std::uint64_t serial = 0;  // Unlike the id, never used again.
+  std::uint64_t serial = 0;  // Unlike the id, this is never reused.
   Membership members;
   std::shared_ptr<Engine> engine;  // Null on a rank that is no member.
 };
@@ -40,12 +40,14 @@ class ProcessSets {
 
   Activity survey();
 
-  // The name of an on-demand operation of another set that keeps a rank from `operation`, or "".
+  // Returns the name of an on-demand operation in another set that keeps some rank from starting
+  // `operation`, or "".
   std::string find_demand_beside(const OperationQueue& queue, const Operation& operation);
 
   // A departure ends only the sets that the rank was in.
   void heed(const Ending& ending);
-  // Returns how far each set got, for the peers' heed(). Connections stay open until close().
+  // Stops all engines, and returns how many rounds each finished, for the peers. Connections stay
+  // open until close().
   std::string stop();
   void close();
 
@@ -61,14 +63,14 @@ class ProcessSets {
   GpuContext* gpu_;
   std::shared_ptr<const ProcessSet> world_;
 
-  std::mutex change_mutex_;  // Held throughout a change, for the next three.
+  std::mutex change_mutex_;  // Held throughout add() and remove(). Guards the next three members.
   std::uint64_t next_serial_ = 0;
   int next_id_ = 1;
   std::deque<int> free_ids_;
 
-  std::mutex mutex_;  // For the rest.
+  std::mutex mutex_;  // Guards the members below.
   std::map<int, std::shared_ptr<const ProcessSet>> sets_;
-  std::vector<Ending> endings_;  // For a set that is still being connected.
+  std::vector<Ending> endings_;  // Replayed to each set that is added later.
 };
 
 }  // namespace hvd

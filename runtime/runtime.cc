@@ -55,7 +55,8 @@ Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
 
 Runtime::~Runtime() { shut_down(); }
 
-// In an elastic job, a generation that fails while it connects is followed by another.
+// Returns false if an elastic job's generation failed while it was connecting, so that we join the
+// next.
 bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& check) {
   if (settings.rendezvous) join(settings, check);
   try {
@@ -73,7 +74,8 @@ bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& che
 }
 
 void Runtime::join(const Settings& settings, const InterruptCheck& check) {
-  // The launcher of an elastic job has its own limit, and knows whom it still waits for.
+  // An elastic job's launcher applies its own start limit, and knows which workers it still waits
+  // for.
   session_.emplace(*settings.rendezvous, application_of(settings),
                    Patience{Deadline::after(settings.silence_limit), check},
                    settings.worker ? std::nullopt : settings.start_limit, settings.stack_source);
@@ -136,8 +138,9 @@ void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
 void Runtime::shut_down() {
   std::string progress = sets_->stop();
   mail_->stop();
-  // The peers hear first, since one may launch what our GPU waits for only once it knows that our
-  // other operations are off. We stay until then, so that a failure or a stall can end the wait.
+  // Tell the peers first: one may launch the work that our GPU waits for only once it knows that
+  // our other operations are cancelled. We stay connected until then, so that a failure or a stall
+  // can end the wait.
   if (session_ && gpu_->last_used() != nullptr) session_->announce_departure(progress);
   gpu_->drain();
   watch_.reset();

@@ -1,4 +1,4 @@
-// One rank of one job, from init to shutdown. It has no globals, so ranks can be threads.
+// One rank of one job, from init to shutdown. It has no globals, so tests can run ranks as threads.
 #pragma once
 
 #include <memory>
@@ -25,21 +25,21 @@ class Runtime {
 
   const Layout& layout() const { return layout_; }
   ProcessSets& process_sets() { return *sets_; }
-  // That of the process set of all ranks.
+  // The engine of the global process set.
   Engine& engine() { return *sets_->world().engine; }
   Mail& mail() { return *mail_; }
   GpuContext& gpu() { return *gpu_; }
-  // Null in a process on its own.
+  // Null in a process without a job.
   Session* session() { return session_ ? &*session_ : nullptr; }
 
-  // Through the launcher if there is one, and else in the log.
+  // Warns through the launcher if there is one, and otherwise in the log.
   void warn_once(const std::string& topic, const std::string& text);
 
   // Only rank 0 records.
   void start_timeline(const std::string& path, bool marks_cycles);
   void stop_timeline() { timeline_.stop(); }
 
-  // Leaves the job. Other threads may be in calls of its parts, which then fail.
+  // Leaves the job. Calls that other threads are blocked in then fail.
   void shut_down();
 
  private:

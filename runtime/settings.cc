@@ -114,12 +114,12 @@ Settings Settings::read(const Environment& environment) {
   if (const auto seconds = environment.integer(variables::kSilenceLimit, 1, kMaxInt32)) {
     settings.silence_limit = std::chrono::seconds(*seconds);
   }
-  // Horovod takes an unknown level for the default, and job scripts carry such values.
+  // Horovod ignores an unknown level, and job scripts contain such values.
   settings.log_level = parse_log_level(environment.text(variables::kLogLevel).value_or(""))
                            .value_or(settings.log_level);
   settings.log_shows_time = !environment.toggle(variables::kLogHideTime).value_or(false);
   read_stall_limits(environment, settings);
-  // "DYNAMIC" only allowed start_timeline(), which needs no such leave here.
+  // In Horovod, "DYNAMIC" enables start_timeline(), which always works here.
   const std::string timeline = environment.text("HOROVOD_TIMELINE").value_or("");
   if (timeline != "DYNAMIC") settings.timeline_path = timeline;
   settings.timeline_marks_cycles =

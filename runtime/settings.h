@@ -16,13 +16,13 @@ namespace hvd {
 
 class Gpus;
 
-// Ranks would fall out of step if these differed, so the roster compares them.
+// The settings that must be equal on all ranks. The rendezvous server compares them.
 struct Tuning {
   bool allow_shared_memory = true;
   std::size_t fusion_threshold = std::size_t{128} << 20;
   std::size_t cache_capacity = 1024;
-  // How long asynchronous work waits for its caller, and is fused meanwhile: on a GPU, and where no
-  // core is spare. It is short enough to overlap with a backward pass that matters.
+  // How long asynchronous operations are held back to be fused, on a GPU or when no core is spare.
+  // It is short enough to still overlap with any significant backward pass.
   std::chrono::milliseconds gather_time{5};
 
   std::string describe() const;
@@ -33,27 +33,27 @@ struct Settings {
   static Settings read(const Environment& environment);
 
   Log log() const { return Log(log_level, log_shows_time); }
-  // Logs at INFO, which --verbose shows for a rank that speaks for others too.
+  // Logs at INFO. --verbose shows the line only if `is_speaker`, that is, on one rank of a group.
   void narrate(bool is_speaker, const std::string& text) const;
 
   int rank = 0;
   int size = 1;
-  // Only in an elastic job, where the two above hold no longer than until init.
+  // Set only in an elastic job, where `rank` and `size` are valid only until init.
   std::optional<int> worker;
   int local_rank = 0;
   std::string host = "localhost";
-  std::optional<RendezvousAddress> rendezvous;  // Absent for a process on its own.
-  // For a job within a launch: which of the launched ranks form it, in order. Else empty.
+  std::optional<RendezvousAddress> rendezvous;  // Absent in a process without a job.
+  // If only some of the launched ranks form the job, those ranks in order. Otherwise empty.
   std::vector<int> members;
-  std::vector<std::string> interfaces;  // The only ones to use between hosts, unless empty.
+  std::vector<std::string> interfaces;  // If not empty, the only interfaces to use between hosts.
   std::optional<std::chrono::seconds> start_limit;
   Tuning tuning;
-  std::string agreement;  // The program's own, which the roster compares too.
+  std::string agreement;  // The program's own settings, which must also be equal on all ranks.
   std::string timeline_path;
   bool timeline_marks_cycles = false;
   std::vector<int> engine_cores;  // By local rank.
   std::chrono::seconds silence_limit{kDefaultSilenceSeconds};
-  std::chrono::seconds stall_warning{60};  // Zero means never, as for the next.
+  std::chrono::seconds stall_warning{60};  // Zero means never, here and below.
   std::chrono::seconds stall_shutdown{0};
   LogLevel log_level = LogLevel::kWarning;
   bool log_shows_time = true;
@@ -61,7 +61,7 @@ struct Settings {
   // If so, a wait for an operation on a GPU makes only the caller's stream wait, and not the host.
   bool completes_on_stream = false;
 
-  // These two belong to the process, and are optional.
+  // These two are owned by the Process, and are optional.
   Session::StackSource stack_source;
   std::shared_ptr<Gpus> gpus;
 };

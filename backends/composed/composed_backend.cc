@@ -6,7 +6,7 @@
 namespace hvd {
 namespace {
 
-// A lane with less to carry would add packets and save no time.
+// A rail with a smaller share would add packets and save no time.
 constexpr std::size_t kChunksPerSmallestShare = 16;
 
 std::unique_ptr<GlooBackend> connect_lane(const Group& group, const Topology& topology,
@@ -18,7 +18,7 @@ std::unique_ptr<GlooBackend> connect_lane(const Group& group, const Topology& to
 InputSpans as_input(std::span<std::byte> bytes) { return {bytes.data(), bytes.size()}; }
 OutputSpans as_output(std::span<std::byte> bytes) { return {bytes.data(), bytes.size()}; }
 
-// Some members' parts of a run of bytes, as a run of their own.
+// Selects some members' parts of a buffer, as one sequence of bytes.
 template <typename Byte>
 struct Selection {
   Selection(const Spans<Byte>& whole, const Partition& parts, const std::vector<int>& members) {
@@ -45,14 +45,15 @@ ComposedBackend::ComposedBackend(const Group& group, std::unique_ptr<ShmBackend>
       pairwise_(direct_, topology_.nearby(), Pairwise::kChunksAtOnce * GlooBackend::kChunkBytes),
       rounds_(host_->rounds(), is_leader() ? &lane_->rounds() : nullptr,
               topology_.nearby().size() == 1, side_, merge) {
-  // Or a quick rank could be gone, and the server with it, while another lane is still connecting.
+  // Without this vote a fast rank could exit, and the server with it, while another rail is still
+  // connecting.
   group.session->vote(group.name + "/composed/connected", group.size(), "", check);
 }
 
 // While chunk n crosses the network, the host shares chunk n - 1 and then reduces chunk n + 1.
 void ComposedBackend::allreduce(const InputSpans& input, const OutputSpans& output,
                                 const Reduction& reduction) {
-  // A lane's hops grow with the hosts, and only what crosses in one call can hide their latency.
+  // The number of hops grows with the hosts, and only a larger chunk can hide their latency.
   const int depth = std::max(1, Hypercube(static_cast<int>(topology_.hosts().size())).dimensions());
   const std::size_t stride = chunk_bytes_ * topology_.lanes() * depth;
   const std::size_t count = count_passes(input.size(), stride);
@@ -97,7 +98,8 @@ void ComposedBackend::reduce_within_host(const InputSpans& input, Range range,
                        reduction.without_postscale());
 }
 
-// The leader gets the host's sum, trades it for that of its own ranks' parts, and deals those out.
+// The leader gets the host's sum, reduce-scatters it between hosts, and distributes its ranks'
+// parts.
 void ComposedBackend::reducescatter(const InputSpans& input, const Partition& parts,
                                     const OutputSpans& output, const Reduction& reduction) {
   const std::size_t stride =
@@ -166,7 +168,7 @@ void ComposedBackend::broadcast(const InputSpans& input, const OutputSpans& outp
 // Every part has one sender and one receiver, so a detour through leaders would save no bytes.
 void ComposedBackend::alltoall(const InputSpans& input, const Partition& sent,
                                const OutputSpans& output, const Partition& received) {
-  // Without the barrier a quick rank could be gone again while its peer is still connecting.
+  // Without the barrier, a fast rank could exit while its peer is still connecting.
   if (pairwise_.connect()) barrier();
   const Selection given(input, sent, topology_.nearby());
   const Selection taken(output, received, topology_.nearby());
@@ -180,7 +182,7 @@ void ComposedBackend::barrier() {
   host_->barrier();
 }
 
-// The driver is always a background thread, and Gloo's thread needs a core too.
+// Here the driving thread is always a background thread, and Gloo's thread needs a core too.
 void ComposedBackend::allow_spinning(bool allowed) {
   host_->allow_spinning(allowed && host_->traits().has_spare_core);
 }

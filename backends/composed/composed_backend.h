@@ -18,8 +18,8 @@ namespace hvd {
 // Sums run in rank order within a host, and then by Gloo's tree over the hosts.
 class ComposedBackend final : public Backend {
  public:
-  // What one lane has on the network while the host works on the next and the last. It stays in
-  // the cache, and is a millisecond's worth of a 10 Gbit/s link.
+  // The size of the chunk that one rail sends while the host works on the next and the previous
+  // chunk. It stays in the cache, and takes a millisecond on a 10 Gbit/s link.
   static constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 
   // Blocks until every member is connected. `host` is the backend of Topology::host_group().
@@ -46,7 +46,7 @@ class ComposedBackend final : public Backend {
   void abort(const Error& cause) override;
 
  private:
-  // One stretch of an allreduce, on its way through the three stages.
+  // One chunk of an allreduce, as it passes through the three stages.
   struct Chunk {
     Range range;
     Partition shares;  // By local rank.
@@ -55,7 +55,7 @@ class ComposedBackend final : public Backend {
   };
 
   bool is_leader() const { return topology_.local_rank() == 0; }
-  // A part for each rank of this host, of which the first `takers` share `bytes`.
+  // Returns a part for each rank of this host. The first `takers` ranks share `bytes`.
   Partition share_out(std::size_t bytes, int takers) const;
   void reduce_within_host(const InputSpans& input, Range range, const Reduction& reduction,
                           Chunk& chunk);
@@ -63,7 +63,7 @@ class ComposedBackend final : public Backend {
   Topology topology_;
   std::size_t chunk_bytes_;
   std::unique_ptr<ShmBackend> host_;
-  std::unique_ptr<GlooBackend> lane_;  // Null for a member that is in no lane.
+  std::unique_ptr<GlooBackend> lane_;  // Null for a member that is on no rail.
   Mesh direct_;                        // For alltoall alone.
   Pairwise pairwise_;
   SideThread side_;

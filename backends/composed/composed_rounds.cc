@@ -65,13 +65,13 @@ bool ComposedRounds::await_peer(Deadline /*deadline*/) {
   return false;
 }
 
-// Its leader wakes the rest of a host, by beginning the round.
+// A host's leader wakes the other ranks of the host by beginning the round.
 bool ComposedRounds::await_peer_once() {
   if (between_ == nullptr) return within_->await_peer(Deadline::never());
   if (is_alone_) return between_->await_peer(Deadline::never());
 
-  // Whichever wait ends first ends the other. Each side drains its stale wake-ups by itself, or the
-  // two would keep waking each other.
+  // Whichever wait ends first interrupts the other. Each side discards its own stale wake-ups, or
+  // the two would keep waking each other.
   std::atomic<bool> is_over = false;
   std::atomic<bool> has_begun = false;
   const auto watch = [&](Rounds& watched, Rounds& other) {

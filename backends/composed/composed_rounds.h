@@ -1,4 +1,4 @@
-// Negotiation rounds in three stages: within each host, between the leaders, and back.
+// Runs a negotiation round in three stages: within each host, between the hosts' leaders, and back.
 #pragma once
 
 #include <atomic>
@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-// Waits have no deadline.
+// Its waits ignore the deadline.
 class ComposedRounds final : public Rounds {
  public:
   // Only a host's leader has `between_hosts`.
@@ -37,7 +37,7 @@ class ComposedRounds final : public Rounds {
   bool peers_may_sleep_ = false;
   Reduction reduction_;
   RoundResult result_;
-  // A wake-up goes to both stages, and stays in one of them. Only this says that it is for us.
+  // wake() wakes both stages, and one of them keeps a stale wake-up. This flag marks a real one.
   std::atomic<bool> woken_ = false;
 };
 

@@ -1,4 +1,4 @@
-// A second thread for a driver that must wait for shared memory and for the network at once.
+// A helper thread, so that a rank can wait for shared memory and for the network at once.
 #pragma once
 
 #include <condition_variable>
@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-// It serves one driver at a time, and starts on first use.
+// Only one thread at a time may use it. The helper starts at the first use.
 class SideThread {
  public:
   using Task = std::function<void()>;
@@ -19,8 +19,8 @@ class SideThread {
   SideThread& operator=(const SideThread&) = delete;
   ~SideThread();
 
-  // Runs `there` on this thread while the caller runs `here`, and returns when both have ended.
-  // Then it throws what `here` threw, or else what `there` did.
+  // Runs `there` on the helper thread while the caller runs `here`, and returns when both have
+  // ended. Rethrows the exception of `here`, or else that of `there`.
   void run_both(const Task& there, const Task& here);
 
  private:

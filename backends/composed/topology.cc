@@ -8,7 +8,7 @@
 namespace hvd {
 namespace {
 
-// One TCP stream is bound by its core well below a fast link's rate. Each costs a thread of Gloo's.
+// One core limits a TCP stream to well below a fast link's rate, but each rail costs a Gloo thread.
 constexpr int kMaxLanes = 4;
 
 }  // namespace

@@ -13,7 +13,7 @@ class Topology {
  public:
   explicit Topology(const Group& group);
 
-  // In the order of their first members.
+  // The members of each host. Hosts are in the order of their first members.
   const std::vector<std::vector<int>>& hosts() const { return hosts_; }
   int host_of(int member) const { return host_of_[member]; }
   int local_rank_of(int member) const;
@@ -22,12 +22,12 @@ class Topology {
   int local_rank() const { return local_rank_; }
   const std::vector<int>& nearby() const { return hosts_[host()]; }
 
-  // A lane is the members that have one local rank, and each carries a share of the data between
-  // hosts. Lane 0 is that of the hosts' leaders.
+  // A rail consists of the members with the same local rank. Each rail carries a share of the data
+  // between hosts. Rail 0 consists of the hosts' leaders.
   int lanes() const { return lanes_; }
 
   Group host_group(const Group& group) const;
-  // Only for members that are in a lane.
+  // Only for members that are on a rail.
   Group lane_group(const Group& group) const;
 
  private:

@@ -16,15 +16,18 @@ namespace hvd {
 AdoptedPair::AdoptedPair(gloo::transport::tcp::Context& context,
                          gloo::transport::tcp::Device& device, int peer)
     : Pair(&context, &device, peer, gloo::kNoTimeout) {
-  // The base class has begun to listen, at an address that GlooDevice chose to be out of reach.
+  // The base class is already listening, at an address that GlooDevice chose because nobody can
+  // reach it.
   const std::scoped_lock lock(m_);
   if (state_ != LISTENING) throw Error(ErrorKind::kTransport, "a stranger reached Gloo's listener");
-  // Gloo would wait for its thread before closing. A listener without events needs no such care.
+  // Gloo would wait for its thread before closing, which is not needed for a listener that has no
+  // events.
   ::close(std::exchange(fd_, -1));
   state_ = INITIALIZING;
 }
 
-// Here and not in the base class, since Gloo's thread makes virtual calls until then.
+// This cannot be left to the base class's destructor, since Gloo's thread makes virtual calls until
+// it is done.
 AdoptedPair::~AdoptedPair() {
   const std::scoped_lock lock(m_);
   if (state_ != CLOSED) changeState(CLOSED);
@@ -34,13 +37,14 @@ void AdoptedPair::adopt(Descriptor socket, Observer observer) {
   const std::scoped_lock lock(m_);
   observer_ = std::move(observer);
   fd_ = socket.get();
-  handleConnected();  // If it throws, the state is one in which Gloo leaves the descriptor alone.
+  // If this throws, Gloo is in a state in which it does not close the descriptor.
+  handleConnected();
   observer_.on_open(socket.release());
 }
 
-// Gloo's thread would spin until the lock is free. If it has preempted the holder, that takes a
-// whole time slice. The wait has a limit, since a holder that closes the pair waits for this
-// thread.
+// Gloo's thread would spin until the lock is free, which takes a whole time slice if it has
+// preempted the holder. So block instead, but with a timeout, since a holder that closes the pair
+// waits for this thread.
 void AdoptedPair::handleEvents(int events) {
   ask_to_run_promptly();
   if (!m_.try_lock()) {

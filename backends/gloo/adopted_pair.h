@@ -1,4 +1,5 @@
-// A Gloo pair on a socket that we connected. Gloo's own way takes whoever connects first.
+// A Gloo pair on a socket that we have authenticated. Gloo's own pairs accept whoever connects
+// first.
 #pragma once
 
 #include <gloo/transport/tcp/pair.h>
@@ -17,8 +18,8 @@ class AdoptedPair final : public gloo::transport::tcp::Pair {
   // has yet to receive.
   ~AdoptedPair() override;
 
-  // Both are called once, with the pair locked. The descriptor is open from the first until the
-  // second returns. That may run on Gloo's thread, which closes a connection that has ended.
+  // Each is called once, with the pair locked. The descriptor is open from on_open until on_closing
+  // returns. on_closing may run on Gloo's thread, which closes a connection that has ended.
   struct Observer {
     std::function<void(int socket)> on_open;
     std::function<void(int socket)> on_closing;

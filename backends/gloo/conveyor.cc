@@ -36,7 +36,7 @@ void Conveyor::run(std::size_t chunks, const Handler& load, const Handler& unloa
 
   for (std::size_t tick = 0; tick < chunks + hops; ++tick) {
     if (tick + 1 < chunks) open(carriers_[(tick + 1) % in_flight], tick + 1, load);
-    // The newest goes first, since it waits for nothing.
+    // The newest chunk goes first, since it waits for nothing.
     for (std::size_t hop = tick < chunks ? 0 : tick + 1 - chunks; hop <= std::min(tick, hops);
          ++hop) {
       Carrier& carrier = carriers_[(tick - hop) % in_flight];
@@ -46,8 +46,9 @@ void Conveyor::run(std::size_t chunks, const Handler& load, const Handler& unloa
   }
 }
 
-// Gloo sends only to a receive that it has heard of, so all of them are posted ahead. That is safe
-// for bytes that we have yet to send, since what replaces those is made from them.
+// Gloo sends only once it knows of the matching receive, so all receives are posted ahead. They
+// cannot overwrite bytes that we have yet to send, since the incoming data is computed from those
+// bytes.
 void Conveyor::open(Carrier& carrier, std::size_t index, const Handler& load) {
   Chunk& chunk = carrier.chunk;
   chunk.index = index;

@@ -1,4 +1,4 @@
-// Takes the chunks of a transfer along their routes, each one hop behind the last.
+// Pipelines the chunks of a transfer: each follows its schedule one hop behind the previous chunk.
 //
 // So all of a rank's links are busy at once, and none waits for a sum or for a round trip.
 #pragma once
@@ -19,7 +19,7 @@ struct Chunk {
   std::size_t index = 0;
   std::span<std::byte> bytes;
   Route route;
-  std::vector<std::byte> buffer;  // For `bytes`, where they cannot lie in the output.
+  std::vector<std::byte> buffer;  // Holds `bytes` if they cannot be in the output itself.
 };
 
 class Conveyor {
@@ -28,8 +28,8 @@ class Conveyor {
 
   explicit Conveyor(Mesh& mesh) : mesh_(&mesh) {}
 
-  // `load` gives a chunk its bytes and its route, and `unload` takes the result. Nothing is scaled
-  // beforehand.
+  // `load` gives a chunk its bytes and its schedule, and `unload` takes the result. This applies no
+  // prescale factor.
   void run(std::size_t chunks, const Handler& load, const Handler& unload,
            const Reduction& reduction = {});
 
@@ -37,7 +37,7 @@ class Conveyor {
   // The transfers come last, so that they are destroyed before the memory that they use.
   struct Carrier {
     Chunk chunk;
-    std::vector<std::byte> operands;  // What arrives to be reduced, hop after hop.
+    std::vector<std::byte> operands;  // The data that arrives to be reduced, for all hops.
     std::size_t operands_used = 0;
     std::vector<Transfer> incoming;  // By hop.
     Transfer outgoing;

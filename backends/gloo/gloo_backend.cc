@@ -7,12 +7,12 @@
 namespace hvd {
 namespace {
 
-// What a 10 Gbit/s link carries during the 50 us of one step, as a share of a chunk.
+// A 10 Gbit/s link carries this fraction of a chunk during the 50 us latency of one step.
 constexpr std::size_t kLatenciesPerChunk = 16;
 // Shorter transfers get smaller chunks, so that their hops still overlap and ranks take turns.
 constexpr std::size_t kFewestChunks = 4;
 
-// The output's own memory if `range` is in one piece, else a buffer.
+// Uses the output's own memory if `range` is contiguous there, and otherwise a buffer.
 void find_room(Chunk& chunk, const OutputSpans& output, Range range) {
   std::byte* in_place = output.contiguous(range);
   chunk.bytes =
@@ -31,7 +31,7 @@ GlooBackend::GlooBackend(const Group& group, MergeMessages merge, const Interrup
       pairwise_(mesh_, {rank_}, Pairwise::kChunksAtOnce * chunk_bytes),
       conveyor_(mesh_) {
   mesh_.connect(Hypercube::neighbours_in_any_turn(size_, rank_), check);
-  // Without this a quick rank could be gone again while its peer is still connecting.
+  // Without this vote, a fast rank could exit while its peer is still connecting.
   group.session->vote(group.name + "/gloo/connected", size_, "", check);
 }
 
@@ -139,7 +139,7 @@ Arrangement GlooBackend::arrange(const Partition& parts, std::size_t pass) const
   return {Hypercube(size_), sizes};
 }
 
-// A rank on its own has no hop that could scale afterwards.
+// A single rank has no hop that could apply the postscale factor, so it applies both factors here.
 void GlooBackend::scale_beforehand(const Chunk& chunk, const Reduction& reduction) const {
   if (size_ > 1 && reduction.prescale == 1) return;
   const std::array<const std::byte*, 1> own{chunk.bytes.data()};

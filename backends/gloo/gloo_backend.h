@@ -1,7 +1,7 @@
 // Collectives over TCP, built on Gloo's point-to-point sends and receives.
 //
 // Gloo's own ring sums in an order that depends on an element's position, takes a linear number of
-// steps, and needs every pair connected. Our routes follow the Hypercube instead.
+// steps, and needs every pair of ranks connected. So we use the hypercube algorithms of schedule.h.
 #pragma once
 
 #include <cstddef>
@@ -19,7 +19,7 @@ namespace hvd {
 
 class GlooBackend final : public Backend {
  public:
-  // It stays in the cache, and is a millisecond's worth of a 10 Gbit/s link.
+  // A chunk stays in the cache, and takes a millisecond on a 10 Gbit/s link.
   static constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 
   // Blocks until every member is connected.

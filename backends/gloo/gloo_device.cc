@@ -16,8 +16,8 @@
 namespace hvd {
 namespace {
 
-// Gloo's thread wakes every 10 ms, which in a virtual machine costs over 0.5% of a core. Its
-// timeouts may be this late; events wake it at once.
+// Gloo's thread wakes every 10 ms, which in a virtual machine costs over 0.5% of a core. So its
+// timeouts may be this late. Events still wake it at once.
 constexpr std::chrono::nanoseconds kTimerSlack = std::chrono::milliseconds(200);
 constexpr std::chrono::nanoseconds kFirstTick = std::chrono::microseconds(500);
 
@@ -45,7 +45,8 @@ class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
     tick_after(kFirstTick);
   }
 
-  // Ticks grow rarer, or on a crowded host they would take the cores from those who wait for them.
+  // Tick less and less often, or on a crowded host the ticks would starve the threads that wait for
+  // them.
   void handleEvents(int /*events*/) override {
     const std::scoped_lock lock(mutex_);
     std::uint64_t ticks = 0;
@@ -67,7 +68,7 @@ class GlooDevice::Ticker final : public gloo::transport::tcp::Handler {
 };
 
 GlooDevice::GlooDevice(const std::string& address) : ticker_(std::make_unique<Ticker>()) {
-  // Both are for the thread that the device starts.
+  // The thread that the device starts inherits both of these.
   const SignalBlock block;
   const TimerSlack slack(kTimerSlack);
   device_ = std::static_pointer_cast<gloo::transport::tcp::Device>(create_device(address));

@@ -1,4 +1,5 @@
-// Gloo's TCP device, with a thread that rests while nothing happens.
+// Adapts Gloo's TCP transport: a device whose thread sleeps while idle, and pairs on our own
+// sockets.
 #pragma once
 
 #include <memory>
@@ -11,10 +12,10 @@ class Device;
 
 namespace hvd {
 
-// It must outlive its contexts. Gloo's exceptions pass through.
+// It must outlive its contexts. Gloo's exceptions propagate to the caller.
 class GlooDevice {
  public:
-  // `address` is ours. It is used only on a host without the usual loopback network.
+  // `address` is this host's. It is used only if the host lacks the usual loopback network.
   explicit GlooDevice(const std::string& address);
   GlooDevice(const GlooDevice&) = delete;
   GlooDevice& operator=(const GlooDevice&) = delete;
@@ -23,7 +24,8 @@ class GlooDevice {
   std::shared_ptr<gloo::transport::tcp::Context> create_context(int rank, int size);
   gloo::transport::tcp::Device& native() const { return *device_; }
 
-  // To close a connection, Gloo waits until its thread next wakes. Call this before each.
+  // Wakes Gloo's thread. Call it before closing a connection, since Gloo waits for that thread's
+  // next wake-up.
   void hurry();
 
  private:

@@ -35,7 +35,7 @@ void GlooRounds::begin(std::string_view message, const Cargo& cargo, bool peers_
   }
   next_stop_ = 0;
   if (stops_.empty()) return;
-  open_inboxes();  // First, since a peer that has our message may finish and leave.
+  open_inboxes();  // Do this first, since a peer that has our message may finish and leave.
   send(stops_.front());
   if (!peers_may_sleep) return;
   open_doorbell();
@@ -65,8 +65,8 @@ bool GlooRounds::await_peer(Deadline /*deadline*/) {
   return rings_heard_ > 0;
 }
 
-// Gloo sends only to a receive that it has heard of. With the next two open, a peer has heard of
-// each in time, even when rounds follow each other without a pause.
+// Gloo sends only once it knows of the matching receive. Keeping the receives of the next two
+// rounds posted tells the peer in time, even when rounds follow each other without a pause.
 void GlooRounds::open_inboxes() {
   for (Stop& stop : stops_) {
     for (const std::size_t round : {round_, round_ + 1}) {

@@ -1,5 +1,5 @@
-// Negotiation rounds over Gloo. They take the route of a small allreduce, with messages merged and
-// cargo reduced at every hop.
+// Negotiation rounds over Gloo. They follow the schedule of a small allreduce, and every hop merges
+// the messages and reduces the inline payload.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@
 
 namespace hvd {
 
-// Waits have no deadline.
+// Its waits ignore the deadline.
 class GlooRounds final : public Rounds {
  public:
   GlooRounds(Mesh& mesh, MergeMessages merge);
@@ -24,7 +24,7 @@ class GlooRounds final : public Rounds {
   void wake() override { mesh_->wake(); }
 
  private:
-  // Gloo needs a receive's room before the length is known. What does not fit follows separately.
+  // Gloo needs a receive buffer before the length is known. What does not fit is sent separately.
   static constexpr std::size_t kInboxBytes = 16384;
 
   // The transfers come last, so that they are destroyed before the memory that they use.
@@ -51,12 +51,13 @@ class GlooRounds final : public Rounds {
   std::size_t round_ = 0;
   std::size_t next_stop_ = 0;
   std::string merged_;
-  std::string cargo_;  // Reduced as far as `merged_` is merged.
+  std::string cargo_;  // Reduced over the same ranks as `merged_`.
   Reduction reduction_;
   RoundResult result_;
 
-  // A sleeper cannot wait on all of its inboxes at once. So when there may be sleepers, each rank
-  // that enters the round rings all of its neighbours, who wait on one buffer for any ring.
+  // A sleeping rank cannot wait on all its inboxes at once. So when ranks may be asleep, each rank
+  // that enters the round sends a doorbell byte to all its neighbours, which wait for any of those
+  // on one buffer.
   std::vector<int> neighbours_;
   std::vector<std::byte> doorbell_room_;
   Transfer doorbell_;

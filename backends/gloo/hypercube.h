@@ -1,8 +1,9 @@
-// Who talks to whom, so that every collective takes a logarithmic number of steps and connections.
+// Arranges the ranks so that every collective takes a logarithmic number of steps and connections.
 //
-// A power of two of the ranks are the corners of a hypercube. Each remaining rank is the guest of
-// the corner next to it, which acts for both. Sums therefore follow one fixed tree: a corner with
-// its guest, then neighbouring corners, then neighbouring pairs, and so on.
+// The largest power of two of the ranks are the corners of a hypercube. Each remaining rank is an
+// "extra": it is paired with a neighbouring corner, which acts for both. Sums therefore follow one
+// fixed tree: a corner with its extra, then neighbouring corners, then neighbouring pairs, and so
+// on.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +14,7 @@ namespace hvd {
 
 class Hypercube {
  public:
-  // In odd turns a host and its guest swap roles, so that they share the traffic.
+  // In odd turns a corner and its extra swap roles, so that they share the traffic.
   explicit Hypercube(int size, std::size_t turn = 0);
 
   int corners() const { return 1 << dimensions_; }
@@ -21,18 +22,18 @@ class Hypercube {
   bool has_guests() const { return guests_ > 0; }
 
   bool is_guest(int rank) const { return rank < 2 * guests_ && rank % 2 != swap_; }
-  // For a guest, the corner of its host.
+  // For an extra, the corner that it is paired with.
   int corner_of(int rank) const { return rank < 2 * guests_ ? rank / 2 : rank - guests_; }
   int rank_at(int corner) const { return corner < guests_ ? 2 * corner + swap_ : corner + guests_; }
-  // The other of a guest and its host.
+  // The extra of a corner, or the corner of an extra, if there is one.
   std::optional<int> companion(int rank) const;
   int partner(int rank, int dimension) const { return rank_at(corner_of(rank) ^ (1 << dimension)); }
   // Every rank that `rank` exchanges with, ascending.
   std::vector<int> neighbours(int rank) const;
   static std::vector<int> neighbours_in_any_turn(int size, int rank);
 
-  // Halving starts between neighbouring corners, which leaves each with the block at its number
-  // with the bits reversed. The mapping is its own inverse.
+  // Recursive halving starts between neighbouring corners, so each corner ends up with the block
+  // whose number is its own with the bits reversed. The mapping is its own inverse.
   int block_of(int corner) const;
 
  private:

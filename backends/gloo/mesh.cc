@@ -16,8 +16,8 @@
 namespace hvd {
 namespace {
 
-// Gloo has no unlimited wait, and a timeout ruins its connections. Finding dead peers is the
-// roster's job.
+// Gloo has no unlimited wait, and a timeout breaks its connections. The rendezvous server detects
+// dead peers.
 constexpr std::chrono::hours kForever{10 * 365 * 24};
 
 // Gloo's messages begin with a place in its source, which tells our users nothing.
@@ -50,7 +50,7 @@ Mesh::~Mesh() {
     device_->hurry();
     context_->getPair(peer).reset();
   }
-  device_->hurry();  // For the end of its thread.
+  device_->hurry();  // So that its thread ends promptly.
 }
 
 template <typename Action>
@@ -75,9 +75,10 @@ std::string Mesh::address_key(int callee, int caller) const {
   return fmt::format("{}/gloo/{}>{}", group_.name, callee, caller);
 }
 
-// Of each two members, the higher calls the lower.
+// Of each two members, the one with the higher index connects to the other.
 void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
-  // Even without peers, since a wait that only wake() can end needs a buffer too.
+  // The context is needed even without peers, since a wait that only wake() can end needs a buffer
+  // too.
   if (!context_) guarded(-1, [this] { open_context(); });
   std::set<int> callees;
   std::set<int> callers;
@@ -129,8 +130,8 @@ void Mesh::add_pair(int peer, Descriptor socket) {
   context_->getPair(peer) = std::move(pair);
 }
 
-// Each transfer has a buffer of its own: when a pair closes, Gloo fails every buffer that has
-// anything pending on it, even for a wait that has already been served.
+// Each transfer has its own Gloo buffer. When a pair closes, Gloo fails every buffer with anything
+// pending on it, even if the awaited transfer has completed.
 Transfer Mesh::prepare(int peer, std::span<const std::byte> memory, bool is_send) {
   Transfer transfer;
   transfer.buffer_ =

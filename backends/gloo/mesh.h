@@ -1,5 +1,5 @@
-// Authenticated connections to the peers that we need, driven by Gloo, with waits that can be
-// interrupted. Only this, GlooDevice and AdoptedPair include Gloo.
+// Authenticated Gloo connections to the peers that a rank needs, with waits that can be
+// interrupted. Only this file and gloo_transport.h use Gloo directly.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ class UnboundBuffer;
 
 namespace hvd {
 
-// Sends and receives match in order, per peer and lane.
+// Sends and receives match in order, for each peer and tag.
 struct Lane {
   enum Kind : std::uint8_t { kData, kRound, kRoundOverflow, kDoorbell, kFirstHop };
 
@@ -49,11 +49,11 @@ class Transfer {
 
   std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
   bool is_send_ = false;
-  int peer_ = -1;  // Negative for several.
+  int peer_ = -1;  // Negative if there are several peers.
 };
 
-// One driver at a time, which must block SIGPIPE; wake() and abort() may come from any thread.
-// Gloo's errors become Errors of kind kTransport.
+// Only one thread at a time may drive it, and must block SIGPIPE. Any thread may call wake() and
+// abort(). Gloo's errors become Errors of kind kTransport.
 class Mesh {
  public:
   explicit Mesh(Group group);
@@ -63,20 +63,21 @@ class Mesh {
 
   const Group& group() const { return group_; }
 
-  // Connects to those of `peers` that are new. Each of them must call it for us, however late.
+  // Connects to those of `peers` that are not yet connected. Each of them must call it with us,
+  // however late.
   void connect(const std::vector<int>& peers, const InterruptCheck& check);
 
   Transfer send(int peer, Lane lane, std::span<const std::byte> bytes);
   // The message may be shorter than `room`.
   Transfer receive(int peer, Lane lane, std::span<std::byte> room);
-  // A byte from each peer into `room`. Each arrival ends one wait, in no particular order.
+  // Receives one byte from each peer into `room`. Each arrival completes one wait, in any order.
   Transfer receive_from_each(const std::vector<int>& peers, Lane lane, std::span<std::byte> room);
 
   void await(const Transfer& transfer) { wait(transfer, false); }
   // False if woken; the wait can then be resumed.
   bool await_unless_woken(const Transfer& transfer) { return wait(transfer, true); }
 
-  // Blocks, on the data lane. Empty spans are skipped, on both sides alike.
+  // Sends and receives with the data tag, and blocks. Both sides skip empty spans.
   void exchange(int to, std::span<const std::byte> bytes, int from, std::span<std::byte> room);
 
   void wake();
@@ -97,7 +98,7 @@ class Mesh {
   std::shared_ptr<gloo::transport::tcp::Context> context_;
   FirstError aborted_;
 
-  std::mutex mutex_;  // For the rest: what the driver is blocked on.
+  std::mutex mutex_;  // Guards the members below.
   const Transfer* awaited_ = nullptr;
   bool woken_ = false;
 };

@@ -11,13 +11,13 @@ namespace hvd {
 
 class Pairwise {
  public:
-  // Its exchanges do not overlap, so each must be long against a round trip.
+  // Exchanges do not overlap, so each must be large compared with a round trip.
   static constexpr std::size_t kChunksAtOnce = 4;
 
-  // The parts for and from `nearby` members, ourselves among them, are left to the caller.
+  // The caller handles the parts for and from the `nearby` members, which include this rank.
   Pairwise(Mesh& mesh, const std::vector<int>& nearby, std::size_t chunk_bytes);
 
-  // Only alltoall needs every pair, so only its users pay for them. True the first time.
+  // Connects all pairs, which only alltoall needs. Returns true the first time.
   bool connect();
 
   void exchange(const InputSpans& input, const Partition& sent, const OutputSpans& output,

@@ -30,9 +30,9 @@ Arrangement::Arrangement(const Hypercube& cube, const std::vector<std::size_t>& 
   }
 }
 
-// Doubling saves a step in each dimension. It sends and sums everything in each, where halving
-// sends under twice as much and sums under once in all. Summing a byte takes about a quarter as
-// long.
+// Doubling saves one step in each dimension, but sends and sums all the data in each. Halving sends
+// the data less than twice and sums it less than once in total. Summing a byte takes about a
+// quarter as long as sending it.
 bool RoutePlanner::is_bound_by_latency(int size, std::size_t bytes, std::size_t bytes_per_latency) {
   const Hypercube cube(size);
   const double others = 1 - 1.0 / cube.corners();
@@ -159,7 +159,7 @@ Hop::Arrival RoutePlanner::reduction_at(int dimension) const {
                                              : Hop::Arrival::kIsReduced;
 }
 
-// Of us and our companion. Without one, ourselves.
+// The extra in our pair of ranks, or this rank if it has no pair.
 int RoutePlanner::guest() const {
   return cube_.is_guest(rank_) ? rank_ : cube_.companion(rank_).value_or(rank_);
 }

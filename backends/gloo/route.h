@@ -1,4 +1,4 @@
-// The algorithms between hosts, as lists of what a rank sends and receives. They do no I/O.
+// The algorithms between hosts, as schedules of what a rank sends and receives. They do no I/O.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,7 @@ namespace hvd {
 struct Hop {
   enum class Arrival : std::uint8_t { kReplaces, kIsReduced, kIsReducedLast };
 
-  // For an arrival that is reduced. Only the last of them scales.
+  // Reduces the received data into ours. Only the last reduction applies the scale factors.
   void reduce_into(std::span<std::byte> own, const std::byte* theirs, int rank,
                    const Reduction& reduction) const;
 
@@ -26,10 +26,11 @@ struct Hop {
   Arrival arrival = Arrival::kReplaces;
 };
 
-// It has as many hops on every rank and for every chunk, and matching hops have the same index.
+// A schedule has the same number of hops on every rank and for every chunk. Matching hops have the
+// same index.
 using Route = std::vector<Hop>;
 
-// Where a chunk keeps each rank's piece, so that every corner's ranks form one block.
+// The position of each rank's piece in a chunk, such that every corner's ranks form one block.
 struct Arrangement {
   Arrangement(const Hypercube& cube, const std::vector<std::size_t>& size_of_rank);
 
@@ -39,18 +40,18 @@ struct Arrangement {
 
 class RoutePlanner {
  public:
-  // Ranks take turns from chunk to chunk, which spreads the traffic evenly.
+  // Ranks swap roles from chunk to chunk, which spreads the traffic evenly.
   RoutePlanner(int size, int rank, std::size_t chunk)
       : cube_(size, chunk), rank_(rank), chunk_(chunk) {}
 
-  // Whether fewer steps are worth more bytes, for an allreduce of this size.
+  // Whether an allreduce of this size is faster with fewer steps and more bytes.
   static bool is_bound_by_latency(int size, std::size_t bytes, std::size_t bytes_per_latency);
 
-  // Both sum by the same tree. The first has half the steps, and the second the fewest bytes.
+  // Both sum by the same tree. Doubling takes half the steps, and halving sends the fewest bytes.
   Route allreduce_by_doubling(std::size_t bytes) const;
   Route allreduce_by_halving(std::size_t bytes) const;
 
-  // Its ranges tell only whether a message passes.
+  // The schedule of a negotiation round. Its ranges only say whether a message is sent.
   Route round() const { return allreduce_by_doubling(1); }
   Route reducescatter(const Arrangement& places) const;
   Route allgather(const Arrangement& places) const;
@@ -59,11 +60,12 @@ class RoutePlanner {
  private:
   void from_guest(Route& route, Range range, Hop::Arrival arrival) const;
   void to_guest(Route& route, Range range) const;
-  // Adds what `hop` says for a corner, and an empty hop for a guest.
+  // Adds `hop` for a corner, and an empty hop for an extra.
   void across(Route& route, int dimension, Hop hop) const;
   void halve(Route& route, const Partition& blocks) const;
   void double_up(Route& route, const Partition& blocks) const;
-  // Of our corner's blocks at that dimension: those that it keeps, or else the others.
+  // The half of our corner's blocks that it keeps at that dimension, or the half that it gives
+  // away.
   Range half_of(const Partition& blocks, int dimension, bool is_kept) const;
   Hop::Arrival reduction_at(int dimension) const;
   int guest() const;

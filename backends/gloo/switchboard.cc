@@ -26,7 +26,8 @@ static auto fields_of(SwitchboardAddress& it) { return std::tie(it.host, it.port
 
 namespace {
 
-// Each switchboard has its own, so a call that reaches any other listener of the job fails.
+// Each connector has its own secret, so a connection that reaches any other listener of the job
+// fails.
 Secret secret_of(const Group& group, int member) {
   return Secret(group.session->secret().sign(fmt::format("{}/gloo/{}", group.name, member)));
 }
@@ -73,7 +74,7 @@ void Switchboard::admit(Descriptor socket) {
 Switchboard::Call Switchboard::await_call(const InterruptCheck& check) {
   while (true) {
     Descriptor socket = await_socket_of_member(check);
-    // A member that hangs up unnamed has failed, and `check` will hear of it.
+    // A member that closes before it sends its index has failed, and `check` will report that.
     if (const auto member = read_caller(socket, {.check = check})) {
       return {*member, std::move(socket)};
     }

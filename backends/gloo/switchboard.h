@@ -1,5 +1,5 @@
-// Authenticated TCP connections between the members of a group, each of which knows who the other
-// is.
+// Makes authenticated TCP connections between the members of a group, in which each end knows the
+// other's index.
 #pragma once
 
 #include <condition_variable>
@@ -16,7 +16,8 @@
 
 namespace hvd {
 
-// While it lives, a thread of its own answers members at once, however busy its owner is.
+// Accepts the members' connections on a background thread, so that they need not wait for its
+// owner.
 class Switchboard {
  public:
   struct Call {
@@ -29,10 +30,10 @@ class Switchboard {
   Switchboard& operator=(const Switchboard&) = delete;
   ~Switchboard();
 
-  // For call_member().
+  // The address to pass to connect_to_member().
   const std::string& address() const { return address_; }
 
-  // Waits for as long as `check` allows.
+  // Waits for the next member to connect. `check` throws to interrupt the wait.
   Call await_call(const InterruptCheck& check);
 
  private:
@@ -49,7 +50,7 @@ class Switchboard {
   std::thread thread_;
 };
 
-// Connects to the switchboard of `member`, which has the group's silence limit to answer.
+// Connects to the PeerConnector of `member`, which must answer within the group's silence limit.
 Descriptor call_member(const Group& group, int member, const std::string& address,
                        const InterruptCheck& check);
 

@@ -1,4 +1,4 @@
-// How late the calling thread's timeouts may be, for a while.
+// Sets how late the calling thread's timeouts may fire, for the lifetime of this object.
 #pragma once
 
 #include <sys/prctl.h>
@@ -7,7 +7,7 @@
 
 namespace hvd {
 
-// Threads that start while it lives inherit the slack.
+// Threads that start meanwhile inherit the slack.
 class TimerSlack {
  public:
   explicit TimerSlack(std::chrono::nanoseconds slack) { ::prctl(PR_SET_TIMERSLACK, slack.count()); }

@@ -16,8 +16,8 @@ namespace {
 using nccl::Result;
 using Lock = std::unique_lock<std::mutex>;
 
-// NCCL does not promise that an abort is safe during a call. One that is only queueing work has
-// returned within this time, and one that is stuck must not keep earlier kernels on the GPU.
+// NCCL does not promise that an abort is safe during a call, so we wait this long first. A call
+// that only queues work returns sooner, and a stuck one must not keep earlier kernels on the GPU.
 constexpr std::chrono::milliseconds kStuckCallTime{200};
 // By then the communicator has been aborted, so a launch that is stuck will queue nothing more.
 constexpr std::chrono::seconds kAbandonLaunchTime{1};
@@ -57,9 +57,9 @@ Result submit_group(const nccl::Api& api, const std::vector<NcclCall>& calls, nc
 
 }  // namespace
 
-// All that threads which may be left behind need.
+// The state that an abandoned helper thread still needs.
 struct Communicator::State {
-  // Even a context that has failed must not keep NCCL's threads running, so nothing is thrown.
+  // Throws nothing, since NCCL's threads must be stopped even if the context has failed.
   auto enter_context() const {
     return ScopeExit([this, has_entered = driver.push_context(context) == cuda::kSuccess] {
       cuda::Context popped = nullptr;
@@ -85,7 +85,7 @@ struct Communicator::State {
       result = outcome;
       changed.notify_all();
     }
-    // Nobody has closed it, as when its set-up has ended after all.
+    // Nobody has closed the communicator, for example because its set-up finished after we gave up.
     nccl::Comm unused = std::exchange(comm, nullptr);
     lock.unlock();
     if (unused != nullptr) api.abort(unused);
@@ -107,7 +107,7 @@ struct Communicator::State {
   const cuda::Api driver;
   const cuda::Context context;  // NOLINT(misc-misplaced-const)
 
-  std::mutex mutex;  // For the rest.
+  std::mutex mutex;  // Guards the members below.
   std::condition_variable changed;
   nccl::Comm comm = nullptr;
   Job job;
@@ -170,7 +170,7 @@ void Communicator::run(Job job, const char* action, std::chrono::milliseconds wa
   failure_->throw_if_raised();
   if (!state.result) throw Error(ErrorKind::kShutDown, "its communicator has been closed");
   if (state.result == Result::kSuccess) return;
-  // An error that a peer's death would cause may have a better explanation on its way.
+  // This error may be caused by a peer's death, in which case a better explanation is on its way.
   const bool may_be_symptom =
       state.result == Result::kSystemError || state.result == Result::kRemoteError;
   throw Error(may_be_symptom ? ErrorKind::kTransport : ErrorKind::kSystem,

@@ -1,8 +1,9 @@
-// One NCCL communicator, with waits that a failure of the job can end.
+// One NCCL communicator, with waits that a failure of the job can interrupt.
 //
-// It is a blocking one, since non-blocking ones are faulty from NCCL 2.14 to 2.25. But a blocking
-// call may never return once a peer has died, even after an abort: the set-up, and any launch for
-// which NCCL has to connect first. So a thread makes all these calls, and can be left behind.
+// It is a blocking communicator, since non-blocking ones are faulty from NCCL 2.14 to 2.25. But
+// once a peer has died, a blocking call may never return, even after an abort. That applies to the
+// set-up, and to any launch for which NCCL must connect first. So a helper thread makes these
+// calls, and can be abandoned.
 #pragma once
 
 #include <cstddef>
@@ -35,13 +36,15 @@ struct NcclCall {
   std::size_t count = 0;
   nccl::Type type = nccl::Type::kUint8;
   nccl::Op op = nccl::Op::kSum;
-  int peer = 0;  // Or the root.
+  int peer = 0;  // The root, for a broadcast or reduce.
 };
 
-// One thread at a time launches. Any may call the rest. NCCL's errors are thrown with its own text.
+// Only one thread at a time may launch, but any may call the other methods. Errors include NCCL's
+// own text.
 class Communicator {
  public:
-  // Blocks until all members have come, or until `failure` is raised, which must outlive it.
+  // Blocks until all members have connected, or until `failure` is raised. `failure` must outlive
+  // it.
   Communicator(const nccl::Api& api, const Gpu& gpu, const nccl::UniqueId& id, int rank, int size,
                const FirstError& failure);
   Communicator(const Communicator&) = delete;
@@ -57,8 +60,8 @@ class Communicator {
   void launch(std::vector<NcclCall> calls, cuda::Stream stream);
   std::optional<std::string> find_async_error();
 
-  // These two return a task that may block for ever, and that needs this object no more. The first
-  // ends the kernels, wherever they are. The second is for when they have finished.
+  // These two return a task that may block for ever, and that no longer needs this object. Aborting
+  // stops running kernels. Destroying is for when they have finished.
   std::function<void()> prepare_abort();
   std::function<void()> prepare_destroy();
 

@@ -8,10 +8,10 @@
 namespace hvd {
 namespace {
 
-// NCCL has no way to tell us.
+// We poll, since NCCL has no callback for errors.
 constexpr std::chrono::milliseconds kWatchPeriod{100};
-// NCCL may wait for the other members on the host, who may be dead or not leaving. An abort has
-// ended the kernels long before.
+// Closing may wait for other members on the host, which may be dead or not leaving. An abort has
+// stopped the kernels long before this limit.
 constexpr std::chrono::seconds kCloseLimit{5};
 
 }  // namespace
@@ -53,7 +53,7 @@ void Communicators::abort_locked(const Error& cause) {
 
 void Communicators::close(std::optional<int> owner) { end(take(owner), failure_.is_raised()); }
 
-// They end side by side, since each may wait for a kernel of another.
+// They are closed in parallel, since each may wait for a kernel of another.
 void Communicators::end(const List& communicators, bool aborts) {
   if (communicators.empty()) return;
   if (failure_.is_raised()) std::this_thread::sleep_until(abort_time_);
@@ -89,7 +89,7 @@ void Communicators::watch() {
   if (failure_.is_raised()) end(all, true);
 }
 
-// A peer's death shows as an error too, and all ranks should name the same cause.
+// A peer's death also shows as an NCCL error, and all ranks should report the same root cause.
 void Communicators::explain(Lock& lock, const std::string& error) {
   const auto is_over = [this] { return is_stopping_ || failure_.is_raised(); };
   if (changed_.wait_for(lock, verdict_limit_, is_over)) return;

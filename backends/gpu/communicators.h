@@ -1,4 +1,4 @@
-// All NCCL communicators of one rank in one job. It watches them, and aborts them if the job fails.
+// All NCCL communicators of one rank. It polls them for errors, and aborts them if the job fails.
 #pragma once
 
 #include <condition_variable>
@@ -19,20 +19,21 @@ namespace hvd {
 // Any thread may call it.
 class Communicators {
  public:
-  // An aborted kernel passes garbage on, with which its peers' kernels may finish as if all were
-  // well. So it is aborted only this long after a failure, when the peers have been told of it.
+  // An aborted kernel sends garbage, with which its peers' kernels may finish as if all were well.
+  // So we abort only this long after a failure, when the peers have been told about it.
   static constexpr std::chrono::milliseconds kAbortDelay{250};
 
-  // Gets NCCL's asynchronous errors, on our thread. The job's verdict comes back through abort().
+  // Called with NCCL's asynchronous errors, on the watcher thread. The root cause comes back
+  // through abort().
   using Report = std::function<void(const std::string& cause)>;
 
-  // `verdict_limit` is how long a better explanation of such an error may take to come.
+  // `root_cause_wait` is how long to wait for a better explanation of such an error.
   Communicators(Report report, std::chrono::seconds verdict_limit);
   Communicators(const Communicators&) = delete;
   Communicators& operator=(const Communicators&) = delete;
   ~Communicators();
 
-  // Blocks until all members have come. `owner` is any number, for close().
+  // Blocks until all members have connected. `owner` is any number, to be passed to close().
   std::shared_ptr<Communicator> connect(int owner, const nccl::Api& api, const Gpu& gpu,
                                         const nccl::UniqueId& id, int rank, int size);
 
@@ -41,7 +42,7 @@ class Communicators {
   bool is_aborted() const { return failure_.is_raised(); }
   void throw_if_aborted() const { failure_.throw_if_raised(); }
 
-  // Those of one owner, or all. Their work must have finished.
+  // Closes the communicators of one owner, or all of them. Their work must have finished.
   void close(std::optional<int> owner);
 
  private:
@@ -63,7 +64,7 @@ class Communicators {
   std::condition_variable changed_;
   std::multimap<int, std::shared_ptr<Communicator>> by_owner_;
   bool is_stopping_ = false;
-  std::thread watcher_;  // From the first communicator on.
+  std::thread watcher_;  // Started with the first communicator.
 };
 
 }  // namespace hvd

@@ -81,7 +81,7 @@ void Gpu::drain() {
   for (const GpuEvent& end : record_on_own_streams()) await(end);
 }
 
-// The handle is set first, so that a launch which the loop misses finds it.
+// Set the handle first, so that a launch that the loop below misses sees it.
 cuda::Stream Gpu::public_stream() {
   std::call_once(public_stream_made_, [this] {
     {
@@ -106,7 +106,7 @@ void Gpu::ignore_captures() const {
   api_.check(api_.exchange_capture_mode(&mode), "set a thread's capture mode");
 }
 
-// A wait that is queued keeps the place that the event had then, so the event may be used again.
+// A queued wait remembers the position that the event had then, so the event can be reused.
 GpuEvent Gpu::take_event() {
   cuda::Event event = nullptr;
   if (const std::scoped_lock lock(mutex_); !spare_events_.empty()) {

@@ -14,7 +14,7 @@
 
 namespace hvd {
 
-// A place in a stream. It goes back to its pool when its last owner lets go.
+// A position in a stream. The event returns to its pool when the last reference is dropped.
 using GpuEvent = std::shared_ptr<CUevent_st>;
 
 // The framework's allocator, as hvd_gpu_allocator in hvd.h describes it.
@@ -25,7 +25,7 @@ struct GpuAllocator {
 
 class GpuStream;
 
-// Makes a context the thread's current one, and then puts back what the framework had there.
+// Makes a context the thread's current one, and afterwards restores that of the framework.
 class CurrentContext {
  public:
   CurrentContext(const cuda::Api& api, cuda::Context context);
@@ -37,8 +37,8 @@ class CurrentContext {
   const cuda::Api* api_;
 };
 
-// Any thread may call it. It must outlive its streams and events. Only what says so makes the host
-// wait, and the driver's errors are thrown.
+// Any thread may call it. It must outlive its streams and events. A method blocks the host only if
+// its comment says so. The driver's errors are thrown.
 class Gpu {
  public:
   enum class Kernel : std::uint8_t { kPack, kAdasum };
@@ -55,35 +55,40 @@ class Gpu {
   cuda::Context context() const { return context_; }
   [[nodiscard]] CurrentContext make_current() const { return {api_, context_}; }
 
-  // A stream for one user. It goes back to a pool, since frameworks remember the streams they saw.
+  // Returns a stream for exclusive use. Streams are pooled, since frameworks remember those that
+  // they have seen.
   std::shared_ptr<GpuStream> take_stream();
-  // Makes the host wait for all that our streams hold.
+  // Blocks the host until all work in our streams has finished.
   void drain();
 
-  // The stream that hvd_gpu_get_stream shows to programs. From its first use on, it waits for all
-  // that we launch. Until then it does not exist, and so cannot tie our other streams together.
+  // The stream that hvd_gpu_get_stream returns to programs. From its first use on, it waits for
+  // everything that we launch. It is created only then, so that it does not otherwise serialize our
+  // other streams.
   cuda::Stream public_stream();
   cuda::Stream public_stream_if_used() const { return public_handle_; }
 
   bool is_capturing(cuda::Stream stream) const;
-  // Lets this thread query events while another captures a CUDA graph, which that would spoil.
+  // Lets this thread query events while another captures a CUDA graph. Otherwise a query would
+  // invalidate the capture.
   void ignore_captures() const;
   GpuEvent record(cuda::Stream stream);
   void make_wait(cuda::Stream stream, const GpuEvent& event) const;
-  // Likewise for all that any stream holds now. With an old driver, the host waits instead.
+  // Makes `stream` wait for the work that is now in any stream. With an old driver, this blocks the
+  // host instead.
   void await_all_streams(cuda::Stream stream);
   bool has_reached(const GpuEvent& event) const;
-  // Makes the host wait.
+  // Blocks the host.
   void await(const GpuEvent& event) const;
 
   void set_allocator(std::shared_ptr<const GpuAllocator> allocator);
   std::shared_ptr<const GpuAllocator> allocator();
-  // From the driver, in the order of `stream`. Without memory pools, freeing makes the host wait.
+  // Uses the driver, in the order of `stream`. Without memory pools, freeing blocks the host.
   std::byte* allocate(std::size_t bytes, cuda::Stream stream) const;
   void free(std::byte* memory, cuda::Stream stream);
   void copy(std::byte* to, const std::byte* from, std::size_t bytes, cuda::Stream stream) const;
 
-  // Why the kernels cannot be loaded, or nothing. The first call may take seconds, to compile them.
+  // Returns why the kernels cannot be loaded, or nothing. The first call may take seconds to
+  // compile them.
   const std::string& load_kernels();
   cuda::Function function_of(Kernel kernel) const {
     return kernel == Kernel::kPack ? pack_ : adasum_;
@@ -108,7 +113,7 @@ class Gpu {
   std::once_flag public_stream_made_;
   std::atomic<cuda::Stream> public_handle_ = nullptr;
 
-  std::mutex mutex_;  // For the rest.
+  std::mutex mutex_;  // Guards the members below.
   std::shared_ptr<const GpuAllocator> allocator_;
   std::vector<cuda::Event> spare_events_;
   std::vector<std::unique_ptr<GpuStream>> streams_;

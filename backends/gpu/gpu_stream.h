@@ -1,7 +1,7 @@
-// One of our streams on a GPU, with the memory that its work needs.
+// One of our streams on a GPU, with its scratch memory and pinned host memory.
 //
-// Each process set has its own, and so has each direction between two ranks that send. So none of
-// them waits behind another.
+// Each process set has its own stream, and so has each direction between two ranks that send. So
+// none of them waits behind another.
 #pragma once
 
 #include <array>
@@ -32,7 +32,7 @@ class GpuStream {
 
   GpuEvent record() const { return gpu_->record(handle_); }
   void wait_for(const GpuEvent& event) const { gpu_->make_wait(handle_, event); }
-  // Makes the host wait for all that the stream holds.
+  // Blocks the host until all work in the stream has finished.
   void drain() const { gpu_->await(record()); }
 
   // With host memory that is not pinned, an upload or a download may make the host wait.
@@ -44,14 +44,15 @@ class GpuStream {
 
   // From the framework's allocator if there is one, and else from the driver. Null for 0 bytes.
   GpuMemory allocate(std::size_t bytes) const;
-  // Cuts one buffer, which all work uses in turn, into parts of these sizes. A part of 0 bytes is
-  // null. The next call may move the buffer.
+  // Splits the stream's one scratch buffer into parts of these sizes. A part of 0 bytes is null.
+  // The next call may reallocate the buffer.
   template <typename... Sizes>
   std::array<std::byte*, sizeof...(Sizes)> scratch(Sizes... sizes) {
     std::byte* next = reserve_scratch((padded(sizes) + ...));
     return {(sizes == 0 ? nullptr : std::exchange(next, next + padded(sizes)))...};
   }
-  // Frees that buffer if it is too large to keep; or in any case.
+  // trim_scratch() frees the scratch buffer if it is too large to keep. release_scratch() always
+  // does.
   void trim_scratch();
   void release_scratch();
   PinnedArena& pinned() { return pinned_; }

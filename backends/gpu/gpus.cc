@@ -45,7 +45,7 @@ const Gpus::Nccl& Gpus::nccl() {
   const NcclLibrary library = NcclLibrary::find(environment(), nccl_folders_);
   Nccl& found = nccl_.emplace(Nccl{.finding = library.describe()});
   if (!library) return found;
-  // It will have threads of its own, so it must never be unloaded.
+  // NCCL starts threads of its own, so it must never be unloaded.
   ::dlopen(library.path.c_str(), RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
   try {
     found.api = nccl::Api::load(library.handle.get(), library.version);

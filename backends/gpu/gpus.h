@@ -33,14 +33,15 @@ class Gpus {
   // For all devices, from now on. With null, memory comes from the driver.
   void set_allocator(std::shared_ptr<const GpuAllocator> allocator);
   const Nccl& nccl();
-  // What NCCL tells GPUs apart by. Two ranks with the same cannot share a communicator.
+  // The value by which NCCL tells GPUs apart. Two ranks with the same value cannot share a
+  // communicator.
   std::string identity_of(const Gpu& gpu) const;
 
   void add_nccl_folder(std::string folder);
-  // It keeps none open, since a framework that is imported later must get its own.
+  // It does not keep NCCL loaded, since a framework that is imported later must get its own copy.
   int find_nccl_version();
 
-  // True once.
+  // Returns true only the first time, so that a notice is printed once.
   bool claim_notice() { return !has_given_notice_.exchange(true); }
 
  private:

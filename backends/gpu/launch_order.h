@@ -1,13 +1,13 @@
-// Makes all ranks launch the GPU work that they share in one order, as NCCL needs to not deadlock.
+// Makes all ranks launch their shared GPU work in the same order, without which NCCL can deadlock.
 //
-// Process sets and messages are agreed on independently, so each takes a turn, by Skeen's
-// algorithm: its members each propose a time, and take the latest. A rank launches when no proposal
-// or turn of its own is earlier.
+// Process sets and messages are negotiated independently, so each takes a turn, by Skeen's
+// algorithm: its members each propose a logical time, and all use the latest. A rank launches when
+// none of its own proposals or turns is earlier.
 //
-// A set that had the last turn on all of its members needs no new time, since nothing can come
-// between its two launches. Each member reserves the next turn, and says so in the round of
-// negotiation. But that round may last until other work has finished, which therefore cannot wait
-// for the reservation. Such work goes through host memory, and the rank reserves no more.
+// A set that had the last turn on all its members needs no new time, since nothing can come between
+// its two launches. Each member reserves the next turn, and says so in the negotiation round. But
+// that round may last until other work has finished, so that work cannot wait for the reservation.
+// It is staged through host memory instead, and the rank stops making reservations.
 #pragma once
 
 #include <condition_variable>
@@ -22,10 +22,11 @@ namespace hvd {
 // Any thread may call it. An `owner` is the id of a process set, or any other number.
 class LaunchOrder {
  public:
-  // What a rank proposes while its next turn is reserved. Being the latest, it reaches all members.
+  // What a rank proposes while its next turn is reserved. It is the latest time, so all members get
+  // it.
   static constexpr std::uint64_t kNoTurn = UINT64_MAX;
 
-  // It holds up later turns until it is destroyed, so the members must agree without delay.
+  // A turn blocks later turns until it is destroyed, so the members must agree on it without delay.
   class Turn {
    public:
     Turn(LaunchOrder& order, int owner);
@@ -34,7 +35,7 @@ class LaunchOrder {
     ~Turn();
 
     std::uint64_t proposal() const { return time_; }
-    // Blocks until this is the rank's only turn that may launch. False, at once, for kNoTurn.
+    // Blocks until this turn may launch. Returns false at once for kNoTurn.
     bool await(std::uint64_t latest_proposal);
 
    private:
@@ -43,10 +44,10 @@ class LaunchOrder {
     std::uint64_t time_ = kNoTurn;
   };
 
-  // Nothing else launches on this rank while it lives.
+  // While a reservation exists, nothing else launches on this rank.
   using Reservation = std::shared_ptr<void>;
 
-  // `rank` is ours in the job. It keeps the proposals of different ranks from being equal.
+  // `rank` is our rank in the job. It breaks ties between the proposals of different ranks.
   explicit LaunchOrder(int rank) : rank_(rank) {}
 
   // Null unless `owner` had the last turn, and no other is waiting. Never blocks.

@@ -12,7 +12,7 @@ using kernels::AdasumArguments;
 using Step = AdasumArguments::Step;
 using enum NcclCall::Kind;
 
-// No thread adds more sums than this, and a launch is wide enough to fill a GPU.
+// The most partial sums that one thread adds. A launch is still wide enough to fill a GPU.
 constexpr std::uint32_t kFanIn = 256;
 constexpr std::uint32_t kMaxLanes = kFanIn * kFanIn;
 constexpr std::size_t kSumsBytes = kMaxLanes * sizeof(kernels::Products);
@@ -35,7 +35,7 @@ void combine(const GpuStream& stream, AdasumArguments call) {
 
 }  // namespace
 
-// Each host's first member stands for it, so the data crosses the network once for each host.
+// Each host's first member acts for the host, so the data crosses the network once for each host.
 void nccl_adasum(Communicator& everybody, Communicator* within_host, GpuStream& stream,
                  std::span<const int> hosts, std::span<const AdasumTensor> tensors,
                  const Reduction& reduction) {

@@ -9,8 +9,9 @@
 
 namespace hvd {
 
-// `hosts` numbers each member's from 0, and there is a power of two of them. `within_host` joins
-// this host's members in order, and is null if there is only one. It needs the kernels.
+// `hosts` gives each member's host, numbered from 0. The number of hosts must be a power of two.
+// `within_host` connects this host's members in order, and is null if there is only one. This needs
+// our kernels.
 void nccl_adasum(Communicator& everybody, Communicator* within_host, GpuStream& stream,
                  std::span<const int> hosts, std::span<const AdasumTensor> tensors,
                  const Reduction& reduction);

@@ -70,7 +70,7 @@ struct Api {
   // `library` is from dlopen. Throws an Error if it lacks a function that its version should have.
   static Api load(void* library, int version);
 
-  // With NCCL's own account of its latest error, where it has one.
+  // Includes NCCL's own description of its latest error, if it has one.
   std::string describe(Result result) const;
 
   // Null where the version is too old.

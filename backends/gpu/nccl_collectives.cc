@@ -13,13 +13,14 @@ using kernels::Encoding;
 using nccl::Type;
 using enum NcclCall::Kind;
 
-// Up to here latency counts for more than bytes do, so 16-bit floats are summed in float32.
+// Up to this size, latency matters more than bandwidth, so 16-bit floats are summed in float32.
 constexpr std::size_t kMaxWidenedBytes = std::size_t{1} << 20;
 
 nccl::Op op_of(const Reduction& reduction) {
   using enum ReduceOp;
   const ReduceOp op = reduction.op;
-  // On zeros and ones, "any" is the maximum. A product or a truncated mean is "all", the minimum.
+  // For booleans, a sum means "any", which is the maximum. A product or a truncated mean is "all",
+  // the minimum.
   if (reduction.type == DataType::kBool)
     return op == kSum || op == kMax ? nccl::Op::kMax : nccl::Op::kMin;
   if (op == kMin || op == kMax) return op == kMin ? nccl::Op::kMin : nccl::Op::kMax;
@@ -35,13 +36,13 @@ Encoding encoding_for(const Reduction& reduction, std::size_t bytes) {
   return reduction.type == DataType::kFloat16 ? Encoding::kScaledIfFlagged : Encoding::kPlain;
 }
 
-// Null unless the tensors are one, which NCCL can use as it is or after a conversion in place.
+// Null unless there is a single tensor that NCCL can use as it is, or after a conversion in place.
 template <typename Byte>
 Byte* in_place(const Spans<Byte>& tensors, const Conversion& conversion = {}) {
   return conversion.widens() ? nullptr : tensors.contiguous({0, tensors.size()});
 }
 
-// The scratch memory that each takes: none if NCCL can use the tensor's own.
+// The scratch memory that the tensors need: none if NCCL can use their own memory.
 std::size_t room_for(const InputSpans& input, const Conversion& conversion = {}) {
   const bool is_ready = conversion.is_copy() && in_place(input) != nullptr;
   return is_ready ? 0 : conversion.flat_bytes(input.size());
@@ -56,7 +57,7 @@ std::byte* either(std::byte* room, const OutputSpans& output) {
 
 }  // namespace
 
-// A reduction in NCCL's terms, and what is left to do before and after.
+// A reduction in NCCL's terms, and the conversions before and after it.
 struct NcclCollectives::Recipe {
   Conversion before;
   Conversion after;
@@ -88,7 +89,7 @@ bool NcclCollectives::can_run(const Reduction& reduction, bool has_kernels) {
   const DataType type = reduction.type;
   if (is_complex(type) && reduction.op == ReduceOp::kProduct) return false;
   if (has_kernels || type == DataType::kBool) return true;
-  // NCCL's own average of integers wraps.
+  // NCCL's own average of integers overflows.
   const bool divides_integers = reduction.divisor != 1 && is_integer(type);
   return Conversion{type, reduction.prescale, 1, encoding_for(reduction, SIZE_MAX)}.is_copy() &&
          reduction.postscale == 1 && !divides_integers && reduction.op != ReduceOp::kAdasum;
@@ -115,9 +116,9 @@ NcclCollectives::Recipe NcclCollectives::recipe_for(const Reduction& reduction,
   } else if (encoding == Encoding::kKeyForMin || encoding == Encoding::kKeyForMax) {
     recipe.type = type == DataType::kFloat64 ? Type::kInt64 : Type::kInt32;
   } else if (encoding == Encoding::kScaledIfFlagged) {
-    // A sum can be scaled afterwards just as well, in float32, where that loses nothing.
+    // A sum can be scaled afterwards instead, in float32, which loses no precision.
     recipe.after.factor *= std::exchange(recipe.before.factor, 1);
-    // Twice the members, since every step of the sum may round up.
+    // Use twice the number of members, since every step of the sum may round up.
     recipe.before.headroom = recipe.after.headroom =
         static_cast<float>(std::bit_ceil(2U * communicator_->size()));
     recipe.flag_count = count_passes(recipe.count(bytes), kernels::PackArguments::kElementsPerFlag);

@@ -1,7 +1,6 @@
 // The collectives on device memory, through NCCL. Each call only queues its work on a stream.
 //
-// The NCCL calls that it makes depend on sizes and types alone, never on where a rank's tensors
-// lie.
+// The NCCL calls depend only on sizes and types, never on the addresses of a rank's tensors.
 #pragma once
 
 #include <vector>
@@ -12,7 +11,7 @@
 
 namespace hvd {
 
-// How NCCL knows elements of this type, once they are packed.
+// NCCL's type for elements of this type, once they are packed.
 nccl::Type nccl_type_of(DataType type);
 
 class NcclCollectives final : public Collectives {
@@ -20,7 +19,7 @@ class NcclCollectives final : public Collectives {
   // All members must give the same `has_kernels`.
   NcclCollectives(Communicator& communicator, GpuStream& stream, bool has_kernels);
 
-  // Others must be staged through the host.
+  // Reductions that it cannot run must be staged through host memory.
   static bool can_run(const Reduction& reduction, bool has_kernels);
 
   void allreduce(const InputSpans& input, const OutputSpans& output,
@@ -38,7 +37,8 @@ class NcclCollectives final : public Collectives {
 
   Recipe recipe_for(const Reduction& reduction, std::size_t bytes) const;
   void agree_on_flags(const InputSpans& input, std::byte* flags, Recipe& recipe);
-  // Returns a lone tensor's own memory where that will do, and else packs it into `room`.
+  // Returns a single tensor's own memory if NCCL can use that, and otherwise packs the input into
+  // `room`.
   const std::byte* flatten(const InputSpans& input, std::byte* room,
                            const Conversion& conversion = {}) const;
   bool is_even(const Partition& parts) const;

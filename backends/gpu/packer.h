@@ -1,4 +1,5 @@
-// Moves scattered tensors on a GPU into one flat buffer and back, with as few launches as can be.
+// Packs scattered tensors on a GPU into one flat buffer and unpacks them, in as few launches as
+// possible.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +11,7 @@
 
 namespace hvd {
 
-// What happens to each element on the way. The default is a plain copy.
+// The conversion of each element while it is packed or unpacked. The default is a plain copy.
 struct Conversion {
   DataType type = DataType::kUint8;
   double factor = 1;
@@ -34,7 +35,7 @@ struct Conversion {
   }
 };
 
-// A complex number counts as two of its parts.
+// A complex number counts as two floats.
 kernels::Format format_of(DataType type);
 
 class Packer {
@@ -42,7 +43,7 @@ class Packer {
   // Without kernels it makes a copy for each tensor, and can do no other conversion.
   Packer(const GpuStream& stream, bool has_kernels) : stream_(&stream), has_kernels_(has_kernels) {}
 
-  // A lone tensor may be the flat buffer itself, unless it widens.
+  // A single tensor may itself be the flat buffer, unless the conversion widens it.
   void pack(const InputSpans& tensors, std::byte* flat, const Conversion& conversion = {}) const;
   void unpack(const std::byte* flat, const OutputSpans& tensors,
               const Conversion& conversion = {}) const;

@@ -1,4 +1,4 @@
-// Pinned host memory for tensors that are staged, which a GPU can copy to and from by itself.
+// Pinned host memory for staged tensors, which a GPU can copy to and from asynchronously.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace hvd {
 
-// It only grows, since freeing pinned memory waits for the whole device. One thread at a time.
+// It never shrinks, since freeing pinned memory waits for the whole device. Not thread-safe.
 class PinnedArena {
  public:
   explicit PinnedArena(Gpu& gpu) : gpu_(&gpu) {}
@@ -18,7 +18,8 @@ class PinnedArena {
   ~PinnedArena();
 
   std::byte* take(std::size_t bytes);
-  // All may then be taken again. The host must wait for the GPU's stream before it writes there.
+  // Makes all memory available again. The host must wait for the GPU's stream before it writes
+  // there.
   void reset();
 
  private:

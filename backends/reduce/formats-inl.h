@@ -96,7 +96,7 @@ struct Float16 {
 
 #else
 
-// Highway's emulation truncates and knows no infinity, which loss scaling depends on.
+// Highway's emulation truncates and cannot produce infinity, which loss scaling depends on.
 struct Float16Codec {
   static constexpr std::int32_t kRebias = (127 - 15) << 23;
   static constexpr std::int32_t kInfinity = 0x7c00;
@@ -122,7 +122,7 @@ struct Float16Codec {
     const hn::RebindToSigned<D> di;
     const auto bits = hn::BitCast(di, value);
     const auto magnitude = hn::And(bits, hn::Set(di, 0x7fffffff));
-    // Beside 0.5 the last bit of a float32 is worth 2^-24, so the addition does the rounding.
+    // At 0.5, the last bit of a float32 is worth 2^-24, so adding 0.5 does the rounding.
     const auto half = hn::Set(d, 0.5F);
     const auto subnormal =
         hn::Sub(hn::BitCast(di, hn::Add(hn::BitCast(d, magnitude), half)), hn::BitCast(di, half));

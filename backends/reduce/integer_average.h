@@ -7,7 +7,7 @@
 
 namespace hvd {
 
-// What holds an element while the ranks sum it.
+// The type that holds an element while the ranks sum it.
 enum class Accumulator : std::uint8_t {
   kNone,
   kInt32,
@@ -56,7 +56,7 @@ struct IntegerAverage {
     to = {value / static_cast<T>(ranks), value % static_cast<T>(ranks)};
   }
 
-  // A double divides any sum of 32-bit elements exactly enough, up to two million ranks.
+  // A double is precise enough to divide any sum of 32-bit elements, for up to two million ranks.
   constexpr T narrow(double sum) const { return truncate<T>(sum * factor / ranks); }
   constexpr T narrow(QuotientAndRemainder<T> sum) const {
     if (factor != 1) {

@@ -6,14 +6,14 @@
 
 namespace hvd {
 
-// As reduce(), but never an average. Sums and products wrap; scaling truncates toward zero, and
-// saturates.
+// Like reduce(), but not for averages. Sums and products wrap around. Scaling truncates toward
+// zero, and saturates.
 void reduce_integers(std::byte* result, std::span<const std::byte* const> sources,
                      std::size_t bytes, const Reduction& reduction);
 
 // kNone unless it is an average of integers.
 Accumulator accumulator_for(const Reduction& reduction);
-// How the ranks combine such accumulators.
+// The reduction that sums such accumulators across ranks.
 Reduction sum_of(Accumulator accumulator);
 
 // The first and the last step of an average of `count` integers.

@@ -65,7 +65,7 @@ void fill_neutral(std::span<std::byte> bytes, DataType type, ReduceOp op) {
       return fill(bytes, neutral<float>(op));
     case DataType::kFloat64:
       return fill(bytes, neutral<double>(op));
-    case DataType::kComplex64:  // These have no order, so it is a product.
+    case DataType::kComplex64:  // Complex numbers have no minimum or maximum, so this is a product.
       return fill(bytes, std::complex<float>(1));
     case DataType::kComplex128:
       return fill(bytes, std::complex<double>(1));

@@ -1,4 +1,4 @@
-// The element that leaves a reduction's result as it is, for a rank that has nothing to add.
+// Produces the neutral element of a reduction, which a rank with no data contributes.
 #pragma once
 
 #include <cstddef>

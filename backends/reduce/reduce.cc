@@ -31,7 +31,8 @@ struct Scaling {
 
 template <typename Lane>
 Scaling<Lane> scaling_of(const Reduction& reduction) {
-  // The reciprocal is exact only for a power of two; 49 ones must average to 1.
+  // Multiply by the reciprocal only for a power of two, where it is exact: 49 ones must average to
+  // 1.
   const int folded =
       std::has_single_bit(static_cast<unsigned>(reduction.divisor)) ? reduction.divisor : 1;
   const int remaining = reduction.divisor / folded;
@@ -58,7 +59,8 @@ template <typename D>
 HWY_INLINE hn::Vec<D> scale(D d, hn::Vec<D> value, hn::TFromD<D> factor, hn::TFromD<D> divisor) {
   if constexpr (std::is_floating_point_v<hn::TFromD<D>>) {
     if (factor != 1 && divisor != 1) {
-      // Dividing last rounds least, but the product may overflow where the result does not.
+      // Dividing last gives the least rounding error, but the product may overflow where the result
+      // does not.
       const auto product = hn::Mul(value, hn::Set(d, factor));
       const auto divided_first = hn::Mul(hn::Div(value, hn::Set(d, divisor)), hn::Set(d, factor));
       return hn::IfThenElse(hn::IsInf(product), divided_first,
@@ -190,7 +192,8 @@ namespace {
 HWY_EXPORT(choose_kernel);
 HWY_EXPORT(convert_halves);
 
-// On zeros and ones, "any" is the maximum. A product or a truncated mean is "all", the minimum.
+// For booleans, a sum means "any", which is the maximum. A product or a truncated mean is "all",
+// the minimum.
 Reduction as_bytes(ReduceOp op) {
   const bool any = op == ReduceOp::kSum || op == ReduceOp::kMax;
   return {DataType::kUint8, any ? ReduceOp::kMax : ReduceOp::kMin};

@@ -11,7 +11,7 @@ namespace hvd {
 // postscale * op(prescale * source, ...) / divisor
 struct Reduction {
   DataType type = DataType::kFloat32;
-  ReduceOp op = ReduceOp::kSum;  // Average sums; the divisor does the rest.
+  ReduceOp op = ReduceOp::kSum;  // Average is a sum that is divided by `divisor`.
   double prescale = 1;
   double postscale = 1;
   int divisor = 1;  // reduce() and the CPU backends divide only floats: see backends/averages.h.
@@ -30,7 +30,7 @@ struct Reduction {
 void reduce(std::byte* result, std::span<const std::byte* const> sources, std::size_t bytes,
             const Reduction& reduction);
 
-// Between float32 and `type`, which is one of the 16-bit floats.
+// These convert between float32 and `type`, which is one of the 16-bit floats.
 void widen_halves(DataType type, const std::byte* from, std::span<float> to);
 void narrow_to_halves(DataType type, std::span<const float> from, std::byte* to);
 

@@ -37,11 +37,12 @@ ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
 
   std::string refusal = session.vote(group.name + "/shm/attached", group.size(), objection, check);
   if (!refusal.empty()) return {.refusal = std::move(refusal)};
-  // Ranks that are bound to different cores have more between them than each can see.
+  // Count the CPUs of all members, since ranks that are bound to different cores each see only
+  // their own.
   const int cpus = segment->count_cpus();
   int cores = std::min(cpus, cgroup_core_quota().value_or(cpus));
   if (std::cmp_equal(allowed_cpus().size(), cpus)) {
-    // Unbound, they share those with the host's ranks that are not in this group.
+    // Unbound ranks share those CPUs with the host's ranks that are not in this group.
     const std::vector<int>& hosts = session.welcome().host_of_rank;
     const auto neighbours = std::ranges::count(hosts, hosts[group.members.front()]);
     cores = cores * group.size() / static_cast<int>(neighbours);

@@ -1,4 +1,4 @@
-// Sets up one segment for a group whose members are all on one host.
+// Sets up one shared memory segment for a group whose members are all on one host.
 #pragma once
 
 #include <memory>
@@ -14,7 +14,7 @@ struct ShmAttempt {
   std::string refusal;  // Why there is no backend.
 };
 
-// Either every member gets a backend, or all get the same refusal.
+// Either every member gets a backend, or all get the same reason for the failure.
 ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
                                 const InterruptCheck& check);
 

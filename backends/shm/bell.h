@@ -1,4 +1,4 @@
-// A futex in shared memory, on which ranks sleep until something that they can see has changed.
+// A futex in shared memory, on which ranks sleep until a condition changes.
 #pragma once
 
 #include <atomic>
@@ -8,8 +8,9 @@
 
 namespace hvd {
 
-// Starts as zero bytes. No wake-up is lost, provided that the change and the condition use
-// sequentially consistent atomics: the ringer sees the sleeper, or the sleeper sees the change.
+// Zero bytes are a valid initial state. No wake-up is lost if the change and the condition use
+// sequentially consistent atomics: either the notifier sees the sleeper, or the sleeper sees the
+// change.
 class Bell {
  public:
   bool has_sleepers() const { return sleepers_ > 0; }

@@ -17,7 +17,8 @@
 namespace hvd {
 namespace {
 
-// One byte of data, since a descriptor cannot travel alone, and room for that descriptor.
+// A message with one byte of data, since a descriptor cannot be sent alone, and room for the
+// descriptor.
 struct Parcel {
   char byte = 0;
   iovec data{&byte, 1};

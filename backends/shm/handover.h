@@ -13,7 +13,7 @@
 
 namespace hvd {
 
-// While it lives, a thread of its own gives the file to whoever proves the secret.
+// Sends the file to every client that authenticates, from a background thread.
 class Handover {
  public:
   Handover(Descriptor file, const Secret& secret, const Log& log);

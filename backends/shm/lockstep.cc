@@ -11,12 +11,12 @@
 namespace hvd {
 namespace {
 
-// Several times what a futex wake-up costs in a virtual machine. Any shorter, and a rank that slept
-// is so late for the next step that its peer sleeps in turn.
+// Several times the cost of a futex wake-up in a virtual machine. With a shorter spin, a rank that
+// slept is so late for the next step that its peer goes to sleep too.
 constexpr std::chrono::microseconds kSpinLimit{250};
-// A few microseconds' worth.
+// This many polls take a few microseconds.
 constexpr int kPollsBetweenYields = 128;
-// Hundreds of times what a move costs, in case the scheduler has reason to keep undoing it.
+// Hundreds of times the cost of a migration, in case the scheduler keeps undoing it.
 constexpr std::chrono::milliseconds kMeanPauseBetweenMoves{20};
 constexpr int kMovesInBurst = 8;
 
@@ -49,7 +49,7 @@ void Lockstep::post() {
   stamp(rank_, step_) = step_;
   Segment::Header& header = segment_->header();
   header.step_begun.ring();
-  // Only the last to post rings, or every rank would wake once for each of its peers.
+  // Only the last rank to post wakes the sleepers, or every rank would wake once for each peer.
   if (header.step_complete.has_sleepers() && all_posted()) header.step_complete.ring();
 }
 
@@ -86,8 +86,9 @@ int Lockstep::last_cpu_of(int peer) const {
   return head(peer, latest).cpu.load(std::memory_order_relaxed);
 }
 
-// A scheduler puts a thread beside the one that woke it, and sees no reason to part two that take
-// turns. Each step then costs a switch, for up to seconds. So of two such ranks the higher moves.
+// The scheduler puts a thread on the CPU of the one that woke it, and never separates two that take
+// turns. Each step then costs a context switch, for up to seconds. So the higher of two such ranks
+// migrates.
 void Lockstep::leave_crowded_cpu() {
   const int own = ::sched_getcpu();
   int lower = 0;
@@ -111,7 +112,7 @@ void Lockstep::spin(Condition condition, Deadline deadline) {
   leave_crowded_cpu();
   const Deadline limit =
       Deadline::after(std::min<Clock::duration>(kSpinLimit, deadline.remaining()));
-  // The yield is for a peer that the scheduler has put on this very core.
+  // Yield, in case the scheduler has put the awaited peer on this core.
   do {
     ::sched_yield();
   } while (!poll_briefly(condition) && !limit.has_passed());
@@ -135,7 +136,7 @@ bool Lockstep::await(Bell& bell, Condition condition, Deadline deadline, bool is
     return condition() || aborted_.is_raised() || (is_wakeable && woken_);
   };
   if (spins_) spin(should_stop, deadline);
-  // The condition comes first: a step that a peer completed before it died still counts.
+  // Check the condition first, since a step that a peer completed before it died still counts.
   while (!condition()) {
     aborted_.throw_if_raised();
     if ((is_wakeable && woken_.exchange(false)) || deadline.has_passed()) return false;
@@ -144,7 +145,8 @@ bool Lockstep::await(Bell& bell, Condition condition, Deadline deadline, bool is
   return true;
 }
 
-// Our driver shares the bells with other ranks, which just look around and sleep again.
+// The futexes are shared, so this wakes other ranks too. They check their condition and sleep
+// again.
 void Lockstep::ring_bells() {
   segment_->header().step_begun.ring();
   segment_->header().step_complete.ring();

@@ -1,6 +1,6 @@
-// The one primitive under every shared-memory collective. In each step a rank fills its outbox,
-// posts it, waits until all have posted, and may then read everybody's until it posts again. It may
-// also write an answer there, in a place that no other rank uses.
+// The synchronization under every shared-memory collective. In each step a rank fills its outbox,
+// posts it, and waits until all ranks have posted. It may then read all their slots until it posts
+// again. It may also write a result there, in a place that no other rank uses.
 //
 // Two slots per rank suffice, and no collective needs a closing barrier: when all have posted step
 // t, none still uses step t - 1, whose slot is the outbox of step t + 1.
@@ -17,7 +17,7 @@
 
 namespace hvd {
 
-// One driver at a time; wake() and abort() may come from any thread.
+// Only one thread at a time may drive it. Any thread may call wake() and abort().
 class Lockstep {
  public:
   static constexpr std::size_t kNoteBytes = sizeof(Segment::SlotHead::note);
@@ -38,7 +38,7 @@ class Lockstep {
   // Both return false if woken or past the deadline.
   bool await_all(Deadline deadline);
   bool await_any_next(Deadline deadline);
-  // Posts and waits for all, deaf to wake().
+  // Posts, and waits for all ranks. wake() does not interrupt it.
   void exchange();
 
   void set_spinning(bool spins) { spins_ = spins; }
@@ -62,7 +62,7 @@ class Lockstep {
 
   std::shared_ptr<const Segment> segment_;
   int rank_;
-  std::uint32_t step_ = 0;  // The last that we posted.
+  std::uint32_t step_ = 0;  // The last step that we posted.
   int first_missing_ = 0;   // All peers before this one have posted it too.
   bool spins_ = false;
   Clock::time_point next_move_;

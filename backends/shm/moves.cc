@@ -11,7 +11,7 @@ namespace {
 // Covers the latency of memory. Anything from half to twice as much measures the same.
 constexpr std::size_t kLookAhead = 2048;
 
-// The lines of a constant stream are fetched to be read, and the others to be written.
+// Constant data is prefetched for reading, and other data for writing.
 void prefetch(const std::byte* line) { __builtin_prefetch(line); }
 
 void prefetch(std::byte* line) {  // NOLINT(readability-non-const-parameter)
@@ -117,7 +117,7 @@ void give_and_keep(const InputSpans& input, Range range, std::byte* slot, const 
                 });
 }
 
-// Each block is reduced within the first cache. While it is copied back, the next one is fetched.
+// Each block is reduced within the L1 cache. While it is copied back, the next one is prefetched.
 void ReduceAndReturn::operator()(const InputSpans& input, const OutputSpans& output, Range range,
                                  std::span<std::byte* const> slots, const Reduction& reduction) {
   const auto reduce_piece = [&](const std::byte* own, std::byte* result, Range piece) {

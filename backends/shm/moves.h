@@ -1,7 +1,7 @@
-// Copies between tensors and slots, at the speed of the caches.
+// Copies between tensors and shared-memory slots, at the speed of the caches.
 //
 // A core runs far ahead of its loads but not of its stores, and hardware prefetching stops at each
-// page and never asks for ownership. So these loops fetch every line themselves, ahead of its use.
+// page and never requests ownership. So these loops prefetch every cache line themselves.
 #pragma once
 
 #include <cstddef>
@@ -13,9 +13,9 @@
 
 namespace hvd {
 
-// Copies the slot to `taken` of the output, and then overwrites it with `given` of the input. A
-// line that is read and written in one visit changes cores half as often. Either range may be
-// empty.
+// Copies the slot to the range `taken` of the output, and then overwrites the slot with the range
+// `given` of the input. A cache line that is read and written in one visit moves between cores half
+// as often. Either range may be empty.
 void trade(std::byte* slot, const OutputSpans& output, Range taken, const InputSpans& input,
            Range given);
 
@@ -23,7 +23,7 @@ void give(const InputSpans& input, Range range, std::byte* slot);
 void take(const std::byte* slot, const OutputSpans& output, Range range);
 // Copies `range` of the input to `offset` in the output, unless it is there already.
 void keep(const InputSpans& input, Range range, const OutputSpans& output, std::size_t offset);
-// Both, while reading the input once.
+// Does both give() and keep(), and reads the input only once.
 void give_and_keep(const InputSpans& input, Range range, std::byte* slot, const OutputSpans& output,
                    std::size_t offset);
 

@@ -32,7 +32,8 @@ Descriptor Segment::create_file(Shape shape) {
     throw system_error("create shared memory under this `ulimit -f`", EFBIG);
   }
   Descriptor file = Descriptor::checked(::memfd_create("hvd", MFD_CLOEXEC), "create a memfd");
-  // A memfd's mode begins as 0777. Where a sandbox refuses this, /proc still keeps other users out.
+  // A new memfd has mode 0777. If a sandbox forbids changing that, /proc still keeps other users
+  // out.
   ::fchmod(file.get(), S_IRUSR | S_IWUSR);
   if (::ftruncate(file.get(), static_cast<off_t>(total_bytes(shape))) != 0) {
     throw system_error("size a memfd");

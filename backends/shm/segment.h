@@ -20,7 +20,7 @@ class Segment {
     std::size_t slot_capacity = 0;  // A multiple of the cache line.
 
     static Shape for_ranks(int ranks);
-    // The least that lets every collective give each rank a cache line per step.
+    // The smallest shape in which every collective can send each rank a cache line per step.
     static Shape smallest(int ranks) { return {ranks, kCacheLine * ranks}; }
   };
 
@@ -35,7 +35,7 @@ class Segment {
   // arrives in the same cache line as the stamp that announces it.
   struct alignas(kCacheLine) SlotHead {
     std::atomic<std::uint32_t> stamp;
-    std::atomic<std::int32_t> cpu;  // Where it was posted.
+    std::atomic<std::int32_t> cpu;  // The CPU on which it was posted.
     alignas(8) std::array<std::byte, kCacheLine - 8> note;
   };
 
@@ -43,7 +43,7 @@ class Segment {
   static Descriptor create_file(Shape shape);
 
   Segment(const Descriptor& file, Shape shape);
-  // Private to this process, for ranks that are its threads.
+  // A segment that is private to this process, for ranks that run as threads.
   explicit Segment(Shape shape);
   Segment(const Segment&) = delete;
   Segment& operator=(const Segment&) = delete;

@@ -7,7 +7,7 @@
 namespace hvd {
 namespace {
 
-// While a rank would read no more than this from its peers, saving a step beats sharing the work.
+// If a rank reads no more than this from its peers, saving a step gains more than sharing the work.
 constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
 
 std::vector<int> peers_of(int rank, int size) {
@@ -37,7 +37,7 @@ Backend::Traits ShmBackend::traits() const {
           .max_cargo = rounds_.max_cargo()};
 }
 
-// When ranks outnumber cores, the peer that we would spin for needs our core.
+// Never spin when ranks outnumber cores, since the awaited peer needs our core.
 void ShmBackend::allow_spinning(bool allowed) {
   lockstep_.set_spinning(allowed && cores_ >= size_);
 }
@@ -62,8 +62,8 @@ void ShmBackend::allreduce_in_one_step(const InputSpans& input, const OutputSpan
   });
 }
 
-// Rank r reduces part r, and returns each window's result in the very places that it came in. A
-// rank finds those in its outbox two steps later, and trades them for the next window.
+// Rank r reduces part r, and writes each window's result over the operands in the peers' slots. Two
+// steps later, a rank finds those results in its outbox, and swaps them for the next window.
 void ShmBackend::allreduce_pipelined(const InputSpans& input, const OutputSpans& output,
                                      const Reduction& reduction) {
   const Partition parts = Partition::even(input.size(), size_);
@@ -123,12 +123,13 @@ void ShmBackend::broadcast(const InputSpans& input, const OutputSpans& output, i
   }
 }
 
-// Even windows go through the sender's outbox. The receiver trades each for an odd one, which the
-// other finds there two steps later.
+// Even windows go through the sender's outbox. The receiver swaps each for an odd window of its
+// own, which the sender finds there two steps later.
 void ShmBackend::alltoall(const InputSpans& input, const Partition& sent, const OutputSpans& output,
                           const Partition& received) {
   const std::size_t stride = whole_lines(lockstep_.capacity() / size_);
-  // No rank knows every part, so each notes how many windows it has and all take the most.
+  // No rank knows the size of every part, so each posts its number of windows, and all use the
+  // largest.
   std::size_t windows = count_passes(sent.largest(), stride);
   std::memcpy(lockstep_.outbox() - sizeof(windows), &windows, sizeof(windows));
   for (std::size_t even = 0;; even += 2) {

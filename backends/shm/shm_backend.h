@@ -14,7 +14,7 @@ namespace hvd {
 // Sums run in rank order.
 class ShmBackend final : public Backend {
  public:
-  // `cores` is how many the segment's ranks have between them.
+  // `cores` is the number of cores that the segment's ranks have in total.
   ShmBackend(std::shared_ptr<const Segment> segment, int rank, int cores);
 
   Traits traits() const override;

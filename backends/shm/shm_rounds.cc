@@ -8,7 +8,7 @@
 namespace hvd {
 namespace {
 
-// Starts a slot's note. The cargo follows, and then as much of the message as fits.
+// The start of a slot's note. The inline payload follows, and then as much of the message as fits.
 struct Label {
   std::uint32_t message_bytes;
   std::uint32_t cargo_bytes;
@@ -56,7 +56,7 @@ const RoundResult* ShmRounds::await_end(Deadline deadline) {
     missing_bytes_.push_back(label.message_bytes - fitted);
     overflows |= fitted < label.message_bytes;
   }
-  // Before further steps overwrite the operands.
+  // Reduce now, before further steps overwrite the operands.
   if (sum_.size() < cargo_bytes) sum_.resize(cargo_bytes);
   if (cargo_bytes > 0) reduce(writable_bytes_of(sum_), operands_, cargo_bytes, reduction_);
   result_.cargo = {sum_.data(), cargo_bytes};

@@ -52,7 +52,7 @@ Operation describe(const Call& call, std::span<const Tensor> tensors) {
 
 }  // namespace
 
-// Returns what `push` does. No other operation may ever change where the arrays keep their data.
+// Returns the result of `push`. No other operation may ever reallocate the arrays' data.
 extern "C" HVD_API int hvd_mxnet_push(PushAsync push, const Call* call, const Tensor* tensors,
                                       std::size_t count) noexcept {
   std::vector<void*> read;

@@ -48,8 +48,9 @@ Courier& Courier::instance() {
 }
 
 Courier::Courier() {
-  // MXNet makes a fork wait for its engine, but only after the library has locked our thread out.
-  // A handler that is registered later runs earlier.
+  // MXNet's fork handler waits for its engine, which needs our thread, but the library's handler
+  // blocks that thread. So we register a handler that waits first; handlers that are registered
+  // later run earlier.
   static const pid_t owner = ::getpid();
   ::pthread_atfork(
       [] {
@@ -58,7 +59,7 @@ Courier::Courier() {
       },
       nullptr, nullptr);
 
-  // Signals are for the program's own threads.
+  // Block all signals, so that they go to the program's own threads.
   sigset_t all;
   sigset_t previous;
   ::sigfillset(&all);
@@ -129,7 +130,7 @@ void Courier::start_next(const Key& key) {
 
 void Courier::collect(Operation* operation) {
   const hvd_status status = hvd_wait(operation->request, -1);
-  // The request was ours alone, so only a shutdown can have made it stale.
+  // Nobody else has this request, so only a shutdown can have made it stale.
   const char* failure = status == HVD_ERROR_INVALID_ARGUMENT
                             ? "Horovod has been shut down while this operation was in flight"
                             : hvd_last_error();

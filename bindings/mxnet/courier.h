@@ -1,4 +1,5 @@
-// The thread that starts operations when MXNet's engine is ready for them, and reports their ends.
+// A thread that starts operations when MXNet's engine is ready for them, and reports their
+// completion.
 #pragma once
 
 #include "mxnet_abi.h"
@@ -28,11 +29,12 @@ struct Operation {
   std::string name;
   hvd_options options = HVD_OPTIONS_INIT;
   std::int32_t root = 0;
-  std::vector<std::int64_t> dimensions;  // Those of all tensors, which point into it.
+  // The dimensions of all tensors, whose shapes point into this.
+  std::vector<std::int64_t> dimensions;
   std::vector<hvd_tensor> tensors;
 
-  // The rest belongs to the courier's thread.
-  std::optional<Completion> completion;  // Once the engine is ready.
+  // Only the dispatcher's thread uses the members below.
+  std::optional<Completion> completion;  // Set once the engine is ready.
   hvd_request request = 0;
   bool has_started = false;
 };
@@ -63,13 +65,13 @@ class Courier {
   void start_next(const Key& key);
   static void collect(Operation* operation);
 
-  std::mutex mutex_;  // For the next two.
+  std::mutex mutex_;  // Guards the next two members.
   std::deque<std::function<void()>> tasks_;
   int unfinished_ = 0;
   std::condition_variable has_task_;
   std::condition_variable is_idle_;
 
-  std::map<Key, std::list<Operation*>> queues_;  // Only for its own thread.
+  std::map<Key, std::list<Operation*>> queues_;  // Only the dispatcher's thread uses this.
 };
 
 }  // namespace hvd::mxnet

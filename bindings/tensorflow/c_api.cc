@@ -24,7 +24,7 @@ Api load_api() {
   if (missing != nullptr) throw Fault(kInternal, std::string("its C API lacks ") + missing);
   HVD_TF_OPTIONAL_FUNCTIONS(HVD_RESOLVE)
 #undef HVD_RESOLVE
-  // Call's constructor copies the callback as that type, which the C API does not promise.
+  // Call's constructor assumes that the callback has this type, which the C API does not promise.
   if (find_symbol(kProofOfCallbackType) == nullptr) {
     throw Fault(kInternal, "its kernels do not report their end through libstdc++'s std::function");
   }

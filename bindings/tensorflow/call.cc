@@ -35,7 +35,7 @@ Call::Call(Node& node, Context* context, std::function<void()> done)
     : node_(&node), context_(context), done_(std::move(done)), options_(node.options()) {}
 
 void Call::run(Start start, Node& node, Context* context, TF_AsyncOpKernelDoneCallback* done) {
-  // The handle points into our caller's stack, so only a copy of what is there outlives the kernel.
+  // The handle points into our caller's stack, so copy the callback in order to use it later.
   auto call =
       std::make_unique<Call>(node, context, *reinterpret_cast<std::function<void()>*>(done));
   std::optional<Fault> fault = fault_of([&] {
@@ -65,13 +65,14 @@ void Call::collect(std::unique_ptr<Call> call) {
 }
 
 void Call::end(std::unique_ptr<Call> call, std::optional<Fault> fault) {
-  // After a failure too, since TensorFlow will use the memory for something else.
+  // Wait even after a failure, since TensorFlow will reuse the memory.
   if (call->gpu_ >= 0) {
     std::optional<Fault> on_gpu = fault_of([] { check(hvd_gpu_synchronize()); });
     if (!fault) fault = std::move(on_gpu);
   }
   if (!fault && call->epilogue) fault = fault_of(std::exchange(call->epilogue, nullptr));
-  // Ranks may end the calls of two process sets in different orders, so none may block this thread.
+  // Ranks may complete the calls of two process sets in different orders, so no call may block this
+  // thread.
   if (!fault && call->blocking_epilogue) {
     call->epilogue = std::exchange(call->blocking_epilogue, nullptr);
     fault = fault_of([&] {
@@ -83,7 +84,7 @@ void Call::end(std::unique_ptr<Call> call, std::optional<Fault> fault) {
     const Fault& cause = call->allocation_fault_ ? *call->allocation_fault_ : *fault;
     api().fail(call->context_, cause.to_status(call->node_->op_type()).get());
   }
-  // Tensors that we still held could not be passed on in place.
+  // Release our tensors first, or the next kernel could not reuse them in place.
   const std::function<void()> done = std::move(call->done_);
   call.reset();
   done();

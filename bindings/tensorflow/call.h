@@ -25,10 +25,10 @@ hvd_dtype library_type_of(DataType type);
 
 class Call {
  public:
-  // Adds the tensors, and returns what the library's function did with options() and request().
+  // Adds the tensors, calls the library with options() and request(), and returns its status.
   using Start = hvd_status (*)(Call&);
 
-  // These two end the call on every path, or leave that to Completions.
+  // These two always complete the call, either directly or through Completions.
   static void run(Start start, Node& node, Context* context, TF_AsyncOpKernelDoneCallback* done);
   static void collect(std::unique_ptr<Call> call);
 
@@ -39,7 +39,7 @@ class Call {
   const std::string& name() const { return name_; }
   Context* context() const { return context_; }
   Owned<TF_Tensor> input(int index) const;
-  // Describes a tensor that the context or keep() holds. The output is left to the caller.
+  // Adds a tensor that the context or keep() holds. The caller sets its output.
   hvd_tensor& add(const TF_Tensor* tensor);
   TF_Tensor* keep(Owned<TF_Tensor> tensor);
   void* allocate_output(int index, DataType type, std::span<const std::int64_t> shape,
@@ -55,7 +55,7 @@ class Call {
   std::function<void()> epilogue;
   // The epilogue may set it, for work that waits for other ranks. It gets a thread of its own.
   std::function<void()> blocking_epilogue;
-  // Completions' own.
+  // The link in the list of Completions.
   Call* next = nullptr;
 
  private:
@@ -78,7 +78,8 @@ class Call {
   std::optional<Fault> allocation_fault_;
 
   hvd_request request_ = 0;
-  // The notification may come before the request is known. Whichever is last hands the call on.
+  // The notification may arrive before the request is known. Whichever comes last completes the
+  // call.
   std::atomic<int> awaited_arrivals_ = 2;
 };
 

@@ -137,7 +137,7 @@ hvd_status reducescatter(Call& call) {
   for (int index = 0; index < count; ++index) {
     const Owned<TF_Tensor> input = call.input(index);
     hvd_tensor& tensor = call.add(input.get());
-    if (tensor.ndim == 0) continue;  // The library says why not.
+    if (tensor.ndim == 0) continue;  // The library reports this error.
     std::vector<std::int64_t> shape(tensor.shape, tensor.shape + tensor.ndim);
     const std::int64_t rows = shape.front();
     shape.front() = rows / ranks + (position < rows % ranks ? 1 : 0);
@@ -175,7 +175,7 @@ struct Kernel {
   const char* op_type;
   Call::Start start;
   Arguments data;     // They stay on a GPU unless tensors are staged.
-  Arguments on_host;  // They never do.
+  Arguments on_host;  // These are always in host memory.
   bool works_in_place = false;
 };
 
@@ -211,7 +211,8 @@ void register_async_kernel(const AsyncKernel& kernel) {
   status.check();
 }
 
-// TensorFlow passes a kernel's functions no context of ours, so each kernel has its own.
+// TensorFlow passes no user context to a kernel's functions, so each kernel has its own
+// instantiation.
 template <std::size_t kIndex>
 void register_kernel(Placement placement) {
   static constexpr const Kernel& kKernel = kKernels[kIndex];

@@ -1,6 +1,6 @@
-// Ends TensorFlow's calls on a thread of ours, in the order in which the library finishes them.
-//
-// That must not happen in the library's notification: ending a call may run further kernels.
+// Completes TensorFlow's asynchronous calls on our own thread, in the order in which the library
+// finishes them. That must not happen in the library's notification, since completing a call may
+// run further kernels.
 #pragma once
 
 #include <condition_variable>
@@ -24,7 +24,7 @@ class Completions {
   [[noreturn]] void run();
   Call* take();
 
-  std::mutex mutex_;  // For the list, and the links of its calls.
+  std::mutex mutex_;  // Guards the list, and the links in its calls.
   std::condition_variable added_;
   Call* first_ = nullptr;
   Call** end_ = &first_;

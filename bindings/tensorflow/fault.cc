@@ -8,7 +8,8 @@ Owned<TF_Status> Fault::to_status(std::string_view op_type) const {
   return status;
 }
 
-// XLA drops the code, so horovod/tensorflow/elastic.py knows the job's end by the bracketed words.
+// XLA drops the error code, so horovod/tensorflow/elastic.py recognises a failed job by the text in
+// brackets.
 void check(hvd_status status) {
   if (status == HVD_OK) return;
   const std::string message = hvd_last_error();

@@ -27,7 +27,7 @@ class Fault : public std::runtime_error {
 // Throws this thread's last error of the library, unless the status is HVD_OK.
 void check(hvd_status status);
 
-// Stands as the last argument of one of TensorFlow's functions.
+// The status argument of one of TensorFlow's functions.
 class Status {
  public:
   TF_Status* get() const { return status_.get(); }

@@ -28,8 +28,8 @@ void read_string(Construction* construction, const char* name, std::string* valu
   api().read_string(construction, name, value->data(), value->size(), status);
 }
 
-// Inlining a loop or a branch adds a scope such as "_17", from a counter of the whole graph. It
-// differs between ranks as soon as one has anything more, such as a summary.
+// Removes scopes such as "_17", which inlining a loop or a branch adds from a counter of the whole
+// graph. They differ between ranks as soon as one graph has an extra node, such as a summary.
 std::string without_counters(std::string_view name) {
   std::string result;
   for (std::size_t end = name.find('/'); end != std::string_view::npos; end = name.find('/')) {
@@ -56,7 +56,7 @@ Node::Node(Construction* construction, const char* op_type, bool is_on_gpu)
 
   const auto [text, length] = api().name_of(construction);
   const std::string_view name(text, length);
-  // Horovod's own graphs leave the broadcasts of variables with their type as their name.
+  // In graphs that Horovod saved, the broadcasts of variables have their op type as their name.
   if (name == op_type && !name.starts_with("HorovodBroadcastInplace")) return;
   const bool ignores_scope =
       read<unsigned char>(construction, "ignore_name_scope", 0, api().read_bool) != 0;
@@ -82,7 +82,8 @@ std::string Node::name_for(Context* context) const {
   return name_ + " in iteration " + std::to_string(iteration) + loop;
 }
 
-// The node's own tensors may be empty, and then have no address to ask about.
+// Allocates a temporary to find the device, since the node's own tensors may be empty and have no
+// address.
 std::int32_t Node::find_gpu(Context* context) {
   std::int32_t gpu = gpu_.load(std::memory_order_relaxed);
   if (gpu >= 0) return gpu;

@@ -15,7 +15,7 @@ namespace hvd::tf {
 // TensorFlow may run one node on several threads at once.
 class Node {
  public:
-  // Null after it has reported why. `op_type` must be a literal.
+  // Returns null after reporting an error. `op_type` must be a literal.
   static void* create(Construction* construction, const char* op_type, bool is_on_gpu);
   static void destroy(void* node);
 
@@ -27,7 +27,8 @@ class Node {
   std::int32_t root() const { return root_; }
   StepState& step() { return step_; }
 
-  // What ranks match this run by. Iterations of a loop may overlap, so each has its own.
+  // The name by which ranks match this run. Iterations of a loop may overlap, so each has its own
+  // name.
   std::string name_for(Context* context) const;
   // The driver's index of the GPU, which is not TensorFlow's once some devices are hidden.
   std::int32_t find_gpu(Context* context);

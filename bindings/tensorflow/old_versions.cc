@@ -120,7 +120,7 @@ Vtable derive_vtable() {
   return vtable;
 }
 
-// The function's name depends on whose string_view the build has.
+// The function's mangled name depends on which library's string_view the build uses.
 void resolve_registrar() {
   const auto find = [](const std::string& view, const std::string& factory) {
     const std::string name =

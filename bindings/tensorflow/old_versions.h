@@ -1,4 +1,4 @@
-// What the C API of TensorFlow 2.8 to 2.12 lacks, done through the C++ ABI of those releases.
+// Provides what the C API of TensorFlow 2.8 to 2.12 lacks, through the C++ ABI of those releases.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// What TensorFlow and horovod/tensorflow/library.py see of this library.
+// The entry points that TensorFlow and horovod/tensorflow/library.py call.
 #include <string>
 
 #include "collectives.h"

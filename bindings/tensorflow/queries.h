@@ -1,4 +1,4 @@
-// The kernels that tell a graph, as it runs, where this process is in the job.
+// The kernels that return this process's rank and size while a graph runs.
 #pragma once
 
 namespace hvd::tf {

@@ -27,7 +27,8 @@ hvd_status StepHeader::reduce(std::span<const hvd_tensor> gradients, const hvd_o
   check(hvd_get_place_in_set(options.process_set, &position, &size));
   scale_ = options.prescale * options.postscale / (options.op == HVD_AVERAGE ? size : 1);
 
-  // The library compares the ranks' shapes anyway, so the layout is the width of an empty tensor.
+  // The library compares the ranks' shapes anyway, so the layout is encoded as the width of an
+  // empty tensor.
   const std::int64_t length = kFields;
   const std::array<std::int64_t, 2> no_rows{0, layout_};
   std::vector<hvd_tensor> tensors(gradients.begin(), gradients.end());

@@ -18,8 +18,8 @@ class StepHeader {
   // `layout` is a checksum of which gradients this rank has.
   StepHeader(std::int32_t layout, bool asks_for_check);
 
-  // Starts a Sum or an Average of the header and the gradients, which borrows this object. Its
-  // outcome is a mismatch if the ranks' layouts differ.
+  // Starts a Sum or an Average of the header and the gradients. The operation borrows this object,
+  // and fails with a mismatch if the ranks' layouts differ.
   hvd_status reduce(std::span<const hvd_tensor> gradients, const hvd_options& options,
                     hvd_request* request);
 
@@ -36,14 +36,14 @@ class StepHeader {
   double scale_ = 1;  // What the allreduce multiplies a sum by.
 };
 
-// Throws the complaint, if there is one, for the status of a step whose ranks differ.
+// Throws on a failed status, with `complaint` as the message if the ranks' layouts differed.
 void check_step(hvd_status status, const std::string& complaint);
 
 // Compares the ranks' variables, and returns one of StepState::Verdict. It may block, and several
 // may run at once. `name` is that of the step, and so the same on all ranks.
 using ReplicaCheck = int (*)(std::int64_t key, const char* name, std::int64_t run_count,
                              char* error, std::size_t capacity);
-// For the whole process. Null removes it.
+// Sets the check for the whole process. Null removes it.
 void set_replica_check(ReplicaCheck check);
 
 // The attributes of one HorovodStep node, and its schedule of replica checks.
@@ -56,9 +56,9 @@ struct StepState {
 
   std::int32_t layout = 0;
   std::string complaint;
-  std::int64_t key = 0;  // Only with a positive one does this node ask for checks.
+  std::int64_t key = 0;  // This node asks for checks only if the key is positive.
   std::atomic<std::int64_t> runs = 0;
-  std::atomic<int> verdict = kAskAtNextStep;  // Of the last check.
+  std::atomic<int> verdict = kAskAtNextStep;  // The result of the last check.
 };
 
 }  // namespace hvd::tf

@@ -24,7 +24,8 @@ namespace hvd::launcher {
 
 namespace {
 
-// How long after a scheduler's signal the launcher's order may still be a copy of it.
+// For this long after a scheduler's signal, the same signal from the launcher counts as a
+// duplicate.
 constexpr std::chrono::seconds kSweepMemory{3};
 
 }  // namespace
@@ -62,7 +63,7 @@ void Agent::on_frame(std::string_view frame) {
   try {
     std::visit([this](const auto& order) { obey(order); }, decode_order(frame));
   } catch (const std::exception& error) {
-    // The pipes may have used up the descriptors that are needed to find the processes.
+    // Close the pipes first: they may have used up the descriptors needed to list processes.
     output_.close_all();
     stop_serving_mpi();
     exterminate_descendants();
@@ -76,7 +77,8 @@ void Agent::obey(const order::Meet& meet) {
     const std::uint16_t port = meet.host == 0 ? Endpoint::of(spare_port_).port() : 0;
     send(report::Ready{.address = server, .own_address = own, .spare_port = port});
   };
-  // There is nothing to find out, and the first handshake of a process takes milliseconds.
+  // Skip the connection test on the launcher's own machine, since a first handshake takes
+  // milliseconds.
   if (meet.is_same_machine && meet.addresses.size() == 1)
     return report_ready(meet.addresses.front(), meet.addresses.front());
   const Patience patience{Deadline::after(std::chrono::milliseconds(meet.limit_milliseconds)),
@@ -131,7 +133,7 @@ void Agent::obey(const order::Start& start) {
     start_rank(program, expects_more_ ? recruit->worker : place.rank, std::move(environment),
                shares.at(start.first_share + place.local_rank));
   }
-  collect_children();  // If none could start, no SIGCHLD is due.
+  collect_children();  // If no rank could start, no SIGCHLD will come.
 }
 
 void Agent::obey(const order::Retire& /*order*/) {
@@ -191,7 +193,8 @@ bool Agent::was_swept(int worker, int signal) {
          Clock::now() < found->second.time + kSweepMemory;
 }
 
-// For the waits that block the loop. No order comes during those, so any event is the end.
+// The interrupt check for waits that block the loop. The launcher sends no orders during those, so
+// a readable connection means that it has closed.
 void Agent::require_launcher() const {
   pollfd orders{.fd = orders_fd_, .events = POLLIN};
   if (::poll(&orders, 1, 0) > 0) throw Error(ErrorKind::kInterrupted, "horovodrun has gone");
@@ -251,16 +254,17 @@ void Agent::on_exit(pid_t pid, const ExitStatus& status) {
   if (const auto code = abort_codes_.extract(worker)) {
     exited.status = {.code = code.mapped(), .has_aborted_mpi = true};
   } else if (status.shell_status() == 128 + SIGKILL) {
-    // A wrapper script passes the death of its program on as a status.
+    // A wrapper script reports that its program was killed through this exit status.
     exited.status.is_out_of_memory = oom_.has_just_killed();
   }
   send(exited);
-  // The job goes on, and the rank's helpers must not keep the memory that its successor needs.
+  // The elastic job goes on, so kill the failed rank's children: they hold memory that its
+  // replacement needs.
   if (expects_more_ && !status.is_success() && !dismissed_groups_.erase(pid)) ::kill(-pid, SIGKILL);
 }
 
-// What the ranks left behind gets the same chance to end well: it may be the real program, still
-// saving its state, whose wrapper script died first.
+// Processes that the ranks left behind get a SIGTERM too. One may be the real program, still saving
+// its state after its wrapper script died.
 void Agent::dismiss_strays() {
   for (const ProcessEntry& stray : list_descendants()) {
     if (dismissed_groups_.contains(stray.group)) continue;
@@ -269,7 +273,8 @@ void Agent::dismiss_strays() {
   }
 }
 
-// A library that aborts waits to be killed, and a wrapper script must not go on without it.
+// After MPI_Abort the library waits to be killed. Kill the whole group, so that no wrapper script
+// goes on.
 void Agent::on_mpi_report(const Report& report) {
   const auto* aborted = std::get_if<report::MpiAborted>(&report);
   if (aborted == nullptr) return send(report);
@@ -279,7 +284,7 @@ void Agent::on_mpi_report(const Report& report) {
   }
 }
 
-// The ranks go first: they would take the end of the service for a fault of its own.
+// Kill the ranks first, or their MPI library would report the closed service as an error.
 void Agent::stop_serving_mpi() {
   if (!mpi_) return;
   for (const auto& [worker, pid] : running_) ::kill(-pid, SIGKILL);

@@ -1,4 +1,4 @@
-// The daemon that runs one host's ranks on the launcher's orders.
+// The daemon that starts and stops one host's ranks, as the launcher orders.
 #pragma once
 
 #include <sys/resource.h>
@@ -23,19 +23,20 @@
 
 namespace hvd::launcher {
 
-// It leaves decisions and timers to the supervisor. The process must be a subreaper with a single
-// thread, and no children but those that the agent starts.
+// The agent makes no decisions and has no timers: those are the supervisor's. Its process must be a
+// single-threaded subreaper whose only children are those that the agent starts.
 class Agent {
  public:
   Agent(Descriptor orders, Descriptor reports);
 
   static std::vector<int> signals_to_watch();
 
-  // Returns when no process of the job is left: by itself, or because the launcher is gone.
+  // Returns when no process of the job is left, because all have exited or the launcher is gone.
   void run();
 
  private:
-  // A signal that came from outside, and the ranks that have had it but no order to match.
+  // A signal that the scheduler sent to all processes, and the ranks that need no second copy of
+  // it.
   struct Sweep {
     Clock::time_point time;
     std::set<int> workers;
@@ -75,12 +76,12 @@ class Agent {
   OutputRelay output_;
   std::optional<InputFeed> input_;
   std::optional<Lifeline> lifeline_;
-  std::optional<MpiService> mpi_;  // While ranks run.
+  std::optional<MpiService> mpi_;  // Set while ranks run.
   OomWatch oom_;
-  Descriptor spare_port_;  // On the first host, for MASTER_PORT.
+  Descriptor spare_port_;  // On the first host, this reserves MASTER_PORT.
 
   std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
-  std::set<pid_t> dismissed_groups_;  // Already told to end, and not to be told twice.
+  std::set<pid_t> dismissed_groups_;  // Process groups that were already told to exit.
   std::map<int, int> abort_codes_;    // By worker, of those that have called MPI_Abort.
   std::map<int, Sweep> sweeps_;       // By signal.
   bool is_scheduled_ = false;

@@ -13,7 +13,8 @@
 namespace hvd::launcher {
 namespace {
 
-// A stopped agent cannot see that the launcher has given it up, and would keep its ranks for ever.
+// Continues a stopped agent once the launcher has closed the connection, so that it kills its
+// ranks.
 void watch_over_stopped(pid_t agent) {
   constexpr int kLookMilliseconds = 200;
   pollfd connection{.fd = STDIN_FILENO, .events = POLLRDHUP};
@@ -22,9 +23,10 @@ void watch_over_stopped(pid_t agent) {
   }
 }
 
-// The keeper is the agent's parent. If the agent is killed, the kernel kills the ranks but not
-// their children; those pass to the keeper. It holds the connection open meanwhile, so the launcher
-// sees the end only when the host is clean. To a scheduler it is the task, and gets its signals.
+// The keeper is the agent's parent process. If the agent is killed, the kernel kills the ranks, and
+// the keeper inherits and kills their children. It keeps the connection open until then, so the
+// launcher sees it close only when the host is clean. A scheduler sees the keeper as its task, and
+// signals it.
 int keep(pid_t agent) {
   ::prctl(PR_SET_NAME, "hvd-keeper");
   for (;;) {
@@ -41,7 +43,7 @@ int keep(pid_t agent) {
 }
 
 int serve() {
-  // Outside the keeper's group, it gets a scheduler's signal only if the ranks get it too.
+  // In a session of its own, the agent gets a scheduler's signal only if the ranks get it too.
   ::setsid();
   adopt_orphans();
   Agent agent(Descriptor{STDIN_FILENO}, Descriptor{STDOUT_FILENO});
@@ -54,8 +56,8 @@ int serve() {
 int agent_main(const std::vector<std::string>& arguments) {
   ::prctl(PR_SET_NAME, kAgentName);
   close_inherited_descriptors();
-  // A scheduler signals every process of a job. The launcher decides what that means, and the agent
-  // must stay to carry it out.
+  // A scheduler signals every process of a job. The launcher decides what to do about that, and the
+  // agent must survive to carry it out.
   for (const int signal : {SIGHUP, SIGQUIT, SIGPIPE}) ignore_signal(signal);
   block_signals(Agent::signals_to_watch());
   contact_launcher(arguments);

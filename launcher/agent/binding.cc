@@ -20,7 +20,7 @@ std::vector<Item> flatten(const std::vector<std::vector<Item>>& groups) {
   return items;
 }
 
-// The part `index` of `parts` nearly equal runs. With too few items, neighbours get the same one.
+// Part `index` of `parts` nearly equal parts. With too few items, neighbouring parts share an item.
 template <typename Item>
 std::vector<Item> part_of(const std::vector<Item>& items, std::size_t index, std::size_t parts) {
   const std::size_t begin = index * items.size() / parts;
@@ -38,7 +38,7 @@ std::vector<Cpus> divide_cores(const Cores& cores, std::size_t ranks) {
   return shares;
 }
 
-// A mask may hold much of one node and little of another, so each rank goes where it gets most.
+// The mask may cover nodes unevenly, so each rank goes to the node where it gets the most cores.
 std::vector<Cpus> divide_nodes(const Machine& machine, std::size_t ranks) {
   std::vector<std::size_t> guests(machine.size());
   for (std::size_t rank = 0; rank < ranks; ++rank) {
@@ -61,7 +61,8 @@ std::vector<Cpus> divide_nodes(const Machine& machine, std::size_t ranks) {
 }  // namespace
 
 Machine survey_machine() {
-  // The plug-ins look for displays and GPUs, and are slow to load. The agent has no other thread.
+  // hwloc's plug-ins look for displays and GPUs, and load slowly. setenv is safe: the agent has one
+  // thread.
   ::setenv("HWLOC_PLUGINS_PATH", "", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)
   hwloc_topology_t topology = nullptr;
   if (::hwloc_topology_init(&topology) != 0) throw system_error("start hwloc");

@@ -1,4 +1,4 @@
-// Which CPUs each rank of a machine runs on.
+// Decides which CPUs each rank of a machine is bound to.
 #pragma once
 
 #include <vector>
@@ -8,14 +8,14 @@
 namespace hvd::launcher {
 
 using Cpus = std::vector<int>;       // Hardware threads, by the kernel's numbers.
-using Cores = std::vector<Cpus>;     // Neighbours follow each other.
+using Cores = std::vector<Cpus>;     // Neighbouring cores are adjacent.
 using Machine = std::vector<Cores>;  // By NUMA node.
 
-// What lies within this process's affinity mask. It takes hwloc some milliseconds.
+// The CPUs in this process's affinity mask. This takes hwloc a few milliseconds.
 Machine survey_machine();
 
-// One set for each rank. Two ranks share a core only if cores are too few, and a CPU only if those
-// are. With kNuma, no rank has part of one node and part of another. With kNone, all are empty.
+// Returns a set of CPUs for each rank, or empty sets for kNone. Ranks share a core only if there
+// are too few cores, and a CPU only if there are too few CPUs. With kNuma, no rank spans two nodes.
 std::vector<Cpus> divide_machine(const Machine& machine, Binding binding, int rank_count);
 
 }  // namespace hvd::launcher

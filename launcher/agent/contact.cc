@@ -18,16 +18,16 @@ namespace hvd::launcher {
 namespace {
 
 constexpr std::string_view kHelloMark = "hvd-agent-hello";
-// An input that is not relayed is usually at its end at once. This is for one that stays open.
+// A stdin that is not relayed is usually at EOF at once. This limit is for one that stays open.
 constexpr int kKnockWaitMs = 1000;
-// Until it is through, nothing tells the agent that the launcher has died. Linux repeats a lost SYN
-// after 1 and 3 seconds.
+// The limit is short, since an agent that is still connecting cannot see the launcher die. Linux
+// resends a lost SYN after 1 and 3 seconds.
 constexpr std::chrono::seconds kCallLimit{4};
 
 void say_hello(std::string_view call_secret = "") {
   // A login script may have left its last line unfinished.
   const std::string line = fmt::format("\n{} {} {}\n", kHelloMark, agent_version(), call_secret);
-  // If the launcher has given us up, the next read says so.
+  // If the launcher has closed the connection, the next read reports that.
   [[maybe_unused]] const ssize_t count = ::write(STDOUT_FILENO, line.data(), line.size());
 }
 

@@ -1,5 +1,5 @@
-// An agent's first words, which come before any frame, and its way to a launcher that cannot write
-// to its standard input.
+// The agent's greeting, and the TCP connection that it opens to the launcher when the remote shell
+// has no stdin.
 #pragma once
 
 #include <optional>
@@ -9,23 +9,23 @@
 
 namespace hvd::launcher {
 
-// A line of text, so that it can be found among whatever login scripts print. Its form never
-// changes, so that any two versions can tell that they differ.
+// The greeting is a line of text, so that it can be found among the output of login scripts. Its
+// format never changes, so that any two versions can tell that they differ.
 struct Hello {
   std::string version;
-  std::string call_secret;  // Not empty if the agent goes on over a connection that it makes.
+  std::string call_secret;  // Set if the agent is going to connect back to the launcher.
 };
 
-// What the two ends must agree on: the release, and its protocol.
+// The release and its protocol version, which must be the same at both ends.
 std::string agent_version();
 
 std::optional<Hello> parse_hello(std::string_view line);
 
-// The launcher writes this to an agent that could call back, to show that it need not.
+// The launcher writes this to the agent's stdin. If it arrives, the agent need not connect back.
 inline constexpr std::string_view kKnock = "\n";
 
-// Says hello, and returns when standard input and output lead to the launcher. `arguments` are
-// none, or where to call back: "ADDRESS,... PORT [SECRET_FILE]".
+// Sends the greeting, and returns when stdin and stdout are connected to the launcher. `arguments`
+// are empty, or say where to connect back: "ADDRESS,... PORT [SECRET_FILE]".
 void contact_launcher(const std::vector<std::string>& arguments);
 
 }  // namespace hvd::launcher

@@ -1,4 +1,4 @@
-// Feeds the launcher's standard input into rank 0's pipe.
+// Forwards the launcher's standard input to rank 0's pipe.
 #pragma once
 
 #include <memory>
@@ -11,10 +11,11 @@ namespace hvd::launcher {
 
 class InputFeed {
  public:
-  // `on_taken` runs when the pipe has taken all that was fed; never once the rank has closed it.
+  // `on_taken` runs when all bytes have been written to the pipe. It stops once the rank closes the
+  // pipe.
   InputFeed(EventLoop& loop, Descriptor pipe, Task on_taken);
 
-  // No bytes mean the end of the input. Call it again only after `on_taken`.
+  // Empty `bytes` mean EOF. Call it again only after `on_taken`.
   void feed(std::string_view bytes);
 
  private:

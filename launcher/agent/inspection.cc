@@ -28,7 +28,8 @@ void measure_next_host(Session& session, const order::Inspect& order, const Pati
   const int next = (order.position + 1) % order.host_count;
   const std::string address = session.get(fmt::format("check/address/{}", next), patience.check);
   const auto port = parse_integer(session.get(fmt::format("check/port/{}", next), patience.check));
-  // Bursts would disturb the round trips of other hosts, and the target must stay until the end.
+  // The hosts wait for each other between steps: bursts would disturb other hosts' latency
+  // measurements, and our probe target must stay up until all are done.
   const auto await_all = [&](const char* key) {
     session.vote(key, order.host_count, "", patience.check);
   };

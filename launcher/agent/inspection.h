@@ -1,4 +1,5 @@
-// The agent's part of --check-hosts: what a job would find on this host, without running it.
+// The agent's part of --check-hosts: finds out what a job would meet on this host, without running
+// it.
 #pragma once
 
 #include <functional>

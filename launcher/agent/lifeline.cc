@@ -11,7 +11,8 @@
 
 namespace hvd::launcher {
 
-// The ranks give up at the limit itself, and so raise their errors before they are killed.
+// The agent waits a little longer than the limit, so that the ranks raise their errors before it
+// kills them.
 Lifeline::Lifeline(EventLoop& loop, Descriptor socket, int host, std::chrono::seconds silence_limit,
                    Task on_loss)
     : socket_(std::move(socket)),

@@ -1,6 +1,6 @@
-// An agent's own connection to the launcher's host, by which each end knows that the other is up.
-//
-// Orders come through a remote shell, which may take hours to notice a host that has vanished.
+// The agent's own TCP connection to the launcher's host, by which each end knows that the other is
+// up. Orders travel through a remote shell, which may take hours to notice that a host has
+// vanished.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,8 @@ namespace hvd::launcher {
 
 class Lifeline {
  public:
-  // `socket` leads to the rendezvous server. A launcher that is merely stopped is not lost.
+  // `socket` is connected to the rendezvous server. A launcher that is merely stopped is not a
+  // loss.
   Lifeline(EventLoop& loop, Descriptor socket, int host, std::chrono::seconds silence_limit,
            Task on_loss);
 

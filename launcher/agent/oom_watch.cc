@@ -8,7 +8,7 @@
 namespace hvd::launcher {
 namespace {
 
-// A large process takes seconds to give its memory back, and only then has it ended.
+// A large process takes seconds to release its memory, and its exit is reported only after that.
 constexpr std::chrono::seconds kLongestDeath{10};
 
 std::optional<std::int64_t> count_kills() {

@@ -1,4 +1,4 @@
-// Tells the kernel's out-of-memory killer from anybody else who sends SIGKILL.
+// Tells whether a SIGKILL came from the kernel's out-of-memory killer.
 #pragma once
 
 #include <cstdint>
@@ -8,10 +8,10 @@
 
 namespace hvd::launcher {
 
-// Only root may read whom the kernel has killed. Everybody may read how many.
+// Only root can read which process the kernel killed, so this watches the public count of kills.
 class OomWatch {
  public:
-  // Call it regularly, from before the processes start.
+  // Call it before the processes start, and then regularly.
   void look();
   bool has_just_killed();
 

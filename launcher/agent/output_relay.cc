@@ -55,7 +55,7 @@ void OutputRelay::pump(Source source) {
   }
 }
 
-// Reading until the pipe is empty would never end while a child of the rank keeps writing.
+// Reads only what is there now, since a child of the rank may keep the pipe from ever being empty.
 void OutputRelay::drain(Source source, const Watch& pipe) {
   int left = 0;
   if (::ioctl(pipe.fd(), FIONREAD, &left) != 0) return;

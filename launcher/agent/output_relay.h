@@ -1,4 +1,4 @@
-// Reads the output pipes of a host's ranks, as fast as the launcher's credit allows.
+// Forwards the stdout and stderr of a host's ranks, with credit-based flow control.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +21,8 @@ class OutputRelay {
   void add(Source source, Descriptor pipe);
   void grant(Stream stream, int bytes);
 
-  // Sends what the pipes hold now, even without credit: a pipe holds little, and the news of an
-  // exit must neither wait for a reader nor overtake the rank's last words.
+  // Sends what the worker's pipes hold now, even without credit. A pipe holds little, and the
+  // report of an exit must neither wait for a slow reader nor overtake the rank's last output.
   void drain(int worker);
   // Drains every pipe first.
   void close_all();
@@ -38,7 +38,8 @@ class OutputRelay {
   std::function<void(report::Output)> send_;
   std::map<Source, Watch> pipes_;
   PerStream<std::int64_t> credit_{{kOutputWindow, kOutputWindow}};
-  PerStream<std::deque<Source>> starved_;  // Served in turn, so that no rank drowns another out.
+  // Sources that wait for credit, served in turn so that none starves.
+  PerStream<std::deque<Source>> starved_;
   std::string buffer_ = std::string(kChunkBytes, '\0');
 };
 

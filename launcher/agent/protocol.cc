@@ -7,7 +7,7 @@
 
 namespace hvd {
 
-// The kinds of field that record.h does not know. It finds these through their first argument.
+// Encodes the field types that wire.h does not know. It finds these by argument-dependent lookup.
 void write(WireWriter& wire, const launcher::Stream& stream) {
   wire.number(static_cast<std::uint64_t>(stream));
 }

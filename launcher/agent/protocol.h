@@ -1,9 +1,9 @@
-// What the launcher and an agent say to each other, one message per frame.
+// The messages between the launcher and an agent: orders and reports. Each is one frame.
 //
 // A worker is one process of the job. Its number is its rank, unless the job is elastic.
 //
-// Both ends always read, so an order or an exit never waits behind data. Data is bounded by
-// permission instead: output by Credit, and input by InputTaken.
+// Both ends always read, so an order or an exit never waits behind data. Instead, flow control
+// bounds the data: Credit for output, and InputTaken for input.
 #pragma once
 
 #include <cstddef>
@@ -29,14 +29,14 @@ inline constexpr int kOutputWindow = 512 << 10;
 
 namespace order {
 
-// Comes first. Nothing follows until the agent is Ready.
+// The first order: connect to the rendezvous server. No other follows until the agent is Ready.
 struct Meet {
   std::vector<std::string> addresses;  // Of the rendezvous server.
   std::uint16_t port = 0;
   std::string secret;
   std::uint64_t limit_milliseconds = 0;
   bool is_same_machine = false;
-  int host = 0;  // The launcher's number for it.
+  int host = 0;  // The launcher's number for the agent's host.
   int silence_seconds = 0;
 };
 struct Recruit {
@@ -45,22 +45,22 @@ struct Recruit {
 
   bool operator==(const Recruit&) const = default;
 };
-// Comes second: once, or in an elastic job any number of times.
+// The second order. In an elastic job it may be repeated.
 struct Start {
   Program program;
   HostLayout host;
   Binding binding = Binding::kNone;
-  // Into how many shares the machine's cores are divided, and which is that of local rank 0.
+  // The machine's cores are divided into `share_count` shares, and local rank 0 gets `first_share`.
   int share_count = 0;
   int first_share = 0;
-  bool is_scheduled = false;  // Then a signal that the agent gets has reached its ranks too.
+  bool is_scheduled = false;  // If so, a signal to the agent has reached its ranks too.
   // In an elastic job only these of the host's ranks start, and the agent stays until Retire.
   std::vector<Recruit> recruits;
   MpiWorld mpi_world;
 };
 // No more ranks will start.
 struct Retire {};
-// Comes instead of Start, for --check-hosts. The hosts form a job, each as one rank.
+// Replaces Start for --check-hosts. The hosts form a job in which each is one rank.
 struct Inspect {
   Program program;
   std::string host_name;
@@ -69,16 +69,16 @@ struct Inspect {
   std::string address;
   std::uint16_t port = 0;
   std::string secret;
-  int limit_seconds = 0;  // For each wait.
+  int limit_seconds = 0;  // The limit of each wait.
 };
 struct Signal {
   int worker = 0;
   int signal = 0;
-  bool to_group = false;  // As a terminal would, or else to the rank's own process alone.
+  bool to_group = false;  // To the whole process group, as a terminal does.
 };
 // SIGKILL for every process of the job.
 struct KillAll {};
-// For rank 0. No bytes mean the end of the input.
+// Standard input for rank 0. Empty `bytes` mean EOF.
 struct Input {
   std::string bytes;
 };
@@ -90,7 +90,7 @@ struct Credit {
 struct Ping {
   std::uint64_t serial = 0;
 };
-// Every rank has entered the fence. The data is that of all MpiFences, joined.
+// Every rank has entered the MPI fence. `data` is the concatenated data of all MpiFences.
 struct MpiRelease {
   std::string data;
 };
@@ -100,9 +100,9 @@ struct MpiRelease {
 namespace report {
 
 struct Ready {
-  std::string address;           // The one of Meet that works from this host.
-  std::string error;             // If none does, what was tried.
-  std::string own_address;       // The agent's end of that way.
+  std::string address;           // The address of the Connect order that works from this host.
+  std::string error;             // If none works, what was tried.
+  std::string own_address;       // The agent's own address on that connection.
   std::uint16_t spare_port = 0;  // Only on the first host.
 };
 struct Started {
@@ -114,20 +114,20 @@ struct Output {
   Stream stream = Stream::kStdout;
   std::string bytes;
 };
-// Rank 0's pipe has taken the last Input, so the next may come.
+// The last Input has been written to rank 0's pipe, so the launcher may send the next.
 struct InputTaken {};
-// Follows all that the rank itself wrote.
+// Sent after all output that the rank itself wrote.
 struct Exited {
   int worker = 0;
   ExitStatus status;
 };
-// Somebody, such as a scheduler, sent this to the keeper.
+// The keeper received this signal, usually from a scheduler.
 struct Signalled {
   int signal = 0;
 };
 struct Pong {
   std::uint64_t serial = 0;
-  std::vector<int> stopped_workers;  // By a signal.
+  std::vector<int> stopped_workers;  // Those that a signal has stopped.
 };
 // These two answer Inspect.
 struct Inspected {
@@ -138,16 +138,16 @@ struct Inspected {
 struct Measured {
   std::string interface;
   std::string address;
-  // To the next host. 0 if there is no other.
+  // Measured to the next host. 0 if there is only one host.
   std::uint64_t round_trip_nanoseconds = 0;
   std::uint64_t bits_per_second = 0;
   std::string error;
 };
-// These five come only if ranks use MPI themselves.
+// The five MPI reports are sent only if the ranks use MPI themselves.
 struct MpiEntered {
   int worker = 0;
 };
-// So many more ranks wait for an MpiRelease.
+// This many more ranks now wait for an MpiRelease.
 struct MpiFence {
   int rank_count = 0;
   std::string data;
@@ -155,12 +155,12 @@ struct MpiFence {
 struct MpiFinalized {
   int worker = 0;
 };
-// This one stops at the agent, which ends the rank and says why in its Exited.
+// The agent does not forward this one. It kills the rank, and gives the reason in Exited.
 struct MpiAborted {
   int worker = 0;
   int code = 0;
 };
-// The agent has hung up on its MPI library.
+// The agent has closed its connection to this worker's MPI library.
 struct MpiFailed {
   int worker = 0;
   std::string error;

@@ -18,8 +18,8 @@
 namespace hvd::launcher {
 namespace {
 
-// Choosing addresses waits up to the limit once for each of a logarithmic number of peers, and
-// measuring once more. Only an agent that hangs needs this many.
+// Choosing addresses may take the start limit once for each of log(N) peers, and measuring takes it
+// once more. Only an agent that hangs needs this many times the limit.
 constexpr int kLimitsPerInspection = 16;
 
 class HostCheck {
@@ -28,7 +28,7 @@ class HostCheck {
       : plan_(&plan),
         signals_(loop_, {SIGCHLD, SIGINT, SIGTERM},
                  [this](int signal) {
-                   // By an exception, so that destructors tidy up.
+                   // Throw, so that destructors clean up.
                    if (signal != SIGCHLD)
                      throw Error(ErrorKind::kInterrupted, "the check was interrupted");
                    for (AgentLink& agent : agents_) agent.check_process();
@@ -98,7 +98,7 @@ class HostCheck {
     }
   }
 
-  // The hosts that got this far form a job, whose size was not known before.
+  // The hosts that are ready form a job. Its size is known only now, so it needs a second server.
   void inspect() {
     for (const auto& [host, address] : server_addresses_) ring_.push_back(host);
     const int count = static_cast<int>(ring_.size());
@@ -130,7 +130,7 @@ class HostCheck {
   Secret secret_ = Secret::generate();
   EventLoop loop_;
   SignalWatch signals_;
-  Server first_server_;  // Only for the agents to find their way to this machine.
+  Server first_server_;  // Agents connect to this only to test their way to this machine.
   std::optional<Server> server_;
   std::deque<AgentLink> agents_;
   Timer timer_{loop_};

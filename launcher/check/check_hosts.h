@@ -1,4 +1,5 @@
-// --check-hosts: takes every host through the steps that a job would, but starts no rank.
+// --check-hosts: takes every host through the steps of a launch without starting a rank, and prints
+// a table.
 #pragma once
 
 #include <vector>
@@ -8,7 +9,7 @@
 
 namespace hvd::launcher {
 
-// One finding for each host of the plan. A host that fails stops no other.
+// Returns a finding for each host of the plan. One host's failure does not stop the others.
 std::vector<HostFinding> check_hosts(const LaunchPlan& plan);
 
 }  // namespace hvd::launcher

@@ -61,7 +61,7 @@ Row row_of(const HostFinding& finding) {
   Row row{.host = finding.route.host};
   row.login = failed_at(Stage::kLogin) ? kFailed : name_of(finding.route.transport);
   if (failed_at(Stage::kLogin)) return row;
-  // An agent of any other version is a failure.
+  // The agent has our version, since any other version is a failure.
   row.agent = failed_at(Stage::kAgent) ? kFailed : version();
   if (failed_at(Stage::kNetwork)) row.address = kFailed;
   if (const auto& inspected = finding.inspected) {

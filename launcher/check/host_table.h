@@ -1,4 +1,4 @@
-// What --check-hosts found, and how it is shown.
+// What --check-hosts found on one host.
 #pragma once
 
 #include <optional>
@@ -17,7 +17,7 @@ struct HostFinding {
   std::optional<report::Measured> measured;
   std::string next_host;  // At the far end of the link that was measured.
 
-  // Each with its remedy. None if a job could use the host.
+  // Each problem with its remedy. Empty if a job could use the host.
   std::vector<std::string> problems() const;
 };
 

@@ -1,4 +1,4 @@
-// Runs a short program, and keeps what it prints.
+// Runs a short program, and captures its output.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ namespace hvd::launcher {
 
 struct Captured {
   ExitStatus status;
-  std::string output;  // Both streams.
+  std::string output;  // Both stdout and stderr.
 };
 
 // Throws a StartError if the program is missing.

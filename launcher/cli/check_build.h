@@ -1,4 +1,4 @@
-// The report of --check-build.
+// --check-build: finds the installed frameworks and libraries, and reports on them.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace hvd::launcher {
 
-// Scripts search this text, so its layout is Horovod's, down to the blanks at the end.
+// Scripts parse this text, so it keeps Horovod's layout, including the trailing blanks.
 std::string build_report(const Installation& installation);
 
 // Versions, paths, and the reason for each empty box. With --verbose, it goes before the report.

@@ -56,7 +56,7 @@ void settle_exports(const Environment& environment, Options& options) {
   }
 }
 
-// Better to learn it now than after the run.
+// Warns now, so that the user does not find the file missing after the run.
 void warn_of_missing_files(Options& options) {
   if (const auto log = Environment(options.exported).text("HOROVOD_AUTOTUNE_LOG")) {
     options.warnings.push_back(
@@ -77,7 +77,7 @@ void check_status_options(const SplitArguments& split, const Options& options) {
 void settle_elastic(Options& options) {
   ElasticOptions& elastic = options.elastic;
   if (!elastic.is_on()) return;
-  options.controller = Controller::kGloo;  // No mpirun replaces a rank.
+  options.controller = Controller::kGloo;  // mpirun cannot replace a failed rank.
   options.exported.insert_or_assign("HOROVOD_ELASTIC", "1");
   elastic.min_count = elastic.min_count.value_or(options.process_count);
   if (*elastic.min_count > elastic.max_count.value_or(kMaxRanks)) {

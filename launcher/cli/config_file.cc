@@ -20,7 +20,7 @@ constexpr std::size_t kMaxWarnings = 20;
 std::string_view section_of(std::string_view path) { return path.substr(0, path.find('.')); }
 std::string_view key_of(std::string_view path) { return path.substr(path.find('.') + 1); }
 
-// The sections, and the keys with their sections.
+// All sections, and all keys as "section.key".
 std::set<std::string_view> known_paths() {
   std::set<std::string_view> paths;
   for (const OptionSpec* option : all_options()) {
@@ -67,7 +67,7 @@ std::string plain_number(std::string text, const ValueSpec& spec) {
   std::erase(text, '_');
   if (text.starts_with('+')) text.erase(0, 1);
   const std::size_t last = text.find_last_not_of('0');
-  // Not 1.000, which is a thousand in much of the world.
+  // Do not accept 1.000, which means a thousand in much of the world.
   if (is_integer && last != std::string::npos && text[last] == '.' && text.size() - last <= 3) {
     text.resize(last);
   }

@@ -1,4 +1,4 @@
-// The file of --config-file, as uses of options.
+// Reads the YAML file of --config-file, and turns its keys into settings of options.
 #pragma once
 
 #include <string>

@@ -37,7 +37,7 @@ void declare_table(CLI::App& parser, std::vector<Setting>& settings) {
 std::vector<Setting> read_flags(const std::vector<std::string>& words) {
   std::vector<Setting> settings;
   CLI::App parser;
-  parser.set_help_flag();  // The table has its own.
+  parser.set_help_flag();  // The option table has its own --help.
   declare_table(parser, settings);
   try {
     parser.parse(std::vector<std::string>(words.rbegin(), words.rend()));

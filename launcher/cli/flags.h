@@ -1,4 +1,4 @@
-// Reads the options of the command line. Its source is the only one that includes CLI11.
+// Reads the options of the command line with CLI11.
 #pragma once
 
 #include <string>

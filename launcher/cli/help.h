@@ -8,7 +8,7 @@
 namespace hvd::launcher {
 
 std::string help_text();
-// What that text says of one option.
+// The help text of one option.
 std::string description_of(const OptionSpec& option);
 
 }  // namespace hvd::launcher

@@ -67,7 +67,7 @@ for name, read_version in VERSIONS.items():
     report("horovod." + name, ours(name + "/__init__.py"))
 )python";
 
-// The alarm ends an import that hangs.
+// Runs one allreduce in a framework. The alarm ends an import that hangs.
 constexpr std::string_view kTrial = R"(
 import importlib, signal, sys
 signal.alarm(300)
@@ -120,7 +120,7 @@ std::string run_probe(const std::string& python) {
     throw Error(ErrorKind::kSystem, fmt::format("cannot check what is installed: {} {}: {}", python,
                                                 probe.status.describe(), last_line(probe.output)));
   } catch (const StartError&) {
-    return {};  // The C library is of use without any Python.
+    return {};  // The C library works without Python.
   }
 }
 
@@ -134,7 +134,7 @@ std::vector<std::int64_t> numbers_of(std::string_view version) {
   return numbers;
 }
 
-// Empty if the version will do, or cannot be told without importing the framework.
+// Returns why the version is unsupported. Empty if it is supported, or unknown without an import.
 std::string object_to_version(const std::string& module, std::string_view findings) {
   const auto is_before = [&](const std::string& package, std::string_view version) {
     return numbers_of(found(findings, package + ".version")) < numbers_of(version);

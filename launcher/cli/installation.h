@@ -20,7 +20,7 @@ struct Framework {
 
 struct Installation {
   std::filesystem::path executable;
-  std::string python;          // How to run it.
+  std::string python;          // The command that runs it.
   std::string python_finding;  // Its version and path. Empty if there is none.
   std::string package;         // The folder of `horovod`. Empty if there is none.
   std::string library;         // libhvd.so, which has Gloo built in. Empty if there is none.
@@ -29,8 +29,8 @@ struct Installation {
   NcclLibrary nccl;
 };
 
-// Asks the Python that `executable` was installed for. No framework is imported: one is usable if
-// a supported version of it and our module for it are there.
+// Asks the Python that `executable` was installed for, without importing any framework. A framework
+// is usable if a supported version and our module for it are both installed.
 Installation inspect_installation(const std::filesystem::path& executable);
 
 // Runs an allreduce on two ranks in each usable framework, and records the outcome.

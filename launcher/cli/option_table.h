@@ -1,4 +1,5 @@
-// Every option of horovodrun, as data. The parser and the help text are both made from it.
+// The table of all horovodrun options. The parser, --help, the man page and the shell completions
+// are all generated from it.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +12,7 @@
 
 namespace hvd::launcher {
 
-// What an option takes.
+// The kinds of value that an option can take.
 struct NoValue {};
 struct TextValue {
   bool may_be_empty = false;
@@ -25,7 +26,7 @@ struct IntegerValue {
   std::int64_t min = 0;
   std::int64_t max = 0;
 };
-// Two words: a lower and an upper end, within these.
+// Two integers, a lower and an upper bound, both within this range.
 struct RangeValue {
   std::int64_t min = 0;
   std::int64_t max = 0;
@@ -39,15 +40,15 @@ using ValueSpec = std::variant<NoValue, TextValue, IntegerValue, RangeValue, Rea
 // A variable that an option sets for the ranks.
 struct Export {
   std::string_view variable;
-  std::string_view constant;   // The value, for an option that takes none.
-  std::int64_t unit = 1;       // What an integer is multiplied by.
-  std::string_view only_with;  // Another variable, without which this one is not set.
+  std::string_view constant;   // The value to set, for an option that takes none.
+  std::int64_t unit = 1;       // An integer value is multiplied by this.
+  std::string_view only_with;  // If given, the variable is set only if this other one is.
 };
 
-// How the file of --config-file says the same as an option.
+// The key that sets the same option in the file of --config-file.
 struct ConfigKey {
   std::string_view path;  // "section.key". Options that share one cannot be combined.
-  std::string_view word;  // For an option that takes no value: the key's value that means it.
+  std::string_view word;  // For a flag: the value of the key that turns it on.
 };
 
 struct OptionSpec {
@@ -57,15 +58,15 @@ struct OptionSpec {
   std::string_view help;
   Export exports;
   ConfigKey config;
-  // Gets a value that has passed `value`'s checks.
+  // Stores the value in Options. The value has already been checked against `value`.
   void (*store)(Options&, const std::string& value) = nullptr;
   // Options with the same label cannot be combined.
   std::string_view exclusive_label;
   // Marks a deprecated option, which --help leaves out.
   std::string_view replaced_by;
-  // Otherwise only the last use counts.
+  // If false, only the last use counts.
   bool is_repeatable = false;
-  // Horovod lacks it, so it yields any abbreviation that also fits one of Horovod's.
+  // Set for an option that Horovod lacks. An ambiguous abbreviation then means Horovod's option.
   bool is_ours = false;
 
   std::string_view name() const { return names.back(); }

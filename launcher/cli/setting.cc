@@ -16,7 +16,7 @@ Error bad_value(const Setting& setting, std::string_view demand) {
       fmt::format("{}={} must be {}", setting.origin, quoted.substr(1, quoted.size() - 2), demand));
 }
 
-// Each returns the value as the option's store and its variable get it.
+// Each overload checks the value, and returns it as it is stored and exported.
 std::string checked(const Setting& setting, NoValue /*spec*/) {
   return std::string(setting.option->exports.constant);
 }

@@ -1,4 +1,4 @@
-// One use of an option, from the command line or from a file, and what it does.
+// One use of an option, on the command line or in a file.
 #pragma once
 
 #include <string>

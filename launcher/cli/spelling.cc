@@ -23,7 +23,7 @@ bool looks_like_option(std::string_view word) {
   return word.size() > 1 && word[0] == '-' && (word[1] < '0' || word[1] > '9');
 }
 
-// At most one name of each option.
+// Returns at most one name for each option.
 template <typename Predicate>
 std::vector<Match> names_where(Predicate fits, std::optional<std::string_view> value) {
   std::vector<Match> matches;
@@ -34,7 +34,7 @@ std::vector<Match> names_where(Predicate fits, std::optional<std::string_view> v
   return matches;
 }
 
-// An exact name beats an abbreviation, which beats a letter with its value attached (-Hnode:2).
+// Prefers an exact name, then an abbreviation, then a letter with its value attached (-Hnode:2).
 std::vector<Match> candidates_for(std::string_view word) {
   const std::size_t equals = word.find('=');
   const std::string_view typed = word.substr(0, equals);

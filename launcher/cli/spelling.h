@@ -1,5 +1,5 @@
-// Horovod's ways to spell options, which CLI11 lacks: long names after one dash, abbreviations, and
-// a command that starts at the first positional word.
+// Handles the spellings that Horovod accepts and CLI11 does not: long names after one dash,
+// abbreviations, and a command that starts at the first positional word.
 #pragma once
 
 #include <span>
@@ -10,7 +10,7 @@ namespace hvd::launcher {
 
 struct SplitArguments {
   std::vector<std::string> options;  // Full names, each followed by its value if it takes one.
-  std::vector<std::string> command;  // Untouched.
+  std::vector<std::string> command;  // As typed.
 };
 
 SplitArguments split_arguments(std::span<const std::string> arguments);

@@ -14,13 +14,13 @@ namespace {
 
 constexpr int kMaxNesting = 32;
 constexpr int kMaxAliases = 1000;
-constexpr int kMaxValues = 10000;  // A few aliases can stand for billions.
+constexpr int kMaxValues = 10000;  // A few aliases can expand to billions of values.
 
 [[noreturn]] void refuse(const YAML::Mark& mark, int limit, std::string_view things) {
   throw YAML::ParserException(mark, fmt::format("over the limit of {} {}", limit, things));
 }
 
-// Hears the parser's events, so that a file past a limit is never built in memory.
+// Checks the limits on the parser's events, so that an oversized document is never built in memory.
 class LimitCheck : public YAML::EventHandler {
  public:
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
@@ -115,7 +115,7 @@ class Flattener {
   int values_ = 0;
 };
 
-// yaml-cpp's own words, such as "illegal map value", seldom say what to change.
+// Adds a hint, since yaml-cpp's messages, such as "illegal map value", rarely say what to change.
 std::string context_of(std::string_view text, const YAML::Mark& mark) {
   const std::vector<std::string_view> lines = split_at(text, '\n');
   if (mark.line < 0 || mark.line >= std::ssize(lines)) return {};
@@ -133,7 +133,7 @@ std::vector<YamlEntry> parse_yaml_entries(const std::string& text, const std::st
   std::istringstream stream(text);
   YAML::Parser parser(stream);
   LimitCheck check;
-  // yaml-cpp finds no end of empty documents after some stray characters, such as a comma.
+  // After some stray characters, such as a comma, yaml-cpp returns empty documents for ever.
   constexpr int kMaxDocuments = 100;
   for (int documents = 0; parser.HandleNextDocument(check);) {
     if (++documents > kMaxDocuments) {

@@ -1,4 +1,4 @@
-// A YAML file of sections and keys, as a flat list. Its source is the only one that uses yaml-cpp.
+// Parses a YAML file of sections and keys into a flat list.
 #pragma once
 
 #include <cstdint>
@@ -16,8 +16,8 @@ struct YamlEntry {
   int line = 0;
 };
 
-// A section comes before its keys. Aliases and merge keys are resolved, and of two keys with one
-// name the later counts. Errors start with `file` and the line.
+// A section precedes its keys. Aliases and merge keys are resolved, and the last of duplicate keys
+// wins. Errors start with `file` and the line number.
 std::vector<YamlEntry> parse_yaml_entries(const std::string& text, const std::string& file);
 
 }  // namespace hvd::launcher

@@ -1,4 +1,4 @@
-// Reads what a discovery script prints.
+// Parses the output of a host discovery script.
 #pragma once
 
 #include <string_view>
@@ -8,8 +8,8 @@
 
 namespace hvd::launcher {
 
-// One HOST or HOST:SLOTS a line. A host that is repeated counts once, with its largest number of
-// slots. It throws if any line is neither, since the rest may then be incomplete.
+// Each line is HOST or HOST:SLOTS. A repeated host counts once, with its largest number of slots.
+// Throws if any line is malformed, since the list may then be incomplete.
 std::vector<Host> parse_discovered_hosts(std::string_view output, int default_slots);
 
 }  // namespace hvd::launcher

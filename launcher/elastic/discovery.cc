@@ -75,7 +75,7 @@ class Discovery::State : public std::enable_shared_from_this<State> {
   const Handlers handlers_;
   std::atomic<bool> is_over_ = false;
 
-  // The thread's own.
+  // Only the discovery thread uses these.
   std::optional<std::vector<Host>> last_hosts_;
   std::string last_error_;
 };

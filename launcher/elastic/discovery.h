@@ -1,4 +1,4 @@
-// Asks the discovery script for the hosts every second, and finds the route to each.
+// Runs the host discovery script of an elastic job, and plans how to reach each host that it lists.
 #pragma once
 
 #include <functional>
@@ -11,12 +11,12 @@
 
 namespace hvd::launcher {
 
-// The script and the name service may both hang, so they have a thread that nobody waits for.
+// Runs the script every second. The script and DNS may both hang, so they run on a detached thread.
 class Discovery {
  public:
-  // They run from the loop, and only when there is something new to say.
+  // The handlers run from the loop, and only when the result has changed.
   struct Handlers {
-    // With the routes to those that were not in the last list.
+    // `routes` has the hosts that were not in the previous list.
     std::function<void(const std::vector<Host>& hosts, const std::vector<Route>& routes)> on_hosts;
     std::function<void(const std::string& error, bool is_first_call)> on_failure;
   };

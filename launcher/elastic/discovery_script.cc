@@ -22,10 +22,11 @@ namespace hvd::launcher {
 namespace {
 
 constexpr std::size_t kMaxOutput = std::size_t{4} << 20;
-// Its exit counts, not the end of its output, which a child such as ssh's master may hold open.
+// We poll for the script's exit, and do not wait for EOF: a child such as ssh's master may hold the
+// pipe open.
 constexpr int kLookMilliseconds = 10;
 
-// What the pipe holds now. At its end, poll() is told to skip it.
+// Reads what the pipe holds now. At EOF, it marks the pipe so that poll() skips it.
 std::string read_available(pollfd& pipe) {
   std::string bytes;
   std::array<char, 16384> buffer{};

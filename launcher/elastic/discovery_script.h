@@ -27,7 +27,7 @@ class DiscoveryScript {
   const std::chrono::seconds time_limit_;
 
   std::mutex mutex_;
-  pid_t running_ = 0;  // Not yet collected, so the number is still its own.
+  pid_t running_ = 0;  // Not yet reaped, so the pid cannot have been reused.
   bool is_cancelled_ = false;
 };
 

@@ -16,11 +16,12 @@ namespace {
 
 // A remote shell and its streams end together, unless a login script left a process holding them.
 constexpr std::chrono::seconds kSettleLimit{2};
-// A login that was turned away waits for up to this long, and for twice as long the next time.
+// A login that sshd rejected is retried after a random pause of up to this long, which doubles each
+// time.
 constexpr int kFirstRetryMilliseconds = 500;
 constexpr int kMaxRetries = 6;
 
-// The keeper passes on the agent's end as a shell would.
+// The keeper reports a killed agent as a shell does, with status 128 + the signal.
 ExitStatus agent_status(const ExitStatus& keeper) {
   const bool was_killed = keeper.code > 128 && keeper.code < 128 + NSIG;
   return was_killed ? ExitStatus{.signal = keeper.code - 128} : keeper;
@@ -144,7 +145,7 @@ void AgentLink::on_call(Descriptor socket) {
   if (std::exchange(has_called_back_, true)) return;
   end_timer_.cancel();  // A remote shell that detaches has exited already.
   handlers_.on_note("the remote shell relays no input, so the agent has called back");
-  replaced_output_ = std::move(output_);  // Closed, it could end the remote shell.
+  replaced_output_ = std::move(output_);  // Closing it could end the remote shell.
   await_hello(std::move(socket));
 }
 
@@ -195,14 +196,16 @@ void AgentLink::on_start_timeout() {
   }
 }
 
-// The stream has the agent's last words and the carrier has its status, so both are awaited.
+// Waits for both the end of the stream, which has the agent's last output, and the exit status of
+// its process.
 void AgentLink::end_when_settled() {
   const bool is_stream_open = channel_ || (output_ && !output_->has_ended());
   if (!is_stream_open && carrier_status_) {
     end();
     return;
   }
-  // A connection that the agent made needs no carrier. Before the hello, one may yet be made.
+  // An agent that has connected back outlives its remote shell, and one that has not yet greeted
+  // may still connect.
   const bool may_go_on = is_stream_open ? has_called_back_ : !has_greeted_;
   if (route_.is_local() || may_go_on) return;
   end_timer_.set(Clock::now() + kSettleLimit, [this] { end(); });
@@ -238,7 +241,8 @@ std::string AgentLink::shell_output() const {
   return (output_ ? output_->last_words() : "") + "\n" + (errors_ ? errors_->last_words() : "");
 }
 
-// A step that gives up by itself can say more than our timer, so it gets a little less time.
+// Each step gets a little less than the time that is left, since its own error says more than our
+// timeout.
 Clock::duration AgentLink::time_for_a_step() const { return start_deadline_.remaining() / 10 * 9; }
 
 }  // namespace hvd::launcher

@@ -20,15 +20,15 @@
 
 namespace hvd::launcher {
 
-// What all links of a job have in common.
+// The settings of a link. All but `host` are the same for every link of a job.
 struct LinkSettings {
   std::vector<std::string> addresses;  // At which agents may reach this machine.
-  std::uint16_t port = 0;              // The rendezvous server's.
+  std::uint16_t port = 0;              // The rendezvous server's port.
   std::string secret;
   std::chrono::seconds start_limit{};
   rlimit descriptor_limit{};
   std::chrono::seconds silence_limit{kDefaultSilenceSeconds};
-  int host = 0;  // This one differs between them.
+  int host = 0;  // The launcher's number for the agent's host.
 };
 
 // Nothing blocks, so all hosts start side by side. Destroying the link makes the agent kill its
@@ -39,9 +39,9 @@ class AgentLink {
     std::function<void(const std::string& text)> on_note;  // For --verbose.
     // The agent has reached the rendezvous server, and takes orders from now on.
     std::function<void(const report::Ready&)> on_ready;
-    // Runs instead of all that follows, if it did not get that far.
+    // The agent did not get ready. No other handler runs after this.
     std::function<void(const StartFailure& failure)> on_start_failure;
-    // An Error thrown from here ends the link.
+    // If this throws an Error, the link closes.
     std::function<void(const Report&)> on_report;
     // Runs once, last, when the agent is gone. `error` is empty if it finished its work.
     std::function<void(const std::string& error)> on_end;
@@ -51,12 +51,12 @@ class AgentLink {
 
   bool is_starting() const { return !is_ready_ && !has_ended_; }
   bool is_connected() const { return is_ready_ && channel_; }
-  // Gives up on the agent. No handler runs after this.
+  // Abandons the agent. No handler runs after this.
   void call_off();
 
-  // An order for an agent that is starting waits, and follows those that on_ready sends.
+  // While the agent is starting, orders are queued. They follow those that on_ready sends.
   void send(const Order& order);
-  // Lets the agent send as much output again as it has sent. Small amounts are saved up.
+  // Grants credit for the output that the agent has sent. Small amounts are batched.
   void renew_credit(Stream stream);
   // Call it on SIGCHLD.
   void check_process();
@@ -90,7 +90,7 @@ class AgentLink {
 
   std::optional<Carrier> carrier_;
   std::optional<CallBack> call_back_;
-  std::unique_ptr<ShellOutput> output_;  // Until the hello.
+  std::unique_ptr<ShellOutput> output_;  // Until the agent's greeting.
   std::unique_ptr<ShellOutput> replaced_output_;
   std::unique_ptr<ShellOutput> errors_;
   std::unique_ptr<Channel> channel_;

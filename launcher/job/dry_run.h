@@ -1,4 +1,4 @@
-// What --dry-run prints.
+// --dry-run: describes what a launch would do.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace hvd::launcher {
 
-// It names variables, but shows no value: people paste this into bug reports.
+// Variables are listed without their values, since people paste this into bug reports.
 std::string describe_plan(const LaunchPlan& plan);
 
 }  // namespace hvd::launcher

@@ -81,7 +81,8 @@ void Fleet::send_starts(int host) {
 
 void Fleet::add_torchrun_variables(int host, Program& program) const {
   const Agent& first = agents_.at(0);
-  // If rank 0 runs beside the launcher, each host has found its own way there.
+  // If rank 0 runs on the launcher's machine, each host uses the address at which it reached the
+  // launcher.
   const bool is_beside = first.route.is_local() && !plan_->is_on_one_machine();
   add_torchrun_place(
       program, plan_->options,

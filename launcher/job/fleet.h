@@ -1,4 +1,5 @@
-// The links to all agents of a job, by the hosts' numbers in the Crew.
+// The launcher's connections to all agents of a job, indexed by the hosts' numbers in the
+// WorkerTable.
 #pragma once
 
 #include <functional>
@@ -16,7 +17,7 @@ namespace hvd::launcher {
 // An order for a host that is gone is dropped.
 class Fleet {
  public:
-  // As those of AgentLink. An empty start failure is that of an agent that was called off.
+  // As in AgentLink. The start failure is empty for an agent that was cancelled.
   struct Handlers {
     std::function<void(const std::string& text)> on_note;
     std::function<void(int host, const std::string& error)> on_start_failure;
@@ -27,13 +28,13 @@ class Fleet {
   Fleet(EventLoop& loop, const LaunchPlan& plan, LinkSettings settings, Handlers handlers);
 
   void add_routes(const std::vector<Route>& routes);
-  // Starts the host's agent too, unless it has one.
+  // Also starts the host's agent, if it has none yet.
   void start_ranks(const action::StartRanks& start);
 
   void send(int host, const Order& order);
-  // For an order that ends something. An agent that is still starting is called off instead.
+  // For an order that ends ranks. If the agent is still starting, this cancels it instead.
   void send_or_call_off(int host, const Order& order);
-  // No handler runs for it after this.
+  // Abandons the host's agent. No handler runs for it after this.
   void give_up(int host);
 
   std::vector<int> connected_hosts() const;
@@ -45,9 +46,9 @@ class Fleet {
   struct Agent {
     Route route;
     std::unique_ptr<AgentLink> link;
-    report::Ready ready;  // Empty until it is.
+    report::Ready ready;  // Empty until the agent is ready.
     std::vector<action::StartRanks> starts;
-    std::vector<order::Signal> signals;  // For the ranks of `starts`.
+    std::vector<order::Signal> signals;  // Sent after `starts`.
   };
 
   void start_agent(int host, const Route& route);
@@ -59,9 +60,9 @@ class Fleet {
   const LaunchPlan* plan_;
   LinkSettings settings_;
   Handlers handlers_;
-  bool has_torchrun_variables_;          // Then no rank starts before the first host is ready.
+  bool has_torchrun_variables_;          // If so, no rank starts until the first host is ready.
   std::map<std::string, Route> routes_;  // By host name.
-  // One that has ended stays, since its own handler may still be running.
+  // Agents that have ended stay here, since one of their handlers may still be running.
   std::map<int, Agent> agents_;
 };
 

@@ -14,7 +14,7 @@
 namespace hvd::launcher {
 namespace {
 
-// No event tells a running job that the shell has brought it to the foreground.
+// We poll, since no event tells a background job that the shell has moved it to the foreground.
 constexpr std::chrono::milliseconds kForegroundRetry{200};
 
 bool reads_controlling_terminal() { return ::tcgetpgrp(STDIN_FILENO) >= 0; }
@@ -30,7 +30,7 @@ std::string read_chunk() {
     if (error == EIO && reads_controlling_terminal()) {
       std::this_thread::sleep_for(kForegroundRetry);
     } else if (error != EAGAIN && error != EINTR) {
-      return {};  // As under nohup, which leaves an input that cannot be read.
+      return {};  // For example under nohup, which leaves an unreadable stdin.
     }
     pollfd readable{.fd = STDIN_FILENO, .events = POLLIN};
     ::poll(&readable, 1, -1);

@@ -9,12 +9,12 @@
 
 namespace hvd::launcher {
 
-// The input is shared with the shell, so it must not be made non-blocking. Nothing interrupts a
-// blocked read, so the thread lasts until the input or the process ends.
+// The input is shared with the shell, so it must not be made non-blocking. A blocked read cannot be
+// interrupted, so the thread runs until EOF or the end of the process.
 class InputReader {
  public:
-  // `on_chunk` runs on the loop: once unasked, then once for each read_more(). No bytes mean the
-  // end of the input.
+  // `on_chunk` runs on the loop: once at the start, and then once for each read_more(). Empty
+  // `bytes` mean EOF.
   InputReader(EventLoop& loop, std::function<void(const std::string& bytes)> on_chunk);
 
   void read_more();

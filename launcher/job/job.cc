@@ -73,7 +73,7 @@ class Job {
   Timer last_output_timer_{loop_};
 
   std::map<int, LastLines> last_errors_;         // By running worker.
-  std::map<std::string, std::string> warnings_;  // The first from the ranks on each topic.
+  std::map<std::string, std::string> warnings_;  // The ranks' first warning on each topic.
   bool is_library_used_ = false;
   bool was_interrupted_ = false;
   bool has_lost_output_ = false;
@@ -188,7 +188,7 @@ void Job::on(const report::Exited& exited) {
   const int worker = exited.worker;
   if (!exited.status.is_success()) {
     if (watchdog_.finds_lost(crew()[worker].host)) return;
-    signals_.flush();  // The signal is then the cause.
+    signals_.flush();  // A pending signal is then the root cause.
   }
   console_.flush(worker, crew()[worker].first_rank);
   narrate(fmt::format("{} {}", crew().describe(worker), exited.status.describe()));

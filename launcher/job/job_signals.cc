@@ -14,7 +14,8 @@ constexpr std::chrono::milliseconds kSchedulerSignalDelay{500};
 std::vector<int> signals_to_watch() {
   std::vector<int> signals{SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2};
   for (const int signal : {SIGHUP, SIGTSTP}) {
-    if (!is_ignored(signal)) signals.push_back(signal);  // nohup must keep its meaning.
+    // A signal that nohup ignores stays ignored.
+    if (!is_ignored(signal)) signals.push_back(signal);
   }
   return signals;
 }
@@ -43,14 +44,16 @@ void JobSignals::on_signal(int signal) {
 
 void JobSignals::act_on(int signal) {
   if (signal != SIGUSR1 && signal != SIGUSR2) return on_interrupt_(signal);
-  // These would kill a rank's helpers, such as data loaders, which do not expect them.
+  // Send these to the rank alone. They would kill its children, such as data loaders, which do not
+  // expect them.
   signal_ranks(signal, /*to_group=*/false);
 }
 
 void JobSignals::suspend() {
   // The ranks have no terminal, so the kernel would discard a SIGTSTP.
   signal_ranks(SIGSTOP, /*to_group=*/true);
-  // Our threads carry the orders to other hosts, so we stop only when those have arrived.
+  // Our own threads deliver the orders to other hosts, so we suspend ourselves only after those
+  // have arrived.
   watchdog_->after_orders(kSuspendWait, [this] {
     suspend_this_process();
     signal_ranks(SIGCONT, /*to_group=*/true);

@@ -1,4 +1,4 @@
-// What the signals that the launcher gets mean for its job.
+// Handles the signals that the launcher receives: it forwards them, suspends the job, or ends it.
 #pragma once
 
 #include <functional>
@@ -11,13 +11,13 @@ namespace hvd::launcher {
 
 class JobSignals {
  public:
-  // `on_interrupt` gets those that end the job. The others are passed on, or suspend it.
+  // `on_interrupt` is called for the signals that end the job.
   JobSignals(EventLoop& loop, bool is_scheduled, const Crew& crew, Fleet& fleet, Watchdog& watchdog,
              std::function<void(int signal)> on_interrupt);
 
-  // An agent has got this signal from somebody else.
+  // Reports that an agent has received this signal from another sender.
   void add_copy(int signal, int host) { merger_.add(signal, host); }
-  // Acts now on those that wait for their copies.
+  // Acts now on the signals that are being delayed.
   void flush() { merger_.flush(); }
 
  private:

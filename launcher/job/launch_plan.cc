@@ -38,7 +38,7 @@ Layout layout_for(const Options& options) {
     if (!elastic.is_on()) return layout;
     const auto most =
         std::min<std::int64_t>(total_slots(options.hosts), elastic.max_count.value_or(kMaxRanks));
-    // A host beyond the maximum may yet stand in for another.
+    // Include the hosts beyond --max-np, since they may later replace a failed host.
     const auto count = options.mode == Mode::kDryRun ? most : total_slots(options.hosts);
     return place_ranks(options.hosts, static_cast<int>(std::min<std::int64_t>(count, kMaxRanks)));
   }
@@ -47,8 +47,8 @@ Layout layout_for(const Options& options) {
   return place_ranks(hosts, std::max(1, static_cast<int>(hosts.size())));
 }
 
-// A world cannot change, as an elastic job does. For one rank MPI needs no help, except in a step
-// of Slurm.
+// An elastic job has no MPI world, since that cannot change size. A single rank needs none either,
+// except in a Slurm step.
 MpiWorld mpi_world_for(const Options& options, const Layout& layout,
                        const Environment& environment) {
   const bool is_wanted = environment.toggle(kMpiWorldVariable).value_or(true);
@@ -121,7 +121,7 @@ order::Start LaunchPlan::start_order(const HostLayout& host, Program program) co
                      .share_count = static_cast<int>(host.ranks.size()),
                      .is_scheduled = options.scheduler != Scheduler::kNone,
                      .mpi_world = mpi_world};
-  // Several names for this machine must not each take all of its cores.
+  // If several host names mean this machine, their ranks share its cores.
   for (std::size_t other = 0; is_local && other < layout.size(); ++other) {
     if (!routes[other].is_local()) continue;
     if (layout[other].name == host.name) {

@@ -12,8 +12,8 @@
 
 namespace hvd::launcher {
 
-// Hosts are known by their position in `layout` and `routes`. Both are empty if the hosts are yet
-// to be discovered.
+// A host is identified by its index in `layout` and `routes`. Both are empty until hosts are
+// discovered.
 struct LaunchPlan {
   Options options;
   Environment inherited;
@@ -24,7 +24,8 @@ struct LaunchPlan {
   Binding binding = Binding::kNone;
   std::chrono::seconds start_limit{};
   std::chrono::seconds silence_limit{};
-  // Zero means never. The ranks read these for themselves; here they are for waits in MPI.
+  // Zero means never. These apply to waits in MPI; the ranks read the same variables for their own
+  // waits.
   std::chrono::seconds stall_warning{};
   std::chrono::seconds stall_shutdown{};
   LogLevel log_level = LogLevel::kWarning;
@@ -39,10 +40,10 @@ struct LaunchPlan {
 
   bool is_on_one_machine() const { return !routes.empty() && are_all_local(routes); }
 
-  // `address` is the one that works from the route's host.
+  // `address` is the server's address as the route's host reaches it.
   Program program_for(const Route& route, const std::string& address, std::uint16_t port,
                       const std::string& secret) const;
-  // For all ranks of `host`.
+  // The order that starts all ranks of `host`.
   order::Start start_order(const HostLayout& host, Program program) const;
 };
 

@@ -65,7 +65,7 @@ void MpiExchange::on(const report::Exited& exited) {
   check_for_the_missing();
 }
 
-// Leaving without MPI_Finalize is no fault by itself, since the others may do the same.
+// Exiting without MPI_Finalize is an error only if others wait, since all ranks may do the same.
 void MpiExchange::check_for_the_missing() {
   if (exited_.empty()) return;
   const std::string missing = crew_->describe(*exited_.begin());

@@ -1,4 +1,5 @@
-// The launcher's part in the MPI world of a job: fences across hosts, and waits that cannot end.
+// The launcher's part of the MPI world: it joins fences across hosts, and detects MPI waits that
+// cannot end.
 #pragma once
 
 #include <chrono>
@@ -12,7 +13,7 @@
 
 namespace hvd::launcher {
 
-// It falls silent once a rank has failed, since the job is then ending for that reason.
+// It reports nothing once a rank has failed, since that failure is then ending the job.
 class MpiExchange {
  public:
   // Zero means never.
@@ -21,7 +22,7 @@ class MpiExchange {
     std::chrono::seconds shutdown{};
   };
   struct Handlers {
-    std::function<void(const order::MpiRelease& release)> on_release;  // For every host.
+    std::function<void(const order::MpiRelease& release)> on_release;  // To be sent to every host.
     std::function<void(const std::string& text)> on_warning;
     std::function<void(const std::string& cause)> on_failure;
   };
@@ -48,7 +49,7 @@ class MpiExchange {
   Timer warning_timer_;
   Timer shutdown_timer_;
 
-  std::set<int> starting_;  // In MPI_Init. It is emptied when all are.
+  std::set<int> starting_;  // The workers in MPI_Init. Cleared once all have entered it.
   std::set<int> inside_;    // Between MPI_Init and MPI_Finalize, even if they have exited.
   std::set<int> exited_;
   int fence_count_ = 0;

@@ -12,7 +12,7 @@
 namespace hvd::launcher {
 namespace {
 
-// Holds ssh's longest complaint, which is about a changed key.
+// Enough for ssh's longest error, which is about a changed host key.
 constexpr std::size_t kKeptBytes = 1024;
 
 void keep_end_of(std::string& text) {

@@ -1,5 +1,5 @@
-// Reads what a remote shell prints: keeps the end of it for error messages, and finds the agent's
-// hello in it.
+// Reads the output of a remote shell. It finds the agent's greeting there, and keeps the end of the
+// rest for error messages.
 #pragma once
 
 #include <functional>
@@ -12,9 +12,10 @@ namespace hvd::launcher {
 
 class ShellOutput {
  public:
-  // Both are optional, and may destroy this object.
+  // Both handlers are optional, and may destroy this object.
   struct Handlers {
-    // An agent says no more until it is answered, so nothing after its hello has been read.
+    // An agent sends nothing after its greeting until it gets an order, so no frame has been
+    // consumed.
     std::function<void(const Hello& hello)> on_hello;
     std::function<void()> on_end;
   };
@@ -22,13 +23,13 @@ class ShellOutput {
   ShellOutput(EventLoop& loop, Descriptor stream, Handlers handlers = {});
 
   bool has_ended() const { return has_ended_; }
-  // With what has arrived but was not read yet, and without any hello.
+  // The end of the output, including unread bytes and excluding the greeting.
   std::string last_words();
   Descriptor duplicate_stream() const;
 
  private:
   void on_readable();
-  // Returns the hello, if one came.
+  // Returns the greeting, if it has arrived.
   std::optional<Hello> read_some();
 
   Watch stream_;

@@ -6,7 +6,7 @@
 namespace hvd::launcher {
 namespace {
 
-// Longer, and two signals that a user sends by different ways would count as one.
+// With a longer window, two signals that a user sends to different processes would be merged.
 constexpr std::chrono::seconds kCopyWindow{1};
 
 }  // namespace

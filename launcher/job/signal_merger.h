@@ -1,4 +1,4 @@
-// Makes one signal of the copies that a scheduler sends to the launcher and to each host.
+// Merges the copies of one signal that a scheduler sends to the launcher and to each host.
 #pragma once
 
 #include <functional>
@@ -9,17 +9,18 @@
 
 namespace hvd::launcher {
 
-// A scheduler may signal the ranks too. Their agent then knows it, and does not repeat the signal,
-// provided that the scheduler's copy came first. That is what the delay is for.
+// A scheduler may signal the ranks too. Their agent then does not repeat the signal, but only if
+// the scheduler's copy arrived before our order. The delay makes sure of that.
 class SignalMerger {
  public:
   static constexpr int kLauncher = -1;
 
   SignalMerger(EventLoop& loop, Clock::duration delay, std::function<void(int signal)> deliver);
 
-  // `witness` is kLauncher, or a host. A second signal to the same witness is no copy.
+  // `witness` is the receiver: kLauncher, or a host. A second signal to the same receiver is a new
+  // one.
   void add(int signal, int witness);
-  // Delivers now what is being delayed.
+  // Delivers the delayed signals now.
   void flush();
 
  private:

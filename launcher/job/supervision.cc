@@ -28,7 +28,7 @@ ElasticRules rules_for(const LaunchPlan& plan) {
 
 Supervisor supervisor_for(const LaunchPlan& plan) {
   Timeouts timeouts{.grace = plan.options.grace_period};
-  // A suspect must still get its signal before the SIGKILL.
+  // A suspected rank must still get its SIGTERM before the SIGKILL.
   timeouts.suspect = std::min(timeouts.suspect, timeouts.notice + timeouts.grace * 4 / 5);
   if (plan.options.elastic.is_on()) return {rules_for(plan), timeouts};
   return Supervisor(plan.layout, timeouts);

@@ -1,4 +1,4 @@
-// Turns a plan into the supervisor for it.
+// Creates the supervisor for a plan.
 #pragma once
 
 #include "launcher/job/launch_plan.h"
@@ -6,7 +6,7 @@
 
 namespace hvd::launcher {
 
-// Throws if a variable is wrong.
+// Throws if an environment variable is invalid.
 Supervisor supervisor_for(const LaunchPlan& plan);
 
 }  // namespace hvd::launcher

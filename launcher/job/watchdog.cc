@@ -77,7 +77,8 @@ void Watchdog::beat() {
     if (!before.contains(host)) agents_.watch(host, limit_);
   }
 
-  // A scheduler may suspend every agent and rank, but not us. Their hosts then still answer.
+  // A scheduler may suspend all agents and ranks but not the launcher. Then only the hosts' kernels
+  // answer.
   const bool is_witnessed = agents_.has_answers() || server_->hears_ranks();
   for (const auto host : agents_.advance(is_witnessed ? lap : Clock::duration{})) {
     ping(static_cast<int>(host));
@@ -91,7 +92,8 @@ void Watchdog::beat() {
 
 void Watchdog::ping(int host) { fleet_->send(host, order::Ping{++last_serial_}); }
 
-// Before init and after shutdown a rank has no heartbeat, and only its agent can see it stopped.
+// A rank sends no heartbeats before init or after shutdown, so only its agent can see that it is
+// stopped.
 void Watchdog::watch_stopped_ranks(Clock::duration elapsed) {
   std::erase_if(stopped_for_, [this](const auto& each) { return !crew_->is_running(each.first); });
   std::vector<int> frozen;

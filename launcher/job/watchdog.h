@@ -14,7 +14,7 @@
 
 namespace hvd::launcher {
 
-// The rendezvous server pings the ranks that have called init. This pings the agents.
+// The watchdog pings the agents. The rendezvous server pings the ranks that have called init.
 class Watchdog {
  public:
   struct Handlers {
@@ -28,8 +28,9 @@ class Watchdog {
 
   void hear(int host, const report::Pong& pong);
   void explain(const news::Silent& silent);
-  // Across a link that is cut one way, the far end may give up first, and its ranks fail. So call
-  // this before you believe bad news from a host. Returns whether it has found the host lost.
+  // Returns whether the host is lost, and if so reports that. Call it before acting on a failure
+  // that a host reports: if a link is cut in one direction, the far end may time out first, and its
+  // ranks then fail.
   bool finds_lost(int host);
   // Runs the task once every agent has carried out all its orders so far, or after `limit`.
   void after_orders(Clock::duration limit, Task task);
@@ -52,7 +53,8 @@ class Watchdog {
   AwakeClock clock_;
   Silences agents_;
   std::set<int> watched_;
-  std::map<int, Clock::duration> stopped_for_;  // By worker, while others waited for it.
+  // By worker: how long it was stopped while others waited.
+  std::map<int, Clock::duration> stopped_for_;
 
   std::uint64_t last_serial_ = 0;
   std::map<int, std::uint64_t> awaited_serials_;  // By host.

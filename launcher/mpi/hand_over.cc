@@ -29,14 +29,14 @@ MpiVendor require_mpi() {
                           mpi.finding));
 }
 
-// LSF's launch nodes have the same processors as its compute nodes.
+// This reads the local CPU, since LSF's launch nodes have the same processors as its compute nodes.
 int threads_per_core() {
   std::string siblings;
   std::ifstream("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list") >> siblings;
   return siblings.empty() ? 1 : static_cast<int>(expand_ranges('[' + siblings + ']').size());
 }
 
-// The file has no name, and stays open across exec. So it goes when jsrun does.
+// Creates an anonymous file that stays open across exec, and so disappears when jsrun exits.
 std::string lasting_file(std::string_view text) {
   Descriptor file = Descriptor::checked(::memfd_create("ranks", 0), "create jsrun's rank file");
   if (const int code = write_all(file.get(), text)) throw system_error("write a rank file", code);

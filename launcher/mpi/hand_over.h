@@ -1,4 +1,4 @@
-// --mpi and --jsrun: this process becomes the other launcher.
+// --mpi and --jsrun: replaces this process with mpirun or jsrun.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ namespace hvd::launcher {
 // The command line that hand_over() would run, as shell text.
 std::string describe_hand_over(const Options& options);
 
-// Returns only by throwing.
+// Does not return, but may throw.
 [[noreturn]] void hand_over(const Options& options);
 
 }  // namespace hvd::launcher

@@ -1,4 +1,4 @@
-// Asks the mpirun on the PATH what it is.
+// Identifies the mpirun on the PATH.
 #pragma once
 
 #include <optional>

@@ -1,4 +1,4 @@
-// A run of another launcher, to which horovodrun hands its job.
+// The command line and environment of mpirun or jsrun.
 #pragma once
 
 #include <string>
@@ -19,7 +19,7 @@ struct Invocation {
   }
 };
 
-// The user's variables, without any that would tell a rank that it belongs to an earlier job.
+// The user's environment, without the variables that would make a rank join an outer job.
 Environment foreign_environment(const Options& options, const Environment& inherited);
 
 // Splits and expands the value of `option` as a shell would, but runs no command.

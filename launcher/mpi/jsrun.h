@@ -1,4 +1,4 @@
-// The command line and the rank file of LSF's jsrun.
+// Builds the command line and the rank file for LSF's jsrun.
 #pragma once
 
 #include <string>
@@ -9,12 +9,12 @@
 
 namespace hvd::launcher {
 
-// An explicit resource file that splits each host's cores evenly among its ranks. The slots of
-// `cores` are cores, and jsrun counts hardware threads.
+// Returns an explicit resource file (ERF) that splits each host's cores evenly among its ranks.
+// `cores` counts cores in its slots, while jsrun counts hardware threads.
 std::string jsrun_rank_file(const Layout& layout, const std::vector<Host>& cores,
                             int threads_per_core);
 
-// --binding-args takes the place of the rank file.
+// With --binding-args, the rank file is not used.
 Invocation plan_jsrun(const Options& options, const Environment& inherited,
                       const std::string& rank_file_path);
 

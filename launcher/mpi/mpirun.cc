@@ -42,7 +42,7 @@ std::string host_list(const Layout& layout, bool with_counts) {
   return fmt::format("{}", fmt::join(entries, ","));
 }
 
-// mpirun takes these as one text, and splits it at blanks.
+// mpirun takes the ssh arguments as one string, which it splits at blanks.
 std::string ssh_arguments(const RemoteOptions& remote, const Layout& layout) {
   const std::string& user = layout.front().user;
   if (std::ranges::any_of(layout, [&](const HostLayout& host) { return host.user != user; })) {
@@ -79,7 +79,7 @@ Words binding_arguments(const Options& options, MpiVendor vendor) {
 void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout,
                   const Words& extra, Invocation& run) {
   constexpr std::size_t kLargeCluster = 64;
-  // Open MPI refuses a parameter that is given twice, so the user's choice replaces ours.
+  // Open MPI rejects a parameter that is given twice, so skip ours if the user has set it.
   const auto set_parameter = [&](const std::string& name, const std::string& value) {
     if (!value.empty() && std::ranges::find(extra, name) == extra.end()) {
       run.add({"-mca", name, value});
@@ -90,7 +90,8 @@ void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout
   };
   run.add({"--allow-run-as-root", "--tag-output", "-np", std::to_string(options.process_count),
            "-H", host_list(layout, /*with_counts=*/true)});
-  if (options.scheduler != Scheduler::kNone) run.add({"--oversubscribe"});  // It counts tasks.
+  // Open MPI counts a scheduler's tasks as slots, and we may start more ranks.
+  if (options.scheduler != Scheduler::kNone) run.add({"--oversubscribe"});
   run.add(binding_arguments(options, vendor));
   if (vendor == MpiVendor::kOpenMpi) {
     set_default("pml", "ob1");
@@ -124,7 +125,7 @@ std::string ranks_per_host(const Layout& layout) {
   throw input_error("Intel MPI needs the same slots on every host; even them out, or use --gloo");
 }
 
-// Hydra forwards the whole environment unasked.
+// Hydra forwards the whole environment by default.
 void add_hydra(MpiVendor vendor, const Options& options, const Layout& layout, Invocation& run) {
   const std::string ssh = ssh_arguments(options.remote, layout);
   const std::string& shell = options.remote.shell;
@@ -150,7 +151,7 @@ void add_hydra(MpiVendor vendor, const Options& options, const Layout& layout, I
 
 }  // namespace
 
-// Intel's and IBM's are built on the other two, and may mention them.
+// Check Intel's and IBM's first: they are based on the other two, and may mention them.
 std::optional<MpiVendor> recognise_mpi(std::string_view version) {
   const auto says = [&](std::string_view mark) { return version.find(mark) != std::string::npos; };
   if (says("IBM Spectrum MPI")) return MpiVendor::kSpectrum;

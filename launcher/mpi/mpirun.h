@@ -1,4 +1,4 @@
-// The command line of each kind of mpirun.
+// Builds the command line for each kind of mpirun.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,10 @@ namespace hvd::launcher {
 
 enum class MpiVendor : std::uint8_t { kOpenMpi, kSpectrum, kMpich, kIntel };
 
-// From the output of mpirun --version.
+// `version` is the output of mpirun --version.
 std::optional<MpiVendor> recognise_mpi(std::string_view version);
 
-// Variables travel by name, so no argument holds a value of the environment.
+// Variables are forwarded by name, so their values never appear in the arguments.
 Invocation plan_mpirun(MpiVendor vendor, const Options& options, const Environment& inherited);
 
 }  // namespace hvd::launcher

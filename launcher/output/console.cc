@@ -42,7 +42,7 @@ Console::Console(EventLoop& loop, const Options& options, const ProgressHandler&
     : timestamps_(options.timestamps) {
   const int rank_count = options.process_count;
   sinks_[Stream::kStdout] = std::make_shared<Sink>(loop, Stream::kStdout, rank_count, on_progress);
-  // On a terminal or after 2>&1, two writers would cut into each other's lines.
+  // On a terminal or after 2>&1 the streams share one writer, or their lines would interleave.
   sinks_[Stream::kStderr] =
       are_one_file(STDOUT_FILENO, STDERR_FILENO)
           ? sinks_[Stream::kStdout]

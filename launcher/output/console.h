@@ -1,4 +1,4 @@
-// The launcher's standard output and error while a job runs, and their copies in the files of
+// Writes the job's output to the launcher's stdout and stderr, and to the files of
 // --output-filename. No method blocks.
 #pragma once
 
@@ -24,10 +24,10 @@ class Console {
   void relay(Source source, std::string_view bytes);
   // Writes the rank's unfinished lines.
   void flush(int worker, int rank);
-  // The launcher's own words. A newline is added.
+  // Writes a message of the launcher itself, and a newline.
   void say(Stream stream, std::string_view text);
 
-  // The console takes whatever it is given, so the caller bounds memory by heeding this.
+  // The console buffers without limit, so the caller must stop when this is false.
   bool has_room(Stream stream) const;
   bool is_idle() const;
 
@@ -44,7 +44,7 @@ class Console {
 
   bool timestamps_;
   PerStream<std::shared_ptr<Sink>> sinks_;
-  std::unique_ptr<RankFiles> files_;  // May be null.
+  std::unique_ptr<RankFiles> files_;  // Null without --output-filename.
   bool has_named_lost_file_ = false;
 };
 

@@ -12,7 +12,8 @@ constexpr std::size_t kMaxLineBytes = 200;
 std::string shorten(std::string_view line) {
   if (line.size() <= kMaxLineBytes) return std::string(line);
   std::size_t end = kMaxLineBytes - 3;
-  while (end > 0 && (static_cast<unsigned char>(line[end]) & 0xc0U) == 0x80) --end;  // UTF-8
+  // Do not split a UTF-8 character.
+  while (end > 0 && (static_cast<unsigned char>(line[end]) & 0xc0U) == 0x80) --end;
   return std::string(line.substr(0, end)) + "...";
 }
 

@@ -1,4 +1,4 @@
-// Keeps the end of one rank's error output, to be shown again if that rank is to blame.
+// Keeps the end of one rank's stderr, to show again if that rank caused the job to fail.
 #pragma once
 
 #include <string>
@@ -10,7 +10,8 @@ namespace hvd::launcher {
 class LastLines {
  public:
   void add(std::string_view bytes);
-  // At most ten, each cut short, and without empty ones or what a progress bar has overwritten.
+  // At most ten lines, each truncated. Empty lines, and text that a progress bar overwrote, are
+  // left out.
   std::vector<std::string> lines() const;
 
  private:

@@ -14,7 +14,7 @@ std::string tag_for(Source source, std::string_view stamp) {
   return fmt::format("{}[{}]<{}>:", stamp, source.rank, name_of(source.stream));
 }
 
-// Including its ending; 0 if the line is unfinished.
+// The length including the line ending, or 0 if the line is unfinished.
 std::size_t first_line_length(std::string_view bytes) {
   const auto* const end = std::ranges::find_if(bytes, ends_line);
   if (end == bytes.end()) return 0;

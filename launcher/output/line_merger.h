@@ -21,18 +21,18 @@ struct Source {
   auto operator<=>(const Source&) const = default;
 };
 
-// A line ends at \n, \r or \r\n, and is held until then, so that ranks never mix within one. Only
-// tags are added, and a newline where another source must interrupt an unfinished line.
-// Every method returns the bytes to write next. `stamp` goes before each tag.
+// A line ends at \n, \r or \r\n, and is buffered until then, so that ranks never mix within a line.
+// The merger adds only tags, and a newline where another source interrupts an unfinished line.
+// Every method returns the bytes to write next. `stamp` precedes each tag.
 class LineMerger {
  public:
   // An unfinished line that grows past `hold_limit` is passed on in pieces.
   explicit LineMerger(std::size_t hold_limit) : hold_limit_(hold_limit) {}
 
   std::string add(Source source, std::string_view bytes, std::string_view stamp);
-  // Gives up the unfinished line of a source that has ended.
+  // Returns the unfinished line of a source that has ended.
   std::string flush(Source source, std::string_view stamp);
-  // The launcher's own text, untagged, on a line of its own.
+  // Formats a message of the launcher itself: untagged, on a line of its own.
   std::string announce(std::string_view text);
 
  private:

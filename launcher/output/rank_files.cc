@@ -33,7 +33,7 @@ void create_empty(const fs::path& path) {
   throw system_error(fmt::format("create {} for --output-filename", path.string()), code);
 }
 
-// Belongs to the writer's thread. A large job has more files than a process may keep open.
+// The writer thread's cache of open files. A large job has more files than a process may keep open.
 class OpenFiles {
  public:
   OpenFiles(fs::path directory, int rank_count)

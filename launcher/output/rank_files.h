@@ -31,7 +31,7 @@ class RankFiles {
   std::size_t backlog() const { return writer_.backlog(); }
 
  private:
-  std::map<int, LineMerger> mergers_;  // One for each file, so no line waits.
+  std::map<int, LineMerger> mergers_;  // One for each file, so that no line is held back.
   Writer writer_;
 };
 

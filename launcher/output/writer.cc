@@ -30,7 +30,7 @@ class Writer::Queue {
     changed_.notify_one();
   }
 
-  // Waits for bytes, and returns none once closed.
+  // Waits for bytes. Returns an empty batch once the queue is closed.
   Batch take_all() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return is_closed_ || !bytes_.empty(); });
@@ -51,7 +51,7 @@ Writer::Writer(EventLoop& loop, int fd, ProgressHandler on_progress)
 
 Writer::Writer(EventLoop& loop, Output output, ChannelHandler on_progress)
     : queue_(std::make_shared<Queue>()), on_progress_(std::move(on_progress)) {
-  // The thread may outlive this object, so only the tasks that it posts touch it.
+  // The thread may outlive this object, so it touches the object only through posted tasks.
   auto work = [this, output = std::move(output), queue = queue_, post = loop.poster()] {
     for (auto batch = queue->take_all(); !batch.empty(); batch = queue->take_all()) {
       for (const auto& entry : batch) {
@@ -71,7 +71,7 @@ Writer::~Writer() {
   if (backlog_ == 0) {
     thread_.join();
   } else {
-    thread_.detach();  // Nothing interrupts a blocked write but the end of the process.
+    thread_.detach();  // A blocked write cannot be interrupted, so it ends with the process.
   }
 }
 

@@ -11,13 +11,14 @@
 
 namespace hvd::launcher {
 
-// Non-blocking writes are no option: the flag would also change the descriptor for the shell and
-// for the rest of the pipeline, and regular files ignore it.
+// Non-blocking writes cannot be used: O_NONBLOCK would also affect the shell and the rest of the
+// pipeline, and regular files ignore it.
 class Writer {
  public:
   // Runs on the loop when backlog() has fallen. `error` is an errno if those bytes were lost.
   using ProgressHandler = std::function<void(int error)>;
-  // For several files. An Output runs on the writer's thread, and returns an errno or 0.
+  // To write to several files, pass an Output. It runs on the writer's thread, and returns an errno
+  // or 0.
   using Output = std::function<int(int channel, std::string_view bytes)>;
   using ChannelHandler = std::function<void(int channel, int error)>;
 

@@ -1,4 +1,4 @@
-// The hosts that Slurm, PBS or LSF gave to the job in which horovodrun runs.
+// Decides a job's hosts and size, from the options and from the allocation of Slurm, PBS or LSF.
 #pragma once
 
 #include <optional>
@@ -13,18 +13,18 @@ namespace hvd::launcher {
 
 struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
-  std::vector<Host> hosts;  // A slot for each GPU if there are any, else for each task.
-  int own_slots = 0;        // For kSlurmTask: those of this task alone.
+  std::vector<Host> hosts;  // A host has a slot for each GPU, or without GPUs for each task.
+  int own_slots = 0;        // For kSlurmTask: the slots of this task alone.
 };
 
-// Each returns nothing outside its scheduler, and throws if the variables or files make no sense.
+// Each returns nothing outside its scheduler, and throws if the variables or files are malformed.
 std::optional<Allocation> find_slurm_allocation(const Environment& environment);
 std::optional<Allocation> find_pbs_allocation(const Environment& environment,
                                               const FileReader& read);
 std::optional<Allocation> find_lsf_allocation(const Environment& environment,
                                               const FileReader& read);
 
-// LSF's compute hosts, with the slots that LSF itself counts, which are cores.
+// LSF's compute hosts, with a slot for each core, as LSF counts them.
 std::vector<Host> lsf_cores(const Environment& environment, const FileReader& read);
 
 }  // namespace hvd::launcher

@@ -12,14 +12,15 @@
 namespace hvd::launcher {
 namespace {
 
-// Slurm goes first, since its wrappers for the other two set their variables as well.
+// Try Slurm first, since its wrappers for PBS and LSF also set their variables.
 Allocation find_allocation(const Environment& environment, const FileReader& read) {
   if (auto slurm = find_slurm_allocation(environment)) return *slurm;
   if (auto pbs = find_pbs_allocation(environment, read)) return *pbs;
   return find_lsf_allocation(environment, read).value_or(Allocation{});
 }
 
-// A container inherits a job's variables but not its files, and must still run what it is told.
+// A container inherits a job's variables but not its files, so a bad allocation is ignored if the
+// options suffice.
 Allocation usable_allocation(Options& options, const Environment& environment,
                              const FileReader& read) {
   try {
@@ -41,7 +42,7 @@ std::vector<Host> hosts_of_task(Options& options, const Environment& environment
                     "one job, drop either srun or horovodrun",
                     *tasks));
   }
-  return {{.name = "localhost", .slots = slots}};  // A node's name in Slurm need not resolve.
+  return {{.name = "localhost", .slots = slots}};  // Slurm's name for the node may not resolve.
 }
 
 int default_process_count(const Options& options) {

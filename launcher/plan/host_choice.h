@@ -1,4 +1,4 @@
-// Settles a job's hosts and size, from what the user said and what a scheduler allocated.
+// Fills in the hosts and the size of the job.
 #pragma once
 
 #include "common/environment.h"

@@ -24,7 +24,7 @@ std::int64_t read_bound(std::string_view digits) {
   throw input_error("write a range as in node[01-04,07]");
 }
 
-// The numbers of "01-04,07", each as wide as the lower bound of its range.
+// Expands "01-04,07". Each number is padded to the width of its range's lower bound.
 std::vector<std::string> numbers_of(std::string_view ranges) {
   std::vector<std::string> numbers;
   for (const std::string_view range : split_at(ranges, ',')) {

@@ -11,7 +11,7 @@
 namespace hvd::launcher {
 namespace {
 
-// What follows the name on a line.
+// The fields after the host name on a line.
 struct Fields {
   std::optional<int> slots;
   std::optional<int> max_slots;
@@ -19,7 +19,7 @@ struct Fields {
   std::vector<std::string> unknown_keys;
 };
 
-// Makes one word each of "slots = 2", "a: 2" and "a, b".
+// Removes the blanks in "slots = 2", "a: 2" and "a, b", so that each is one word.
 std::string close_gaps(std::string_view line) {
   constexpr std::string_view kJoiners = "=:,";
   std::string closed;
@@ -33,7 +33,7 @@ std::string close_gaps(std::string_view line) {
 
 void set_once(std::optional<int>& count, std::string_view text) {
   if (count) throw input_error("the slots are given twice");
-  count = parse_slots(text, 0);  // Open MPI's way to keep a host out of the job.
+  count = parse_slots(text, 0);  // Open MPI uses slots=0 to exclude a host.
 }
 
 void read_field(std::string_view word, Fields& fields) {
@@ -59,7 +59,7 @@ void read_field(std::string_view word, Fields& fields) {
   }
 }
 
-// Returns the keys that mean nothing here.
+// Returns the line's unknown keys.
 std::vector<std::string> read_line(std::string_view line, HostList& hosts) {
   const std::string text = close_gaps(line.substr(0, line.find('#')));
   const std::vector<std::string_view> words = split_words(text);

@@ -1,4 +1,5 @@
-// Hostfiles, as people, Open MPI, MPICH and schedulers write them.
+// Parses lists of hosts from files: the hostfiles of people, Open MPI, MPICH and schedulers, and
+// the output of discovery scripts.
 #pragma once
 
 #include <cstddef>

@@ -15,7 +15,7 @@ namespace hvd::launcher {
 namespace {
 
 constexpr std::size_t kNone = std::string_view::npos;
-// Counting repeats, since a node file has a line for each core.
+// This includes repeated names, since a PBS node file has a line for each core.
 constexpr std::size_t kMaxNames = std::size_t{1} << 20;
 
 // A leading dash would read as an option to a remote shell.
@@ -30,14 +30,14 @@ bool is_name(std::string_view name) {
 }
 
 bool is_ipv6(std::string_view text) {
-  if (text.find('\0') != kNone) return false;  // inet_pton would not see what follows it.
+  if (text.find('\0') != kNone) return false;  // inet_pton would stop at the zero byte.
   const std::size_t zone = text.find('%');
   if (zone != kNone && !is_name(text.substr(zone + 1))) return false;
   in6_addr address{};
   return ::inet_pton(AF_INET6, std::string(text.substr(0, zone)).c_str(), &address) == 1;
 }
 
-// Where the colon before the slots is, if there is one.
+// The position of the colon before the number of slots, if there is one.
 std::size_t find_slots(std::string_view text, bool has_slots_beside) {
   if (text.ends_with(']')) return kNone;
   const std::size_t colon = text.rfind(':');
@@ -59,7 +59,7 @@ std::vector<std::string> names_of(std::string_view pattern) {
   throw input_error("write NAME:SLOTS, as in node1:4, node[01-04]:4 or [::1]:4");
 }
 
-// A directory's user names may hold an @ themselves.
+// User names from a directory service may themselves contain an @.
 std::string checked_user(std::string_view user) {
   if (std::ranges::all_of(split_at(user, '@'), is_name)) return std::string(user);
   throw input_error("a user name has letters, digits, '.', '_' and '-', and no '-' in front");

@@ -1,4 +1,4 @@
-// Host lists, as people write them.
+// Parses host lists, such as that of -H.
 #pragma once
 
 #include <cstddef>
@@ -11,12 +11,12 @@
 
 namespace hvd::launcher {
 
-// Hosts are told apart by their names as typed, so one machine can stand in for several. Neither a
-// name nor a user starts with a dash, or holds a character that a shell would act on.
+// Hosts are identified by their names as typed, so one machine can act as several. Neither a name
+// nor a user starts with a dash, or contains a character that is special to a shell.
 struct Host {
   std::string name;
   int slots = 1;
-  std::string user;  // To log in as. Empty: whom the remote shell chooses.
+  std::string user;  // The user to log in as. If empty, the remote shell chooses.
 
   bool operator==(const Host&) const = default;
 };
@@ -24,11 +24,11 @@ struct Host {
 // Collects hosts in order. A repeated name adds its slots to its first entry.
 class HostList {
  public:
-  // `entry` is [USER@]NAME[:SLOTS], where NAME may hold ranges or be an IPv6 address. `slots` is a
-  // count that was given beside it; with none at all, each name has one.
+  // `entry` is [USER@]NAME[:SLOTS], where NAME may contain ranges or be an IPv6 address. `slots` is
+  // a count that was given separately. Without any count, each name has one slot.
   void add(std::string_view entry, std::optional<int> slots = std::nullopt);
 
-  // Without those that have no slot.
+  // Leaves out the hosts that have no slots.
   std::vector<Host> hosts() const;
 
  private:
@@ -42,7 +42,7 @@ class HostList {
 // Reads "a:2,b,me@[::1]:4,node[01-04]:8".
 std::vector<Host> parse_host_list(std::string_view list);
 
-// A whole number from `min` to the most ranks that a job can have.
+// Parses a whole number from `min` to kMaxRanks.
 int parse_slots(std::string_view text, int min = 1);
 
 std::int64_t total_slots(const std::vector<Host>& hosts);

@@ -71,7 +71,7 @@ std::string plain_text(std::string_view bytes, std::string_view path) {
   if (text.find('\0') != std::string::npos) {
     throw input_error(fmt::format("{} holds a zero byte; save it as UTF-8 text", path));
   }
-  text = replaced(text, "\xef\xbb\xbf", "");  // Files that were joined have several.
+  text = replaced(text, "\xef\xbb\xbf", "");  // Concatenated files have several.
   text = replaced(text, "\xc2\xa0", " ");
   return replaced(replaced(text, "\r\n", "\n"), "\r", "\n");
 }

@@ -1,4 +1,4 @@
-// Small text files as people save them, and their words as error messages show them.
+// Reads small text files, splits text, and formats it for messages, shells and tables.
 #pragma once
 
 #include <cstddef>
@@ -11,14 +11,15 @@
 
 namespace hvd::launcher {
 
-// Returns a file's bytes, or throws if there are more than `max_bytes`. Planning reads through one
-// of these, so that it stays a function of its arguments.
+// Returns a file's bytes, or throws if there are more than `max_bytes`. The planning code reads
+// files only through a FileReader, so that tests can replace it.
 using FileReader = std::function<std::string(const std::string& path, std::size_t max_bytes)>;
 
-// The real one. It also reads pipes, as from <(command).
+// The real FileReader. It also reads pipes, such as <(command).
 std::string read_file(const std::string& path, std::size_t max_bytes);
 
-// UTF-8 with no byte order mark, \n for any line ending, and a blank for a no-break space.
+// Throws unless `bytes` are UTF-8 text. Removes byte order marks, and turns every line ending into
+// \n and every no-break space into a blank.
 std::string plain_text(std::string_view bytes, std::string_view path);
 
 // Keeps empty pieces, so that lines can be counted.
@@ -26,7 +27,7 @@ std::vector<std::string_view> split_at(std::string_view text, char separator);
 std::vector<std::string_view> split_words(std::string_view text);
 std::string_view trim_blanks(std::string_view text);
 
-// In quotes, cut short, and with no byte that a terminal would act on or hide.
+// Quotes the user's text for an error message: truncated, and with unprintable bytes escaped.
 std::string excerpt(std::string_view text);
 
 inline Error input_error(const std::string& message) {

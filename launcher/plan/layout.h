@@ -1,4 +1,4 @@
-// Which rank runs on which host.
+// Assigns ranks to hosts.
 #pragma once
 
 #include <string>

@@ -7,7 +7,7 @@
 namespace hvd::launcher {
 namespace {
 
-// "h1 2 h2 2" if `has_counts`, else "h1 h1 h2 h2".
+// Parses "h1 2 h2 2" if `has_counts`, and otherwise "h1 h1 h2 h2".
 std::vector<Host> parse_names(std::string_view variable, std::string_view text, bool has_counts) {
   const std::vector<std::string_view> words = split_words(text);
   HostList hosts;

@@ -1,4 +1,4 @@
-// The job as MPI_COMM_WORLD shows it to ranks that use MPI themselves.
+// Describes the job as MPI_COMM_WORLD, for ranks that use MPI themselves.
 #pragma once
 
 #include <string>
@@ -9,7 +9,7 @@ namespace hvd::launcher {
 
 inline constexpr std::string_view kMpiWorldVariable = "HOROVOD_MPI_WORLD";
 
-// Without hosts there is none, and MPI sees each process alone.
+// If `hosts` is empty there is no world, and MPI sees each process alone.
 struct MpiWorld {
   struct Host {
     std::string name;
@@ -18,8 +18,8 @@ struct MpiWorld {
     bool operator==(const Host&) const = default;
   };
 
-  std::string name;         // Random, since it is all that PMIx asks of a caller.
-  std::vector<Host> hosts;  // Ranks are numbered through them in order.
+  std::string name;         // Random, since it is PMIx's only credential.
+  std::vector<Host> hosts;  // Ranks are numbered through the hosts in order.
 
   int size() const {
     int sum = 0;

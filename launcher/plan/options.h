@@ -1,4 +1,4 @@
-// What the user asked for, wherever it was said.
+// The launcher's options, whether they came from the command line or from a file.
 #pragma once
 
 #include <chrono>
@@ -28,7 +28,8 @@ enum class Mode : std::uint8_t {
 // Who starts the ranks. With kGloo, horovodrun does.
 enum class Controller : std::uint8_t { kGloo, kMpi, kJsrun };
 
-// Whose allocation horovodrun runs in: from a batch script or salloc, or as one of srun's tasks.
+// The allocation that horovodrun runs in. kSlurmJob is a batch script or salloc, and kSlurmTask is
+// a task of srun.
 enum class Scheduler : std::uint8_t { kNone, kSlurmJob, kSlurmTask, kPbs, kLsf };
 
 enum class Binding : std::uint8_t { kNone, kCore, kNuma };
@@ -54,9 +55,10 @@ struct ElasticOptions {
   std::optional<int> max_count;
   int slots_per_host = 1;
   std::optional<int> reset_limit;
-  std::optional<std::pair<int, int>> cooldown_seconds;  // Without it, a ban is for good.
+  // Without it, a host is blacklisted for good.
+  std::optional<std::pair<int, int>> cooldown_seconds;
 
-  // Without one of these two, the rest has no effect.
+  // The other elastic options have no effect unless one of these two is set.
   bool is_on() const { return min_count || !discovery_script.empty(); }
 };
 
@@ -73,7 +75,7 @@ struct Options {
   int process_count = 0;
   std::vector<Host> hosts;  // Empty: this host, with a slot for every process.
   Scheduler scheduler = Scheduler::kNone;
-  std::vector<Host> allocated_hosts;  // The scheduler's, whether or not the user named others.
+  std::vector<Host> allocated_hosts;  // The scheduler's hosts, even if the user named others.
   bool verbose = false;
   bool timestamps = false;
   std::string output_directory;
@@ -81,10 +83,10 @@ struct Options {
   ElasticOptions elastic;
   StatusOptions status;
   RemoteOptions remote;
-  std::optional<Binding> binding;  // Unless given, it depends on OMP_PROC_BIND.
+  std::optional<Binding> binding;  // The default depends on OMP_PROC_BIND.
   std::chrono::seconds grace_period{5};
 
-  Environment::Variables exported;  // Set by options, for the ranks.
+  Environment::Variables exported;  // The variables that options set for the ranks.
   Environment::Variables assigned;  // NAME=value words before the command.
   std::vector<std::string> command;
 

@@ -30,7 +30,7 @@ std::vector<Host> hosts_with_gpus(const Environment& environment, const FileRead
     try {
       return read(file, max_bytes);
     } catch (const Error&) {
-      return std::string();  // Torque names the file even where it wrote none.
+      return std::string();  // Torque sets the variable even if it wrote no file.
     }
   };
   return read_gpu_file(*path, read_if_there);

@@ -15,7 +15,7 @@ constexpr auto kHostNames = std::to_array<std::string_view>(
      "SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS",
      "SLURM_STEP_GPUS", "SLURM_TASK_PID"});
 
-// Then each process puts its first thread on the first CPU of its mask.
+// If OpenMP binds threads, each process puts its first thread on the first CPU of its mask.
 bool openmp_binds(const Environment& environment) {
   if (const auto policy = environment.text("OMP_PROC_BIND")) return to_lower(*policy) != "false";
   return environment.text("OMP_PLACES").has_value();
@@ -53,11 +53,11 @@ Program plan_program(const Options& options, const Environment& inherited, std::
   } else if (const auto named = environment.text(variables::kInterfaces)) {
     set_default(environment, "NCCL_SOCKET_IFNAME", *named);
   }
-  // With equal masks, OpenMP would put every rank on the same core.
+  // Unbound ranks have the same mask, so OpenMP would put all of them on the same core.
   if (options.binding == Binding::kNone && openmp_binds(environment)) {
     environment.set("OMP_PROC_BIND", "false");
   }
-  environment.set("PYTHONUNBUFFERED", "1");  // Output goes to a pipe, where Python would hold it.
+  environment.set("PYTHONUNBUFFERED", "1");  // Output goes to a pipe, which Python would buffer.
   return {.command = options.command,
           .directory = std::move(directory),
           .variables = environment.variables(),

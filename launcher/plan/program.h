@@ -1,4 +1,4 @@
-// What the ranks run, and the environment that each of them gets.
+// Builds the command and the environment of each rank.
 #pragma once
 
 #include <cstdint>
@@ -16,40 +16,38 @@ namespace hvd::launcher {
 struct Meeting {
   std::string address;
   std::uint16_t port = 0;
-  std::string interface;  // Empty unless one name suits every host.
+  std::string interface;  // Empty unless the name is the same on every host.
   std::string secret;
 };
 
-// The part that all ranks share.
+// What all ranks have in common.
 struct Program {
   std::vector<std::string> command;
   std::string directory;
   Environment::Variables variables;
-  Environment::Variables assigned;  // These beat everything, even the variables of a rank.
-  bool is_remote = false;  // Then `variables` are added to those that the agent has on its host.
+  Environment::Variables assigned;  // These override all other variables, even the rank's own.
+  bool is_remote = false;  // If so, `variables` are added to the agent's own environment.
 
   bool operator==(const Program&) const = default;
 };
 
-// `inherited`, then what options export, then the assignments before the command.
+// `inherited`, overridden by what options export, and then by the assignments before the command.
 Environment user_environment(const Options& options, Environment inherited);
 
 Program plan_program(const Options& options, const Environment& inherited, std::string directory,
                      const Meeting& meeting);
 
-// Whether a variable describes the host or the shell that it is set on, and would be wrong
-// elsewhere.
+// Whether a variable describes the local host or shell, and so must not be sent to other hosts.
 bool stays_on_its_host(std::string_view name);
-// Without those variables, unless they were assigned before the command.
+// Removes the variables that stay on this host, unless they were assigned before the command.
 Program for_another_host(Program program);
-// What the agent runs, given its `own` variables.
+// The program as the agent runs it, given the agent's `own` environment.
 Program on_this_host(Program program, const Environment& own);
 
-// What --bind-to says. Without it, ranks whose OpenMP would bind its threads get cores of their
-// own.
+// The value of --bind-to. By default, ranks are bound to cores only if OpenMP binds their threads.
 Binding choose_binding(const Options& options, const Environment& environment);
 
-// Runs on the rank's host, since only that knows its `cores`.
+// Runs in the agent, since only it knows the host's number of `cores`.
 Environment rank_environment(const Program& program, const HostLayout& host, const Placement& place,
                              int cores);
 

@@ -1,4 +1,4 @@
-// Ways to deal slots out to hosts.
+// Helpers that assign slots to hosts.
 #pragma once
 
 #include <string_view>
@@ -14,7 +14,7 @@ void give_each(std::vector<Host>& hosts, int slots);
 // The first hosts get what is left over.
 void share_evenly(std::vector<Host>& hosts, int total);
 
-// Raises the slots in proportion until there are `total`. Does nothing if there are enough.
+// Scales the slots up until there are `total`. Does nothing if there are enough.
 void stretch_to(std::vector<Host>& hosts, int total);
 
 // How many GPUs a variable such as CUDA_VISIBLE_DEVICES lists.

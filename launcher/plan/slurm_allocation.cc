@@ -54,15 +54,15 @@ int gpus_in(const Environment& environment, std::string_view name) {
   return read_variable(environment, name, parse_gpus);
 }
 
-// Before 21.08, Slurm gives only their indices.
+// Before 21.08, Slurm gives only the GPUs' indices.
 int gpus_on_this_node(const Environment& environment, std::string_view indices) {
   const int count = gpus_in(environment, "SLURM_GPUS_ON_NODE");
   return count > 0 ? count : count_devices(environment, indices);
 }
 
-// A shell from `srun --pty` or salloc stands for the whole job, like a batch script.
+// A shell from `srun --pty` or salloc is not a task: it owns the whole job, like a batch script.
 bool is_task(const Environment& environment) {
-  // Under another horovodrun, only the older name may be left.
+  // Under another horovodrun, only the older variable may still be set.
   const auto step = parse_integer(
       environment.text("SLURM_STEP_ID").value_or(environment.text("SLURM_STEPID").value_or("")));
   return step && *step >= 0 && *step < kFirstSpecialStep && !environment.text("SLURM_PTY_PORT");
@@ -70,7 +70,7 @@ bool is_task(const Environment& environment) {
 
 void count_tasks(const Environment& environment, std::vector<Host>& hosts) {
   const std::vector<int> counts = read_variable(environment, "SLURM_TASKS_PER_NODE", parse_counts);
-  // In a step on fewer nodes than the job has, the counts are the step's.
+  // In a step that has fewer nodes than the job, the counts describe only the step.
   if (counts.size() != hosts.size()) {
     const auto asked = environment.integer("SLURM_NTASKS_PER_NODE", 1, kMaxRanks);
     give_each(hosts, static_cast<int>(asked.value_or(1)));
@@ -79,7 +79,7 @@ void count_tasks(const Environment& environment, std::vector<Host>& hosts) {
   for (std::size_t index = 0; index < hosts.size(); ++index) hosts[index].slots = counts[index];
 }
 
-// --gpus names a total, and Slurm tells only this node its share.
+// --gpus gives a total for the job, and Slurm reveals only this node's share of it.
 void share_gpus(const Environment& environment, int total, std::vector<Host>& hosts) {
   const int own = gpus_on_this_node(environment, "SLURM_JOB_GPUS");
   const auto self =
@@ -105,7 +105,7 @@ void count_gpus(const Environment& environment, std::vector<Host>& hosts) {
   } else if (const int total = gpus_in(environment, "SLURM_GPUS")) {
     share_gpus(environment, total, hosts);
   } else if (const int here = gpus_on_this_node(environment, "SLURM_JOB_GPUS")) {
-    give_each(hosts, here);  // --gres asks the same of every node.
+    give_each(hosts, here);  // --gres requests the same number on every node.
   }
 }
 
@@ -120,7 +120,8 @@ std::optional<Allocation> find_slurm_allocation(const Environment& environment) 
   if (!environment.text("SLURM_JOB_ID") && !environment.text("SLURM_JOBID")) return std::nullopt;
   std::vector<Host> hosts = read_variable(environment, "SLURM_JOB_NODELIST", parse_host_list);
   if (hosts.empty()) hosts = read_variable(environment, "SLURM_NODELIST", parse_host_list);
-  if (hosts.empty()) return std::nullopt;  // As in a login that Slurm adopted into a job.
+  // For example, in an SSH login that Slurm adopted into a job.
+  if (hosts.empty()) return std::nullopt;
   count_tasks(environment, hosts);
   count_gpus(environment, hosts);
   std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });

@@ -30,7 +30,7 @@ bool has_torchrun_variables(const Options& options, const Environment& environme
 
 void add_torchrun_place(Program& program, const Options& options, const TorchrunPlace& place) {
   Environment environment(std::move(program.variables));
-  // Inside another job, the inherited address is that job's, and its port is taken.
+  // Inside another job, the inherited address and port belong to that job.
   const bool is_nested = environment.text("RANK") && environment.text("WORLD_SIZE");
   const auto is_chosen = [&](std::string_view name) {
     return environment.text(name) && (!is_nested || options.exported.contains(std::string(name)));
@@ -47,7 +47,8 @@ void add_torchrun_place(Program& program, const Options& options, const Torchrun
 
 void add_torchrun_rank(Environment& environment, const HostLayout& host, const Placement& place) {
   if (!is_wanted(environment)) return;
-  // With these, PyTorch would look for torchrun's agent, and no rank would serve the store.
+  // With these variables, PyTorch would look for torchrun's agent, and no rank would host the
+  // store.
   Environment::Variables kept = environment.variables();
   std::erase_if(kept, [](const auto& each) { return each.first.starts_with("TORCHELASTIC_"); });
   environment = Environment(std::move(kept));

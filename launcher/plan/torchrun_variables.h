@@ -1,4 +1,4 @@
-// The variables of torchrun, by which the ranks of a torch.distributed script find each other.
+// Sets torchrun's variables, by which the ranks of a torch.distributed script find each other.
 #pragma once
 
 #include <cstdint>
@@ -14,10 +14,10 @@ namespace hvd::launcher {
 
 inline constexpr std::string_view kTorchrunVariable = "HOROVOD_TORCHRUN_VARIABLES";
 
-// Whether the ranks get them. Those of an elastic job do not, since their numbers change.
+// Whether the ranks get these variables. Those of an elastic job do not, since their ranks change.
 bool has_torchrun_variables(const Options& options, const Environment& environment);
 
-// What is known only once rank 0's host has answered.
+// The values that are known only once rank 0's host is ready.
 struct TorchrunPlace {
   std::string master_address;
   std::uint16_t master_port = 0;
@@ -26,10 +26,10 @@ struct TorchrunPlace {
   bool is_on_one_machine = false;
 };
 
-// On the launcher's host. A MASTER_ADDR or MASTER_PORT that the user has chosen stays.
+// Runs in the launcher. Keeps a MASTER_ADDR or MASTER_PORT that the user has set.
 void add_torchrun_place(Program& program, const Options& options, const TorchrunPlace& place);
 
-// On the rank's host. It removes what an outer launcher has left, in an elastic job too.
+// Runs in the agent. It also removes the variables of an outer launcher, even in an elastic job.
 void add_torchrun_rank(Environment& environment, const HostLayout& host, const Placement& place);
 
 }  // namespace hvd::launcher

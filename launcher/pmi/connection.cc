@@ -26,7 +26,7 @@ void Connection::send(std::string_view bytes) {
 void Connection::read() {
   std::array<char, 16384> bytes{};
   const ssize_t count = ::recv(socket_.fd(), bytes.data(), bytes.size(), 0);
-  const Handlers handlers = handlers_;  // They may outlive this object.
+  const Handlers handlers = handlers_;  // Copied, since a handler may destroy this object.
   if (count == 0 || (count < 0 && errno != EAGAIN)) return handlers.on_end();
   socket_.when_readable([this] { read(); });
   if (count > 0) handlers.on_bytes({bytes.data(), static_cast<std::size_t>(count)});

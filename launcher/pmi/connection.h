@@ -1,5 +1,4 @@
-// A stream of bytes in both directions on the event loop, for protocols that have no frames of
-// ours.
+// A byte stream on the event loop, for the PMI and PMIx protocols, which do not use our frames.
 #pragma once
 
 #include <functional>
@@ -20,7 +19,8 @@ class Connection {
 
   Connection(EventLoop& loop, Descriptor socket, Handlers handlers);
 
-  // Never blocks: what the kernel does not take now is queued. Lost if the peer is gone.
+  // Never blocks: queues what the kernel does not take now. The data is dropped if the peer is
+  // gone.
   void send(std::string_view bytes);
 
  private:

@@ -99,7 +99,7 @@ void MpiService::hear(Caller& caller, std::string_view bytes) {
   }
 }
 
-// Until a caller has shown one of the two secrets, it gets nothing and changes nothing.
+// Until a client has shown the PMI id or the PMIx namespace, which are secret, it gets no answer.
 void MpiService::identify(Caller& caller) {
   const std::string_view unread = caller.unread;
   if (unread.starts_with(fmt::format("cmd=initack pmiid={}\n", pmi_id_)) ||
@@ -118,7 +118,7 @@ void MpiService::identify(Caller& caller) {
   } else if (caller.protocol == Protocol::kPmi1) {
     caller.own_world.emplace(MpiWorld{random_text(world_.name.size()), {{host_.name, 1}}});
   } else {
-    // Its rank is in its environment, so it cannot be given a world of its own.
+    // PMIx takes the rank from the environment, so this process cannot be given a world of its own.
     throw Error(ErrorKind::kProtocol, "a second process of that rank has started Open MPI");
   }
 }
@@ -183,7 +183,7 @@ void MpiService::on_pmix_report(const Report& report) {
       hang_up(caller);
     }
   }
-  // The next caller tries again. This handler may destroy its channel.
+  // The next client starts a new process. It is safe for this handler to destroy its own channel.
   if (!ready->error.empty()) pmix_.reset();
 }
 

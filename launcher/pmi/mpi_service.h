@@ -1,4 +1,4 @@
-// Lets the ranks of one host start MPI as members of the job's world.
+// Lets the ranks of one host call MPI_Init and form one MPI world, by serving PMI and PMIx.
 #pragma once
 
 #include <cstdint>
@@ -15,22 +15,23 @@
 
 namespace hvd::launcher {
 
-// Each rank gets a port on loopback, and until one is called that is all the cost. The caller's
-// first bytes show its protocol. PMI is answered here, and PMIx is passed on to a PmixProcess.
+// Each rank gets a loopback port, which costs nothing more until its MPI library connects. The
+// first bytes show the protocol: PMI is answered here, and PMIx is forwarded to a PmixProcess.
 //
-// One process at a time holds a rank's place, so programs that run in turn each get a world.
+// Only one process at a time can act as a given rank, so programs that run in sequence each get a
+// world.
 class MpiService {
  public:
   struct Machine {
     int cores = 0;
-    int rank_count = 0;  // With those of other hosts that are only other names for it.
+    int rank_count = 0;  // Including the ranks of other host names for this machine.
   };
 
   // `environment` is that of the PmixProcess.
   MpiService(EventLoop& loop, MpiWorld world, HostLayout host, Machine machine,
              Environment environment, std::function<void(const Report&)> send);
 
-  // Opens the rank's port, and tells its `environment`.
+  // Opens the rank's port, and adds its address to `environment`.
   void invite(int rank, Environment& environment);
   // Ends the fence that the ranks are in.
   void release(const order::MpiRelease& release);
@@ -44,8 +45,8 @@ class MpiService {
     std::string unread;
     bool holds_place = false;
     bool is_in_barrier = false;
-    std::optional<Pmi1Server> own_world;  // For one that found its place taken.
-    std::optional<Connection> server;     // The PmixProcess.
+    std::optional<Pmi1Server> own_world;  // For a second process of the same rank.
+    std::optional<Connection> server;     // The connection to the PmixProcess.
   };
 
   void accept(int rank);
@@ -68,7 +69,7 @@ class MpiService {
 
   Pmi1Server pmi1_{world_};
   std::optional<PmixProcess> pmix_;
-  std::uint16_t pmix_port_ = 0;     // Once it listens.
+  std::uint16_t pmix_port_ = 0;     // 0 until the PmixProcess listens.
   std::map<int, Watch> listeners_;  // By rank.
   std::list<Caller> callers_;
 };

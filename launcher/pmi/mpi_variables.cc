@@ -11,7 +11,7 @@ namespace {
 
 constexpr auto kIdentityPrefixes = std::to_array<std::string_view>(
     {"PMI_", "PMIX_", "OMPI_COMM_WORLD_", "OMPI_MCA_ess_base_", "OMPI_MCA_orte_ess_"});
-// These say how the library is installed or tuned.
+// These variables describe how the library is installed or tuned, so they are kept.
 constexpr auto kSettingPrefixes = std::to_array<std::string_view>(
     {"PMI_DEBUG", "PMI_NO_", "PMI_MMAP_", "PMIX_DEBUG", "PMIX_MCA_", "PMIX_INSTALL_PREFIX",
      "PMIX_PREFIX", "PMIX_ROOT", "PMIX_HOME", "PMIX_DIR"});
@@ -22,8 +22,9 @@ constexpr auto kIdentityNames = std::to_array<std::string_view>(
      "OMPI_MCA_orte_local_daemon_uri", "OMPI_MCA_orte_num_nodes", "OMPI_MCA_orte_top_session_dir",
      "OMPI_MCA_pmix", "OMPI_NUM_APP_CTX", "OMPI_UNIVERSE_SIZE"});
 
-// Open MPI 4 guesses its launcher with these components. The one for Slurm takes any process in a
-// step for a task, and the one for mpirun takes any other for a process on its own.
+// Open MPI 4 guesses its launcher with its "schizo" components, so we turn them off. The Slurm one
+// takes any process in a step for a task, and the mpirun one takes any other process for a
+// singleton.
 constexpr std::string_view kGuessers = "OMPI_MCA_schizo";
 constexpr std::string_view kNoGuess = "ompi";
 
@@ -40,18 +41,19 @@ void direct_pmix_to(const MpiDoor& door, Environment& environment) {
   environment.set("PMIX_HOSTNAME", door.host_name);
   environment.set("PMIX_SECURITY_MODE", "native");
   environment.set("PMIX_GDS_MODULE", "hash");
-  // A client takes the newest that it knows.
+  // A client uses the newest version that it knows.
   for (const char* version : {"21", "3", "4", "41"}) {
     environment.set(fmt::format("PMIX_SERVER_URI{}", version),
                     fmt::format("{}.0;tcp4://127.0.0.1:{}", kPmixServerName, door.port));
   }
   environment.set(kGuessers, std::string(kNoGuess));
-  // Addresses travel with the fence, and cannot be fetched later.
+  // Addresses must be exchanged in the fence, since we cannot serve them later.
   environment.set("OMPI_MCA_pmix_base_async_modex", "0");
   environment.set("OMPI_MCA_pmix_base_collect_data", "1");
-  // Then a rank that waits yields its core.
+  // This makes a waiting rank yield its core.
   if (door.is_oversubscribed) environment.set("OMPI_MCA_mpi_oversubscribe", "1");
-  // Its shared memory is named by machine, job and local rank.
+  // Open MPI names its shared memory by machine, job and local rank, which would clash between
+  // agents.
   if (!door.private_directory.empty()) {
     environment.set("OMPI_MCA_btl_vader_backing_directory", door.private_directory);
   }
@@ -66,15 +68,16 @@ void isolate_from_outer_mpi(Environment::Variables& variables) {
   });
 }
 
-// Otherwise Open MPI 4 aborts, for want of Slurm's PMI. SLURM_STEPID still has the number.
+// Otherwise Open MPI 4 aborts because Slurm's PMI is missing. SLURM_STEPID still holds the step's
+// id.
 void leave_mpi_alone(Environment& environment) { environment.unset("SLURM_STEP_ID"); }
 
-// With PMI_FD instead, MPI would fail under any wrapper that closes descriptors. It also takes
-// PMI_RANK and PMI_SIZE, from which other libraries conclude that mpirun has started them.
+// We use PMI_PORT, since PMI_FD fails under any wrapper that closes descriptors. PMI_FD also needs
+// PMI_RANK and PMI_SIZE, from which other libraries would conclude that mpirun started them.
 void direct_mpi_to(const MpiDoor& door, Environment& environment) {
   environment.set("PMI_PORT", fmt::format("127.0.0.1:{}", door.port));
   environment.set("PMI_ID", std::to_string(door.pmi_id));
-  // MPICH 5 would refuse to guess, on seeing the variables of PMIx too.
+  // MPICH 5 refuses to choose a protocol when the PMIx variables are set too.
   environment.set("MPIR_CVAR_PMI_VERSION", "1");
   if (!door.world_name.empty()) direct_pmix_to(door, environment);
 }

@@ -1,4 +1,4 @@
-// The variables from which MPI libraries learn who started them.
+// The environment variables from which MPI libraries learn how they were launched.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +8,7 @@
 
 namespace hvd::launcher {
 
-// Where one rank finds the agent.
+// Where one rank's MPI library reaches the agent.
 struct MpiDoor {
   std::uint16_t port = 0;
   int rank = 0;
@@ -19,15 +19,15 @@ struct MpiDoor {
   std::string private_directory;  // Only if other agents of the job run on this machine.
 };
 
-// Removes what srun, mpirun or another horovodrun has told the process that started us. With that,
-// all ranks would claim one place in its world.
+// Removes the variables that an outer srun, mpirun or horovodrun gave to the launcher. With them,
+// all our ranks would claim the same rank in the outer MPI world.
 void isolate_from_outer_mpi(Environment::Variables& variables);
 
-// A rank's isolated environment gets one of these two.
+// After isolate_from_outer_mpi(), apply one of these two to each rank's environment.
 void leave_mpi_alone(Environment& environment);
 void direct_mpi_to(const MpiDoor& door, Environment& environment);
 
-// The name that the agent's PMIx server has for itself.
+// The namespace of the agent's PMIx server.
 inline constexpr const char* kPmixServerName = "hvd-agent";
 
 }  // namespace hvd::launcher

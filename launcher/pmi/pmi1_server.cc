@@ -14,14 +14,14 @@ namespace {
 constexpr std::size_t kMaxKey = 64;
 constexpr std::size_t kMaxValue = 1024;
 
-// Removes the text up to the next `end`, and that too, and returns the text.
+// Removes the text up to and including the next `end`, and returns the text before it.
 std::string_view take_until(char end, std::string_view& text) {
   const std::string_view taken = text.substr(0, text.find(end));
   text.remove_prefix(std::min(text.size(), taken.size() + 1));
   return taken;
 }
 
-// A line is made of name=value words. Empty if there is no such word.
+// The value of `name` in a line of name=value words, or empty.
 std::string_view field(std::string_view line, std::string_view name) {
   while (!line.empty()) {
     std::string_view word = take_until(' ', line);
@@ -44,11 +44,11 @@ std::string describe_placement(const MpiWorld& world) {
 
 }  // namespace
 
-// MPICH derives a job's identity from the name, and may show it. So it is only a part of the
-// secret.
+// MPICH derives the job's id from this name and may print it, so use only a part of the secret
+// name.
 Pmi1Server::Pmi1Server(const MpiWorld& world)
     : name_(world.name.substr(0, world.name.size() / 3)), size_(world.size()) {
-  // Without it, the ranks compare their host names.
+  // If the mapping is too long and left out, the ranks compare their host names instead.
   if (std::string placement = describe_placement(world); placement.size() < kMaxValue / 2) {
     store_.emplace("PMI_process_mapping", std::move(placement));
   }

@@ -1,4 +1,5 @@
-// Version 1 of the PMI wire protocol, with which MPICH and its relatives start. It does no I/O.
+// Serves version 1 of the PMI wire protocol, which MPICH and its relatives use to start. It does no
+// I/O.
 #pragma once
 
 #include <functional>
@@ -11,10 +12,10 @@
 
 namespace hvd::launcher {
 
-// One host's copy of a world's key-value store, and the answers to its ranks' lines.
+// Holds one host's copy of the world's key-value store, and answers the requests of its ranks.
 class Pmi1Server {
  public:
-  // What a line asks of the job, besides an answer.
+  // What the caller must do for a request, besides sending the answer.
   enum class Effect { kNone, kBarrier, kFinalize, kAbort };
   struct Outcome {
     std::string answer;  // Whole lines, or nothing.
@@ -26,10 +27,11 @@ class Pmi1Server {
 
   explicit Pmi1Server(const MpiWorld& world);
 
-  // `line` is without its end. Throws an Error of kind kProtocol for one that is not PMI.
+  // `line` has no newline. Throws an Error of kind kProtocol if it is not a PMI request.
   Outcome handle(int rank, std::string_view line);
 
-  // What was put since the last call. That of all hosts, joined in any order, is for `learn`.
+  // Returns the entries that were put since the last call. Pass those of all hosts to learn(), in
+  // any order.
   std::string take_news() { return std::exchange(news_, {}); }
   void learn(std::string_view news);
 

@@ -1,4 +1,4 @@
-// A world, and one host's part of it, in the terms of PMIx.
+// Describes an MPI world, and one host's part of it, in PMIx's data structures.
 #pragma once
 
 #include <pmix_common.h>
@@ -13,8 +13,8 @@
 
 namespace hvd::launcher {
 
-// An array of pmix_info_t that owns what they point to. PMIx's own macros for that would need the
-// library to be linked.
+// An array of pmix_info_t that owns the data that they point to. PMIx's own macros for this would
+// require linking the library.
 class PmixInfos {
  public:
   PmixInfos() = default;

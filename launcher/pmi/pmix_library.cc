@@ -28,7 +28,7 @@ std::string find_pmix_library(const Environment& environment) {
   if (const auto named = environment.text("HOROVOD_PMIX_LIB")) return *named;
   std::error_code unreadable;
   std::vector<fs::path> folders = split_path(environment, "LD_LIBRARY_PATH");
-  // Where conda installs it, and where the wheel of Open MPI does.
+  // These are the folders that conda and the Open MPI wheel install it in.
   const fs::path prefix =
       fs::read_symlink("/proc/self/exe", unreadable).parent_path().parent_path();
   folders.insert(folders.end(), {prefix / "lib", prefix / "lib" / "openmpi"});

@@ -1,4 +1,4 @@
-// Where a host has libpmix, whose server Open MPI starts through.
+// Finds libpmix, whose server Open MPI needs in order to start.
 #pragma once
 
 #include <string>
@@ -7,7 +7,8 @@
 
 namespace hvd::launcher {
 
-// What to pass to dlopen, or nothing. It is not loaded here, since most jobs never need it.
+// Returns the name to pass to dlopen, or nothing. It does not load the library, which most jobs
+// never need.
 std::string find_pmix_library(const Environment& environment);
 
 }  // namespace hvd::launcher

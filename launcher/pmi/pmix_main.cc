@@ -27,7 +27,7 @@ namespace {
 class Library {
  public:
   explicit Library(const std::string& name)
-      // Its plug-ins expect to find its symbols.
+      // Loaded globally, since its plug-ins need its symbols.
       : name_(name), handle_(::dlopen(name.c_str(), RTLD_NOW | RTLD_GLOBAL)) {
     // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps it per thread.
     if (handle_ == nullptr) throw Error(ErrorKind::kSystem, ::dlerror());
@@ -38,7 +38,7 @@ class Library {
     check(function, find<Function>(function)(arguments...));
   }
 
-  // For a function that ends with a callback. Old versions cannot do without one.
+  // For a function whose last arguments are a callback, which old versions of PMIx require.
   template <typename Function, typename... Arguments>
   void call_and_wait(const char* function, Arguments... arguments) const {
     using Promise = std::promise<pmix_status_t>;
@@ -77,7 +77,8 @@ pmix_proc_t name_process(const std::string& world, int rank) {
   return process;
 }
 
-// The library calls the static functions on its own thread, and gives them no context.
+// libpmix calls the static functions on its own thread and passes no context, so they use
+// `instance`.
 class Server {
  public:
   Server(std::string library, std::string directory)
@@ -138,7 +139,7 @@ class Server {
     }
   }
 
-  // The library tells it only as part of a client's environment.
+  // libpmix reveals its port only in the environment that it prepares for a client.
   std::string find_port(const pmix_proc_t& client) const {
     char** variables = nullptr;
     library_->call<decltype(PMIx_server_setup_fork)>("PMIx_server_setup_fork", &client, &variables);
@@ -163,7 +164,7 @@ class Server {
         [](void* owner) { delete static_cast<std::string*>(owner); }, data);
   }
 
-  // The rank goes on only after the report has left.
+  // The rank may continue only after the report has been sent.
   static pmix_status_t on_finalize(const pmix_proc_t* process, void* /*object*/,
                                    pmix_op_cbfunc_t go_on, void* context) {
     instance->post_([rank = static_cast<int>(process->rank), go_on, context] {
@@ -184,7 +185,7 @@ class Server {
     return PMIX_SUCCESS;
   }
 
-  // It comes when all of this host's ranks have entered the fence.
+  // Called when all of this host's ranks have entered the fence.
   static pmix_status_t on_fence(const pmix_proc_t* members, std::size_t member_count,
                                 const pmix_info_t* /*options*/, std::size_t /*option_count*/,
                                 char* data, std::size_t size, pmix_modex_cbfunc_t finish,
@@ -199,7 +200,7 @@ class Server {
     return PMIX_SUCCESS;
   }
 
-  // Without this function, the library refuses even the requests to remove files that it serves.
+  // Without this function, libpmix also refuses the clean-up requests that it handles itself.
   static pmix_status_t on_job_control(const pmix_proc_t* /*process*/,
                                       const pmix_proc_t* /*targets*/, std::size_t /*target_count*/,
                                       const pmix_info_t* /*orders*/, std::size_t /*order_count*/,
@@ -209,7 +210,7 @@ class Server {
 
   static inline Server* instance = nullptr;
 
-  // A newer library reads a longer table.
+  // Padded with null pointers, since a newer libpmix reads a longer table.
   struct {
     pmix_server_module_t known{.client_finalized = on_finalize,
                                .abort = on_abort,
@@ -219,7 +220,7 @@ class Server {
   } module_;
   std::string library_name_;
   std::string directory_;
-  Descriptor input_{STDIN_FILENO};  // The agent takes its closing to mean that all is cleaned up.
+  Descriptor input_{STDIN_FILENO};  // Closed last, which tells the agent that clean-up is done.
   EventLoop loop_;
   EventLoop::Poster post_ = loop_.poster();
   Channel agent_;

@@ -43,7 +43,7 @@ PmixProcess::PmixProcess(EventLoop& loop, const std::string& library, std::strin
   const Descriptor theirs(pair[1]);
   const Descriptor nowhere = open_null_device();
   if (::mkdir(directory_.c_str(), S_IRWXU) != 0) throw system_error("create " + directory_);
-  // The ranks were told of these two before there was a server to ask.
+  // The ranks' environment already names these two components, so the server must use them.
   environment.set("PMIX_MCA_gds", "hash");
   environment.set("PMIX_MCA_psec", "native");
   spawn({.program = "/proc/self/exe",
@@ -51,7 +51,7 @@ PmixProcess::PmixProcess(EventLoop& loop, const std::string& library, std::strin
          .environment = std::move(environment),
          .standard_descriptors = {theirs.get(), nowhere.get(), nowhere.get()},
          .dies_with_parent = true,
-         // Ranks that a scheduler has signalled still need it in order to end well.
+         // Ranks that a scheduler has signalled still need the server in order to exit cleanly.
          .ignored_signals = {SIGHUP, SIGINT, SIGPIPE, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}});
   channel_ = std::make_unique<Channel>(
       loop.context(), socket_.duplicate(), kMaxAgentFrame,

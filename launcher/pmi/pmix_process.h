@@ -1,4 +1,4 @@
-// The agent's end of the process that runs libpmix's server.
+// Starts the process that runs libpmix's server, and talks to it for the agent.
 #pragma once
 
 #include <functional>
@@ -13,17 +13,17 @@ namespace hvd::launcher {
 
 class PmixProcess {
  public:
-  // A new name for its `directory`, which it creates.
+  // Returns a new name to pass as `directory`. The constructor creates it.
   static std::string choose_directory(const Environment& environment);
 
-  // `on_report` gets what pmix_main.h describes. If the process ends, that is a Ready with an
-  // error.
+  // `on_report` gets the reports that pmix_server.h describes. If the process dies, it gets a Ready
+  // with an error.
   PmixProcess(EventLoop& loop, const std::string& library, std::string directory,
               Environment environment, const MpiWorld& world, const HostLayout& host,
               const std::function<void(const Report&)>& on_report);
   PmixProcess(const PmixProcess&) = delete;
   PmixProcess& operator=(const PmixProcess&) = delete;
-  // Gives it a moment to clean up after the ranks, and removes its directory.
+  // Gives the process a moment to clean up after the ranks, and removes its directory.
   ~PmixProcess();
 
   void send(const Order& order) { channel_->send(encode(order)); }

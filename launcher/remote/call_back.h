@@ -1,4 +1,4 @@
-// Takes the call of an agent whose remote shell relays no input. agent/contact.h is its other side.
+// Accepts the connection of an agent whose remote shell has no stdin. See agent/greeting.h.
 #pragma once
 
 #include <functional>
@@ -11,7 +11,8 @@
 
 namespace hvd::launcher {
 
-// Both ends prove a secret that serves for this one call, and is never in any arguments.
+// Both ends authenticate with a secret that is used only for this connection, and is never an
+// argument.
 class CallBack {
  public:
   // `on_call` gets the socket, and may destroy this object.
@@ -21,10 +22,11 @@ class CallBack {
   CallBack& operator=(const CallBack&) = delete;
   ~CallBack();
 
-  // For an agent that cannot be heard either: leaves it a secret in a file that only the user can
-  // read, under the home directory.
+  // For an agent whose stdout is not relayed either: writes a secret to a file under the home
+  // directory that only the user can read.
   void leave_secret_in_file();
-  // For an agent that has told us a secret of its own. Its call waits until then.
+  // For an agent that has sent its own secret in its greeting. Its connection is accepted only
+  // after this.
   void expect(const Secret& secret);
 
   std::vector<std::string> agent_arguments() const;

@@ -24,7 +24,7 @@ Carrier::Carrier(EventLoop& loop, Request request, Ends ends, Handlers handlers)
 
 Carrier::~Carrier() {
   if (child_ == 0 || request_.route.is_local()) return;
-  ::kill(-child_, SIGKILL);  // Its group, for the sake of ssh's proxy command.
+  ::kill(-child_, SIGKILL);  // Kill the whole group, which includes ssh's proxy command.
 }
 
 void Carrier::check_process() {
@@ -63,8 +63,9 @@ void Carrier::start_local_agent(const Ends& ends) {
                   .descriptor_limit = request_.descriptor_limit});
 }
 
-// Its own session keeps a terminal's Ctrl-C from it, and leaves it no terminal to prompt on. It
-// ignores what a scheduler sends to every process, or the ranks would lose their time to save.
+// The remote shell runs in its own session, so it gets no Ctrl-C and has no terminal to prompt on.
+// It ignores the signals that a scheduler sends to every process, or the ranks would lose their
+// time to save.
 void Carrier::start_remote_shell(const Words& words, Environment environment, const Ends& ends) {
   post_([this, words] { handlers_.on_note("running " + quote_words(words)); });
   environment.set("SSH_ASKPASS_REQUIRE", "never");
@@ -77,8 +78,8 @@ void Carrier::start_remote_shell(const Words& words, Environment environment, co
                   .ignored_signals = {kRelayedSignals.begin(), kRelayedSignals.end()}});
 }
 
-// The name service, ssh-agent and libssh2's login all block, and nothing interrupts the first two.
-// So each host has a thread, which nobody waits for. It ends when we close our end of the stream.
+// DNS, ssh-agent and libssh2's login all block, and the first two cannot be interrupted. So each
+// host gets a detached thread, which ends when we close our end of the stream.
 void Carrier::start_libssh2(const std::string& command, Ends ends) {
   const auto conclude = [this](const SshOutcome& outcome, const Ends& unused) {
     if (const auto* status = std::get_if<ExitStatus>(&outcome)) {

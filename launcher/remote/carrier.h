@@ -1,4 +1,4 @@
-// Whatever runs an agent for us, and carries its input and output: a child process, or libssh2.
+// Starts an agent and carries its input and output, through a child process or through libssh2.
 #pragma once
 
 #include <sys/resource.h>
@@ -18,7 +18,8 @@ namespace hvd::launcher {
 // Destroying it kills a remote shell. A local agent is left to clean up after itself.
 class Carrier {
  public:
-  // They run from the loop, never from the constructor. At most one of the last two runs, once.
+  // Handlers run from the loop, never from the constructor. At most one of on_exit and on_failure
+  // runs.
   struct Handlers {
     std::function<void(const std::string& text)> on_note;  // For --verbose.
     std::function<void(const ExitStatus& status)> on_exit;
@@ -27,10 +28,11 @@ class Carrier {
   struct Request {
     Route route;
     Words agent_arguments;
-    Deadline deadline = Deadline::never();  // For logging in.
+    Deadline deadline = Deadline::never();  // The deadline for logging in.
     rlimit descriptor_limit{};
   };
-  // The agent's ends: a socket for its input and output, and a pipe for a remote one's errors.
+  // The agent's ends of a socket for its stdin and stdout, and of a pipe for a remote agent's
+  // stderr.
   struct Ends {
     Descriptor stream;
     Descriptor errors;
@@ -49,10 +51,10 @@ class Carrier {
   void start_local_agent(const Ends& ends);
   void start_remote_shell(const Words& words, Environment environment, const Ends& ends);
   void start_libssh2(const std::string& command, Ends ends);
-  // Runs `step`, and tells the handlers if it cannot start its process.
+  // Runs `step`, and reports a failure to start its process through the handlers.
   void attempt(const Task& step);
 
-  EventLoop::Poster post_;  // Drops the task if the carrier is gone by then.
+  EventLoop::Poster post_;  // Drops the task if this object is gone by then.
   Request request_;
   Handlers handlers_;
   pid_t child_ = 0;

@@ -37,7 +37,7 @@ std::string quote_word(std::string_view word) {
   }
   std::string quoted = "'";
   for (const char letter : word) {
-    // Within single quotes, csh still heeds ! and fish a backslash.
+    // Even within single quotes, csh interprets ! and fish interprets a backslash.
     if (letter == '\'' || letter == '!' || letter == '\\') {
       quoted += {'\'', '\\', letter, '\''};
     } else {
@@ -79,11 +79,12 @@ Words ssh_command(const Route& route, const Words& options) {
   return words;
 }
 
-// Some remote shells run the command's words as they are, and others join them for a shell. These
-// three suit both: joined, they run "/bin/sh -c :", which does nothing, and then the rest.
+// Some remote shells execute the command's words directly, and others join them for a shell. The
+// last three words work for both: when joined, they run "/bin/sh -c :", which does nothing, and
+// then the script.
 Words remote_shell_command(const Route& route, std::string_view script) {
   std::string text = route.remote.shell;
-  // In the place of /bin/sh it dies with us, even while it hangs.
+  // With exec, the remote shell replaces /bin/sh, and so dies with us even if it hangs.
   if (is_simple_command(text)) text.insert(0, "exec ");
   const std::string host = quote_word(route.destination());
   if (text.find(kHostPlaceholder) == std::string::npos) text += " " + host;
@@ -101,9 +102,9 @@ Words srun_command(const Route& route, std::string_view script) {
               "--nodelist=" + route.host,
               "--nodes=1",
               "--ntasks=1",
-              "--whole",       // All that the job has on the node,
-              "--overlap",     // without keeping it from the job's other steps.
-              "--unbuffered",  // Frames are not lines.
+              "--whole",       // Use all of the job's resources on the node,
+              "--overlap",     // and share them with the job's other steps.
+              "--unbuffered",  // Frames have no line endings.
               "--cpu-bind=none",
               "--mpi=none",
               "--export=ALL"};

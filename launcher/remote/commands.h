@@ -1,4 +1,4 @@
-// The command lines that start an agent on another host. They hold nothing of the job itself.
+// Builds the command lines that start an agent on another host. They contain nothing about the job.
 #pragma once
 
 #include <string>
@@ -12,23 +12,24 @@ namespace hvd::launcher {
 
 using Words = std::vector<std::string>;
 
-// One word to sh, csh and fish alike.
+// Quotes a word so that sh, csh and fish all read it unchanged.
 std::string quote_word(std::string_view word);
 std::string quote_words(const Words& words);
 
 // Text for /bin/sh: --agent-command or this executable's path, and the agent's arguments.
 std::string agent_script(const RemoteOptions& remote, const Words& extra_arguments = {});
 
-// Text for a login shell of any family, which hands `script` to /bin/sh.
+// A command that any login shell understands, and that runs `script` in /bin/sh.
 std::string login_command(std::string_view script);
 
-// "ssh", the `options`, and then what the user said of the host.
+// "ssh", the `options`, and then the user's port, key, user name and host.
 Words ssh_command(const Route& route, const Words& options);
 
 Words remote_shell_command(const Route& route, std::string_view script);
 
 Words srun_command(const Route& route, std::string_view script);
-// Without what would make srun give the agent one task's share, or this node's GPU numbers.
+// Removes the variables that would make srun limit the agent to one task's share, or to this node's
+// GPUs.
 Environment srun_environment(const Environment& inherited);
 
 }  // namespace hvd::launcher

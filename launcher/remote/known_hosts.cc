@@ -43,7 +43,7 @@ std::string hashed_name(std::string_view name, std::string_view salt) {
   return fmt::format("{}{}|{}", kHashMark, to_base64(salt), to_base64(digest));
 }
 
-// Only * and ? are special: the brackets of "[host]:port" stand for themselves.
+// Only * and ? are wildcards. The brackets of "[host]:port" are literal.
 bool matches(std::string_view pattern, const std::string& name) {
   std::string escaped;
   for (const char letter : to_lower(pattern)) {
@@ -130,7 +130,8 @@ std::string parse_public_key(std::string_view line) {
 }
 
 std::string key_type(std::string_view key) {
-  // A 32-bit big-endian length comes first, and no type is as long as 256.
+  // The key starts with a 32-bit big-endian length. No type has 256 bytes, so its last byte
+  // suffices.
   if (key.size() < 4) return {};
   return std::string(key.substr(4, static_cast<unsigned char>(key[3])));
 }

@@ -12,16 +12,16 @@ enum class KeyStanding : std::uint8_t { kKnown, kUnknown, kChanged, kRevoked };
 
 struct KeyVerdict {
   KeyStanding standing = KeyStanding::kUnknown;
-  std::string place;  // The "file:line" that says so.
+  std::string place;  // The "file:line" of the deciding entry.
 };
 
-// What the files say of one host. A key is its bytes, as the server sends them.
+// The entries for one host. A key is given as the bytes that the server sends.
 class KnownHost {
  public:
   // `name` is "host", or "[host]:port".
   explicit KnownHost(std::string_view name);
 
-  // Lines that make no sense are skipped, as ssh skips them.
+  // Skips malformed lines, as ssh does.
   void read(std::string_view text, std::string_view file);
 
   KeyVerdict judge(std::string_view key) const;
@@ -29,7 +29,7 @@ class KnownHost {
   std::vector<std::string> key_types() const;
   bool has_certificate_authority() const { return has_certificate_authority_; }
 
-  // The line that makes `key` known.
+  // The line to add to known_hosts for `key`.
   std::string line_for(std::string_view key, bool hash_name) const;
 
  private:

@@ -29,7 +29,8 @@ std::string_view address_bytes(const sockaddr* address) {
 }
 
 bool is_own_address(const Endpoint& endpoint) {
-  if (endpoint.host().starts_with("127.")) return true;  // The interface lists only one of these.
+  // The loopback interface lists only one of these.
+  if (endpoint.host().starts_with("127.")) return true;
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) throw system_error("list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, ::freeifaddrs);
@@ -42,7 +43,7 @@ bool is_own_address(const Endpoint& endpoint) {
 }  // namespace
 
 bool is_this_machine(const std::string& host) {
-  // These two need no name service, which may be slow or absent.
+  // These two names need no DNS, which may be slow or absent.
   const std::string name = to_lower(host);
   if (name == "localhost" || name == to_lower(own_host_name())) return true;
   std::vector<Endpoint> endpoints;

@@ -1,11 +1,11 @@
-// Tells whether a host name means this machine.
 #pragma once
 
 #include <string>
 
 namespace hvd::launcher {
 
-// May ask the name service. A name that it does not know, such as an ssh alias, is elsewhere.
+// Whether a host name means this machine. It may query DNS. An unknown name, such as an ssh alias,
+// does not.
 bool is_this_machine(const std::string& host);
 
 }  // namespace hvd::launcher

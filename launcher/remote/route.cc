@@ -14,8 +14,8 @@ namespace {
 // A name server may take seconds over each name that it does not know.
 constexpr std::size_t kParallelLookUps = 32;
 
-// Kubeflow's MPI operator names its script to Open MPI. Other values there, such as "ssh : rsh",
-// are in Open MPI's own syntax.
+// Kubeflow's MPI operator passes its kubexec.sh in this variable. Other values, such as "ssh :
+// rsh", use Open MPI's own syntax, and are ignored.
 std::string remote_shell(const Options& options, const Environment& environment) {
   if (!options.remote.shell.empty()) return options.remote.shell;
   const std::string agent = environment.text("OMPI_MCA_plm_rsh_agent").value_or("");
@@ -47,8 +47,8 @@ bool can_use_srun(const Options& options, const HostLayout& host) {
          std::ranges::count(options.allocated_hosts, host.name, &Host::name) > 0;
 }
 
-// A step inherits the job's request for GPUs, but a total for all nodes does not fit on one, and
-// one task's GPUs are not all of the node's.
+// A step inherits the job's GPU request. That is wrong for an agent if it is a total for all nodes,
+// or the number for one task, so the agent's step asks for the node's GPUs explicitly.
 std::string step_gpus(const Options& options, const HostLayout& host,
                       const Environment& environment) {
   auto request = environment.text("SLURM_GPUS_PER_TASK");

@@ -1,4 +1,4 @@
-// Decides by which way each host's agent is started.
+// Decides how each host's agent is started: locally, by SSH, by srun or by another remote shell.
 #pragma once
 
 #include <cstdint>
@@ -17,10 +17,10 @@ struct Route {
   Transport transport = Transport::kLocal;
   std::string host;
   std::string user;
-  RemoteOptions remote;  // With `shell` filled in for kShell, whoever named it.
-  // PBS sends a remote task's output to the job's log, so its agent cannot be heard.
+  RemoteOptions remote;  // For kShell, `shell` is filled in wherever it came from.
+  // PBS sends a remote task's output to the job's log, so we cannot read the agent's stdout.
   bool is_mute = false;
-  std::string step_gpus;  // For srun's --gpus, if it must be told.
+  std::string step_gpus;  // The value for srun's --gpus, if it needs one.
 
   bool is_local() const { return transport == Transport::kLocal; }
   // "user@host", or the host alone.
@@ -29,7 +29,7 @@ struct Route {
   std::string describe() const;
 };
 
-// One for each host of `layout`. It asks the name service, and nobody else.
+// Returns a route for each host of `layout`. It queries DNS, but contacts no host.
 std::vector<Route> plan_routes(const Options& options, const Layout& layout,
                                const Environment& environment);
 

@@ -102,7 +102,7 @@ std::vector<std::string> SshConfig::identity_files() const {
   return files;
 }
 
-// The list is not quoted, so a blank ends a path only if another path seems to begin after it.
+// ssh does not quote the paths, so a blank separates two only if the next word looks like a path.
 std::vector<std::string> SshConfig::known_hosts_files(std::string_view keyword) const {
   std::vector<std::string> files;
   std::istringstream words(text(keyword));
@@ -136,7 +136,8 @@ std::optional<std::string> SshConfig::obstacle() const {
   return std::nullopt;
 }
 
-// A rarer token stays as it is. Then no file is found, and the ssh program gets its turn.
+// Rarer tokens are left unexpanded. The file is then not found, and we fall back to the ssh
+// program.
 std::string SshConfig::expand(std::string_view path) const {
   const std::map<char, std::string> tokens{
       {'%', "%"},          {'d', account_.home}, {'u', account_.name}, {'h', text("hostname")},

@@ -28,11 +28,11 @@ class SshConfig {
   bool is_off(std::string_view keyword) const;
 
   std::uint16_t port() const;
-  // How known_hosts files name the host.
+  // The host's name in known_hosts files.
   std::string known_as() const;
   std::vector<std::string> identity_files() const;
   std::vector<std::string> known_hosts_files(std::string_view keyword) const;
-  // Empty if no agent is to be asked.
+  // Empty if ssh-agent is not to be used.
   std::string agent_socket(const Environment& environment) const;
 
   // The setting, if any, that only the ssh program can honour.

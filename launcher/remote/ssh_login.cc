@@ -26,7 +26,7 @@ constexpr std::string_view kDefaultHostKeyAlgorithms =
     "ssh-ed25519,ecdsa-sha2-nistp256,ecdsa-sha2-nistp384,ecdsa-sha2-nistp521,rsa-sha2-512,"
     "rsa-sha2-256";
 
-// Ends a login for good. Any other Error only means that libssh2 cannot do it.
+// A final login failure. Any other Error means that the ssh program should be tried.
 class Refusal : public Error {
  public:
   Refusal(const std::string& cause, std::string remedy)
@@ -52,7 +52,7 @@ Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
   return socket;
 }
 
-// A file that was passed over would make a changed key look like an unknown one.
+// Skipping an unreadable file would make a changed key look like an unknown one.
 std::string read_or_leave_to_ssh(const std::string& path) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   if (file) return read_to_end(file);
@@ -70,7 +70,7 @@ class Login {
 
   std::unique_ptr<SshSession> run() {
     if (const auto obstacle = config_->obstacle()) leave_to_ssh(*obstacle);
-    // On another port, ssh also trusts an authority for the bare name.
+    // For a non-default port, ssh also trusts a certificate authority for the bare host name.
     if (known_.has_certificate_authority() ||
         (config_->known_as().starts_with('[') &&
          read_known_hosts(config_->text("hostname")).has_certificate_authority())) {
@@ -97,7 +97,8 @@ class Login {
     return known;
   }
 
-  // Each address gets an equal part of the time, lest one that swallows packets take it all.
+  // Each address gets an equal share of the time, so that one that drops packets cannot use all of
+  // it.
   Descriptor connect() const {
     std::vector<Endpoint> endpoints;
     try {
@@ -146,7 +147,7 @@ class Login {
   void check_host_key(const std::string& key) const {
     KeyVerdict verdict = known_.judge(key);
     if (verdict.standing == KeyStanding::kUnknown && config_->known_as().starts_with('[')) {
-      // As in ssh, an entry without the port can vouch for a key, but not against it.
+      // As in ssh, an entry without the port can accept a key, but cannot reject one.
       const KeyVerdict portless = read_known_hosts(config_->text("hostname")).judge(key);
       if (portless.standing != KeyStanding::kChanged) verdict = portless;
     }
@@ -169,7 +170,8 @@ class Login {
     }
   }
 
-  // So that a later change is noticed. One write keeps the lines of several hosts apart.
+  // Records the key, so that a later change is noticed. A single write keeps concurrent lines from
+  // mixing.
   void remember(const std::string& key) const {
     const std::vector<std::string> files = config_->known_hosts_files("userknownhostsfile");
     if (files.empty()) return;
@@ -180,7 +182,7 @@ class Login {
     if (file) write_all(file.get(), before.empty() || before.ends_with('\n') ? line : "\n" + line);
   }
 
-  // A key that is bound to fail is not offered: servers count failures.
+  // Do not offer a key that cannot work, since servers count failed attempts.
   bool is_usable(std::string_view key) {
     if (key_type(key) != "ssh-rsa" || SshSession::can_use_rsa()) return true;
     has_skipped_rsa_ = true;
@@ -225,8 +227,8 @@ class Login {
 
 Words ssh_program_command(const Route& route, const std::optional<SshConfig>& config,
                           const std::string& command) {
-  // A master of ours would take the user's other sessions down with it, and forwarded ports would
-  // clash from the second host on.
+  // No ControlMaster, since killing ours would close the user's other sessions. No port forwarding,
+  // since the ports would clash from the second host on.
   Words options{"-T",
                 "-x",
                 "-oBatchMode=yes",

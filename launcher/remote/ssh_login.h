@@ -1,4 +1,5 @@
-// Runs a command on a host through libssh2, as ssh would, or finds that only ssh can.
+// Runs a command on a host through libssh2, as ssh would, or reports that the ssh program is
+// needed.
 #pragma once
 
 #include <string>
@@ -11,13 +12,13 @@
 
 namespace hvd::launcher {
 
-// Nothing was started, and the descriptors are untouched.
+// libssh2 cannot log in. Nothing was started, and the descriptors are untouched.
 struct NeedsSshProgram {
   std::string reason;
   Words command_line;
 };
 
-// A StartFailure is final: the host is not there, or its key is refused.
+// A StartFailure is final: the host is unreachable, or its key is rejected.
 using SshOutcome = std::variant<ExitStatus, StartFailure, NeedsSshProgram>;
 
 // Blocks until the command has ended, or the other end of `stream` is closed. The deadline is for

@@ -22,7 +22,8 @@ constexpr long kExitStatusWaitMs = 1000;
 constexpr int kNoStatus = 255;
 
 LIBSSH2_SESSION* open_session() {
-  // A thread that is still logging in when the launcher exits must not find OpenSSL torn down.
+  // Turn off OpenSSL's exit handler, since a thread may still be logging in when the launcher
+  // exits.
   static const bool is_ready =
       ::OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1 && ::libssh2_init(0) == 0;
   LIBSSH2_SESSION* session = is_ready ? libssh2_session_init() : nullptr;
@@ -122,7 +123,8 @@ ExitStatus SshSession::relay(const Descriptor& stream, const Descriptor& errors)
 
 void SshSession::limit_to_deadline() {
   const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline_.remaining()).count();
-  ::libssh2_session_set_timeout(session_.get(), std::max<long>(left, 1));  // 0 would mean none.
+  // 0 would mean no timeout.
+  ::libssh2_session_set_timeout(session_.get(), std::max<long>(left, 1));
 }
 
 void SshSession::fail(std::string_view action) const {
@@ -131,8 +133,8 @@ void SshSession::fail(std::string_view action) const {
   throw Error(ErrorKind::kTransport, fmt::format("libssh2 cannot {} ({})", action, reason));
 }
 
-// Returns how many bytes `call` moved. Even a read may send a packet, and once one is half sent,
-// libssh2 accepts no call but the same one again.
+// Returns the number of bytes that `call` transferred. Even a read may send a packet, and after a
+// partly sent packet libssh2 accepts only the same call again.
 ssize_t SshSession::without_half_packets(const std::function<ssize_t()>& call) {
   for (;;) {
     const ssize_t count = call();
@@ -145,7 +147,7 @@ ssize_t SshSession::without_half_packets(const std::function<ssize_t()>& call) {
   }
 }
 
-// Returns false if the target is closed. Waiting for it is safe, since the launcher always reads.
+// Returns false if the target is closed. A blocking write is safe, since the launcher always reads.
 bool SshSession::pass_on(int stream_id, const Descriptor& target) {
   std::array<char, kPacketBytes> bytes;
   const ssize_t count = without_half_packets(
@@ -153,7 +155,8 @@ bool SshSession::pass_on(int stream_id, const Descriptor& target) {
   return write_all(target.get(), {bytes.data(), static_cast<std::size_t>(count)}) == 0;
 }
 
-// Any call may take packets off the socket that were meant for another, and poll() misses those.
+// Any libssh2 call may buffer packets that are meant for another call, and poll() does not see
+// those.
 bool SshSession::has_work(bool has_input) const {
   unsigned long unread = 0;
   ::libssh2_channel_window_read_ex(channel_, &unread, nullptr);

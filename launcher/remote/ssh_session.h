@@ -1,4 +1,4 @@
-// One connection of libssh2's, as C++: the handshake, the proof of identity, and one command.
+// A C++ wrapper for one libssh2 connection: the handshake, authentication, and one command.
 #pragma once
 
 #include <libssh2.h>
@@ -18,7 +18,7 @@ namespace hvd::launcher {
 // kTransport.
 class SshSession {
  public:
-  // The deadline holds for all but relay().
+  // The deadline applies to all methods except relay().
   SshSession(Descriptor socket, Deadline deadline);
   SshSession(const SshSession&) = delete;
   SshSession& operator=(const SshSession&) = delete;
@@ -33,14 +33,14 @@ class SshSession {
   // Returns the host's key.
   std::string shake_hands();
 
-  // Both return whether the host let us in.
+  // Both return whether the host accepted a key.
   bool offer_agent_keys(const std::string& user, const std::string& agent_socket,
                         const std::function<bool(std::string_view key)>& is_suitable);
   bool offer_key_file(const std::string& user, const std::string& path);
 
   void execute(const std::string& command);
-  // Joins the command's input and output to the socket `stream`, and its errors to `errors`, until
-  // either side ends.
+  // Connects the command's stdin and stdout to the socket `stream`, and its stderr to `errors`,
+  // until either side closes.
   ExitStatus relay(const Descriptor& stream, const Descriptor& errors);
 
  private:

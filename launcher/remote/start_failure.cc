@@ -71,7 +71,7 @@ std::string cite_output(std::string_view output) {
 }
 
 bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output) {
-  // A jump host that fails for good gives the first message too, after its own.
+  // A jump host that fails permanently prints the same message, after its own.
   constexpr std::array kLastingCauses{"open failed", "denied", "refused", "resolve",
                                       "verification"};
   return route.transport == Transport::kSsh && status.code == kSshFailure &&

@@ -11,7 +11,7 @@
 
 namespace hvd::launcher {
 
-// In the order in which a host passes them.
+// The stages of starting an agent, in order.
 enum class Stage : std::uint8_t { kLogin, kAgent, kNetwork };
 
 struct StartFailure {
@@ -22,14 +22,14 @@ struct StartFailure {
   std::string describe() const { return cause + ". " + remedy; }
 };
 
-// Continues a cause with what a remote shell printed, on one line. Empty if it printed nothing.
+// Formats a remote shell's output to continue a cause, on one line. Empty if there was no output.
 std::string cite_output(std::string_view output);
 
-// Whether sshd hung up before it said a word, as it does at random when over 10 logins are under
-// way. That is common on a jump host, and passes.
+// Whether sshd closed the connection before its banner. It does that at random when more than 10
+// logins are in progress, which is common on a jump host, and temporary.
 bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output);
 
-// The remote shell ended, having printed `output`, before the agent said a word.
+// For a remote shell that printed `output` and exited before the agent's greeting.
 StartFailure explain_early_end(const Route& route, const ExitStatus& status,
                                std::string_view output);
 StartFailure explain_silence(const Route& route, std::chrono::seconds limit,

@@ -1,4 +1,4 @@
-// What a running launcher tells `horovodrun --status`, and the two ways to show it.
+// The protocol between `horovodrun --status` and a running launcher.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ struct WaitStatus {
 
 struct RankStatus {
   int rank = 0;
-  int tag = 0;  // Of its output.
+  int tag = 0;  // The tag of its output.
   std::string host;
   int pid = 0;  // 0 until it has started.
   std::string state;
@@ -38,7 +38,7 @@ struct JobStatus {
   std::vector<RankStatus> ranks;
   std::string deadlock;
 
-  // Null if nobody was ever found waiting.
+  // The rank that others waited for longest, or null if none was ever seen waiting.
   const RankStatus* most_awaited() const;
 };
 

@@ -1,4 +1,4 @@
-// `horovodrun --status`: asks this user's launchers on this machine.
+// `horovodrun --status`: queries this user's launchers on this machine, and prints a table or JSON.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@ namespace hvd::launcher {
 
 struct StatusAnswer {
   std::string text;
-  std::vector<std::string> troubles;  // That there is no job, or that one does not answer.
+  std::vector<std::string> troubles;  // For example, that no job runs, or that one does not answer.
 };
 
 StatusAnswer ask_for_status(const StatusOptions& options);

@@ -1,4 +1,4 @@
-// The status of jobs, for programs.
+// Formats the status as JSON.
 #include <nlohmann/json.hpp>
 
 #include "launcher/status/job_status.h"

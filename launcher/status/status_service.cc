@@ -13,7 +13,7 @@ namespace hvd::launcher {
 namespace {
 
 constexpr std::chrono::seconds kStackWait{3};
-// It bounds what a stream of connections can take from the job, and suits a lack of descriptors.
+// The pause bounds the time that a flood of connections can take from the job.
 constexpr std::chrono::milliseconds kAcceptPause{2};
 // Longer than a busy host delays a heartbeat.
 constexpr std::chrono::seconds kShownSilence{2};
@@ -81,7 +81,7 @@ void StatusService::answer(Client& client) const {
                    .milliseconds = milliseconds(Clock::now() - start_),
                    .deadlock = survey.deadlock};
   for (int worker = 0; worker < crew_->worker_count(); ++worker) {
-    // An elastic job has had others, whose ranks belong to somebody else by now.
+    // Skip an elastic job's former workers, whose ranks now belong to others.
     if (!crew_->is_running(worker) && server_->is_elastic()) continue;
     status.ranks.push_back(describe(worker, survey));
     status.ranks.back().stacks = std::move(client.stacks[worker]);

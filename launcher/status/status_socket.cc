@@ -21,7 +21,7 @@ std::string name_prefix() {
 
 }  // namespace
 
-// Nobody can take a random name first.
+// The name is random, so that nobody can take it first.
 Descriptor listen_for_status_requests() {
   return Endpoint::abstract(name_prefix() + random_text(16)).listen();
 }
@@ -29,7 +29,7 @@ Descriptor listen_for_status_requests() {
 std::vector<std::string> list_status_sockets() {
   const std::string table = read_file_or_nothing("/proc/net/unix");
   const std::string mark = " @" + name_prefix();
-  std::set<std::string> names;  // Each open connection has its listener's name too.
+  std::set<std::string> names;  // A set, since each open connection repeats its listener's name.
   for (const std::string_view line : split_at(table, '\n')) {
     const std::size_t found = line.find(mark);
     if (found != std::string_view::npos) names.emplace(line.substr(found + 2));

@@ -1,4 +1,4 @@
-// The status of a job, for people.
+// Formats the status as a table.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -12,7 +12,8 @@
 namespace hvd::launcher {
 namespace {
 
-// A tensor's name must neither break the table nor act on the terminal.
+// Replaces control characters, so that a tensor's name cannot break the table or affect the
+// terminal.
 std::string printable(std::string text) {
   const auto is_control = [](unsigned char byte) { return byte < ' ' || byte == 0x7f; };
   std::ranges::replace_if(text, is_control, '?');
@@ -31,7 +32,7 @@ std::string describe_wait(const RankStatus& rank) {
   return text;
 }
 
-// Ranks that are in the same place are shown together, so the odd one stands out.
+// Groups the ranks that have the same stacks, so that an odd one stands out.
 std::string list_stacks(const JobStatus& status) {
   std::map<std::string_view, std::vector<int>> ranks_with;
   for (const RankStatus& rank : status.ranks) ranks_with[rank.stacks].push_back(rank.rank);

@@ -1,4 +1,4 @@
-// Which hosts an elastic job keeps away from, and until when.
+// The hosts that an elastic job avoids, and until when.
 #pragma once
 
 #include <cstdint>
@@ -14,11 +14,11 @@ namespace hvd::launcher {
 
 class Blacklist {
  public:
-  // Without a range of seconds, a ban is for good.
+  // Without a cooldown range, a host is blacklisted for good.
   Blacklist(std::optional<std::pair<int, int>> cooldown_seconds, std::uint32_t seed)
       : cooldown_seconds_(std::move(cooldown_seconds)), random_(seed) {}
 
-  // Returns for how long, unless for good.
+  // Returns the length of the ban, or nothing if it is permanent.
   std::optional<Clock::duration> ban(const std::string& host, Time now);
   bool contains(const std::string& host) const { return ends_.contains(host); }
   void release(Time now);

@@ -52,7 +52,7 @@ std::string Blame::note(const event::AgentEnded& ended) {
                        lost.empty() ? "" : fmt::format(", with {},", crew_->describe_ranks(lost)),
                        ended.error);
   }
-  // The suspect left because its agent did.
+  // The suspect left only because its agent was lost.
   if (const auto worker = suspect(); worker && lost.contains(*worker)) cause_.reset();
   if (!cause_) cause_ = {.line = line};
   return line;
@@ -100,7 +100,7 @@ Verdict Blame::verdict() const {
   return verdict;
 }
 
-// A rank that failed after an operation of its had failed only passed that error on.
+// If the failed rank had got an error from an operation, it only passed that error on.
 Blame::Cause Blame::first_cause() const {
   Cause cause = cause_.value();
   const auto failed = failed_worker();

@@ -1,4 +1,4 @@
-// Works out the first cause among all that goes wrong, and words the launcher's last lines.
+// Finds the root cause among a job's failures, and writes the launcher's last lines.
 #pragma once
 
 #include <map>
@@ -19,30 +19,34 @@ struct Verdict {
   std::vector<std::string> lines;  // The last one names the cause.
 };
 
-// One failure sets off others, which may be heard of first. A rank that raises an exception, for
-// one, leaves the job on its way out; its peers then get errors, and may exit before it does.
+// One failure causes others, which may be reported first. For example, a rank that raises an
+// exception leaves the job while it unwinds. Its peers then get errors, and may exit before it
+// does.
 class Blame {
  public:
   explicit Blame(const Crew& crew) : crew_(&crew) {}
 
-  // Every exit but those that the launcher has brought about.
+  // Call it for every exit that the launcher did not cause itself.
   void note(const event::RankExited& exit);
   void note(const event::RankFroze& froze);
   void note(const news::Interrupted& interrupted);
-  // Before the host leaves the crew. Returns the line that describes it.
+  // Call it before the host is removed from the WorkerTable. Returns a line that describes the
+  // loss.
   std::string note(const event::AgentEnded& ended);
   // Returns false if there is an earlier cause.
   bool note_cause(std::string line, int status = kLauncherFailure);
-  // The ranks got this error and may cope with it. It is the cause if one of them then fails.
+  // The ranks got this error, and may recover from it. It becomes the cause if one of them then
+  // fails.
   void note_error(std::string line);
-  // A new generation has formed.
+  // Call it when a new generation has formed.
   void forget();
 
   bool has_cause() const { return cause_.has_value(); }
-  // The running worker that left the job before the one that has failed, and may yet show why.
+  // A running worker that left the job before the failed one did, and whose exit may be the real
+  // cause.
   std::optional<int> suspect() const;
   void acquit_suspect() { is_settled_ = true; }
-  // The worker whose exit status counts.
+  // The worker whose exit status becomes the job's.
   std::optional<int> failed_worker() const;
 
   Verdict verdict() const;
@@ -63,7 +67,7 @@ class Blame {
   const Crew* crew_;
   std::optional<Cause> cause_;
   std::optional<std::string> error_;
-  std::optional<event::RankExited> early_success_;  // Of the first to leave.
+  std::optional<event::RankExited> early_success_;  // The exit of the first worker to leave.
   std::map<int, std::string> interruptions_;        // By worker.
   bool is_settled_ = false;
 };

@@ -1,6 +1,6 @@
-// The agents and workers that a job has had, and which of them are left.
+// All hosts and workers that a job has had, and which of them are still running.
 //
-// Numbers are never used again: a host that comes back to an elastic job gets a new one.
+// Numbers are never reused: a host that returns to an elastic job gets a new one.
 #pragma once
 
 #include <set>
@@ -21,7 +21,7 @@ class Crew {
   int add_host(std::string name);
   int add_worker(int host, int local_rank, int rank);
   void set_rank(int worker, int rank) { workers_.at(worker).rank = rank; }
-  // Both return false if it was gone already. A host's workers go with it.
+  // Both return false if it was already removed. Removing a host removes its workers too.
   bool remove_worker(int worker);
   bool remove_host(int host);
 

@@ -79,7 +79,7 @@ void ElasticDriver::on(const news::Arrived& arrived, Time now) {
   hand->since = now;
 }
 
-// A veteran is then waited for, as if it had yet to come.
+// A former member is then waited for, as if it had not yet called init.
 void ElasticDriver::on(const news::Withdrew& withdrew, Time now) {
   Hand* hand = find(withdrew.worker);
   if (hand == nullptr) return;
@@ -90,7 +90,7 @@ void ElasticDriver::on(const news::Withdrew& withdrew, Time now) {
 void ElasticDriver::on(const news::Failed& failed, Time now) {
   muster_.note_break();
   if (failed.fault == Fault::kLink) {
-    // The two would only fail again. The host that has been in the job longer stays.
+    // The two hosts would only fail again, so blacklist the one that joined later.
     blame_->note_cause(failed.cause);
     const std::string& host = crew_->host_name_of(failed.workers.back());
     say(fmt::format("{}; {}", failed.cause, staffing_.ban(host, now)));
@@ -166,7 +166,7 @@ void ElasticDriver::count_failure(int worker, const std::string& line, Time now)
                   staffing_.ban(crew_->host_name_of(worker), now)));
 }
 
-// With no line, the host was given up on purpose.
+// An empty `line` means that the host was retired on purpose.
 void ElasticDriver::lose_host(int host, const std::string& line, Time now) {
   for (const int worker : crew_->running_on(host)) {
     if (const Hand* hand = find(worker); hand != nullptr && hand->is_veteran) muster_.note_break();
@@ -205,11 +205,13 @@ std::optional<Time> ElasticDriver::earliest_start_deadline() const {
   return earliest;
 }
 
-// The members may finish what they are doing. Returns whether all have.
+// Lets the members finish, and dismisses the other workers. Returns whether all members have
+// finished.
 bool ElasticDriver::wind_down(Time now) {
   bool has_members = false;
   for (const auto& [worker, hand] : staffing_.hands()) {
-    // Before the first generation, nobody may ever call init.
+    // Before the first generation, starting workers count too, since the program may never call
+    // init.
     const bool is_at_work = hand.stage == kMember || (hand.stage == kStarting && counts(hand));
     has_members |= is_at_work;
     if (!is_at_work)

@@ -1,4 +1,4 @@
-// What an elastic job does about each failure, so that it can go on. Part of the Supervisor.
+// The part of the Supervisor that lets an elastic job recover from failures.
 #pragma once
 
 #include <optional>
@@ -28,16 +28,17 @@ class ElasticDriver {
   void on(const news::Failed& failed, Time now);
   void on(const news::HoldsState& report, Time now);
 
-  // Call it after every event. A result ends the job: it says why, or is empty if the work is done.
+  // Call it after every event. A result ends the job: it is the reason, or empty if training is
+  // done.
   std::optional<std::string> reconcile(Time now);
   std::optional<Time> next_deadline() const;
-  // Whether we have sent it away, so that its exit means nothing.
+  // Whether we told the worker to leave, so that its exit is no failure.
   bool has_written_off(int worker) const;
 
  private:
-  // Null unless it runs, and has not been written off.
+  // Null unless the worker is running and was not told to leave.
   Hand* find(int worker);
-  // Whether its failure is the job's, should that end now.
+  // Whether this worker's failure would be reported as the job's, if the job ended now.
   bool counts(const Hand& hand) const;
   void count_failure(int worker, const std::string& line, Time now);
   void lose_host(int host, const std::string& line, Time now);
@@ -56,7 +57,8 @@ class ElasticDriver {
 
   bool has_hosts_ = false;
   bool is_finishing_ = false;
-  int barren_generations_ = 0;  // In a row, that failed with no commit and no loss to explain it.
+  // Consecutive generations that failed with no commit and no lost worker.
+  int barren_generations_ = 0;
   std::optional<std::string> dead_end_;
 };
 

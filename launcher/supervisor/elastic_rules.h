@@ -15,7 +15,7 @@ struct ElasticRules {
   int min_count = 1;
   int max_count = kMaxRanks;
   std::chrono::seconds slot_timeout{600};
-  std::optional<std::chrono::seconds> start_limit;  // For a new worker to call init.
+  std::optional<std::chrono::seconds> start_limit;  // The time that a new worker has to call init.
   std::optional<int> reset_limit;
   std::optional<std::pair<int, int>> cooldown_seconds;
   std::uint32_t seed = 0;

@@ -1,4 +1,5 @@
-// What the supervisor is told, and what it has done. Hosts and workers go by their numbers in Crew.
+// The supervisor's input events and output actions. Hosts and workers are numbered as in
+// WorkerTable.
 #pragma once
 
 #include <optional>
@@ -22,25 +23,25 @@ struct RankExited {
   std::optional<int> first_to_leave;  // As the rendezvous server knows it.
   std::vector<std::string> last_errors;
 };
-// It has been silent for too long, though its agent answers.
+// The rank has been silent for too long, though its agent answers.
 struct RankFroze {
   int worker = 0;
   std::string how;  // Continues the sentence "rank 2 on node1 ...".
   std::vector<std::string> last_errors;
 };
-// Nothing more will come from this host.
+// The host's agent has exited or was lost.
 struct AgentEnded {
   int host = 0;
   std::string error;  // Empty if it finished its work.
-  // Then `error` continues the sentence "node1, with rank 2, ...".
+  // If so, `error` continues the sentence "node1, with rank 2, ...".
   bool is_unreachable = false;
 };
 // No rank was started on this host, and none will be.
 struct StartFailed {
   int host = 0;
-  std::string error;  // Empty if we gave it up ourselves.
+  std::string error;  // Empty if we cancelled it ourselves.
 };
-// Some rank has called init, and so gets an error if another fails.
+// Some rank has called init, so ranks now get an error when another fails.
 struct LibraryUsed {};
 struct HostsListed {
   std::vector<Host> hosts;
@@ -61,7 +62,7 @@ struct TimePassed {};
 
 namespace action {
 
-// Starts the host's agent too, unless it has one.
+// Also starts the host's agent, if it has none yet.
 struct StartRanks {
   int host = 0;
   HostLayout layout;
@@ -128,7 +129,7 @@ using Actions = std::vector<Action>;
 
 using Time = Clock::time_point;
 
-// How the launcher's own lines begin.
+// Prefixes a message of the launcher itself.
 inline std::string own_line(std::string_view text) { return "horovodrun: " + std::string(text); }
 inline Action remark(std::string_view text) {
   return action::Announce{own_line(text), Stream::kStderr};

@@ -12,7 +12,7 @@ namespace {
 
 using enum Hand::Stage;
 
-// New workers join together, to save resets, but one that is slow does not hold up the others.
+// New workers join together to save resets, but a slow one delays the others only this long.
 constexpr std::chrono::seconds kStragglerWait{10};
 constexpr std::chrono::seconds kReminderPeriod{60};
 constexpr std::size_t kMaxHostsNamed = 8;
@@ -85,8 +85,8 @@ bool Muster::are_newcomers_ripe(const Census& census, Time now) {
 }
 
 void Muster::announce_changes(const Census& census) {
-  // A list with none of the job's hosts may be rubbish that looks like a name. So the members carry
-  // on, until enough workers have in fact started there.
+  // A list with none of the job's hosts may be garbage that looks like host names. So the members
+  // carry on until enough workers have really started on the new hosts.
   const bool is_believed = census.has_wanted_holder || staffing_->listed().empty() ||
                            std::cmp_greater_equal(census.newcomers.size(), rules_.min_count);
   if (!is_believed) return;
@@ -117,7 +117,7 @@ std::optional<std::string> Muster::await_slots(Time now) {
                      rules_.slot_timeout.count(), shortage);
 }
 
-// A live worker is waited for without limit, but not in silence.
+// A live worker is waited for without limit, so remind the user of it regularly.
 void Muster::name_the_late(Time now) {
   if (!next_reminder_) next_reminder_ = now + kReminderPeriod;
   if (now >= *next_reminder_) {
@@ -165,7 +165,7 @@ std::optional<std::string> Muster::form(const Census& census, Time now) {
   announced_ = {};
   is_broken_ = false;
   slot_deadline_ = next_reminder_ = std::nullopt;
-  return advance(now);  // Newcomers who were left out are due in time.
+  return advance(now);  // Sets the deadline for new workers that were left out.
 }
 
 // A host's ranks are consecutive, and hosts and ranks keep their order. Rank 0 must hold the state.

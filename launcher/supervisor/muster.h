@@ -1,7 +1,7 @@
-// Decides when an elastic job forms its next generation, and of whom.
+// Decides when an elastic job forms its next generation, and from which workers.
 //
 // Survivors never wait for a new worker that they can do without. It starts in the background, and
-// they are told of it only once it waits in init.
+// they are told about it only once it waits in init.
 #pragma once
 
 #include <optional>
@@ -16,11 +16,12 @@ class Muster {
  public:
   Muster(const ElasticRules& rules, Crew& crew, Staffing& staffing, Actions& actions);
 
-  // Returns why the job cannot go on, if so.
+  // Returns a reason if the job cannot go on.
   std::optional<std::string> advance(Time now);
-  // The latest generation has lost a member, or has failed.
+  // Call it when the latest generation has lost a member, or has failed.
   void note_break() { is_broken_ = true; }
-  // Only a program that says who holds the state is taken at its word.
+  // Call it when a worker reports that it holds the state. Until then, all former members are
+  // assumed to.
   void note_state_report() { is_state_reported_ = true; }
 
   int count() const { return count_; }
@@ -28,15 +29,15 @@ class Muster {
   std::optional<Time> next_deadline() const { return deadline_; }
 
  private:
-  // The running workers, by what they mean for the next generation.
+  // The running workers, grouped by their role in the next generation.
   struct Census {
     int members = 0;
     int starting = 0;
     bool has_holder = false;
     bool has_wanted_holder = false;
     bool has_unwanted_member = false;
-    std::vector<int> veterans;   // Wanted, and waiting.
-    std::vector<int> newcomers;  // Likewise.
+    std::vector<int> veterans;   // Workers that are wanted and wait in init.
+    std::vector<int> newcomers;  // As above.
     std::optional<Time> first_arrival;
   };
 
@@ -57,7 +58,7 @@ class Muster {
 
   int count_ = 0;
   int resets_ = 0;
-  std::vector<int> members_;  // Of the latest generation, by rank.
+  std::vector<int> members_;  // The members of the latest generation, by rank.
   action::TellOfChange announced_;
   bool is_broken_ = false;
   bool is_state_reported_ = false;

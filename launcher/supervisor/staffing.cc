@@ -37,7 +37,8 @@ void Staffing::reconcile(bool may_start, Time now) {
   blacklist_.release(now);
   const std::set<Slot> slots = choose_slots();
   for (auto& [worker, hand] : hands_) {
-    // One that holds the state stays until others carry on with it: its host may be listed again.
+    // A worker that holds the state stays until others take it over, since its host may be listed
+    // again.
     if (!hand.is_wanted && hand.stage != kMember && !hand.holds_state) {
       send_away(worker, "its slot is no longer in use", now);
     }
@@ -52,7 +53,8 @@ void Staffing::reconcile(bool may_start, Time now) {
   retire_idle_agents(slots);
 }
 
-// Workers keep their slots, and those with the state first. The rest go by the order of the list.
+// Running workers keep their slots, those with the state first. Further slots follow the order of
+// the list.
 std::set<Staffing::Slot> Staffing::choose_slots() {
   std::unordered_map<std::string, int> usable;
   for (const Host& host : listed_) usable[host.name] = is_banned(host.name) ? 0 : host.slots;
@@ -74,12 +76,13 @@ std::set<Staffing::Slot> Staffing::choose_slots() {
 }
 
 void Staffing::fill(const std::set<Slot>& slots, Time now) {
-  // A worker that is on its way out still has the slot's memory, and its GPU.
+  // A worker that is exiting still occupies its slot's memory and GPU.
   std::set<Slot> vacant = slots;
   for (const auto& [worker, hand] : hands_) vacant.erase(slot_of(worker));
   if (vacant.empty()) return;
 
-  // Until a worker has joined, its variables give the place that it would have with all slots full.
+  // Until a worker has joined, its variables hold the rank that it would have with all slots
+  // filled.
   std::vector<Host> hosts;
   for (const Host& host : listed_) {
     const auto after = slots.upper_bound({host.name, kMaxRanks});
@@ -135,8 +138,8 @@ void Staffing::kill(int worker, Time now) {
   kill_times_[worker] = now;
 }
 
-// By slot, so that neither do healthy neighbours cover for a worker that always fails, nor does
-// one mishap that hits several at once count as many.
+// Failures are counted by slot. So healthy workers cannot hide one on their host that always fails,
+// and one accident that kills several workers counts only once for each.
 bool Staffing::pardon(int worker) { return ++failures_[slot_of(worker)] < kFailuresPerBan; }
 
 void Staffing::note_commit(int worker) { failures_.erase(slot_of(worker)); }

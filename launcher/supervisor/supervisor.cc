@@ -79,7 +79,7 @@ void Supervisor::on(const event::RankExited& exit, Time now) {
     }
     give_notice(now);
   }
-  // What the ranks left running has the same time to end.
+  // Processes that the ranks left behind get the same grace period.
   if (crew_.running().empty()) begin_ending(SIGTERM, now);
 }
 
@@ -121,7 +121,7 @@ void Supervisor::on(const event::Aborted& aborted, Time now) {
   end_for(aborted.error, kLauncherFailure, SIGTERM, now);
 }
 
-// Only Ctrl-C means more when repeated: tools such as timeout(1) send their one SIGTERM twice.
+// Only a repeated Ctrl-C kills at once, since tools such as timeout(1) send their SIGTERM twice.
 void Supervisor::on(const event::Interrupted& interrupt, Time now) {
   const bool is_repeat = std::exchange(was_interrupted_, true);
   drop_suspicion(interrupt.signal);
@@ -170,7 +170,7 @@ void Supervisor::on(const news::Interrupted& interrupted, Time /*now*/) {
   if (interrupted.worker < crew_.worker_count()) blame_.note(interrupted);
 }
 
-// A failure that an elastic job was getting over is not why it ends.
+// A failure that an elastic job was recovering from is not the reason why it ends.
 void Supervisor::end_for(std::string cause, int status, int signal, Time now) {
   if (is_mending()) blame_.forget();
   blame_.note_cause(std::move(cause), status);
@@ -190,7 +190,7 @@ void Supervisor::drop_suspicion(int signal) {
   if (!suspect) return;
   announce_culprit();
   blame_.acquit_suspect();
-  if (phase_ == Phase::kOnNotice) return;  // It is asked with the rest.
+  if (phase_ == Phase::kOnNotice) return;  // It gets its signal later, with the other ranks.
   actions_.emplace_back(action::EndRank{*suspect, signal});
   signals_sent_.insert(signal);
 }

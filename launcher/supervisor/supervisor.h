@@ -1,7 +1,7 @@
-// Decides when a job ends, how, and who is to blame. A state machine with no I/O and no clock:
+// Decides when a job ends, how, and what caused it. It is a state machine without I/O or a clock:
 // events go in, and actions come out.
 //
-// A static job ends at its first failure. In an elastic one, the ElasticDriver gets to mend it.
+// A static job ends at its first failure. In an elastic job, the ElasticDriver tries to recover.
 #pragma once
 
 #include <chrono>
@@ -19,29 +19,30 @@
 namespace hvd::launcher {
 
 struct Timeouts {
-  // From a failure until a request to end, in which the survivors may act on their errors.
+  // The time from a failure to SIGTERM, in which the other ranks can handle their errors.
   Clock::duration notice = std::chrono::seconds(2);
-  // From a request to end until SIGKILL.
+  // The time from SIGTERM to SIGKILL.
   Clock::duration grace = std::chrono::seconds(5);
-  // From a failure, for how long a suspect is left alone. Python can take seconds to unload a
-  // framework.
+  // How long after a failure a suspected rank may take to exit by itself. Python can take seconds
+  // to unload a framework.
   Clock::duration suspect = std::chrono::seconds(4);
-  // From SIGKILL until we stop waiting, as for a process that is stuck in a driver.
+  // How long we wait after SIGKILL, for example for a process that is stuck in a driver.
   Clock::duration kill = std::chrono::seconds(10);
 };
 
 class Supervisor {
  public:
-  // Every rank counts as running from the start. The first event brings the orders to start them.
+  // For a static job. Every rank counts as running, and the first event returns the actions that
+  // start them.
   explicit Supervisor(const Layout& layout, Timeouts timeouts = {});
-  // It starts nothing until it is told of hosts.
+  // For an elastic job. It starts nothing until hosts are listed.
   Supervisor(const ElasticRules& rules, Timeouts timeouts);
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
 
   Actions handle(const Event& event, Time now);
 
-  // When TimePassed is next due.
+  // When to send the next TimePassed.
   std::optional<Time> next_deadline() const;
   bool is_over() const { return crew_.live_hosts().empty() && !is_mending(); }
   const Crew& crew() const { return crew_; }
@@ -85,10 +86,10 @@ class Supervisor {
   Time phase_deadline_;
   std::optional<Time> suspect_deadline_;
   std::set<int> signals_sent_;
-  std::set<int> frozen_;  // Workers that we have killed for it.
+  std::set<int> frozen_;  // Workers that we killed because they were frozen.
   bool was_interrupted_ = false;
   bool is_library_used_ = false;
-  std::vector<std::string> remarks_;       // Trouble that came after the cause.
+  std::vector<std::string> remarks_;       // Problems that followed the root cause.
   std::optional<std::string> conclusion_;  // Why an elastic job could not go on.
 };
 

@@ -1,4 +1,4 @@
-// The user as whom this process runs.
+// The user that this process runs as.
 #pragma once
 
 #include <string>
@@ -10,7 +10,8 @@ struct Account {
   std::string home;
 };
 
-// From the user database, as ssh takes it. In a container that has no entry, from USER and HOME.
+// Reads the user database, as ssh does. In a container that has no entry there, reads USER and
+// HOME.
 Account own_account();
 
 }  // namespace hvd::launcher

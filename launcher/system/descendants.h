@@ -1,4 +1,4 @@
-// Finds and ends everything below this process, whichever session or group it moved to.
+// Finds and kills all descendants of this process, even those that changed their session or group.
 #pragma once
 
 #include <sys/types.h>
@@ -21,18 +21,18 @@ struct ProcessEntry {
 // Reads the text of /proc/<pid>/stat.
 std::optional<ProcessEntry> parse_process_stat(std::string_view stat);
 
-// Makes orphaned descendants our children instead of init's, so that none gets away.
+// Makes this process a subreaper: orphaned descendants become its children, so that none escapes.
 void adopt_orphans();
 
 std::vector<ProcessEntry> list_descendants();
 
-// Collects the children that have ended, without waiting. Returns whether any child is left.
+// Reaps the children that have exited, without waiting. Returns whether any child is left.
 bool reap_children(const std::function<void(pid_t, const ExitStatus&)>& on_exit);
 
-// One round of SIGKILL. A process may fork meanwhile, so repeat it whenever a child has ended.
+// Sends SIGKILL to all descendants. One may fork meanwhile, so repeat it whenever a child exits.
 void kill_descendants();
 
-// Kills and collects until no child is left.
+// Kills and reaps until no child is left.
 void exterminate_descendants();
 
 }  // namespace hvd::launcher

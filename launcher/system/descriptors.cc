@@ -46,7 +46,7 @@ int write_all(int fd, std::string_view bytes) {
     const ssize_t count = ::write(fd, bytes.data(), bytes.size());
     if (count >= 0) {
       bytes.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno == EAGAIN) {  // Whoever shares the descriptor made it non-blocking.
+    } else if (errno == EAGAIN) {  // Another process made the shared descriptor non-blocking.
       pollfd writable{.fd = fd, .events = POLLOUT};
       ::poll(&writable, 1, -1);
     } else if (errno != EINTR) {
@@ -79,7 +79,7 @@ rlimit raise_descriptor_limit() {
   rlimit former{};
   if (::getrlimit(RLIMIT_NOFILE, &former) != 0) throw system_error("read the open file limit");
   const rlimit raised{.rlim_cur = former.rlim_max, .rlim_max = former.rlim_max};
-  ::setrlimit(RLIMIT_NOFILE, &raised);  // A refusal matters only if we run out, which is reported.
+  ::setrlimit(RLIMIT_NOFILE, &raised);  // If this fails and we run out, that error is reported.
   return former;
 }
 

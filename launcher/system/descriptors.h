@@ -1,4 +1,4 @@
-// Pipes, and the state of this process's descriptor table.
+// Pipes, blocking reads and writes, and this process's table of file descriptors.
 #pragma once
 
 #include <sys/resource.h>
@@ -27,7 +27,7 @@ std::string read_file_or_nothing(const std::string& path);
 // Blocks until all is written. Returns 0, or else the errno.
 int write_all(int fd, std::string_view bytes);
 
-// Puts /dev/null on any of 0, 1 and 2 that is closed, lest a socket be opened in its place.
+// Opens /dev/null on any of 0, 1 and 2 that is closed, so that no socket gets that number.
 void fill_standard_descriptors();
 
 // Closes everything above 2. Call it before opening anything.

@@ -22,7 +22,7 @@ auto while_alive(const std::shared_ptr<void>& owner, Task task) {
 }  // namespace
 
 struct EventLoop::State {
-  std::mutex mutex;  // Keeps posters away while the context is destroyed.
+  std::mutex mutex;  // Blocks posters while the context is being destroyed.
   std::unique_ptr<asio::io_context> context = std::make_unique<asio::io_context>(1);
 };
 

@@ -1,4 +1,4 @@
-// The event loop, and what it waits on. Its source is the launcher's only one that includes Asio.
+// The launcher's event loop, with timers and descriptor watches. It is a thin wrapper around Asio.
 #pragma once
 
 #include <functional>
@@ -15,10 +15,11 @@ namespace hvd::launcher {
 
 using Task = std::function<void()>;
 
-// Everything that is built on a loop belongs to the thread that runs it, and must not outlive it.
+// Objects that are built on a loop must be used only on its thread, and must not outlive it.
 class EventLoop {
  public:
-  // The exception: any thread may call this, at any time. Once the loop is gone it does nothing.
+  // Posts a task to the loop. Any thread may call it at any time; once the loop is gone it does
+  // nothing.
   using Poster = std::function<void(Task)>;
 
   EventLoop();

@@ -11,8 +11,8 @@ struct ExitStatus {
   int signal = 0;           // Not 0 if a signal killed the process.
   std::string start_error;  // Not empty if the program never ran.
   bool is_out_of_memory =
-      false;  // The kernel has just killed a process of that host for its memory.
-  bool has_aborted_mpi = false;  // Then `code` is the one that it passed.
+      false;  // The kernel's OOM killer has just killed a process on that host.
+  bool has_aborted_mpi = false;  // If so, `code` is the argument of MPI_Abort.
 
   static ExitStatus from_wait(int wait_status);
 
@@ -28,9 +28,9 @@ struct ExitStatus {
   bool operator==(const ExitStatus&) const = default;
 };
 
-// Reads "signal 9 (SIGKILL)".
+// Returns "signal 9 (SIGKILL)".
 std::string describe_signal(int signal);
-// Takes "KILL". Returns 0 for a name that it does not know.
+// Takes a name such as "KILL". Returns 0 for an unknown name.
 int signal_named(std::string_view name);
 
 }  // namespace hvd::launcher

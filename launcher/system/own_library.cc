@@ -33,8 +33,8 @@ std::vector<fs::path> library_folders(const fs::path& prefix) {
 
 }  // namespace
 
-// Installs for several Pythons share one bin/horovodrun, which is that of the latest. Installers
-// keep or make up the time of modification, but cannot do that to the time of change.
+// Installs for several Pythons share one bin/horovodrun, which belongs to the latest. So pick the
+// library with the latest ctime; installers can set the mtime to anything.
 std::string find_library_beside(const fs::path& executable) {
   std::string latest;
   std::pair<std::time_t, long> latest_change;

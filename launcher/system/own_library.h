@@ -12,7 +12,7 @@ namespace hvd::launcher {
 std::string find_library_beside(const std::filesystem::path& executable);
 std::string find_own_library();
 
-// Sets HOROVOD_LIBRARY, for bindings that open the library by its path. The user's value stands.
+// Sets HOROVOD_LIBRARY for bindings that open the library by its path, unless the user has set it.
 void announce_own_library(Environment::Variables& variables);
 
 }  // namespace hvd::launcher

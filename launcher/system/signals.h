@@ -29,7 +29,7 @@ bool is_ignored(int signal);
 void ignore_signal(int signal);
 void restore_default_action(int signal);
 
-// Does what a SIGTSTP that was caught would have done. Returns when the process is continued.
+// Stops the process, as an unhandled SIGTSTP would. Returns when the process is continued.
 void suspend_this_process();
 
 }  // namespace hvd::launcher

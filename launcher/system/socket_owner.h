@@ -1,4 +1,4 @@
-// Which user is at the other end of a TCP connection within this host.
+// Asks the kernel which user or process is at the other end of a local connection.
 #pragma once
 
 #include <sys/types.h>
@@ -9,7 +9,7 @@
 
 namespace hvd::launcher {
 
-// For IPv4. Nothing if the peer has gone, or if the kernel was built without sock_diag.
+// For TCP over IPv4. Nothing if the peer has gone, or if the kernel was built without sock_diag.
 std::optional<uid_t> peer_user(const Descriptor& socket);
 
 }  // namespace hvd::launcher

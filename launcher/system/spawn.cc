@@ -70,7 +70,7 @@ void become_program(const SpawnRequest& request, pid_t parent, const std::vector
   if (::setsid() < 0) return;
   if (request.dies_with_parent) {
     if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return;
-    if (::getppid() != parent) ::_exit(1);  // It died before the request took effect.
+    if (::getppid() != parent) ::_exit(1);  // The parent died before prctl took effect.
   }
   for (int target = 0; const int source : request.standard_descriptors) {
     if (::dup2(source, target++) < 0) return;
@@ -100,14 +100,14 @@ StartError::StartError(const std::string& program, int code)
     : Error(ErrorKind::kSystem, explain(program, code)),
       status_(code == ENOENT ? kNotFoundStatus : kNotExecutableStatus) {}
 
-// posix_spawn cannot set a parent-death signal or a limit.
+// This uses fork, since posix_spawn can set neither a parent-death signal nor a resource limit.
 pid_t spawn(const SpawnRequest& request) {
   std::vector<std::string> words = request.arguments;
   std::vector<std::string> assignments = assignments_of(request.environment);
   std::vector<char*> arguments = pointers_to(words);
   std::vector<char*> variables = pointers_to(assignments);
   const std::vector<cpu_set_t> mask = mask_of(request.cpus);
-  Pipe failure = Pipe::open();  // A successful exec closes it unwritten.
+  Pipe failure = Pipe::open();  // The child writes its errno here, unless exec succeeds.
   const pid_t parent = ::getpid();
 
   const pid_t child = ::fork();
@@ -147,7 +147,8 @@ std::string find_program(const std::string& program, const Environment& environm
   throw StartError(program, code);
 }
 
-// A process may be in a directory that it has no right to enter, as after sudo -u.
+// Skip chdir if we are there already: after sudo -u, a process may be in a directory that it cannot
+// enter.
 void enter_directory(const std::string& directory) {
   std::error_code unknown;
   if (std::filesystem::current_path(unknown) == directory) return;

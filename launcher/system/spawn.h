@@ -1,4 +1,4 @@
-// Starts child processes in a known state, and collects them.
+// Starts child processes in a known state, waits for them, and describes how they ended.
 #pragma once
 
 #include <sys/resource.h>
@@ -21,12 +21,12 @@ struct SpawnRequest {
   Environment environment;
   std::array<int, 3> standard_descriptors{0, 1, 2};
   std::optional<rlimit> descriptor_limit;
-  bool dies_with_parent = false;  // To the kernel, the parent is the calling thread.
+  bool dies_with_parent = false;  // The kernel takes the calling thread as the parent.
   std::vector<int> ignored_signals;
-  std::vector<int> cpus;  // Its affinity mask. Empty: ours.
+  std::vector<int> cpus;  // Its affinity mask. If empty, it inherits ours.
 };
 
-// The program itself is at fault: it is missing, or cannot be executed.
+// Thrown if the program is missing, or cannot be executed.
 class StartError : public Error {
  public:
   StartError(const std::string& program, int code);
@@ -38,25 +38,25 @@ class StartError : public Error {
   int status_;
 };
 
-// Returns once the program runs: in a session of its own, with no signal blocked or, unless asked
-// for, ignored.
+// Returns once the program is running. It has a session of its own, no blocked signals, and ignores
+// only the requested ones.
 pid_t spawn(const SpawnRequest& request);
 
 // The file that spawn() would run. Throws a StartError if there is none.
 std::string find_program(const std::string& program, const Environment& environment);
 
-// Makes it the working directory, and so that of the children.
+// Changes the working directory, which children then inherit.
 void enter_directory(const std::string& directory);
 
-// Runs the program in this very process, or else throws a StartError.
+// Executes the program in place of this process, or throws a StartError.
 [[noreturn]] void replace_this_process(std::vector<std::string> arguments,
                                        const Environment& environment);
 
-// By a signal, and not yet continued.
+// Whether a signal has stopped the child.
 bool is_stopped(pid_t child);
 
 ExitStatus wait_for(pid_t child);
-// Nothing while the child runs.
+// Returns nothing while the child is running.
 std::optional<ExitStatus> try_wait_for(pid_t child);
 
 }  // namespace hvd::launcher

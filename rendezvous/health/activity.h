@@ -1,4 +1,4 @@
-// What a rank is doing, as each of its heartbeats tells it.
+// What a rank reports in each heartbeat, and the time limits by which it is judged.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace hvd {
 struct Wait {
   enum class Stage : std::uint8_t {
     kOnHost,
-    // The others are for work that has been handed to a GPU.
+    // The stages below are for work that has been handed to a GPU.
     kQueued,  // The GPU has yet to compute its inputs.
     kInNccl,
     kStaged,  // It goes through host memory, and its inputs are ready.
@@ -19,11 +19,11 @@ struct Wait {
   };
 
   std::uint64_t key = 0;     // The same on every rank that has started it.
-  std::uint64_t ticket = 0;  // Tells it from an earlier operation of that name on this rank.
+  std::uint64_t ticket = 0;  // Distinguishes it from this rank's earlier operations of that name.
   std::string kind;          // "ALLREDUCE"
   std::string name;          // Empty for an unnamed one.
-  std::uint64_t number = 0;  // Of an unnamed one, in its process set.
-  int peer = 0;              // Of a send or a receive.
+  std::uint64_t number = 0;  // The position of an unnamed one in its process set.
+  int peer = 0;              // Only for a send or a receive.
   Stage stage = Stage::kOnHost;
 
   // "ALLREDUCE 'loss'", or "ALLREDUCE (unnamed operation 3) on the GPU".
@@ -32,21 +32,21 @@ struct Wait {
   bool operator==(const Wait&) const = default;
 };
 
-// The operations of one process set, or else the sends and receives.
+// The pending operations of one process set, or the pending sends and receives.
 struct QueueActivity {
   static constexpr std::size_t kMaxWaits = 32;
   static constexpr std::size_t kMaxFinished = 4;
 
   bool is_pairwise = false;
-  // If so, it lists the oldest unfinished launch of each stream. A process set's launches have the
-  // keys 1, 2, 3 and so on, and `finished_count` counts them.
+  // A GPU queue lists the oldest unfinished launch of each stream. A process set's launches have
+  // the keys 1, 2, 3 and so on, and `finished_count` counts them.
   bool is_on_gpu = false;
   int process_set = 0;
-  // By key. Every rank keeps the lowest keys, so that lists which are cut can still be compared.
+  // Sorted by key. Every rank keeps the lowest keys, so truncated lists can still be compared.
   std::vector<Wait> waits;
   bool is_cut = false;
   std::uint64_t pending_count = 0;
-  bool is_blocked = false;  // A thread of the program waits for one of them, or the GPU does.
+  bool is_blocked = false;  // A thread of the program, or the GPU, waits for one of them.
   bool has_joined = false;
   std::uint64_t finished_count = 0;
   std::vector<std::string> last_finished;  // Oldest first.

@@ -25,7 +25,8 @@ void keep_probing(int socket, std::chrono::seconds silence_limit) {
       std::clamp<std::int64_t>(silence_limit.count() / kProbesPerLimit, 1, kLongestInterval));
   set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
-  // Well past the limit, so this ends the connection only in a sandbox whose TCP_INFO is blank.
+  // The probes last well past the limit, so they close a connection only in a sandbox without
+  // TCP_INFO.
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 3 * kProbesPerLimit);
   set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
@@ -34,7 +35,8 @@ std::chrono::milliseconds unanswered_for(int socket) {
   tcp_info state{};
   socklen_t length = sizeof(state);
   if (::getsockopt(socket, IPPROTO_TCP, TCP_INFO, &state, &length) != 0) return {};
-  // A full window is probed minutes apart, so the answer to a single probe may just be on its way.
+  // Probes of a full window are minutes apart, so one unanswered probe may simply still be in
+  // flight.
   const bool has_tried = state.tcpi_retransmits > 0 || state.tcpi_probes > 1;
   return std::chrono::milliseconds(has_tried ? state.tcpi_last_ack_recv : 0);
 }

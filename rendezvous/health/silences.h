@@ -1,7 +1,8 @@
-// Keeps track of who has not answered, and for how long. It has no clock and does no I/O.
+// Detects silence at both ends of a ping: the pinger tracks who has not answered, and the pinged
+// end times out when the pings stop.
 //
-// The watcher asks, and asks again only after an answer. So nothing piles up in the socket of a
-// process that is stopped, whichever end that is.
+// A peer is pinged again only after it has answered. So pings never pile up in the socket of a
+// process that is stopped.
 #pragma once
 
 #include <chrono>
@@ -13,7 +14,7 @@
 
 namespace hvd {
 
-// Half of the second by which the news of a silence may be late.
+// A silence is reported up to two periods late.
 inline constexpr std::chrono::milliseconds kHeartbeatPeriod{500};
 
 class Silences {
@@ -25,15 +26,17 @@ class Silences {
   void hear(Id id);
 
   bool empty() const { return watched_.empty(); }
-  // If nobody answers, then nobody is kept waiting either: the job has been suspended.
+  // Whether any peer has answered its last ping. If none has, the whole job is probably suspended.
   bool has_answers() const;
 
-  // Adds `elapsed` to the silence of those who owe an answer. Returns the others, who now do.
+  // Adds `elapsed` to the silence of each peer that owes an answer. Returns the others, to be
+  // pinged.
   std::vector<Id> advance(Clock::duration elapsed);
 
   Clock::duration silence_of(Id id) const;
   std::vector<Id> expired() const;
-  // Halfway to its limit. Whatever else goes wrong with it now is a result of that silence.
+  // Whether it has been silent for half its limit. A failure that follows is then due to the
+  // silence.
   bool is_overdue(Id id) const;
 
  private:

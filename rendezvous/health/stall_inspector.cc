@@ -14,7 +14,8 @@ namespace {
 
 using Operations = std::vector<OpenOperation>;
 
-// Only another thread of the program could end a deadlock, so it need not wait for the warning.
+// Only another thread of the program could end a deadlock, so it is reported before the stall
+// warning.
 constexpr std::chrono::seconds kDeadlockNotice{10};
 constexpr std::size_t kMaxOperationLines = 8;
 constexpr std::size_t kMaxRankLines = 16;
@@ -33,8 +34,9 @@ std::string who_waits(const OpenOperation& open) {
       open.process_set > 0 ? fmt::format(" of process set {}", open.process_set) : "");
 }
 
-// A join is meant to wait, for as long as the others have data. Our own transfers notice a broken
-// link, but a kernel of NCCL may hang with no error, so it counts even if it lacks nobody.
+// A join is expected to wait while other ranks have data, so it never counts. An NCCL kernel may
+// hang without an error, so it counts even if no rank is missing. Our own transfers detect broken
+// links.
 Operations find_stalled(const WaitTable& table, Clock::duration time) {
   Operations stalled = table.open_operations();
   std::erase_if(stalled, [time](const OpenOperation& open) {
@@ -52,7 +54,7 @@ std::vector<int> find_absent(const WaitTable& table, const Operations& stalled) 
   return {absent.begin(), absent.end()};
 }
 
-// One operation for each group of waiting ranks comes first, so that no group goes unmentioned.
+// Lists one operation for each group of waiting ranks first, so that every group is mentioned.
 std::string list_operations(const Operations& stalled) {
   std::vector<std::string> lines;
   std::vector<std::string> further;
@@ -68,7 +70,7 @@ std::string list_operations(const Operations& stalled) {
   return fmt::format("  {}\n", fmt::join(lines, "\n  "));
 }
 
-// Tools read this part, so it has the form that Horovod gave it.
+// Tools parse this part, so it keeps Horovod's format.
 std::string list_missing_ranks(const Operations& stalled, bool is_shutdown) {
   std::map<int, std::set<std::string>> owed;
   for (const OpenOperation& open : stalled) {
@@ -86,7 +88,8 @@ std::string list_missing_ranks(const Operations& stalled, bool is_shutdown) {
   return text;
 }
 
-// As in a training step: many operations at once, or one that has run before.
+// Whether the rank seems to be in a training step: it waits for many operations, or for a repeated
+// one.
 bool is_in_a_loop(const WaitTable::Row& row) {
   return std::ranges::any_of(row.activity, [&](const QueueActivity& queue) {
     return queue.pending_count > 1 || std::ranges::any_of(queue.waits, [&](const Wait& wait) {
@@ -160,7 +163,7 @@ std::optional<StallReport> StallInspector::inspect(const WaitTable& table) {
   const Clock::duration longest = table.longest_wait();
   if (shutdown_time_ != kNever && longest >= shutdown_time_) {
     if (const Operations stalled = find_stalled(table, shutdown_time_); !stalled.empty()) {
-      // Those who came a little later belong in the report too.
+      // The report also lists operations that have waited a little less.
       const Operations all = find_stalled(table, shutdown_time_ / 2);
       return StallReport{word_report(table, all, shutdown_time_, true),
                          word_cause(all, shutdown_time_), find_absent(table, stalled)};
@@ -186,7 +189,7 @@ std::string explain_deadlock(const WaitTable& table, Clock::duration time) {
   if (table.standstill() < time || table.standstill() == Clock::duration{}) return "";
   const Operations open = table.open_operations();
   const Operations stalled = find_stalled(table, {});
-  // An operation that lacks nobody is a long transfer, or is beyond the end of a list that is cut.
+  // If no rank is missing, the operation is a long transfer, unless some rank's list was truncated.
   const auto is_running = [&](const OpenOperation& operation) {
     if (operation.is_on_gpu()) return true;
     return operation.missing.empty() && std::ranges::none_of(table.rows(), [&](const auto& row) {

@@ -1,4 +1,4 @@
-// Decides when operations have waited long enough to be reported, and words the report.
+// Decides when operations have waited long enough to be reported, and writes the stall report.
 #pragma once
 
 #include <optional>
@@ -14,24 +14,24 @@ struct StallReport {
   std::string text;
   // Both are set only if the job is to be shut down.
   std::string cause;
-  std::vector<int> culprits;  // Those who are missing and wait for nothing themselves.
+  std::vector<int> culprits;  // The missing ranks that are not waiting for anything.
 };
 
 class StallInspector {
  public:
   explicit StallInspector(const Limits& limits);
 
-  // Call it after each advance of the table.
+  // Call it after each WaitTable::advance().
   std::optional<StallReport> inspect(const WaitTable& table);
 
  private:
-  Clock::duration warning_time_;  // Zero means never, as for the next.
+  Clock::duration warning_time_;  // Zero means never, here and below.
   Clock::duration shutdown_time_;
   Clock::duration next_warning_{};
   bool has_named_deadlock_ = false;
 };
 
-// Says that nothing can match, and what the cause may be. Empty unless that has been so for `time`.
+// Describes a deadlock and its likely cause. Empty unless all ranks have been blocked for `time`.
 std::string explain_deadlock(const WaitTable& table, Clock::duration time);
 
 }  // namespace hvd

@@ -19,7 +19,7 @@ class Vigil::State : public std::enable_shared_from_this<State> {
   State(asio::io_context& loop, Clock::duration limit, std::function<void()> on_silence)
       : timer_(loop), limit_(limit), on_silence_(std::move(on_silence)) {}
 
-  // While questions come on time, the timer never fires.
+  // While pings arrive on time, the timer never fires.
   void hear() {
     clock_.lap();
     silence_ = {};

@@ -1,4 +1,4 @@
-// Notices that the regular questions of a watcher have stopped coming.
+// Reports a timeout when the server's pings stop arriving.
 #pragma once
 
 #include <functional>
@@ -12,10 +12,12 @@ class io_context;
 
 namespace hvd {
 
-// Belongs to the thread that runs `loop`. Time in which this process was suspended does not count.
+// Use it only on the thread that runs `loop`. Time in which this process is suspended does not
+// count.
 class Vigil {
  public:
-  // From `limit` on, `on_silence` runs four times a second, until hear(). It may destroy the vigil.
+  // After `limit`, calls `on_silence` four times a second until hear(). That may destroy this
+  // object.
   Vigil(asio::io_context& loop, Clock::duration limit, std::function<void()> on_silence);
   Vigil(const Vigil&) = delete;
   Vigil& operator=(const Vigil&) = delete;

@@ -1,4 +1,4 @@
-// What a rank looks at before it answers a ping: its operations, and its connections to peers.
+// Collects what a rank reports when it is pinged: its pending operations, and unreachable peers.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,7 @@
 
 namespace hvd {
 
-// Keeps something registered. Once it is destroyed, that is not in use and never will be.
+// Keeps a callback or socket registered. Once this is destroyed, that is no longer in use.
 using Registration = std::unique_ptr<void, std::function<void(void*)>>;
 
 // Any thread may call it. It must outlive its registrations.
@@ -20,9 +20,10 @@ class Vitals {
  public:
   explicit Vitals(std::chrono::seconds silence_limit) : silence_limit_(silence_limit) {}
 
-  // `source` must be quick. Its registration must not end under a lock that it takes.
+  // `source` must be quick. Do not destroy the registration while holding a lock that `source`
+  // takes.
   Registration report(std::function<Activity()> source);
-  // The registration must end before the socket is closed. `peer` is a rank of the job.
+  // Destroy the registration before closing the socket. `peer` is a rank of the job.
   Registration watch_link(int socket, int peer);
 
   Activity activity();

@@ -25,7 +25,7 @@ const QueueActivity* find_queue(const Activity& activity, QueueId id) {
   return found == activity.end() ? nullptr : &*found;
 }
 
-// For a rank whose list lacks the operation.
+// Whether a rank may have started the operation, although its list does not have it.
 bool may_have_started(const QueueActivity& queue, const Wait& wait) {
   const bool stands_in = queue.has_joined && wait.kind != "AGREEMENT";
   return stands_in || (queue.is_cut && !queue.waits.empty() && queue.waits.back().key < wait.key);
@@ -78,7 +78,7 @@ void WaitTable::note_finished(Row& row, const Activity& activity) const {
   for (const QueueActivity& queue : activity) {
     if (queue.is_on_gpu) continue;  // Its operations are counted when they are launched.
     const QueueActivity* before = find_queue(row.activity, id_of(queue));
-    // A lower count is that of a new set, which has the id of a removed one.
+    // A lower count means a new set that reuses the id of a removed one.
     const bool is_same = before != nullptr && before->finished_count <= queue.finished_count;
     const std::uint64_t news = queue.finished_count - (is_same ? before->finished_count : 0);
     row.finished_count += news;
@@ -100,7 +100,7 @@ void WaitTable::advance(Clock::duration elapsed) {
   charge_the_awaited(elapsed);
 }
 
-// Sampling finds a straggler at no cost to the operations themselves.
+// Finds stragglers by sampling, which costs the operations themselves nothing.
 void WaitTable::charge_the_awaited(Clock::duration elapsed) {
   std::set<int> waiting_sets;
   std::set<int> awaited;
@@ -151,7 +151,7 @@ std::vector<OpenOperation> WaitTable::open_operations() const {
   std::vector<OpenOperation> operations;
   operations.reserve(by_key.size());
   for (auto& [key, open] : by_key) operations.push_back(std::move(open));
-  // Among equals, the lowest keys: of those, even the lists that are cut say who is missing.
+  // Ties go to the lowest keys, since even truncated lists show who is missing from those.
   std::ranges::stable_sort(operations, std::greater<>(), &OpenOperation::age);
   operations.resize(std::min(operations.size(), kMaxOpenOperations));
   for (OpenOperation& open : operations) open.missing = find_missing(open);
@@ -169,7 +169,7 @@ std::vector<int> WaitTable::find_missing(const OpenOperation& operation) const {
   return missing;
 }
 
-// `rank` takes part in the operation, and does not list it.
+// `rank` should take part in the operation, but does not list it.
 bool WaitTable::is_missing(int rank, const OpenOperation& operation) const {
   const QueueActivity* queue = rows_[rank].queue_of(operation);
   const bool is_pairwise = operation.process_set == kPairwise;

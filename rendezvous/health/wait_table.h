@@ -1,5 +1,5 @@
-// Who waits for what, and for whom, put together from the heartbeats of one generation.
-// It has no clock and does no I/O.
+// Combines the heartbeats of one generation into a table of which rank waits for which. It has no
+// clock and does no I/O.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,13 @@
 
 namespace hvd {
 
-// One operation, across the ranks.
+// An operation that some ranks have started and not finished.
 struct OpenOperation {
   Wait wait;
   int process_set = 0;
   Clock::duration age{};
   std::vector<int> waiting;
-  std::vector<int> missing;  // Empty while it is being carried out.
+  std::vector<int> missing;  // Empty while the operation is running.
 
   bool is_on_gpu() const { return wait.stage != Wait::Stage::kOnHost; }
 };
@@ -30,18 +30,18 @@ class WaitTable {
     Activity activity;
     std::deque<std::string> last_finished;  // Oldest first.
     std::uint64_t finished_count = 0;
-    // For how long it was found at work while a peer was found waiting.
+    // How long this rank was seen working while a peer was seen waiting.
     Clock::duration awaited{};
     bool has_left = false;
 
     bool is_blocked() const;
-    // This rank's side of the queue that holds the operation. Null if it has none.
+    // This rank's entry for the queue that holds the operation, or null.
     const QueueActivity* queue_of(const OpenOperation& operation) const;
   };
 
   explicit WaitTable(int size);
 
-  // The ranks are those of the job. Throws an Error of kind kProtocol if one is not.
+  // `ranks` are ranks of the job. Throws an Error of kind kProtocol if one is out of range.
   void declare_set(int id, std::vector<int> ranks);
   void update(int rank, Activity activity);
   void remove(int rank);
@@ -50,13 +50,13 @@ class WaitTable {
   const std::vector<Row>& rows() const { return rows_; }
   Clock::duration now() const { return now_; }
   Clock::duration longest_wait() const;
-  // For how long every rank has been blocked, with nothing started or finished. Else zero.
+  // How long all ranks have been blocked with no operation started or finished. Otherwise zero.
   Clock::duration standstill() const;
   // The oldest first, and no more than a report could show.
   std::vector<OpenOperation> open_operations() const;
 
  private:
-  // A process set, whether the queue is that of its GPU, and a ticket in it.
+  // A process set, whether this is its GPU queue, and a ticket in that queue.
   using WaitId = std::pair<std::pair<int, bool>, std::uint64_t>;
 
   void note_finished(Row& row, const Activity& activity) const;

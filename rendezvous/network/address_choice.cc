@@ -27,7 +27,7 @@ static auto fields_of(Finding& it) {
 
 namespace {
 
-// A faster link is worth one lost SYN, which Linux repeats after a second. An equal one is not.
+// A faster link is worth waiting for one lost SYN, which Linux resends after a second.
 constexpr std::chrono::milliseconds kLingerForFaster{1500};
 constexpr std::chrono::milliseconds kLingerForEqual{100};
 // Long enough to tell 1 from 10 Gbit/s. The first burst also opens the congestion window.
@@ -42,7 +42,7 @@ std::string list(const std::vector<Interface>& interfaces) {
   return items.empty() ? "only loopback" : fmt::format("{}", fmt::join(items, ", "));
 }
 
-// The part of one host, run by its first rank.
+// One host's part of the search.
 class HostSearch {
  public:
   HostSearch(Session& session, const AddressSearch& search, int host)
@@ -68,7 +68,8 @@ class HostSearch {
     if (!best) give_up(explain(findings), thwarted_probers(findings));
     vote("reached", "");
 
-    // Gloo connects only addresses of one family. IPv6 is for jobs that gain by it, or need it.
+    // Gloo needs all addresses in one family. IPv6 is used only if some host needs it or gains by
+    // it.
     const auto ipv4 = best_address(offered_, findings, Family::kIpv4);
     const auto ipv6 = best_address(offered_, findings, Family::kIpv6);
     if (all_hosts("ipv4-is-best", ipv4 == best)) return offered_[*ipv4];
@@ -81,7 +82,7 @@ class HostSearch {
   }
 
  private:
-  // Returns why there is nothing to offer, if so.
+  // Publishes this host's addresses. If there are none, returns the reason.
   std::string make_offer() {
     const std::vector<Interface> all = list_interfaces();
     const std::vector<std::string>& names = search_->interface_names;
@@ -121,7 +122,8 @@ class HostSearch {
       findings.push_back({has_answered, !has_answered && !outcome.was_cut_short, outcome.reason});
       if (has_answered) answering_links.insert(offer.interfaces[index].name);
     }
-    // Drivers of virtual interfaces claim any speed, so one host measures where there is a choice.
+    // Virtual interfaces report arbitrary speeds, so one host measures the links if there is a
+    // choice.
     for (std::size_t index = 0; index < outcomes.size(); ++index) {
       if (distance > 1 || answering_links.size() < 2 || !outcomes[index].socket) continue;
       measure(outcomes[index].socket, findings[index]);
@@ -136,7 +138,7 @@ class HostSearch {
       finding.probe_microseconds = std::chrono::ceil<std::chrono::microseconds>(time).count();
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kTransport) throw;
-      // As on a link whose ends disagree on the MTU.
+      // This happens on a link whose ends disagree on the MTU.
       finding = {.has_failed = true, .reason = "it connects, but carries no large packets"};
     }
   }
@@ -203,7 +205,7 @@ class HostSearch {
   const AddressSearch* search_;
   int host_;
   int hosts_;
-  std::set<int> distances_;  // We probe the hosts this far ahead, and are probed from behind.
+  std::set<int> distances_;  // We probe the hosts this far after us in the ring.
   ProbeTarget target_;
   std::vector<Interface> offered_;
 };
@@ -213,7 +215,7 @@ class HostSearch {
 Interface choose_address(Session& session, const AddressSearch& search) {
   const std::vector<int>& hosts = session.welcome().host_of_rank;
   const std::string& own_address = session.local_address();
-  // Hosts that all reach the server by loopback are names for one machine.
+  // If all hosts reach the server by loopback, they are names for one machine.
   if (session.welcome().host_names.size() == 1 ||
       session
           .vote("address/loopback", static_cast<int>(hosts.size()),
@@ -229,7 +231,7 @@ Interface choose_address(Session& session, const AddressSearch& search) {
       session.put(key, encode_record(HostSearch(session, search, host).run()));
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kTransport) throw;
-      // The roster passes it to every rank, which ends the wait below.
+      // The server passes the failure to every rank, which ends the wait below.
       session.report_failure(fmt::format("cannot connect the hosts: {}", error.what()));
     }
   }

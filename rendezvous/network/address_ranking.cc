@@ -5,7 +5,8 @@
 namespace hvd {
 namespace {
 
-// A probe is short and hosts are busy at start-up, so only a clear lead overrules a driver's claim.
+// A probe is short and hosts are busy at start-up, so only a clear lead overrules the reported
+// speed.
 constexpr std::uint64_t kClearLead = 3;
 
 struct Record {

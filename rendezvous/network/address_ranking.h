@@ -1,4 +1,4 @@
-// Picks among a host's addresses, given what other hosts found when they tried them.
+// Ranks a host's addresses by what other hosts found when they dialled them.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace hvd {
 
-// What one host found at one address.
+// The result of one host dialling one address.
 struct Finding {
   bool has_answered = false;
   bool has_failed = false;  // Neither is set if the host did not wait for the outcome.
@@ -21,8 +21,8 @@ using Findings = std::vector<Finding>;  // One for each address.
 
 enum class Family : std::uint8_t { kAny, kIpv4, kIpv6 };
 
-// The index of the best of `offered`, which are in the order of their claimed speeds. Nothing if
-// every address of the family has failed some host.
+// The index of the best address in `offered`, which is sorted by reported speed. Nothing if every
+// address of the family has failed for some host.
 std::optional<std::size_t> best_address(const std::vector<Interface>& offered,
                                         const std::vector<Findings>& by_prober, Family family);
 

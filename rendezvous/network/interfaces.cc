@@ -19,7 +19,7 @@
 namespace hvd {
 namespace {
 
-// Empty unless it is an IP address that means the same on another host.
+// Empty unless it is an IP address that other hosts can use, which excludes link-local ones.
 std::string portable_address(const sockaddr* address) {
   if (address == nullptr) return {};
   socklen_t length = sizeof(sockaddr_in);

@@ -25,8 +25,8 @@ bool is_loopback(std::string_view address);
 // The fastest come first, and among equals IPv4.
 std::vector<Interface> list_interfaces();
 
-// Those addresses alone, for a server that listens on all. Any on `preferred` interfaces come
-// first. A host with no network has only 127.0.0.1.
+// The same addresses without their interfaces, those on `preferred` interfaces first. A host with
+// no network has only 127.0.0.1.
 std::vector<std::string> list_addresses(const std::vector<std::string>& preferred = {});
 
 }  // namespace hvd

@@ -1,4 +1,4 @@
-// Measures the path from one host to another.
+// Measures the latency and bandwidth from one host to another.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,7 @@
 
 namespace hvd {
 
-// While it lives, a thread of its own answers probes on every address of this host.
+// Answers probes on every address of this host, from a background thread.
 class ProbeTarget {
  public:
   ProbeTarget(const Secret& secret, const Log& log);
@@ -36,8 +36,8 @@ class ProbeTarget {
 
 inline constexpr std::size_t kMaxProbeBytes = std::size_t{16} << 20;
 
-// The shortest of `repeats` times from sending `bytes` to a ProbeTarget until its answer: a round
-// trip if they are few. `socket` comes from dial().
+// Sends `bytes` to a ProbeTarget `repeats` times, and returns the shortest time until its answer.
+// For a few bytes, that is the round-trip time. `socket` comes from dial().
 Clock::duration time_probe(const Descriptor& socket, std::size_t bytes, int repeats,
                            const Patience& patience);
 

@@ -1,4 +1,4 @@
-// Checks what a C caller passed, and turns it into an Operation.
+// Checks the arguments of the C functions, and turns them into an Operation or a JoinRequest.
 #pragma once
 
 #include <cstddef>
@@ -30,11 +30,12 @@ const hvd_options& options_of(const Call& call);
 // `operation` is new, or comes from an OperationPool.
 void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu, Operation& operation);
 
-// Throws the same unless `struct_size` is that of a version of the struct that this library knows.
+// Throws an Error of that kind too, unless `struct_size` is a size of the struct that this library
+// knows.
 void check_struct_size(std::size_t struct_size, std::size_t known_size, std::string_view type);
 
-// While this thread is in the allocator of an operation on a GPU, the stream that the operation
-// runs on. Otherwise null.
+// While this thread runs the allocator of a GPU operation, returns that operation's stream.
+// Otherwise null.
 const GpuStream* allocating_stream();
 
 }  // namespace hvd

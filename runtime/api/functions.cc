@@ -1,4 +1,4 @@
-// The functions of hvd.h. They turn exceptions into a status and a message, and nothing else.
+// The functions of hvd.h. They call the Process, and turn exceptions into a status and a message.
 #include <hvd.h>
 
 #include <cstdlib>
@@ -20,10 +20,10 @@ namespace hvd {
 namespace {
 
 static_assert(static_cast<int>(DataType::kComplex128) == HVD_COMPLEX128);
-// No function's type names it, so scripts/abi-check cannot see it.
+// scripts/abi-check cannot see this struct, since no function's signature names it.
 static_assert(sizeof(hvd_allocation) == 16 && offsetof(hvd_allocation, rows) == 8);
 
-// A Deadline cannot hold much more, and no program will notice the difference.
+// Longer timeouts count as unlimited, since they could overflow a Deadline.
 constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
 
 hvd_status status_of(ErrorKind kind) {

@@ -1,4 +1,3 @@
-// Checks the options of hvd_init, and turns them into a JoinRequest.
 #pragma once
 
 #include <hvd.h>
@@ -7,7 +6,8 @@
 
 namespace hvd {
 
-// The request borrows `options`, which may be null. Throws an Error of kind kInvalidArgument.
+// Checks the options of hvd_init, which may be null. The request borrows them. Throws an Error of
+// kind kInvalidArgument.
 JoinRequest read_init_options(const hvd_init_options* options);
 
 }  // namespace hvd

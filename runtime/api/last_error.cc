@@ -11,7 +11,8 @@ namespace {
 
 thread_local const char* current = "";
 
-// Owns the copy that `current` points to. Its destructor runs when a thread ends, but not at exit.
+// This key owns the copy that `current` points to. Its destructor runs when a thread ends, but not
+// at exit.
 const std::optional<pthread_key_t>& owner() {
   static const auto key = []() -> std::optional<pthread_key_t> {
     pthread_key_t created{};

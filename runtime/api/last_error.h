@@ -1,4 +1,5 @@
-// Each thread's latest message. It works in exit handlers too, unlike a thread_local string.
+// Each thread's latest error message. Unlike a thread_local std::string, this works in exit
+// handlers too.
 #pragma once
 
 namespace hvd {

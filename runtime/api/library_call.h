@@ -1,10 +1,10 @@
-// Marks a thread as being inside the library, for an exit() that interrupts it there.
+// Marks a thread as being inside the library.
 #pragma once
 
 namespace hvd {
 
-// A signal handler or an allocator may call exit(). A shutdown from the exit handler would then
-// wait for the very call that it has interrupted.
+// A signal handler or an allocator may call exit() there. The exit handler must then not shut down,
+// since it would wait for the very call that it has interrupted.
 class LibraryCall {
  public:
   LibraryCall() { ++depth(); }

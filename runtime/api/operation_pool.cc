@@ -5,7 +5,7 @@
 namespace hvd {
 namespace {
 
-// Together they keep the pool to a few MiB.
+// These two limits keep the pool to a few MiB.
 constexpr std::size_t kMostOperations = 4096;
 constexpr std::size_t kLongestEncoding = 256;
 
@@ -14,7 +14,8 @@ void zero(Fields&... fields) {
   ((fields = Fields()), ...);
 }
 
-// Assigning a new one would take far longer. The bindings stop compiling when a field is added.
+// Resets each field, since assigning a new Operation is far slower. The structured bindings fail to
+// compile when a field is added.
 void renew(Operation& operation) {
   auto& [description, buffers, allocate, gpu, send_rows, received_rows, last_to_join, is_blocking,
          is_on_demand, is_awaited_by_graph, notify, notify_context, encoded, sequence, place,

@@ -1,4 +1,4 @@
-// Finished operations, kept for their memory. Allocating it is a third of a small one's cost.
+// Reuses finished operations, since allocating one is a third of the cost of a small operation.
 #pragma once
 
 #include <memory>
@@ -8,12 +8,12 @@
 
 namespace hvd {
 
-// One thread at a time.
+// Not thread-safe.
 class OperationPool {
  public:
-  // It is as new, but may still list a tensor in its description.
+  // Returns a reset operation, whose description may still list one tensor.
   std::shared_ptr<Operation> take();
-  // It must have finished, and nobody else may have it.
+  // The operation must have finished, and have no other owner.
   void give_back(std::shared_ptr<Operation> operation);
 
  private:

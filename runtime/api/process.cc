@@ -32,8 +32,8 @@ Process*& Process::instance() {
   return process;
 }
 
-// A child has none of its parent's threads, and must never speak for it. So it abandons the
-// parent's state, with whatever locks were held, and starts with its own.
+// A forked child has none of its parent's threads, and must not act as that rank. So it abandons
+// the parent's state, including any held locks, and starts with a new one.
 void Process::install_hooks() {
   ::pthread_atfork([] { current().mutex_.lock(); }, [] { current().mutex_.unlock(); },
                    [] {
@@ -69,7 +69,8 @@ void Process::shut_down() {
     const std::scoped_lock lock(mutex_);
     return runtime_;
   };
-  // Checked first, so that an exit is not held up by another thread's init, which has no limit.
+  // Check before locking, so that an exit does not wait for another thread's init, which has no
+  // time limit.
   if (!running()) return;
   const std::scoped_lock life_cycle(life_cycle_mutex_);
   const std::shared_ptr<Runtime> runtime = running();
@@ -112,7 +113,8 @@ Process::Request Process::prepare_locked(const Call& call) {
 bool Process::Request::wait(Deadline deadline, std::string* demanded) const {
   if (!queue->wait_or_demand(*operation, deadline, demanded)) return false;
   if (!gpu) return true;
-  // CUDA and NCCL may have been loaded since init, and we must leave before their exit handlers.
+  // CUDA and NCCL may have been loaded since init, and we must shut down before their exit handlers
+  // run.
   [[maybe_unused]] static const int once = std::atexit([] {
     if (!LibraryCall::is_on_this_thread()) current().shut_down();
   });
@@ -132,8 +134,8 @@ void Process::Request::conclude() const {
   if (gpu) gpu->conclude(*operation->gpu);
 }
 
-// All who share an operation that may be used again let go of it under the mutex, so that the last
-// can tell that it is.
+// Every owner of a reusable operation drops its reference under the mutex, so that the last owner
+// can tell that it is the last.
 void Process::end(Request request, Lock lock) {
   if (request.gpu || request.operation->error) {
     lock.unlock();
@@ -141,7 +143,7 @@ void Process::end(Request request, Lock lock) {
   }
   if (request.operation.use_count() == 1) pool_.give_back(std::move(request.operation));
   request.operation.reset();
-  lock.unlock();  // Before the queue, which may be the last of a job, is dropped.
+  lock.unlock();  // Unlock first, since this may hold the last reference to the queue.
 }
 
 void Process::run(const Call& call) {

@@ -1,4 +1,5 @@
-// The state behind the C interface: this process's runtime and its requests. The only global.
+// The state behind the C interface: this process's runtime and its requests. It is the library's
+// only global.
 #pragma once
 
 #include <cstdint>
@@ -35,28 +36,29 @@ class Process {
   // Blocks until the operation has finished, and throws its error.
   void run(const Call& call);
   hvd_request start(const Call& call);
-  // False at the deadline. Otherwise ends the request, and throws the operation's error.
-  // With `demanded`, it is also false once that holds the name of a demanded operation.
+  // Returns false at the deadline, or when it has set `demanded` to the name of an on-demand
+  // operation. Otherwise ends the request, and throws the operation's error.
   bool wait(hvd_request request, Deadline deadline, std::string* demanded = nullptr);
   bool poll(hvd_request request);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  // Keeps both alive while a thread waits, even through a shutdown.
+  // Keeps the queue and the operation alive while a thread waits, even through a shutdown.
   struct Request {
     std::shared_ptr<OperationQueue> queue;
     std::shared_ptr<Operation> operation;
-    std::shared_ptr<GpuContext> gpu;  // Only for an operation on one.
+    std::shared_ptr<GpuContext> gpu;  // Only for a GPU operation.
 
-    // Whether the operation has finished, and on a GPU has run as far as the settings ask.
+    // Whether the operation has finished. Unless completion is asynchronous, the GPU must have run
+    // it too.
     bool wait(Deadline deadline, std::string* demanded = nullptr) const;
     bool poll() const;
     void conclude() const;
   };
 
   Request prepare_locked(const Call& call);
-  // Throws the error of an operation that has finished.
+  // Releases a finished request, and throws its operation's error.
   void end(Request request, Lock lock);
   static Process*& instance();
   static void install_hooks();
@@ -68,9 +70,9 @@ class Process {
   const std::shared_ptr<StackPrinter> stack_printer_ = std::make_shared<StackPrinter>();
 
   std::mutex life_cycle_mutex_;  // Held throughout init and shutdown, which may take long.
-  Bootstrap bootstrap_;          // Under that mutex.
+  Bootstrap bootstrap_;          // Guarded by life_cycle_mutex_.
 
-  std::mutex mutex_;  // For the rest, and never held while waiting.
+  std::mutex mutex_;  // Guards the members below. Never held while waiting.
   std::shared_ptr<Runtime> runtime_;
   // A forked child keeps its parent's layout, but has no runtime.
   std::optional<Layout> layout_;

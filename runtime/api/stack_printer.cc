@@ -41,7 +41,7 @@ void StackPrinter::request(Answer answer) {
       self->run(print);
     }).detach();
   } catch (const std::system_error&) {
-    answers_.clear();  // Out of threads. The launcher stops waiting by itself.
+    answers_.clear();  // No thread could be started. The launcher times out by itself.
   }
 }
 

@@ -1,4 +1,5 @@
-// Runs the program's function for printing its stacks, without holding up the heartbeat.
+// Runs the program's function for printing its stacks on a separate thread, so that heartbeats go
+// on.
 #pragma once
 
 #include <functional>
@@ -9,7 +10,7 @@
 
 namespace hvd {
 
-// Any thread may call it. A print that is running keeps it alive.
+// Any thread may call it. A running print keeps this object alive.
 class StackPrinter : public std::enable_shared_from_this<StackPrinter> {
  public:
   using Print = void (*)(int fd);

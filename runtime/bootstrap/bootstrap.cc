@@ -19,9 +19,9 @@ namespace {
 constexpr std::string_view kDirectory = "HOROVOD_RENDEZVOUS_DIR";
 constexpr std::string_view kNoMpiThreads = "HOROVOD_MPI_THREADS_DISABLE";
 
-// Without horovodrun, nobody reports a rank that died before init, so that wait needs an end.
+// Without horovodrun, nobody reports a rank that died before init, so that wait needs a limit.
 constexpr std::chrono::seconds kDefaultStartLimit{600};
-// Another host's file gives no event. The pause grows, to spare the file server of a large job.
+// We poll for the address file. The pause grows, to spare the file server of a large job.
 constexpr std::chrono::milliseconds kFirstPause{5};
 
 std::string remedy() {
@@ -33,7 +33,7 @@ std::string remedy() {
 
 }  // namespace
 
-// Brings the ranks of one job to their first meeting.
+// Hosts or finds the rendezvous server, for ranks that horovodrun did not start.
 class Bootstrap::Arranger {
  public:
   Arranger(const Environment& environment, const Settings& settings, InterruptCheck check)
@@ -119,7 +119,8 @@ class Bootstrap::Arranger {
       directory = *home + "/.horovod/rendezvous";
     }
     if (!directory) throw Error(ErrorKind::kSystem, "HOME is not set");
-    // On one host torchrun says 127.0.0.1:29500, as it does on every other that shares this home.
+    // Add the host name for a one-host job: there torchrun gives 127.0.0.1:29500, as on all hosts
+    // that share this home.
     return {*directory, fmt::format("{}host={} ranks={}", launch.identity,
                                     launch.is_on_one_host ? own_host_name() : "",
                                     fmt::join(launched_ranks(), ","))};
@@ -143,7 +144,8 @@ class Bootstrap::Arranger {
     throw Error(ErrorKind::kSystem, "what came from rank 0 is no invitation");
   }
 
-  // Rank 0 may be late, and a file may be left from an earlier run, so only an answer counts.
+  // Rank 0 may be late, and the file may be left from an earlier run, so retry until the server
+  // answers.
   RendezvousAddress await_server(const std::function<RendezvousAddress()>& find,
                                  const std::string& advice) const {
     const std::chrono::seconds limit = settings_->start_limit.value_or(kDefaultStartLimit);
@@ -208,12 +210,14 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
   settings.start_limit = settings.start_limit.value_or(kDefaultStartLimit);
   narrow_to_subset(settings, request.ranks);
   const Arranger arranger(environment, settings, request.check);
-  // A job of one under mpirun still takes part, since the launch's other ranks wait for that.
+  // Under mpirun, a subset of one rank still exchanges addresses, since the other launched ranks
+  // wait for that.
   const bool is_alone = request.communicator ? settings.size == 1 : launch->size == 1;
   if (is_alone) {
     settings.rendezvous.reset();
   } else if (request.communicator) {
-    // The same number may be another group each time, so nothing is kept for the next init.
+    // The communicator may have other members each time, so the server is not reused for the next
+    // init.
     const bool is_on_one_host = has_horovodrun ? environment.text("HOROVOD_LOCAL_SIZE") ==
                                                      environment.text(variables::kSize)
                                                : launch && launch->is_on_one_host;
@@ -227,7 +231,7 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
     settings.rendezvous = meetings_.at(settings.members).address;
   }
   if (settings.rendezvous) settings.rendezvous->is_in_rank_zero = true;
-  settings.members.clear();  // This server knows no other ranks.
+  settings.members.clear();  // A hosted server knows only the subset's ranks.
   return settings;
 }
 
@@ -242,7 +246,7 @@ void Bootstrap::conclude(bool has_joined) {
   const auto members = std::exchange(untried_, std::nullopt);
   if (!members) return;
   if (const auto file = std::exchange(meetings_.at(*members).file, std::nullopt)) file->remove();
-  // Some may never have been invited, so another attempt starts afresh.
+  // Some ranks may never have received the address, so the next attempt starts afresh.
   if (!has_joined) meetings_.erase(*members);
 }
 

@@ -1,6 +1,7 @@
 // Finds the job that this process belongs to, and its rendezvous server.
 //
-// Under horovodrun, variables say both. Otherwise rank 0 hosts the server, and invites the others.
+// Under horovodrun, environment variables give both. Otherwise rank 0 hosts the server, and sends
+// its address to the other ranks.
 #pragma once
 
 #include <map>
@@ -16,14 +17,14 @@
 
 namespace hvd {
 
-// A group of processes that the program has formed by its own means.
+// A group of processes that the program has formed itself, such as an MPI communicator.
 struct ProgramCommunicator {
   int rank = 0;
   int size = 1;
   Broadcast broadcast;
 };
 
-// What the caller of init asks for. At most one of the first two is given.
+// The arguments of init. At most one of `ranks` and `communicator` is set.
 struct JoinRequest {
   std::vector<int> ranks;
   std::optional<ProgramCommunicator> communicator;
@@ -31,11 +32,11 @@ struct JoinRequest {
   InterruptCheck check;
 };
 
-// One for each process, since a hosted server outlives a shutdown. One thread at a time.
+// There is one for each process, since a hosted server outlives a shutdown. Not thread-safe.
 class Bootstrap {
  public:
   Settings prepare(const Environment& environment, const JoinRequest& request);
-  // Call it when the attempt to join is over, whichever way it went.
+  // Call it when the attempt to join has succeeded or failed.
   void conclude(bool has_joined);
   // Call it last, at a successful exit.
   void serve_to_the_end();

@@ -16,7 +16,7 @@ constexpr std::int64_t kFirstSpecialStep = 0xfffffff0;
 
 struct Convention {
   std::string_view launcher;
-  std::string_view mark;  // Only this launcher sets it.
+  std::string_view mark;  // A variable that only this launcher sets.
   std::string_view rank;
   std::string_view size;
   std::string_view local_size;
@@ -48,7 +48,8 @@ std::array<Convention, 4> conventions() {
        "MPI_LOCALNRANKS",
        MpiFamily::kHydra,
        {}},
-      // A batch script has SLURM_PROCID too, but no step. One node's tasks read as a plain number.
+      // A batch script has SLURM_PROCID too, but no step. On one node, the tasks per node are a
+      // plain number.
       {"srun",
        "SLURM_STEP_NUM_TASKS",
        "SLURM_PROCID",
@@ -59,7 +60,7 @@ std::array<Convention, 4> conventions() {
   }};
 }
 
-// Such a step has one shell for a person, whatever its number of tasks.
+// An interactive step runs one shell, whatever its number of tasks.
 bool is_interactive_step(const Environment& environment) {
   const auto step = parse_integer(environment.text("SLURM_STEP_ID").value_or(""));
   return environment.text("SLURM_PTY_PORT") || !step || *step < 0 || *step >= kFirstSpecialStep;

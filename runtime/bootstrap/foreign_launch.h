@@ -18,7 +18,8 @@ struct ForeignLaunch {
   int size = 1;
   bool is_on_one_host = false;
   MpiFamily mpi = MpiFamily::kNone;
-  // The same on all its ranks, and on no other launch. Empty if the launcher offers nothing such.
+  // The same on all ranks of this launch, and different for any other. Empty if the launcher has no
+  // such id.
   std::string identity;
 };
 

@@ -12,7 +12,7 @@
 namespace hvd {
 namespace {
 
-// The usual soft limit, which the rank's own program may expect to have left.
+// The usual soft limit, which stays available to the rank's own program.
 constexpr rlim_t kSpareDescriptors = 1024;
 
 void make_room_for_connections(int count) {
@@ -22,8 +22,9 @@ void make_room_for_connections(int count) {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-// On a thread, since the heartbeats must go on while nobody reads this rank's output. Notices are
-// a second apart at least, so one that finds the last still unwritten is dropped.
+// Writes notices on a separate thread, since heartbeats must go on even if this rank's output is
+// blocked. Notices are at least a second apart, so one is dropped if the last is still being
+// written.
 Server::NewsHandler notice_writer(const Log& log) {
   return [log, is_busy = std::make_shared<std::atomic<bool>>()](const News& news) {
     const auto* notice = std::get_if<news::Notice>(&news);
@@ -54,7 +55,7 @@ void HostedServer::serve_to_the_end() {
   loop_->stop();
   thread_.join();
   loop_->restart();
-  // A thread of its own again, so that the caller's signals stay as they are.
+  // Use a new thread, so that the caller's signal mask stays as it is.
   start_thread("hvd-server", [this] {
     server_.rank_exited(0, own_host_name(), "has reached the end of its program");
     while (server_.has_members()) loop_->run_one();

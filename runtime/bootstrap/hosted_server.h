@@ -18,8 +18,8 @@ class HostedServer {
 
   std::uint16_t port() const { return server_.port(); }
 
-  // For rank 0 at its exit: blocks until every other rank has left. Process
-  // sets without rank 0 may still be at work, and need to hear of failures.
+  // Rank 0 calls this at its exit. It blocks until every other rank has left, since process sets
+  // without rank 0 may still be working, and need to learn of failures.
   void serve_to_the_end();
 
  private:

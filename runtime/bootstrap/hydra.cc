@@ -21,7 +21,7 @@
 namespace hvd {
 namespace {
 
-// Twice this, as hexadecimal digits, is well within the length that PMI allows a value.
+// In hexadecimal, a piece is still well within PMI's limit on the length of a value.
 constexpr std::size_t kPieceBytes = 256;
 constexpr std::chrono::seconds kGoodbyeLimit{5};
 
@@ -44,7 +44,7 @@ class Connection {
     }
   }
 
-  // Returns the answer's `field`. Both are lines of name=value words.
+  // Sends the request, and returns `field` of the answer. Both are lines of name=value words.
   std::string ask(const std::string& request, std::string_view field = "cmd") const {
     tell(request);
     const std::string answer = ' ' + read_line() + ' ';
@@ -77,8 +77,9 @@ class Connection {
   Patience patience_;
 };
 
-// A rank that has spoken must say goodbye, or Hydra kills the others of its host. The program's own
-// MPI_Finalize says it too, and closes the socket. A failure ends the job, as MPI_Abort would.
+// A rank that has used PMI must finalize it, or Hydra kills the other ranks of its host. The
+// program's own MPI_Finalize does that too, and closes the socket. A failing exit aborts the job,
+// as MPI_Abort would.
 void say_goodbye_at_exit(int fd) {
   static const int hydra_fd = fd;
   static const ino_t own_socket = identify_socket(fd);
@@ -90,11 +91,11 @@ void say_goodbye_at_exit(int fd) {
       if (status == 0) {
         hydra.ask("cmd=finalize");
       } else {
-        static_cast<void>(std::fflush(nullptr));  // We too are about to be killed.
+        static_cast<void>(std::fflush(nullptr));  // The abort kills this process too.
         hydra.tell(fmt::format("cmd=abort exitcode={}", status));
       }
     } catch (const Error&) {
-      // mpirun reports it.
+      // mpirun reports the failure.
     }
   };
   [[maybe_unused]] static const int once = ::on_exit(say_goodbye, nullptr);
@@ -122,7 +123,7 @@ Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
   const std::string store = hydra->ask("cmd=get_my_kvsname", "kvsname");
 
   return [=](std::string& bytes) {
-    static int broadcasts = 0;  // A key can be set only once, and all ranks count alike.
+    static int broadcasts = 0;  // A key can be set only once, so all ranks number the broadcasts.
     ++broadcasts;
     const auto for_each_piece = [&](auto use) {
       for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {

@@ -1,7 +1,7 @@
-// Passes an invitation through the store of Hydra, the mpirun of MPICH and its relatives.
+// Broadcasts through the key-value store of Hydra, the mpirun of MPICH and its relatives.
 //
-// It speaks version 1 of the PMI wire protocol. MPI itself would do, but its library would have to
-// be found, and MPICH before 4.2 may hang in MPI_Finalize after a message between hosts.
+// This uses version 1 of the PMI wire protocol. Using MPI itself would mean finding its library,
+// and MPICH before 4.2 may hang in MPI_Finalize after a message between hosts.
 #pragma once
 
 #include "common/environment.h"

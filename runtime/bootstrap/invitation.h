@@ -1,4 +1,5 @@
-// A rendezvous address and its secret as text, for rank 0 to pass to the others.
+// Encodes the rendezvous server's address and secret, and passes them from rank 0 to the other
+// ranks.
 #pragma once
 
 #include <cstddef>
@@ -11,13 +12,14 @@
 
 namespace hvd {
 
-// Every invitation has this size, so that one broadcast carries it.
+// Every encoded address has this size, so that one broadcast carries it.
 inline constexpr std::size_t kInvitationBytes = 1024;
 
 // Overwrites every rank's bytes with those of rank 0. All have the same length.
 using Broadcast = std::function<void(std::string& bytes)>;
 
-// "<port> <secret> <address>,<address>", and blanks. Addresses that do not fit are left out.
+// The format is "<port> <secret> <address>,<address>", padded with blanks. Addresses that do not
+// fit are left out.
 std::string write_invitation(const RendezvousAddress& address);
 std::optional<RendezvousAddress> read_invitation(std::string_view text);
 

@@ -17,7 +17,7 @@
 namespace hvd {
 namespace {
 
-// The identity is other programs' text, of any length and with any characters.
+// Hash the identity, since it is other programs' text of any length and with any characters.
 std::string name_for(std::string_view identity) {
   const std::string digest = Secret("invitation file").sign(identity);
   return fmt::format("job-{:02x}", fmt::join(std::as_bytes(std::span(digest)).first(16), ""));
@@ -36,10 +36,10 @@ void InvitationFile::write(std::string_view invitation) const {
   Descriptor file = Descriptor::checked(
       ::open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR), action);
   const ScopeExit tidy([&] { ::unlink(draft.c_str()); });
-  errno = ENOSPC;  // For a write that is merely short.
+  errno = ENOSPC;  // A short write sets no errno.
   const bool is_whole =
       std::cmp_equal(::write(file.get(), invitation.data(), invitation.size()), invitation.size());
-  // Only closing sends the bytes to a file server.
+  // Check close() too, since that is when the bytes are sent to a file server.
   if (!is_whole || ::close(file.release()) != 0 || ::rename(draft.c_str(), path_.c_str()) != 0) {
     throw system_error(action);
   }

@@ -1,4 +1,4 @@
-// Passes an invitation through a file that only its owner can read.
+// Passes an encoded address through a file that only its owner can read.
 #pragma once
 
 #include <filesystem>
@@ -13,7 +13,7 @@ class InvitationFile {
 
   const std::filesystem::path& path() const { return path_; }
 
-  // The first two throw an Error. A reader sees all of a file or none of it.
+  // write() and read() throw an Error on failure. A reader sees either the whole file or no file.
   void write(std::string_view invitation) const;
   std::string read() const;
   void remove() const noexcept;

@@ -14,7 +14,7 @@ namespace {
 
 constexpr int kThreadSingle = 0;
 constexpr int kThreadMultiple = 3;
-// The highest that every MPI allows, and so unlikely to be the program's own.
+// The highest tag that every MPI allows, which the program is unlikely to use.
 constexpr int kTag = 32767;
 
 // It is never closed: MPI loads plug-ins that need its symbols, and registers exit handlers.
@@ -54,8 +54,8 @@ class Library {
   void* handle_ = nullptr;
 };
 
-// mpirun fails a job whose ranks do not finalise. But finalising waits for all of them, so a rank
-// that has failed must not, or nobody would end the others.
+// mpirun fails a job whose ranks do not finalise. But finalising waits for all ranks, so a failed
+// rank must skip it, or mpirun would never end the others.
 void finalize_at_exit(const Library& library) {
   static const Library mpi = library;
   static const pid_t owner = ::getpid();
@@ -64,7 +64,7 @@ void finalize_at_exit(const Library& library) {
       if (status != 0 || ::getpid() != owner || mpi.says("MPI_Finalized")) return;
       mpi.call("MPI_Finalize");
     } catch (const Error&) {
-      // mpirun reports it.
+      // mpirun reports the failure.
     }
   };
   ::on_exit(finalize, nullptr);
@@ -82,7 +82,7 @@ void initialize(const Library& library, bool wants_threads) {
 
 }  // namespace
 
-// By sends along a binary tree, since MPI_Bcast would need the ranks that are no members too.
+// Sends along a binary tree, since MPI_Bcast would also need the ranks that are not members.
 Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
                              bool wants_threads) {
   const Library library;

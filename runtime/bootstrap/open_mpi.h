@@ -1,4 +1,4 @@
-// Passes an invitation through Open MPI. Its library is opened at run time, so nothing links to it.
+// Broadcasts through Open MPI. Its library is loaded at run time, so nothing links to it.
 #pragma once
 
 #include <vector>
@@ -8,9 +8,9 @@
 
 namespace hvd {
 
-// A broadcast among `members`, which are ranks of MPI_COMM_WORLD. Unless the program has, this
-// initialises MPI, which waits for every rank of the launch, and finalises it at a successful exit.
-// Throws an Error of kind kSystem if there is no library that belongs to this mpirun.
+// A broadcast among `members`, which are ranks of MPI_COMM_WORLD. If the program has not
+// initialised MPI, this does so, which waits for every launched rank, and finalises it at a
+// successful exit. Throws an Error of kind kSystem if no library matches this mpirun.
 Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
                              bool wants_threads);
 

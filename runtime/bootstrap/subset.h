@@ -1,4 +1,4 @@
-// A job of some of the launched ranks, as init(comm=[...]) asks for.
+// Forms a job from some of the launched ranks, for init(comm=[...]).
 #pragma once
 
 #include <vector>

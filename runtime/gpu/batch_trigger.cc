@@ -8,7 +8,7 @@ namespace {
 
 // An operation that no other follows within this time has ended a burst.
 constexpr std::chrono::milliseconds kLongestGap{1};
-// Names that never come again must not fill the memory.
+// This bounds the memory if names never repeat.
 constexpr std::size_t kMostBurstEnds = 4096;
 
 }  // namespace

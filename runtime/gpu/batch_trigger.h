@@ -1,8 +1,8 @@
 // Decides when asynchronous GPU operations stop waiting for others to be fused with. It has no
 // clock and does no I/O.
 //
-// A launch takes the host no time, so nothing would gather behind it by itself. But training steps
-// repeat: what ended a burst of operations in the last step will end one in this step too.
+// A launch returns at once, so operations would never pile up behind it. But training steps repeat:
+// the operation that ended a burst in the last step will end one in this step too.
 #pragma once
 
 #include <cstddef>
@@ -16,13 +16,13 @@ namespace hvd {
 
 class BatchTrigger {
  public:
-  // From here on, two more passes over a tensor cost more than a launch of its own.
+  // From this size on, packing and unpacking a tensor costs more than a launch of its own.
   static constexpr std::size_t kWorthALaunch = std::size_t{8} << 20;
 
-  // Returns whether all that has gathered, with this operation, should start at once.
+  // Returns whether this operation and all that wait with it should start now.
   bool note_submitted(const Operation& operation, Clock::time_point now);
   void note_awaited();
-  // What has gathered is on its way.
+  // Call it when the waiting operations have been announced.
   void note_announced() { gathered_bytes_ = 0; }
 
  private:

@@ -9,8 +9,8 @@
 namespace hvd {
 namespace {
 
-// The driver has no wait with a deadline, so we poll: without a pause at first, and then with one
-// that is short beside a step of training.
+// The driver has no wait with a deadline, so we poll: first by spinning, and then with sleeps that
+// are short compared with a training step.
 constexpr std::chrono::microseconds kSpinTime{500};
 constexpr std::chrono::microseconds kNap{50};
 
@@ -127,7 +127,7 @@ bool GpuContext::await(const GpuUse& use, Deadline deadline) {
 void GpuContext::conclude(const GpuUse& use) {
   if (settings_.completes_on_stream) return use.hold_back_caller();
   if (use.launch() == nullptr || use.launch()->is_sound) return;
-  // A peer that took part in a younger operation cannot have aborted it yet.
+  // Check for a failure only if the operation is old enough that a peer could have aborted it.
   if (use.age() >= Communicators::kAbortDelay / 2 && session_ != nullptr) session_->catch_up();
   if (communicators_.is_aborted()) {
     use.hold_back_caller();
@@ -136,7 +136,7 @@ void GpuContext::conclude(const GpuUse& use) {
   use.launch()->is_sound = true;
 }
 
-// Only an abort lets a kernel end before its work is done, and the failure is raised before that.
+// Only an abort ends a kernel before its work is done, and the failure is raised before the abort.
 void GpuContext::synchronize() {
   const std::set<Gpu*> gpus = used_gpus();
   if (gpus.empty()) return;
@@ -145,7 +145,7 @@ void GpuContext::synchronize() {
   communicators_.throw_if_aborted();
 }
 
-// After a departure, what the rank had agreed to still runs.
+// After a clean departure, the work that the rank had agreed to still runs.
 void GpuContext::heed(const Ending& ending) {
   if (!ending.progress) communicators_.abort(ending.error);
 }
@@ -154,7 +154,8 @@ void GpuContext::drain() noexcept {
   try {
     for (Gpu* gpu : used_gpus()) gpu->drain();
   } catch (const std::exception& fault) {
-    // As after a device-side assert. Our kernels will never run, and the peers' wait for them.
+    // For example after a device-side assert. Our kernels will never run, and the peers' kernels
+    // wait for them.
     fail(Error(ErrorKind::kSystem, fault.what()));
   }
 }

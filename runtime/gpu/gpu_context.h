@@ -1,4 +1,5 @@
-// What all GPU work of one rank in one job shares. Until there is some, it opens no library.
+// The state that all GPU work of one rank shares. It loads no library until the first GPU
+// operation.
 #pragma once
 
 #include <functional>
@@ -17,9 +18,9 @@
 
 namespace hvd {
 
-// What decides whether a rank's GPU can be in a communicator with others.
+// The facts that decide whether a rank's GPU can share an NCCL communicator with others.
 struct GpuProfile {
-  int rank = 0;  // In the job.
+  int rank = 0;  // Its rank in the job.
   std::string identity;
   int nccl_version = 0;  // 0 if it has no NCCL.
   std::string nccl_finding;
@@ -32,7 +33,7 @@ inline auto fields_of(GpuProfile& it) {
 // Any thread may call it.
 class GpuContext {
  public:
-  // `session` is null in a process on its own.
+  // `session` is null in a process without a job.
   GpuContext(const Settings& settings, int rank, Session* session);
 
   Gpus& gpus() { return *gpus_; }
@@ -42,34 +43,35 @@ class GpuContext {
 
   // Throws an Error of kind kInvalidArgument if the device or the stream cannot be used.
   std::shared_ptr<GpuUse> use(int device, cuda::Stream stream);
-  // Null if this rank has used none in this job.
+  // The GPU of this rank's latest operation in this job, or null.
   Gpu* last_used();
 
   GpuProfile profile_of(Gpu& gpu);
-  // Why these ranks cannot form a communicator, or nothing. The first of them says so, once.
+  // Returns why these ranks cannot form a communicator, or nothing. The first of them logs that
+  // once.
   std::string find_objection(std::span<const GpuProfile> profiles);
-  // Likewise, whether all have the kernels.
+  // Returns whether all these ranks have our kernels. If not, the first of them logs that once.
   bool have_kernels(std::span<const GpuProfile> profiles);
   std::shared_ptr<Communicator> connect(int owner, const Gpu& gpu, const nccl::UniqueId& id,
                                         int rank, int size);
   nccl::UniqueId make_id(const Gpu& gpu);
 
-  // Calls GpuLaunch::run for a launch that the watchdog follows.
+  // Calls GpuLaunch::run, and registers the launch with the watchdog.
   void launch(int process_set, Wait wait, GpuStream* stream, std::span<GpuUse* const> uses,
               const std::function<void()>& work);
 
-  // For an operation that has been launched. Waits until the GPU has run it or the job has failed,
-  // unless the settings leave that to the caller's stream. False at the deadline.
+  // Waits until the GPU has run a launched operation, or the job has failed. With asynchronous
+  // completion it does not wait. Returns false at the deadline.
   bool await(const GpuUse& use, Deadline deadline);
-  // Follows that wait. It throws if the output may be garbage.
+  // Call it after await(). It throws if the output may be garbage.
   void conclude(const GpuUse& use);
   // Waits for all that has been launched. Throws if a failure may have cut some of it short.
   void synchronize();
 
   void heed(const Ending& ending);
-  // The same wait, which fails the job instead of throwing.
+  // Like synchronize(), but it fails the job instead of throwing.
   void drain() noexcept;
-  // Ends the job, and with it every kernel. `fault` continues the sentence "rank 2 on node1 ...".
+  // Fails the job, which aborts every kernel. `fault` continues the sentence "rank 2 on node1 ...".
   void fail(const Error& fault);
 
  private:

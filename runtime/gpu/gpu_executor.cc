@@ -18,8 +18,8 @@ namespace {
 // A batch cannot start before its last input is ready, so a larger one would not overlap backward.
 constexpr std::size_t kMaxBatchBytes = std::size_t{32} << 20;
 
-// Moves a joined rank's neutral elements to the GPU. The pieces of a batch have one type, so each
-// is aligned to it.
+// Uploads the neutral elements of a rank in join(). All pieces of a batch have one type, so each
+// stays aligned.
 GpuMemory upload_stand_ins(const Batch& batch, GpuStream& stream) {
   std::size_t bytes = 0;
   for (const Piece& piece : batch)
@@ -85,7 +85,7 @@ void GpuExecutor::run_reserved(std::span<Operation* const> operations, std::uint
   run_batches(operations, last_devices_[rank_], route);
 }
 
-// One small allreduce settles both the turn, and whether any rank has changed its device.
+// One small allreduce decides both the launch order, and whether any rank has changed its device.
 void GpuExecutor::run(std::span<Operation* const> operations) {
   cancel_reservation();
   Devices own;
@@ -107,7 +107,7 @@ void GpuExecutor::run(std::span<Operation* const> operations) {
   for (const auto& [devices, group] : groups) {
     Route staged;
     Route& route = has_turn ? route_for(devices) : staged;
-    // Staging waits for the GPU, and other sets need not wait with it.
+    // Staging waits for the GPU, so release the turn for other sets.
     if (!route.uses_nccl && groups.size() == 1) turn.reset();
     run_batches(group, devices[rank_], route);
   }
@@ -224,7 +224,7 @@ void GpuExecutor::launch(const Batch& batch, GpuStream& stream, Route& route) {
               adasum_tensors_of(batch), executor_->reduction_of(batch.front()));
 }
 
-// Every member gives as many.
+// An allgather in which every member gives the same number of items.
 template <typename Item>
 std::vector<Item> GpuExecutor::gather(std::span<const Item> own) {
   std::vector<Item> all(own.size() * members_->size());

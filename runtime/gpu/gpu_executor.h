@@ -1,4 +1,5 @@
-// Turns the agreed GPU operations of one process set into launches: through NCCL, or else staged.
+// Launches the agreed GPU operations of one process set, through NCCL or staged through host
+// memory.
 #pragma once
 
 #include <cstdint>
@@ -14,29 +15,31 @@
 
 namespace hvd {
 
-// The set's CPU backend is its control path, so it belongs to that backend's driver.
+// It uses the set's CPU backend for control messages, so only that backend's driving thread may
+// call it.
 class GpuExecutor {
  public:
-  // All but the recorder must outlive it.
+  // All arguments except the recorder must outlive it.
   GpuExecutor(GpuContext& context, Executor& executor, const Membership& members,
               std::size_t fusion_threshold, Recorder recorder);
 
-  // These follow the operations that this rank has announced, and that have no verdict yet.
+  // These track the GPU operations that this rank has announced, until they are agreed or refused.
   void note_announced(std::span<Operation* const> operations) { count(operations, 1); }
   void note_settled(std::span<Operation* const> operations) { count(operations, -1); }
   bool has_pending() const { return !pending_by_device_.empty(); }
 
-  // For the length of a round. If all members succeed, their launch needs no further agreement.
+  // Reserves the next launch for the length of a round. If all members succeed, the launch needs no
+  // further agreement.
   bool reserve_launch();
   void cancel_reservation() { reservation_.reset(); }
 
   // As Executor::run, but the work may still be in the GPU's stream when it returns.
   void run(std::span<Operation* const> operations);
-  // The same, in a round for which all members have reserved their launch.
+  // Like run(), in a round for which all members have reserved their launch.
   void run_reserved(std::span<Operation* const> operations, std::uint64_t round);
 
-  // A member may leave in the middle of such a round, and then never launches its part. If we have
-  // launched ours, only the end of the job can stop it. Any thread may call this one.
+  // Reports that a member has left. If it left during a reserved round, it never launches its part,
+  // and if we have launched ours, the job must fail. Any thread may call this method.
   void note_departure(std::uint64_t finished_rounds, const Error& cause);
 
  private:
@@ -45,11 +48,11 @@ class GpuExecutor {
   using Operations = std::vector<Operation*>;
   static constexpr std::int32_t kNoDevice = -1;
 
-  // How the members' tensors travel between those devices.
+  // How tensors travel between one combination of the members' devices.
   struct Route {
-    bool uses_nccl = false;  // Otherwise they are staged.
+    bool uses_nccl = false;  // If false, they are staged through host memory.
     bool has_kernels = false;
-    // These are made at their first use.
+    // The communicators are created at their first use.
     std::shared_ptr<Communicator> everybody;
     std::optional<std::shared_ptr<Communicator>> within_host;
   };
@@ -73,7 +76,7 @@ class GpuExecutor {
   GpuContext* context_;
   Executor* executor_;
   const Membership* members_;
-  int rank_;  // Within the set.
+  int rank_;  // Our index in the process set.
   std::size_t fusion_threshold_;
   Recorder recorder_;
   std::map<Devices, Route> routes_;
@@ -82,7 +85,7 @@ class GpuExecutor {
   std::map<std::int32_t, int> pending_by_device_;
   LaunchOrder::Reservation reservation_;
 
-  std::mutex mutex_;  // For the rest.
+  std::mutex mutex_;  // Guards the members below.
   std::uint64_t last_reserved_round_ = 0;
   std::uint64_t last_possible_round_ = UINT64_MAX;
   std::optional<Error> departure_;

@@ -6,7 +6,7 @@
 
 namespace hvd {
 
-// The host waits for the inputs. The results are only queued on the stream.
+// The host waits for the inputs. The upload of the results is only queued on the stream.
 void stage_through_host(const Batch& batch, GpuStream& stream, Executor& executor);
 
 }  // namespace hvd

@@ -29,7 +29,7 @@ void GpuWatchdog::watch(int process_set, Wait wait, std::shared_ptr<GpuLaunch> l
       queues_[{process_set, is_message ? (2 * wait.peer) + (wait.kind == "SEND" ? 1 : 0) : 0}];
   while (!queue.unfinished.empty() && queue.unfinished.front().launch->is_sound) pop(queue);
   wait.ticket = ++launch_count_;
-  // The two ends of a message are reported apart, so its key is one that no other rank has.
+  // The two ends of a message are reported separately, so its key must be unique across ranks.
   wait.key = is_message ? (wait.ticket * kMaxRanks) + rank_
                         : queue.finished_count + queue.unfinished.size() + 1;
   queue.unfinished.push_back({std::move(wait), std::move(launch)});
@@ -58,7 +58,7 @@ Activity GpuWatchdog::survey() {
     QueueActivity& entry = activity.back();
     Wait& wait = entry.waits.emplace_back(queue.unfinished.front().wait);
     if (!queue.has_started) wait.stage = Wait::Stage::kQueued;
-    // With another ticket, its age counts from when the GPU reached it.
+    // The ticket changes when it starts, so that its age counts from when the GPU reached it.
     wait.ticket = (2 * wait.ticket) + (queue.has_started ? 1 : 0);
     entry.is_blocked |= queue.has_started;
   }

@@ -1,8 +1,7 @@
-// Finds out how far this rank's GPUs have got, for its heartbeats.
+// Tracks how far this rank's GPUs have got, for its heartbeats.
 //
-// A kernel of NCCL that hangs raises no error, and its operation has long been launched. Only its
-// events tell. A thread of its own queries them, since the driver may block and heartbeats must
-// not.
+// An NCCL kernel that hangs raises no error, so only its events show the hang. A separate thread
+// queries them, since the driver may block and heartbeats must not.
 #pragma once
 
 #include <condition_variable>
@@ -24,7 +23,7 @@ namespace hvd {
 // Any thread may call it.
 class GpuWatchdog {
  public:
-  // Stands for the process set of a send or a receive.
+  // Used in place of a process set for a send or a receive.
   static constexpr int kMessages = -1;
 
   // `on_fault` gets the driver's errors, as after a device-side assert.
@@ -34,12 +33,12 @@ class GpuWatchdog {
   GpuWatchdog& operator=(const GpuWatchdog&) = delete;
   ~GpuWatchdog();
 
-  // All members of a set must give it the same launches, in the same order. `wait` names the
-  // launch, and has the stage in which it is once it has started.
+  // All members of a set must register the same launches, in the same order. `wait` names the
+  // launch, and holds the stage to report once it has started.
   void watch(int process_set, Wait wait, std::shared_ptr<GpuLaunch> launch);
   void forget(int process_set);
 
-  // It is up to a tenth of a second old.
+  // The result is up to a tenth of a second old.
   Activity survey();
 
  private:
@@ -50,7 +49,7 @@ class GpuWatchdog {
   struct Queue {
     std::deque<Entry> unfinished;
     std::uint64_t finished_count = 0;
-    bool has_started = false;  // Said of the first.
+    bool has_started = false;  // Whether the first launch has started.
   };
   // A process set; and for messages, the peer and the direction.
   using QueueId = std::pair<int, int>;
@@ -69,7 +68,7 @@ class GpuWatchdog {
   std::uint64_t launch_count_ = 0;
   bool is_idle_ = false;
   bool is_stopping_ = false;
-  std::thread thread_;  // From the first launch on.
+  std::thread thread_;  // Created at the first launch.
 };
 
 }  // namespace hvd

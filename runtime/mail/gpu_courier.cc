@@ -40,7 +40,8 @@ constexpr int kOwner = GpuWatchdog::kMessages;  // No process set has this id.
 constexpr int kSender = 0;
 constexpr int kReceiver = 1;
 
-// The peer waits for our next word, and meanwhile can neither launch anything else nor leave.
+// Closes the connection on an exception, since the peer waits for our next message and can neither
+// launch nor leave.
 auto hang_up_on_throw(const Stream& stream) {
   return ScopeExit([&stream, before = std::uncaught_exceptions()] {
     if (std::uncaught_exceptions() > before) stream.break_off();
@@ -121,7 +122,7 @@ GpuCourier::Link& GpuCourier::link_for(Devices devices, Gpu& own) {
   return link;
 }
 
-// `use` is null for a letter.
+// `use` is null for a message that has no receive yet.
 void GpuCourier::launch(Link& link, const nccl::UniqueId& id, const NcclCall& call, Wait wait,
                         GpuUse* use) {
   wait.peer = peer_;

@@ -21,28 +21,28 @@
 
 namespace hvd {
 
-// One for each stream, and it belongs to that stream's thread.
+// There is one for each connection, and only that connection's thread uses it.
 class GpuCourier {
  public:
-  // Called before this rank promises to launch. It throws if the rank is leaving, and else keeps
-  // it from leaving while the result lives: the peer's kernel would wait for ever.
+  // Called before this rank promises to launch. It throws if the rank is leaving. Otherwise the
+  // rank cannot leave until the result is destroyed, since the peer's kernel would wait for ever.
   using Promise = std::function<Registration()>;
 
   GpuCourier(GpuContext& context, const Stream& stream, int peer, Promise promise);
 
   void send(Operation& operation);
 
-  // Call it after a description that says GPU. `receive` is null, or waits for that message.
-  // Returns false if the bytes follow. Otherwise they are on their way to `receive`, or else to
-  // `letter`.
+  // Call it after reading the description of a GPU tensor. `receive` is the matching receive, or
+  // null. Returns false if the bytes follow on the connection. Otherwise NCCL delivers them to
+  // `receive`, or else to `buffered`.
   bool receive(const Description& sent, Operation* receive, std::optional<Letter>& letter);
 
  private:
-  using Devices = std::pair<int, int>;  // The sender's, and the receiver's.
+  using Devices = std::pair<int, int>;  // The sender's device, and the receiver's.
 
   struct Link {
     std::shared_ptr<GpuStream> stream;
-    std::shared_ptr<Communicator> communicator;  // From the first launch on.
+    std::shared_ptr<Communicator> communicator;  // Created at the first launch.
   };
 
   const GpuProfile& profile_of(Gpu& gpu);

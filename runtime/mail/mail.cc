@@ -96,7 +96,7 @@ bool Mail::poll(const Operation& operation) {
   return operation.is_finished;
 }
 
-// A message that is on its way is left out: it waits for nobody.
+// Lists only receives, since a send waits for no other rank.
 QueueActivity Mail::survey() {
   const Lock lock(mutex_);
   std::vector<const Operation*> pending;
@@ -131,11 +131,11 @@ void Mail::stop() {
   lock.lock();
   links_.clear();
   streams_.clear();
-  lock.unlock();  // Nobody touches letters any more, and freeing one may wait for a GPU.
+  lock.unlock();  // No thread uses the messages now, and freeing one may wait for a GPU.
   for (auto& [rank, peer] : peers_) peer.mailbox.drop_letters();
 }
 
-// Whoever first has to do with the other calls it, and is called back.
+// The first rank that sends or receives connects to the other, which then connects back.
 Mail::Peer& Mail::meet(int rank) {
   const auto [entry, is_new] = peers_.try_emplace(rank);
   if (!is_new || rank == everybody_.rank) return entry->second;
@@ -147,7 +147,7 @@ Mail::Peer& Mail::meet(int rank) {
   return entry->second;
 }
 
-// As when a limit on threads is reached. The peer would otherwise wait for us.
+// For example, when no more threads can be started. Fail the job, or the peer would wait for us.
 void Mail::give_up(const std::exception& fault) {
   const std::string cause =
       fmt::format("cannot serve another peer of send or recv: {}", fault.what());
@@ -226,7 +226,8 @@ void Mail::deliver(Lock& lock, Peer& peer, Letter letter) {
   open_and_finish(lock, std::move(letter), *receive);
 }
 
-// Without the mutex, since copying or freeing it may wait for a GPU, and heartbeats must not.
+// Runs without the mutex, since copying or freeing a message may wait for a GPU, and heartbeats
+// must not.
 void Mail::open_and_finish(Lock& lock, Letter letter, Operation& receive) {
   lock.unlock();
   open_letter(Letter(std::move(letter)), receive);
@@ -278,7 +279,8 @@ const Stream& Mail::call(int rank, Peer& peer) {
     socket = dial(Endpoint::resolve(address.host, address.port).front(), session.secret(),
                   {Deadline::after(everybody_.silence_limit), check});
   } catch (const Error& error) {
-    throw Error(ErrorKind::kTransport, error.what());  // A refusal may mean that the peer is gone.
+    // A refused connection may mean that the peer is gone.
+    throw Error(ErrorKind::kTransport, error.what());
   }
   Lock lock(mutex_);
   if (failure_) throw Error(*failure_);
@@ -297,7 +299,7 @@ const Stream& Mail::call(int rank, Peer& peer) {
 }
 
 Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
-  // Out of memory, or a fault of the GPU.
+  // Our own faults are running out of memory, and errors of the GPU.
   const auto* error = dynamic_cast<const Error*>(&fault);
   const bool is_our_own = error == nullptr || error->kind() == ErrorKind::kSystem;
   const auto has_verdict = [this] { return failure_ || first_to_leave_; };
@@ -307,7 +309,7 @@ Error Mail::explain(Lock& lock, int rank, const std::exception& fault) {
     std::string text = fmt::format(
         "Horovod has been shut down: {} has left the job, and sends and receives nothing more",
         everybody_.describe(rank));
-    // Along a ring or a pipeline, each departure brings about the next.
+    // In a ring or a pipeline, each departure causes the next, so name the first one too.
     if (first_to_leave_ != rank) {
       text += ". The first to leave was " + everybody_.describe(*first_to_leave_);
     }

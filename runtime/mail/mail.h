@@ -1,8 +1,8 @@
-// Sends and receives between two ranks, outside the rounds of any process set.
+// Point-to-point operations: send and recv between two ranks, without negotiation.
 //
 // A send never waits for its receive, so a ring of blocking calls cannot deadlock. Two ranks that
-// have to do with each other have a connection each way, with a thread at either end. The end of
-// the peer's connection is how a receive learns that nothing more can come.
+// communicate have a TCP connection in each direction, with a thread at either end. When the peer's
+// connection closes, a receive knows that nothing more can come.
 #pragma once
 
 #include <condition_variable>
@@ -44,12 +44,12 @@ class Mail final : public OperationQueue {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  // An operation that a thread has taken off these lists is that thread's to finish.
+  // The thread that takes an operation off these lists must finish it.
   struct Peer {
     std::deque<Operation*> sends;
     std::condition_variable has_sends;
     Mailbox mailbox;
-    bool has_called = false;  // Its connection to us is there, or was.
+    bool has_called = false;  // Whether the peer has ever connected to us.
     std::optional<Error> cannot_send;
     std::optional<Error> cannot_receive;
   };
@@ -80,11 +80,11 @@ class Mail final : public OperationQueue {
   Descriptor listener_;
   std::optional<Gate> gate_;
 
-  std::mutex mutex_;  // For all below, and for the operations' is_finished.
+  std::mutex mutex_;  // Guards the members below, and the operations' is_finished.
   std::condition_variable changed_;
   std::map<int, Peer> peers_;
   std::list<Stream> streams_;
-  std::list<std::thread> threads_;  // Neither list grows after a failure.
+  std::list<std::thread> threads_;  // No stream or thread is added after a failure.
   std::vector<Registration> links_;
   OperationLog log_;
   std::optional<Error> failure_;

@@ -1,6 +1,6 @@
-// Matches what one peer has sent with this rank's receives, as a state machine without I/O.
+// Matches the messages from one peer with this rank's receives. It is a state machine without I/O.
 //
-// They match by process set and name, and among equals by their order.
+// They match by process set and name, and then in order.
 #pragma once
 
 #include <cstddef>
@@ -13,11 +13,11 @@
 
 namespace hvd {
 
-// A tensor that came before its receive.
+// A tensor that arrived before its receive was posted.
 struct Letter {
-  // With room for it on the GPU of that stream, or else on the host.
+  // Allocates room for it on the GPU of stream `on`, or without one on the host.
   explicit Letter(Description sent, std::shared_ptr<GpuStream> on = nullptr);
-  // A copy of what `send` sends, on the host. That waits for a GPU.
+  // Copies the tensor of `send` to the host. This may wait for a GPU.
   static Letter copy_of(const Operation& send);
 
   Description description;
@@ -29,14 +29,14 @@ struct Letter {
 
 class Mailbox {
  public:
-  // Above this a sender has to wait, unless a receive does.
+  // With this many bytes buffered, the sender must wait, unless a receive is pending.
   static constexpr std::size_t kCapacity = std::size_t{1} << 30;
 
   bool is_full() const { return stored_bytes_ >= kCapacity && receives_.empty(); }
 
-  // Takes the receive that `sent` is for off the list. Null if there is none.
+  // Removes and returns the receive that matches `sent`, or null.
   Operation* claim_receive(const Description& sent);
-  // Likewise for a letter.
+  // Removes and returns the buffered message that matches `wanted`, if any.
   std::optional<Letter> claim_letter(const Description& wanted);
 
   void keep(Operation& receive) { receives_.push_back(&receive); }
@@ -51,11 +51,11 @@ class Mailbox {
   std::size_t stored_bytes_ = 0;
 };
 
-// Whether the receive has room for just what was sent.
+// Whether the receive has exactly the type and shape that was sent.
 bool fits(const Description& sent, const Operation& receive);
 
-// Copies the letter into the receive's tensor, or else gives the receive an error. It may wait for
-// a GPU.
+// Copies the message into the receive's tensor, or sets the receive's error. This may wait for a
+// GPU.
 void open_letter(const Letter& letter, Operation& receive);
 
 }  // namespace hvd

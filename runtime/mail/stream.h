@@ -1,4 +1,4 @@
-// Blocking reads and writes on a socket, which another thread can break off.
+// Blocking reads and writes on a socket, which another thread can interrupt.
 #pragma once
 
 #include <cstddef>
@@ -10,12 +10,12 @@
 
 namespace hvd {
 
-// At its end, or once it is broken, a call throws an Error of kind kTransport.
+// At EOF, or after break_off(), calls throw an Error of kind kTransport.
 class Stream {
  public:
   explicit Stream(Descriptor socket);
 
-  // A text with its length before it, and then the bytes.
+  // Writes `text` as a frame, and then the raw `bytes`.
   void write(std::string_view text, std::span<const std::byte> bytes = {}) const;
   void write_bytes(std::span<const std::byte> bytes) const { send(bytes, false); }
   std::string read_text() const;
@@ -23,7 +23,8 @@ class Stream {
 
   int socket() const { return socket_.get(); }
   bool has_ended() const;
-  // Any thread may call it. What was written still arrives, and forked children cannot delay that.
+  // Shuts the socket down, from any thread. Written data still arrives, and forked children cannot
+  // keep it open.
   void break_off() const;
 
  private:

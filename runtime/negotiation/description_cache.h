@@ -22,7 +22,7 @@ class DescriptionCache {
   // Throws an Error of kind kProtocol for an id that is not in use.
   std::string_view at(std::uint32_t id) const;
 
-  // When the cache is full, a new description takes the id of the least recently remembered.
+  // When the cache is full, a new description takes the id of the least recently used one.
   void remember(std::string_view description);
 
  private:

@@ -56,7 +56,7 @@ class Explanation {
   const Description& first() const { return claims_.front().description; }
   const std::string& text() const { return text_; }
 
-  // If the claims differ in this respect, that becomes the text.
+  // If the ranks differ in the field that `show` formats, sets the text and returns true.
   bool finds(std::string_view what, const ShowValue& show, std::string_view part = "") {
     const auto values = contrast(claims_, show);
     if (values) text_ = fmt::format("Mismatched {} for {}{}: {}", what, part, label_, *values);

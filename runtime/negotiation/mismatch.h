@@ -1,4 +1,4 @@
-// Puts into words how ranks disagree on an operation.
+// Writes the error message for an operation that ranks describe differently.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-// One of the ways in which ranks described an operation.
+// One description of an operation, and the ranks that gave it.
 struct Variant {
   std::string description;  // Encoded.
   RankTally ranks;

@@ -69,7 +69,7 @@ const Verdicts& Negotiator::conclude(std::span<const std::string_view> messages)
     refuse_deadlock();
   }
   find_demands();
-  // Only now, since the ids in this round's messages refer to the cache as it was.
+  // Update the cache only now, since the ids in this round's messages refer to its old contents.
   for (const Operation* operation : verdicts_.agreed) cache_.remember(operation->encoded);
   return verdicts_;
 }
@@ -93,7 +93,7 @@ void Negotiator::count(const Announcement& announcement, const RankTally& sender
   }
   std::string key = key_of(description, announcement.sequence);
   if (announcement.precedes_join) {
-    // Merging may have put it before the announcement that it refers to.
+    // Count it later, since merging may have put it before the announcement that it refers to.
     announced_before_joining_.emplace_back(std::move(key), senders.count());
     return;
   }
@@ -121,7 +121,7 @@ void Negotiator::count(const Announcement& announcement, const RankTally& sender
   unmatched_.erase(position);
 }
 
-// Every rank has either submitted the operation or joined.
+// Decides an operation that every rank has either submitted, or skipped by joining.
 void Negotiator::settle(Entry& entry) {
   if (entry.variants.size() > 1) {
     if (entry.own != nullptr) refuse(*entry.own, std::move(entry.variants));
@@ -168,8 +168,8 @@ void Negotiator::settle_with_joined_ranks() {
   joined_ = {};
 }
 
-// Bindings keep each kind of operation in a scope of its own. So ranks that call different kinds
-// with one name never match, and if all of them are blocked in those calls, never will.
+// Detects ranks that are all blocked in different kinds of operation with the same name. Bindings
+// put each kind in its own scope, so those would never match.
 void Negotiator::refuse_deadlock() {
   if (std::cmp_greater(unmatched_.size(), size_)) return;
   int blocked_ranks = 0;

@@ -1,10 +1,10 @@
-// Decides which operations every rank has submitted, as a state machine without I/O.
+// Decides which operations every rank has submitted. It is a state machine without I/O.
 //
-// In each round every rank announces what it has newly submitted, and hears what all announced.
-// All ranks thus keep the same table of unmatched operations and the same cache, and reach the
-// same verdicts in the same order, with no coordinator.
+// In each round every rank announces its new operations, and receives the announcements of all
+// ranks. So all ranks keep the same table of unmatched operations and the same cache, and make the
+// same decisions in the same order, without a coordinator.
 //
-// A rank that has joined counts as having submitted whatever the others do, until all have joined.
+// A rank in join() counts as having submitted whatever the others submit, until all have joined.
 #pragma once
 
 #include <cstddef>
@@ -28,33 +28,35 @@ namespace hvd {
 struct Demand {
   std::string name;
   RankTally ranks;
-  std::vector<const Operation*> blocked;  // Those of ours that need one of these ranks.
+  std::vector<const Operation*> blocked;  // Our own operations that wait for one of these ranks.
 };
 
 struct Verdicts {
   std::vector<Operation*> agreed;
   std::vector<Operation*> refused;  // Each has its error set.
-  std::vector<Demand> demands;      // All that stand after this round.
+  std::vector<Demand> demands;      // All demands that are open after this round.
   // Every rank announced exactly the agreed operations, in this very round.
   bool is_unanimous = false;
 };
 
 class Negotiator {
  public:
-  // `rank` is ours in the job, and only names us. `size` is that of the process set.
+  // `rank` is our rank in the job, used only for messages. `size` is the size of the process set.
   Negotiator(int rank, int size, std::size_t cache_capacity);
 
-  // Opens a round, and returns our message. `has_no_others` tells that these are all the
-  // operations that this rank has pending.
+  // Begins a round, and returns our message. `has_no_others` says that this rank has no other
+  // pending operations.
   std::string_view announce(std::span<Operation* const> operations, bool has_no_others);
 
-  // Closes it, given every rank's message, merged or not. Valid until the next round.
+  // Ends the round, given the messages of all ranks, merged or not. The result is valid until the
+  // next round.
   const Verdicts& conclude(std::span<const std::string_view> messages);
 
   // Whether any rank has announced an operation that others have not.
   bool has_unmatched() const { return !unmatched_.empty() || joined_.count() > 0; }
 
-  // The encoded description that an announcement of the open round stands for.
+  // The encoded description of an announcement in the current round, looked up in the cache if
+  // needed.
   std::string_view description_in(const Announcement& announcement) const;
 
  private:
@@ -63,7 +65,7 @@ class Negotiator {
     std::uint64_t sequence = 0;
     int ranks = 0;
     int blocked_ranks = 0;
-    int joined_ranks = 0;  // Among `ranks`.
+    int joined_ranks = 0;  // How many of `ranks` have joined since.
     bool is_on_demand = false;
     Operation* own = nullptr;
   };
@@ -90,7 +92,8 @@ class Negotiator {
   std::size_t header_bytes_;
   std::vector<Operation*> announced_;
   bool is_joining_ = false;
-  std::vector<std::pair<std::string, int>> announced_before_joining_;  // A key, and by how many.
+  // Each is an operation's key, and the number of ranks.
+  std::vector<std::pair<std::string, int>> announced_before_joining_;
   std::deque<StandIn> stand_ins_;
   Verdicts verdicts_;
 };

@@ -17,14 +17,15 @@
 
 namespace hvd {
 
-// "This rank has submitted that operation."
+// Says that a rank has submitted an operation.
 struct Announcement {
   std::optional<std::uint32_t> cached_id;
   std::string_view description;  // Encoded; absent if cached.
   std::uint64_t sequence = 0;
   // The rank waits for this operation, and has no other.
   bool is_blocked_on = false;
-  // The rank has announced it before, and is now joining. It must not count for it twice.
+  // The rank announced the operation before, and is now joining. The rank must not be counted
+  // twice.
   bool precedes_join = false;
   // The rank starts nothing else until this has finished. See Demand.
   bool is_on_demand = false;
@@ -34,7 +35,7 @@ struct Announcement {
 std::string message_header(int rank);
 void append_announcement(std::string& message, const Announcement& announcement);
 
-// Nothing if the message's senders said different things.
+// The body that all senders of the message share, or nothing if they differ.
 std::optional<std::string_view> common_body(std::string_view message);
 
 using AnnouncementVisitor = std::function<void(const Announcement&, const RankTally& senders)>;

@@ -1,4 +1,4 @@
-// A joined rank's part in an allreduce of the others: an input that changes nothing.
+// The input that a rank in join() contributes to the other ranks' allreduce: the neutral element.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace hvd {
 
-// On the CPU its buffers are null, and the executor makes up their contents bit by bit.
+// On the CPU its buffers are null, and the executor generates their contents window by window.
 class StandIn {
  public:
   StandIn(std::string encoded, std::uint64_t sequence);

@@ -1,4 +1,5 @@
-// Draws what one process set does on the timeline. While that is off, it costs a load of a flag.
+// Records one process set's negotiations and transfers on the timeline. While that is off, it only
+// reads a flag.
 #pragma once
 
 #include <span>
@@ -14,10 +15,10 @@ namespace hvd {
 
 class Recorder {
  public:
-  // The timeline must outlive its use. `backend` is the backend's name for people.
+  // The timeline must outlive it. `backend` is the backend's display name.
   Recorder(Timeline& timeline, int process_set, std::string_view backend);
 
-  // For transfers that go by other means than the backend, in capitals.
+  // A recorder for transfers that bypass the backend. `means` names their transport, in capitals.
   Recorder through(std::string_view means) const {
     Recorder other = *this;
     other.means_ = means;
@@ -43,7 +44,7 @@ class Recorder {
   void note_transfer(std::span<const Piece> pieces, Clock::time_point start) const;
   std::string row_of(const Description& description, std::uint64_t sequence,
                      std::size_t tensor) const;
-  // One for each tensor, or one if there is none.
+  // One row for each tensor, or a single row for an operation without tensors.
   std::vector<std::string> rows_of(const Description& description, std::uint64_t sequence) const;
 
   Timeline* timeline_;

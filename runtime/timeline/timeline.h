@@ -19,7 +19,7 @@ namespace hvd {
 // Any thread may call it. A file that cannot be written is logged, and ends only the recording.
 class Timeline {
  public:
-  // The events of one write.
+  // Adds events to the timeline during one write().
   class Pen {
    public:
     void mark_cycle();
@@ -27,10 +27,10 @@ class Timeline {
     void open_negotiation(const std::string& row, Collective kind);
     void note_ready(const std::string& row, int rank);
     void close_negotiation(const std::string& row);
-    // From `start` until now. `means` names the backend's part.
+    // Adds a span from `start` until now. `means` names the inner span, which shows the backend.
     void add_transfer(const std::string& row, std::string_view operation, std::string_view means,
                       const TensorType& tensor, Clock::time_point start);
-    // For a name that will not come again soon.
+    // Frees the row of a name that will not repeat soon.
     void forget(const std::string& row) { rows_.erase(row); }
 
    private:
@@ -57,7 +57,7 @@ class Timeline {
 
   bool is_on() const { return is_on_.load(std::memory_order_relaxed); }
 
-  // The path that is being written changes nothing. Another ends that file.
+  // Does nothing if `path` is already being written. A different path closes the current file.
   void start(const std::string& path, bool marks_cycles);
   void stop();
 

@@ -32,7 +32,7 @@ void TraceFile::flush() {
   if (unwritten_.empty()) return;
   const off_t added = std::ssize(unwritten_);
   unwritten_.append(kClosing);
-  errno = ENOSPC;  // For a write that is merely short.
+  errno = ENOSPC;  // A short write sets no errno.
   if (::pwrite(file_.get(), unwritten_.data(), unwritten_.size(), end_) != std::ssize(unwritten_)) {
     const int code = errno;
     if (end_ > 0 && ::ftruncate(file_.get(), end_ + std::ssize(kClosing)) == 0) {

@@ -12,7 +12,7 @@ namespace hvd {
 
 class TraceFile {
  public:
-  // Truncates the file. This and flush() throw an Error, after which the file is as it was.
+  // Truncates the file. This and flush() throw an Error on failure, and leave the file valid.
   explicit TraceFile(std::string path);
 
   const std::string& path() const { return path_; }

@@ -17,21 +17,21 @@ struct Products {
 
 struct AdasumArguments {
   enum class Step : std::uint8_t {
-    kMultiply,  // Sets each of the first `lanes` sums from every lanes-th element of a and b.
-    kFold,      // Adds the first `count` sums up into the first `lanes`.
-    kCombine,   // Overwrites a, given the first sum.
+    kMultiply,  // Computes `lanes` partial sums, each over every lanes-th element of a and b.
+    kFold,      // Reduces the first `count` partial sums to `lanes` sums.
+    kCombine,   // Overwrites a with the result, using the first sum.
   };
 
   Step step = Step::kMultiply;
-  Format format = Format::kFloat32;  // Of a and b: a float, but not float16.
+  Format format = Format::kFloat32;  // The format of a and b: any float except float16.
   std::uint32_t lanes = 0;           // How many threads take part.
   std::uint64_t count = 0;
   std::uint64_t a = 0;
   std::uint64_t b = 0;
-  std::uint64_t sums = 0;  // Products
+  std::uint64_t sums = 0;  // The address of an array of Products.
 };
 
-// A vector that is as good as zero has no direction to correct for.
+// A vector that is practically zero has no direction, so its weight is 1.
 HVD_KERNEL_INLINE double adasum_weight(double dot, double norm_squared) {
   return norm_squared < 0x1p-1022 ? 1 : 1 - (dot / (2 * norm_squared));
 }

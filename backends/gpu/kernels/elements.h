@@ -19,7 +19,7 @@ HVD_KERNEL_INLINE T* at(std::uint64_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
-// The 16-bit floats go by their bits, since old GPUs and old compilers have no such types.
+// 16-bit floats are stored as bits, since old GPUs and old compilers have no such types.
 struct Float16 {
   std::uint16_t bits;
 };
@@ -39,7 +39,7 @@ HVD_KERNEL_INLINE float widen(Float16 value) {
   const std::uint32_t sign = (value.bits & 0x8000U) << 16U;
   const std::uint32_t rest = (value.bits & 0x7fffU) << 13U;
   if (rest >= 0x0f800000U) return as_float(sign | 0x7f800000U | rest);
-  return as_float(sign | bits_of(as_float(rest) * 0x1p112F));  // The exponents' biases differ so.
+  return as_float(sign | bits_of(as_float(rest) * 0x1p112F));  // This corrects the exponent's bias.
 }
 
 // These round to nearest, and ties to even.
@@ -57,7 +57,8 @@ HVD_KERNEL_INLINE void narrow(float value, Float16& to) {
   if (size >= bits_of(65536.0F)) {
     rest = size > 0x7f800000U ? 0x7e00U : 0x7c00U;
   } else if (size < bits_of(0x1p-14F)) {
-    // Beside one half, a float's last bit is worth just what a subnormal's is.
+    // At 0.5, the last bit of a float32 has the value of a float16 subnormal's, so adding 0.5
+    // rounds.
     rest = bits_of(as_float(size) + 0.5F) - bits_of(0.5F);
   } else {
     rest = (size - (112U << 23U) + 0xfffU + ((size >> 13U) & 1U)) >> 13U;
@@ -70,7 +71,8 @@ HVD_KERNEL_INLINE T scale_float(T stored, double factor, std::int32_t divisor) {
   auto value = widen(stored);
   using Wide = decltype(value);
   const Wide product = value * static_cast<Wide>(factor);
-  // Dividing last rounds least, but the product may overflow where the result does not.
+  // Dividing last gives the least rounding error, but the product may overflow where the result
+  // does not.
   if (divisor == 1) {
     value = product;
   } else if (__builtin_isinf(product)) {
@@ -82,7 +84,8 @@ HVD_KERNEL_INLINE T scale_float(T stored, double factor, std::int32_t divisor) {
   return stored;
 }
 
-// Integers that are ordered as the floats are, with NaN at the end that `nan_wins_max` says.
+// Maps floats to integers with the same order. NaN becomes the largest if `nan_wins_max`, else the
+// smallest.
 template <typename Key, typename Float>
 HVD_KERNEL_INLINE Key to_key(Float value, bool nan_wins_max) {
   constexpr Key kMax = static_cast<Key>(~std::uint64_t{0} >> (65 - 8 * sizeof(Key)));

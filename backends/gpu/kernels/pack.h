@@ -8,8 +8,7 @@
 
 namespace hvd::kernels {
 
-// What a tensor's elements are. The 16-bit integers, which NCCL lacks, are int32 in the flat
-// buffer.
+// The element type of a tensor. NCCL lacks 16-bit integers, so they are int32 in the flat buffer.
 enum class Format : std::uint8_t {
   kInt8,
   kUint8,
@@ -33,8 +32,8 @@ enum class Encoding : std::uint8_t {
   // As integers of at least 32 bits, since NCCL's minimum and maximum of floats drop a NaN.
   kKeyForMin,
   kKeyForMax,
-  // For a sum that stays in float16. A run of elements is divided by `headroom` where its flag is
-  // set, so that it cannot overflow. Dividing all would lose the small ones.
+  // For a sum in float16. A run of elements whose flag is set is divided by `headroom`, so that its
+  // sum cannot overflow. Dividing all elements would lose the small ones.
   kScaledIfFlagged,
   // Writes no flat buffer, and sets the flag of each run that has an element too large to sum.
   kFlags,
@@ -45,7 +44,7 @@ struct alignas(16) SixteenBytes {
   std::uint64_t high;
 };
 
-// Passed by value, so that a launch needs no upload. That allows 4 KiB.
+// Passed by value, so that a launch needs no upload. Kernel arguments are limited to 4 KiB.
 struct PackArguments {
   static constexpr std::uint32_t kMaxTensors = 330;
   static constexpr std::uint32_t kMaxElements = std::uint32_t{1} << 31U;
@@ -54,7 +53,7 @@ struct PackArguments {
 
   std::uint64_t flat = 0;
   std::uint64_t flags = 0;          // One byte each.
-  std::uint64_t first_element = 0;  // Among those that the flags are for.
+  std::uint64_t first_element = 0;  // This launch's offset in the elements that the flags cover.
   double factor = 1;
   float headroom = 1;  // A power of two.
   std::int32_t divisor = 1;
@@ -65,7 +64,7 @@ struct PackArguments {
   bool is_unpack = false;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no standard library.
   std::uint64_t tensors[kMaxTensors] = {};
-  std::uint32_t ends[kMaxTensors] = {};  // Of each tensor in the flat buffer, in elements.
+  std::uint32_t ends[kMaxTensors] = {};  // Where each tensor ends in the flat buffer, in elements.
   // NOLINTEND(modernize-avoid-c-arrays)
 };
 static_assert(sizeof(PackArguments) <= 4096);
@@ -85,7 +84,7 @@ HVD_KERNEL_INLINE void for_each_element(const PackArguments& batch, Thread threa
       last = middle;
     }
   }
-  // Neighbouring threads take neighbouring elements, so that their accesses are merged.
+  // Neighbouring threads take neighbouring elements, so that their accesses are coalesced.
   for (std::uint32_t index = block_start + thread.index; index < block_end && index < total;
        index += kBlockThreads) {
     while (batch.ends[tensor] <= index) ++tensor;
@@ -133,7 +132,8 @@ HVD_KERNEL_INLINE void pack_floats(const PackArguments& batch, Thread thread, Sc
   using Wide = decltype(widen(Element{}));
   const bool is_key = batch.encoding != Encoding::kFloat32;
   for_each_element<Element>(batch, thread, [&](Element& element, std::uint32_t index) {
-    // A tensor may be its own flat buffer, which is why that is not accessed as another type.
+    // A tensor may be its own flat buffer, so accessing that as another type would break aliasing
+    // rules.
     Wide& flat = at<Wide>(batch.flat)[index];
     if (batch.is_unpack) {
       narrow(scale(is_key ? from_key<Wide>(__builtin_bit_cast(Key, flat)) : flat), element);
@@ -158,7 +158,7 @@ HVD_KERNEL_INLINE void pack_flagged(const PackArguments& batch, Thread thread) {
     Float16& flat = at<Float16>(batch.flat)[index];
     if (!batch.is_unpack) return narrow(widen(element) / headroom, flat);
     float value = widen(flat) * headroom / static_cast<float>(batch.divisor);
-    // The mean of finite numbers fits, even where the roundings of their sum say otherwise.
+    // The mean of finite numbers is finite, even if rounding made their sum too large.
     if (batch.divisor > 1 && __builtin_fabsf(value) > kLargest && !__builtin_isinf(value)) {
       value = value > 0 ? kLargest : -kLargest;
     }

@@ -12,7 +12,7 @@ namespace {
 
 using TensorList = std::span<const hvd_tensor>;
 
-// The library refuses the null pointer.
+// Returns null unless there is exactly one tensor. The library rejects null.
 const hvd_tensor* only(TensorList tensors) {
   return tensors.size() == 1 ? tensors.data() : nullptr;
 }
@@ -59,7 +59,7 @@ Reference run(Call& call, Submit submit) {
   return blocking ? operations.wait(request) : own(PyLong_FromUnsignedLongLong(request));
 }
 
-// An integer out of range becomes a request that no operation has.
+// An integer that is out of range maps to a request that does not exist.
 hvd_request to_request(PyObject* handle) {
   int overflow = 0;
   const long long value = PyLong_AsLongLongAndOverflow(handle, &overflow);

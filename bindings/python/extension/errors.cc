@@ -5,7 +5,8 @@ namespace {
 
 // Returns an instance of a class of horovod.common.exceptions.
 Reference make_error(const char* class_name, const char* message, const char* prefix = "") {
-  // Copied first: an import may run Python code that calls the library, which ends its message.
+  // Copy the message first: the import may run Python code that calls the library, which
+  // invalidates it.
   const Reference text = own(PyUnicode_FromFormat("%s%s", prefix, message));
   const Reference module = own(PyImport_ImportModule("horovod.common.exceptions"));
   return own(PyObject_CallMethod(module.get(), class_name, "O", text.get()));

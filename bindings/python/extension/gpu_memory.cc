@@ -26,7 +26,7 @@ class Requests {
     return *only;
   }
 
-  // False if nobody will serve it.
+  // Returns false if no thread will serve the request.
   bool add(Request request) {
     const std::scoped_lock lock(mutex_);
     if (!is_open_) return false;
@@ -83,7 +83,8 @@ void* allocate_with(std::int32_t device, void* stream, void* callers_stream,
       address = to_address(number);
       keep(share(tensor), address);
     } catch (const PythonError&) {
-      PyErr_WriteUnraisable(allocate);  // The framework's own words, as on what holds its memory.
+      // Show the framework's own error, which says what holds its memory.
+      PyErr_WriteUnraisable(allocate);
     }
     answer->set_value(address);
   });

@@ -1,7 +1,7 @@
-// Gets device memory from a framework that is called through Python.
+// Allocates device memory from a framework by calling Python.
 //
-// The library asks on any thread, even on the main one in the middle of a wait, where Python code
-// would also run the program's signal handlers. So one thread of Python's serves all requests.
+// The library may allocate on any thread, even on the main one during a wait, where Python code
+// would also run the program's signal handlers. So one dedicated Python thread serves all requests.
 #pragma once
 
 #include "python.h"
@@ -13,15 +13,15 @@
 
 namespace hvd::python {
 
-// Takes a function that allocates, and returns after withdraw_gpu_memory. Requests wait for this
-// call.
+// Serves requests with the function `allocate`, until withdraw_gpu_memory(). Requests block until
+// it is called.
 Reference serve_gpu_memory(PyObject* allocate);
 // From now on the library's scratch memory comes from the framework, as results always do.
 Reference offer_gpu_memory();
 Reference withdraw_gpu_memory();
 
-// For the allocator of an operation on `input`, so without the GIL. Returns the address of a result
-// of that type, or null, and leaves the framework's tensor in `tensor`.
+// Allocates a result like `input` from an operation's allocator, which does not hold the GIL.
+// Returns its address, or null, and stores the framework's tensor in `tensor`.
 void* allocate_gpu_result(const hvd_tensor& input, std::span<const std::int64_t> shape,
                           Reference& tensor);
 

@@ -23,7 +23,7 @@ int signal_handler_raised(void* thread) {
 
 struct PythonBroadcast {
   PyThreadState* thread;
-  PyObject* function;  // From bytes to rank 0's bytes.
+  PyObject* function;  // Takes bytes, and returns those of rank 0.
 
   // As above, an exception stays set.
   static int call(void* context, void* bytes, std::size_t count) {
@@ -65,7 +65,8 @@ Reference init(PyObject* arguments) {
 }
 
 Reference shutdown() {
-  // Listed beforehand: by the time the GIL is back, another thread may be in the next job.
+  // List the requests first: by the time we have the GIL back, another thread may have joined the
+  // next job.
   const std::vector<hvd_request> requests = Operations::instance().requests();
   check(without_gil(hvd_shutdown));
   Operations::instance().forget(requests);

@@ -1,4 +1,4 @@
-// The module's functions that join, describe, arrange and leave the job.
+// The module's functions for init, shutdown, the layout, process sets and the timeline.
 #pragma once
 
 #include "python.h"

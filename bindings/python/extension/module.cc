@@ -89,7 +89,7 @@ PyMethodDef methods[] = {
 PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "horovod._native",
-    .m_size = -1,  // A process is one rank, so the state is the process's.
+    .m_size = -1,  // A process is one rank, so the module's state is global.
     .m_methods = methods,
 };
 

@@ -15,7 +15,8 @@ constexpr std::size_t kMostSpareEntries = 4096;
 // The package gives short names in ASCII to the operations that it can start on demand.
 using DemandedName = std::array<char, 256>;
 
-// Returns HVD_PENDING with a name in `demanded`, or else with an exception of a signal handler set.
+// Returns HVD_PENDING if it has put a name in `demanded`, or if a signal handler has raised an
+// exception.
 hvd_status wait_in_slices(hvd_request request, DemandedName& demanded, bool can_serve) {
   const std::size_t capacity = can_serve ? demanded.size() : 0;
   demanded[0] = '\0';
@@ -40,7 +41,7 @@ Reference value_of(Operation& operation) {
 }
 
 const char* explain(hvd_status status) {
-  // The request was ours alone, so only a shutdown can have made it stale.
+  // Nobody else has this request, so only a shutdown can have made it stale.
   return status == HVD_ERROR_INVALID_ARGUMENT
              ? "Horovod has been shut down while this operation was waited for"
              : hvd_last_error();
@@ -77,7 +78,8 @@ Reference Operations::wait(hvd_request request) {
   if (entry == table_.end()) return none();
   Operation& operation = entry->second;
   if (operation.has_handle) return outcome_of(operation);
-  // Out of the table before it is dropped, since dropping it may run code that comes back here.
+  // Remove it from the table before it is destroyed, since that may run Python code that calls us
+  // again.
   const Table::node_type finished = table_.extract(entry);
   return outcome_of(finished.mapped());
 }
@@ -166,7 +168,7 @@ std::vector<hvd_request> Operations::requests() const {
 }
 
 void Operations::forget(const std::vector<hvd_request>& requests) {
-  Table forgotten;  // Dropped last, when the table is in order again.
+  Table forgotten;  // Destroyed last, when the table is consistent again.
   for (const hvd_request request : requests) {
     const auto entry = table_.find(request);
     if (entry != table_.end() && !entry->second.awaited) forgotten.insert(table_.extract(entry));
@@ -182,7 +184,7 @@ void Operations::release_abandoned() {
       hvd_wait(request, 0);  // Only to end the request: nobody wants its outcome.
       released.push_back(request);
     }
-    return true;  // A stale request is left to the shutdown that made it so.
+    return true;  // The shutdown that made the request stale also removes it.
   });
   forget(released);
 }

@@ -24,13 +24,13 @@ struct Operation {
   // An hvd_allocator, whose context is the Operation.
   static void* allocate(void* context, std::size_t index, const std::int64_t* shape,
                         std::int32_t ndim, std::size_t bytes) noexcept;
-  // The same for outputs that the caller has provided, which must be of just the right size.
+  // An allocator for outputs that the caller has provided, which must have exactly the right size.
   static void* find_room(void* context, std::size_t index, const std::int64_t* shape,
                          std::int32_t ndim, std::size_t bytes) noexcept;
 
   Reference buffers;
   bool is_on_gpu = false;
-  bool has_handle = false;  // A blocking call has none.
+  bool has_handle = false;  // False for a blocking call.
   // With a handle, `finish` makes the caller's value from the results, unless that is `output`.
   Reference finish;
   Reference output;
@@ -59,15 +59,16 @@ class Operations {
     return table_.insert(table_.end(), std::move(entry))->first;
   }
 
-  // Waits, and returns the tuple of results, or with a `finish` (finish, results, GPU buffers).
-  // Returns None for an unknown request. If a signal handler raises, the operation goes on. One
-  // that has a `finish` gives the same outcome again until it is released.
+  // Waits, and returns the tuple of results. If the operation has a `finish`, returns (finish,
+  // results, GPU buffers), and returns the same again until release(). Returns None for an unknown
+  // request. If a signal handler raises, the operation goes on.
   Reference wait(hvd_request request);
   void release(hvd_request request);
-  // Both in one for an operation with an `output`, which it returns. For any other it returns None.
+  // Does wait() and release() for an operation with an `output`, and returns that. Returns None for
+  // any other.
   Reference collect(hvd_request request);
 
-  // A wait that hvd_wait_or_demand ends calls `function(name)`, and then goes on.
+  // When hvd_wait_or_demand returns a name, a wait calls `function(name)` and then continues.
   void on_demand(Reference function) { serve_demand_ = std::move(function); }
 
   bool is_finished(hvd_request request) const;
@@ -81,7 +82,7 @@ class Operations {
   using Table = std::map<hvd_request, Operation>;
 
   Table::node_type new_entry();
-  // Returns the end of the table if the request is unknown, or has become so meanwhile.
+  // Returns the end of the table if the request is unknown, or was released during the wait.
   Table::iterator await_outcome(hvd_request request);
   void release_abandoned();
 

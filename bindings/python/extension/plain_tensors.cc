@@ -46,7 +46,7 @@ struct PlainTensor {
   std::array<std::int64_t, HVD_MAX_DIMENSIONS> shape;
   hvd_tensor described{.shape = shape.data(), .device_type = HVD_DEVICE_CPU};
 
-  // A tensor of another layout raises at one of these questions.
+  // A tensor with another layout raises an exception at one of these calls.
   bool read(PyObject* tensor) {
     const Definition& torch = definition();
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
@@ -72,7 +72,7 @@ struct PlainTensor {
   }
 };
 
-// The long way explains whatever is wrong with a tensor.
+// Errors are ignored here, since the general path reports whatever is wrong with a tensor.
 bool read_if_plain(PyObject* tensor, PlainTensor& plain) {
   try {
     return plain.read(tensor);
@@ -139,7 +139,7 @@ Reference allreduce_plain(PyObject* arguments) {
   }
   const bool is_asynchronous = (flags & kAsynchronous) != 0;
   if (!is_asynchronous) options.flags |= HVD_WAIT_FOLLOWS;
-  // Adasum has checks of its own in the package.
+  // Adasum takes the general path, which has its own checks.
   const auto request =
       options.op == HVD_ADASUM ? std::nullopt : start_if_plain(tensor, flags, options);
   if (!request) return none();

@@ -1,7 +1,7 @@
-// A short way for the allreduce of a plain PyTorch tensor: dense, real, and on the CPU.
+// A fast path for the allreduce of a plain PyTorch tensor: dense, real, and on the CPU.
 //
-// It asks the tensor what the package would ask, but leaves no object behind for the garbage
-// collector to scan, which with thousands of tensors in flight costs more than all the rest.
+// It reads the same attributes as the Python code would, but creates no objects for the garbage
+// collector to scan. With thousands of tensors in flight, that scan costs more than all the rest.
 // Nothing of PyTorch is compiled in. _native.pyi describes the arguments.
 #pragma once
 

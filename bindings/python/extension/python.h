@@ -1,4 +1,4 @@
-// The two rules of Python's C API, reference counts and the GIL, as C++.
+// C++ helpers for reference counts and the GIL in Python's C API.
 #pragma once
 
 #include <Python.h>
@@ -32,9 +32,9 @@ inline Reference none() { return share(Py_None); }
 
 // Lets other Python threads run during `call`, which must not throw.
 //
-// This is no scope guard because, while the interpreter exits, taking the GIL back unwinds the
-// stack of a daemon thread, and that must not start in a destructor. For the same reason no caller
-// may have a Reference on its stack.
+// This is not a scope guard: while the interpreter exits, taking the GIL back unwinds the stack of
+// a daemon thread, which must not start in a destructor. For the same reason, no caller may have a
+// Reference on its stack.
 template <typename Call>
 auto without_gil(Call call) {
   PyThreadState* thread = PyEval_SaveThread();

@@ -9,7 +9,7 @@
 namespace hvd::python {
 namespace {
 
-// DLPack's own name for a capsule that nobody has taken yet. The taker renames it.
+// DLPack's name for an unconsumed capsule. The consumer renames it.
 constexpr const char* kCapsuleName = "dltensor";
 // What DLPack promises to its consumers.
 constexpr std::size_t kAlignment = 256;
@@ -61,14 +61,14 @@ void* Result::allocate(std::span<const std::int64_t> shape, std::size_t bytes) n
     return nullptr;
   }
   bytes_ = bytes;
-  // A whole number of blocks, and never none: PyTorch skips the deleter of a null pointer.
+  // Allocate whole blocks, and at least one: PyTorch skips the deleter of a null pointer.
   data_.reset(std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment));
   return data_.get();
 }
 
 Reference Result::to_python(std::unique_ptr<Result> result) {
   if (result->gpu_input_) {
-    // Only for an empty result does the library go on without one.
+    // The library continues without an allocation only if the result is empty.
     if (!result->gpu_tensor_) raise(PyExc_MemoryError, "the result could not be allocated");
     return std::move(result->gpu_tensor_);
   }

@@ -1,4 +1,4 @@
-// The memory of a result whose shape only the library knows, and its way to a framework.
+// Holds a result whose shape only the library knows, and hands it to a framework.
 #pragma once
 
 #include "python.h"
@@ -21,7 +21,7 @@ namespace hvd::python {
 class Result {
  public:
   explicit Result(hvd_dtype dtype);
-  // Of the type of `input`, and on its device.
+  // A result with the type and the device of `input`.
   explicit Result(const hvd_tensor& input);
   Result(const Result&) = delete;
   Result& operator=(const Result&) = delete;
@@ -29,9 +29,9 @@ class Result {
   // Returns nullptr if memory has run out.
   void* allocate(std::span<const std::int64_t> shape, std::size_t bytes) noexcept;
 
-  // On the CPU, makes a DLPack capsule of signed integers as wide as the elements. Old frameworks
-  // know those, where they lack bool or uint16; the caller views them as the real type. On a GPU,
-  // gives the framework's own tensor.
+  // For a CPU result, returns a DLPack capsule of signed integers as wide as the elements, since
+  // old frameworks lack bool and uint16; the caller views them as the real type. For a GPU result,
+  // returns the framework's own tensor.
   static Reference to_python(std::unique_ptr<Result> result);
 
   // Copies the contents of a CPU's capsule into a bytes object.

@@ -65,7 +65,7 @@ struct UnlockedDump {
   }
 };
 
-// A wait for the GIL cannot time out, so a thread of its own does that, and may outlast a request.
+// A wait for the GIL cannot time out, so a separate thread does it, which may outlast the request.
 class StackPrinter {
  public:
   StackPrinter(PyObject* describe, UnlockedDump dump) : describe_(share(describe)), dump_(dump) {}
@@ -100,7 +100,7 @@ class StackPrinter {
     try {
       if (const char* data = bytes == nullptr ? nullptr : PyBytes_AsString(bytes)) text = data;
     } catch (const std::bad_alloc&) {
-      text = "out of memory";  // Short enough to need none.
+      text = "out of memory";  // Short enough to need no allocation.
     }
     Py_DecRef(bytes);
     PyErr_Clear();
@@ -115,7 +115,7 @@ class StackPrinter {
   const pid_t pid_ = ::getpid();
   const Reference describe_;
   const UnlockedDump dump_;
-  std::mutex mutex_;  // Never waited for with the GIL.
+  std::mutex mutex_;  // Never locked while holding the GIL.
   std::condition_variable answered_;
   bool is_asking_ = false;
   bool is_closed_ = false;
@@ -128,7 +128,7 @@ StackPrinter* printer = nullptr;
 void print_stacks(int fd) {
   try {
     printer->print(fd);
-  } catch (const std::exception& error) {  // No thread or no memory was to be had.
+  } catch (const std::exception& error) {  // No thread or memory was available.
     write_all(fd, error.what());
   }
 }
@@ -141,7 +141,7 @@ Reference offer_stacks(PyObject* arguments) {
   if (PyArg_ParseTuple(arguments, "Oi:offer_stacks", &describe, &dump.signal) == 0) {
     throw PythonError{};
   }
-  // Read now, since the program may later take the signal for itself.
+  // Read the handler now, since the program may later replace it.
   struct sigaction action = {};
   if (dump.signal != 0 && ::sigaction(dump.signal, nullptr, &action) == 0) {
     dump.handler = action.sa_handler;

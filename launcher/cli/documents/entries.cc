@@ -12,9 +12,9 @@
 namespace hvd::launcher {
 namespace {
 
-// What each shell offers for an option's value.
+// How each shell completes an option's value.
 struct Offer {
-  std::string bash;  // A case of horovodrun.bash.
+  std::string bash;  // A case label in horovodrun.bash.
   std::string zsh;
   std::string fish;
 };
@@ -52,7 +52,7 @@ std::vector<const OptionSpec*> current_options() {
   return options;
 }
 
-// A menu has one line for each option.
+// The first sentence of the help text, since a completion menu has one line for each option.
 std::string summary_of(const OptionSpec& option) {
   std::string text = description_of(option);
   text = text.substr(0, text.find(". "));
@@ -69,7 +69,8 @@ std::string escape(std::string_view text, const std::map<char, std::string_view>
   return escaped;
 }
 
-// Otherwise dashes and quotes are typeset, and can be neither searched for nor pasted.
+// Escapes dashes and quotes, which roff would typeset so that they cannot be searched for or
+// pasted.
 std::string roff(std::string_view text) {
   return escape(text, {{'\\', "\\e"}, {'-', "\\-"}, {'\'', "\\(aq"}, {'"', "\\(dq"}});
 }

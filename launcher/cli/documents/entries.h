@@ -1,4 +1,4 @@
-// The option table in the languages of man and of three shells' completion.
+// Formats the option table for the man page, and for the completion scripts of three shells.
 #pragma once
 
 #include <string>

@@ -1,5 +1,6 @@
-// `fill_in_options FRAME DOCUMENT`, which the build runs: copies FRAME, with the options in the
-// place of the line that holds @OPTIONS@. FRAME's extension names the language.
+// The build runs `fill_in_options TEMPLATE DOCUMENT` to make the man page and the completion
+// scripts. It copies TEMPLATE, and replaces the line that holds @OPTIONS@ with the option table, in
+// the language that TEMPLATE's extension names.
 #include <cstdio>
 #include <exception>
 #include <filesystem>

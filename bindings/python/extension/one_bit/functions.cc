@@ -47,7 +47,7 @@ Reference run(Value (*kernel)(const Job&, std::size_t), PyObject* arguments,
   }
 }
 
-// `arguments` are the number of elements, and then so many fields of the kernel's job.
+// `arguments` are the number of elements, and then kCount fields of the kernel's job.
 template <Py_ssize_t kCount>
 constexpr std::make_integer_sequence<Py_ssize_t, kCount> kFieldsOfJob;
 

@@ -63,7 +63,8 @@ HWY_INLINE float mean_magnitude(const float* values, std::size_t count) {
   return sum / static_cast<float>(count);
 }
 
-// Packs `value(d, index)` plus `error`. A block stays in the cache, so memory is crossed once.
+// Compresses `value(d, index)` plus `error`. A block stays in the cache, so memory is read only
+// once.
 template <typename Value>
 HWY_INLINE void compress(float* error, Packet* packets, std::size_t count, Value value) {
   for (std::size_t begin = 0; begin < count; begin += kBlock) {
@@ -86,7 +87,7 @@ HWY_INLINE void compress(float* error, Packet* packets, std::size_t count, Value
   }
 }
 
-// Each takes its job by value, so that no store can be taken to change it.
+// Each kernel takes its job by value, so that the compiler knows that no store changes it.
 
 void run_moments(const Moments job, std::size_t count) {
   for_vectors(0, count, [&](auto d, std::size_t at) HWY_ATTR {

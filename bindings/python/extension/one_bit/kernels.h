@@ -12,7 +12,7 @@ namespace hvd::python::one_bit {
 
 constexpr std::size_t kBlock = 512;
 
-// A block of elements as it travels. Each stands for `scale`, or for `-scale` if its bit is set.
+// A compressed block of elements. Each element is `scale`, or `-scale` if its bit is set.
 struct Packet {
   std::array<std::uint32_t, kBlock / 32> signs;
   float scale;
@@ -38,14 +38,14 @@ struct Packing {
 struct Combining {
   const Packet* received;
   std::size_t senders;
-  std::size_t stride;  // In packets, from one sender's to the next one's.
+  std::size_t stride;  // The distance from one sender's packets to the next sender's.
   float* error;
   Packet* packets;
 };
 
 struct Tracking {
   const Packet* packets;
-  const float* momentum;  // Of the step before.
+  const float* momentum;  // The momentum of the previous step.
   float* variance;
   double beta1, beta2;
 };
@@ -60,14 +60,15 @@ struct Descent {
 // Updates Adam's moments.
 void update_moments(const Moments& job, std::size_t count);
 
-// Compresses this rank's next momentum plus `error`, and leaves there what the packets miss.
+// Compresses this rank's next momentum plus `error`, and stores the compression error in `error`.
 void pack(const Packing& job, std::size_t count);
 
-// Does the same for the mean of the senders' packets.
+// Compresses the mean of the senders' packets in the same way.
 void combine(const Combining& job, std::size_t count);
 
-// Updates `variance` by the gradient that leads from `momentum` to the packets. Returns its least,
-// outside the blocks of zeros: those of unused weights would fade for ever, and decide alone.
+// Updates `variance` with the gradient that is implied by the change from `momentum` to the
+// packets. Returns the smallest variance outside all-zero blocks, since that of unused weights
+// would decay for ever and dominate.
 float track_variance(const Tracking& job, std::size_t count);
 
 // Unpacks into `momentum`, and sets `weights` to weights * retention - momentum * step_size.
@@ -75,8 +76,8 @@ void descend(const Descent& job, std::size_t count);
 
 double sum_of_squares(const float* values, std::size_t count);
 
-// Lets tests stand in for other processors: uses this one's `index`th best instruction set from now
-// on, and returns its name. If there is none, goes back to the best and returns null.
+// Lets tests emulate other processors: switches to the `index`th best instruction set, and returns
+// its name. If there is none, returns to the best one and returns null.
 const char* use_instruction_set(std::size_t index);
 
 }  // namespace hvd::python::one_bit
