@@ -4,8 +4,8 @@
 #include <memory>
 #include <string>
 
-#include "backends/backend.h"
-#include "backends/group.h"
+#include "backends/interface/backend.h"
+#include "backends/interface/group.h"
 
 namespace hvd {
 

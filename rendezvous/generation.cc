@@ -9,17 +9,43 @@
 #include "common/overloaded.h"
 
 namespace hvd {
+
+void Store::put(const Put& request) {
+  Entry& entry = entries_[request.key];
+  entry.value = request.value;
+  publish(request.key, entry);
+}
+
+void Store::get(int rank, const Get& request) {
+  Entry& entry = entries_[request.key];
+  entry.readers.push_back(rank);
+  if (entry.present) publish(request.key, entry);
+}
+
+void Store::vote(int rank, const Vote& request) {
+  Entry& entry = entries_[request.key];
+  entry.readers.push_back(rank);
+  if (entry.value.empty()) entry.value = request.objection;
+  if (++entry.votes == request.quorum) publish(request.key, entry);
+}
+
+void Store::publish(const std::string& key, Entry& entry) {
+  entry.present = true;
+  const Value value{key, entry.value};
+  for (const int rank : std::exchange(entry.readers, {})) reply_(rank, value);
+}
+
 namespace {
 
 constexpr std::size_t kMaxOpenPerWorker = 4;
 // Two heartbeat periods, so that every rank has reported since the last change.
-constexpr std::chrono::seconds kSurveyedDeadlock{1};
+constexpr std::chrono::seconds kDeadlockAge{1};
 
-Welcome compose_welcome(std::uint64_t number, const std::vector<Applicant>& applicants) {
+Welcome compose_welcome(std::uint64_t number, const std::vector<JoiningWorker>& joiners) {
   Welcome welcome{.generation = number};
   std::unordered_map<std::string, int> host_index;
-  for (const Applicant& applicant : applicants) {
-    const Join& join = applicant.join;
+  for (const JoiningWorker& joiner : joiners) {
+    const Join& join = joiner.join;
     const auto [known, is_new] = host_index.emplace(join.host, static_cast<int>(host_index.size()));
     if (is_new) welcome.host_names.push_back(join.host);
     welcome.host_of_rank.push_back(known->second);
@@ -28,8 +54,8 @@ Welcome compose_welcome(std::uint64_t number, const std::vector<Applicant>& appl
   return welcome;
 }
 
-WorkerSurvey::Stage stage_of(const WaitTable::Row& row) {
-  using enum WorkerSurvey::Stage;
+WorkerState::Stage stage_of(const WaitTable::Row& row) {
+  using enum WorkerState::Stage;
   if (row.has_left) return kLeft;
   if (row.activity.empty()) return kInInit;
   return row.is_blocked() ? kWaiting : kWorking;
@@ -37,23 +63,23 @@ WorkerSurvey::Stage stage_of(const WaitTable::Row& row) {
 
 }  // namespace
 
-Generation::Generation(std::uint64_t number, const std::vector<Applicant>& applicants,
-                       Outlets outlets)
-    : outlets_(std::move(outlets)),
+Generation::Generation(std::uint64_t number, const std::vector<JoiningWorker>& joiners,
+                       RendezvousCallbacks callbacks)
+    : callbacks_(std::move(callbacks)),
       store_([this](int rank, const Value& value) {
-        if (const auto connection = members_[rank].connection) outlets_.send(*connection, value);
+        if (const auto connection = members_[rank].connection) callbacks_.send(*connection, value);
       }),
-      waits_(static_cast<int>(applicants.size())),
-      inspector_(applicants.front().join.limits) {
-  ServerMessage welcome = compose_welcome(number, applicants);
-  news::Formed formed;
-  for (const auto& [connection, worker, join] : applicants) {
+      waits_(static_cast<int>(joiners.size())),
+      inspector_(joiners.front().join.limits) {
+  ServerMessage welcome = compose_welcome(number, joiners);
+  server_event::Formed formed;
+  for (const auto& [connection, worker, join] : joiners) {
     rank_of_[connection] = std::get<Welcome>(welcome).rank = static_cast<int>(members_.size());
     members_.push_back({worker, join.host, join.limits.silence_seconds, connection});
     formed.workers.push_back(worker);
-    outlets_.send(connection, welcome);
+    callbacks_.send(connection, welcome);
   }
-  outlets_.tell(std::move(formed));
+  callbacks_.report(std::move(formed));
 }
 
 std::optional<int> Generation::rank_of(ConnectionId connection) const {
@@ -71,29 +97,30 @@ void Generation::note_return(int rank) {
 
 void Generation::serve(int rank, const RankMessage& message) {
   const int worker = members_[rank].worker;
-  std::visit(Overloaded{[&](const Put& put) { store_.put(put); },
-                        [&](const Get& get) { store_.get(rank, get); },
-                        [&](const Vote& vote) { store_.vote(rank, vote); },
-                        [&](const Heartbeat& beat) { waits_.update(rank, beat.activity); },
-                        [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
-                        [&](const ReportInterruption& report) {
-                          outlets_.tell(news::Interrupted{worker, report.operation});
-                        },
-                        [&](const ReportState& report) {
-                          outlets_.tell(news::HoldsState{worker, report.has_committed});
-                        },
-                        [](const Stacks&) {},   // The server has forwarded it.
-                        [](const Warning&) {},  // As above.
-                        [](const TimeOut&) {},  // It was sent before the Welcome arrived.
-                        [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
-                        [](const Attend&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
-                        [&](const auto& ending) { this->on(rank, ending); }},
-             message);
+  std::visit(
+      Overloaded{[&](const Put& put) { store_.put(put); },
+                 [&](const Get& get) { store_.get(rank, get); },
+                 [&](const Vote& vote) { store_.vote(rank, vote); },
+                 [&](const Heartbeat& beat) { waits_.update(rank, beat.activity); },
+                 [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
+                 [&](const ReportInterruption& report) {
+                   callbacks_.report(server_event::Interrupted{worker, report.operation});
+                 },
+                 [&](const ReportState& report) {
+                   callbacks_.report(server_event::HoldsState{worker, report.has_committed});
+                 },
+                 [](const Stacks&) {},   // The server has forwarded it.
+                 [](const Warning&) {},  // As above.
+                 [](const TimeOut&) {},  // It was sent before the Welcome arrived.
+                 [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
+                 [](const AgentHello&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
+                 [&](const auto& ending) { this->on(rank, ending); }},
+      message);
 }
 
 void Generation::broadcast(const ServerMessage& message) {
   for (const Member& member : members_) {
-    if (member.connection) outlets_.send(*member.connection, message);
+    if (member.connection) callbacks_.send(*member.connection, message);
   }
 }
 
@@ -103,29 +130,31 @@ void Generation::advance(Clock::duration elapsed) {
   const auto report = inspector_.inspect(waits_);
   if (!report) return;
   const bool is_shutdown = !report->cause.empty();
-  outlets_.tell(news::Notice{is_shutdown ? LogLevel::kError : LogLevel::kWarning, report->text});
+  callbacks_.report(
+      server_event::Notice{is_shutdown ? LogLevel::kError : LogLevel::kWarning, report->text});
   if (is_shutdown) fail(Fault::kStall, report->cause, report->culprits);
 }
 
-void Generation::add_to(Survey& survey) const {
+void Generation::add_to(WorkerStates& worker_states) const {
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
     const WaitTable::Row& row = waits_.rows()[rank];
-    WorkerSurvey entry{.stage = stage_of(row),
-                       .awaited = row.awaited,
-                       .finished_count = row.finished_count,
-                       .last_finished = {row.last_finished.begin(), row.last_finished.end()}};
+    WorkerState entry{.stage = stage_of(row),
+                      .awaited = row.awaited,
+                      .finished_count = row.finished_count,
+                      .last_finished = {row.last_finished.begin(), row.last_finished.end()}};
     for (const QueueActivity& queue : row.activity) entry.pending_count += queue.pending_count;
     // A worker that has left this generation may be in another.
-    const auto [known, is_new] = survey.workers.try_emplace(members_[rank].worker, entry);
+    const auto [known, is_new] = worker_states.workers.try_emplace(members_[rank].worker, entry);
     if (!is_new && !row.has_left) known->second = std::move(entry);
   }
   for (OpenOperation& operation : waits_.open_operations()) {
     for (const int rank : std::exchange(operation.waiting, {})) {
-      std::vector<OpenOperation>& open = survey.workers[members_[rank].worker].open;
+      std::vector<OpenOperation>& open = worker_states.workers[members_[rank].worker].open;
       if (open.size() < kMaxOpenPerWorker) open.push_back(operation);
     }
   }
-  if (survey.deadlock.empty()) survey.deadlock = explain_deadlock(waits_, kSurveyedDeadlock);
+  if (worker_states.deadlock.empty())
+    worker_states.deadlock = explain_deadlock(waits_, kDeadlockAge);
 }
 
 bool Generation::connection_lost(int rank) {
@@ -142,7 +171,7 @@ void Generation::blame_vanished() {
 }
 
 void Generation::rank_lost(int rank, Fault fault, const std::string& how) {
-  if (members_[rank].said_goodbye) return;
+  if (members_[rank].has_left) return;
   fail(fault, fmt::format("{} {}", describe(rank), how), {rank});
 }
 
@@ -153,14 +182,14 @@ void Generation::on(int rank, const Depart& departure) {
   }
 }
 
-void Generation::on(int rank, const Leave& goodbye) {
+void Generation::on(int rank, const Leave& leave) {
   Member& member = members_[rank];
   const auto connection = member.connection;
-  member.said_goodbye = true;
+  member.has_left = true;
   disconnect(rank);
-  on(rank, Depart{goodbye.progress});
+  on(rank, Depart{leave.progress});
   // This comes last, since a rank that hosts this server may exit as soon as it has the answer.
-  if (connection) outlets_.send(*connection, Farewell{});
+  if (connection) callbacks_.send(*connection, LeaveAck{});
 }
 
 void Generation::on(int rank, const ReportFailure& report) {
@@ -190,9 +219,9 @@ void Generation::fail(Fault fault, const std::string& cause, const std::vector<i
   }
   if (std::exchange(has_failed_, true)) return;
   broadcast(JobFailed{cause});
-  news::Failed failed{fault, cause};
+  server_event::Failed failed{fault, cause};
   for (const int rank : ranks) failed.workers.push_back(members_[rank].worker);
-  outlets_.tell(std::move(failed));
+  callbacks_.report(std::move(failed));
 }
 
 void Generation::disconnect(int rank) {

@@ -4,20 +4,45 @@
 // A generation ends with its first departure or failure, and remembers the first cause.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "rendezvous/events.h"
 #include "rendezvous/health/stall_inspector.h"
-#include "rendezvous/news.h"
-#include "rendezvous/store.h"
-#include "rendezvous/survey.h"
+#include "rendezvous/messages.h"
 
 namespace hvd {
 
-struct Applicant {
+// The key-value store of one generation, without I/O. A reader waits until its key appears.
+class Store {
+ public:
+  using Reply = std::function<void(int rank, const Value& value)>;
+
+  explicit Store(Reply reply) : reply_(std::move(reply)) {}
+
+  void put(const Put& request);
+  void get(int rank, const Get& request);
+  void vote(int rank, const Vote& request);
+
+ private:
+  struct Entry {
+    bool present = false;
+    int votes = 0;
+    std::string value;
+    std::vector<int> readers;
+  };
+
+  void publish(const std::string& key, Entry& entry);
+
+  Reply reply_;
+  std::unordered_map<std::string, Entry> entries_;
+};
+
+struct JoiningWorker {
   ConnectionId connection = 0;
   int worker = 0;
   Join join;
@@ -26,7 +51,8 @@ struct Applicant {
 class Generation {
  public:
   // Sends a Welcome to each of the joining workers. Their order gives their ranks.
-  Generation(std::uint64_t number, const std::vector<Applicant>& applicants, Outlets outlets);
+  Generation(std::uint64_t number, const std::vector<JoiningWorker>& joiners,
+             RendezvousCallbacks callbacks);
   Generation(const Generation&) = delete;
   Generation& operator=(const Generation&) = delete;
 
@@ -41,7 +67,7 @@ class Generation {
   void serve(int rank, const RankMessage& message);
   void broadcast(const ServerMessage& message);
   void advance(Clock::duration elapsed);
-  void add_to(Survey& survey) const;
+  void add_to(WorkerStates& worker_states) const;
 
   // Returns whether this is the first rank to disconnect without a Leave.
   bool connection_lost(int rank);
@@ -55,11 +81,11 @@ class Generation {
     std::string host;
     int silence_seconds = 0;
     std::optional<ConnectionId> connection;
-    bool said_goodbye = false;
+    bool has_left = false;
   };
 
   void on(int rank, const Depart& departure);
-  void on(int rank, const Leave& goodbye);
+  void on(int rank, const Leave& leave);
   void on(int rank, const ReportFailure& report);
   void on(int rank, const ReportBrokenLink& report);
 
@@ -67,7 +93,7 @@ class Generation {
   void disconnect(int rank);
   std::string describe(int rank) const { return describe_rank(rank, members_[rank].host); }
 
-  Outlets outlets_;
+  RendezvousCallbacks callbacks_;
   std::vector<Member> members_;
   std::unordered_map<ConnectionId, int> rank_of_;
   Store store_;

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "common/record.h"
+#include "common/wire.h"
 
 namespace hvd {
 
@@ -34,7 +34,7 @@ static auto fields_of(ReportInterruption& m) { return std::tie(m.operation); }
 static auto fields_of(ReportState& m) { return std::tie(m.has_committed); }
 static auto fields_of(Stacks& m) { return std::tie(m.text); }
 static auto fields_of(Warning& m) { return std::tie(m.topic, m.text); }
-static auto fields_of(Attend& m) { return std::tie(m.host, m.silence_seconds); }
+static auto fields_of(AgentHello& m) { return std::tie(m.host, m.silence_seconds); }
 static auto fields_of(Welcome& m) {
   return std::tie(m.generation, m.host_names, m.host_of_rank, m.rank, m.local_ranks);
 }
@@ -60,7 +60,7 @@ std::string describe_rank(int rank, std::string_view host) {
   return fmt::format("rank {} on {}", rank, host);
 }
 
-std::string refusal_of_twin(int rank) {
+std::string duplicate_rank_error(int rank) {
   return fmt::format(
       "another process is rank {} already; a child process inherits the HOROVOD_ variables of "
       "its rank, and must not call init",

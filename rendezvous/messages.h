@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "common/variables.h"
-#include "rendezvous/health/activity.h"
+#include "rendezvous/health/heartbeat.h"
 
 namespace hvd {
 
@@ -17,12 +17,6 @@ inline constexpr std::size_t kMaxRendezvousFrame = std::size_t{32} << 20;
 
 // ---- From a rank ----
 
-// Each rank has its own silence limit. The stall limits of rank 0 apply to all; 0 means never.
-struct Limits {
-  int silence_seconds = kDefaultSilenceSeconds;
-  int stall_warning_seconds = 0;
-  int stall_shutdown_seconds = 0;
-};
 struct Join {
   int rank = 0;  // In an elastic job, the launcher's number for the process.
   int size = 1;
@@ -63,7 +57,7 @@ struct ReportFailure {
 struct Depart {
   std::string progress;
 };
-// Answered by a Farewell.
+// Answered by a LeaveAck.
 struct Leave {
   // How many rounds the rank finished, in the runtime's own encoding.
   std::string progress;
@@ -99,13 +93,13 @@ struct Warning {
   std::string text;
 };
 // An agent's only message. The open connection then shows each end whether the other's host is up.
-struct Attend {
+struct AgentHello {
   int host = 0;
   int silence_seconds = 0;
 };
 using RankMessage = std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat,
                                  DeclareSet, ReportBrokenLink, ReportInterruption, ReportState,
-                                 Stacks, Attend, Depart, Warning>;
+                                 Stacks, AgentHello, Depart, Warning>;
 
 // ---- From the server ----
 
@@ -130,7 +124,7 @@ struct PeerLeft {
 struct JobFailed {
   std::string cause;
 };
-struct Farewell {};
+struct LeaveAck {};
 struct Ping {};
 struct AskStacks {};
 // If the elastic job formed a new generation now, it would have other members.
@@ -142,7 +136,7 @@ struct HostsChanged {
 struct Dismissed {
   std::string reason;
 };
-using ServerMessage = std::variant<Welcome, Value, PeerLeft, JobFailed, Farewell, Ping, AskStacks,
+using ServerMessage = std::variant<Welcome, Value, PeerLeft, JobFailed, LeaveAck, Ping, AskStacks,
                                    HostsChanged, Dismissed>;
 
 std::string encode(const RankMessage& message);
@@ -153,6 +147,6 @@ ServerMessage decode_server_message(std::string_view frame);
 // "rank 2 on node1"
 std::string describe_rank(int rank, std::string_view host);
 // The error for a second process that joins with the same rank.
-std::string refusal_of_twin(int rank);
+std::string duplicate_rank_error(int rank);
 
 }  // namespace hvd

@@ -10,10 +10,9 @@
 #include <vector>
 
 #include "common/log.h"
-#include "rendezvous/endpoint.h"
-#include "rendezvous/news.h"
-#include "rendezvous/secret.h"
-#include "rendezvous/survey.h"
+#include "net/endpoint.h"
+#include "net/secret.h"
+#include "rendezvous/events.h"
 
 namespace asio {
 class io_context;
@@ -26,11 +25,11 @@ namespace hvd {
 class Server {
  public:
   // Runs from the loop, never inside a call to the server, and must not block.
-  using NewsHandler = std::function<void(const News& news)>;
+  using EventHandler = std::function<void(const ServerEvent& event)>;
 
   // Without a size, the job is elastic.
   Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& secret,
-         std::optional<int> job_size, const Log& log, NewsHandler on_news = nullptr);
+         std::optional<int> job_size, const Log& log, EventHandler on_event = nullptr);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();
@@ -64,7 +63,7 @@ class Server {
   // then get errors and may exit before it does, but its own exit is the better explanation.
   std::optional<int> first_to_leave(int worker) const;
 
-  Survey survey() const;
+  WorkerStates worker_states() const;
   // The answer arrives as an event. Returns false if the worker is not connected.
   bool ask_for_stacks(int worker);
 

@@ -3,26 +3,26 @@
 #include <fmt/core.h>
 #include <sys/ioctl.h>
 
-#include <utility>
-
 #include <asio/io_context.hpp>
 #include <asio/post.hpp>
+#include <utility>
 
 #include "common/environment.h"
 #include "common/overloaded.h"
 #include "common/thread.h"
-#include "rendezvous/health/link_health.h"
-#include "rendezvous/network/parallel_dial.h"
+#include "common/wire.h"
+#include "net/dial.h"
+#include "net/link_health.h"
 
 namespace hvd {
 namespace {
 
 // A launcher that is stopped cannot acknowledge a Leave, and must not keep its ranks from exiting.
-constexpr std::chrono::seconds kFarewellLimit{5};
+constexpr std::chrono::seconds kLeaveAckLimit{5};
 
-Descriptor reach(const RendezvousAddress& address, const Patience& patience) {
+Descriptor reach(const RendezvousAddress& address, const WaitLimit& wait_limit) {
   try {
-    return dial_first(split_list(address.host), address.port, address.secret, patience).socket;
+    return dial_first(split_list(address.host), address.port, address.secret, wait_limit).socket;
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInterrupted) throw;
     throw Error(ErrorKind::kJobFailed,
@@ -39,20 +39,20 @@ Error departure_of(const std::string& peer) {
 
 }  // namespace
 
-Session::Session(RendezvousAddress address, const Join& join, const Patience& patience,
+Session::Session(RendezvousAddress address, const Join& join, const WaitLimit& wait_limit,
                  std::optional<std::chrono::seconds> start_limit, StackSource stack_source)
     : address_(std::move(address)),
       silence_limit_(join.limits.silence_seconds),
       stack_source_(std::move(stack_source)),
-      vitals_(silence_limit_),
+      health_(silence_limit_),
       loop_(std::make_shared<asio::io_context>(1)) {
-  connect(patience);
+  connect(wait_limit);
   try {
     send(join);
-    const Patience limit{start_limit ? Deadline::after(*start_limit) : Deadline::never(),
-                         patience.check};
+    const WaitLimit limit{start_limit ? Deadline::after(*start_limit) : Deadline::never(),
+                          wait_limit.check};
     const auto check = [&] {
-      if (limit.endures()) return;
+      if (limit.has_time_left()) return;
       send(TimeOut{static_cast<int>(start_limit->count())});
       limit.deadline = Deadline::never();
     };
@@ -66,12 +66,12 @@ Session::Session(RendezvousAddress address, const Join& join, const Patience& pa
 
 Session::~Session() { abandon(); }
 
-void Session::connect(const Patience& patience) {
-  Descriptor socket = reach(address_, patience);
+void Session::connect(const WaitLimit& wait_limit) {
+  Descriptor socket = reach(address_, wait_limit);
   local_address_ = Endpoint::of(socket).host();
   socket_ = socket.get();
   keep_probing(socket_, silence_limit_);
-  vigil_.emplace(*loop_, silence_limit_, [this] { on_silence(); });
+  ping_timeout_.emplace(*loop_, silence_limit_, [this] { on_silence(); });
   const auto on_frame = [this](std::string_view frame) { receive(decode_server_message(frame)); };
   const auto on_close = [this](const std::string& reason) { on_connection_end(reason); };
   channel_ = std::make_unique<Channel>(*loop_, std::move(socket), kMaxRendezvousFrame,
@@ -104,9 +104,40 @@ std::string Session::await_value(const std::string& key, const std::function<voi
   return values_.at(key);
 }
 
+Interface Session::choose_address(const AddressSearch& search) {
+  const std::vector<int>& hosts = welcome_.host_of_rank;
+  const bool uses_loopback = is_loopback(local_address_);
+  // If all hosts reach the server by loopback, they are names for one machine.
+  if (welcome_.host_names.size() == 1 || vote("address/loopback", static_cast<int>(hosts.size()),
+                                              uses_loopback ? "" : "no", search.check)
+                                             .empty()) {
+    return {.name = uses_loopback ? "lo" : "", .address = local_address_};
+  }
+
+  const auto first_rank_of = [&](int host) {
+    return static_cast<int>(std::ranges::find(hosts, host) - hosts.begin());
+  };
+  const int host = hosts[welcome_.rank];
+  const std::string key = fmt::format("address/chosen/{}", host);
+  if (first_rank_of(host) == welcome_.rank) {
+    try {
+      put(key,
+          encode_record(choose_host_address(*this, secret(), welcome_.host_names, host, search)));
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kTransport) throw;
+      if (const auto* unreachable = dynamic_cast<const UnreachableHost*>(&error)) {
+        for (const int suspect : unreachable->hosts) note_no_connection(first_rank_of(suspect));
+      }
+      // The server passes the failure to every rank, which ends the wait below.
+      report_failure(fmt::format("cannot connect the hosts: {}", error.what()));
+    }
+  }
+  return decode_record<Interface>(get(key, search.check));
+}
+
 Session::Watch Session::watch(Watcher watcher) {
   const std::scoped_lock lock(watch_mutex_);
-  for (const Ending& ending : endings_) watcher(ending);
+  for (const GenerationEnd& ending : endings_) watcher(ending);
   const auto position = watchers_.insert(watchers_.end(), std::move(watcher));
   return {this, [this, position](void*) {
             const std::scoped_lock removal(watch_mutex_);
@@ -122,7 +153,7 @@ void Session::catch_up() {
     changed_.notify_all();
   });
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return *has_caught_up || has_parted_; });
+  changed_.wait(lock, [&] { return *has_caught_up || has_left_; });
 }
 
 // Once the socket is empty, the handler of the last read may still be in the loop's queue. So the
@@ -130,7 +161,7 @@ void Session::catch_up() {
 void Session::after_arrived_messages(std::function<void()> action) {
   asio::post(*loop_, [this, action = std::move(action)] {
     int unread = 0;
-    if (vigil_) ::ioctl(socket_, FIONREAD, &unread);
+    if (ping_timeout_) ::ioctl(socket_, FIONREAD, &unread);
     unread > 0 ? after_arrived_messages(action) : asio::post(*loop_, action);
   });
 }
@@ -145,11 +176,11 @@ void Session::note_no_connection(int peer) {
   unconnected_.push_back(peer);
 }
 
-Error Session::await_verdict(const Error& fault) {
+Error Session::await_root_cause(const Error& fault) {
   std::unique_lock lock(mutex_);
   const auto has_failed = [this] { return failure_.has_value(); };
   const bool is_symptom = fault.kind() == ErrorKind::kTransport;
-  if (is_symptom) changed_.wait_for(lock, kVerdictLimit, has_failed);
+  if (is_symptom) changed_.wait_for(lock, kRootCauseWait, has_failed);
   if (failure_) return *failure_;
   lock.unlock();
   report_failure(fmt::format("failed during init: {}", fault.what()));
@@ -181,13 +212,13 @@ void Session::leave(std::string progress) {
   send(Leave{std::move(progress)});
   {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kFarewellLimit, [this] { return has_parted_; });
-    has_parted_ = true;
+    changed_.wait_for(lock, kLeaveAckLimit, [this] { return has_left_; });
+    has_left_ = true;
     changed_.notify_all();
   }
   loop_->stop();
   thread_.join();
-  vigil_.reset();
+  ping_timeout_.reset();
   channel_.reset();
 }
 
@@ -199,15 +230,15 @@ void Session::abandon() {
 
 void Session::send(const RankMessage& message) {
   asio::post(*loop_,
-             [this, frame = encode(message), is_goodbye = std::holds_alternative<Leave>(message)] {
-               if (channel_ && !std::exchange(has_said_goodbye_, has_said_goodbye_ || is_goodbye)) {
+             [this, frame = encode(message), is_leave = std::holds_alternative<Leave>(message)] {
+               if (channel_ && !std::exchange(has_sent_leave_, has_sent_leave_ || is_leave)) {
                  channel_->send(frame);
                }
              });
 }
 
 void Session::receive(ServerMessage message) {
-  if (vigil_) vigil_->hear();
+  if (ping_timeout_) ping_timeout_->hear();
   const auto change = [this](const auto& action) {
     const std::scoped_lock lock(mutex_);
     action();
@@ -217,11 +248,11 @@ void Session::receive(ServerMessage message) {
       Overloaded{
           [&](Welcome& welcome) { change([&] { welcome_ = std::move(welcome); }); },
           [&](Value& value) { change([&] { values_[value.key] = std::move(value.value); }); },
-          [&](Farewell) { change([&] { has_parted_ = true; }); },
-          [&](HostsChanged news) {
+          [&](LeaveAck) { change([&] { has_left_ = true; }); },
+          [&](HostsChanged update) {
             change([&] {
-              hosts_changed_.has_removals |= news.has_removals;
-              hosts_changed_.has_additions |= news.has_additions;
+              hosts_changed_.has_removals |= update.has_removals;
+              hosts_changed_.has_additions |= update.has_additions;
             });
           },
           [&](PeerLeft& left) {
@@ -238,8 +269,8 @@ void Session::receive(ServerMessage message) {
 }
 
 void Session::answer_ping() {
-  send(Heartbeat{vitals_.activity()});
-  if (const auto peer = vitals_.find_unreachable_peer()) send(ReportBrokenLink{*peer});
+  send(Heartbeat{health_.activity()});
+  if (const auto peer = health_.find_unreachable_peer()) send(ReportBrokenLink{*peer});
 }
 
 void Session::answer_with_stacks() {
@@ -271,12 +302,12 @@ void Session::on_connection_end(const std::string& reason) {
 }
 
 void Session::lose_server(const std::string& cause) {
-  vigil_.reset();
+  ping_timeout_.reset();
   end({.error = Error(ErrorKind::kJobFailed, cause), .follows_departure = has_heard_departure_});
-  receive(Farewell{});
+  receive(LeaveAck{});
 }
 
-void Session::end(Ending ending) {
+void Session::end(GenerationEnd ending) {
   if (!ending.progress) {
     const std::scoped_lock lock(mutex_);
     if (failure_) return;
@@ -292,7 +323,7 @@ void Session::await(std::unique_lock<std::mutex>& lock, const std::function<bool
                     const std::function<void()>& check) {
   while (!condition()) {
     if (failure_) throw Error(*failure_);
-    if (changed_.wait_for(lock, Patience::kCheckPeriod) == std::cv_status::timeout && check) {
+    if (changed_.wait_for(lock, WaitLimit::kCheckPeriod) == std::cv_status::timeout && check) {
       // The check may run the user's code, which must not hold up our thread.
       lock.unlock();
       check();

@@ -13,13 +13,14 @@
 #include <thread>
 #include <unordered_map>
 
+#include "common/deadline.h"
 #include "common/error.h"
-#include "common/patience.h"
-#include "rendezvous/channel.h"
-#include "rendezvous/health/vigil.h"
-#include "rendezvous/health/vitals.h"
+#include "net/address_choice.h"
+#include "net/channel.h"
+#include "net/secret.h"
+#include "rendezvous/health/heartbeat.h"
+#include "rendezvous/health/ping.h"
 #include "rendezvous/messages.h"
-#include "rendezvous/secret.h"
 
 namespace hvd {
 
@@ -32,7 +33,7 @@ struct RendezvousAddress {
 };
 
 // Why a generation has ended.
-struct Ending {
+struct GenerationEnd {
   Error error;
   // Set if a rank left cleanly. It encodes the rounds that the rank finished, which the others may
   // still complete.
@@ -44,25 +45,25 @@ struct Ending {
 };
 
 // A background thread owns the connection. Any thread may call the methods, until leave().
-class Session {
+class Session final : public KeyValueStore {
  public:
   // A broken connection is usually a symptom. The server learns the root cause within this time.
-  static constexpr std::chrono::seconds kVerdictLimit{2};
+  static constexpr std::chrono::seconds kRootCauseWait{2};
 
-  using Watcher = std::function<void(const Ending&)>;
+  using Watcher = std::function<void(const GenerationEnd&)>;
   using Watch = Registration;
   // Must not block. It may pass the stacks to `answer` from any thread, at any later time.
   using StackSource = std::function<void(std::function<void(std::string text)> answer)>;
 
   // Blocks until every rank has joined. `wait_limit` applies only to reaching the server. Late
   // ranks are waited for until `start_limit`, or without limit if there is none.
-  Session(RendezvousAddress address, const Join& join, const Patience& patience,
+  Session(RendezvousAddress address, const Join& join, const WaitLimit& wait_limit,
           std::optional<std::chrono::seconds> start_limit = std::nullopt,
           StackSource stack_source = nullptr);
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   // Unless leave() was called, tells the other ranks that this one gave up.
-  ~Session();
+  ~Session() override;
 
   const Welcome& welcome() const { return welcome_; }
   const Secret& secret() const { return address_.secret; }
@@ -70,12 +71,14 @@ class Session {
   const std::string& local_address() const { return local_address_; }
   std::string describe(int rank) const;
 
-  void put(std::string key, std::string value);
-  // These two block until the key is there. They throw when the job fails or `check` does.
-  std::string get(const std::string& key, const std::function<void()>& check);
-  // Returns the first objection among `quorum` voters, or nothing if there was none.
+  void put(std::string key, std::string value) override;
+  std::string get(const std::string& key, const std::function<void()>& check) override;
   std::string vote(const std::string& key, int quorum, std::string objection,
-                   const std::function<void()>& check);
+                   const std::function<void()>& check) override;
+
+  // Returns the address at which other hosts best reach this one. Every rank calls it once, and the
+  // first rank of each host searches. If a host is unreachable, every rank throws the same Error.
+  Interface choose_address(const AddressSearch& search);
 
   // Calls the watcher for each clean departure and for the first failure, including earlier ones.
   // The watcher must be quick, and must not call watch().
@@ -90,7 +93,7 @@ class Session {
   void note_no_connection(int peer);
   // Handles an error during set-up. If it may be the result of another rank's failure, waits for
   // that root cause and returns it. Otherwise reports the error to the other ranks, and returns it.
-  Error await_verdict(const Error& fault);
+  Error await_root_cause(const Error& fault);
   // Only the first of each of these reports is sent, so repeating one is cheap.
   void report_interruption(std::string operation);
   void report_state(bool has_committed);
@@ -99,7 +102,7 @@ class Session {
   void warn(const Warning& warning) { send(warning); }
 
   void declare_set(int id, std::vector<int> ranks);
-  Vitals& vitals() { return vitals_; }
+  HealthMonitor& health() { return health_; }
   // All host changes that the launcher has announced since this generation formed.
   HostsChanged hosts_changed();
 
@@ -110,7 +113,7 @@ class Session {
   void leave(std::string progress);
 
  private:
-  void connect(const Patience& patience);
+  void connect(const WaitLimit& wait_limit);
   void send(const RankMessage& message);
   void receive(ServerMessage message);
   void after_arrived_messages(std::function<void()> action);
@@ -119,7 +122,7 @@ class Session {
   void on_silence();
   void on_connection_end(const std::string& reason);
   void lose_server(const std::string& cause);
-  void end(Ending ending);
+  void end(GenerationEnd ending);
   void abandon();
   std::string await_value(const std::string& key, const std::function<void()>& check);
   void await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& condition,
@@ -129,7 +132,7 @@ class Session {
   std::string local_address_;
   const std::chrono::seconds silence_limit_;
   const StackSource stack_source_;
-  Vitals vitals_;
+  HealthMonitor health_;
   std::atomic<bool> has_reported_interruption_ = false;
   std::atomic<bool> has_reported_sync_ = false;
   std::atomic<bool> has_reported_commit_ = false;
@@ -138,9 +141,9 @@ class Session {
   std::shared_ptr<asio::io_context> loop_;
   int socket_ = -1;  // Owned by the channel.
   std::unique_ptr<Channel> channel_;
-  std::optional<Vigil> vigil_;
+  std::optional<PingTimeout> ping_timeout_;
   bool has_heard_departure_ = false;
-  bool has_said_goodbye_ = false;
+  bool has_sent_leave_ = false;
   std::thread thread_;
 
   std::mutex mutex_;
@@ -150,12 +153,12 @@ class Session {
   std::optional<Error> failure_;
   HostsChanged hosts_changed_;
   std::vector<int> unconnected_;
-  bool has_parted_ = false;
+  bool has_left_ = false;
 
   // Held while watchers run, and never together with mutex_.
   std::mutex watch_mutex_;
   std::list<Watcher> watchers_;
-  std::vector<Ending> endings_;
+  std::vector<GenerationEnd> endings_;
 };
 
 }  // namespace hvd

@@ -1,26 +1,17 @@
 add_library(hvd_header INTERFACE)
 target_include_directories(hvd_header INTERFACE include)
 
-hvd_add_layer(runtime
-  description.cc engine.cc executor.cc fusion.cc layout.cc operation_log.cc
-  pending_operations.cc pipeline.cc process_sets.cc runtime.cc settings.cc
-  api/arguments.cc api/init_options.cc api/last_error.cc api/operation_pool.cc
-  api/stack_printer.cc
-  bootstrap/bootstrap.cc bootstrap/foreign_launch.cc bootstrap/hosted_server.cc
-  bootstrap/hydra.cc bootstrap/invitation.cc bootstrap/invitation_file.cc bootstrap/open_mpi.cc
-  bootstrap/subset.cc
-  gpu/batch_trigger.cc gpu/gpu_context.cc gpu/gpu_executor.cc gpu/gpu_use.cc gpu/staging.cc
-  gpu/watchdog.cc
-  mail/gpu_courier.cc mail/mail.cc mail/mailbox.cc mail/stream.cc
-  timeline/recorder.cc timeline/timeline.cc timeline/trace_file.cc
-  negotiation/description_cache.cc negotiation/mismatch.cc negotiation/negotiator.cc
-  negotiation/round_message.cc negotiation/stand_in.cc)
-target_link_libraries(hvd_runtime PUBLIC hvd_backends hvd_header
-                      PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+hvd_add_layer(runtime/negotiation USES hvd_backends_reduce)
+hvd_add_layer(runtime/timeline USES hvd_runtime_negotiation PRIVATE nlohmann_json::nlohmann_json)
+hvd_add_layer(runtime/bootstrap USES hvd_backends_interface PRIVATE ${CMAKE_DL_LIBS})
+hvd_add_layer(runtime/gpu USES hvd_runtime_bootstrap hvd_runtime_negotiation hvd_backends_gpu)
+hvd_add_layer(runtime/engine USES hvd_runtime_gpu hvd_runtime_timeline hvd_backends)
+hvd_add_layer(runtime/point_to_point USES hvd_runtime_engine)
+hvd_add_layer(runtime/api USES hvd_runtime_point_to_point hvd_header)
 
 # What bindings link. They see hvd.h and nothing else.
-add_library(hvd SHARED api/functions.cc api/process.cc)
-target_link_libraries(hvd PUBLIC $<BUILD_INTERFACE:hvd_header> PRIVATE hvd_runtime)
+add_library(hvd SHARED $<TARGET_OBJECTS:hvd_runtime_api>)
+target_link_libraries(hvd PUBLIC $<BUILD_INTERFACE:hvd_header> PRIVATE hvd_runtime_point_to_point)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 # It cannot be unloaded: its fork and exit handlers, and perhaps its threads, outlive a dlclose.
 target_link_options(hvd PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)

@@ -1,9 +1,48 @@
 #include "backends/composed/composed_backend.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 namespace hvd {
+namespace {
+
+// One core limits a TCP stream to well below a fast link's rate, but each rail costs a Gloo thread.
+constexpr int kMaxRails = 4;
+
+}  // namespace
+
+Topology::Topology(const Group& group) : rank_(group.rank), rails_(kMaxRails) {
+  std::unordered_map<int, int> index_of_host;
+  for (int member = 0; member < group.size(); ++member) {
+    const int host = group.session->welcome().host_of_rank[group.members[member]];
+    const auto [entry, is_new] = index_of_host.emplace(host, static_cast<int>(hosts_.size()));
+    if (is_new) hosts_.emplace_back();
+    hosts_[entry->second].push_back(member);
+    host_of_.push_back(entry->second);
+  }
+  local_rank_ = local_rank_of(rank_);
+  for (const auto& members : hosts_) rails_ = std::min(rails_, static_cast<int>(members.size()));
+}
+
+int Topology::local_rank_of(int member) const {
+  const std::vector<int>& members = hosts_[host_of(member)];
+  return static_cast<int>(std::find(members.begin(), members.end(), member) - members.begin());
+}
+
+Group Topology::host_group(const Group& group) const {
+  return group.subgroup(fmt::format("host{}", host()), nearby());
+}
+
+Group Topology::rail_group(const Group& group) const {
+  std::vector<int> rail;
+  rail.reserve(hosts_.size());
+  for (const auto& members : hosts_) rail.push_back(members[local_rank_]);
+  return group.subgroup(fmt::format("lane{}", local_rank_), rail);
+}
+
 namespace {
 
 // A rail with a smaller share would add packets and save no time.
@@ -11,8 +50,8 @@ constexpr std::size_t kChunksPerSmallestShare = 16;
 
 std::unique_ptr<GlooBackend> connect_lane(const Group& group, const Topology& topology,
                                           const MergeMessages& merge, const InterruptCheck& check) {
-  if (topology.local_rank() >= topology.lanes()) return nullptr;
-  return std::make_unique<GlooBackend>(topology.lane_group(group), merge, check);
+  if (topology.local_rank() >= topology.rails()) return nullptr;
+  return std::make_unique<GlooBackend>(topology.rail_group(group), merge, check);
 }
 
 InputSpans as_input(std::span<std::byte> bytes) { return {bytes.data(), bytes.size()}; }
@@ -40,10 +79,10 @@ ComposedBackend::ComposedBackend(const Group& group, std::unique_ptr<ShmBackend>
     : topology_(group),
       chunk_bytes_(chunk_bytes),
       host_(std::move(host)),
-      lane_(connect_lane(group, topology_, merge, check)),
+      rail_(connect_lane(group, topology_, merge, check)),
       direct_(group),
       pairwise_(direct_, topology_.nearby(), Pairwise::kChunksAtOnce * GlooBackend::kChunkBytes),
-      rounds_(host_->rounds(), is_leader() ? &lane_->rounds() : nullptr,
+      rounds_(host_->rounds(), is_leader() ? &rail_->rounds() : nullptr,
               topology_.nearby().size() == 1, side_, merge) {
   // Without this vote a fast rank could exit, and the server with it, while another rail is still
   // connecting.
@@ -55,7 +94,7 @@ void ComposedBackend::allreduce(const InputSpans& input, const OutputSpans& outp
                                 const Reduction& reduction) {
   // The number of hops grows with the hosts, and only a larger chunk can hide their latency.
   const int depth = std::max(1, Hypercube(static_cast<int>(topology_.hosts().size())).dimensions());
-  const std::size_t stride = chunk_bytes_ * topology_.lanes() * depth;
+  const std::size_t stride = chunk_bytes_ * topology_.rails() * depth;
   const std::size_t count = count_passes(input.size(), stride);
   const auto prepare = [&](std::size_t index) {
     reduce_within_host(input, window({0, input.size()}, index, stride), reduction,
@@ -70,7 +109,7 @@ void ComposedBackend::allreduce(const InputSpans& input, const OutputSpans& outp
   for (std::size_t index = 0; index < count; ++index) {
     const std::span<std::byte> crossing = chunks_[index % 2].own_share;
     const auto between_hosts = [&] {
-      lane_->allreduce(as_input(crossing), as_output(crossing), reduction.without_prescale());
+      rail_->allreduce(as_input(crossing), as_output(crossing), reduction.without_prescale());
     };
     const auto within_host = [&] {
       if (index > 0) share(index - 1);
@@ -90,9 +129,9 @@ void ComposedBackend::allreduce(const InputSpans& input, const OutputSpans& outp
 void ComposedBackend::reduce_within_host(const InputSpans& input, Range range,
                                          const Reduction& reduction, Chunk& chunk) {
   const std::size_t worthwhile = range.size * kChunksPerSmallestShare / chunk_bytes_;
-  const auto lanes = static_cast<int>(std::clamp<std::size_t>(worthwhile, 1, topology_.lanes()));
+  const auto rails = static_cast<int>(std::clamp<std::size_t>(worthwhile, 1, topology_.rails()));
   chunk.range = range;
-  chunk.shares = share_out(range.size, lanes);
+  chunk.shares = share_out(range.size, rails);
   chunk.own_share = borrow(chunk.buffer, chunk.shares.part(topology_.local_rank()).size);
   host_->reducescatter({input, range}, chunk.shares, as_output(chunk.own_share),
                        reduction.without_postscale());
@@ -121,7 +160,7 @@ void ComposedBackend::reducescatter(const InputSpans& input, const Partition& pa
     host_->reducescatter(by_host, share_out(by_host.size(), 1), as_output(host_sum),
                          reduction.without_postscale());
     if (is_leader()) {
-      lane_->reducescatter(as_input(host_sum), host_parts, as_output(total),
+      rail_->reducescatter(as_input(host_sum), host_parts, as_output(total),
                            reduction.without_prescale());
     }
     const Range own = window({0, output.size()}, pass, stride);
@@ -144,7 +183,7 @@ void ComposedBackend::allgather(const InputSpans& input, const OutputSpans& outp
     }
     host_parts.add(by_host.size() - host_parts.total());
   }
-  if (is_leader()) lane_->allgather({nearby.spans, {0, nearby.spans.size()}}, by_host, host_parts);
+  if (is_leader()) rail_->allgather({nearby.spans, {0, nearby.spans.size()}}, by_host, host_parts);
   host_->broadcast({foreign, {0, foreign.size()}}, foreign, 0);
 }
 
@@ -160,7 +199,7 @@ void ComposedBackend::broadcast(const InputSpans& input, const OutputSpans& outp
       host_->broadcast(is_root ? InputSpans(input, range) : InputSpans(), room,
                        topology_.local_rank_of(root));
     }
-    if (is_leader()) lane_->broadcast(arrived, room, root_host);
+    if (is_leader()) rail_->broadcast(arrived, room, root_host);
     if (topology_.host() != root_host) host_->broadcast(arrived, room, 0);
   }
 }
@@ -178,7 +217,7 @@ void ComposedBackend::alltoall(const InputSpans& input, const Partition& sent,
 
 void ComposedBackend::barrier() {
   host_->barrier();
-  if (is_leader()) lane_->barrier();
+  if (is_leader()) rail_->barrier();
   host_->barrier();
 }
 
@@ -189,7 +228,7 @@ void ComposedBackend::allow_spinning(bool allowed) {
 
 void ComposedBackend::abort(const Error& cause) {
   host_->abort(cause);
-  if (lane_) lane_->abort(cause);
+  if (rail_) rail_->abort(cause);
   direct_.abort(cause);
 }
 

@@ -9,11 +9,42 @@
 #include <vector>
 
 #include "backends/composed/composed_rounds.h"
-#include "backends/composed/topology.h"
 #include "backends/gloo/gloo_backend.h"
+#include "backends/interface/group.h"
 #include "backends/shm/shm_backend.h"
 
 namespace hvd {
+
+// Which members of a group share a host.
+// Members are named by their index in the group. Those of a host need not be consecutive.
+class Topology {
+ public:
+  explicit Topology(const Group& group);
+
+  // The members of each host. Hosts are in the order of their first members.
+  const std::vector<std::vector<int>>& hosts() const { return hosts_; }
+  int host_of(int member) const { return host_of_[member]; }
+  int local_rank_of(int member) const;
+
+  int host() const { return host_of(rank_); }
+  int local_rank() const { return local_rank_; }
+  const std::vector<int>& nearby() const { return hosts_[host()]; }
+
+  // A rail consists of the members with the same local rank. Each rail carries a share of the data
+  // between hosts. Rail 0 consists of the hosts' leaders.
+  int rails() const { return rails_; }
+
+  Group host_group(const Group& group) const;
+  // Only for members that are on a rail.
+  Group rail_group(const Group& group) const;
+
+ private:
+  int rank_;
+  std::vector<std::vector<int>> hosts_;
+  std::vector<int> host_of_;
+  int local_rank_ = 0;
+  int rails_;
+};
 
 // Sums run in rank order within a host, and then by Gloo's tree over the hosts.
 class ComposedBackend final : public Backend {
@@ -27,7 +58,7 @@ class ComposedBackend final : public Backend {
                   const InterruptCheck& check, std::size_t chunk_bytes = kChunkBytes);
 
   Traits traits() const override {
-    return {.name = "shared memory and Gloo", .max_cargo = host_->traits().max_cargo};
+    return {.name = "shared memory and Gloo", .max_payload = host_->traits().max_payload};
   }
   Rounds& rounds() override { return rounds_; }
 
@@ -63,7 +94,7 @@ class ComposedBackend final : public Backend {
   Topology topology_;
   std::size_t chunk_bytes_;
   std::unique_ptr<ShmBackend> host_;
-  std::unique_ptr<GlooBackend> lane_;  // Null for a member that is on no rail.
+  std::unique_ptr<GlooBackend> rail_;  // Null for a member that is on no rail.
   Mesh direct_;                        // For alltoall alone.
   Pairwise pairwise_;
   SideThread side_;

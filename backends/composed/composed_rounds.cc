@@ -2,10 +2,60 @@
 
 #include <utility>
 
-#include "backends/cargo.h"
 #include "common/scope_exit.h"
+#include "common/thread.h"
 
 namespace hvd {
+namespace {
+
+std::exception_ptr attempt(const SideThread::Task& task) {
+  try {
+    task();
+    return nullptr;
+  } catch (const std::exception&) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace
+
+SideThread::~SideThread() {
+  if (!thread_.joinable()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    is_closing_ = true;
+  }
+  changed_.notify_all();
+  thread_.join();
+}
+
+void SideThread::run_both(const Task& there, const Task& here) {
+  if (!thread_.joinable()) thread_ = start_thread("hvd-side", [this] { serve(); });
+  std::unique_lock lock(mutex_);
+  task_ = &there;
+  lock.unlock();
+  changed_.notify_all();
+
+  const std::exception_ptr thrown_here = attempt(here);
+  lock.lock();
+  changed_.wait(lock, [this] { return task_ == nullptr; });
+  const std::exception_ptr thrown_there = std::exchange(thrown_, nullptr);
+  if (thrown_here || thrown_there) std::rethrow_exception(thrown_here ? thrown_here : thrown_there);
+}
+
+void SideThread::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [this] { return task_ != nullptr || is_closing_; });
+    if (is_closing_) return;
+    lock.unlock();
+    std::exception_ptr thrown = attempt(*task_);
+    lock.lock();
+    thrown_ = std::move(thrown);
+    task_ = nullptr;
+    changed_.notify_all();
+  }
+}
 
 ComposedRounds::ComposedRounds(Rounds& within_host, Rounds* between_hosts, bool is_alone_on_host,
                                SideThread& side, MergeMessages merge)
@@ -15,11 +65,12 @@ ComposedRounds::ComposedRounds(Rounds& within_host, Rounds* between_hosts, bool 
       side_(&side),
       merge_(std::move(merge)) {}
 
-void ComposedRounds::begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) {
+void ComposedRounds::begin(std::string_view message, const InlinePayload& payload,
+                           bool peers_may_sleep) {
   stage_ = Stage::kGathering;
   peers_may_sleep_ = peers_may_sleep;
-  reduction_ = cargo.reduction;
-  within_->begin(message, {cargo.bytes, reduction_.without_postscale()}, peers_may_sleep);
+  reduction_ = payload.reduction;
+  within_->begin(message, {payload.bytes, reduction_.without_postscale()}, peers_may_sleep);
 }
 
 const RoundResult* ComposedRounds::await_end(Deadline /*deadline*/) {
@@ -32,13 +83,13 @@ const RoundResult* ComposedRounds::await_end(Deadline /*deadline*/) {
 // Waits for the present stage, and begins the next. True when the round is over.
 bool ComposedRounds::advance() {
   const RoundResult* ended =
-      (stage_ == Stage::kTrading ? between_ : within_)->await_end(Deadline::never());
+      (stage_ == Stage::kExchanging ? between_ : within_)->await_end(Deadline::never());
   if (ended == nullptr) return false;
   const std::vector<std::string_view>& messages = ended->messages;
   if (stage_ == Stage::kSharing) {
-    const auto [cargo, message] = Shipment::read(messages.front());
+    const auto [payload, message] = RoundPacket::read(messages.front());
     result_.messages.assign(1, message);
-    result_.cargo = cargo;
+    result_.payload = payload;
     return true;
   }
   if (stage_ == Stage::kGathering && between_ != nullptr) {
@@ -47,11 +98,11 @@ bool ComposedRounds::advance() {
     for (std::size_t next = 1; next < messages.size(); ++next) {
       merged = merge_(merged, messages[next]);
     }
-    between_->begin(merged, {ended->cargo, reduction_.without_prescale()}, peers_may_sleep_);
-    stage_ = Stage::kTrading;
+    between_->begin(merged, {ended->payload, reduction_.without_prescale()}, peers_may_sleep_);
+    stage_ = Stage::kExchanging;
   } else {
     std::string outcome;
-    if (between_ != nullptr) Shipment{ended->cargo, messages.front()}.append_to(outcome);
+    if (between_ != nullptr) RoundPacket{ended->payload, messages.front()}.append_to(outcome);
     within_->begin(outcome, {}, false);
     stage_ = Stage::kSharing;
   }

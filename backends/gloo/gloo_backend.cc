@@ -5,6 +5,48 @@
 #include <utility>
 
 namespace hvd {
+
+Pairwise::Pairwise(Mesh& mesh, const std::vector<int>& nearby, std::size_t chunk_bytes)
+    : mesh_(&mesh), is_nearby_(mesh.group().size()), chunk_bytes_(chunk_bytes) {
+  for (const int member : nearby) is_nearby_[member] = true;
+}
+
+bool Pairwise::connect() {
+  if (std::exchange(is_connected_, true)) return false;
+  std::vector<int> peers;
+  for (int peer = 0; peer < mesh_->group().size(); ++peer) {
+    if (!is_nearby_[peer]) peers.push_back(peer);
+  }
+  mesh_->connect(peers, nullptr);
+  return true;
+}
+
+void Pairwise::exchange(const InputSpans& input, const Partition& sent, const OutputSpans& output,
+                        const Partition& received) {
+  const int rank = mesh_->group().rank;
+  const int size = mesh_->group().size();
+  for (int distance = 1; distance < size; ++distance) {
+    const int to = (rank + distance) % size;
+    const int from = (rank + size - distance) % size;
+    const Range given = is_nearby_[to] ? Range{} : sent.part(to);
+    const Range taken = is_nearby_[from] ? Range{} : received.part(from);
+    const std::size_t passes = count_passes(std::max(given.size, taken.size), chunk_bytes_);
+    for (std::size_t pass = 0; pass < passes; ++pass) {
+      const Range outgoing = window(given, pass, chunk_bytes_);
+      const Range incoming = window(taken, pass, chunk_bytes_);
+      const std::byte* bytes = input.contiguous(outgoing);
+      if (bytes == nullptr) {
+        pack(input, outgoing, borrow(outbox_, outgoing.size).data());
+        bytes = outbox_.data();
+      }
+      std::byte* room = output.contiguous(incoming);
+      if (room == nullptr) room = borrow(inbox_, incoming.size).data();
+      mesh_->exchange(to, {bytes, outgoing.size}, from, {room, incoming.size});
+      unpack(room, output, incoming);
+    }
+  }
+}
+
 namespace {
 
 // A 10 Gbit/s link carries this fraction of a chunk during the 50 us latency of one step.
@@ -29,7 +71,7 @@ GlooBackend::GlooBackend(const Group& group, MergeMessages merge, const Interrup
       mesh_(group),
       rounds_(mesh_, std::move(merge)),
       pairwise_(mesh_, {rank_}, Pairwise::kChunksAtOnce * chunk_bytes),
-      conveyor_(mesh_) {
+      pipeline_(mesh_) {
   mesh_.connect(Hypercube::neighbours_in_any_turn(size_, rank_), check);
   // Without this vote, a fast rank could exit while its peer is still connecting.
   group.session->vote(group.name + "/gloo/connected", size_, "", check);
@@ -39,7 +81,7 @@ void GlooBackend::allreduce(const InputSpans& input, const OutputSpans& output,
                             const Reduction& reduction) {
   const std::size_t stride = stride_for(input.size());
   const bool doubles =
-      RoutePlanner::is_bound_by_latency(size_, input.size(), chunk_bytes_ / kLatenciesPerChunk);
+      SchedulePlanner::is_bound_by_latency(size_, input.size(), chunk_bytes_ / kLatenciesPerChunk);
   const auto range_of = [&](const Chunk& chunk) {
     return window({0, input.size()}, chunk.index, stride);
   };
@@ -47,12 +89,12 @@ void GlooBackend::allreduce(const InputSpans& input, const OutputSpans& output,
     find_room(chunk, output, range_of(chunk));
     pack(input, range_of(chunk), chunk.bytes.data());
     scale_beforehand(chunk, reduction);
-    const RoutePlanner planner = planner_for(chunk);
-    chunk.route = doubles ? planner.allreduce_by_doubling(chunk.bytes.size())
-                          : planner.allreduce_by_halving(chunk.bytes.size());
+    const SchedulePlanner planner = planner_for(chunk);
+    chunk.schedule = doubles ? planner.allreduce_by_doubling(chunk.bytes.size())
+                             : planner.allreduce_by_halving(chunk.bytes.size());
   };
   const auto unload = [&](Chunk& chunk) { unpack(chunk.bytes.data(), output, range_of(chunk)); };
-  conveyor_.run(count_passes(input.size(), stride), load, unload, reduction);
+  pipeline_.run(count_passes(input.size(), stride), load, unload, reduction);
 }
 
 void GlooBackend::reducescatter(const InputSpans& input, const Partition& parts,
@@ -66,13 +108,13 @@ void GlooBackend::reducescatter(const InputSpans& input, const Partition& parts,
            chunk.bytes.data() + places.of_rank[rank].offset);
     }
     scale_beforehand(chunk, reduction);
-    chunk.route = planner_for(chunk).reducescatter(places);
+    chunk.schedule = planner_for(chunk).reducescatter(places);
   };
   const auto unload = [&](Chunk& chunk) {
     const Range own = arrange(parts, chunk.index).of_rank[rank_];
     unpack(chunk.bytes.data() + own.offset, output, {chunk.index * stride, own.size});
   };
-  conveyor_.run(count_passes(parts.largest(), stride), load, unload, reduction);
+  pipeline_.run(count_passes(parts.largest(), stride), load, unload, reduction);
 }
 
 void GlooBackend::allgather(const InputSpans& input, const OutputSpans& output,
@@ -83,7 +125,7 @@ void GlooBackend::allgather(const InputSpans& input, const OutputSpans& output,
     chunk.bytes = borrow(chunk.buffer, places.blocks.total());
     const Range own = places.of_rank[rank_];
     pack(input, {chunk.index * stride, own.size}, chunk.bytes.data() + own.offset);
-    chunk.route = planner_for(chunk).allgather(places);
+    chunk.schedule = planner_for(chunk).allgather(places);
   };
   const auto unload = [&](Chunk& chunk) {
     const Arrangement places = arrange(parts, chunk.index);
@@ -92,7 +134,7 @@ void GlooBackend::allgather(const InputSpans& input, const OutputSpans& output,
              window(parts.part(rank), chunk.index, stride));
     }
   };
-  conveyor_.run(count_passes(parts.largest(), stride), load, unload);
+  pipeline_.run(count_passes(parts.largest(), stride), load, unload);
 }
 
 void GlooBackend::broadcast(const InputSpans& input, const OutputSpans& output, int root) {
@@ -103,10 +145,10 @@ void GlooBackend::broadcast(const InputSpans& input, const OutputSpans& output, 
   const auto load = [&](Chunk& chunk) {
     find_room(chunk, output, range_of(chunk));
     if (rank_ == root) pack(input, range_of(chunk), chunk.bytes.data());
-    chunk.route = planner_for(chunk).broadcast(chunk.bytes.size(), root);
+    chunk.schedule = planner_for(chunk).broadcast(chunk.bytes.size(), root);
   };
   const auto unload = [&](Chunk& chunk) { unpack(chunk.bytes.data(), output, range_of(chunk)); };
-  conveyor_.run(count_passes(output.size(), stride), load, unload);
+  pipeline_.run(count_passes(output.size(), stride), load, unload);
 }
 
 void GlooBackend::alltoall(const InputSpans& input, const Partition& sent,

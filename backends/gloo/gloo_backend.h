@@ -5,17 +5,41 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
-#include "backends/backend.h"
-#include "backends/cargo.h"
-#include "backends/gloo/conveyor.h"
+#include "backends/gloo/chunk_pipeline.h"
 #include "backends/gloo/gloo_rounds.h"
-#include "backends/gloo/hypercube.h"
 #include "backends/gloo/mesh.h"
-#include "backends/gloo/pairwise.h"
-#include "backends/group.h"
+#include "backends/gloo/schedule.h"
+#include "backends/interface/backend.h"
+#include "backends/interface/group.h"
+#include "backends/interface/spans.h"
 
 namespace hvd {
+
+// The transfers of an alltoall, each directly between two members.
+class Pairwise {
+ public:
+  // Exchanges do not overlap, so each must be large compared with a round trip.
+  static constexpr std::size_t kChunksAtOnce = 4;
+
+  // The caller handles the parts for and from the `nearby` members, which include this rank.
+  Pairwise(Mesh& mesh, const std::vector<int>& nearby, std::size_t chunk_bytes);
+
+  // Connects all pairs, which only alltoall needs. Returns true the first time.
+  bool connect();
+
+  void exchange(const InputSpans& input, const Partition& sent, const OutputSpans& output,
+                const Partition& received);
+
+ private:
+  Mesh* mesh_;
+  std::vector<bool> is_nearby_;
+  std::size_t chunk_bytes_;
+  bool is_connected_ = false;
+  std::vector<std::byte> outbox_;
+  std::vector<std::byte> inbox_;
+};
 
 class GlooBackend final : public Backend {
  public:
@@ -26,7 +50,7 @@ class GlooBackend final : public Backend {
   GlooBackend(const Group& group, MergeMessages merge, const InterruptCheck& check,
               std::size_t chunk_bytes = kChunkBytes);
 
-  Traits traits() const override { return {.name = "Gloo", .max_cargo = kMaxCargo}; }
+  Traits traits() const override { return {.name = "Gloo", .max_payload = kMaxInlinePayload}; }
   Rounds& rounds() override { return rounds_; }
 
   void allreduce(const InputSpans& input, const OutputSpans& output,
@@ -47,7 +71,7 @@ class GlooBackend final : public Backend {
   std::size_t stride_for(std::size_t bytes) const;
   std::size_t stride_per_rank(const Partition& parts) const;
   Arrangement arrange(const Partition& parts, std::size_t pass) const;
-  RoutePlanner planner_for(const Chunk& chunk) const { return {size_, rank_, chunk.index}; }
+  SchedulePlanner planner_for(const Chunk& chunk) const { return {size_, rank_, chunk.index}; }
   void scale_beforehand(const Chunk& chunk, const Reduction& reduction) const;
 
   int rank_;
@@ -56,7 +80,7 @@ class GlooBackend final : public Backend {
   Mesh mesh_;
   GlooRounds rounds_;
   Pairwise pairwise_;
-  Conveyor conveyor_;
+  ChunkPipeline pipeline_;
 };
 
 }  // namespace hvd

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "backends/cargo.h"
+#include "backends/interface/backend.h"
 
 namespace hvd {
 namespace {
@@ -19,18 +19,19 @@ GlooRounds::GlooRounds(Mesh& mesh, MergeMessages merge)
       merge_(std::move(merge)),
       neighbours_(Hypercube(mesh.group().size()).neighbours(mesh.group().rank)),
       doorbell_room_(neighbours_.size()) {
-  for (const Hop& hop : RoutePlanner(mesh.group().size(), mesh.group().rank, 0).round()) {
+  for (const Hop& hop : SchedulePlanner(mesh.group().size(), mesh.group().rank, 0).round()) {
     if (hop.sent.size > 0 || hop.received.size > 0) stops_.push_back({hop});
   }
 }
 
-void GlooRounds::begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) {
+void GlooRounds::begin(std::string_view message, const InlinePayload& payload,
+                       bool peers_may_sleep) {
   merged_ = message;
-  cargo_ = cargo.bytes;
-  reduction_ = cargo.reduction;
+  payload_ = payload.bytes;
+  reduction_ = payload.reduction;
   if (stops_.empty() || reduction_.prescale != 1) {
-    const std::array own{bytes_of(cargo_)};
-    reduce(writable_bytes_of(cargo_), own, cargo_.size(),
+    const std::array own{bytes_of(payload_)};
+    reduce(writable_bytes_of(payload_), own, payload_.size(),
            stops_.empty() ? reduction_ : reduction_.without_postscale());
   }
   next_stop_ = 0;
@@ -40,7 +41,7 @@ void GlooRounds::begin(std::string_view message, const Cargo& cargo, bool peers_
   if (!peers_may_sleep) return;
   open_doorbell();
   for (const int peer : neighbours_) {
-    rings_sent_.push_back(mesh_->send(peer, Lane::kDoorbell, {&kRing, 1}));
+    rings_sent_.push_back(mesh_->send(peer, Tag::kDoorbell, {&kRing, 1}));
   }
 }
 
@@ -55,7 +56,7 @@ const RoundResult* GlooRounds::await_end(Deadline /*deadline*/) {
   }
   finish();
   result_.messages = {merged_};
-  result_.cargo = cargo_;
+  result_.payload = payload_;
   return &result_;
 }
 
@@ -73,27 +74,27 @@ void GlooRounds::open_inboxes() {
       Inbox& inbox = stop.inboxes[round % 2];
       if (stop.hop.received.size == 0 || inbox.incoming) continue;
       inbox.bytes.resize(kInboxBytes);
-      inbox.incoming = mesh_->receive(stop.hop.peer, Lane::kRound, inbox.bytes);
+      inbox.incoming = mesh_->receive(stop.hop.peer, Tag::kRound, inbox.bytes);
     }
   }
 }
 
 void GlooRounds::open_doorbell() {
   if (doorbell_) return;
-  doorbell_ = mesh_->receive_from_each(neighbours_, Lane::kDoorbell, doorbell_room_);
+  doorbell_ = mesh_->receive_from_each(neighbours_, Tag::kDoorbell, doorbell_room_);
 }
 
 void GlooRounds::send(Stop& stop) {
   if (stop.hop.sent.size == 0) return;
   stop.outbox.assign(sizeof(Length), '\0');
-  Shipment{cargo_, merged_}.append_to(stop.outbox);
+  RoundPacket{payload_, merged_}.append_to(stop.outbox);
   const auto length = static_cast<Length>(stop.outbox.size() - sizeof(Length));
   std::memcpy(stop.outbox.data(), &length, sizeof(length));
   const auto bytes = std::as_bytes(std::span(stop.outbox));
   const std::size_t fitted = std::min(bytes.size(), kInboxBytes);
-  stop.outgoing[0] = mesh_->send(stop.hop.peer, Lane::kRound, bytes.first(fitted));
+  stop.outgoing[0] = mesh_->send(stop.hop.peer, Tag::kRound, bytes.first(fitted));
   if (fitted < bytes.size()) {
-    stop.outgoing[1] = mesh_->send(stop.hop.peer, Lane::kRoundOverflow, bytes.subspan(fitted));
+    stop.outgoing[1] = mesh_->send(stop.hop.peer, Tag::kRoundOverflow, bytes.subspan(fitted));
   }
 }
 
@@ -107,19 +108,20 @@ void GlooRounds::absorb(Stop& stop) {
   std::memcpy(arrived.data(), inbox.bytes.data() + sizeof(length), fitted);
   if (fitted < length) {
     const auto rest = std::as_writable_bytes(std::span(arrived)).subspan(fitted);
-    mesh_->await(mesh_->receive(stop.hop.peer, Lane::kRoundOverflow, rest));
+    mesh_->await(mesh_->receive(stop.hop.peer, Tag::kRoundOverflow, rest));
   }
-  const auto [cargo, message] = Shipment::read(arrived);
+  const auto [payload, message] = RoundPacket::read(arrived);
   const Hop& hop = stop.hop;
   if (hop.arrival == Hop::Arrival::kReplaces) {
     merged_ = message;
-    cargo_ = cargo;
+    payload_ = payload;
     return;
   }
   const int rank = mesh_->group().rank;
   merged_ = hop.peer < rank ? merge_(message, merged_) : merge_(merged_, message);
-  if (cargo.size() != cargo_.size()) cargo_.clear();
-  hop.reduce_into({writable_bytes_of(cargo_), cargo_.size()}, bytes_of(cargo), rank, reduction_);
+  if (payload.size() != payload_.size()) payload_.clear();
+  hop.reduce_into({writable_bytes_of(payload_), payload_.size()}, bytes_of(payload), rank,
+                  reduction_);
 }
 
 // Every member is in the round by now, so these waits are short.

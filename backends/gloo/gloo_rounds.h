@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "backends/gloo/mesh.h"
-#include "backends/gloo/route.h"
-#include "backends/rounds.h"
+#include "backends/gloo/schedule.h"
+#include "backends/interface/backend.h"
 
 namespace hvd {
 
@@ -18,7 +18,7 @@ class GlooRounds final : public Rounds {
  public:
   GlooRounds(Mesh& mesh, MergeMessages merge);
 
-  void begin(std::string_view message, const Cargo& cargo, bool peers_may_sleep) override;
+  void begin(std::string_view message, const InlinePayload& payload, bool peers_may_sleep) override;
   const RoundResult* await_end(Deadline deadline) override;
   bool await_peer(Deadline deadline) override;
   void wake() override { mesh_->wake(); }
@@ -51,7 +51,7 @@ class GlooRounds final : public Rounds {
   std::size_t round_ = 0;
   std::size_t next_stop_ = 0;
   std::string merged_;
-  std::string cargo_;  // Reduced over the same ranks as `merged_`.
+  std::string payload_;  // Reduced over the same ranks as `merged_`.
   Reduction reduction_;
   RoundResult result_;
 

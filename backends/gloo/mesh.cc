@@ -8,10 +8,10 @@
 #include <set>
 #include <utility>
 
-#include "backends/gloo/adopted_pair.h"
-#include "backends/gloo/prompt_thread.h"
-#include "backends/gloo/switchboard.h"
+#include "backends/gloo/gloo_transport.h"
+#include "backends/gloo/peer_connector.h"
 #include "common/scope_exit.h"
+#include "common/thread.h"
 
 namespace hvd {
 namespace {
@@ -87,22 +87,22 @@ void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
   }
   if (callees.empty() && callers.empty()) return;
   // During set-up nobody else would tell us that the peer we are waiting for has died.
-  const Session::Watch watch = group_.session->watch([this](const Ending& ending) {
+  const Session::Watch watch = group_.session->watch([this](const GenerationEnd& ending) {
     if (!ending.progress) abort(ending.error);
   });
   const InterruptCheck may_go_on = [&] {
     aborted_.throw_if_raised();
     if (check) check();
   };
-  std::optional<Switchboard> switchboard;
-  if (!callers.empty()) guarded(-1, [&] { switchboard.emplace(group_); });
+  std::optional<PeerConnector> connector;
+  if (!callers.empty()) guarded(-1, [&] { connector.emplace(group_); });
   for (const int peer : callers) {
-    group_.session->put(address_key(group_.rank, peer), switchboard->address());
+    group_.session->put(address_key(group_.rank, peer), connector->address());
   }
   for (const int peer : callees) {
     const std::string address = group_.session->get(address_key(peer, group_.rank), may_go_on);
     try {
-      guarded(peer, [&] { add_pair(peer, call_member(group_, peer, address, may_go_on)); });
+      guarded(peer, [&] { add_pair(peer, connect_to_member(group_, peer, address, may_go_on)); });
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kTransport) {
         group_.session->note_no_connection(group_.members[peer]);
@@ -111,7 +111,7 @@ void Mesh::connect(const std::vector<int>& peers, const InterruptCheck& check) {
     }
   }
   while (!callers.empty()) {
-    Switchboard::Call call = switchboard->await_call(may_go_on);
+    PeerConnector::Call call = connector->accept_member(may_go_on);
     if (callers.erase(call.member) == 0) continue;
     guarded(call.member, [&] { add_pair(call.member, std::move(call.socket)); });
   }
@@ -123,7 +123,7 @@ void Mesh::add_pair(int peer, Descriptor socket) {
   const auto watch = std::make_shared<Registration>();
   pair->adopt(std::move(socket), {.on_open =
                                       [this, peer, watch](int descriptor) {
-                                        *watch = group_.session->vitals().watch_link(
+                                        *watch = group_.session->health().watch_link(
                                             descriptor, group_.members[peer]);
                                       },
                                   .on_closing = [watch](int /*descriptor*/) { watch->reset(); }});
@@ -141,30 +141,30 @@ Transfer Mesh::prepare(int peer, std::span<const std::byte> memory, bool is_send
   return transfer;
 }
 
-Transfer Mesh::send(int peer, Lane lane, std::span<const std::byte> bytes) {
+Transfer Mesh::send(int peer, Tag tag, std::span<const std::byte> bytes) {
   Transfer transfer = prepare(peer, bytes, true);
-  guarded(peer, [&] { transfer.buffer_->send(peer, lane.slot); });
+  guarded(peer, [&] { transfer.buffer_->send(peer, tag.slot); });
   return transfer;
 }
 
-Transfer Mesh::receive(int peer, Lane lane, std::span<std::byte> room) {
+Transfer Mesh::receive(int peer, Tag tag, std::span<std::byte> room) {
   Transfer transfer = prepare(peer, room, false);
-  guarded(peer, [&] { transfer.buffer_->recv(peer, lane.slot); });
+  guarded(peer, [&] { transfer.buffer_->recv(peer, tag.slot); });
   return transfer;
 }
 
-Transfer Mesh::receive_from_each(const std::vector<int>& peers, Lane lane,
+Transfer Mesh::receive_from_each(const std::vector<int>& peers, Tag tag,
                                  std::span<std::byte> room) {
   Transfer transfer = prepare(-1, room, false);
   for (std::size_t index = 0; index < peers.size(); ++index) {
-    guarded(peers[index], [&] { transfer.buffer_->recv(peers[index], lane.slot, index, 1); });
+    guarded(peers[index], [&] { transfer.buffer_->recv(peers[index], tag.slot, index, 1); });
   }
   return transfer;
 }
 
 void Mesh::exchange(int to, std::span<const std::byte> bytes, int from, std::span<std::byte> room) {
-  const Transfer incoming = room.empty() ? Transfer() : receive(from, Lane::kData, room);
-  const Transfer outgoing = bytes.empty() ? Transfer() : send(to, Lane::kData, bytes);
+  const Transfer incoming = room.empty() ? Transfer() : receive(from, Tag::kData, room);
+  const Transfer outgoing = bytes.empty() ? Transfer() : send(to, Tag::kData, bytes);
   if (incoming) await(incoming);
   if (outgoing) await(outgoing);
 }

@@ -9,26 +9,30 @@
 #include <span>
 #include <vector>
 
-#include "backends/first_error.h"
-#include "backends/gloo/gloo_device.h"
-#include "backends/group.h"
+#include "backends/interface/first_error.h"
+#include "backends/interface/group.h"
 #include "common/descriptor.h"
 
 namespace gloo::transport {
 class UnboundBuffer;
+namespace tcp {
+class Context;
+}
 }  // namespace gloo::transport
 
 namespace hvd {
 
+class GlooDevice;
+
 // Sends and receives match in order, for each peer and tag.
-struct Lane {
+struct Tag {
   enum Kind : std::uint8_t { kData, kRound, kRoundOverflow, kDoorbell, kFirstHop };
 
-  Lane(Kind kind) : slot(kind) {}  // NOLINT(google-explicit-constructor)
-  static Lane of_hop(std::size_t index) {
-    Lane lane(kFirstHop);
-    lane.slot += index;
-    return lane;
+  Tag(Kind kind) : slot(kind) {}  // NOLINT(google-explicit-constructor)
+  static Tag of_hop(std::size_t index) {
+    Tag tag(kFirstHop);
+    tag.slot += index;
+    return tag;
   }
 
   std::uint64_t slot;
@@ -67,11 +71,11 @@ class Mesh {
   // however late.
   void connect(const std::vector<int>& peers, const InterruptCheck& check);
 
-  Transfer send(int peer, Lane lane, std::span<const std::byte> bytes);
+  Transfer send(int peer, Tag tag, std::span<const std::byte> bytes);
   // The message may be shorter than `room`.
-  Transfer receive(int peer, Lane lane, std::span<std::byte> room);
+  Transfer receive(int peer, Tag tag, std::span<std::byte> room);
   // Receives one byte from each peer into `room`. Each arrival completes one wait, in any order.
-  Transfer receive_from_each(const std::vector<int>& peers, Lane lane, std::span<std::byte> room);
+  Transfer receive_from_each(const std::vector<int>& peers, Tag tag, std::span<std::byte> room);
 
   void await(const Transfer& transfer) { wait(transfer, false); }
   // False if woken; the wait can then be resumed.

@@ -1,8 +1,3 @@
-target_sources(hvd_backends PRIVATE
-  communicator.cc communicators.cc cuda_api.cc gpu.cc gpu_stream.cc gpus.cc launch_order.cc
-  nccl_adasum.cc nccl_api.cc nccl_collectives.cc packer.cc pinned_arena.cc)
-target_link_libraries(hvd_backends PRIVATE ${CMAKE_DL_LIBS})
-
 # Old PTX loads on every driver that we support, which no recent nvcc can promise. A toolkit that
 # clang found would raise the version, so it is pointed at a folder that holds none.
 find_program(HVD_PTX_COMPILER NAMES clang++-19 clang++ DOC "The clang that compiles the GPU kernels")
@@ -27,4 +22,5 @@ add_custom_command(OUTPUT ${embedded}
   DEPENDS ${ptx} kernels/embed.cmake)
 add_library(hvd_kernels STATIC ${embedded})
 target_include_directories(hvd_kernels PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(hvd_backends PRIVATE hvd_kernels)
+
+hvd_add_layer(backends/gpu USES hvd_backends_algorithms PRIVATE hvd_kernels ${CMAKE_DL_LIBS})

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/error.h"
-#include "rendezvous/network/interfaces.h"
+#include "net/interfaces.h"
 
 namespace hvd {
 

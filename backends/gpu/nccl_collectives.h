@@ -3,11 +3,14 @@
 // The NCCL calls depend only on sizes and types, never on the addresses of a rank's tensors.
 #pragma once
 
+#include <span>
 #include <vector>
 
-#include "backends/collectives.h"
+#include "backends/algorithms/adasum.h"
 #include "backends/gpu/communicator.h"
+#include "backends/gpu/gpu_stream.h"
 #include "backends/gpu/packer.h"
+#include "backends/interface/backend.h"
 
 namespace hvd {
 
@@ -49,5 +52,13 @@ class NcclCollectives final : public Collectives {
   bool has_kernels_;
   Packer packer_;
 };
+
+// Adasum on GPUs: the mean within each host, and Adasum between the hosts.
+// `hosts` gives each member's host, numbered from 0. The number of hosts must be a power of two.
+// `within_host` connects this host's members in order, and is null if there is only one. This needs
+// our kernels.
+void nccl_adasum(Communicator& everybody, Communicator* within_host, GpuStream& stream,
+                 std::span<const int> hosts, std::span<const AdasumTensor> tensors,
+                 const Reduction& reduction);
 
 }  // namespace hvd

@@ -6,7 +6,7 @@
 
 #include "backends/gpu/gpu_stream.h"
 #include "backends/gpu/kernels/pack.h"
-#include "backends/spans.h"
+#include "backends/interface/spans.h"
 #include "common/data_type.h"
 
 namespace hvd {

@@ -48,9 +48,9 @@ void Lockstep::post() {
   head(rank_, step_).cpu.store(::sched_getcpu(), std::memory_order_relaxed);
   stamp(rank_, step_) = step_;
   Segment::Header& header = segment_->header();
-  header.step_begun.ring();
+  header.step_begun.notify();
   // Only the last rank to post wakes the sleepers, or every rank would wake once for each peer.
-  if (header.step_complete.has_sleepers() && all_posted()) header.step_complete.ring();
+  if (header.step_complete.has_sleepers() && all_posted()) header.step_complete.notify();
 }
 
 bool Lockstep::await_all(Deadline deadline) {
@@ -69,12 +69,12 @@ void Lockstep::exchange() {
 
 void Lockstep::wake() {
   woken_ = true;
-  ring_bells();
+  wake_sleepers();
 }
 
 void Lockstep::abort(const Error& cause) {
   aborted_.raise(cause);
-  ring_bells();
+  wake_sleepers();
 }
 
 Segment::SlotHead& Lockstep::head(int peer, std::uint32_t step) const {
@@ -131,7 +131,7 @@ bool Lockstep::any_posted_next() const {
 }
 
 template <typename Condition>
-bool Lockstep::await(Bell& bell, Condition condition, Deadline deadline, bool is_wakeable) {
+bool Lockstep::await(Futex& futex, Condition condition, Deadline deadline, bool is_wakeable) {
   const auto should_stop = [&] {
     return condition() || aborted_.is_raised() || (is_wakeable && woken_);
   };
@@ -140,16 +140,16 @@ bool Lockstep::await(Bell& bell, Condition condition, Deadline deadline, bool is
   while (!condition()) {
     aborted_.throw_if_raised();
     if ((is_wakeable && woken_.exchange(false)) || deadline.has_passed()) return false;
-    bell.sleep_unless(should_stop, deadline);
+    futex.sleep_unless(should_stop, deadline);
   }
   return true;
 }
 
 // The futexes are shared, so this wakes other ranks too. They check their condition and sleep
 // again.
-void Lockstep::ring_bells() {
-  segment_->header().step_begun.ring();
-  segment_->header().step_complete.ring();
+void Lockstep::wake_sleepers() {
+  segment_->header().step_begun.notify();
+  segment_->header().step_complete.notify();
 }
 
 }  // namespace hvd

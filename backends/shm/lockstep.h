@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "backends/first_error.h"
+#include "backends/interface/first_error.h"
 #include "backends/shm/segment.h"
 #include "common/deadline.h"
 
@@ -57,8 +57,8 @@ class Lockstep {
   bool all_posted();
   bool any_posted_next() const;
   template <typename Condition>
-  bool await(Bell& bell, Condition condition, Deadline deadline, bool is_wakeable);
-  void ring_bells();
+  bool await(Futex& futex, Condition condition, Deadline deadline, bool is_wakeable);
+  void wake_sleepers();
 
   std::shared_ptr<const Segment> segment_;
   int rank_;

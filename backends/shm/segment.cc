@@ -1,16 +1,36 @@
 #include "backends/shm/segment.h"
 
+#include <linux/futex.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bit>
+#include <climits>
+#include <ctime>
 
 #include "common/error.h"
 
 namespace hvd {
+
+// std::atomic::wait will not do: it uses private futexes, which do not cross processes.
+
+void Futex::wake_all() {
+  ++notifications_;
+  ::syscall(SYS_futex, &notifications_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Futex::sleep(std::uint32_t seen, Deadline deadline) {
+  const std::chrono::nanoseconds left = deadline.remaining();
+  const timespec timeout{.tv_sec = left.count() / std::nano::den,
+                         .tv_nsec = left.count() % std::nano::den};
+  ::syscall(SYS_futex, &notifications_, FUTEX_WAIT, seen, deadline.is_never() ? nullptr : &timeout,
+            nullptr, 0);
+}
+
 namespace {
 
 // A step then stays within a core's L2 cache, and is long enough to hide its one wait.

@@ -7,11 +7,41 @@
 #include <cstdint>
 #include <vector>
 
-#include "backends/partition.h"
-#include "backends/shm/bell.h"
+#include "backends/interface/spans.h"
+#include "common/deadline.h"
 #include "common/descriptor.h"
 
 namespace hvd {
+
+// A futex in shared memory, on which ranks sleep until a condition changes.
+// Zero bytes are a valid initial state. No wake-up is lost if the change and the condition use
+// sequentially consistent atomics: either the notifier sees the sleeper, or the sleeper sees the
+// change.
+class Futex {
+ public:
+  bool has_sleepers() const { return sleepers_ > 0; }
+
+  // Call after the change. Costs no system call while nobody sleeps.
+  void notify() {
+    if (has_sleepers()) wake_all();
+  }
+
+  // Sleeps once, unless `condition` holds. May return early.
+  template <typename Condition>
+  void sleep_unless(Condition condition, Deadline deadline) {
+    ++sleepers_;
+    const std::uint32_t seen = notifications_;
+    if (!condition()) sleep(seen, deadline);
+    --sleepers_;
+  }
+
+ private:
+  void wake_all();
+  void sleep(std::uint32_t seen, Deadline deadline);
+
+  std::atomic<std::uint32_t> notifications_;
+  std::atomic<std::uint32_t> sleepers_;
+};
 
 class Segment {
  public:
@@ -25,8 +55,8 @@ class Segment {
   };
 
   struct Header {
-    alignas(kCacheLine) Bell step_begun;
-    Bell step_complete;
+    alignas(kCacheLine) Futex step_begun;
+    Futex step_complete;
     // The union of the ranks' affinity masks.
     alignas(kCacheLine) std::array<std::atomic<std::uint64_t>, 128> cpus;
   };

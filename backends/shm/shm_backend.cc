@@ -7,6 +7,84 @@
 namespace hvd {
 namespace {
 
+// The start of a slot's note. The inline payload follows, and then as much of the message as fits.
+struct Label {
+  std::uint32_t message_bytes;
+  std::uint32_t payload_bytes;
+};
+
+const char* as_text(const std::byte* bytes) { return reinterpret_cast<const char*>(bytes); }
+
+}  // namespace
+
+std::size_t ShmRounds::max_payload() const {
+  return std::min(kMaxInlinePayload, lockstep_->capacity() / 2);
+}
+
+std::size_t ShmRounds::room_for_message(std::size_t payload_bytes) const {
+  return Lockstep::kNoteBytes + lockstep_->capacity() - sizeof(Label) - payload_bytes;
+}
+
+void ShmRounds::begin(std::string_view message, const InlinePayload& payload,
+                      bool /*peers_may_sleep*/) {
+  const Label label{static_cast<std::uint32_t>(message.size()),
+                    static_cast<std::uint32_t>(payload.bytes.size())};
+  char* cursor = reinterpret_cast<char*>(lockstep_->outbox() - Lockstep::kNoteBytes);
+  std::memcpy(cursor, &label, sizeof(label));
+  cursor += sizeof(label);
+  cursor += payload.bytes.copy(cursor, label.payload_bytes);
+  const std::size_t fitted = message.copy(cursor, room_for_message(label.payload_bytes));
+  lockstep_->post();
+  reduction_ = payload.reduction;
+  own_overflow_ = message.substr(fitted);
+}
+
+const RoundResult* ShmRounds::await_end(Deadline deadline) {
+  if (!lockstep_->await_all(deadline)) return nullptr;
+  result_.messages.clear();
+  operands_.clear();
+  missing_bytes_.clear();
+  bool overflows = false;
+  std::size_t payload_bytes = 0;
+  for (int peer = 0; peer < lockstep_->size(); ++peer) {
+    const char* note = as_text(lockstep_->inbox(peer) - Lockstep::kNoteBytes);
+    Label label{};
+    std::memcpy(&label, note, sizeof(label));
+    const std::size_t fitted =
+        std::min<std::size_t>(label.message_bytes, room_for_message(label.payload_bytes));
+    payload_bytes = peer == 0 || label.payload_bytes == payload_bytes ? label.payload_bytes : 0;
+    operands_.push_back(lockstep_->inbox(peer) - Lockstep::kNoteBytes + sizeof(label));
+    result_.messages.emplace_back(note + sizeof(label) + label.payload_bytes, fitted);
+    missing_bytes_.push_back(label.message_bytes - fitted);
+    overflows |= fitted < label.message_bytes;
+  }
+  // Reduce now, before further steps overwrite the operands.
+  if (sum_.size() < payload_bytes) sum_.resize(payload_bytes);
+  if (payload_bytes > 0) reduce(writable_bytes_of(sum_), operands_, payload_bytes, reduction_);
+  result_.payload = {sum_.data(), payload_bytes};
+  if (overflows) fetch_overflow();
+  return &result_;
+}
+
+// Every rank is in the round by now and has seen the same lengths, so these steps can block.
+void ShmRounds::fetch_overflow() {
+  assembled_.assign(result_.messages.begin(), result_.messages.end());
+  const std::size_t stride = lockstep_->capacity();
+  const std::size_t longest = *std::max_element(missing_bytes_.begin(), missing_bytes_.end());
+  for (std::size_t pass = 0; pass < count_passes(longest, stride); ++pass) {
+    const Range own = window({0, own_overflow_.size()}, pass, stride);
+    std::memcpy(lockstep_->outbox(), own_overflow_.data() + own.offset, own.size);
+    lockstep_->exchange();
+    for (int peer = 0; peer < lockstep_->size(); ++peer) {
+      assembled_[peer].append(as_text(lockstep_->inbox(peer)),
+                              window({0, missing_bytes_[peer]}, pass, stride).size);
+    }
+  }
+  result_.messages.assign(assembled_.begin(), assembled_.end());
+}
+
+namespace {
+
 // If a rank reads no more than this from its peers, saving a step gains more than sharing the work.
 constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
 
@@ -34,7 +112,7 @@ Backend::Traits ShmBackend::traits() const {
           .callers_may_drive = true,
           .has_spare_core = cores_ >= 2 * size_,
           .is_within_host = true,
-          .max_cargo = rounds_.max_cargo()};
+          .max_payload = rounds_.max_payload()};
 }
 
 // Never spin when ranks outnumber cores, since the awaited peer needs our core.
@@ -72,8 +150,9 @@ void ShmBackend::allreduce_pipelined(const InputSpans& input, const OutputSpans&
   for (std::size_t step = 0;; ++step) {
     for (const int peer : peers_) {
       const Range part = parts.part(peer);
-      trade(lockstep_.outbox() + peer * stride, output,
-            step < 2 ? Range() : window(part, step - 2, stride), input, window(part, step, stride));
+      swap_with_slot(lockstep_.outbox() + peer * stride, output,
+                     step < 2 ? Range() : window(part, step - 2, stride), input,
+                     window(part, step, stride));
     }
     if (step > passes) return;
     lockstep_.exchange();
@@ -134,9 +213,9 @@ void ShmBackend::alltoall(const InputSpans& input, const Partition& sent, const 
   std::memcpy(lockstep_.outbox() - sizeof(windows), &windows, sizeof(windows));
   for (std::size_t even = 0;; even += 2) {
     for (const int peer : peers_) {
-      trade(lockstep_.outbox() + peer * stride, output,
-            even < 4 ? Range() : window(received.part(peer), even - 3, stride), input,
-            window(sent.part(peer), even, stride));
+      swap_with_slot(lockstep_.outbox() + peer * stride, output,
+                     even < 4 ? Range() : window(received.part(peer), even - 3, stride), input,
+                     window(sent.part(peer), even, stride));
     }
     if (even > windows) break;
     lockstep_.exchange();
@@ -144,9 +223,9 @@ void ShmBackend::alltoall(const InputSpans& input, const Partition& sent, const 
       std::size_t noted = 0;
       if (even == 0) std::memcpy(&noted, lockstep_.inbox(peer) - sizeof(noted), sizeof(noted));
       windows = std::max(windows, noted);
-      trade(lockstep_.inbox(peer) + rank_ * stride, output,
-            window(received.part(peer), even, stride), input,
-            window(sent.part(peer), even + 1, stride));
+      swap_with_slot(lockstep_.inbox(peer) + rank_ * stride, output,
+                     window(received.part(peer), even, stride), input,
+                     window(sent.part(peer), even + 1, stride));
     }
   }
   keep(input, sent.part(rank_), output, received.part(rank_).offset);

@@ -2,14 +2,41 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
-#include "backends/backend.h"
+#include "backends/interface/backend.h"
+#include "backends/shm/copies.h"
 #include "backends/shm/lockstep.h"
-#include "backends/shm/moves.h"
-#include "backends/shm/shm_rounds.h"
 
 namespace hvd {
+
+// Negotiation rounds in shared memory: one step, after which every rank reads every message.
+class ShmRounds final : public Rounds {
+ public:
+  explicit ShmRounds(Lockstep& lockstep) : lockstep_(&lockstep) {}
+
+  std::size_t max_payload() const;
+
+  void begin(std::string_view message, const InlinePayload& payload, bool peers_may_sleep) override;
+  const RoundResult* await_end(Deadline deadline) override;
+  bool await_peer(Deadline deadline) override { return lockstep_->await_any_next(deadline); }
+  void wake() override { lockstep_->wake(); }
+
+ private:
+  std::size_t room_for_message(std::size_t payload_bytes) const;
+  void fetch_overflow();
+
+  Lockstep* lockstep_;
+  RoundResult result_;
+  Reduction reduction_;
+  std::vector<const std::byte*> operands_;
+  std::string sum_;
+  // For messages that do not fit a slot.
+  std::string own_overflow_;
+  std::vector<std::size_t> missing_bytes_;
+  std::vector<std::string> assembled_;
+};
 
 // Sums run in rank order.
 class ShmBackend final : public Backend {

@@ -1,4 +1,4 @@
-add_library(hvd_mxnet MODULE bridge.cc courier.cc)
+add_library(hvd_mxnet MODULE bridge.cc dispatcher.cc)
 target_link_libraries(hvd_mxnet PRIVATE hvd Threads::Threads)
 set_target_properties(hvd_mxnet PROPERTIES INSTALL_RPATH $ORIGIN)
 

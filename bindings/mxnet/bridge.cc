@@ -1,11 +1,11 @@
 // What horovod.mxnet calls through ctypes. engine.py has the same declarations.
-#include "courier.h"
-#include "mxnet_abi.h"
-
 #include <hvd.h>
 
 #include <span>
 #include <utility>
+
+#include "dispatcher.h"
+#include "mxnet_abi.h"
 
 namespace hvd::mxnet {
 
@@ -62,19 +62,19 @@ extern "C" HVD_API int hvd_mxnet_push(PushAsync push, const Call* call, const Te
     written.push_back(each.output_array);
   }
   const auto start = [](void* /*run_context*/, void* completion, void* operation) {
-    Courier::instance().start(static_cast<Operation*>(operation),
-                              *static_cast<Completion*>(completion));
+    Dispatcher::instance().start(static_cast<Operation*>(operation),
+                                 *static_cast<Completion*>(completion));
   };
   const auto dispose = [](void* operation) {
-    Courier::instance().dispose(static_cast<Operation*>(operation));
+    Dispatcher::instance().dispose(static_cast<Operation*>(operation));
   };
-  return push(start, Courier::instance().add(describe(*call, {tensors, count})), dispose, &kCpu,
+  return push(start, Dispatcher::instance().add(describe(*call, {tensors, count})), dispose, &kCpu,
               read.data(), static_cast<int>(read.size()), written.data(),
               static_cast<int>(written.size()), &kCpuPrioritized, call->priority, "horovod", false);
 }
 
 extern "C" HVD_API int hvd_mxnet_await_idle(int milliseconds) noexcept {
-  return Courier::instance().await_idle(std::chrono::milliseconds(milliseconds)) ? 1 : 0;
+  return Dispatcher::instance().await_idle(std::chrono::milliseconds(milliseconds)) ? 1 : 0;
 }
 
 }  // namespace hvd::mxnet

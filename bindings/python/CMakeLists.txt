@@ -1,6 +1,6 @@
 add_library(hvd_python MODULE
   extension/arguments.cc extension/checksum.cc extension/collectives.cc extension/errors.cc
-  extension/gpu_memory.cc extension/gpus.cc extension/life_cycle.cc extension/module.cc
+  extension/gpu.cc extension/life_cycle.cc extension/module.cc
   extension/operations.cc extension/plain_tensors.cc extension/result.cc extension/stacks.cc
   extension/one_bit/functions.cc extension/one_bit/kernels.cc)
 target_include_directories(hvd_python PRIVATE extension)

@@ -1,11 +1,12 @@
 #include "call.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <thread>
 #include <utility>
-
-#include "completions.h"
 
 namespace hvd::tf {
 
@@ -156,6 +157,41 @@ void* Call::allocate(void* self, std::size_t index, const std::int64_t* shape, s
   });
   if (fault) call->allocation_fault_ = std::move(fault);
   return result;
+}
+
+Completions& Completions::instance() {
+  static auto* const completions = new Completions;
+  return *completions;
+}
+
+Completions::Completions() {
+  std::thread([this] { run(); }).detach();
+}
+
+void Completions::add(Call* call) noexcept {
+  {
+    const std::scoped_lock lock(mutex_);
+    *end_ = call;
+    end_ = &call->next;
+  }
+  added_.notify_one();
+}
+
+void Completions::run() {
+  sigset_t all;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  ::pthread_setname_np(::pthread_self(), "hvd-tensorflow");
+  while (true) Call::collect(std::unique_ptr<Call>(take()));
+}
+
+Call* Completions::take() {
+  std::unique_lock lock(mutex_);
+  added_.wait(lock, [this] { return first_ != nullptr; });
+  Call* call = first_;
+  first_ = call->next;
+  if (first_ == nullptr) end_ = &first_;
+  return call;
 }
 
 }  // namespace hvd::tf

@@ -7,9 +7,11 @@
 #include <hvd.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -81,6 +83,32 @@ class Call {
   // The notification may arrive before the request is known. Whichever comes last completes the
   // call.
   std::atomic<int> awaited_arrivals_ = 2;
+};
+
+// Completes TensorFlow's asynchronous calls on our own thread, in the order in which the library
+// finishes them. That must not happen in the library's notification, since completing a call may
+// run further kernels.
+
+class Call;
+
+// Any thread may call it.
+class Completions {
+ public:
+  // Starts the thread at the first call. It lasts as long as the process.
+  static Completions& instance();
+
+  // Takes over the call. It neither waits nor allocates.
+  void add(Call* call) noexcept;
+
+ private:
+  Completions();
+  [[noreturn]] void run();
+  Call* take();
+
+  std::mutex mutex_;  // Guards the list, and the links in its calls.
+  std::condition_variable added_;
+  Call* first_ = nullptr;
+  Call** end_ = &first_;
 };
 
 }  // namespace hvd::tf

@@ -8,25 +8,76 @@
 #include <utility>
 
 #include "common/cores.h"
+#include "common/environment.h"
 #include "common/variables.h"
 #include "launcher/agent/agent_main.h"
 #include "launcher/agent/inspection.h"
-#include "launcher/agent/spare_port.h"
-#include "launcher/plan/torchrun_variables.h"
-#include "launcher/pmi/mpi_variables.h"
+#include "launcher/agent/mpi_variables.h"
+#include "launcher/plan/program.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/own_library.h"
-#include "launcher/system/spawn.h"
-#include "rendezvous/network/parallel_dial.h"
+#include "launcher/system/process.h"
+#include "net/dial.h"
+#include "net/endpoint.h"
+#include "net/frame.h"
+#include "net/link_health.h"
+#include "rendezvous/messages.h"
 
 namespace hvd::launcher {
+
+// The agent waits a little longer than the limit, so that the ranks raise their errors before it
+// kills them.
+LauncherWatch::LauncherWatch(EventLoop& loop, Descriptor socket, int host,
+                             std::chrono::seconds silence_limit, Task on_loss)
+    : socket_(std::move(socket)),
+      silence_limit_(silence_limit),
+      ping_timeout_(loop.context(), silence_limit + kHeartbeatPeriod,
+                    [this, lose = std::move(on_loss)] {
+                      if (is_broken()) lose();
+                    }) {
+  keep_probing(socket_.get(), silence_limit);
+  std::string frame;
+  append_frame(frame, encode(AgentHello{host, static_cast<int>(silence_limit.count())}));
+  write_all(socket_.get(), frame);
+}
+
+bool LauncherWatch::is_broken() const {
+  return is_closed_by_peer(socket_.get()) || unanswered_for(socket_.get()) >= silence_limit_;
+}
+
+namespace {
+
+// A large process takes seconds to release its memory, and its exit is reported only after that.
+constexpr std::chrono::seconds kLongestDeath{10};
+
+std::optional<std::int64_t> count_kills() {
+  constexpr std::string_view kLabel = "\noom_kill ";
+  const std::string counters = read_file_or_nothing("/proc/vmstat");
+  const std::size_t label = counters.find(kLabel);
+  if (label == std::string::npos) return std::nullopt;
+  const std::size_t start = label + kLabel.size();
+  return parse_integer(counters.substr(start, counters.find('\n', start) - start));
+}
+
+}  // namespace
+
+void OomWatch::look() {
+  const auto kills = count_kills();
+  if (kills_ && kills > kills_) last_kill_ = Clock::now();
+  kills_ = kills;
+}
+
+bool OomWatch::has_just_killed() {
+  look();
+  return last_kill_ && Clock::now() < *last_kill_ + kLongestDeath;
+}
 
 namespace {
 
 // For this long after a scheduler's signal, the same signal from the launcher counts as a
 // duplicate.
-constexpr std::chrono::seconds kSweepMemory{3};
+constexpr std::chrono::seconds kSchedulerSignalMemory{3};
 
 }  // namespace
 
@@ -54,11 +105,11 @@ std::vector<int> Agent::signals_to_watch() {
 void Agent::run() {
   loop_.run();
   stop_serving_mpi();
-  exterminate_descendants();
+  kill_and_reap_descendants();
 }
 
 void Agent::on_frame(std::string_view frame) {
-  if (lifeline_) lifeline_->hear();
+  if (launcher_watch_) launcher_watch_->hear();
   if (has_finished_) return;
   try {
     std::visit([this](const auto& order) { obey(order); }, decode_order(frame));
@@ -66,29 +117,31 @@ void Agent::on_frame(std::string_view frame) {
     // Close the pipes first: they may have used up the descriptors needed to list processes.
     output_.close_all();
     stop_serving_mpi();
-    exterminate_descendants();
+    kill_and_reap_descendants();
     finish(error.what());
   }
 }
 
-void Agent::obey(const order::Meet& meet) {
-  if (meet.host == 0) spare_port_ = reserve_port();
+void Agent::obey(const order::Connect& connect) {
+  if (connect.host == 0) spare_port_ = reserve_port();
   const auto report_ready = [&](const std::string& server, const std::string& own) {
-    const std::uint16_t port = meet.host == 0 ? Endpoint::of(spare_port_).port() : 0;
+    const std::uint16_t port = connect.host == 0 ? Endpoint::of(spare_port_).port() : 0;
     send(report::Ready{.address = server, .own_address = own, .spare_port = port});
   };
   // Skip the connection test on the launcher's own machine, since a first handshake takes
   // milliseconds.
-  if (meet.is_same_machine && meet.addresses.size() == 1)
-    return report_ready(meet.addresses.front(), meet.addresses.front());
-  const Patience patience{Deadline::after(std::chrono::milliseconds(meet.limit_milliseconds)),
-                          [this] { require_launcher(); }};
+  if (connect.is_same_machine && connect.addresses.size() == 1)
+    return report_ready(connect.addresses.front(), connect.addresses.front());
+  const WaitLimit wait_limit{Deadline::after(std::chrono::milliseconds(connect.limit_milliseconds)),
+                             [this] { require_launcher(); }};
   try {
-    Reached server = dial_first(meet.addresses, meet.port, Secret(meet.secret), patience);
+    Reached server =
+        dial_first(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
     const std::string own_address = Endpoint::of(server.socket).host();
-    if (!meet.is_same_machine) {
-      lifeline_.emplace(loop_, std::move(server.socket), meet.host,
-                        std::chrono::seconds(meet.silence_seconds), [this] { loop_.stop(); });
+    if (!connect.is_same_machine) {
+      launcher_watch_.emplace(loop_, std::move(server.socket), connect.host,
+                              std::chrono::seconds(connect.silence_seconds),
+                              [this] { loop_.stop(); });
     }
     report_ready(server.address, own_address);
   } catch (const Error& error) {
@@ -107,14 +160,14 @@ void Agent::obey(const order::Start& start) {
     throw Error(ErrorKind::kProtocol, "the order to start makes no sense");
   }
   is_scheduled_ = start.is_scheduled;
-  expects_more_ = !start.recruits.empty();
+  expects_more_ = !start.new_workers.empty();
   oom_.look();
   Program program = on_this_host(start.program, own_environment_);
   isolate_from_outer_mpi(program.variables);
   announce_own_library(program.variables);
   enter_directory(program.directory);
   const int cores = usable_cores();
-  const Machine machine = start.binding == Binding::kNone ? Machine() : survey_machine();
+  const Machine machine = start.binding == Binding::kNone ? Machine() : read_topology();
   const std::vector<Cpus> shares = divide_machine(machine, start.binding, start.share_count);
   if (!start.mpi_world.hosts.empty()) {
     mpi_.emplace(loop_, start.mpi_world, start.host, MpiService::Machine{cores, start.share_count},
@@ -122,15 +175,15 @@ void Agent::obey(const order::Start& start) {
                  [this](const Report& report) { on_mpi_report(report); });
   }
   for (const Placement& place : start.host.ranks) {
-    const auto recruit =
-        std::ranges::find(start.recruits, place.local_rank, &order::Recruit::local_rank);
-    if (expects_more_ && recruit == start.recruits.end()) continue;
+    const auto new_worker =
+        std::ranges::find(start.new_workers, place.local_rank, &order::NewWorker::local_rank);
+    if (expects_more_ && new_worker == start.new_workers.end()) continue;
     Environment environment = rank_environment(program, start.host, place, cores);
-    if (expects_more_) environment.set(variables::kWorker, std::to_string(recruit->worker));
+    if (expects_more_) environment.set(variables::kWorker, std::to_string(new_worker->worker));
     add_torchrun_rank(environment, start.host, place);
-    mpi_ ? mpi_->invite(place.rank, environment) : leave_mpi_alone(environment);
+    mpi_ ? mpi_->add_rank(place.rank, environment) : leave_mpi_alone(environment);
     for (const auto& [name, value] : program.assigned) environment.set(name, value);
-    start_rank(program, expects_more_ ? recruit->worker : place.rank, std::move(environment),
+    start_rank(program, expects_more_ ? new_worker->worker : place.rank, std::move(environment),
                shares.at(start.first_share + place.local_rank));
   }
   collect_children();  // If no rank could start, no SIGCHLD will come.
@@ -145,7 +198,8 @@ void Agent::obey(const order::Signal& order) {
   const auto found = running_.find(order.worker);
   if (found == running_.end()) return;
   const pid_t pid = found->second;
-  if (!was_swept(order.worker, order.signal)) ::kill(order.to_group ? -pid : pid, order.signal);
+  if (!has_scheduler_signalled(order.worker, order.signal))
+    ::kill(order.to_group ? -pid : pid, order.signal);
   if (order.to_group && order.signal != SIGSTOP && order.signal != SIGCONT) {
     dismissed_groups_.insert(pid);
     ::kill(-pid, SIGCONT);  // A stopped process handles no signal.
@@ -182,15 +236,15 @@ void Agent::on_signal(int signal) {
   for (std::size_t index = 0; index < kRelayedSignals.size(); ++index) {
     if (signal == keeper_signal(index)) send(report::Signalled{kRelayedSignals[index]});
     if (signal != kRelayedSignals[index] || !is_scheduled_) continue;
-    Sweep& sweep = sweeps_[signal] = {Clock::now()};
+    SchedulerSignal& sweep = scheduler_signals_[signal] = {Clock::now()};
     for (const auto& [worker, pid] : running_) sweep.workers.insert(worker);
   }
 }
 
-bool Agent::was_swept(int worker, int signal) {
-  const auto found = sweeps_.find(signal);
-  return found != sweeps_.end() && found->second.workers.erase(worker) > 0 &&
-         Clock::now() < found->second.time + kSweepMemory;
+bool Agent::has_scheduler_signalled(int worker, int signal) {
+  const auto found = scheduler_signals_.find(signal);
+  return found != scheduler_signals_.end() && found->second.workers.erase(worker) > 0 &&
+         Clock::now() < found->second.time + kSchedulerSignalMemory;
 }
 
 // The interrupt check for waits that block the loop. The launcher sends no orders during those, so
@@ -239,8 +293,8 @@ void Agent::collect_children() {
     finish("");
   } else if (is_killing_) {
     kill_descendants();
-  } else if (running_.empty() && !std::exchange(has_dismissed_strays_, true)) {
-    dismiss_strays();
+  } else if (running_.empty() && !std::exchange(has_terminated_orphans_, true)) {
+    terminate_orphans();
   }
 }
 
@@ -265,11 +319,11 @@ void Agent::on_exit(pid_t pid, const ExitStatus& status) {
 
 // Processes that the ranks left behind get a SIGTERM too. One may be the real program, still saving
 // its state after its wrapper script died.
-void Agent::dismiss_strays() {
-  for (const ProcessEntry& stray : list_descendants()) {
-    if (dismissed_groups_.contains(stray.group)) continue;
-    ::kill(stray.pid, SIGTERM);
-    ::kill(stray.pid, SIGCONT);
+void Agent::terminate_orphans() {
+  for (const ProcessEntry& orphan : list_descendants()) {
+    if (dismissed_groups_.contains(orphan.group)) continue;
+    ::kill(orphan.pid, SIGTERM);
+    ::kill(orphan.pid, SIGCONT);
   }
 }
 

@@ -4,24 +4,59 @@
 #include <sys/resource.h>
 #include <sys/types.h>
 
+#include <chrono>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "common/deadline.h"
 #include "launcher/agent/binding.h"
-#include "launcher/agent/input_feed.h"
-#include "launcher/agent/lifeline.h"
-#include "launcher/agent/oom_watch.h"
-#include "launcher/agent/output_relay.h"
+#include "launcher/agent/mpi_service.h"
 #include "launcher/agent/protocol.h"
-#include "launcher/pmi/mpi_service.h"
+#include "launcher/agent/rank_io.h"
 #include "launcher/system/event_loop.h"
 #include "launcher/system/signals.h"
-#include "rendezvous/channel.h"
+#include "net/channel.h"
+#include "rendezvous/health/ping.h"
 
 namespace hvd::launcher {
+
+// The agent's own TCP connection to the launcher's host, by which each end knows that the other is
+// up. Orders travel through a remote shell, which may take hours to notice that a host has
+// vanished.
+class LauncherWatch {
+ public:
+  // `socket` is connected to the rendezvous server. A launcher that is merely stopped is not a
+  // loss.
+  LauncherWatch(EventLoop& loop, Descriptor socket, int host, std::chrono::seconds silence_limit,
+                Task on_loss);
+
+  // Call it whenever an order has come.
+  void hear() { ping_timeout_.hear(); }
+
+ private:
+  bool is_broken() const;
+
+  Descriptor socket_;
+  std::chrono::seconds silence_limit_;
+  PingTimeout ping_timeout_;
+};
+
+// Tells whether a SIGKILL came from the kernel's out-of-memory killer.
+// Only root can read which process the kernel killed, so this watches the public count of kills.
+class OomWatch {
+ public:
+  // Call it before the processes start, and then regularly.
+  void look();
+  bool has_just_killed();
+
+ private:
+  std::optional<std::int64_t> kills_;
+  std::optional<Clock::time_point> last_kill_;
+};
 
 // The agent makes no decisions and has no timers: those are the supervisor's. Its process must be a
 // single-threaded subreaper whose only children are those that the agent starts.
@@ -37,13 +72,13 @@ class Agent {
  private:
   // A signal that the scheduler sent to all processes, and the ranks that need no second copy of
   // it.
-  struct Sweep {
+  struct SchedulerSignal {
     Clock::time_point time;
     std::set<int> workers;
   };
 
   void on_frame(std::string_view frame);
-  void obey(const order::Meet& meet);
+  void obey(const order::Connect& connect);
   void obey(const order::Inspect& inspect);
   void obey(const order::Start& start);
   void obey(const order::Retire& order);
@@ -55,13 +90,13 @@ class Agent {
   void obey(const order::MpiRelease& release);
 
   void on_signal(int signal);
-  bool was_swept(int worker, int signal);
+  bool has_scheduler_signalled(int worker, int signal);
   void require_launcher() const;
   void start_rank(const Program& program, int worker, Environment environment, Cpus cpus);
   Descriptor open_input_for(int worker);
   void collect_children();
   void on_exit(pid_t pid, const ExitStatus& status);
-  void dismiss_strays();
+  void terminate_orphans();
   void on_mpi_report(const Report& report);
   void stop_serving_mpi();
   void finish(std::string error);
@@ -75,7 +110,7 @@ class Agent {
   SignalWatch signals_;
   OutputRelay output_;
   std::optional<InputFeed> input_;
-  std::optional<Lifeline> lifeline_;
+  std::optional<LauncherWatch> launcher_watch_;
   std::optional<MpiService> mpi_;  // Set while ranks run.
   OomWatch oom_;
   Descriptor spare_port_;  // On the first host, this reserves MASTER_PORT.
@@ -83,11 +118,11 @@ class Agent {
   std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Process groups that were already told to exit.
   std::map<int, int> abort_codes_;    // By worker, of those that have called MPI_Abort.
-  std::map<int, Sweep> sweeps_;       // By signal.
+  std::map<int, SchedulerSignal> scheduler_signals_;  // By signal.
   bool is_scheduled_ = false;
   bool has_started_ = false;
   bool expects_more_ = false;
-  bool has_dismissed_strays_ = false;
+  bool has_terminated_orphans_ = false;
   bool is_killing_ = false;
   bool has_finished_ = false;
 };

@@ -5,10 +5,10 @@
 #include <unistd.h>
 
 #include "launcher/agent/agent.h"
-#include "launcher/agent/contact.h"
+#include "launcher/agent/greeting.h"
 #include "launcher/system/descendants.h"
 #include "launcher/system/descriptors.h"
-#include "launcher/system/spawn.h"
+#include "launcher/system/process.h"
 
 namespace hvd::launcher {
 namespace {
@@ -32,7 +32,7 @@ int keep(pid_t agent) {
   for (;;) {
     watch_over_stopped(agent);
     if (const auto status = try_wait_for(agent)) {
-      exterminate_descendants();
+      kill_and_reap_descendants();
       return status->shell_status();
     }
     const int signal = await_signal(Agent::signals_to_watch());

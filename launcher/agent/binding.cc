@@ -40,27 +40,28 @@ std::vector<Cpus> divide_cores(const Cores& cores, std::size_t ranks) {
 
 // The mask may cover nodes unevenly, so each rank goes to the node where it gets the most cores.
 std::vector<Cpus> divide_nodes(const Machine& machine, std::size_t ranks) {
-  std::vector<std::size_t> guests(machine.size());
+  std::vector<std::size_t> ranks_on_node(machine.size());
   for (std::size_t rank = 0; rank < ranks; ++rank) {
     std::size_t best = 0;
     for (std::size_t node = 1; node < machine.size(); ++node) {
-      if (machine[node].size() * (guests[best] + 1) > machine[best].size() * (guests[node] + 1)) {
+      if (machine[node].size() * (ranks_on_node[best] + 1) >
+          machine[best].size() * (ranks_on_node[node] + 1)) {
         best = node;
       }
     }
-    ++guests[best];
+    ++ranks_on_node[best];
   }
   std::vector<std::vector<Cpus>> by_node;
   by_node.reserve(machine.size());
   for (std::size_t node = 0; node < machine.size(); ++node) {
-    by_node.push_back(divide_cores(machine[node], guests[node]));
+    by_node.push_back(divide_cores(machine[node], ranks_on_node[node]));
   }
   return flatten(by_node);
 }
 
 }  // namespace
 
-Machine survey_machine() {
+Machine read_topology() {
   // hwloc's plug-ins look for displays and GPUs, and load slowly. setenv is safe: the agent has one
   // thread.
   ::setenv("HWLOC_PLUGINS_PATH", "", /*replace=*/0);  // NOLINT(concurrency-mt-unsafe)

@@ -12,7 +12,7 @@ using Cores = std::vector<Cpus>;     // Neighbouring cores are adjacent.
 using Machine = std::vector<Cores>;  // By NUMA node.
 
 // The CPUs in this process's affinity mask. This takes hwloc a few milliseconds.
-Machine survey_machine();
+Machine read_topology();
 
 // Returns a set of CPUs for each rank, or empty sets for kNone. Ranks share a core only if there
 // are too few cores, and a CPU only if there are too few CPUs. With kNuma, no rank spans two nodes.

@@ -5,10 +5,11 @@
 #include <chrono>
 
 #include "common/variables.h"
-#include "launcher/system/spawn.h"
-#include "rendezvous/dial.h"
-#include "rendezvous/network/address_choice.h"
-#include "rendezvous/network/link_probe.h"
+#include "launcher/system/process.h"
+#include "net/address_choice.h"
+#include "net/dial.h"
+#include "net/link_probe.h"
+#include "rendezvous/session.h"
 
 namespace hvd::launcher {
 namespace {
@@ -20,25 +21,26 @@ constexpr int kBursts = 3;
 
 std::uint64_t nanoseconds(Clock::duration time) { return std::chrono::nanoseconds(time).count(); }
 
-void measure_next_host(Session& session, const order::Inspect& order, const Patience& patience,
+void measure_next_host(Session& session, const order::Inspect& order, const WaitLimit& wait_limit,
                        report::Measured& measured) {
   const ProbeTarget target(session.secret(), Log());
   session.put(fmt::format("check/address/{}", order.position), measured.address);
   session.put(fmt::format("check/port/{}", order.position), std::to_string(target.port()));
   const int next = (order.position + 1) % order.host_count;
-  const std::string address = session.get(fmt::format("check/address/{}", next), patience.check);
-  const auto port = parse_integer(session.get(fmt::format("check/port/{}", next), patience.check));
+  const std::string address = session.get(fmt::format("check/address/{}", next), wait_limit.check);
+  const auto port =
+      parse_integer(session.get(fmt::format("check/port/{}", next), wait_limit.check));
   // The hosts wait for each other between steps: bursts would disturb other hosts' latency
   // measurements, and our probe target must stay up until all are done.
   const auto await_all = [&](const char* key) {
-    session.vote(key, order.host_count, "", patience.check);
+    session.vote(key, order.host_count, "", wait_limit.check);
   };
   const Descriptor socket =
       dial(Endpoint::resolve(address, static_cast<std::uint16_t>(port.value_or(0))).front(),
-           session.secret(), patience);
-  measured.round_trip_nanoseconds = nanoseconds(time_probe(socket, 1, kRoundTrips, patience));
+           session.secret(), wait_limit);
+  measured.round_trip_nanoseconds = nanoseconds(time_probe(socket, 1, kRoundTrips, wait_limit));
   await_all("check/timed");
-  const std::uint64_t burst = nanoseconds(time_probe(socket, kBurstBytes, kBursts, patience));
+  const std::uint64_t burst = nanoseconds(time_probe(socket, kBurstBytes, kBursts, wait_limit));
   measured.bits_per_second = kBurstBytes * 8 * std::nano::den / burst;
   await_all("check/measured");
 }
@@ -69,10 +71,8 @@ report::Measured measure_network(const order::Inspect& order, const std::functio
     Session session({order.address, order.port, Secret(order.secret)},
                     {.rank = order.position, .size = order.host_count, .host = order.host_name},
                     {Deadline::after(limit), check}, limit);
-    const Interface chosen = choose_address(
-        session,
-        {.rank = order.position,
-         .interface_names = split_list(environment.text(variables::kInterfaces).value_or("")),
+    const Interface chosen = session.choose_address(
+        {.interface_names = split_list(environment.text(variables::kInterfaces).value_or("")),
          .silence_limit = limit,
          .check = check,
          .log = Log()});

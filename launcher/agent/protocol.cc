@@ -2,7 +2,6 @@
 
 #include <tuple>
 
-#include "common/record.h"
 #include "common/wire.h"
 
 namespace hvd {
@@ -52,14 +51,14 @@ auto fields_of(ExitStatus& it) {
 }
 
 namespace order {
-auto fields_of(Meet& it) {
+auto fields_of(Connect& it) {
   return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds, it.is_same_machine,
                   it.host, it.silence_seconds);
 }
-auto fields_of(Recruit& it) { return std::tie(it.worker, it.local_rank); }
+auto fields_of(NewWorker& it) { return std::tie(it.worker, it.local_rank); }
 auto fields_of(Start& it) {
   return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled,
-                  it.recruits, it.mpi_world);
+                  it.new_workers, it.mpi_world);
 }
 auto fields_of(Inspect& it) {
   return std::tie(it.program, it.host_name, it.position, it.host_count, it.address, it.port,

@@ -13,10 +13,10 @@
 #include <variant>
 #include <vector>
 
-#include "launcher/output/stream.h"
-#include "launcher/plan/mpi_world.h"
+#include "launcher/output/line_merger.h"
+#include "launcher/plan/layout.h"
 #include "launcher/plan/program.h"
-#include "launcher/system/exit_status.h"
+#include "launcher/system/process.h"
 
 namespace hvd::launcher {
 
@@ -30,7 +30,7 @@ inline constexpr int kOutputWindow = 512 << 10;
 namespace order {
 
 // The first order: connect to the rendezvous server. No other follows until the agent is Ready.
-struct Meet {
+struct Connect {
   std::vector<std::string> addresses;  // Of the rendezvous server.
   std::uint16_t port = 0;
   std::string secret;
@@ -39,11 +39,11 @@ struct Meet {
   int host = 0;  // The launcher's number for the agent's host.
   int silence_seconds = 0;
 };
-struct Recruit {
+struct NewWorker {
   int worker = 0;
   int local_rank = 0;
 
-  bool operator==(const Recruit&) const = default;
+  bool operator==(const NewWorker&) const = default;
 };
 // The second order. In an elastic job it may be repeated.
 struct Start {
@@ -55,7 +55,7 @@ struct Start {
   int first_share = 0;
   bool is_scheduled = false;  // If so, a signal to the agent has reached its ranks too.
   // In an elastic job only these of the host's ranks start, and the agent stays until Retire.
-  std::vector<Recruit> recruits;
+  std::vector<NewWorker> new_workers;
   MpiWorld mpi_world;
 };
 // No more ranks will start.
@@ -174,7 +174,7 @@ struct Finished {
 
 using Order =
     std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
-                 order::Meet, order::Inspect, order::Ping, order::Retire, order::MpiRelease>;
+                 order::Connect, order::Inspect, order::Ping, order::Retire, order::MpiRelease>;
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
                             report::Finished, report::Ready, report::Signalled, report::Inspected,
                             report::Measured, report::Pong, report::MpiEntered, report::MpiFence,

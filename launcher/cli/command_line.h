@@ -5,8 +5,8 @@
 #include <string>
 
 #include "common/environment.h"
-#include "launcher/plan/input_text.h"
 #include "launcher/plan/options.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 

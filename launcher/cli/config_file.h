@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "launcher/cli/setting.h"
-#include "launcher/plan/input_text.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 

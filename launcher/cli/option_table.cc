@@ -6,7 +6,7 @@
 #include <limits>
 
 #include "common/variables.h"
-#include "launcher/plan/input_text.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "launcher/plan/input_text.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 namespace {

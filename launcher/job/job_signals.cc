@@ -1,9 +1,45 @@
 #include "launcher/job/job_signals.h"
 
+#include <chrono>
 #include <csignal>
 #include <utility>
 
 namespace hvd::launcher {
+namespace {
+
+// With a longer window, two signals that a user sends to different processes would be merged.
+constexpr std::chrono::seconds kCopyWindow{1};
+
+}  // namespace
+
+SignalMerger::SignalMerger(EventLoop& loop, Clock::duration delay, std::function<void(int)> deliver)
+    : loop_(&loop), delay_(delay), deliver_(std::move(deliver)) {}
+
+void SignalMerger::add(int signal, int witness) {
+  Round& round = rounds_.try_emplace(signal, *loop_).first->second;
+  const Clock::time_point now = Clock::now();
+  const bool is_recent = !round.witnesses.empty() && now < round.start + kCopyWindow;
+  if (is_recent && round.witnesses.insert(witness).second) return;
+
+  hurry(signal);
+  round.start = now;
+  round.witnesses = {witness};
+  round.is_delayed = true;
+  if (delay_ == Clock::duration::zero()) {
+    hurry(signal);
+  } else {
+    round.timer.set(now + delay_, [this, signal] { hurry(signal); });
+  }
+}
+
+void SignalMerger::flush() {
+  for (const auto& [signal, round] : rounds_) hurry(signal);
+}
+
+void SignalMerger::hurry(int signal) {
+  if (std::exchange(rounds_.at(signal).is_delayed, false)) deliver_(signal);
+}
+
 namespace {
 
 // How long Ctrl-Z waits for hosts that do not answer.
@@ -22,10 +58,11 @@ std::vector<int> signals_to_watch() {
 
 }  // namespace
 
-JobSignals::JobSignals(EventLoop& loop, bool is_scheduled, const Crew& crew, Fleet& fleet,
-                       Watchdog& watchdog, std::function<void(int signal)> on_interrupt)
-    : crew_(&crew),
-      fleet_(&fleet),
+JobSignals::JobSignals(EventLoop& loop, bool is_scheduled, const WorkerTable& worker_table,
+                       AgentConnections& agents, Watchdog& watchdog,
+                       std::function<void(int signal)> on_interrupt)
+    : worker_table_(&worker_table),
+      connections_(&agents),
       watchdog_(&watchdog),
       on_interrupt_(std::move(on_interrupt)),
       merger_(loop, is_scheduled ? kSchedulerSignalDelay : Clock::duration::zero(),
@@ -34,7 +71,7 @@ JobSignals::JobSignals(EventLoop& loop, bool is_scheduled, const Crew& crew, Fle
 
 void JobSignals::on_signal(int signal) {
   if (signal == SIGCHLD) {
-    fleet_->check_processes();
+    connections_->check_processes();
   } else if (signal == SIGTSTP) {
     suspend();
   } else {
@@ -61,8 +98,8 @@ void JobSignals::suspend() {
 }
 
 void JobSignals::signal_ranks(int signal, bool to_group) {
-  for (const int worker : crew_->running()) {
-    fleet_->send((*crew_)[worker].host, order::Signal{worker, signal, to_group});
+  for (const int worker : worker_table_->running()) {
+    connections_->send((*worker_table_)[worker].host, order::Signal{worker, signal, to_group});
   }
 }
 

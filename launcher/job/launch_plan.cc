@@ -7,8 +7,8 @@
 
 #include "common/error.h"
 #include "common/variables.h"
-#include "rendezvous/network/interfaces.h"
-#include "rendezvous/secret.h"
+#include "net/interfaces.h"
+#include "net/secret.h"
 
 namespace hvd::launcher {
 namespace {
@@ -108,8 +108,8 @@ std::vector<std::string> LaunchPlan::server_addresses() const {
 
 Program LaunchPlan::program_for(const Route& route, const std::string& address, std::uint16_t port,
                                 const std::string& secret) const {
-  const Meeting meeting{address, port, is_on_one_machine() ? "lo" : "", secret};
-  Program program = plan_program(options, inherited, directory, meeting);
+  const ServerContact server{address, port, is_on_one_machine() ? "lo" : "", secret};
+  Program program = plan_program(options, inherited, directory, server);
   return route.is_local() ? program : for_another_host(std::move(program));
 }
 

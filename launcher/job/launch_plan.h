@@ -8,7 +8,7 @@
 #include "common/log.h"
 #include "launcher/agent/protocol.h"
 #include "launcher/remote/route.h"
-#include "rendezvous/endpoint.h"
+#include "net/endpoint.h"
 
 namespace hvd::launcher {
 

@@ -25,8 +25,9 @@ std::set<int> common(const std::set<int>& first, const std::set<int>& second) {
 
 }  // namespace
 
-MpiExchange::MpiExchange(EventLoop& loop, const Crew& crew, Limits limits, Handlers handlers)
-    : crew_(&crew),
+MpiExchange::MpiExchange(EventLoop& loop, const WorkerTable& worker_table, Limits limits,
+                         Handlers handlers)
+    : worker_table_(&worker_table),
       limits_(limits),
       handlers_(std::move(handlers)),
       warning_timer_(loop),
@@ -36,14 +37,14 @@ void MpiExchange::on(const report::MpiEntered& entered) {
   if (starting_.empty()) watch(Clock::now());
   starting_.insert(entered.worker);
   inside_.insert(entered.worker);
-  if (std::ssize(starting_) == crew_->worker_count()) starting_.clear();
+  if (std::ssize(starting_) == worker_table_->worker_count()) starting_.clear();
   check_for_the_missing();
 }
 
 void MpiExchange::on(const report::MpiFence& fence) {
   fence_data_ += fence.data;
   fence_count_ += fence.rank_count;
-  if (fence_count_ < crew_->worker_count()) return check_for_the_missing();
+  if (fence_count_ < worker_table_->worker_count()) return check_for_the_missing();
   fence_count_ = 0;
   handlers_.on_release({std::exchange(fence_data_, {})});
 }
@@ -55,7 +56,7 @@ void MpiExchange::on(const report::MpiFinalized& finalized) {
 void MpiExchange::on(const report::MpiFailed& failed) {
   if (is_over_) return;
   handlers_.on_warning(fmt::format("cannot serve MPI for {}: {}. Use --mpi, or {}",
-                                   crew_->describe(failed.worker), failed.error, remedy()));
+                                   worker_table_->describe(failed.worker), failed.error, remedy()));
 }
 
 void MpiExchange::on(const report::Exited& exited) {
@@ -68,10 +69,10 @@ void MpiExchange::on(const report::Exited& exited) {
 // Exiting without MPI_Finalize is an error only if others wait, since all ranks may do the same.
 void MpiExchange::check_for_the_missing() {
   if (exited_.empty()) return;
-  const std::string missing = crew_->describe(*exited_.begin());
+  const std::string missing = worker_table_->describe(*exited_.begin());
   if (!starting_.empty() && !starting_.contains(*exited_.begin())) {
     fail(fmt::format("{} exited without starting MPI, and left {} waiting in MPI_Init. {}", missing,
-                     crew_->describe_ranks(starting_), start_remedy()));
+                     worker_table_->describe_ranks(starting_), start_remedy()));
   } else if (fence_count_ > 0 && inside_.size() > common(inside_, exited_).size()) {
     fail(missing + " exited without calling MPI_Finalize, while others wait for it in MPI");
   }
@@ -98,20 +99,20 @@ std::string MpiExchange::describe_wait(Clock::time_point since) const {
   const auto seconds = std::chrono::round<std::chrono::seconds>(Clock::now() - since).count();
   if (!starting_.empty()) {
     return fmt::format("MPI_Init on {} has waited {} s for {} to start MPI. {}",
-                       crew_->describe_ranks(starting_), seconds,
-                       crew_->describe_ranks(late_ranks()), start_remedy());
+                       worker_table_->describe_ranks(starting_), seconds,
+                       worker_table_->describe_ranks(late_ranks()), start_remedy());
   }
   const std::set<int> gone = common(inside_, exited_);
-  const std::set<int> left = common(inside_, crew_->running());
+  const std::set<int> left = common(inside_, worker_table_->running());
   if (gone.empty() || left.empty()) return "";
   return fmt::format(
       "{} exited {} s ago without calling MPI_Finalize, so that and any collective call of MPI "
       "will never return on {}",
-      crew_->describe_ranks(gone), seconds, crew_->describe_ranks(left));
+      worker_table_->describe_ranks(gone), seconds, worker_table_->describe_ranks(left));
 }
 
 std::set<int> MpiExchange::late_ranks() const {
-  std::set<int> late = crew_->running();
+  std::set<int> late = worker_table_->running();
   for (const int worker : starting_) late.erase(worker);
   return late;
 }

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "launcher/agent/protocol.h"
-#include "launcher/supervisor/crew.h"
+#include "launcher/supervisor/worker_table.h"
 #include "launcher/system/event_loop.h"
 
 namespace hvd::launcher {
@@ -27,7 +27,7 @@ class MpiExchange {
     std::function<void(const std::string& cause)> on_failure;
   };
 
-  MpiExchange(EventLoop& loop, const Crew& crew, Limits limits, Handlers handlers);
+  MpiExchange(EventLoop& loop, const WorkerTable& worker_table, Limits limits, Handlers handlers);
 
   void on(const report::MpiEntered& entered);
   void on(const report::MpiFence& fence);
@@ -43,7 +43,7 @@ class MpiExchange {
   std::set<int> late_ranks() const;
   void fail(const std::string& cause);
 
-  const Crew* crew_;
+  const WorkerTable* worker_table_;
   Limits limits_;
   Handlers handlers_;
   Timer warning_timer_;

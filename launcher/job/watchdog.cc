@@ -7,11 +7,11 @@
 
 namespace hvd::launcher {
 
-Watchdog::Watchdog(EventLoop& loop, std::chrono::seconds limit, const Crew& crew, Fleet& fleet,
-                   const Server& server, Handlers handlers)
+Watchdog::Watchdog(EventLoop& loop, std::chrono::seconds limit, const WorkerTable& worker_table,
+                   AgentConnections& agents, const Server& server, Handlers handlers)
     : limit_(limit),
-      crew_(&crew),
-      fleet_(&fleet),
+      worker_table_(&worker_table),
+      connections_(&agents),
       server_(&server),
       handlers_(std::move(handlers)),
       timer_(loop),
@@ -21,7 +21,7 @@ Watchdog::Watchdog(EventLoop& loop, std::chrono::seconds limit, const Crew& crew
 
 void Watchdog::hear(int host, const report::Pong& pong) {
   agents_.hear(host);
-  for (const int worker : crew_->running_on(host)) {
+  for (const int worker : worker_table_->running_on(host)) {
     if (std::ranges::count(pong.stopped_workers, worker) > 0) {
       stopped_for_.try_emplace(worker);
     } else {
@@ -34,8 +34,9 @@ void Watchdog::hear(int host, const report::Pong& pong) {
   if (awaited_serials_.empty()) end_wait();
 }
 
-void Watchdog::explain(const news::Silent& silent) {
-  if (!crew_->is_running(silent.worker) || finds_lost((*crew_)[silent.worker].host)) return;
+void Watchdog::explain(const server_event::Silent& silent) {
+  if (!worker_table_->is_running(silent.worker) || finds_lost((*worker_table_)[silent.worker].host))
+    return;
   const std::string_view why = is_stopped(silent.worker)
                                    ? "it has been stopped by a signal"
                                    : "it is frozen or held by a debugger, though its host answers";
@@ -51,7 +52,7 @@ bool Watchdog::finds_lost(int host) {
 
 void Watchdog::after_orders(Clock::duration limit, Task task) {
   after_orders_ = std::move(task);
-  for (const int host : fleet_->connected_hosts()) {
+  for (const int host : connections_->connected_hosts()) {
     ping(host);
     awaited_serials_[host] = last_serial_;
   }
@@ -68,7 +69,7 @@ void Watchdog::end_wait() {
 void Watchdog::beat() {
   timer_.set(Clock::now() + kHeartbeatPeriod, [this] { beat(); });
   const Clock::duration lap = clock_.lap().awake;
-  const std::vector<int> connected = fleet_->connected_hosts();
+  const std::vector<int> connected = connections_->connected_hosts();
   const std::set<int> before = std::exchange(watched_, {connected.begin(), connected.end()});
   for (const int host : before) {
     if (!watched_.contains(host)) agents_.forget(host);
@@ -90,12 +91,13 @@ void Watchdog::beat() {
   watch_stopped_ranks(lap);
 }
 
-void Watchdog::ping(int host) { fleet_->send(host, order::Ping{++last_serial_}); }
+void Watchdog::ping(int host) { connections_->send(host, order::Ping{++last_serial_}); }
 
 // A rank sends no heartbeats before init or after shutdown, so only its agent can see that it is
 // stopped.
 void Watchdog::watch_stopped_ranks(Clock::duration elapsed) {
-  std::erase_if(stopped_for_, [this](const auto& each) { return !crew_->is_running(each.first); });
+  std::erase_if(stopped_for_,
+                [this](const auto& each) { return !worker_table_->is_running(each.first); });
   std::vector<int> frozen;
   for (auto& [worker, time] : stopped_for_) {
     const bool is_awaited =
@@ -112,9 +114,9 @@ void Watchdog::watch_stopped_ranks(Clock::duration elapsed) {
 
 void Watchdog::lose(int host) {
   agents_.forget(host);
-  if (!crew_->live_hosts().contains(host)) return;
+  if (!worker_table_->live_hosts().contains(host)) return;
   const bool is_unreachable = server_->silence_of_host(host) > Clock::duration{};
-  fleet_->give_up(host);
+  connections_->give_up(host);
   const std::string silence = fmt::format("has not answered for {} s", limit_.count());
   handlers_.on_host_lost(
       {host,

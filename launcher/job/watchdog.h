@@ -6,10 +6,10 @@
 #include <set>
 #include <string>
 
-#include "common/awake_clock.h"
-#include "launcher/job/fleet.h"
-#include "launcher/supervisor/crew.h"
-#include "rendezvous/health/silences.h"
+#include "common/deadline.h"
+#include "launcher/job/agent_connections.h"
+#include "launcher/supervisor/worker_table.h"
+#include "rendezvous/health/ping.h"
 #include "rendezvous/server.h"
 
 namespace hvd::launcher {
@@ -23,11 +23,11 @@ class Watchdog {
     std::function<void(int worker, const std::string& how)> on_rank_frozen;
   };
 
-  Watchdog(EventLoop& loop, std::chrono::seconds limit, const Crew& crew, Fleet& fleet,
-           const Server& server, Handlers handlers);
+  Watchdog(EventLoop& loop, std::chrono::seconds limit, const WorkerTable& worker_table,
+           AgentConnections& agents, const Server& server, Handlers handlers);
 
   void hear(int host, const report::Pong& pong);
-  void explain(const news::Silent& silent);
+  void explain(const server_event::Silent& silent);
   // Returns whether the host is lost, and if so reports that. Call it before acting on a failure
   // that a host reports: if a link is cut in one direction, the far end may time out first, and its
   // ranks then fail.
@@ -45,13 +45,13 @@ class Watchdog {
   void end_wait();
 
   std::chrono::seconds limit_;
-  const Crew* crew_;
-  Fleet* fleet_;
+  const WorkerTable* worker_table_;
+  AgentConnections* connections_;
   const Server* server_;
   Handlers handlers_;
   Timer timer_;
   AwakeClock clock_;
-  Silences agents_;
+  PingTracker agents_;
   std::set<int> watched_;
   // By worker: how long it was stopped while others waited.
   std::map<int, Clock::duration> stopped_for_;

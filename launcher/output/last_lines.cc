@@ -1,6 +1,6 @@
 #include "launcher/output/last_lines.h"
 
-#include "launcher/plan/input_text.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 namespace {

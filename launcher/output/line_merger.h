@@ -1,16 +1,33 @@
 // Merges the output of many ranks into one stream of tagged lines. It does no I/O.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 
-#include "launcher/output/stream.h"
-
 namespace hvd::launcher {
+
+// The two output streams of a process.
+
+enum class Stream : std::uint8_t { kStdout, kStderr };
+inline constexpr std::array kStreams{Stream::kStdout, Stream::kStderr};
+
+constexpr std::string_view name_of(Stream stream) {
+  return stream == Stream::kStdout ? "stdout" : "stderr";
+}
+
+template <typename Value>
+struct PerStream {
+  std::array<Value, kStreams.size()> values{};
+
+  Value& operator[](Stream stream) { return values[static_cast<std::size_t>(stream)]; }
+  const Value& operator[](Stream stream) const { return values[static_cast<std::size_t>(stream)]; }
+};
 
 struct Source {
   int worker = 0;

@@ -3,11 +3,13 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "common/environment.h"
-#include "launcher/plan/input_text.h"
+#include "launcher/plan/hosts.h"
 #include "launcher/plan/options.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 
@@ -26,5 +28,22 @@ std::optional<Allocation> find_lsf_allocation(const Environment& environment,
 
 // LSF's compute hosts, with a slot for each core, as LSF counts them.
 std::vector<Host> lsf_cores(const Environment& environment, const FileReader& read);
+
+// Helpers that assign slots to hosts.
+
+void give_each(std::vector<Host>& hosts, int slots);
+
+// The first hosts get what is left over.
+void share_evenly(std::vector<Host>& hosts, int total);
+
+// Scales the slots up until there are `total`. Does nothing if there are enough.
+void scale_slots_to(std::vector<Host>& hosts, int total);
+
+// How many GPUs a variable such as CUDA_VISIBLE_DEVICES lists.
+int count_devices(const Environment& environment, std::string_view variable);
+
+// Fills in the hosts and the size of the job.
+// Afterwards hosts, process_count, scheduler and allocated_hosts are final.
+void choose_hosts(Options& options, const Environment& environment, const FileReader& read);
 
 }  // namespace hvd::launcher

@@ -11,6 +11,17 @@
 
 namespace hvd::launcher {
 
+// Expands Slurm's short form for many host names: node[01-04,07].
+
+inline constexpr int kMaxHosts = 65536;
+
+// Splits at the commas outside brackets, and drops blanks and empty entries.
+std::vector<std::string_view> split_entries(std::string_view list);
+
+// With several brackets, the last varies fastest. Throws if there would be more than kMaxHosts
+// names.
+std::vector<std::string> expand_ranges(std::string_view pattern);
+
 // Hosts are identified by their names as typed, so one machine can act as several. Neither a name
 // nor a user starts with a dash, or contains a character that is special to a shell.
 struct Host {

@@ -12,8 +12,6 @@
 namespace hvd::launcher {
 namespace {
 
-constexpr std::string_view kPlainCharacters =
-    "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-+./:,@";
 constexpr std::string_view kHostPlaceholder = "{host}";
 
 // srun reads these as options. sbatch sets most of them, to describe the job's own tasks.
@@ -25,33 +23,11 @@ constexpr auto kStepOptionPrefixes = std::to_array<std::string_view>(
 
 bool is_simple_command(std::string_view text) {
   const std::string_view first_word = text.substr(0, text.find(' '));
-  return first_word.find_first_not_of(kPlainCharacters) == std::string_view::npos &&
-         first_word != "exec" && text.find_first_of(";&|\n") == std::string_view::npos;
+  return (first_word.empty() || quote_word(first_word) == first_word) && first_word != "exec" &&
+         text.find_first_of(";&|\n") == std::string_view::npos;
 }
 
 }  // namespace
-
-std::string quote_word(std::string_view word) {
-  if (!word.empty() && word.find_first_not_of(kPlainCharacters) == std::string_view::npos) {
-    return std::string(word);
-  }
-  std::string quoted = "'";
-  for (const char letter : word) {
-    // Even within single quotes, csh interprets ! and fish interprets a backslash.
-    if (letter == '\'' || letter == '!' || letter == '\\') {
-      quoted += {'\'', '\\', letter, '\''};
-    } else {
-      quoted += letter;
-    }
-  }
-  return quoted + "'";
-}
-
-std::string quote_words(const Words& words) {
-  Words quoted(words.size());
-  std::ranges::transform(words, quoted.begin(), quote_word);
-  return fmt::format("{}", fmt::join(quoted, " "));
-}
 
 std::string agent_script(const RemoteOptions& remote, const Words& extra_arguments) {
   Words arguments{std::string(kAgentArgument)};

@@ -7,14 +7,9 @@
 
 #include "common/environment.h"
 #include "launcher/remote/route.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
-
-using Words = std::vector<std::string>;
-
-// Quotes a word so that sh, csh and fish all read it unchanged.
-std::string quote_word(std::string_view word);
-std::string quote_words(const Words& words);
 
 // Text for /bin/sh: --agent-command or this executable's path, and the agent's arguments.
 std::string agent_script(const RemoteOptions& remote, const Words& extra_arguments = {});

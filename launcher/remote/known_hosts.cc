@@ -9,7 +9,7 @@
 #include <sstream>
 
 #include "common/environment.h"
-#include "rendezvous/secret.h"
+#include "net/secret.h"
 
 namespace hvd::launcher {
 namespace {

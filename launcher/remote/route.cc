@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <future>
 
-#include "launcher/remote/locality.h"
 #include "launcher/system/account.h"
+#include "net/interfaces.h"
 
 namespace hvd::launcher {
 namespace {

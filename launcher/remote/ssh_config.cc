@@ -8,7 +8,7 @@
 
 #include "launcher/remote/commands.h"
 #include "launcher/system/descriptors.h"
-#include "launcher/system/spawn.h"
+#include "launcher/system/process.h"
 
 namespace hvd::launcher {
 namespace {

@@ -14,12 +14,11 @@
 #include "launcher/remote/ssh_config.h"
 #include "launcher/remote/ssh_session.h"
 #include "launcher/system/descriptors.h"
-#include "rendezvous/dial.h"
+#include "net/dial.h"
 
 namespace hvd::launcher {
 namespace {
 
-constexpr int kSshFailure = 255;
 // A job may print nothing for hours, and firewalls forget a connection after minutes.
 constexpr int kKeepAliveSeconds = 30;
 constexpr std::string_view kDefaultHostKeyAlgorithms =
@@ -42,10 +41,8 @@ class Refusal : public Error {
   throw Error(ErrorKind::kTransport, reason);
 }
 
-Descriptor connect_to(const Endpoint& endpoint, Deadline deadline) {
-  Descriptor socket = endpoint.open_socket();
-  const int code = try_connect(socket, endpoint, {deadline});
-  if (code != 0) throw Error(ErrorKind::kTransport, std::generic_category().message(code));
+Descriptor connect_with_keep_alive(const Endpoint& endpoint, Deadline deadline) {
+  Descriptor socket = connect_to(endpoint, {deadline});
   const int on = 1;
   ::setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
   ::setsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, &kKeepAliveSeconds, sizeof(int));
@@ -115,7 +112,7 @@ class Login {
     for (const Endpoint& endpoint : endpoints) {
       const auto untried = static_cast<int>(endpoints.size() - failures.size());
       try {
-        return connect_to(endpoint, Deadline::after(deadline_.remaining() / untried));
+        return connect_with_keep_alive(endpoint, Deadline::after(deadline_.remaining() / untried));
       } catch (const Error& error) {
         failures.push_back(fmt::format("{} ({})", endpoint.describe(), error.what()));
       }

@@ -10,7 +10,7 @@
 
 #include "common/deadline.h"
 #include "common/descriptor.h"
-#include "launcher/system/exit_status.h"
+#include "launcher/system/process.h"
 
 namespace hvd::launcher {
 

@@ -13,7 +13,6 @@
 namespace hvd::launcher {
 namespace {
 
-constexpr int kSshFailure = 255;
 constexpr int kNotFound = 127;
 constexpr int kNotExecutable = 126;
 constexpr std::string_view kInstallRemedy =

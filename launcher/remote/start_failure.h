@@ -7,9 +7,12 @@
 #include <string_view>
 
 #include "launcher/remote/route.h"
-#include "launcher/system/exit_status.h"
+#include "launcher/system/process.h"
 
 namespace hvd::launcher {
+
+// The exit status of ssh when it fails itself.
+inline constexpr int kSshFailure = 255;
 
 // The stages of starting an agent, in order.
 enum class Stage : std::uint8_t { kLogin, kAgent, kNetwork };

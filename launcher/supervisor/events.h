@@ -10,8 +10,8 @@
 #include "common/deadline.h"
 #include "launcher/agent/protocol.h"
 #include "launcher/plan/layout.h"
-#include "launcher/system/exit_status.h"
-#include "rendezvous/news.h"
+#include "launcher/system/process.h"
+#include "rendezvous/events.h"
 
 namespace hvd::launcher {
 
@@ -67,7 +67,7 @@ struct StartRanks {
   int host = 0;
   HostLayout layout;
   int job_size = 0;
-  std::vector<order::Recruit> recruits;  // Empty in a static job, where all start.
+  std::vector<order::NewWorker> new_workers;  // Empty in a static job, where all start.
 
   bool operator==(const StartRanks&) const = default;
 };
@@ -120,8 +120,9 @@ struct TellOfChange {
 using Event =
     std::variant<event::RankExited, event::RankFroze, event::AgentEnded, event::StartFailed,
                  event::LibraryUsed, event::HostsListed, event::Aborted, event::Interrupted,
-                 event::OutputClosed, event::TimePassed, news::Arrived, news::Withdrew,
-                 news::Formed, news::Failed, news::Interrupted, news::HoldsState>;
+                 event::OutputClosed, event::TimePassed, server_event::Arrived,
+                 server_event::Withdrew, server_event::Formed, server_event::Failed,
+                 server_event::Interrupted, server_event::HoldsState>;
 using Action =
     std::variant<action::StartRanks, action::EndRank, action::RetireHost, action::KillHost,
                  action::Announce, action::Form, action::Dismiss, action::TellOfChange>;

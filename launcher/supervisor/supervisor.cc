@@ -11,14 +11,15 @@ namespace hvd::launcher {
 Supervisor::Supervisor(const Layout& layout, Timeouts timeouts) : timeouts_(timeouts) {
   const int size = layout.back().ranks.back().rank + 1;
   for (const HostLayout& host : layout) {
-    const int id = crew_.add_host(host.name);
-    for (const Placement& place : host.ranks) crew_.add_worker(id, place.local_rank, place.rank);
+    const int id = worker_table_.add_host(host.name);
+    for (const Placement& place : host.ranks)
+      worker_table_.add_worker(id, place.local_rank, place.rank);
     actions_.emplace_back(action::StartRanks{id, host, size});
   }
 }
 
 Supervisor::Supervisor(const ElasticRules& rules, Timeouts timeouts) : timeouts_(timeouts) {
-  driver_.emplace(rules, timeouts.notice + timeouts.grace, crew_, blame_, actions_);
+  driver_.emplace(rules, timeouts.notice + timeouts.grace, worker_table_, analyzer_, actions_);
 }
 
 Actions Supervisor::handle(const Event& event, Time now) {
@@ -26,12 +27,12 @@ Actions Supervisor::handle(const Event& event, Time now) {
       [this, now](const auto& happened) {
         if constexpr (requires { this->on(happened, now); }) {
           this->on(happened, now);
-        } else if (is_mending()) {
+        } else if (is_recovering()) {
           driver_->on(happened, now);
         }
       },
       event);
-  if (is_mending()) {
+  if (is_recovering()) {
     if (const auto outcome = driver_->reconcile(now)) {
       if (!outcome->empty()) conclusion_ = *outcome;
       begin_ending(SIGTERM, now);
@@ -41,77 +42,77 @@ Actions Supervisor::handle(const Event& event, Time now) {
 }
 
 std::optional<Time> Supervisor::next_deadline() const {
-  if (is_mending()) return driver_->next_deadline();
+  if (is_recovering()) return driver_->next_deadline();
   if (phase_ == Phase::kRunning || is_over()) return std::nullopt;
   return std::min(suspect_deadline_.value_or(phase_deadline_), phase_deadline_);
 }
 
-Verdict Supervisor::verdict() const {
-  Verdict verdict = blame_.verdict();
-  if (conclusion_) verdict.lines.push_back(own_line(*conclusion_));
-  verdict.lines.insert(verdict.lines.begin(), remarks_.begin(), remarks_.end());
-  if (verdict.status == 0 && !verdict.lines.empty()) verdict.status = kLauncherFailure;
-  return verdict;
+JobOutcome Supervisor::outcome() const {
+  JobOutcome outcome = analyzer_.outcome();
+  if (conclusion_) outcome.lines.push_back(own_line(*conclusion_));
+  outcome.lines.insert(outcome.lines.begin(), remarks_.begin(), remarks_.end());
+  if (outcome.status == 0 && !outcome.lines.empty()) outcome.status = kLauncherFailure;
+  return outcome;
 }
 
 void Supervisor::on(const event::RankExited& exit, Time now) {
-  if (!crew_.is_running(exit.worker)) return;
+  if (!worker_table_.is_running(exit.worker)) return;
   const bool is_ours = was_ended_by_us(exit);
   if (!exit.status.is_success() && !is_ours) {
-    actions_.emplace_back(
-        action::Announce{fmt::format("Process {} exit with status code {}.",
-                                     crew_[exit.worker].first_rank, exit.status.shell_status())});
+    actions_.emplace_back(action::Announce{fmt::format("Process {} exit with status code {}.",
+                                                       worker_table_[exit.worker].first_rank,
+                                                       exit.status.shell_status())});
   }
-  if (is_mending()) return driver_->on(exit, now);
+  if (is_recovering()) return driver_->on(exit, now);
 
-  const bool had_cause = blame_.has_cause();
-  const bool was_suspect = blame_.suspect() == exit.worker;
-  if (!is_ours && (!driver_ || was_suspect)) blame_.note(exit);
-  crew_.remove_worker(exit.worker);
+  const bool had_cause = analyzer_.has_cause();
+  const bool was_suspect = analyzer_.suspect() == exit.worker;
+  if (!is_ours && (!driver_ || was_suspect)) analyzer_.note(exit);
+  worker_table_.remove_worker(exit.worker);
   if (was_suspect) {
     suspect_deadline_.reset();
     announce_culprit();
-  } else if (!had_cause && blame_.has_cause()) {
-    if (blame_.suspect()) {
+  } else if (!had_cause && analyzer_.has_cause()) {
+    if (analyzer_.suspect()) {
       suspect_deadline_ = now + timeouts_.suspect;
-    } else if (!crew_.running().empty()) {
+    } else if (!worker_table_.running().empty()) {
       announce_culprit();
     }
     give_notice(now);
   }
   // Processes that the ranks left behind get the same grace period.
-  if (crew_.running().empty()) begin_ending(SIGTERM, now);
+  if (worker_table_.running().empty()) begin_ending(SIGTERM, now);
 }
 
 void Supervisor::on(const event::RankFroze& froze, Time now) {
-  if (is_mending()) return driver_->on(froze, now);
-  if (!crew_.is_running(froze.worker) || !frozen_.insert(froze.worker).second) return;
-  if (!driver_) blame_.note(froze);
+  if (is_recovering()) return driver_->on(froze, now);
+  if (!worker_table_.is_running(froze.worker) || !frozen_.insert(froze.worker).second) return;
+  if (!driver_) analyzer_.note(froze);
   actions_.emplace_back(action::EndRank{froze.worker, SIGKILL});
   give_notice(now);
 }
 
 void Supervisor::on(const event::AgentEnded& ended, Time now) {
-  if (is_mending()) return driver_->on(ended, now);
-  if (!crew_.live_hosts().contains(ended.host)) return;
-  if (ended.error.empty() && crew_.running_on(ended.host).empty()) {
-    crew_.remove_host(ended.host);
+  if (is_recovering()) return driver_->on(ended, now);
+  if (!worker_table_.live_hosts().contains(ended.host)) return;
+  if (ended.error.empty() && worker_table_.running_on(ended.host).empty()) {
+    worker_table_.remove_host(ended.host);
     return;
   }
   // An elastic job has its outcome by now, and a host that is lost after that changes nothing.
   if (!driver_) {
-    const std::string line = own_line(blame_.note(ended));
-    if (blame_.verdict().lines.back() != line) remarks_.push_back(line);
+    const std::string line = own_line(analyzer_.note(ended));
+    if (analyzer_.outcome().lines.back() != line) remarks_.push_back(line);
   }
-  crew_.remove_host(ended.host);
-  crew_.running().empty() ? begin_ending(SIGTERM, now) : give_notice(now);
+  worker_table_.remove_host(ended.host);
+  worker_table_.running().empty() ? begin_ending(SIGTERM, now) : give_notice(now);
 }
 
 void Supervisor::on(const event::StartFailed& failed, Time now) {
-  if (is_mending()) return driver_->on(failed, now);
-  if (!crew_.remove_host(failed.host) || failed.error.empty() || driver_) return;
-  blame_.note_cause(
-      fmt::format("cannot start ranks on {}: {}", crew_.host_name(failed.host), failed.error));
+  if (is_recovering()) return driver_->on(failed, now);
+  if (!worker_table_.remove_host(failed.host) || failed.error.empty() || driver_) return;
+  analyzer_.note_cause(fmt::format("cannot start ranks on {}: {}",
+                                   worker_table_.host_name(failed.host), failed.error));
   give_notice(now);
 }
 
@@ -151,45 +152,46 @@ void Supervisor::on(const event::TimePassed& /*passed*/, Time now) {
   }
 }
 
-void Supervisor::on(const news::Formed& /*formed*/, Time /*now*/) {
-  if (!driver_ && phase_ == Phase::kRunning) blame_.forget();
+void Supervisor::on(const server_event::Formed& /*formed*/, Time /*now*/) {
+  if (!driver_ && phase_ == Phase::kRunning) analyzer_.forget();
 }
 
-void Supervisor::on(const news::Failed& failed, Time now) {
-  if (is_mending()) return driver_->on(failed, now);
+void Supervisor::on(const server_event::Failed& failed, Time now) {
+  if (is_recovering()) return driver_->on(failed, now);
   if (driver_ || phase_ != Phase::kRunning) return;
   if (failed.fault == Fault::kLink || failed.fault == Fault::kStall) {
-    blame_.note_cause(failed.cause);
+    analyzer_.note_cause(failed.cause);
     give_notice(now);
   } else if (failed.fault != Fault::kGone) {
-    blame_.note_error(failed.cause);
+    analyzer_.note_error(failed.cause);
   }
 }
 
-void Supervisor::on(const news::Interrupted& interrupted, Time /*now*/) {
-  if (interrupted.worker < crew_.worker_count()) blame_.note(interrupted);
+void Supervisor::on(const server_event::Interrupted& interrupted, Time /*now*/) {
+  if (interrupted.worker < worker_table_.worker_count()) analyzer_.note(interrupted);
 }
 
 // A failure that an elastic job was recovering from is not the reason why it ends.
 void Supervisor::end_for(std::string cause, int status, int signal, Time now) {
-  if (is_mending()) blame_.forget();
-  blame_.note_cause(std::move(cause), status);
+  if (is_recovering()) analyzer_.forget();
+  analyzer_.note_cause(std::move(cause), status);
   begin_ending(signal, now);
 }
 
 void Supervisor::announce_culprit() {
-  const auto worker = blame_.failed_worker();
+  const auto worker = analyzer_.failed_worker();
   if (!worker) return;
-  actions_.emplace_back(action::Announce{fmt::format(
-      "Terminating remaining workers after failure of Process {}.", crew_[*worker].first_rank)});
+  actions_.emplace_back(
+      action::Announce{fmt::format("Terminating remaining workers after failure of Process {}.",
+                                   worker_table_[*worker].first_rank)});
 }
 
 void Supervisor::drop_suspicion(int signal) {
   if (!std::exchange(suspect_deadline_, std::nullopt)) return;
-  const auto suspect = blame_.suspect();
+  const auto suspect = analyzer_.suspect();
   if (!suspect) return;
   announce_culprit();
-  blame_.acquit_suspect();
+  analyzer_.clear_suspect();
   if (phase_ == Phase::kOnNotice) return;  // It gets its signal later, with the other ranks.
   actions_.emplace_back(action::EndRank{*suspect, signal});
   signals_sent_.insert(signal);
@@ -207,12 +209,12 @@ void Supervisor::begin_ending(int signal, Time now) {
   phase_ = Phase::kEnding;
   phase_deadline_ = now + timeouts_.grace;
   signals_sent_.insert(signal);
-  for (const int worker : crew_.running()) {
-    if (frozen_.contains(worker) || (suspect_deadline_ && blame_.suspect() == worker)) continue;
+  for (const int worker : worker_table_.running()) {
+    if (frozen_.contains(worker) || (suspect_deadline_ && analyzer_.suspect() == worker)) continue;
     actions_.emplace_back(action::EndRank{worker, signal});
   }
   if (!driver_) return;
-  for (const int host : crew_.live_hosts()) actions_.emplace_back(action::RetireHost{host});
+  for (const int host : worker_table_.live_hosts()) actions_.emplace_back(action::RetireHost{host});
 }
 
 void Supervisor::kill_everything(Time now) {
@@ -220,26 +222,26 @@ void Supervisor::kill_everything(Time now) {
   phase_ = Phase::kKilling;
   phase_deadline_ = now + timeouts_.kill;
   signals_sent_.insert(SIGKILL);
-  for (const int host : crew_.live_hosts()) actions_.emplace_back(action::KillHost{host});
+  for (const int host : worker_table_.live_hosts()) actions_.emplace_back(action::KillHost{host});
 }
 
 void Supervisor::abandon_hosts() {
-  for (const int host : std::set(crew_.live_hosts())) {
+  for (const int host : std::set(worker_table_.live_hosts())) {
     const std::string remark =
         own_line(fmt::format("gave up waiting for {} after SIGKILL; processes may be left there",
-                             crew_.host_name(host)));
+                             worker_table_.host_name(host)));
     if (driver_) {
       actions_.emplace_back(action::Announce{remark, Stream::kStderr});
     } else {
       remarks_.push_back(remark);
     }
-    crew_.remove_host(host);
+    worker_table_.remove_host(host);
   }
 }
 
 bool Supervisor::was_ended_by_us(const event::RankExited& exit) const {
   return signals_sent_.contains(exit.status.signal) || frozen_.contains(exit.worker) ||
-         (driver_ && driver_->has_written_off(exit.worker));
+         (driver_ && driver_->was_dismissed(exit.worker));
 }
 
 }  // namespace hvd::launcher

@@ -11,10 +11,10 @@
 #include <string>
 #include <vector>
 
-#include "launcher/supervisor/blame.h"
-#include "launcher/supervisor/crew.h"
 #include "launcher/supervisor/elastic_driver.h"
 #include "launcher/supervisor/events.h"
+#include "launcher/supervisor/failure_analyzer.h"
+#include "launcher/supervisor/worker_table.h"
 
 namespace hvd::launcher {
 
@@ -44,15 +44,15 @@ class Supervisor {
 
   // When to send the next TimePassed.
   std::optional<Time> next_deadline() const;
-  bool is_over() const { return crew_.live_hosts().empty() && !is_mending(); }
-  const Crew& crew() const { return crew_; }
+  bool is_over() const { return worker_table_.live_hosts().empty() && !is_recovering(); }
+  const WorkerTable& worker_table() const { return worker_table_; }
   // Final once the job is over.
-  Verdict verdict() const;
+  JobOutcome outcome() const;
 
  private:
   enum class Phase : std::uint8_t { kRunning, kOnNotice, kEnding, kKilling };
 
-  bool is_mending() const { return driver_ && phase_ == Phase::kRunning; }
+  bool is_recovering() const { return driver_ && phase_ == Phase::kRunning; }
 
   void on(const event::RankExited& exit, Time now);
   void on(const event::RankFroze& froze, Time now);
@@ -63,9 +63,9 @@ class Supervisor {
   void on(const event::Interrupted& interrupt, Time now);
   void on(const event::OutputClosed& closed, Time now);
   void on(const event::TimePassed& passed, Time now);
-  void on(const news::Formed& formed, Time now);
-  void on(const news::Failed& failed, Time now);
-  void on(const news::Interrupted& interrupted, Time now);
+  void on(const server_event::Formed& formed, Time now);
+  void on(const server_event::Failed& failed, Time now);
+  void on(const server_event::Interrupted& interrupted, Time now);
 
   void end_for(std::string cause, int status, int signal, Time now);
   void announce_culprit();
@@ -77,8 +77,8 @@ class Supervisor {
   bool was_ended_by_us(const event::RankExited& exit) const;
 
   Timeouts timeouts_;
-  Crew crew_;
-  Blame blame_{crew_};
+  WorkerTable worker_table_;
+  FailureAnalyzer analyzer_{worker_table_};
   Actions actions_;
   std::optional<ElasticDriver> driver_;
 

@@ -74,7 +74,7 @@ void kill_descendants() {
   for (const ProcessEntry& process : list_descendants()) ::kill(process.pid, SIGKILL);
 }
 
-void exterminate_descendants() {
+void kill_and_reap_descendants() {
   while (reap_children([](pid_t, const ExitStatus&) {})) {
     kill_descendants();
     ::waitpid(-1, nullptr, 0);

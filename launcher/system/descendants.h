@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "launcher/system/exit_status.h"
+#include "launcher/system/process.h"
 
 namespace hvd::launcher {
 
@@ -33,6 +33,6 @@ bool reap_children(const std::function<void(pid_t, const ExitStatus&)>& on_exit)
 void kill_descendants();
 
 // Kills and reaps until no child is left.
-void exterminate_descendants();
+void kill_and_reap_descendants();
 
 }  // namespace hvd::launcher

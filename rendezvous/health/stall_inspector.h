@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "rendezvous/health/wait_table.h"
-#include "rendezvous/messages.h"
 
 namespace hvd {
 

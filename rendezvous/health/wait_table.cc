@@ -80,9 +80,10 @@ void WaitTable::note_finished(Row& row, const Activity& activity) const {
     const QueueActivity* before = find_queue(row.activity, id_of(queue));
     // A lower count means a new set that reuses the id of a removed one.
     const bool is_same = before != nullptr && before->finished_count <= queue.finished_count;
-    const std::uint64_t news = queue.finished_count - (is_same ? before->finished_count : 0);
-    row.finished_count += news;
-    const auto named = std::min<std::uint64_t>(news, queue.last_finished.size());
+    const std::uint64_t newly_finished =
+        queue.finished_count - (is_same ? before->finished_count : 0);
+    row.finished_count += newly_finished;
+    const auto named = std::min<std::uint64_t>(newly_finished, queue.last_finished.size());
     row.last_finished.insert(row.last_finished.end(),
                              queue.last_finished.end() - static_cast<std::ptrdiff_t>(named),
                              queue.last_finished.end());
@@ -97,11 +98,11 @@ void WaitTable::remove(int rank) {
 
 void WaitTable::advance(Clock::duration elapsed) {
   now_ += elapsed;
-  charge_the_awaited(elapsed);
+  add_awaited_time(elapsed);
 }
 
 // Finds stragglers by sampling, which costs the operations themselves nothing.
-void WaitTable::charge_the_awaited(Clock::duration elapsed) {
+void WaitTable::add_awaited_time(Clock::duration elapsed) {
   std::set<int> waiting_sets;
   std::set<int> awaited;
   for (const Row& row : rows_) {

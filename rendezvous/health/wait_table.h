@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/deadline.h"
-#include "rendezvous/health/activity.h"
+#include "rendezvous/health/heartbeat.h"
 
 namespace hvd {
 
@@ -62,7 +62,7 @@ class WaitTable {
   void note_finished(Row& row, const Activity& activity) const;
   std::vector<int> find_missing(const OpenOperation& operation) const;
   bool is_missing(int rank, const OpenOperation& operation) const;
-  void charge_the_awaited(Clock::duration elapsed);
+  void add_awaited_time(Clock::duration elapsed);
 
   std::vector<Row> rows_;
   std::vector<std::map<WaitId, Clock::duration>> first_seen_;  // By rank.

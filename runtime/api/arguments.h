@@ -1,13 +1,14 @@
 // Checks the arguments of the C functions, and turns them into an Operation or a JoinRequest.
 #pragma once
 
+#include <hvd.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
 
-#include <hvd.h>
-
-#include "runtime/process_sets.h"
+#include "runtime/bootstrap/bootstrap.h"
+#include "runtime/engine/process_sets.h"
 
 namespace hvd {
 
@@ -37,5 +38,28 @@ void check_struct_size(std::size_t struct_size, std::size_t known_size, std::str
 // While this thread runs the allocator of a GPU operation, returns that operation's stream.
 // Otherwise null.
 const GpuStream* allocating_stream();
+
+// Checks the options of hvd_init, which may be null. The request borrows them. Throws an Error of
+// kind kInvalidArgument.
+JoinRequest read_init_options(const hvd_init_options* options);
+
+// Marks a thread as being inside the library.
+// A signal handler or an allocator may call exit() there. The exit handler must then not shut down,
+// since it would wait for the very call that it has interrupted.
+class LibraryCall {
+ public:
+  LibraryCall() { ++depth(); }
+  LibraryCall(const LibraryCall&) = delete;
+  LibraryCall& operator=(const LibraryCall&) = delete;
+  ~LibraryCall() { --depth(); }
+
+  static bool is_on_this_thread() { return depth() > 0; }
+
+ private:
+  static int& depth() {
+    thread_local int calls = 0;
+    return calls;
+  }
+};
 
 }  // namespace hvd

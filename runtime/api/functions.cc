@@ -1,23 +1,55 @@
 // The functions of hvd.h. They call the Process, and turn exceptions into a status and a message.
 #include <hvd.h>
+#include <pthread.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 
 #include "common/environment.h"
 #include "common/variables.h"
 #include "common/version.h"
-#include "runtime/api/init_options.h"
-#include "runtime/api/last_error.h"
-#include "runtime/api/library_call.h"
+#include "runtime/api/arguments.h"
 #include "runtime/api/process.h"
 #include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
 namespace {
+
+// ---- Each thread's latest error message. Unlike a thread_local std::string, this works in exit
+// handlers too.
+
+thread_local const char* current = "";
+
+// This key owns the copy that `current` points to. Its destructor runs when a thread ends, but not
+// at exit.
+const std::optional<pthread_key_t>& owner() {
+  static const auto key = []() -> std::optional<pthread_key_t> {
+    pthread_key_t created{};
+    const auto release = [](void* text) {
+      current = "";
+      std::free(text);
+    };
+    return ::pthread_key_create(&created, release) == 0 ? std::optional(created) : std::nullopt;
+  }();
+  return key;
+}
+
+void set_last_error(const char* message) noexcept {
+  current = "out of memory";
+  if (!owner()) return;
+  void* previous = ::pthread_getspecific(*owner());
+  char* copy = ::strdup(message);
+  if (copy == nullptr || ::pthread_setspecific(*owner(), copy) != 0) return std::free(copy);
+  std::free(previous);
+  current = copy;
+}
+
+const char* last_error() noexcept { return current; }
 
 static_assert(static_cast<int>(DataType::kComplex128) == HVD_COMPLEX128);
 // scripts/abi-check cannot see this struct, since no function's signature names it.
@@ -123,7 +155,7 @@ hvd_status hvd_get_layout(hvd_layout* layout) {
   return hvd::guarded([&] {
     hvd::check_struct_size(hvd::required(layout, "layout").struct_size, sizeof(*layout),
                            "hvd_layout");
-    const hvd::Layout own = Process::current().layout();
+    const hvd::RankLayout own = Process::current().layout();
     *layout = {.struct_size = sizeof(*layout),
                .rank = own.rank,
                .size = own.size,

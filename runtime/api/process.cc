@@ -2,15 +2,114 @@
 
 #include <fmt/core.h>
 #include <pthread.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <system_error>
 #include <utility>
 
+#include "common/descriptor.h"
 #include "common/scope_exit.h"
-#include "runtime/api/library_call.h"
+#include "common/thread.h"
 #include "runtime/gpu/gpu_context.h"
 
 namespace hvd {
+namespace {
+
+// These two limits keep the pool to a few MiB.
+constexpr std::size_t kMostOperations = 4096;
+constexpr std::size_t kLongestEncoding = 256;
+
+template <typename... Fields>
+void zero(Fields&... fields) {
+  ((fields = Fields()), ...);
+}
+
+// Resets each field, since assigning a new Operation is far slower. The structured bindings fail to
+// compile when a field is added.
+void renew(Operation& operation) {
+  auto& [description, buffers, allocate, gpu, send_rows, received_rows, last_to_join, is_blocking,
+         is_on_demand, is_awaited_by_graph, notify, notify_context, encoded, sequence, place,
+         ticket, is_awaited, is_stand_in, has_stand_ins, is_finished, error] = operation;
+  zero(received_rows, last_to_join, is_blocking, is_on_demand, is_awaited_by_graph, notify,
+       notify_context, sequence, place, ticket, is_awaited, is_stand_in, has_stand_ins,
+       is_finished);
+  buffers.clear();
+  allocate = nullptr;
+  gpu.reset();
+  send_rows.clear();
+  encoded.clear();
+  error.reset();
+
+  auto& [scope, name, kind, op, prescale, postscale, root, terms, tensors, is_on_gpu] = description;
+  zero(root, is_on_gpu);
+  scope.clear();
+  name.clear();
+  terms.clear();
+  kind = Collective::kBarrier;
+  op = ReduceOp::kSum;
+  prescale = postscale = 1;
+}
+
+}  // namespace
+
+std::shared_ptr<Operation> OperationPool::take() {
+  if (spare_.empty()) return std::make_shared<Operation>();
+  std::shared_ptr<Operation> operation = std::move(spare_.back());
+  spare_.pop_back();
+  renew(*operation);
+  return operation;
+}
+
+void OperationPool::give_back(std::shared_ptr<Operation> operation) {
+  const bool is_ordinary =
+      !operation->gpu && operation->buffers.size() <= 1 && operation->send_rows.empty() &&
+      operation->encoded.size() <= kLongestEncoding && !is_pairwise(operation->description.kind);
+  if (is_ordinary && spare_.size() < kMostOperations) spare_.push_back(std::move(operation));
+}
+
+namespace {
+
+constexpr std::size_t kMaxText = std::size_t{64} << 10;
+
+std::string capture(StackPrinter::Print print) {
+  const Descriptor file(::memfd_create("hvd-stacks", MFD_CLOEXEC));
+  if (!file) return "";
+  print(file.get());
+  std::string text(kMaxText, '\0');
+  text.resize(std::max<ssize_t>(::pread(file.get(), text.data(), text.size(), 0), 0));
+  return text;
+}
+
+}  // namespace
+
+void StackPrinter::set(Print print) {
+  const std::scoped_lock lock(mutex_);
+  print_ = print;
+}
+
+void StackPrinter::request(Answer answer) {
+  const std::scoped_lock lock(mutex_);
+  if (print_ == nullptr) return answer("");
+  answers_.push_back(std::move(answer));
+  if (answers_.size() > 1) return;
+  try {
+    start_thread("hvd-stacks", [self = shared_from_this(), print = print_] {
+      self->run(print);
+    }).detach();
+  } catch (const std::system_error&) {
+    answers_.clear();  // No thread could be started. The launcher times out by itself.
+  }
+}
+
+void StackPrinter::run(Print print) {
+  const std::string text = capture(print);
+  const std::scoped_lock lock(mutex_);
+  for (const Answer& answer : std::exchange(answers_, {})) answer(text);
+}
+
 namespace {
 
 [[noreturn]] void throw_not_initialized() {
@@ -94,7 +193,7 @@ bool Process::is_initialized() {
   return layout_.has_value();
 }
 
-Layout Process::layout() {
+RankLayout Process::layout() {
   const std::scoped_lock lock(mutex_);
   if (!layout_) throw_not_initialized();
   return *layout_;
@@ -105,7 +204,7 @@ Process::Request Process::prepare_locked(const Call& call) {
   const auto set = runtime->process_sets().find(options_of(call).process_set);
   Request request{set->engine, pool_.take()};
   read_operation(call, *set, runtime->gpu(), *request.operation);
-  if (is_pairwise(call.kind)) request.queue = {runtime, &runtime->mail()};
+  if (is_pairwise(call.kind)) request.queue = {runtime, &runtime->point_to_point()};
   if (request.operation->gpu) request.gpu = {runtime, &runtime->gpu()};
   return request;
 }

@@ -3,20 +3,54 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "runtime/api/arguments.h"
-#include "runtime/api/operation_pool.h"
-#include "runtime/api/stack_printer.h"
+#include "runtime/api/runtime.h"
 #include "runtime/bootstrap/bootstrap.h"
-#include "runtime/runtime.h"
+#include "runtime/negotiation/operation.h"
 
 namespace hvd {
+
+// Reuses finished operations, since allocating one is a third of the cost of a small operation.
+// Not thread-safe.
+class OperationPool {
+ public:
+  // Returns a reset operation, whose description may still list one tensor.
+  std::shared_ptr<Operation> take();
+  // The operation must have finished, and have no other owner.
+  void give_back(std::shared_ptr<Operation> operation);
+
+ private:
+  std::vector<std::shared_ptr<Operation>> spare_;
+};
+
+// Runs the program's function for printing its stacks on a separate thread, so that heartbeats go
+// on.
+// Any thread may call it. A running print keeps this object alive.
+class StackPrinter : public std::enable_shared_from_this<StackPrinter> {
+ public:
+  using Print = void (*)(int fd);
+  using Answer = std::function<void(std::string text)>;
+
+  void set(Print print);
+  // Never waits. Requests that come during a print share its result.
+  void request(Answer answer);
+
+ private:
+  void run(Print print);
+
+  std::mutex mutex_;
+  Print print_ = nullptr;
+  std::vector<Answer> answers_;
+};
 
 // Any thread may call it.
 class Process {
@@ -27,7 +61,7 @@ class Process {
   void init(const JoinRequest& request);
   void shut_down();
   bool is_initialized();
-  Layout layout();
+  RankLayout layout();
   // Throws unless this process can take part in operations.
   std::shared_ptr<Runtime> runtime();
   Gpus& gpus() { return *gpus_; }
@@ -75,7 +109,7 @@ class Process {
   std::mutex mutex_;  // Guards the members below. Never held while waiting.
   std::shared_ptr<Runtime> runtime_;
   // A forked child keeps its parent's layout, but has no runtime.
-  std::optional<Layout> layout_;
+  std::optional<RankLayout> layout_;
   std::pmr::unsynchronized_pool_resource memory_;
   std::pmr::unordered_map<hvd_request, Request> requests_{&memory_};
   OperationPool pool_;

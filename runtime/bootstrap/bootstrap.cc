@@ -1,19 +1,73 @@
 #include "runtime/bootstrap/bootstrap.h"
 
 #include <fmt/format.h>
+#include <sys/resource.h>
 
+#include <algorithm>
+#include <asio/io_context.hpp>
+#include <atomic>
 #include <numeric>
-#include <thread>
 #include <utility>
 
+#include "common/thread.h"
 #include "common/variables.h"
-#include "rendezvous/network/interfaces.h"
-#include "rendezvous/network/parallel_dial.h"
-#include "runtime/bootstrap/hydra.h"
-#include "runtime/bootstrap/open_mpi.h"
-#include "runtime/bootstrap/subset.h"
+#include "net/dial.h"
+#include "net/interfaces.h"
+#include "runtime/bootstrap/mpi_broadcast.h"
 
 namespace hvd {
+namespace {
+
+// The usual soft limit, which stays available to the rank's own program.
+constexpr rlim_t kSpareDescriptors = 1024;
+
+void make_room_for_connections(int count) {
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = std::clamp(kSpareDescriptors + count, limit.rlim_cur, limit.rlim_max);
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// Writes notices on a separate thread, since heartbeats must go on even if this rank's output is
+// blocked. Notices are at least a second apart, so one is dropped if the last is still being
+// written.
+Server::EventHandler notice_writer(const Log& log) {
+  return [log, is_busy = std::make_shared<std::atomic<bool>>()](const ServerEvent& event) {
+    const auto* notice = std::get_if<server_event::Notice>(&event);
+    if (notice == nullptr || is_busy->exchange(true)) return;
+    start_thread("hvd-notice", [log, is_busy, own = *notice] {
+      log.write(own.level, own.text);
+      *is_busy = false;
+    }).detach();
+  };
+}
+
+}  // namespace
+
+HostedServer::HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size,
+                           const Log& log)
+    : loop_(std::make_unique<asio::io_context>(1)),
+      server_(*loop_, endpoint, secret, job_size, log, notice_writer(log)) {
+  make_room_for_connections(job_size);
+  thread_ = start_thread("hvd-server", [this] { loop_->run(); });
+}
+
+HostedServer::~HostedServer() {
+  loop_->stop();
+  if (thread_.joinable()) thread_.join();
+}
+
+void HostedServer::serve_to_the_end() {
+  loop_->stop();
+  thread_.join();
+  loop_->restart();
+  // Use a new thread, so that the caller's signal mask stays as it is.
+  start_thread("hvd-server", [this] {
+    server_.rank_exited(0, own_host_name(), "has reached the end of its program");
+    while (server_.has_members()) loop_->run_one();
+  }).join();
+}
+
 namespace {
 
 constexpr std::string_view kDirectory = "HOROVOD_RENDEZVOUS_DIR";
@@ -34,12 +88,12 @@ std::string remedy() {
 }  // namespace
 
 // Hosts or finds the rendezvous server, for ranks that horovodrun did not start.
-class Bootstrap::Arranger {
+class Bootstrap::ServerFinder {
  public:
-  Arranger(const Environment& environment, const Settings& settings, InterruptCheck check)
+  ServerFinder(const Environment& environment, const Settings& settings, InterruptCheck check)
       : environment_(&environment), settings_(&settings), check_(std::move(check)) {}
 
-  Meeting arrange(const ForeignLaunch& launch) const {
+  ServerHandle arrange(const ForeignLaunch& launch) const {
     if (settings_->rendezvous) return by_variables(launch);
     std::string refusal;
     if (launch.mpi != MpiFamily::kNone && !environment_->text(kDirectory)) {
@@ -62,12 +116,12 @@ class Bootstrap::Arranger {
     }
   }
 
-  Meeting by_broadcast(const Broadcast& broadcast, bool is_on_one_host) const {
-    Meeting meeting = settings_->rank == 0 ? host(is_on_one_host) : Meeting();
-    std::string invitation = write_invitation(meeting.address);
-    broadcast(invitation);
-    meeting.address = accept(invitation);
-    return meeting;
+  ServerHandle by_broadcast(const Broadcast& broadcast, bool is_on_one_host) const {
+    ServerHandle handle = settings_->rank == 0 ? host(is_on_one_host) : ServerHandle();
+    std::string encoded = encode_address(handle.address);
+    broadcast(encoded);
+    handle.address = accept(encoded);
+    return handle;
   }
 
  private:
@@ -81,8 +135,8 @@ class Bootstrap::Arranger {
                               !environment_->toggle(kNoMpiThreads).value_or(false));
   }
 
-  Meeting by_variables(const ForeignLaunch& launch) const {
-    Meeting meeting{*settings_->rendezvous};
+  ServerHandle by_variables(const ForeignLaunch& launch) const {
+    ServerHandle handle{*settings_->rendezvous};
     if (!settings_->members.empty()) {
       throw Error(
           ErrorKind::kInvalidArgument,
@@ -90,27 +144,26 @@ class Bootstrap::Arranger {
                       variables::kRendezvousPort, kDirectory));
     }
     if (settings_->rank == 0) {
-      meeting.server =
-          std::make_unique<HostedServer>(Endpoint::any(meeting.address.port),
-                                         meeting.address.secret, launch.size, settings_->log());
+      handle.server = std::make_unique<HostedServer>(
+          Endpoint::any(handle.address.port), handle.address.secret, launch.size, settings_->log());
     } else {
-      await_server([&] { return meeting.address; }, "");
+      await_server([&] { return handle.address; }, "");
     }
-    return meeting;
+    return handle;
   }
 
-  Meeting by_file(const ForeignLaunch& launch, const std::string& refusal) const {
-    const InvitationFile file = file_for(launch);
+  ServerHandle by_file(const ForeignLaunch& launch, const std::string& refusal) const {
+    const AddressFile file = file_for(launch);
     if (settings_->rank != 0) {
       return {await_server([&] { return accept(file.read()); }, refusal + remedy())};
     }
-    Meeting meeting = host(launch.is_on_one_host);
-    file.write(write_invitation(meeting.address));
-    meeting.file = file;
-    return meeting;
+    ServerHandle handle = host(launch.is_on_one_host);
+    file.write(encode_address(handle.address));
+    handle.file = file;
+    return handle;
   }
 
-  InvitationFile file_for(const ForeignLaunch& launch) const {
+  AddressFile file_for(const ForeignLaunch& launch) const {
     auto directory = environment_->text(kDirectory);
     if (!directory && launch.identity.empty()) {
       throw Error(ErrorKind::kSystem, "it gives the job no name by which to tell it from others");
@@ -126,22 +179,22 @@ class Bootstrap::Arranger {
                                     fmt::join(launched_ranks(), ","))};
   }
 
-  Meeting host(bool is_on_one_host) const {
-    Meeting meeting{{.host = "127.0.0.1", .secret = Secret::generate()}};
+  ServerHandle host(bool is_on_one_host) const {
+    ServerHandle handle{{.host = "127.0.0.1", .secret = Secret::generate()}};
     if (!is_on_one_host) {
-      meeting.address.host =
+      handle.address.host =
           fmt::format("{}", fmt::join(list_addresses(settings_->interfaces), ","));
     }
-    meeting.server =
+    handle.server =
         std::make_unique<HostedServer>(is_on_one_host ? Endpoint::loopback() : Endpoint::any(),
-                                       meeting.address.secret, settings_->size, settings_->log());
-    meeting.address.port = meeting.server->port();
-    return meeting;
+                                       handle.address.secret, settings_->size, settings_->log());
+    handle.address.port = handle.server->port();
+    return handle;
   }
 
-  static RendezvousAddress accept(std::string_view invitation) {
-    if (const auto address = read_invitation(invitation)) return *address;
-    throw Error(ErrorKind::kSystem, "what came from rank 0 is no invitation");
+  static RendezvousAddress accept(std::string_view encoded) {
+    if (const auto address = decode_address(encoded)) return *address;
+    throw Error(ErrorKind::kSystem, "what came from rank 0 is no rendezvous address");
   }
 
   // Rank 0 may be late, and the file may be left from an earlier run, so retry until the server
@@ -149,9 +202,10 @@ class Bootstrap::Arranger {
   RendezvousAddress await_server(const std::function<RendezvousAddress()>& find,
                                  const std::string& advice) const {
     const std::chrono::seconds limit = settings_->start_limit.value_or(kDefaultStartLimit);
-    const Patience patience{Deadline::after(limit), check_};
+    const WaitLimit wait_limit{Deadline::after(limit), check_};
     Deadline notice = Deadline::after(settings_->silence_limit);
-    for (Clock::duration pause = kFirstPause;; pause = std::min(2 * pause, patience.next_nap())) {
+    for (Clock::duration pause = kFirstPause;;
+         pause = std::min(2 * pause, wait_limit.next_sleep())) {
       try {
         RendezvousAddress address = find();
         const Clock::duration time = std::min<Clock::duration>(settings_->silence_limit, limit);
@@ -160,7 +214,7 @@ class Bootstrap::Arranger {
         return address;
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::kInterrupted) throw;
-        if (!patience.endures()) {
+        if (!wait_limit.has_time_left()) {
           throw Error(ErrorKind::kSystem,
                       fmt::format("rank 0 did not answer within {} s, the limit of {}: {}",
                                   limit.count(), variables::kStartTimeout, error.what()));
@@ -209,7 +263,7 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
   settings.host = environment.text(variables::kHostname).value_or(own_host_name());
   settings.start_limit = settings.start_limit.value_or(kDefaultStartLimit);
   narrow_to_subset(settings, request.ranks);
-  const Arranger arranger(environment, settings, request.check);
+  const ServerFinder finder(environment, settings, request.check);
   // Under mpirun, a subset of one rank still exchanges addresses, since the other launched ranks
   // wait for that.
   const bool is_alone = request.communicator ? settings.size == 1 : launch->size == 1;
@@ -221,14 +275,14 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
     const bool is_on_one_host = has_horovodrun ? environment.text("HOROVOD_LOCAL_SIZE") ==
                                                      environment.text(variables::kSize)
                                                : launch && launch->is_on_one_host;
-    communicator_meeting_ = arranger.by_broadcast(request.communicator->broadcast, is_on_one_host);
-    settings.rendezvous = communicator_meeting_.address;
+    communicator_server_ = finder.by_broadcast(request.communicator->broadcast, is_on_one_host);
+    settings.rendezvous = communicator_server_.address;
   } else {
-    if (!meetings_.contains(settings.members)) {
-      meetings_.emplace(settings.members, arranger.arrange(*launch));
+    if (!servers_.contains(settings.members)) {
+      servers_.emplace(settings.members, finder.arrange(*launch));
       untried_ = settings.members;
     }
-    settings.rendezvous = meetings_.at(settings.members).address;
+    settings.rendezvous = servers_.at(settings.members).address;
   }
   if (settings.rendezvous) settings.rendezvous->is_in_rank_zero = true;
   settings.members.clear();  // A hosted server knows only the subset's ranks.
@@ -236,18 +290,18 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
 }
 
 void Bootstrap::serve_to_the_end() {
-  for (auto& [members, meeting] : meetings_) {
-    if (meeting.server) meeting.server->serve_to_the_end();
+  for (auto& [members, handle] : servers_) {
+    if (handle.server) handle.server->serve_to_the_end();
   }
-  if (communicator_meeting_.server) communicator_meeting_.server->serve_to_the_end();
+  if (communicator_server_.server) communicator_server_.server->serve_to_the_end();
 }
 
 void Bootstrap::conclude(bool has_joined) {
   const auto members = std::exchange(untried_, std::nullopt);
   if (!members) return;
-  if (const auto file = std::exchange(meetings_.at(*members).file, std::nullopt)) file->remove();
+  if (const auto file = std::exchange(servers_.at(*members).file, std::nullopt)) file->remove();
   // Some ranks may never have received the address, so the next attempt starts afresh.
-  if (!has_joined) meetings_.erase(*members);
+  if (!has_joined) servers_.erase(*members);
 }
 
 }  // namespace hvd

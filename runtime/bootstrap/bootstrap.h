@@ -4,18 +4,39 @@
 // its address to the other ranks.
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <thread>
 #include <vector>
 
-#include "backends/group.h"
-#include "runtime/bootstrap/hosted_server.h"
-#include "runtime/bootstrap/invitation.h"
-#include "runtime/bootstrap/invitation_file.h"
-#include "runtime/settings.h"
+#include "backends/interface/group.h"
+#include "rendezvous/server.h"
+#include "runtime/bootstrap/address_exchange.h"
+#include "runtime/bootstrap/settings.h"
 
 namespace hvd {
+
+// The rendezvous server of a job that has no horovodrun, on a thread of its rank 0.
+class HostedServer {
+ public:
+  HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size, const Log& log);
+  HostedServer(const HostedServer&) = delete;
+  HostedServer& operator=(const HostedServer&) = delete;
+  ~HostedServer();
+
+  std::uint16_t port() const { return server_.port(); }
+
+  // Rank 0 calls this at its exit. It blocks until every other rank has left, since process sets
+  // without rank 0 may still be working, and need to learn of failures.
+  void serve_to_the_end();
+
+ private:
+  std::unique_ptr<asio::io_context> loop_;
+  Server server_;
+  std::thread thread_;
+};
 
 // A group of processes that the program has formed itself, such as an MPI communicator.
 struct ProgramCommunicator {
@@ -42,16 +63,16 @@ class Bootstrap {
   void serve_to_the_end();
 
  private:
-  struct Meeting {
+  struct ServerHandle {
     RendezvousAddress address;
     std::unique_ptr<HostedServer> server;  // On rank 0.
-    std::optional<InvitationFile> file;    // On rank 0, until all have read it.
+    std::optional<AddressFile> file;       // On rank 0, until all have read it.
   };
-  class Arranger;
+  class ServerFinder;
 
-  std::map<std::vector<int>, Meeting> meetings_;  // By Settings::members.
+  std::map<std::vector<int>, ServerHandle> servers_;  // By Settings::members.
   std::optional<std::vector<int>> untried_;
-  Meeting communicator_meeting_;
+  ServerHandle communicator_server_;
 };
 
 }  // namespace hvd

@@ -10,7 +10,7 @@
 #include <unordered_set>
 
 #include "common/deadline.h"
-#include "runtime/operation.h"
+#include "runtime/negotiation/operation.h"
 
 namespace hvd {
 

@@ -12,7 +12,7 @@ namespace {
 // The driver has no wait with a deadline, so we poll: first by spinning, and then with sleeps that
 // are short compared with a training step.
 constexpr std::chrono::microseconds kSpinTime{500};
-constexpr std::chrono::microseconds kNap{50};
+constexpr std::chrono::microseconds kSleep{50};
 
 }  // namespace
 
@@ -26,7 +26,7 @@ GpuContext::GpuContext(const Settings& settings, int rank, Session* session)
           [session](const std::string& cause) {
             if (session != nullptr) session->report_failure(cause);
           },
-          session == nullptr ? std::chrono::seconds(0) : Session::kVerdictLimit),
+          session == nullptr ? std::chrono::seconds(0) : Session::kRootCauseWait),
       watchdog_(rank, [this](const Error& fault) { fail(fault); }) {}
 
 std::shared_ptr<GpuUse> GpuContext::use(int device, cuda::Stream stream) {
@@ -53,7 +53,7 @@ GpuProfile GpuContext::profile_of(Gpu& gpu) {
   return {rank_, gpus_->identity_of(gpu), nccl.api->version, nccl.finding, gpu.load_kernels()};
 }
 
-std::string GpuContext::find_objection(std::span<const GpuProfile> profiles) {
+std::string GpuContext::find_nccl_obstacle(std::span<const GpuProfile> profiles) {
   const GpuProfile& first = profiles.front();
   std::map<std::string, int> rank_on;
   std::string objection;
@@ -74,7 +74,7 @@ std::string GpuContext::find_objection(std::span<const GpuProfile> profiles) {
     if (!objection.empty()) break;
   }
   if (objection.empty()) {
-    settings_.narrate(first.rank == rank_, "GPU tensors go through NCCL " + first.nccl_finding);
+    settings_.log_verbose(first.rank == rank_, "GPU tensors go through NCCL " + first.nccl_finding);
   } else {
     give_notice(profiles,
                 "GPU tensors are staged through host memory, which is slow, because " + objection);
@@ -116,7 +116,7 @@ bool GpuContext::await(const GpuUse& use, Deadline deadline) {
   try {
     while (!communicators_.is_aborted() && !use.launch()->has_finished()) {
       if (deadline.has_passed()) return false;
-      spin.has_passed() ? std::this_thread::sleep_for(kNap) : std::this_thread::yield();
+      spin.has_passed() ? std::this_thread::sleep_for(kSleep) : std::this_thread::yield();
     }
   } catch (const Error& fault) {
     fail(fault);
@@ -146,7 +146,7 @@ void GpuContext::synchronize() {
 }
 
 // After a clean departure, the work that the rank had agreed to still runs.
-void GpuContext::heed(const Ending& ending) {
+void GpuContext::on_generation_end(const GenerationEnd& ending) {
   if (!ending.progress) communicators_.abort(ending.error);
 }
 

@@ -9,12 +9,12 @@
 #include <span>
 #include <string>
 
-#include "backends/gpu/communicators.h"
+#include "backends/gpu/communicator.h"
 #include "backends/gpu/gpus.h"
 #include "backends/gpu/launch_order.h"
+#include "runtime/bootstrap/settings.h"
 #include "runtime/gpu/gpu_use.h"
 #include "runtime/gpu/watchdog.h"
-#include "runtime/settings.h"
 
 namespace hvd {
 
@@ -49,7 +49,7 @@ class GpuContext {
   GpuProfile profile_of(Gpu& gpu);
   // Returns why these ranks cannot form a communicator, or nothing. The first of them logs that
   // once.
-  std::string find_objection(std::span<const GpuProfile> profiles);
+  std::string find_nccl_obstacle(std::span<const GpuProfile> profiles);
   // Returns whether all these ranks have our kernels. If not, the first of them logs that once.
   bool have_kernels(std::span<const GpuProfile> profiles);
   std::shared_ptr<Communicator> connect(int owner, const Gpu& gpu, const nccl::UniqueId& id,
@@ -68,7 +68,7 @@ class GpuContext {
   // Waits for all that has been launched. Throws if a failure may have cut some of it short.
   void synchronize();
 
-  void heed(const Ending& ending);
+  void on_generation_end(const GenerationEnd& ending);
   // Like synchronize(), but it fails the job instead of throwing.
   void drain() noexcept;
   // Fails the job, which aborts every kernel. `fault` continues the sentence "rank 2 on node1 ...".

@@ -42,7 +42,7 @@ void GpuWatchdog::forget(int process_set) {
   queues_.erase({process_set, 0});
 }
 
-Activity GpuWatchdog::survey() {
+Activity GpuWatchdog::activity() {
   const Lock lock(mutex_);
   Activity activity;
   for (const auto& [id, queue] : queues_) {

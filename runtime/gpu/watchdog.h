@@ -15,7 +15,7 @@
 #include <utility>
 
 #include "common/error.h"
-#include "rendezvous/health/activity.h"
+#include "rendezvous/health/heartbeat.h"
 #include "runtime/gpu/gpu_use.h"
 
 namespace hvd {
@@ -39,7 +39,7 @@ class GpuWatchdog {
   void forget(int process_set);
 
   // The result is up to a tenth of a second old.
-  Activity survey();
+  Activity activity();
 
  private:
   struct Entry {

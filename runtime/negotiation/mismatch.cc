@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "runtime/description.h"
+#include "runtime/negotiation/operation.h"
 
 namespace hvd {
 namespace {

@@ -3,10 +3,58 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <optional>
-#include <utility>
+
+#include "backends/reduce/neutral.h"
+#include "common/error.h"
 
 namespace hvd {
+
+std::optional<std::uint32_t> DescriptionCache::find(std::string_view description) const {
+  const auto known = by_description_.find(description);
+  if (known == by_description_.end()) return std::nullopt;
+  return known->second->id;
+}
+
+std::string_view DescriptionCache::at(std::uint32_t id) const {
+  if (id >= by_id_.size()) {
+    throw Error(ErrorKind::kProtocol, "a peer announced an operation that is not in the cache");
+  }
+  return by_id_[id]->description;
+}
+
+void DescriptionCache::remember(std::string_view description) {
+  if (capacity_ == 0) return;
+  if (const auto known = by_description_.find(description); known != by_description_.end()) {
+    oldest_first_.splice(oldest_first_.end(), oldest_first_, known->second);
+    return;
+  }
+  if (by_id_.size() < capacity_) {
+    oldest_first_.push_front({.id = static_cast<std::uint32_t>(by_id_.size())});
+    by_id_.push_back(oldest_first_.begin());
+  } else {
+    by_description_.erase(oldest_first_.front().description);
+  }
+  const auto entry = oldest_first_.begin();
+  entry->description = description;
+  by_description_.emplace(entry->description, entry);
+  oldest_first_.splice(oldest_first_.end(), oldest_first_, entry);
+}
+
+StandIn::StandIn(std::string encoded, std::uint64_t sequence)
+    : operation_{
+          .description = decode_description(encoded), .sequence = sequence, .is_stand_in = true} {
+  operation_.encoded = std::move(encoded);
+  for (const TensorType& tensor : operation_.description.tensors) {
+    if (!operation_.description.is_on_gpu) {
+      operation_.buffers.push_back({.bytes = tensor.bytes()});
+      continue;
+    }
+    std::vector<std::byte>& bytes = memory_.emplace_back(tensor.bytes());
+    fill_neutral(bytes, tensor.type, operation_.description.op);
+    operation_.buffers.push_back({bytes.data(), bytes.data(), bytes.size()});
+  }
+}
+
 namespace {
 
 std::string key_of(std::string_view description, std::uint64_t sequence) {
@@ -51,13 +99,13 @@ void Negotiator::announce_one(const Operation& operation, Announcement flags) {
   append_announcement(message_, flags);
 }
 
-const Verdicts& Negotiator::conclude(std::span<const std::string_view> messages) {
-  verdicts_.agreed.clear();
-  verdicts_.refused.clear();
+const Decisions& Negotiator::conclude(std::span<const std::string_view> messages) {
+  decisions_.agreed.clear();
+  decisions_.refused.clear();
   if (!stand_ins_.empty()) stand_ins_.clear();
-  verdicts_.is_unanimous = !is_joining_ && is_unanimous(messages);
-  if (verdicts_.is_unanimous) {
-    verdicts_.agreed.swap(announced_);
+  decisions_.is_unanimous = !is_joining_ && is_unanimous(messages);
+  if (decisions_.is_unanimous) {
+    decisions_.agreed.swap(announced_);
   } else {
     for (Operation* operation : announced_) {
       unmatched_[key_of(operation->encoded, operation->sequence)].own = operation;
@@ -70,8 +118,8 @@ const Verdicts& Negotiator::conclude(std::span<const std::string_view> messages)
   }
   find_demands();
   // Update the cache only now, since the ids in this round's messages refer to its old contents.
-  for (const Operation* operation : verdicts_.agreed) cache_.remember(operation->encoded);
-  return verdicts_;
+  for (const Operation* operation : decisions_.agreed) cache_.remember(operation->encoded);
+  return decisions_;
 }
 
 std::string_view Negotiator::description_in(const Announcement& announcement) const {
@@ -137,7 +185,7 @@ void Negotiator::settle(Entry& entry) {
           fmt::format("{} of {} is not supported with Join: {} called join(), and can only stand "
                       "in for an allreduce or a barrier. Call join() on every rank first",
                       name_of(kind), entry.own->label(), joined_.describe()));
-      verdicts_.refused.push_back(entry.own);
+      decisions_.refused.push_back(entry.own);
       return;
     }
     if (entry.own == nullptr) {
@@ -145,7 +193,7 @@ void Negotiator::settle(Entry& entry) {
     }
     entry.own->has_stand_ins = true;
   }
-  verdicts_.agreed.push_back(entry.own);
+  decisions_.agreed.push_back(entry.own);
 }
 
 void Negotiator::settle_with_joined_ranks() {
@@ -164,7 +212,7 @@ void Negotiator::settle_with_joined_ranks() {
   if (joined_.count() < size_) return;
   if (own_join_ == nullptr) throw Error(ErrorKind::kProtocol, "a peer joined twice");
   if (own_join_->last_to_join != nullptr) *own_join_->last_to_join = last_to_join_;
-  verdicts_.agreed.push_back(std::exchange(own_join_, nullptr));
+  decisions_.agreed.push_back(std::exchange(own_join_, nullptr));
   joined_ = {};
 }
 
@@ -195,14 +243,14 @@ void Negotiator::refuse_deadlock() {
 }
 
 void Negotiator::find_demands() {
-  verdicts_.demands.clear();
+  decisions_.demands.clear();
   std::erase_if(on_demand_keys_, [this](const std::string& key) {
     const auto found = unmatched_.find(key);
     return found == unmatched_.end() || !found->second.is_on_demand || found->second.own != nullptr;
   });
   for (const std::string& key : on_demand_keys_) {
     const Variant& demanded = unmatched_.at(key).variants.front();
-    Demand& demand = verdicts_.demands.emplace_back(
+    Demand& demand = decisions_.demands.emplace_back(
         Demand{decode_description(demanded.description).name, demanded.ranks});
     for (const auto& [own_key, entry] : unmatched_) {
       if (entry.own != nullptr && !entry.variants.front().ranks.includes(demanded.ranks)) {
@@ -215,7 +263,7 @@ void Negotiator::find_demands() {
 void Negotiator::refuse(Operation& operation, std::vector<Variant> variants) {
   operation.error.emplace(ErrorKind::kMismatch,
                           explain_mismatch(std::move(variants), operation.sequence));
-  verdicts_.refused.push_back(&operation);
+  decisions_.refused.push_back(&operation);
 }
 
 }  // namespace hvd

@@ -8,7 +8,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <deque>
+#include <list>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,13 +19,51 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/negotiation/description_cache.h"
 #include "runtime/negotiation/mismatch.h"
+#include "runtime/negotiation/operation.h"
 #include "runtime/negotiation/round_message.h"
-#include "runtime/negotiation/stand_in.h"
-#include "runtime/operation.h"
 
 namespace hvd {
+
+// Short ids for recently agreed descriptions. Ranks that make the same calls get the same ids.
+class DescriptionCache {
+ public:
+  explicit DescriptionCache(std::size_t capacity) : capacity_(capacity) {}
+  DescriptionCache(const DescriptionCache&) = delete;
+  DescriptionCache& operator=(const DescriptionCache&) = delete;
+
+  std::optional<std::uint32_t> find(std::string_view description) const;
+  // Throws an Error of kind kProtocol for an id that is not in use.
+  std::string_view at(std::uint32_t id) const;
+
+  // When the cache is full, a new description takes the id of the least recently used one.
+  void remember(std::string_view description);
+
+ private:
+  struct Entry {
+    std::uint32_t id;
+    std::string description;
+  };
+  using Entries = std::list<Entry>;
+
+  std::size_t capacity_;
+  Entries oldest_first_;
+  std::vector<Entries::iterator> by_id_;
+  std::unordered_map<std::string_view, Entries::iterator> by_description_;
+};
+
+// The input that a rank in join() contributes to the other ranks' allreduce: the neutral element.
+// On the CPU its buffers are null, and the executor generates their contents window by window.
+class StandIn {
+ public:
+  StandIn(std::string encoded, std::uint64_t sequence);
+
+  Operation& operation() { return operation_; }
+
+ private:
+  Operation operation_;
+  std::vector<std::vector<std::byte>> memory_;
+};
 
 // Other ranks wait for an on-demand operation that we have not started.
 struct Demand {
@@ -31,7 +72,7 @@ struct Demand {
   std::vector<const Operation*> blocked;  // Our own operations that wait for one of these ranks.
 };
 
-struct Verdicts {
+struct Decisions {
   std::vector<Operation*> agreed;
   std::vector<Operation*> refused;  // Each has its error set.
   std::vector<Demand> demands;      // All demands that are open after this round.
@@ -50,7 +91,7 @@ class Negotiator {
 
   // Ends the round, given the messages of all ranks, merged or not. The result is valid until the
   // next round.
-  const Verdicts& conclude(std::span<const std::string_view> messages);
+  const Decisions& conclude(std::span<const std::string_view> messages);
 
   // Whether any rank has announced an operation that others have not.
   bool has_unmatched() const { return !unmatched_.empty() || joined_.count() > 0; }
@@ -95,7 +136,7 @@ class Negotiator {
   // Each is an operation's key, and the number of ranks.
   std::vector<std::pair<std::string, int>> announced_before_joining_;
   std::deque<StandIn> stand_ins_;
-  Verdicts verdicts_;
+  Decisions decisions_;
 };
 
 }  // namespace hvd

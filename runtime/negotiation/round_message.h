@@ -1,4 +1,4 @@
-// What ranks say in a negotiation round, and how the messages of many ranks become one.
+// Encodes the messages of a negotiation round, and merges those of many ranks into one.
 //
 //   message = senders, body       body = announcement...
 //

@@ -12,11 +12,11 @@ Recorder::Recorder(Timeline& timeline, int process_set, std::string_view backend
       means_(backend.ends_with("Gloo") ? "GLOO" : "SHM") {}
 
 void Recorder::note_announced(std::span<Operation* const> operations) const {
-  timeline_->write([&](Timeline::Pen& pen) {
-    pen.mark_cycle();
+  timeline_->write([&](Timeline::Writer& writer) {
+    writer.mark_cycle();
     for (const Operation* operation : operations) {
       for (const std::string& row : rows_of(operation->description, operation->sequence)) {
-        pen.open_negotiation(row, operation->description.kind);
+        writer.open_negotiation(row, operation->description.kind);
       }
     }
   });
@@ -24,27 +24,27 @@ void Recorder::note_announced(std::span<Operation* const> operations) const {
 
 void Recorder::note_heard(const Negotiator& negotiator,
                           std::span<const std::string_view> messages) const {
-  timeline_->write([&](Timeline::Pen& pen) {
+  timeline_->write([&](Timeline::Writer& writer) {
     const auto note = [&](const Announcement& announcement, const RankTally& senders) {
       if (announcement.precedes_join) return;
       const Description description = decode_description(negotiator.description_in(announcement));
       for (const std::string& row : rows_of(description, announcement.sequence)) {
-        pen.open_negotiation(row, description.kind);
-        for (const int rank : senders.known_ranks()) pen.note_ready(row, rank);
+        writer.open_negotiation(row, description.kind);
+        for (const int rank : senders.known_ranks()) writer.note_ready(row, rank);
       }
     };
     for (const std::string_view message : messages) for_each_announcement(message, note);
   });
 }
 
-void Recorder::note_verdicts(const Verdicts& verdicts) const {
-  timeline_->write([&](Timeline::Pen& pen) {
-    for (const auto* operations : {&verdicts.agreed, &verdicts.refused}) {
+void Recorder::note_decisions(const Decisions& decisions) const {
+  timeline_->write([&](Timeline::Writer& writer) {
+    for (const auto* operations : {&decisions.agreed, &decisions.refused}) {
       for (const Operation* operation : *operations) {
         const bool has_transfer = !operation->error && !operation->buffers.empty();
         for (const std::string& row : rows_of(operation->description, operation->sequence)) {
-          pen.close_negotiation(row);
-          if (operation->sequence != 0 && !has_transfer) pen.forget(row);
+          writer.close_negotiation(row);
+          if (operation->sequence != 0 && !has_transfer) writer.forget(row);
         }
       }
     }
@@ -56,12 +56,12 @@ void Recorder::note_transfer(std::span<const Piece> pieces, Clock::time_point st
   const std::string_view kind = first.op == ReduceOp::kAdasum ? "ADASUM" : name_of(first.kind);
   const std::string means =
       fmt::format("{}_{}", means_, first.kind == Collective::kBroadcast ? "BCAST" : kind);
-  timeline_->write([&](Timeline::Pen& pen) {
+  timeline_->write([&](Timeline::Writer& writer) {
     for (const Piece& piece : pieces) {
       const std::string row =
           row_of(piece.operation->description, piece.operation->sequence, piece.index);
-      pen.add_transfer(row, kind, means, piece.tensor(), start);
-      if (piece.operation->sequence != 0) pen.forget(row);
+      writer.add_transfer(row, kind, means, piece.tensor(), start);
+      if (piece.operation->sequence != 0) writer.forget(row);
     }
   });
 }

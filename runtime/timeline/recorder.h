@@ -7,8 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/fusion.h"
 #include "runtime/negotiation/negotiator.h"
+#include "runtime/negotiation/operation.h"
 #include "runtime/timeline/timeline.h"
 
 namespace hvd {
@@ -30,7 +30,7 @@ class Recorder {
   void note_announced(std::span<Operation* const> operations) const;
   // Before the negotiator concludes the round.
   void note_heard(const Negotiator& negotiator, std::span<const std::string_view> messages) const;
-  void note_verdicts(const Verdicts& verdicts) const;
+  void note_decisions(const Decisions& decisions) const;
 
   template <typename Transfer>
   void record_transfer(std::span<const Piece> pieces, Transfer transfer) const {

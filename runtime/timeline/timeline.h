@@ -1,6 +1,8 @@
 // The timeline of one rank, in Chrome's trace format: a row for each tensor, with spans on it.
 #pragma once
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <functional>
 #include <mutex>
@@ -10,17 +12,37 @@
 #include <unordered_map>
 
 #include "common/deadline.h"
+#include "common/descriptor.h"
 #include "common/log.h"
-#include "runtime/description.h"
-#include "runtime/timeline/trace_file.h"
+#include "runtime/negotiation/operation.h"
 
 namespace hvd {
+
+// A JSON array that grows on disk, and is whole after every write, so that a crash leaves it valid.
+class TraceFile {
+ public:
+  // Truncates the file. This and flush() throw an Error on failure, and leave the file valid.
+  explicit TraceFile(std::string path);
+
+  const std::string& path() const { return path_; }
+  bool is_empty() const { return is_empty_; }
+
+  void add(std::string_view element);
+  void flush();
+
+ private:
+  std::string path_;
+  Descriptor file_;
+  std::string unwritten_ = "[";
+  off_t end_ = 0;  // Where the closing bracket begins.
+  bool is_empty_ = true;
+};
 
 // Any thread may call it. A file that cannot be written is logged, and ends only the recording.
 class Timeline {
  public:
   // Adds events to the timeline during one write().
-  class Pen {
+  class Writer {
    public:
     void mark_cycle();
     // It does nothing if the row's negotiation is open already.
@@ -40,7 +62,7 @@ class Timeline {
       bool is_negotiating = false;
     };
 
-    Pen(std::string path, bool marks_cycles)
+    Writer(std::string path, bool marks_cycles)
         : file_(std::move(path)), marks_cycles_(marks_cycles) {}
     Row& find(const std::string& row);
     void add(std::string_view fields, Clock::time_point time);
@@ -62,7 +84,7 @@ class Timeline {
   void stop();
 
   // Calls `draw` if the timeline is on, and then writes.
-  void write(const std::function<void(Pen&)>& draw);
+  void write(const std::function<void(Writer&)>& draw);
 
  private:
   void attempt(const std::function<void()>& action);
@@ -70,7 +92,7 @@ class Timeline {
   Log log_;
   std::atomic<bool> is_on_ = false;
   std::mutex mutex_;
-  std::optional<Pen> pen_;
+  std::optional<Writer> writer_;
 };
 
 }  // namespace hvd

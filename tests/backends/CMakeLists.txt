@@ -1,7 +1,5 @@
-hvd_add_tests(backends
-  gpu_subject.cc guarded_buffer.cc reference.cc subjects.cc team.cc
-  choose_test.cc conformance_test.cc failure_test.cc geometry_test.cc reduce_test.cc rounds_test.cc
-  route_test.cc stranger_test.cc)
+hvd_add_tests(backends hvd_backends
+  gpu_subject.cc guarded_buffer.cc reference.cc subjects.cc team.cc)
 target_link_libraries(backends_tests PRIVATE hvd_gloo hwy::hwy simulated_gpu)
 set_source_files_properties(gpu_subject.cc PROPERTIES
   INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/tests

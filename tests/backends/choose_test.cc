@@ -1,6 +1,4 @@
 // How a group agrees on its backend, and hands shared memory over.
-#include "backends/choose.h"
-
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -8,10 +6,10 @@
 #include <catch2/catch.hpp>
 #include <thread>
 
-#include "backends/gloo/prompt_thread.h"
+#include "backends/choose.h"
 #include "backends/shm/attach.h"
-#include "backends/shm/handover.h"
 #include "common/scope_exit.h"
+#include "common/thread.h"
 #include "team.h"
 
 namespace hvd::testing {
@@ -147,13 +145,13 @@ TEST_CASE("a file is handed only to those who know the secret") {
   Descriptor file = Segment::create_file(shape);
   const Segment original(file, shape);
   const Secret secret = Secret::generate();
-  const Handover handover(std::move(file), secret, Log());
-  const Patience patience{Deadline::after(std::chrono::seconds(30))};
+  const FileServer file_server(std::move(file), secret, Log());
+  const WaitLimit wait_limit{Deadline::after(std::chrono::seconds(30))};
 
-  CHECK_THROWS_WITH(fetch_file(handover.socket_name(), Secret::generate(), patience),
+  CHECK_THROWS_WITH(fetch_file(file_server.socket_name(), Secret::generate(), wait_limit),
                     Contains("refused our secret"));
 
-  const Segment copy(fetch_file(handover.socket_name(), secret, patience), shape);
+  const Segment copy(fetch_file(file_server.socket_name(), secret, wait_limit), shape);
   original.add_cpus({0, 70});
   copy.add_cpus({70, 8191});
   CHECK(original.count_cpus() == 3);

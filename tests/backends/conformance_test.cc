@@ -8,8 +8,8 @@
 #include <numeric>
 #include <random>
 
-#include "backends/adasum.h"
-#include "backends/averages.h"
+#include "backends/algorithms/adasum.h"
+#include "backends/algorithms/averages.h"
 #include "guarded_buffer.h"
 #include "reference.h"
 #include "team.h"
@@ -191,7 +191,7 @@ TEST_CASE("allreduce gives the plain loop's result for every type, operation and
 }
 
 TEST_CASE("allreduce is right for no element, for one, and around every edge of a pass") {
-  // With 4 ranks nobody is a guest in Gloo's hypercube, and with 6 half the corners have one.
+  // With 4 ranks nobody is an extra in Gloo's hypercube, and with 6 half the corners have one.
   for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 6, 7}))) {
     std::vector<Call> calls;
     for (const DataType type : {DataType::kUint8, DataType::kBfloat16, DataType::kFloat64}) {

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "backends/gloo/gloo_backend.h"
-#include "backends/gpu/communicators.h"
+#include "backends/gpu/communicator.h"
 #include "backends/gpu/gpus.h"
 #include "backends/gpu/nccl_collectives.h"
 #include "gpu/double/control.h"

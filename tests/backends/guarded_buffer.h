@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/spans.h"
+#include "backends/interface/spans.h"
 #include "reference.h"
 
 namespace hvd::testing {

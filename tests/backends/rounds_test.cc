@@ -89,7 +89,7 @@ TEST_CASE("messages of any length arrive whole, beside empty ones") {
   }
 }
 
-TEST_CASE("cargo comes back with the bits of an allreduce, if every member carried as much") {
+TEST_CASE("an inline payload gets the bits of an allreduce, if every member sent as much") {
   std::vector<Subject> subjects = small_subjects({1, 2, 3, 4, 7});
   for (Subject& subject : real_subjects({3})) subjects.push_back(std::move(subject));
   for (const Subject& subject : subjects) {
@@ -97,15 +97,16 @@ TEST_CASE("cargo comes back with the bits of an allreduce, if every member carri
     Team team(subject);
     std::size_t most = SIZE_MAX;
     for (int rank = 0; rank < subject.size; ++rank) {
-      most = std::min(most, team.backend(rank).traits().max_cargo);
+      most = std::min(most, team.backend(rank).traits().max_payload);
     }
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
       const auto carry = [&](std::size_t message_bytes, const Bytes& input, Reduction reduction) {
-        const Cargo cargo{{reinterpret_cast<const char*>(input.data()), input.size()}, reduction};
-        backend.rounds().begin(text_of(message_bytes, 0, rank), cargo, false);
+        const InlinePayload payload{{reinterpret_cast<const char*>(input.data()), input.size()},
+                                    reduction};
+        backend.rounds().begin(text_of(message_bytes, 0, rank), payload, false);
         const RoundResult& result = finish(backend.rounds());
         expect(joined(result.messages) == text_of_all(message_bytes, 0, subject), "messages");
-        const auto bytes = std::as_bytes(std::span(result.cargo));
+        const auto bytes = std::as_bytes(std::span(result.payload));
         return Bytes(bytes.begin(), bytes.end());
       };
       for (const DataType type : {DataType::kBfloat16, DataType::kFloat32}) {
@@ -121,7 +122,7 @@ TEST_CASE("cargo comes back with the bits of an allreduce, if every member carri
       }
       for (int odd_one = 0; odd_one < subject.size && subject.size > 1; ++odd_one) {
         const Bytes input(rank == odd_one ? 8 * (odd_one % 2) : 4);
-        expect(carry(9, input, {}).empty(), "unequal cargo counted");
+        expect(carry(9, input, {}).empty(), "unequal payloads counted");
       }
     }));
   }

@@ -9,12 +9,13 @@
 #include <catch2/catch.hpp>
 
 #include "backends/gloo/mesh.h"
-#include "backends/gloo/switchboard.h"
-#include "backends/shm/handover.h"
+#include "backends/gloo/peer_connector.h"
+#include "backends/shm/attach.h"
 #include "backends/shm/segment.h"
 #include "common/wire.h"
-#include "rendezvous/dial.h"
-#include "rendezvous/handshake.h"
+#include "net/blocking_io.h"
+#include "net/dial.h"
+#include "net/handshake.h"
 #include "team.h"
 
 namespace hvd::testing {
@@ -23,17 +24,16 @@ namespace {
 using Catch::Matchers::Contains;
 
 // Generous, since it only tells "soon" from "never".
-Patience a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
+WaitLimit a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
 
-Endpoint endpoint_in(const std::string& switchboard_address) {
-  WireReader reader(switchboard_address);
+Endpoint endpoint_in(const std::string& connector_address) {
+  WireReader reader(connector_address);
   const std::string host(reader.text());
   return Endpoint::resolve(host, reader.integer()).front();
 }
 
 Descriptor visit(const Endpoint& endpoint, std::string_view bytes) {
-  Descriptor socket = endpoint.open_socket();
-  expect(try_connect(socket, endpoint, a_while()) == 0, "the listener is there");
+  Descriptor socket = connect_to(endpoint, a_while());
   ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
   return socket;
 }
@@ -55,7 +55,7 @@ TEST_CASE("strangers that call before a peer does neither take its place nor get
     const Group group = ranks.world(rank);
     if (rank == 1) {
       const Endpoint listener = endpoint_in(group.session->get("world/gloo/0>1", nullptr));
-      for (std::size_t count = 0; count < Gate::kMaxHandshakes + 20; ++count) {
+      for (std::size_t count = 0; count < AuthenticatingListener::kMaxHandshakes + 20; ++count) {
         strangers.push_back(visit(listener, ""));
       }
       strangers.push_back(visit(listener, random_text(1000)));
@@ -79,14 +79,14 @@ TEST_CASE("strangers that call before a peer does neither take its place nor get
 
 TEST_CASE("a call that is meant for another member or group is refused") {
   JoinedRanks ranks(3);
-  const Switchboard switchboard(ranks.world(0));
+  const PeerConnector connector(ranks.world(0));
   const Group caller = ranks.world(2);
   const auto refusal = [&](const Group& group, int member) {
-    return error_of([&] { call_member(group, member, switchboard.address(), nullptr); }).kind();
+    return error_of([&] { connect_to_member(group, member, connector.address(), nullptr); }).kind();
   };
   CHECK(refusal(caller, 1) == ErrorKind::kProtocol);
   CHECK(refusal(caller.subgroup("other", {0, 2}), 0) == ErrorKind::kProtocol);
-  CHECK(call_member(caller, 0, switchboard.address(), nullptr));
+  CHECK(connect_to_member(caller, 0, connector.address(), nullptr));
 }
 
 TEST_CASE("nobody can connect to the listener that Gloo itself opens for a pair") {
@@ -97,7 +97,7 @@ TEST_CASE("nobody can connect to the listener that Gloo itself opens for a pair"
   const std::size_t end = address.find("]:");
   const Endpoint listener =
       Endpoint::resolve(address.substr(1, end - 1), std::stoi(address.substr(end + 2))).front();
-  CHECK(try_connect(listener.open_socket(), listener, a_while()) == ENETUNREACH);
+  CHECK_THROWS_WITH(connect_to(listener, a_while()), "Network is unreachable");
 }
 
 TEST_CASE("Gloo's pair is as large in its library as in the headers that we derive from") {
@@ -111,13 +111,13 @@ TEST_CASE("Gloo's pair is as large in its library as in the headers that we deri
 
 TEST_CASE("shared memory is its owner's alone, and is handed over only for the secret") {
   const Secret secret = Secret::generate();
-  const Handover handover(Segment::create_file(Segment::Shape::for_ranks(2)), secret, Log());
-  const Descriptor silent = visit(Endpoint::abstract(handover.socket_name()), "");
+  const FileServer file_server(Segment::create_file(Segment::Shape::for_ranks(2)), secret, Log());
+  const Descriptor silent = visit(Endpoint::abstract(file_server.socket_name()), "");
   const Error refusal =
-      error_of([&] { fetch_file(handover.socket_name(), Secret::generate(), a_while()); });
+      error_of([&] { fetch_file(file_server.socket_name(), Secret::generate(), a_while()); });
   CHECK_THAT(refusal.what(), Contains("refused our secret"));
 
-  const Descriptor file = fetch_file(handover.socket_name(), secret, a_while());
+  const Descriptor file = fetch_file(file_server.socket_name(), secret, a_while());
   struct stat status{};
   REQUIRE(::fstat(file.get(), &status) == 0);
   CHECK((status.st_mode & 0777) == 0600);

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "backends/backend.h"
-#include "backends/group.h"
+#include "backends/interface/backend.h"
+#include "backends/interface/group.h"
 
 namespace hvd::testing {
 

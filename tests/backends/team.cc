@@ -21,7 +21,7 @@ JoinedRanks::JoinedRanks(const std::vector<std::string>& hosts)
   const int size = static_cast<int>(hosts.size());
   run_ranks(size, [&](int rank) {
     const Join join{.rank = rank, .size = size, .host = hosts[rank]};
-    sessions_[rank] = std::make_unique<Session>(job_.address(), join, Patience{});
+    sessions_[rank] = std::make_unique<Session>(job_.address(), join, WaitLimit{});
   });
 }
 

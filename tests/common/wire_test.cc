@@ -1,11 +1,9 @@
 // The byte encoding, by hand and through records.
-#include "common/wire.h"
-
 #include <bit>
 #include <catch2/catch.hpp>
 
 #include "common/data_type.h"
-#include "common/record.h"
+#include "common/wire.h"
 #include "support/local_job.h"
 
 namespace hvd::testing {

@@ -23,10 +23,10 @@ function(hvd_add_fuzzer name)
     return()
   endif()
   foreach(source ${ARGN})
-    string(REGEX MATCH "^([a-z]+)(/.*)" matched ${source})
-    set(layer hvd_${CMAKE_MATCH_1})
-    target_sources(fuzz_${name} PRIVATE
-      "$<FILTER:$<TARGET_OBJECTS:${layer}>,INCLUDE,[.]dir(/[.])?${CMAKE_MATCH_2}>")
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET source FILENAME file)
+    string(REPLACE / _ layer hvd_${folder})
+    target_sources(fuzz_${name} PRIVATE "$<FILTER:$<TARGET_OBJECTS:${layer}>,INCLUDE,/${file}>")
   endforeach()
   add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${name})
   set_tests_properties(fuzz_${name} PROPERTIES TIMEOUT 300)
@@ -35,15 +35,11 @@ endfunction()
 hvd_add_fuzzer(announcements
   backends/reduce/complex.cc backends/reduce/integers.cc backends/reduce/neutral.cc
   backends/reduce/reduce.cc
-  runtime/description.cc runtime/negotiation/description_cache.cc runtime/negotiation/mismatch.cc
-  runtime/negotiation/negotiator.cc runtime/negotiation/round_message.cc
-  runtime/negotiation/stand_in.cc)
+  runtime/negotiation/mismatch.cc runtime/negotiation/negotiator.cc runtime/negotiation/operation.cc
+  runtime/negotiation/round_message.cc)
 hvd_add_fuzzer(frames
-  launcher/agent/protocol.cc
-  rendezvous/frame.cc rendezvous/handshake.cc rendezvous/messages.cc rendezvous/secret.cc)
+  launcher/agent/protocol.cc net/frame.cc net/handshake.cc net/secret.cc rendezvous/messages.cc)
 hvd_add_fuzzer(hosts
-  launcher/elastic/discovered_hosts.cc
-  launcher/plan/host_ranges.cc launcher/plan/hostfile.cc launcher/plan/hosts.cc
-  launcher/plan/input_text.cc launcher/plan/lsf_allocation.cc launcher/plan/pbs_allocation.cc
-  launcher/plan/slots.cc launcher/plan/slurm_allocation.cc)
-hvd_add_fuzzer(known_hosts launcher/remote/known_hosts.cc rendezvous/secret.cc)
+  launcher/plan/allocation.cc launcher/plan/hostfile.cc launcher/plan/hosts.cc launcher/plan/lsf.cc
+  launcher/plan/pbs.cc launcher/plan/slurm.cc launcher/system/text.cc)
+hvd_add_fuzzer(known_hosts launcher/remote/known_hosts.cc net/secret.cc)

@@ -36,27 +36,27 @@ bool try_description(std::string_view bytes) {
 }
 
 // How many ranks made each announcement.
-using Census = std::map<std::string, std::int64_t>;
+using WorkerGroups = std::map<std::string, std::int64_t>;
 
-Census take_census(const std::vector<std::string_view>& messages) {
-  Census census;
+WorkerGroups group_workers(const std::vector<std::string_view>& messages) {
+  WorkerGroups groups;
   for (const std::string_view message : messages) {
     for_each_announcement(message, [&](const Announcement& announcement, const RankTally& senders) {
       std::string bytes;
       append_announcement(bytes, announcement);
-      census[bytes] += senders.count();
+      groups[bytes] += senders.count();
     });
   }
-  return census;
+  return groups;
 }
 
 void try_merging(std::string_view lower, std::string_view upper) {
   const auto merged = unless_refused(kRefusal, [&] { return merge_messages(lower, upper); });
-  const auto before = unless_refused(kRefusal, [&] { return take_census({lower, upper}); });
+  const auto before = unless_refused(kRefusal, [&] { return group_workers({lower, upper}); });
   if (!before) return;
   require(merged.has_value(), "messages that can be read can be merged");
   // Together they may count more ranks than a job can have.
-  const auto after = unless_refused(kRefusal, [&] { return take_census({*merged}); });
+  const auto after = unless_refused(kRefusal, [&] { return group_workers({*merged}); });
   require(!after || after == before, "merging keeps every announcement and its count");
 }
 
@@ -100,13 +100,13 @@ class HonestRank {
 
   // False if it has found its peers out, which ends the job.
   bool conclude(const std::vector<std::string_view>& messages) {
-    const auto verdicts = unless_refused(kRefusal, [&] { return negotiator_.conclude(messages); });
-    if (!verdicts) return false;
-    for (Operation* operation : verdicts->agreed) {
+    const auto decisions = unless_refused(kRefusal, [&] { return negotiator_.conclude(messages); });
+    if (!decisions) return false;
+    for (Operation* operation : decisions->agreed) {
       require(operation != nullptr && !operation->error, "what is agreed has no error");
       require(operation->is_stand_in || pending_.erase(operation) == 1, "it was pending");
     }
-    for (Operation* operation : verdicts->refused) {
+    for (Operation* operation : decisions->refused) {
       require(pending_.erase(operation) == 1, "what is refused was pending");
       require(operation->error && operation->error->kind() == ErrorKind::kMismatch,
               "what is refused has a mismatch");

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "launcher/agent/protocol.h"
-#include "rendezvous/frame.h"
-#include "rendezvous/handshake.h"
+#include "net/frame.h"
+#include "net/handshake.h"
 #include "rendezvous/messages.h"
 #include "target.h"
 

@@ -10,9 +10,7 @@
 #include <string>
 
 #include "common/variables.h"
-#include "launcher/elastic/discovered_hosts.h"
 #include "launcher/plan/allocation.h"
-#include "launcher/plan/host_ranges.h"
 #include "launcher/plan/hostfile.h"
 #include "target.h"
 
@@ -78,7 +76,7 @@ void try_hostfile(std::string_view text) {
   };
   const auto hosts = read(text);
   require(!hosts || !hosts->empty(), "a hostfile without hosts is refused");
-  if (text.starts_with('\xff') || text.starts_with('\xfe')) return;  // Perhaps UTF-16.
+
   std::string from_windows = "\xef\xbb\xbf# a comment\r\n";
   for (const char letter : text) from_windows.append(letter == '\n' ? "\r" : "").push_back(letter);
   require(read(from_windows) == hosts, "comments and line endings make no difference");

@@ -2,7 +2,7 @@ add_subdirectory(double)
 
 file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
 add_executable(gpu_tests ${sources} gpu_job.cc ../backends/reference.cc)
-target_link_libraries(gpu_tests PRIVATE hvd_runtime hvd_test_support simulated_gpu ${CMAKE_DL_LIBS})
+target_link_libraries(gpu_tests PRIVATE hvd_runtime_api hvd_test_support simulated_gpu ${CMAKE_DL_LIBS})
 target_include_directories(gpu_tests PRIVATE .)
 target_compile_definitions(gpu_tests PRIVATE SIMULATED_GPU_PATH="$<TARGET_FILE:simulated_gpu>")
 add_test(NAME gpu COMMAND gpu_tests)
@@ -13,7 +13,7 @@ add_executable(gather_in_c gather_in_c.c)
 target_link_libraries(gather_in_c PRIVATE hvd simulated_gpu)
 
 # Only this test helper is compiled with TensorFlow's headers. It is not linked to it, so that
-# tests/tensorflow can load it into any version.
+# TensorFlow's tests can load it into any version.
 file(GLOB tensorflow ${PROJECT_SOURCE_DIR}/.venv/lib/python3*/site-packages/tensorflow)
 if(tensorflow)
   add_library(tensorflow_device MODULE EXCLUDE_FROM_ALL tensorflow_device.cc)
@@ -44,7 +44,7 @@ function(hvd_check_headers target cuda_header nccl_folder)
   add_library(${target} OBJECT real_headers.cc)
   target_compile_definitions(${target} PRIVATE CUDA_HEADER="${cuda_header}")
   target_include_directories(${target} PRIVATE
-    $<TARGET_PROPERTY:hvd_backends,INTERFACE_INCLUDE_DIRECTORIES>)
+    $<TARGET_PROPERTY:hvd_backends_gpu,INTERFACE_INCLUDE_DIRECTORIES>)
   target_include_directories(${target} SYSTEM PRIVATE ${nccl_folder}/include ${ARGN}
     ${HVD_NVIDIA_FOLDER}/cuda_runtime/include ${HVD_NVIDIA_FOLDER}/cuda_nvcc/include)
 endfunction()

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "gpu_job.h"
-#include "runtime/executor.h"
+#include "runtime/engine/executor.h"
 
 namespace hvd::testing {
 namespace {

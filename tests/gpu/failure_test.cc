@@ -101,7 +101,7 @@ TEST_CASE("garbage from a peer's aborted kernel is no result, though this rank h
     // The session's thread is kept busy, as if it were not scheduled, until the kernel has ended.
     std::promise<void> is_busy;
     std::once_flag once;
-    const Registration slow = self.runtime.session()->vitals().report([&] {
+    const Registration slow = self.runtime.session()->health().report([&] {
       std::call_once(once, [&] {
         is_busy.set_value();
         await_counter("comms_aborted", 1);
@@ -223,7 +223,7 @@ TEST_CASE("what a rank had agreed to still finishes after it has left") {
   CHECK(simgpu_counter("comms_aborted") == 0);
 }
 
-TEST_CASE("a rank's goodbye does not wait for a GPU that waits for its peer") {
+TEST_CASE("a rank's departure does not wait for a GPU that waits for its peer") {
   std::promise<const GpuRank*> leaver;
   run_gpu_job(2, {.completes_on_stream = true}, [&](GpuRank& self) {
     self.sum(1);

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "double/control.h"
-#include "runtime/executor.h"
+#include "runtime/engine/executor.h"
 #include "runtime/gpu/gpu_context.h"
 
 namespace hvd::testing {
@@ -62,7 +62,7 @@ GpuCall::GpuCall(GpuRank& rank, const Spec& spec)
                   spec.send_rows.empty() ? nullptr : spec.send_rows.data()},
                  *set, rank.runtime.gpu(), operation_);
   queue_ = set->engine.get();
-  if (is_pairwise(spec.kind)) queue_ = &rank.runtime.mail();
+  if (is_pairwise(spec.kind)) queue_ = &rank.runtime.point_to_point();
   queue_->submit(operation_);
 }
 

@@ -8,7 +8,7 @@
 
 #include "../backends/reference.h"
 #include "runtime/api/arguments.h"
-#include "runtime/runtime.h"
+#include "runtime/api/runtime.h"
 #include "support/local_job.h"
 
 namespace hvd::testing {

@@ -92,12 +92,12 @@ TEST_CASE("work that a reserved round waits for goes through the host, once") {
 
 TEST_CASE("only the owner of the last turn reserves, and only until that has held up another") {
   LaunchOrder order(0);
-  const auto take_turn = [&](int owner) {
+  const auto run_round = [&](int owner) {
     LaunchOrder::Turn turn(order, owner);
     return turn.await(turn.proposal());
   };
   CHECK_FALSE(order.reserve(1));
-  CHECK(take_turn(1));
+  CHECK(run_round(1));
   CHECK_FALSE(order.reserve(2));
   {
     const LaunchOrder::Turn waiting(order, 2);
@@ -105,9 +105,9 @@ TEST_CASE("only the owner of the last turn reserves, and only until that has hel
   }
   LaunchOrder::Reservation reservation = order.reserve(1);
   CHECK(reservation);
-  CHECK_FALSE(take_turn(2));
+  CHECK_FALSE(run_round(2));
   reservation.reset();
-  CHECK(take_turn(1));
+  CHECK(run_round(1));
   CHECK_FALSE(order.reserve(1));
 }
 

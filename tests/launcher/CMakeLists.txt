@@ -1,3 +1,1 @@
-file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
-hvd_add_tests(launcher ${sources} simulator/simulated_job.cc)
-target_include_directories(launcher_tests PRIVATE .)
+hvd_add_tests(launcher hvd_launcher_cli simulator/simulated_job.cc)

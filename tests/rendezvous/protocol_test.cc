@@ -1,8 +1,8 @@
 // Frames, messages and the handshake, without sockets.
 #include <catch2/catch.hpp>
 
-#include "rendezvous/frame.h"
-#include "rendezvous/handshake.h"
+#include "net/frame.h"
+#include "net/handshake.h"
 #include "rendezvous/messages.h"
 #include "support/local_job.h"
 

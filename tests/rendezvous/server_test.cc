@@ -1,17 +1,15 @@
 // A server whose loop the test turns by hand, so that events can pile up as on a busy machine.
-#include "rendezvous/server.h"
-
 #include <sys/socket.h>
-
-#include <utility>
 
 #include <asio/io_context.hpp>
 #include <catch2/catch.hpp>
 #include <future>
 #include <thread>
+#include <utility>
 
-#include "rendezvous/dial.h"
-#include "rendezvous/frame.h"
+#include "net/dial.h"
+#include "net/frame.h"
+#include "rendezvous/server.h"
 
 namespace hvd {
 namespace {
@@ -33,14 +31,14 @@ Descriptor join(asio::io_context& loop, const Server& server, const Secret& secr
   return socket;
 }
 
-TEST_CASE("a host that has closed its lifeline is silent, even before the loop has read that") {
+TEST_CASE("a host whose agent has disconnected is silent, even before the loop has read that") {
   asio::io_context loop(1);
   const Secret secret = Secret::generate();
-  const Server server(loop, Endpoint::loopback(), secret, 2, Log(), [](const News&) {});
-  Descriptor lifeline = join(loop, server, secret, 0, {Attend{7, 30}});
+  const Server server(loop, Endpoint::loopback(), secret, 2, Log(), [](const ServerEvent&) {});
+  Descriptor agent = join(loop, server, secret, 0, {AgentHello{7, 30}});
   CHECK(server.silence_of_host(7) == 0s);
 
-  lifeline.close();
+  agent.close();
   const Clock::time_point hang_guard = Clock::now() + 10s;
   while (server.silence_of_host(7) == 0s && Clock::now() < hang_guard) std::this_thread::yield();
   CHECK(server.silence_of_host(7) == Clock::duration::max());
@@ -50,8 +48,9 @@ TEST_CASE("a lost rank has its own time for an exit status, though another's has
   asio::io_context loop(1);
   const Secret secret = Secret::generate();
   std::vector<Fault> faults;
-  Server server(loop, Endpoint::loopback(), secret, 2, Log(), [&](const News& news) {
-    if (const auto* failed = std::get_if<news::Failed>(&news)) faults.push_back(failed->fault);
+  Server server(loop, Endpoint::loopback(), secret, 2, Log(), [&](const ServerEvent& event) {
+    if (const auto* failed = std::get_if<server_event::Failed>(&event))
+      faults.push_back(failed->fault);
   });
   Descriptor first = join(loop, server, secret, 0);
   Descriptor second = join(loop, server, secret, 1);

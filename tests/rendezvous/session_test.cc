@@ -2,8 +2,8 @@
 #include <catch2/catch.hpp>
 #include <future>
 
-#include "rendezvous/dial.h"
-#include "rendezvous/frame.h"
+#include "net/dial.h"
+#include "net/frame.h"
 #include "support/local_job.h"
 
 namespace hvd::testing {
@@ -15,16 +15,17 @@ using Sessions = std::vector<std::unique_ptr<Session>>;
 Sessions join_all(const LocalJob& job, int size) {
   Sessions sessions(size);
   run_ranks(size, [&](int rank) {
-    sessions[rank] = std::make_unique<Session>(job.address(), Join{rank, size, "n"}, Patience{});
+    sessions[rank] = std::make_unique<Session>(job.address(), Join{rank, size, "n"}, WaitLimit{});
   });
   return sessions;
 }
 
-Ending first_ending(Session& session) {
-  std::promise<Ending> promise;
-  const Session::Watch watch = session.watch([&, is_first = true](const Ending& ending) mutable {
-    if (std::exchange(is_first, false)) promise.set_value(ending);
-  });
+GenerationEnd first_ending(Session& session) {
+  std::promise<GenerationEnd> promise;
+  const Session::Watch watch =
+      session.watch([&, is_first = true](const GenerationEnd& ending) mutable {
+        if (std::exchange(is_first, false)) promise.set_value(ending);
+      });
   return promise.get_future().get();
 }
 
@@ -79,7 +80,7 @@ TEST_CASE("a departure reaches the others with its progress, and the store stays
   const Sessions sessions = join_all(job, 3);
   sessions[1]->leave("batch 7");
   for (const int rank : {0, 2}) {
-    const Ending ending = first_ending(*sessions[rank]);
+    const GenerationEnd ending = first_ending(*sessions[rank]);
     CHECK(ending.error.kind() == ErrorKind::kShutDown);
     CHECK_THAT(ending.error.what(), Contains("rank 1 on n called shutdown()"));
     CHECK(ending.progress == "batch 7");
@@ -100,14 +101,14 @@ TEST_CASE("the first cause of a failure ends every wait and reaches every watche
     job.rank_exited(1, "was killed");
     cause = "rank 1 on n was killed";
   }
-  SECTION("a session that ends without a goodbye") {
+  SECTION("a session that ends without leave()") {
     sessions[1].reset();
     cause = "rank 1 on n gave up during init";
   }
   CHECK(error_of_endless_get(*sessions[0]).what() == cause);
   job.rank_exited(0, "exited with status 1");
   CHECK(error_of_endless_get(*sessions[2]).what() == cause);
-  const Ending ending = first_ending(*sessions[2]);
+  const GenerationEnd ending = first_ending(*sessions[2]);
   CHECK(ending.error.kind() == ErrorKind::kJobFailed);
   CHECK(ending.error.what() == cause);
   CHECK_FALSE(ending.progress);
@@ -129,7 +130,7 @@ TEST_CASE("a watcher that has been removed hears nothing") {
   LocalJob job(1);
   Session session(job.address(), {0, 1, "n"}, {});
   int calls = 0;
-  session.watch([&](const Ending&) { ++calls; }).reset();
+  session.watch([&](const GenerationEnd&) { ++calls; }).reset();
   job.rank_exited(0, "was killed");
   first_ending(session);
   CHECK(calls == 0);
@@ -149,19 +150,19 @@ TEST_CASE("a late rank is waited for past the deadline, until it exits") {
   LocalJob job(2);
   const Deadline deadline = Deadline::after(std::chrono::seconds(1));
   int checks_past_deadline = 0;
-  const Patience patience{deadline, [&] {
-                            if (deadline.has_passed() && ++checks_past_deadline == 2) {
-                              job.rank_exited(1, "exited with status 0");
-                            }
-                          }};
+  const WaitLimit wait_limit{deadline, [&] {
+                               if (deadline.has_passed() && ++checks_past_deadline == 2) {
+                                 job.rank_exited(1, "exited with status 0");
+                               }
+                             }};
   const Error error =
-      error_of([&] { const Session session(job.address(), {0, 2, "n"}, patience); });
+      error_of([&] { const Session session(job.address(), {0, 2, "n"}, wait_limit); });
   CHECK_THAT(error.what(), Contains("rank 1 on localhost exited with status 0"));
 }
 
 TEST_CASE("a rank that interrupts its wait for the others may join again") {
   const LocalJob job(2);
-  const Patience impatient{.check = [] { throw Error(ErrorKind::kInterrupted, "Ctrl-C"); }};
+  const WaitLimit impatient{.check = [] { throw Error(ErrorKind::kInterrupted, "Ctrl-C"); }};
   const Error error =
       error_of([&] { const Session session(job.address(), {0, 2, "n"}, impatient); });
   CHECK(error.kind() == ErrorKind::kInterrupted);

@@ -3,10 +3,11 @@
 
 #include <catch2/catch.hpp>
 
-#include "rendezvous/dial.h"
-#include "rendezvous/frame.h"
-#include "rendezvous/gate.h"
-#include "rendezvous/handshake.h"
+#include "net/blocking_io.h"
+#include "net/dial.h"
+#include "net/frame.h"
+#include "net/handshake.h"
+#include "net/listener.h"
 #include "support/local_job.h"
 
 namespace hvd::testing {
@@ -15,7 +16,7 @@ namespace {
 using Catch::Matchers::Contains;
 
 // Generous, since it only tells "soon" from "never".
-Patience a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
+WaitLimit a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
 
 void write(const Descriptor& socket, std::string_view bytes) {
   await_socket(socket, POLLOUT, a_while());
@@ -46,7 +47,7 @@ class RunningJob {
  protected:
   RunningJob() {
     run_ranks(2, [&](int rank) {
-      sessions_.at(rank) = std::make_unique<Session>(address(), Join{rank, 2, "n"}, Patience{});
+      sessions_.at(rank) = std::make_unique<Session>(address(), Join{rank, 2, "n"}, WaitLimit{});
     });
   }
 
@@ -68,7 +69,7 @@ class RunningJob {
     CHECK(sessions_[1]->get(key, nullptr) == "value");
     // The server answers in order, so an ending would have come before that value.
     bool has_ended = false;
-    sessions_[1]->watch([&](const Ending&) { has_ended = true; }).reset();
+    sessions_[1]->watch([&](const GenerationEnd&) { has_ended = true; }).reset();
     CHECK_FALSE(has_ended);
   }
 
@@ -127,7 +128,7 @@ TEST_CASE_METHOD(RunningJob, "silent and stalled callers are dropped, and delay 
 }
 
 TEST_CASE_METHOD(RunningJob, "a crowd of silent callers cannot keep a member out") {
-  std::vector<Descriptor> crowd(Gate::kMaxHandshakes + 20);
+  std::vector<Descriptor> crowd(AuthenticatingListener::kMaxHandshakes + 20);
   for (Descriptor& socket : crowd) socket = connect();
   CHECK(dial(endpoint(), address().secret, a_while()));
   CHECK(read_to_end(crowd.front()).size() == kGreetingBytes);
@@ -135,14 +136,14 @@ TEST_CASE_METHOD(RunningJob, "a crowd of silent callers cannot keep a member out
 }
 
 // Lets a rank join a server that runs `serve` for each connection, and returns the rank's error.
-Error join_impostor(int connections, const Patience& patience,
+Error join_impostor(int connections, const WaitLimit& wait_limit,
                     const std::function<void(const Descriptor&)>& serve) {
   const Descriptor listener = Endpoint::loopback().listen();
   const RendezvousAddress address{"127.0.0.1", Endpoint::of(listener).port(), Secret::generate()};
   std::optional<Error> error;
   run_ranks(2, [&](int role) {
     if (role == 0) {
-      error = error_of([&] { const Session session(address, {0, 1, "n"}, patience); });
+      error = error_of([&] { const Session session(address, {0, 1, "n"}, wait_limit); });
       return;
     }
     for (int count = 0; count < connections; ++count) {
@@ -194,7 +195,7 @@ TEST_CASE("a rank dials again when the server hangs up during the handshake") {
 }
 
 TEST_CASE("a silent server is given up at the deadline") {
-  const Patience brief{Deadline::after(std::chrono::milliseconds(50))};
+  const WaitLimit brief{Deadline::after(std::chrono::milliseconds(50))};
   CHECK_THAT(join_impostor(0, brief, nullptr).what(), Contains("did not answer in time"));
 }
 

@@ -3,7 +3,7 @@
 #include <catch2/catch.hpp>
 #include <utility>
 
-#include "runtime/executor.h"
+#include "runtime/engine/executor.h"
 
 namespace hvd::testing {
 

@@ -12,5 +12,5 @@ extern "C" __attribute__((visibility("default"))) const char* __tsan_default_sup
          "race:^gloo::transport::tcp::UnboundBuffer::handleRecvCompletion(\n"
          "race:^gloo::transport::tcp::UnboundBuffer::handleSendCompletion(\n"
          "race:^gloo::transport::tcp::UnboundBuffer::signalException(\n"
-         "race:^hvd::Conveyor::~Conveyor()\n";
+         "race:^hvd::ChunkPipeline::~ChunkPipeline()\n";
 }

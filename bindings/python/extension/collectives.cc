@@ -1,11 +1,11 @@
 #include "collectives.h"
 
+#include <new>
+#include <span>
+
 #include "arguments.h"
 #include "errors.h"
 #include "operations.h"
-
-#include <new>
-#include <span>
 
 namespace hvd::python {
 namespace {

@@ -1,13 +1,13 @@
 #include "life_cycle.h"
 
-#include "arguments.h"
-#include "errors.h"
-#include "operations.h"
-
 #include <hvd.h>
 
 #include <cstring>
 #include <vector>
+
+#include "arguments.h"
+#include "errors.h"
+#include "operations.h"
 
 namespace hvd::python {
 namespace {

@@ -1,21 +1,20 @@
 // Defines horovod._native, the one way from Python to hvd.h. It is compiled against no framework.
-#include "checksum.h"
-#include "collectives.h"
-#include "gpu_memory.h"
-#include "gpus.h"
-#include "life_cycle.h"
-#include "one_bit/functions.h"
-#include "plain_tensors.h"
-#include "python.h"
-#include "result.h"
-#include "stacks.h"
-
 #include <hvd.h>
 
 #include <initializer_list>
 #include <new>
 #include <type_traits>
 #include <utility>
+
+#include "checksum.h"
+#include "collectives.h"
+#include "gpu.h"
+#include "life_cycle.h"
+#include "one_bit/functions.h"
+#include "plain_tensors.h"
+#include "python.h"
+#include "result.h"
+#include "stacks.h"
 
 namespace hvd::python {
 namespace {

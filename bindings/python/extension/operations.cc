@@ -1,9 +1,9 @@
 #include "operations.h"
 
-#include "errors.h"
-
 #include <array>
 #include <utility>
+
+#include "errors.h"
 
 namespace hvd::python {
 namespace {

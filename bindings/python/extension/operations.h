@@ -4,9 +4,6 @@
 // drop a buffer that the library is still using. The GIL guards the table.
 #pragma once
 
-#include "python.h"
-#include "result.h"
-
 #include <hvd.h>
 
 #include <cstddef>
@@ -17,6 +14,9 @@
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "python.h"
+#include "result.h"
 
 namespace hvd::python {
 

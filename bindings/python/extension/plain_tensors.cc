@@ -1,14 +1,14 @@
 #include "plain_tensors.h"
 
-#include "arguments.h"
-#include "errors.h"
-#include "operations.h"
-
 #include <hvd.h>
 
 #include <array>
 #include <cstdint>
 #include <optional>
+
+#include "arguments.h"
+#include "errors.h"
+#include "operations.h"
 
 namespace hvd::python {
 namespace {

@@ -1,10 +1,10 @@
 #include "result.h"
 
-#include "errors.h"
-#include "gpu_memory.h"
-
 #include <new>
 #include <utility>
+
+#include "errors.h"
+#include "gpu.h"
 
 namespace hvd::python {
 namespace {

@@ -1,8 +1,6 @@
 // Holds a result whose shape only the library knows, and hands it to a framework.
 #pragma once
 
-#include "python.h"
-
 #include <dlpack/dlpack.h>
 #include <hvd.h>
 
@@ -13,6 +11,8 @@
 #include <optional>
 #include <span>
 #include <vector>
+
+#include "python.h"
 
 namespace hvd::python {
 

@@ -49,7 +49,7 @@ def test_bad_input_exits_2_before_anything_starts(tmp_path, arguments, cause):
 
 
 def test_a_hostfile_and_a_config_file_reach_the_ranks(tmp_path):
-    (tmp_path / "hosts").write_text("# two\r\nlocalhost\r\n127.0.0.1 slots=2\r\n", "utf-16")
+    (tmp_path / "hosts").write_text("# two\r\nlocalhost\r\n127.0.0.1 slots=2\r\n", "utf-8-sig")
     (tmp_path / "job.yaml").write_text("params:\n  cache_capacity: 7\n  cache_capacty: 8\n")
     report = "echo $HOROVOD_HOSTNAME $HOROVOD_CACHE_CAPACITY"
     options = ["-np", "3", "-hostfile", "hosts", "--config-file", "job.yaml"]

@@ -10,7 +10,7 @@
 
 #include "common/overloaded.h"
 #include "launcher/supervisor/supervisor.h"
-#include "rendezvous/rosters.h"
+#include "rendezvous/rendezvous_set.h"
 #include "support/random.h"
 
 namespace hvd::launcher {
@@ -59,9 +59,10 @@ class SimulatedJob {
     } else {
       supervisor_.emplace(place_ranks(hosts_, size));
     }
-    rosters_.emplace(outcome_.is_elastic ? std::nullopt : std::optional(size),
-                     Outlets{[this](auto to, const auto& message) { send_down(to, message); },
-                             [this](const News& news) { news_.push_back(news); }});
+    rendezvous_.emplace(
+        outcome_.is_elastic ? std::nullopt : std::optional(size),
+        RendezvousCallbacks{[this](auto to, const auto& message) { send_down(to, message); },
+                            [this](const ServerEvent& event) { server_events_.push_back(event); }});
   }
 
   SimulatedOutcome run() try {
@@ -104,13 +105,13 @@ class SimulatedJob {
       now_ = next.key();
       next.mapped()();
     }
-    while (!news_.empty()) {
-      for (const News& news : std::exchange(news_, {})) {
+    while (!server_events_.empty()) {
+      for (const ServerEvent& event : std::exchange(server_events_, {})) {
         std::visit(
             [this](const auto& it) {
               if constexpr (std::is_constructible_v<Event, decltype(it)>) this->tell(it);
             },
-            news);
+            event);
       }
     }
   }
@@ -121,7 +122,7 @@ class SimulatedJob {
 
   // ---- The launcher ----
 
-  const Crew& crew() const { return supervisor_->crew(); }
+  const WorkerTable& worker_table() const { return supervisor_->worker_table(); }
 
   void tell(const Event& event) {
     for (const Action& action : supervisor_->handle(event, now_)) {
@@ -129,7 +130,7 @@ class SimulatedJob {
           Overloaded{
               [this](const action::StartRanks& start) { start_ranks(start); },
               [this](const action::EndRank& end) {
-                send_order(crew()[end.worker].host,
+                send_order(worker_table()[end.worker].host,
                            [=, this] { die(end.worker, {.signal = end.signal}); });
               },
               [this](const action::RetireHost& retire) {
@@ -138,8 +139,8 @@ class SimulatedJob {
               [](const action::KillHost&) { require(false, "a process had to be hunted down"); },
               [this](const action::Announce& words) { note(words.text); },
               [this](const action::Form& form) { form_generation(form.workers); },
-              [this](const action::Dismiss& it) { rosters_->dismiss(it.worker, it.reason); },
-              [this](const action::TellOfChange&) { rosters_->broadcast(HostsChanged{}); }},
+              [this](const action::Dismiss& it) { rendezvous_->dismiss(it.worker, it.reason); },
+              [this](const action::TellOfChange&) { rendezvous_->broadcast(HostsChanged{}); }},
           action);
     }
   }
@@ -149,18 +150,18 @@ class SimulatedJob {
     require(size >= rules_.min_count && size <= rules_.max_count, "the size is out of bounds");
     std::vector<int> hosts;
     hosts.reserve(workers.size());
-    for (const int worker : workers) hosts.push_back(crew()[worker].host);
+    for (const int worker : workers) hosts.push_back(worker_table()[worker].host);
     hosts.erase(std::unique(hosts.begin(), hosts.end()), hosts.end());
     require(std::set(hosts.begin(), hosts.end()).size() == hosts.size(),
             "a host's ranks are apart");
     require(processes_.at(workers.front()).step == committed_step_, "a committed step is lost");
     note(fmt::format("forming [{}]", fmt::join(workers, ", ")));
-    rosters_->form(workers);
+    rendezvous_->form(workers);
   }
 
   void lose_host(int host) {
-    for (const int worker : crew().running_on(host)) {
-      rosters_->rank_exited(worker, crew().host_name(host), "was lost");
+    for (const int worker : worker_table().running_on(host)) {
+      rendezvous_->rank_exited(worker, worker_table().host_name(host), "was lost");
     }
     tell(event::AgentEnded{host, "is down", /*is_unreachable=*/true});
   }
@@ -178,14 +179,14 @@ class SimulatedJob {
   void start_ranks(action::StartRanks start) {
     if (!outcome_.is_elastic) {
       for (const Placement& it : start.layout.ranks)
-        start.recruits.push_back({it.rank, it.local_rank});
+        start.new_workers.push_back({it.rank, it.local_rank});
       retired_hosts_.insert(start.host);
     }
     send_order(start.host, [this, start] {
-      for (const auto [worker, local_rank] : start.recruits) {
+      for (const auto [worker, local_rank] : start.new_workers) {
         for (const auto& [other, process] : processes_) {
           require(process.state == kDead || process.local_rank != local_rank ||
-                      crew().host_name(process.host) != start.layout.name,
+                      worker_table().host_name(process.host) != start.layout.name,
                   "two processes share a slot");
         }
         processes_[worker] = {start.host, local_rank};
@@ -210,7 +211,7 @@ class SimulatedJob {
   void send_up(const Process& process, RankMessage message) {
     send(fmt::format("up {}", process.connection),
          [this, from = process.connection, sent = std::move(message)] {
-           rosters_->receive(from, sent);
+           rendezvous_->receive(from, sent);
          });
   }
 
@@ -231,14 +232,14 @@ class SimulatedJob {
     worker_at_[process.connection] = worker;
     send_up(process, Join{.rank = worker,
                           .size = rules_.start_count,
-                          .host = crew().host_name(process.host),
+                          .host = worker_table().host_name(process.host),
                           .is_elastic = outcome_.is_elastic,
                           .local_rank = process.local_rank});
   }
 
   void receive(int worker, const ServerMessage& message) {
     Process& process = processes_.at(worker);
-    if (std::holds_alternative<Farewell>(message)) {
+    if (std::holds_alternative<LeaveAck>(message)) {
       if (const auto next = std::exchange(after_farewell_[worker], nullptr)) next();
     } else if (process.state == kOutside) {
       return;
@@ -277,12 +278,12 @@ class SimulatedJob {
     Process& process = processes_.at(worker);
     if (std::exchange(process.state, kDead) == kDead) return;
     send(fmt::format("up {}", process.connection),
-         [this, connection = process.connection] { rosters_->connection_lost(connection); });
+         [this, connection = process.connection] { rendezvous_->connection_lost(connection); });
     // An agent learns of an exit only after the process's sockets have closed.
     send(fmt::format("up {}", process.connection), [=, this, host = process.host] {
       send_report(host, [=, this] {
-        rosters_->rank_exited(worker, crew().host_name(host), status.describe());
-        tell(event::RankExited{worker, status, rosters_->first_to_leave(worker)});
+        rendezvous_->rank_exited(worker, worker_table().host_name(host), status.describe());
+        tell(event::RankExited{worker, status, rendezvous_->first_to_leave(worker)});
       });
       dying_.erase(worker);
       if (retired_hosts_.contains(host)) retire_agent(host);
@@ -325,8 +326,8 @@ class SimulatedJob {
     const int host = processes_.at(worker).host;
     const int kind = random_.below(outcome_.is_elastic ? 6 : 5);
     ++outcome_.faults;
-    note(fmt::format("fault {} at worker {} on {}", kind, worker, crew().host_name(host)));
-    culprit_ = crew().describe(worker);
+    note(fmt::format("fault {} at worker {} on {}", kind, worker, worker_table().host_name(host)));
+    culprit_ = worker_table().describe(worker);
     if (kind == 0) return die(worker, {.signal = SIGSEGV});
     if (kind == 1) return leave_and_exit(worker, 7);
     if (kind == 2 && !outcome_.is_elastic && rules_.start_count > 1) return die(worker, {});
@@ -340,14 +341,15 @@ class SimulatedJob {
   void freeze(int worker) {
     processes_.at(worker).state = kFrozen;
     after(kSilenceMilliseconds, [this, worker] {
-      if (!crew().is_running(worker) || lost_hosts_.contains(crew()[worker].host)) return;
-      rosters_->rank_exited(worker, crew().host_name_of(worker), "froze");
+      if (!worker_table().is_running(worker) || lost_hosts_.contains(worker_table()[worker].host))
+        return;
+      rendezvous_->rank_exited(worker, worker_table().host_name_of(worker), "froze");
       tell(event::RankFroze{worker, "froze"});
     });
   }
 
   void unplug(int host) {
-    culprit_ = crew().host_name(host) + ", with";
+    culprit_ = worker_table().host_name(host) + ", with";
     lost_hosts_.insert(host);
     for (auto& [worker, process] : processes_) {
       if (process.host == host) process.state = kDead;
@@ -356,15 +358,15 @@ class SimulatedJob {
   }
 
   void check_verdict() {
-    const Verdict verdict = supervisor_->verdict();
-    outcome_.status = verdict.status;
-    for (const std::string& line : verdict.lines) note(line);
+    const JobOutcome outcome = supervisor_->outcome();
+    outcome_.status = outcome.status;
+    for (const std::string& line : outcome.lines) note(line);
     for (const auto& [worker, process] : processes_)
       require(process.state == kDead, "a process is left");
-    require(verdict.status != 0 || committed_step_ == kSteps, "an unfinished job has succeeded");
-    if (verdict.status == 0) return;
+    require(outcome.status != 0 || committed_step_ == kSteps, "an unfinished job has succeeded");
+    if (outcome.status == 0) return;
     require(outcome_.faults > 0, "a healthy job has failed");
-    const std::string& cause = verdict.lines.back();
+    const std::string& cause = outcome.lines.back();
     if (!outcome_.is_elastic) {
       require(cause.starts_with(own_line(culprit_)), "the blame is not on " + culprit_);
     } else if (committed_step_ < kSteps) {
@@ -380,8 +382,8 @@ class SimulatedJob {
   std::vector<Host> hosts_;
   ElasticRules rules_;
   std::optional<Supervisor> supervisor_;
-  std::optional<Rosters> rosters_;
-  std::vector<News> news_;
+  std::optional<RendezvousSet> rendezvous_;
+  std::vector<ServerEvent> server_events_;
 
   Time now_;
   std::multimap<Time, Task> tasks_;

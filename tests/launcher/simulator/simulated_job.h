@@ -1,4 +1,4 @@
-// The real supervisor and rosters, with made-up agents and workers, on one thread and one clock.
+// The real supervisor and rendezvous, with made-up agents and workers, on one thread and one clock.
 //
 // A seed fixes the hosts, the faults, and the delay of every message.
 #pragma once

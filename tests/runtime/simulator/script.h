@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/description.h"
+#include "runtime/negotiation/operation.h"
 #include "support/random.h"
 
 namespace hvd::testing {

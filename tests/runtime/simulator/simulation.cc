@@ -8,9 +8,9 @@
 #include <stdexcept>
 #include <vector>
 
-#include "runtime/fusion.h"
+#include "runtime/engine/engine.h"
+#include "runtime/engine/executor.h"
 #include "runtime/negotiation/negotiator.h"
-#include "runtime/pending_operations.h"
 #include "simulator/script.h"
 
 namespace hvd::testing {
@@ -147,16 +147,16 @@ class Simulation {
     Rank& rank = ranks_[index];
     Round& round = round_of(rank);
     const std::vector<std::string_view> messages(round.delivered.begin(), round.delivered.end());
-    const Verdicts& verdicts = rank.negotiator.conclude(messages);
-    std::string outcome = fmt::format("unanimous {}, unmatched {},", verdicts.is_unanimous,
+    const Decisions& decisions = rank.negotiator.conclude(messages);
+    std::string outcome = fmt::format("unanimous {}, unmatched {},", decisions.is_unanimous,
                                       rank.negotiator.has_unmatched());
-    for (const Batch& batch : fuse(verdicts.agreed, threshold_))
+    for (const Batch& batch : fuse(decisions.agreed, threshold_))
       outcome += check_batch(rank, batch);
-    for (Operation* operation : verdicts.agreed) outcome += finish(rank, *operation);
-    for (Operation* operation : verdicts.refused) outcome += finish(rank, *operation);
+    for (Operation* operation : decisions.agreed) outcome += finish(rank, *operation);
+    for (Operation* operation : decisions.refused) outcome += finish(rank, *operation);
     report_->trace +=
         fmt::format("rank {} finishes round {}: {}\n", index, rank.finished_rounds, outcome);
-    report_->unanimous_rounds += verdicts.is_unanimous ? 1 : 0;
+    report_->unanimous_rounds += decisions.is_unanimous ? 1 : 0;
 
     if (round.outcome.empty()) round.outcome = outcome;
     require(outcome == round.outcome, "two ranks drew different conclusions from one round");

@@ -1,10 +1,10 @@
 #include "one_bit/functions.h"
 
-#include "arguments.h"
-#include "one_bit/kernels.h"
-
 #include <type_traits>
 #include <utility>
+
+#include "arguments.h"
+#include "one_bit/kernels.h"
 
 namespace hvd::python {
 namespace {

@@ -1,2 +1,0 @@
-target_sources(hvd_launcher PRIVATE
-  check_hosts.cc host_table.cc)

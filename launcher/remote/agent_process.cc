@@ -1,0 +1,119 @@
+#include "launcher/remote/agent_process.h"
+
+#include <unistd.h>
+
+#include <csignal>
+#include <utility>
+
+#include "common/thread.h"
+#include "launcher/agent/agent_main.h"
+#include "launcher/remote/ssh_login.h"
+#include "launcher/system/process.h"
+
+namespace hvd::launcher {
+
+AgentProcess::AgentProcess(EventLoop& loop, Request request, Ends ends, Handlers handlers)
+    : request_(std::move(request)), handlers_(std::move(handlers)) {
+  post_ = [post = loop.poster(), life = std::weak_ptr(life_)](Task task) {
+    post([life, run = std::move(task)] {
+      if (!life.expired()) run();
+    });
+  };
+  attempt([&] { start(std::move(ends)); });
+}
+
+AgentProcess::~AgentProcess() {
+  if (child_ == 0 || request_.route.is_local()) return;
+  ::kill(-child_, SIGKILL);  // Kill the whole group, which includes ssh's proxy command.
+}
+
+void AgentProcess::check_process() {
+  if (child_ == 0) return;
+  const auto status = try_wait_for(child_);
+  if (!status) return;
+  child_ = 0;
+  post_([this, status] { handlers_.on_exit(*status); });
+}
+
+void AgentProcess::start(Ends ends) {
+  const Route& route = request_.route;
+  const auto script = [&] { return agent_script(route.remote, request_.agent_arguments); };
+  switch (route.transport) {
+    case Transport::kLocal:
+      start_local_agent(ends);
+      break;
+    case Transport::kSsh:
+      start_libssh2(login_command(script()), std::move(ends));
+      break;
+    case Transport::kSrun:
+      start_remote_shell(srun_command(route, script()), srun_environment(Environment::current()),
+                         ends);
+      break;
+    case Transport::kShell:
+      start_remote_shell(remote_shell_command(route, script()), Environment::current(), ends);
+  }
+}
+
+void AgentProcess::start_local_agent(const Ends& ends) {
+  // This path leads to our own code even if the file has been replaced by an upgrade.
+  child_ = spawn({.program = "/proc/self/exe",
+                  .arguments = {kAgentName, std::string(kAgentArgument)},
+                  .environment = Environment::current(),
+                  .standard_descriptors = {ends.stream.get(), ends.stream.get(), STDERR_FILENO},
+                  .descriptor_limit = request_.descriptor_limit});
+}
+
+// The remote shell runs in its own session, so it gets no Ctrl-C and has no terminal to prompt on.
+// It ignores the signals that a scheduler sends to every process, or the ranks would lose their
+// time to save.
+void AgentProcess::start_remote_shell(const Words& words, Environment environment,
+                                      const Ends& ends) {
+  post_([this, words] { handlers_.on_note("running " + quote_words(words)); });
+  environment.set("SSH_ASKPASS_REQUIRE", "never");
+  child_ = spawn({.program = words.front(),
+                  .arguments = words,
+                  .environment = std::move(environment),
+                  .standard_descriptors = {ends.stream.get(), ends.stream.get(), ends.errors.get()},
+                  .descriptor_limit = request_.descriptor_limit,
+                  .dies_with_parent = true,
+                  .ignored_signals = {kRelayedSignals.begin(), kRelayedSignals.end()}});
+}
+
+// DNS, ssh-agent and libssh2's login all block, and the first two cannot be interrupted. So each
+// host gets a detached thread, which ends when we close our end of the stream.
+void AgentProcess::start_libssh2(const std::string& command, Ends ends) {
+  const auto conclude = [this](const SshOutcome& outcome, const Ends& unused) {
+    if (const auto* status = std::get_if<ExitStatus>(&outcome)) {
+      handlers_.on_exit(*status);
+    } else if (const auto* failure = std::get_if<StartFailure>(&outcome)) {
+      handlers_.on_failure(*failure);
+    } else {
+      const auto& fallback = std::get<NeedsSshProgram>(outcome);
+      handlers_.on_note("using the ssh program, because " + fallback.reason);
+      attempt([&] { start_remote_shell(fallback.command_line, Environment::current(), unused); });
+    }
+  };
+  auto log_in = [conclude, command, post = post_, request = request_,
+                 shared = std::make_shared<Ends>(std::move(ends))]() mutable {
+    SshOutcome outcome =
+        run_over_ssh(request.route, command, request.deadline, shared->stream, shared->errors);
+    post([conclude, result = std::move(outcome), kept = std::move(shared)] {
+      conclude(result, *kept);
+    });
+  };
+  start_thread("hvd-ssh", std::move(log_in)).detach();
+}
+
+void AgentProcess::attempt(const Task& step) {
+  try {
+    step();
+  } catch (const StartError& error) {
+    post_([this, status = error.exit_status()] { handlers_.on_exit(status); });
+  } catch (const std::exception& error) {
+    const StartFailure failure{Stage::kLogin, error.what(),
+                               "Check this machine's limits with ulimit -a"};
+    post_([this, failure] { handlers_.on_failure(failure); });
+  }
+}
+
+}  // namespace hvd::launcher

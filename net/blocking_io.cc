@@ -1,0 +1,115 @@
+#include "net/blocking_io.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include "common/error.h"
+#include "net/frame.h"
+#include "net/link_health.h"
+
+namespace hvd {
+namespace {
+
+// Far above the longest description of one tensor.
+constexpr std::size_t kMaxText = std::size_t{1} << 20;
+
+std::size_t checked(ssize_t count) {
+  if (count > 0 || (count < 0 && errno == EINTR)) return count > 0 ? count : 0;
+  throw Error(ErrorKind::kTransport, "the connection has ended");
+}
+
+}  // namespace
+
+void await_socket(const Descriptor& socket, short events, const WaitLimit& wait_limit) {
+  pollfd request{.fd = socket.get(), .events = events};
+  do {
+    const auto sleep = std::chrono::ceil<std::chrono::milliseconds>(wait_limit.next_sleep());
+    if (::poll(&request, 1, static_cast<int>(sleep.count())) > 0) return;
+  } while (wait_limit.has_time_left());
+  throw Error(ErrorKind::kTransport, "it did not answer in time");
+}
+
+bool send_all(const Descriptor& socket, std::string_view bytes, const WaitLimit& wait_limit) {
+  while (!bytes.empty()) {
+    const ssize_t count =
+        ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (count >= 0) {
+      bytes.remove_prefix(count);
+    } else if (errno == EAGAIN || errno == EINTR) {
+      await_socket(socket, POLLOUT, wait_limit);
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::string receive_some(const Descriptor& socket, std::size_t max_size,
+                         const WaitLimit& wait_limit) {
+  std::string bytes(max_size, '\0');
+  ssize_t count = 0;
+  do {
+    await_socket(socket, POLLIN, wait_limit);
+    count = ::recv(socket.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+  } while (count < 0 && (errno == EAGAIN || errno == EINTR));
+  bytes.resize(std::max<ssize_t>(count, 0));
+  return bytes;
+}
+
+std::string receive_exactly(const Descriptor& socket, std::size_t size,
+                            const WaitLimit& wait_limit) {
+  std::string bytes;
+  while (bytes.size() < size) {
+    const std::string more = receive_some(socket, size - bytes.size(), wait_limit);
+    if (more.empty()) break;
+    bytes += more;
+  }
+  return bytes;
+}
+
+BlockingStream::BlockingStream(Descriptor socket) : socket_(std::move(socket)) {
+  ::fcntl(socket_.get(), F_SETFL, 0);
+}
+
+void BlockingStream::write(std::string_view text, std::span<const std::byte> bytes) const {
+  std::string frame;
+  append_frame(frame, text);
+  send(std::as_bytes(std::span(frame)), !bytes.empty());
+  send(bytes, false);
+}
+
+void BlockingStream::send(std::span<const std::byte> bytes, bool has_more) const {
+  const int flags = MSG_NOSIGNAL | (has_more ? MSG_MORE : 0);
+  while (!bytes.empty()) {
+    bytes = bytes.subspan(checked(::send(socket_.get(), bytes.data(), bytes.size(), flags)));
+  }
+}
+
+std::string BlockingStream::read_text() const {
+  std::array<std::uint8_t, 4> digits{};
+  read(std::as_writable_bytes(std::span(digits)));
+  std::size_t length = 0;
+  for (std::size_t place = 0; place < digits.size(); ++place)
+    length |= std::size_t{digits[place]} << 8 * place;
+  if (length > kMaxText) throw Error(ErrorKind::kProtocol, "a peer sent an oversized message");
+  std::string text(length, '\0');
+  read(std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+void BlockingStream::read(std::span<std::byte> room) const {
+  while (!room.empty()) {
+    room = room.subspan(checked(::recv(socket_.get(), room.data(), room.size(), MSG_WAITALL)));
+  }
+}
+
+bool BlockingStream::has_ended() const { return is_closed_by_peer(socket_.get()); }
+
+void BlockingStream::break_off() const { ::shutdown(socket_.get(), SHUT_RDWR); }
+
+}  // namespace hvd

@@ -1,0 +1,54 @@
+// Socket addresses, and the functions that open sockets.
+#pragma once
+
+#include <sys/socket.h>
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "common/descriptor.h"
+
+namespace hvd {
+
+class Endpoint {
+ public:
+  // Every IPv4 and IPv6 address of a name or a literal. Throws if there is none.
+  static std::vector<Endpoint> resolve(const std::string& host, std::uint16_t port);
+  // 127.0.0.1, on a port that the kernel picks.
+  static Endpoint loopback();
+  // Every address of this host, IPv4 and, where it exists, IPv6.
+  static Endpoint any(std::uint16_t port = 0);
+  // A Unix socket in the abstract namespace. It has no file, and disappears with its listener.
+  static Endpoint abstract(std::string_view name);
+  // The local address of a socket.
+  static Endpoint of(const Descriptor& socket);
+
+  // The numeric address, without the port.
+  std::string host() const;
+  std::uint16_t port() const;
+  std::string describe() const;
+
+  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage_); }
+  socklen_t length() const { return length_; }
+
+  // Both return a non-blocking, close-on-exec socket. That of open_socket() is not yet connected.
+  Descriptor open_socket() const;
+  Descriptor listen() const;
+
+ private:
+  sockaddr_storage storage_{};
+  socklen_t length_ = sizeof(storage_);
+};
+
+// Two connected, blocking Unix sockets, for a parent and its child.
+std::pair<Descriptor, Descriptor> open_socket_pair();
+
+// Reserves a free port with a socket that is bound and never listens. The kernel gives that port to
+// nobody by chance, but a server that asks for it with SO_REUSEADDR, as PyTorch's store does, gets
+// it.
+Descriptor reserve_port();
+
+}  // namespace hvd

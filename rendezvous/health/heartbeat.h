@@ -1,0 +1,109 @@
+// What a rank reports in each heartbeat, and the time limits by which it is judged.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/variables.h"
+
+namespace hvd {
+
+// Each rank has its own silence limit. The stall limits of rank 0 apply to all; 0 means never.
+struct Limits {
+  int silence_seconds = kDefaultSilenceSeconds;
+  int stall_warning_seconds = 0;
+  int stall_shutdown_seconds = 0;
+};
+
+// An operation that the rank has started, and that has not finished.
+struct Wait {
+  enum class Stage : std::uint8_t {
+    kOnHost,
+    // The stages below are for work that has been handed to a GPU.
+    kQueued,  // The GPU has yet to compute its inputs.
+    kInNccl,
+    kStaged,  // It goes through host memory, and its inputs are ready.
+    kLast = kStaged,
+  };
+
+  std::uint64_t key = 0;     // The same on every rank that has started it.
+  std::uint64_t ticket = 0;  // Distinguishes it from this rank's earlier operations of that name.
+  std::string kind;          // "ALLREDUCE"
+  std::string name;          // Empty for an unnamed one.
+  std::uint64_t number = 0;  // The position of an unnamed one in its process set.
+  int peer = 0;              // Only for a send or a receive.
+  Stage stage = Stage::kOnHost;
+
+  // "ALLREDUCE 'loss'", or "ALLREDUCE (unnamed operation 3) on the GPU".
+  std::string describe() const;
+
+  bool operator==(const Wait&) const = default;
+};
+
+// The pending operations of one process set, or the pending sends and receives.
+struct QueueActivity {
+  static constexpr std::size_t kMaxWaits = 32;
+  static constexpr std::size_t kMaxFinished = 4;
+
+  bool is_pairwise = false;
+  // A GPU queue lists the oldest unfinished launch of each stream. A process set's launches have
+  // the keys 1, 2, 3 and so on, and `finished_count` counts them.
+  bool is_on_gpu = false;
+  int process_set = 0;
+  // Sorted by key. Every rank keeps the lowest keys, so truncated lists can still be compared.
+  std::vector<Wait> waits;
+  bool is_cut = false;
+  std::uint64_t pending_count = 0;
+  bool is_blocked = false;  // A thread of the program, or the GPU, waits for one of them.
+  bool has_joined = false;
+  std::uint64_t finished_count = 0;
+  std::vector<std::string> last_finished;  // Oldest first.
+
+  bool operator==(const QueueActivity&) const = default;
+};
+
+// Empty until the rank has connected to its peers.
+using Activity = std::vector<QueueActivity>;
+
+// Collects what a rank reports when it is pinged: its pending operations, and unreachable peers.
+
+// Keeps a callback or socket registered. Once this is destroyed, that is no longer in use.
+using Registration = std::unique_ptr<void, std::function<void(void*)>>;
+
+// Any thread may call it. It must outlive its registrations.
+class HealthMonitor {
+ public:
+  explicit HealthMonitor(std::chrono::seconds silence_limit) : silence_limit_(silence_limit) {}
+
+  // `source` must be quick. Do not destroy the registration while holding a lock that `source`
+  // takes.
+  Registration report(std::function<Activity()> source);
+  // Destroy the registration before closing the socket. `peer` is a rank of the job.
+  Registration watch_link(int socket, int peer);
+
+  Activity activity();
+  std::optional<int> find_unreachable_peer();
+
+ private:
+  struct Link {
+    int socket;
+    int peer;
+  };
+
+  const std::chrono::seconds silence_limit_;
+
+  std::mutex source_mutex_;
+  std::function<Activity()> source_;
+
+  std::mutex links_mutex_;
+  std::list<Link> links_;
+};
+
+}  // namespace hvd

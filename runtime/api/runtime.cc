@@ -1,0 +1,177 @@
+#include "runtime/api/runtime.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "net/address_choice.h"
+#include "runtime/gpu/gpu_context.h"
+
+namespace hvd {
+
+RankLayout RankLayout::of(int rank, std::span<const int> host_of_rank,
+                          std::span<const int> local_ranks) {
+  std::vector<int> ranks_on_host(*std::max_element(host_of_rank.begin(), host_of_rank.end()) + 1);
+  std::vector<int> counted;
+  for (const int host : host_of_rank) counted.push_back(ranks_on_host[host]++);
+  if (local_ranks.empty()) local_ranks = counted;
+
+  const int host = host_of_rank[rank];
+  RankLayout layout{.rank = rank,
+                    .size = static_cast<int>(host_of_rank.size()),
+                    .local_rank = local_ranks[rank],
+                    .local_size = ranks_on_host[host],
+                    .cross_size = 0};
+  for (int other = 0; other < layout.size; ++other) {
+    if (local_ranks[other] != layout.local_rank) continue;
+    ++layout.cross_size;
+    if (host_of_rank[other] < host) ++layout.cross_rank;
+  }
+  layout.is_homogeneous = std::all_of(ranks_on_host.begin(), ranks_on_host.end(),
+                                      [&](int ranks) { return ranks == layout.local_size; });
+  return layout;
+}
+
+namespace {
+
+Join join_message_of(const Settings& settings) {
+  const auto count = [](std::chrono::seconds time) { return static_cast<int>(time.count()); };
+  std::string shared = settings.tuning.describe();
+  if (!settings.agreement.empty()) shared += " " + settings.agreement;
+  return {.rank = settings.worker.value_or(settings.rank),
+          .size = settings.size,
+          .host = settings.host,
+          .shared_settings = std::move(shared),
+          .members = settings.members,
+          .limits = {count(settings.silence_limit), count(settings.stall_warning),
+                     count(settings.stall_shutdown)},
+          .is_elastic = settings.worker.has_value(),
+          .local_rank = settings.local_rank};
+}
+
+}  // namespace
+
+Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
+    : log_(settings.log()), timeline_(log_) {
+  while (!try_to_connect(settings, check)) {
+  }
+  if (session_) {
+    watch_ = session_->watch([this](const GenerationEnd& ending) {
+      sets_->on_generation_end(ending);
+      point_to_point_->on_generation_end(ending);
+      gpu_->on_generation_end(ending);
+    });
+    reporting_ = session_->health().report([this] {
+      Activity activity = sets_->activity();
+      activity.push_back(point_to_point_->activity());
+      std::ranges::move(gpu_->watchdog().activity(), std::back_inserter(activity));
+      return activity;
+    });
+  }
+  pin_engine(settings);
+  if (!settings.timeline_path.empty())
+    start_timeline(settings.timeline_path, settings.timeline_marks_cycles);
+}
+
+Runtime::~Runtime() { shut_down(); }
+
+// Returns false if an elastic job's generation failed while it was connecting, so that we join the
+// next.
+bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& check) {
+  if (settings.rendezvous) join(settings, check);
+  try {
+    connect(settings, check);
+    return true;
+  } catch (const Error& error) {
+    if (!session_ || error.kind() == ErrorKind::kInterrupted) throw;
+    const Error cause = session_->await_root_cause(error);
+    session_->report_interruption("init");
+    if (!settings.worker || cause.kind() != ErrorKind::kJobFailed) throw Error(cause);
+    point_to_point_.reset();
+    session_.reset();
+    return false;
+  }
+}
+
+void Runtime::join(const Settings& settings, const InterruptCheck& check) {
+  // An elastic job's launcher applies its own start limit, and knows which workers it still waits
+  // for.
+  session_.emplace(*settings.rendezvous, join_message_of(settings),
+                   WaitLimit{Deadline::after(settings.silence_limit), check},
+                   settings.worker ? std::nullopt : settings.start_limit, settings.stack_source);
+  const Welcome& welcome = session_->welcome();
+  layout_ = RankLayout::of(welcome.rank, welcome.host_of_rank, welcome.local_ranks);
+}
+
+void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
+  Group everybody{.session = session_ ? &*session_ : nullptr,
+                  .name = "world",
+                  .members = std::vector<int>(layout_.size),
+                  .rank = layout_.rank,
+                  .silence_limit = settings.silence_limit,
+                  .log = settings.log()};
+  std::iota(everybody.members.begin(), everybody.members.end(), 0);
+  if (session_) everybody.address = find_address(settings, check);
+  gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
+  point_to_point_.emplace(everybody, *gpu_);
+  sets_.emplace(everybody, settings, timeline_, *gpu_, check);
+}
+
+std::string Runtime::find_address(const Settings& settings, const InterruptCheck& check) {
+  const Interface interface = session_->choose_address(
+      {settings.interfaces, settings.silence_limit, check, settings.log()});
+  if (layout_.local_size == layout_.size) return interface.address;
+  settings.log_verbose(layout_.local_rank == 0,
+                       fmt::format("other hosts reach {} through {} ({})", settings.host,
+                                   interface.name, interface.address));
+  return interface.address;
+}
+
+void Runtime::pin_engine(const Settings& settings) {
+  const std::vector<int>& cores = settings.engine_cores;
+  if (cores.empty()) return;
+  std::string trouble;
+  if (std::ssize(cores) < std::max(layout_.local_size, layout_.local_rank + 1)) {
+    trouble =
+        fmt::format("lists {} cores for {} ranks of this host", cores.size(), layout_.local_size);
+  } else if (!engine().pin(cores[layout_.local_rank])) {
+    trouble =
+        fmt::format("names core {}, which this process may not use", cores[layout_.local_rank]);
+  } else {
+    return;
+  }
+  settings.log().write(LogLevel::kError,
+                       fmt::format("HOROVOD_THREAD_AFFINITY {}, so no thread is pinned", trouble));
+}
+
+void Runtime::warn_once(const std::string& topic, const std::string& text) {
+  if (const std::scoped_lock lock(topics_mutex_); !warned_topics_.insert(topic).second) return;
+  if (session_ && session_->has_launcher()) return session_->warn({topic, text});
+  log_.write(LogLevel::kWarning, text);
+}
+
+void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
+  if (layout_.rank == 0) timeline_.start(path, marks_cycles);
+}
+
+void Runtime::shut_down() {
+  std::string progress = sets_->stop();
+  point_to_point_->stop();
+  // Tell the peers first: one may launch the work that our GPU waits for only once it knows that
+  // our other operations are cancelled. We stay connected until then, so that a failure or a stall
+  // can end the wait.
+  if (session_ && gpu_->last_used() != nullptr) session_->announce_departure(progress);
+  gpu_->drain();
+  watch_.reset();
+  reporting_.reset();
+  if (session_) session_->leave(std::move(progress));
+  sets_->close();
+  gpu_->communicators().close(std::nullopt);
+  timeline_.stop();
+}
+
+}  // namespace hvd

@@ -1,0 +1,255 @@
+#include "runtime/bootstrap/mpi_broadcast.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <fmt/format.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "common/error.h"
+#include "common/variables.h"
+#include "net/blocking_io.h"
+
+namespace hvd {
+namespace {
+
+// In hexadecimal, a piece is still well within PMI's limit on the length of a value.
+constexpr std::size_t kPieceBytes = 256;
+constexpr std::chrono::seconds kFinalizeLimit{5};
+
+// 0 unless `fd` is an open socket.
+ino_t identify_socket(int fd) {
+  struct stat status{};
+  return ::fstat(fd, &status) == 0 && S_ISSOCK(status.st_mode) ? status.st_ino : 0;
+}
+
+class Connection {
+ public:
+  Connection(int fd, WaitLimit wait_limit)
+      : socket_(Descriptor::checked(::fcntl(fd, F_DUPFD_CLOEXEC, 0), "use PMI_FD")),
+        wait_limit_(std::move(wait_limit)) {}
+
+  void tell(const std::string& request) const {
+    const std::string line = request + '\n';
+    if (::send(socket_.get(), line.data(), line.size(), MSG_NOSIGNAL) != std::ssize(line)) {
+      throw system_error("write to PMI_FD");
+    }
+  }
+
+  // Sends the request, and returns `field` of the answer. Both are lines of name=value words.
+  std::string ask(const std::string& request, std::string_view field = "cmd") const {
+    tell(request);
+    const std::string answer = ' ' + read_line() + ' ';
+    const std::size_t name = answer.find(fmt::format(" {}=", field));
+    const bool has_failed =
+        answer.find(" rc=") != std::string::npos && answer.find(" rc=0 ") == std::string::npos;
+    if (name == std::string::npos || has_failed) {
+      throw Error(ErrorKind::kSystem, fmt::format("mpirun answered '{}'", answer));
+    }
+    const std::size_t value = name + field.size() + 2;
+    return answer.substr(value, answer.find(' ', value) - value);
+  }
+
+ private:
+  std::string read_line() const {
+    std::string line;
+    while (!line.ends_with('\n')) {
+      const std::string bytes = receive_some(socket_, 2 * kPieceBytes, wait_limit_);
+      if (bytes.empty()) throw Error(ErrorKind::kSystem, "mpirun has closed PMI_FD");
+      line += bytes;
+    }
+    line.pop_back();
+    return line;
+  }
+
+  Descriptor socket_;
+  WaitLimit wait_limit_;
+};
+
+// A rank that has used PMI must finalize it, or Hydra kills the other ranks of its host. The
+// program's own MPI_Finalize does that too, and closes the socket. A failing exit aborts the job,
+// as MPI_Abort would.
+void finalize_pmi_at_exit(int fd) {
+  static const int hydra_fd = fd;
+  static const ino_t own_socket = identify_socket(fd);
+  static const pid_t owner = ::getpid();
+  const auto finalize = [](int status, void* /*context*/) {
+    try {
+      if (::getpid() != owner || identify_socket(hydra_fd) != own_socket) return;
+      const Connection hydra(hydra_fd, {Deadline::after(kFinalizeLimit)});
+      if (status == 0) {
+        hydra.ask("cmd=finalize");
+      } else {
+        static_cast<void>(std::fflush(nullptr));  // The abort kills this process too.
+        hydra.tell(fmt::format("cmd=abort exitcode={}", status));
+      }
+    } catch (const Error&) {
+      // mpirun reports the failure.
+    }
+  };
+  [[maybe_unused]] static const int once = ::on_exit(finalize, nullptr);
+}
+
+void decode_hex(std::string_view digits, std::span<char> bytes) {
+  if (digits.size() != 2 * bytes.size())
+    throw Error(ErrorKind::kSystem, "mpirun cut a value short");
+  for (std::size_t index = 0; index < bytes.size(); ++index) {
+    unsigned value = 0;
+    std::from_chars(&digits[2 * index], &digits[2 * index] + 2, value, 16);
+    bytes[index] = static_cast<char>(value);
+  }
+}
+
+}  // namespace
+
+Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
+                          const WaitLimit& wait_limit) {
+  const auto fd = static_cast<int>(environment.integer("PMI_FD", 0, INT_MAX).value_or(-1));
+  if (identify_socket(fd) == 0) throw Error(ErrorKind::kSystem, "PMI_FD names no open socket");
+  const auto hydra = std::make_shared<Connection>(fd, wait_limit);
+  hydra->ask("cmd=init pmi_version=1 pmi_subversion=1");
+  finalize_pmi_at_exit(fd);
+  const std::string store = hydra->ask("cmd=get_my_kvsname", "kvsname");
+
+  return [=](std::string& bytes) {
+    static int broadcasts = 0;  // A key can be set only once, so all ranks number the broadcasts.
+    ++broadcasts;
+    const auto for_each_piece = [&](auto use) {
+      for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
+        use(fmt::format("kvsname={} key=hvd-{}-{}-{}", store, broadcasts, root, start),
+            std::span(bytes).subspan(start, std::min(kPieceBytes, bytes.size() - start)));
+      }
+    };
+    if (rank == root) {
+      for_each_piece([&](const std::string& place, std::span<char> piece) {
+        hydra->ask(
+            fmt::format("cmd=put {} value={:02x}", place, fmt::join(std::as_bytes(piece), "")));
+      });
+    }
+    try {
+      hydra->ask("cmd=barrier_in");
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kTransport) throw;
+      throw Error(ErrorKind::kJobFailed,
+                  fmt::format("timed out waiting for every rank that mpirun started to call init; "
+                              "it does not say which have not. To wait longer, raise {}",
+                              variables::kStartTimeout));
+    }
+    for_each_piece([&](const std::string& place, std::span<char> piece) {
+      decode_hex(hydra->ask("cmd=get " + place, "value"), piece);
+    });
+  };
+}
+
+namespace {
+
+constexpr int kThreadSingle = 0;
+constexpr int kThreadMultiple = 3;
+// The highest tag that every MPI allows, which the program is unlikely to use.
+constexpr int kTag = 32767;
+
+// It is never closed: MPI loads plug-ins that need its symbols, and registers exit handlers.
+class Library {
+ public:
+  Library() {
+    // The second is that of Spectrum MPI.
+    for (const char* name : {"libmpi.so.40", "libmpi_ibm.so.3"}) {
+      handle_ = ::dlopen(name, RTLD_NOW | RTLD_GLOBAL);
+      if (handle_ != nullptr) return;
+    }
+    throw Error(ErrorKind::kSystem, "libmpi.so.40 cannot be loaded");
+  }
+
+  void* address_of(const char* name) const {
+    void* address = ::dlsym(handle_, name);
+    if (address == nullptr)
+      throw Error(ErrorKind::kSystem, fmt::format("its library lacks {}", name));
+    return address;
+  }
+
+  // The arguments' types must be exactly those of the function.
+  template <typename... Arguments>
+  void call(const char* name, Arguments... arguments) const {
+    const int code = reinterpret_cast<int (*)(Arguments...)>(address_of(name))(arguments...);
+    if (code != 0)
+      throw Error(ErrorKind::kSystem, fmt::format("{} failed with code {}", name, code));
+  }
+
+  bool says(const char* question) const {
+    int answer = 0;
+    call(question, &answer);
+    return answer != 0;
+  }
+
+ private:
+  void* handle_ = nullptr;
+};
+
+// mpirun fails a job whose ranks do not finalise. But finalising waits for all ranks, so a failed
+// rank must skip it, or mpirun would never end the others.
+void finalize_at_exit(const Library& library) {
+  static const Library mpi = library;
+  static const pid_t owner = ::getpid();
+  const auto finalize = [](int status, void* /*context*/) {
+    try {
+      if (status != 0 || ::getpid() != owner || mpi.says("MPI_Finalized")) return;
+      mpi.call("MPI_Finalize");
+    } catch (const Error&) {
+      // mpirun reports the failure.
+    }
+  };
+  ::on_exit(finalize, nullptr);
+}
+
+void initialize(const Library& library, bool wants_threads) {
+  if (library.says("MPI_Finalized"))
+    throw Error(ErrorKind::kSystem, "the program has finalised it");
+  if (library.says("MPI_Initialized")) return;
+  int provided = 0;
+  library.call("MPI_Init_thread", static_cast<int*>(nullptr), static_cast<char***>(nullptr),
+               wants_threads ? kThreadMultiple : kThreadSingle, &provided);
+  finalize_at_exit(library);
+}
+
+}  // namespace
+
+// Sends along a binary tree, since MPI_Bcast would also need the ranks that are not members.
+Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
+                             bool wants_threads) {
+  const Library library;
+  void* world = library.address_of("ompi_mpi_comm_world");
+  void* byte = library.address_of("ompi_mpi_byte");
+  initialize(library, wants_threads);
+  int size = 0;
+  library.call("MPI_Comm_size", world, &size);
+  if (size != launch.size) {
+    throw Error(ErrorKind::kSystem, "the library that was found does not belong to this mpirun");
+  }
+  const std::size_t own = std::ranges::find(members, launch.rank) - members.begin();
+  return [=](std::string& bytes) {
+    const auto count = static_cast<int>(bytes.size());
+    void* const no_status = nullptr;
+    if (own > 0) {
+      library.call("MPI_Recv", static_cast<void*>(bytes.data()), count, byte,
+                   members[(own - 1) / 2], kTag, world, no_status);
+    }
+    for (const std::size_t child : {2 * own + 1, 2 * own + 2}) {
+      if (child >= members.size()) break;
+      library.call("MPI_Send", static_cast<const void*>(bytes.data()), count, byte, members[child],
+                   kTag, world);
+    }
+  };
+}
+
+}  // namespace hvd

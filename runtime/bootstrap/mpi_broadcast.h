@@ -1,0 +1,30 @@
+// Broadcasts the rendezvous address among ranks that an mpirun has started.
+#pragma once
+
+#include <vector>
+
+#include "common/deadline.h"
+#include "common/environment.h"
+#include "runtime/bootstrap/address_exchange.h"
+#include "runtime/bootstrap/foreign_launch.h"
+
+namespace hvd {
+
+// Broadcasts through the key-value store of Hydra, the mpirun of MPICH and its relatives.
+//
+// This uses version 1 of the PMI wire protocol. Using MPI itself would mean finding its library,
+// and MPICH before 4.2 may hang in MPI_Finalize after a message between hosts.
+//
+// A broadcast from the launched rank `root`, which waits for every rank of the launch. The program
+// may use MPI before or after. Throws an Error of kind kSystem if Hydra is not connected.
+Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
+                          const WaitLimit& wait_limit);
+
+// Broadcasts through Open MPI. Its library is loaded at run time, so nothing links to it.
+// A broadcast among `members`, which are ranks of MPI_COMM_WORLD. If the program has not
+// initialised MPI, this does so, which waits for every launched rank, and finalises it at a
+// successful exit. Throws an Error of kind kSystem if no library matches this mpirun.
+Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>& members,
+                             bool wants_threads);
+
+}  // namespace hvd

@@ -1,0 +1,76 @@
+// The process sets of one rank: the whole job, and those that were added. Each has its own engine
+// and backend, so none waits for another.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "backends/interface/group.h"
+#include "runtime/engine/engine.h"
+#include "runtime/timeline/timeline.h"
+
+namespace hvd {
+
+struct ProcessSet {
+  int id = 0;
+  std::uint64_t serial = 0;  // Unlike the id, this is never reused.
+  Membership members;
+  std::shared_ptr<Engine> engine;  // Null on a rank that is no member.
+};
+
+// Any thread may call it.
+class ProcessSets {
+ public:
+  // Blocks until all ranks are connected. `world` has no session in a job without a launcher.
+  ProcessSets(Group world, const Settings& settings, Timeline& timeline, GpuContext& gpu,
+              const InterruptCheck& check);
+
+  const ProcessSet& world() const { return *world_; }
+  // Throws an Error of kind kInvalidArgument for an unknown id.
+  std::shared_ptr<const ProcessSet> find(int id);
+
+  // Every rank of the job makes these calls, in the same order. Then all succeed, or all throw.
+  int add(std::vector<int> ranks);
+  void remove(int id);
+
+  Activity activity();
+
+  // Returns the name of an on-demand operation in another set that keeps some rank from starting
+  // `operation`, or "".
+  std::string find_demand_beside(const OperationQueue& queue, const Operation& operation);
+
+  // A departure ends only the sets that the rank was in.
+  void on_generation_end(const GenerationEnd& ending);
+  // Stops all engines, and returns how many rounds each finished, for the peers. Connections stay
+  // open until close().
+  std::string stop();
+  void close();
+
+ private:
+  std::shared_ptr<ProcessSet> connect(int id, std::vector<int> ranks, const InterruptCheck& check);
+  void check_new(const std::vector<int>& ranks);
+  void register_set(const std::shared_ptr<const ProcessSet>& set);
+  std::vector<std::shared_ptr<const ProcessSet>> members_only();
+
+  Group everybody_;
+  Settings settings_;
+  Timeline* timeline_;
+  GpuContext* gpu_;
+  std::shared_ptr<const ProcessSet> world_;
+
+  std::mutex change_mutex_;  // Held throughout add() and remove(). Guards the next three members.
+  std::uint64_t next_serial_ = 0;
+  int next_id_ = 1;
+  std::deque<int> free_ids_;
+
+  std::mutex mutex_;  // Guards the members below.
+  std::map<int, std::shared_ptr<const ProcessSet>> sets_;
+  std::vector<GenerationEnd> endings_;  // Replayed to each set that is added later.
+};
+
+}  // namespace hvd

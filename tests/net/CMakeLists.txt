@@ -1,0 +1,1 @@
+hvd_add_tests(net hvd_net)

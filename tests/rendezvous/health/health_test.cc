@@ -1,0 +1,182 @@
+// PingTracker, and what heartbeats say about stalls.
+#include <catch2/catch.hpp>
+
+#include "rendezvous/health/ping.h"
+#include "rendezvous/health/stall_inspector.h"
+
+namespace hvd {
+namespace {
+
+using Catch::Contains;
+using std::chrono::seconds;
+using Ids = std::vector<PingTracker::Id>;
+
+TEST_CASE("nobody is asked twice, and only an unanswered question counts as silence") {
+  PingTracker pings;
+  pings.watch(1, seconds(4));
+  pings.watch(2, seconds(4));
+  CHECK(pings.advance(seconds(9)) == Ids{1, 2});
+  CHECK_FALSE(pings.has_answers());
+  pings.hear(1);
+  CHECK(pings.advance(seconds(2)) == Ids{1});
+  CHECK((pings.is_overdue(2) && !pings.is_overdue(1) && pings.expired().empty()));
+  CHECK(pings.advance(seconds(2)).empty());
+  CHECK(pings.expired() == Ids{2});
+  pings.hear(2);
+  CHECK(pings.expired().empty());
+}
+
+Wait named(const std::string& name, const std::string& kind = "ALLREDUCE") {
+  return {.key = std::hash<std::string>()(name), .ticket = name.size(), .kind = kind, .name = name};
+}
+
+QueueActivity blocked_in(const std::vector<Wait>& waits, int process_set = 0) {
+  return {.process_set = process_set,
+          .waits = waits,
+          .pending_count = waits.size(),
+          .is_blocked = true};
+}
+
+// Three ranks, which warn after a minute.
+class Stalls {
+ protected:
+  // All that is reported meanwhile.
+  std::vector<StallReport> pass(int time) {
+    std::vector<StallReport> reports;
+    for (; time > 0; --time) {
+      table.advance(seconds(1));
+      if (const auto report = inspector.inspect(table)) reports.push_back(*report);
+    }
+    return reports;
+  }
+
+  WaitTable table{3};
+  StallInspector inspector{{.stall_warning_seconds = 60}};
+};
+
+TEST_CASE_METHOD(Stalls, "a slow rank is named once a period, and is the one most awaited") {
+  table.update(0, {{}});
+  for (const int rank : {1, 2}) table.update(rank, {blocked_in({named("loss")})});
+  CHECK(pass(59).empty());
+  const auto reports = pass(62);
+  REQUIRE(reports.size() == 2);
+  CHECK_THAT(reports[0].text, Contains("ranks 1-2 wait for rank 0 in ALLREDUCE 'loss'") &&
+                                  Contains("Missing ranks:\n0: [loss]\n") && !Contains("deadlock"));
+  CHECK(table.rows()[0].awaited == seconds(121));
+  CHECK(table.rows()[1].awaited == seconds(0));
+}
+
+TEST_CASE_METHOD(Stalls, "nothing is reported where nobody is missing") {
+  SECTION("in a long transfer") {
+    for (const int rank : {0, 1, 2}) table.update(rank, {blocked_in({named("big")})});
+  }
+  SECTION("in a process set that the others are not in") {
+    table.declare_set(1, {0, 1});
+    for (const int rank : {0, 1}) table.update(rank, {blocked_in({named("big")}, 1)});
+  }
+  SECTION("in a join, while the others have data") {
+    QueueActivity joined = blocked_in({named("join", "JOIN")});
+    joined.has_joined = true;
+    table.update(0, {joined});
+    for (const int rank : {1, 2}) table.update(rank, {blocked_in({named("big")})});
+  }
+  SECTION("with a receive that was only posted") {
+    table.update(0, {{.is_pairwise = true, .waits = {named("stop", "RECV")}}});
+  }
+  CHECK(pass(200).empty());
+}
+
+TEST_CASE_METHOD(Stalls, "an operation that comes again under one name is no older for that") {
+  for (std::uint64_t step = 0; step < 10; ++step) {
+    Wait wait = named("loss");
+    wait.ticket = step;
+    table.update(0, {blocked_in({wait})});
+    CHECK(pass(30).empty());
+  }
+}
+
+TEST_CASE_METHOD(Stalls, "a deadlock is reported early, with its likely cause") {
+  std::string likely;
+  SECTION("names") {
+    for (const int rank : {0, 1, 2})
+      table.update(rank, {blocked_in({named(std::to_string(rank))})});
+    likely = "the ranks gave one operation different names";
+  }
+  SECTION("rank 0 alone") {
+    table.update(0, {blocked_in({named("metric")})});
+    for (const int rank : {1, 2}) table.update(rank, {blocked_in({named("w"), named("bb")})});
+    likely = "only some ranks run a collective";
+  }
+  SECTION("a batch too many") {
+    table.update(2, {blocked_in({named("w"), named("bb")})});
+    for (const int rank : {0, 1}) table.update(rank, {blocked_in({named("metric")})});
+    likely = "uneven data";
+  }
+  const auto reports = pass(30);
+  REQUIRE(reports.size() == 1);
+  CHECK_THAT(reports[0].text, Contains("nothing can match") && Contains("Most likely, " + likely));
+}
+
+TEST_CASE_METHOD(Stalls,
+                 "a list that is cut shows a rank missing only from the keys that it covers") {
+  const auto with_key = [](std::uint64_t key) { return Wait{key, key, "ALLREDUCE", "x"}; };
+  QueueActivity cut = blocked_in({with_key(2), with_key(4)});
+  cut.is_cut = true;
+  table.update(0, {cut});
+  for (const int rank : {1, 2}) table.update(rank, {blocked_in({with_key(3), with_key(5)})});
+  std::map<std::uint64_t, std::vector<int>> missing;
+  for (const OpenOperation& open : table.open_operations()) missing[open.wait.key] = open.missing;
+  CHECK(missing == decltype(missing){{2, {1, 2}}, {3, {0}}, {4, {1, 2}}, {5, {}}});
+}
+
+// Launch number 5 of the global set is a rank's oldest unfinished one, in this stage.
+Activity on_gpu(Wait::Stage stage) {
+  const Wait wait{.key = 5, .ticket = 5, .kind = "ALLREDUCE", .name = "loss", .stage = stage};
+  return {{},
+          {.is_on_gpu = true,
+           .waits = {wait},
+           .is_blocked = stage != Wait::Stage::kQueued,
+           .finished_count = 4}};
+}
+
+TEST_CASE_METHOD(Stalls, "work that hangs on GPUs names the rank whose GPU is behind, or NCCL") {
+  using enum Wait::Stage;
+  for (const int rank : {0, 1}) table.update(rank, on_gpu(kInNccl));
+  std::string awaited = "rank 2";
+  SECTION("its inputs are not ready") { table.update(2, on_gpu(kQueued)); }
+  SECTION("it has not launched it, and is blocked in something else") {
+    table.update(2, {blocked_in({named("other")}), {.is_on_gpu = true, .finished_count = 4}});
+  }
+  SECTION("it has finished its own part") {
+    table.update(2, {{}, {.is_on_gpu = true, .finished_count = 5}});
+    awaited = "NCCL";
+  }
+  const auto reports = pass(60);
+  REQUIRE(reports.size() == 1);
+  CHECK_THAT(reports[0].text,
+             Contains("ranks 0-1 wait for " + awaited + " in ALLREDUCE 'loss' on the GPU") &&
+                 !Contains("deadlock"));
+  CHECK(table.rows()[0].finished_count == 0);
+}
+
+TEST_CASE_METHOD(Stalls, "GPUs that all compute, or all stage a long transfer, are no stall") {
+  const Wait::Stage stage = GENERATE(Wait::Stage::kQueued, Wait::Stage::kStaged);
+  for (const int rank : {0, 1, 2}) table.update(rank, on_gpu(stage));
+  CHECK(pass(200).empty());
+}
+
+TEST_CASE_METHOD(Stalls, "a shutdown blames those who are missing and wait for nothing") {
+  inspector = StallInspector({.stall_warning_seconds = 60, .stall_shutdown_seconds = 5});
+  Wait receive = named("message", "RECV");
+  receive.peer = 2;
+  table.update(0, {blocked_in({named("loss")})});
+  table.update(1, {{}, {.is_pairwise = true, .waits = {receive}, .is_blocked = true}});
+  const auto reports = pass(5);
+  REQUIRE(reports.size() == 1);
+  CHECK(reports[0].culprits == std::vector{2});
+  CHECK_THAT(reports[0].text,
+             Contains("1!: [loss]\n2!: [loss, message]") && Contains("Will shutdown"));
+}
+
+}  // namespace
+}  // namespace hvd
