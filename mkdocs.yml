@@ -84,6 +84,9 @@ nav:
       - guides/julia.md
   - Internals:
       - internals/architecture.md
+      - internals/extending.md
+      - internals/runtime.md
+      - internals/rendezvous.md
       - internals/contributing.md
       - internals/launcher.md
       - internals/frameworks.md

@@ -144,16 +144,25 @@ void Executor::transfer(const Batch& batch, Collectives& transport,
   input_.clear();
   output_.clear();
   const Description& first = batch.front().operation->description;
-  if (first.kind == Collective::kAllreduce) return allreduce(batch);
-  if (first.kind == Collective::kReducescatter) return reducescatter(batch);
-  if (first.kind == Collective::kAllgather) return allgather(batch, max_gathered_bytes);
-  if (first.kind == Collective::kAlltoall) return alltoall(batch.front());
-
-  for (const Piece& piece : batch) {
-    input_.add(piece.buffers().input, piece.buffers().bytes);
-    output_.add(piece.buffers().output, piece.buffers().bytes);
+  switch (first.kind) {
+    case Collective::kAllreduce:
+      return allreduce(batch);
+    case Collective::kReducescatter:
+      return reducescatter(batch);
+    case Collective::kAllgather:
+      return allgather(batch, max_gathered_bytes);
+    case Collective::kAlltoall:
+      return alltoall(batch.front());
+    case Collective::kBroadcast:
+      return broadcast(batch, first.root);
+    // The first three have no tensors, and the last two do not go through an engine.
+    case Collective::kBarrier:
+    case Collective::kJoin:
+    case Collective::kAgreement:
+    case Collective::kSend:
+    case Collective::kReceive:
+      break;
   }
-  transport_->broadcast(input_, output_, members_->index_of(first.root).value());
 }
 
 // ---- Allreduce ----
@@ -282,6 +291,14 @@ void Executor::finish_from_payload(Operation& operation, std::string_view result
 }
 
 // ---- The other collectives ----
+
+void Executor::broadcast(const Batch& batch, int root) {
+  for (const Piece& piece : batch) {
+    input_.add(piece.buffers().input, piece.buffers().bytes);
+    output_.add(piece.buffers().output, piece.buffers().bytes);
+  }
+  transport_->broadcast(input_, output_, members_->index_of(root).value());
+}
 
 void Executor::reducescatter(const Batch& batch) {
   Partition parts;

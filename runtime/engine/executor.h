@@ -86,6 +86,7 @@ class Executor {
  private:
   void allreduce(const Batch& batch);
   void allreduce_in_windows(const Batch& batch, const Reduction& reduction, bool reads_outputs);
+  void broadcast(const Batch& batch, int root);
   void reducescatter(const Batch& batch);
   void allgather(const Batch& batch, std::size_t max_bytes);
   void allgather_fused(std::span<const Piece> pieces, std::span<const Partition> parts_of_piece);
