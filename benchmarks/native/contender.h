@@ -1,4 +1,4 @@
-// What time_collectives.cc needs of a library. Each library has a file that defines it.
+// The interface between time_collectives.cc and a library. Each library implements it in one file.
 #pragma once
 
 #include <cstdint>

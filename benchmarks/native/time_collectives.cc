@@ -1,4 +1,4 @@
-// A rank that times one library's collectives, and checks their results.
+// One rank of a benchmark that times a library's collectives and checks their results.
 //
 // Usage: <program> <samples> <kind>:<bytes>:<calls per sample>...
 #include <algorithm>
@@ -44,12 +44,12 @@ Case parse(const std::string& name) {
           calls};
 }
 
-// The period is a prime, so that a misplaced block shows.
+// The values repeat with a prime period, so that the check detects a misplaced block.
 float value_of(int rank, std::size_t index) {
   return static_cast<float>((rank + 1) * (index % 97 + 1));
 }
 
-// For a power of two of ranks these are exact.
+// The expected values are exact when the number of ranks is a power of two.
 float expected(const Case& timed, Place place, std::size_t index) {
   const std::size_t share = timed.length >> std::countr_zero(static_cast<unsigned>(place.size));
   const int sum_of_factors = place.size * (place.size + 1) / 2;
@@ -68,7 +68,7 @@ float expected(const Case& timed, Place place, std::size_t index) {
   return value_of(sum_of_factors - 1, index);
 }
 
-// In place, each allreduce sums the results of the last, so one check covers them all.
+// An in-place allreduce sums the results of the previous one, so one check covers all calls.
 float growth_of(const Case& timed, Place place) {
   const bool compounds = timed.is_in_place && timed.collective == Collective::kAllreduce;
   return compounds ? std::ldexp(1.0F, std::ilogb(place.size) * (timed.calls - 1)) : 1;
@@ -86,13 +86,13 @@ float take_sample(const Case& timed, Place place, std::span<float> input, std::s
     input[index] = value_of(place.rank, index);
   }
   if (!timed.is_in_place) std::ranges::fill(output, 0);
-  // The first lines the ranks up, and the second finds all of them awake.
+  // The first call synchronizes the ranks, and the second starts with all of them awake.
   slowest(0, place);
   slowest(0, place);
   const auto start = std::chrono::steady_clock::now();
   for (int call = 0; call < timed.calls; ++call) run(timed.collective, input, output);
   const std::chrono::duration<float> taken = std::chrono::steady_clock::now() - start;
-  // Before the check, which would take the cores from ranks that are still being timed.
+  // Collect the time before the check, which would take cores from ranks still being timed.
   const float seconds = slowest(taken.count(), place);
   const float growth = growth_of(timed, place);
   for (std::size_t index = 0; index < output.size(); ++index) {

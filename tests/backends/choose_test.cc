@@ -1,4 +1,4 @@
-// How a group agrees on its backend, and hands shared memory over.
+// Tests how a group agrees on its backend, and how its ranks get the shared memory segment.
 #include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -23,7 +23,8 @@ std::int32_t sum_over(Backend& backend, std::int32_t value) {
   return value;
 }
 
-// Checks that all ranks get a working backend called `name`, and returns their common refusal.
+// Checks that all ranks get a working backend called `name`. Returns the reason for refusing shared
+// memory, which must be the same on all ranks.
 std::string choose(JoinedRanks& ranks, int size, bool allow_shared_memory, std::string_view name) {
   std::vector<BackendChoice> choices(size);
   run_ranks(size, [&](int rank) {
@@ -71,7 +72,7 @@ TEST_CASE("when the segment cannot be created, all ranks use Gloo and know why")
 
 TEST_CASE("a rank that cannot reach the segment votes against it") {
   JoinedRanks ranks(2);
-  // What a rank in another network namespace finds: a name that nobody listens on.
+  // A rank in another network namespace would find that nobody listens on the socket's name.
   Session& owner = *ranks.world(0).session;
   owner.put("world/shm/socket", "hvd-" + random_text(32));
   std::vector<std::string> refusals(2);
@@ -84,7 +85,7 @@ TEST_CASE("a rank that cannot reach the segment votes against it") {
   CHECK(refusals[1] == refusals[0]);
 }
 
-TEST_CASE("groups within a job choose side by side, each by where its own members are") {
+TEST_CASE("groups within a job choose concurrently, each by the hosts of its own members") {
   JoinedRanks ranks({"a", "b", "a", "c"});
   CHECK_NOTHROW(run_ranks(4, [&](int rank) {
     const bool is_even = rank % 2 == 0;

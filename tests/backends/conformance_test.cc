@@ -17,7 +17,7 @@
 namespace hvd::testing {
 namespace {
 
-// One collective call: what each rank gives, and what it must get.
+// One collective call: each rank's input and its expected output.
 struct Call {
   std::string name;
   std::size_t width = 1;
@@ -115,7 +115,7 @@ Call alltoall(const std::vector<Sizes>& sent) {
   return call;
 }
 
-// Ranks need not agree on layouts, so each takes another of the combinations for the same call.
+// Ranks need not agree on buffer layouts, so each rank uses a different combination in a call.
 void check(const Call& call, int rank, Backend& backend, int variant) {
   const int choice = (variant + 5 * rank) % 12;
   GuardedBuffer input(call.inputs[rank], kLayouts[choice % 3], call.width, variant);
@@ -145,7 +145,7 @@ void check_all(const Subject& subject, const std::vector<Call>& calls, int repea
   }));
 }
 
-// Numbers of elements around every place where some backend changes its ways.
+// Returns element counts around every threshold at which some backend changes its algorithm.
 Sizes awkward_counts(const Subject& subject, std::size_t width) {
   Sizes counts{0, 1, 3};
   const std::size_t pass = subject.pass_bytes;
@@ -156,7 +156,8 @@ Sizes awkward_counts(const Subject& subject, std::size_t width) {
   return counts;
 }
 
-// Equal shares, shares for a single rank, and uneven ones. A rank's window is about a cache line.
+// Returns equal splits, splits that give one rank everything, and uneven splits. In one pass, each
+// rank's window is about a cache line.
 std::vector<Sizes> awkward_splits(const Subject& subject, std::size_t width) {
   std::vector<Sizes> splits;
   const std::size_t line = kCacheLine / width;
@@ -190,8 +191,8 @@ TEST_CASE("allreduce gives the plain loop's result for every type, operation and
   }
 }
 
-TEST_CASE("allreduce is right for no element, for one, and around every edge of a pass") {
-  // With 4 ranks nobody is an extra in Gloo's hypercube, and with 6 half the corners have one.
+TEST_CASE("allreduce is right for no element, for one, and around every pass boundary") {
+  // With 4 ranks, Gloo's hypercube has no extra ranks. With 6, half of its corners have one.
   for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 6, 7}))) {
     std::vector<Call> calls;
     for (const DataType type : {DataType::kUint8, DataType::kBfloat16, DataType::kFloat64}) {
@@ -232,7 +233,7 @@ TEST_CASE("a float16 average that fits is finite, and its tiny neighbours are no
   for (const Subject& subject : small_subjects({2, 3, 4, 6, 7})) {
     const Reduction average{DataType::kFloat16, ReduceOp::kAverage, 1, 1, subject.size};
     const Sizes counts(subject.size, 333);
-    // Few are large, some only on two ranks, and whole blocks have none.
+    // Few elements are large, some of them only on two ranks, and whole blocks have no large one.
     std::vector<Bytes> inputs;
     for (int rank = 0; rank < subject.size; ++rank) {
       std::vector<double> values(333L * subject.size, 0x1p-23);
@@ -280,7 +281,7 @@ TEST_CASE("alltoall delivers every part, however uneven") {
     for (std::size_t index = 0; index < splits.size(); ++index) {
       std::vector<Sizes> sent(subject.size, splits[index]);
       calls.push_back(alltoall(sent));
-      // Now no rank can tell from its own parts how long the others need.
+      // Now no rank can tell from its own splits how long the other ranks' transfers take.
       for (int rank = 0; rank < subject.size; ++rank) {
         sent[rank] = splits[(index + 3 * rank) % splits.size()];
       }
@@ -311,7 +312,8 @@ TEST_CASE("every collective is right with the buffer sizes of a real job") {
     const int size = subject.size;
     const Reduction average{DataType::kFloat64, ReduceOp::kAverage, 1, 1, size};
     std::vector<Call> calls;
-    // Either side of where an allreduce stops saving steps and starts saving bytes.
+    // These sizes straddle the switch from the algorithm with fewest steps to that with fewest
+    // bytes.
     for (const std::size_t bytes : {16 << 10, 32 << 10, 64 << 10}) {
       calls.push_back(allreduce(average, size, bytes / 8));
       calls.push_back(allreduce(average, size, bytes / 8 + 1));

@@ -13,7 +13,7 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// The buffers are freed on the way out, so the sanitizers notice if a backend still uses them.
+// The buffers are freed as the call returns, so the sanitizers notice if a backend still uses them.
 struct Buffers {
   Buffers(int size, std::size_t share) : input(size * share), output(size * share) {
     for (int rank = 0; rank < size; ++rank) parts.add(share);
@@ -31,7 +31,7 @@ struct Buffers {
 
 using Wait = std::function<void(Backend&, Buffers)>;
 
-// None of these can end without the last rank.
+// Returns every kind of blocking call. None of them can complete without the last rank.
 std::map<std::string, Wait> every_wait(int size) {
   const Reduction sum{DataType::kUint8};
   return {
@@ -86,7 +86,8 @@ TEST_CASE("a transfer that is aborted at any moment leaves its buffers alone") {
       if (entry.first.starts_with("await")) continue;
       INFO(subject.name << ", " << entry.first);
       Team team(subject);
-      // Connections come first: one rank's abort would break them before its peer has its own.
+      // Connect first. Otherwise one rank's abort would break the connections before its peer has
+      // been aborted too.
       team.run([&](int, Backend& backend) { entry.second(backend, Buffers(3, 1)); });
       std::latch running(subject.size);
       const std::jthread aborter([&] {
@@ -153,8 +154,8 @@ TEST_CASE("over Gloo, a failure of the job ends the wait for a peer that never c
   }));
 }
 
-TEST_CASE("over Gloo, a peer may be later to connect than the silence limit") {
-  const int late_rank = 1;  // Rank 0 waits for its call, and rank 2 for its address.
+TEST_CASE("over Gloo, a peer may take longer to connect than the silence limit") {
+  const int late_rank = 1;  // Rank 0 waits for it to connect, and rank 2 for its address.
   JoinedRanks ranks(3);
   CHECK_NOTHROW(run_ranks(3, [&](int rank) {
     Group group = ranks.world(rank);
@@ -169,7 +170,7 @@ TEST_CASE("over Gloo, a peer may be later to connect than the silence limit") {
   }));
 }
 
-TEST_CASE("over Gloo, abort ends the wait for a peer to call, and for one to listen") {
+TEST_CASE("over Gloo, abort ends the wait for a peer to connect, and for one to listen") {
   const int rank = GENERATE(0, 1);
   JoinedRanks ranks(2);
   Mesh mesh(ranks.world(rank));

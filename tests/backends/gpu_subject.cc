@@ -26,7 +26,7 @@ class Mirror {
     });
   }
 
-  // The inputs come back too, since the suite checks that they are unchanged.
+  // Copies the inputs back too, since the suite checks that they are unchanged.
   void bring_back() {
     for (const auto& [host, piece] : pieces_) {
       simgpu_read(const_cast<std::byte*>(host), piece.first, piece.second, stream_->handle());

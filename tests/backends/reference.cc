@@ -17,7 +17,7 @@ namespace {
 
 using Wide = __int128;
 
-// A well-mixed function of both arguments, so that any element can be made on its own.
+// Hashes both arguments, so that any element can be generated independently of the others.
 std::uint64_t noise(std::uint64_t seed, std::uint64_t index) {
   std::uint64_t bits = (seed + 1) * 0x9e3779b97f4a7c15U + index;
   for (int round = 0; round < 3; ++round) bits = (bits ^ (bits >> 29)) * 0xd1342543de82ef95U;
@@ -143,7 +143,7 @@ std::uint64_t reduce_floats(const std::vector<std::uint64_t>& column, const Redu
 }
 
 std::uint64_t exact_element(const Reduction& how, std::uint64_t dice, bool is_chosen_rank) {
-  // Mostly the value that decides nothing, or with many ranks every result would be the same.
+  // Mostly return the operation's identity. Otherwise, with many ranks, all results would be equal.
   if (how.type == DataType::kBool) {
     const bool means_any = how.op == ReduceOp::kSum || how.op == ReduceOp::kMax;
     return (dice % 5 == 0) == means_any;

@@ -1,5 +1,4 @@
-// Inputs, and the results that they must give, from plain loops that share nothing with the
-// kernels.
+// Test inputs and their expected results, from plain loops that share no code with the kernels.
 #pragma once
 
 #include <cstddef>
@@ -14,10 +13,10 @@ namespace hvd::testing {
 
 using Bytes = std::vector<std::byte>;
 
-// All but the complex ones.
+// Returns all data types except the complex ones.
 std::vector<DataType> all_types();
 bool is_float(DataType type);
-// Every operation, once plain and once scaled. Average divides by `ranks`.
+// Returns every reduce operation, once unscaled and once scaled. Average divides by `ranks`.
 std::vector<Reduction> all_reductions(DataType type, int ranks);
 std::string describe(const Reduction& reduction);
 
@@ -35,10 +34,10 @@ std::vector<Bytes> exact_inputs(const Reduction& reduction, int ranks, std::size
 // Floats are combined in double precision, and rounded at the end.
 Bytes reduce_plainly(const std::vector<Bytes>& inputs, const Reduction& reduction);
 
-// The formula, over a power of two of vectors.
+// Applies the Adasum formula directly. The number of vectors must be a power of two.
 std::vector<double> adasum_plainly(std::span<const std::vector<double>> inputs);
 
-// Throws, with `what` and the first byte that differs.
+// Throws on a mismatch. The message contains `what` and the first byte that differs.
 void expect_equal(std::span<const std::byte> actual, std::span<const std::byte> expected,
                   const std::string& what);
 

@@ -20,7 +20,7 @@ std::string joined(const std::vector<std::string_view>& parts) {
   return whole;
 }
 
-// Different for each round and rank, at every position.
+// Returns text that differs for each round and rank, at every position.
 std::string text_of(std::size_t length, int round, int rank) {
   const Bytes bytes = random_bytes(length, round * 100 + rank);
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
@@ -66,14 +66,15 @@ TEST_CASE("a round gives every member all messages in one order, with transfers 
 TEST_CASE("messages of any length arrive whole, beside empty ones") {
   for (const Subject& subject : small_subjects()) {
     INFO(subject.name);
-    // Around the room in a slot, which has a note before it, and in one of Gloo's inboxes.
+    // Try lengths around the capacity of a shared memory slot (with the note that precedes it) and
+    // around the capacity of a Gloo inbox.
     const std::size_t slot = subject.pass_bytes + 48;
     const std::vector<std::size_t> lengths{0,     slot - 1, slot,  slot + 1, 3 * slot,
                                            16378, 16379,    16380, 40000};
     Team team(subject);
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
       for (int round = 0; round < 2 * std::ssize(lengths); ++round) {
-        // First one rank speaks alone, then all do, at different lengths.
+        // First only one rank sends a message. Then all ranks do, with different lengths.
         const auto message_of = [&](int member) {
           if (round < std::ssize(lengths) && member != round % subject.size) return std::string();
           const int shift = round < std::ssize(lengths) ? 0 : member;
@@ -136,7 +137,8 @@ TEST_CASE("members that wait for a peer are woken by whoever begins the round") 
     CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
       for (int round = 0; round < 4 * subject.size; ++round) {
         if (round % subject.size == rank) {
-          // At first the others have time to fall asleep; later they race with us.
+          // In the first rounds, give the other ranks time to fall asleep. Later rounds race with
+          // them.
           if (round < subject.size) std::this_thread::sleep_for(milliseconds(5));
           last_begun = round;
         } else {
@@ -270,7 +272,7 @@ TEST_CASE("one thread may begin a round and another end it") {
   }
 }
 
-TEST_CASE("where callers may drive, a wait ends at its deadline and can be resumed") {
+TEST_CASE("where callers may run rounds, a wait ends at its deadline and can be resumed") {
   int drivable = 0;
   for (const Subject& subject : small_subjects({2})) {
     INFO(subject.name);

@@ -1,4 +1,4 @@
-// Callers without the secret, at the listeners that backends open. All are in this process.
+// Tests the backends' listeners against clients without the secret. All run in this process.
 #include <gloo/transport/tcp/context.h>
 #include <gloo/transport/tcp/pair.h>
 #include <malloc.h>
@@ -23,7 +23,7 @@ namespace {
 
 using Catch::Matchers::Contains;
 
-// Generous, since it only tells "soon" from "never".
+// The timeout is generous, since it only has to distinguish slow from hung.
 WaitLimit a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
 
 Endpoint endpoint_in(const std::string& connector_address) {
@@ -48,7 +48,7 @@ std::size_t count_bytes_until_closed(const Descriptor& socket) {
   }
 }
 
-TEST_CASE("strangers that call before a peer does neither take its place nor get its data") {
+TEST_CASE("clients without the secret neither take a later peer's place nor get its data") {
   JoinedRanks ranks(2);
   std::vector<Descriptor> strangers;
   run_ranks(2, [&](int rank) {
@@ -77,7 +77,7 @@ TEST_CASE("strangers that call before a peer does neither take its place nor get
   }
 }
 
-TEST_CASE("a call that is meant for another member or group is refused") {
+TEST_CASE("a connection that is meant for another member or group is refused") {
   JoinedRanks ranks(3);
   const PeerConnector connector(ranks.world(0));
   const Group caller = ranks.world(2);

@@ -43,7 +43,7 @@ Subject composed(const std::string& hosts, Segment::Shape (*shape_for)(int),
           hosts};
 }
 
-// Even and uneven hosts, one lane and several, and ranks that were dealt out in turn.
+// Covers equal and unequal hosts, one rail and several, and round-robin placement of ranks.
 std::vector<std::string> layouts_for(int size) {
   const std::map<int, std::vector<std::string>> layouts{{2, {"ab"}},           {3, {"aab"}},
                                                         {4, {"aabb", "abab"}}, {5, {"abcda"}},

@@ -1,4 +1,4 @@
-// The backends that the conformance suite runs against. A new backend joins in subjects.cc.
+// The backends that the conformance suite runs against. Add a new backend in subjects.cc.
 #pragma once
 
 #include <cstddef>
@@ -19,10 +19,10 @@ struct Subject {
   int size = 1;
   // The most that one pass moves: a slot or a chunk.
   std::size_t pass_bytes = 0;
-  // Called once per team. The result is then called by every rank at once.
+  // Called once per team. All ranks then call the returned function concurrently.
   using Make = std::function<std::unique_ptr<Backend>(const Group& group)>;
   std::function<Make()> prepare;
-  // A letter for each rank's host. Empty if all share one.
+  // One character per rank names its host. Empty if all ranks share a host.
   std::string hosts;
 
   // All ranks, host by host.
@@ -31,11 +31,11 @@ struct Subject {
 
 Subject gloo_subject(int size, std::size_t chunk_bytes);
 
-// With buffers so small that a few hundred bytes take several passes.
+// Returns backends with buffers so small that a few hundred bytes take several passes.
 std::vector<Subject> small_subjects(const std::vector<int>& sizes = {1, 2, 3, 7});
-// Adds NCCL with 1, 2 and 3 ranks. It has no rounds of its own, and promises no order of sums.
+// Adds NCCL with 1, 2 and 3 ranks. NCCL has no negotiation rounds and no fixed summation order.
 std::vector<Subject> with_gpus(std::vector<Subject> subjects);
-// As a job gets them.
+// Returns backends with the buffer sizes of a real job.
 std::vector<Subject> real_subjects(const std::vector<int>& sizes);
 
 // The merge function of every subject. Any grouping of the ranks gives the same text.

@@ -37,7 +37,7 @@ Team::Team(const Subject& subject)
   run_ranks(size_, [&](int rank) { backends_[rank] = make(ranks_.world(rank)); });
 }
 
-// Gloo takes a tick of its event loop to close each connection, so the ranks do it side by side.
+// Gloo takes a tick of its event loop to close each connection, so the ranks close in parallel.
 Team::~Team() {
   run_ranks(size_, [this](int rank) { dismiss(rank); });
 }

@@ -15,7 +15,7 @@ namespace hvd::testing {
 // Ranks that have joined a job, and have no backend yet.
 class JoinedRanks {
  public:
-  // One rank per entry.
+  // Creates one rank for each entry of `hosts`.
   explicit JoinedRanks(const std::vector<std::string>& hosts);
   explicit JoinedRanks(int size) : JoinedRanks(std::vector<std::string>(size, "localhost")) {}
 

@@ -1,4 +1,4 @@
-// Reading variables.
+// Tests the parsing of environment variables.
 #include "common/environment.h"
 
 #include <catch2/catch.hpp>

@@ -19,7 +19,7 @@ std::string capture(FILE* stream, const std::function<void()>& action) {
   REQUIRE(std::fflush(stream) == 0);
   ::dup2(file.get(), fd);
   action();
-  // Without a flush: a line must be out when write() returns, or a crash would lose it.
+  // Do not flush: a line must be written by the time write() returns, or a crash would lose it.
   ::dup2(original.get(), fd);
   std::string text(4096, '\0');
   text.resize(::pread(file.get(), text.data(), text.size(), 0));
@@ -48,7 +48,7 @@ TEST_CASE("lines below the threshold vanish, and warnings and worse go to stderr
   CHECK(errors == "[W file.cc:3] {} %v\n[E file.cc:4] {} %v\n[F file.cc:5] {} %v\n");
 }
 
-TEST_CASE("by default a line shows the time and its caller's place") {
+TEST_CASE("by default a line shows the time and its caller's source location") {
   const std::string line = capture(stderr, [] { Log().write(LogLevel::kWarning, "text"); });
   CHECK_THAT(line, Catch::Matchers::Matches(
                        R"(\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{6}: W log_test\.cc:\d+\] text\n)"));

@@ -1,4 +1,4 @@
-// Background threads and the signals that they leave to the user.
+// Tests that background threads leave signals to the user's threads.
 #include "common/thread.h"
 
 #include <pthread.h>

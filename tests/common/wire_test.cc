@@ -1,4 +1,4 @@
-// The byte encoding, by hand and through records.
+// Tests the wire encoding, of single values and of records.
 #include <bit>
 #include <catch2/catch.hpp>
 
@@ -47,7 +47,7 @@ TEST_CASE("a number takes one byte for every seven bits") {
   }
 }
 
-TEST_CASE("reals keep every bit, and round ones are short") {
+TEST_CASE("floats keep every bit, and round ones are short") {
   for (const double value : {0.0, -0.0, 0.1, -1e300, 5e-324, std::nan("7")}) {
     std::string bytes;
     WireWriter(bytes).real(value);

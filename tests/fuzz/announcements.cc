@@ -15,7 +15,8 @@ namespace {
 
 constexpr ErrorKind kRefusal = ErrorKind::kProtocol;
 
-// A joined rank rightly allocates what its peers describe, which a fuzzer has no memory for.
+// A joined rank must allocate the tensors that its peers describe, but the fuzzer has too little
+// memory for large ones.
 bool is_large(const Description& description) {
   for (const TensorType& tensor : description.tensors) {
     double elements = 1;
@@ -25,7 +26,7 @@ bool is_large(const Description& description) {
   return false;
 }
 
-// Returns whether it is affordable.
+// Returns false if the description is valid but too large to allocate.
 bool try_description(std::string_view bytes) {
   const auto description = unless_refused(kRefusal, [&] { return decode_description(bytes); });
   if (!description) return true;
@@ -55,7 +56,7 @@ void try_merging(std::string_view lower, std::string_view upper) {
   const auto before = unless_refused(kRefusal, [&] { return group_workers({lower, upper}); });
   if (!before) return;
   require(merged.has_value(), "messages that can be read can be merged");
-  // Together they may count more ranks than a job can have.
+  // The merged counts may exceed the largest number of ranks that a job can have.
   const auto after = unless_refused(kRefusal, [&] { return group_workers({*merged}); });
   require(!after || after == before, "merging keeps every announcement and its count");
 }
@@ -71,7 +72,8 @@ bool is_affordable(std::string_view message) {
   return result;
 }
 
-// It keeps the engine's rules: no name is pending twice, and nothing is submitted during a join.
+// A rank that follows the engine's rules: it never has a name pending twice, and submits nothing
+// during a join.
 class HonestRank {
  public:
   explicit HonestRank(std::size_t cache_capacity) : negotiator_(0, 3, cache_capacity) {}
@@ -98,7 +100,7 @@ class HonestRank {
     return negotiator_.announce(submitted, submitted.size() == pending_.size());
   }
 
-  // False if it has found its peers out, which ends the job.
+  // Returns false if the rank has detected an invalid message from a peer, which ends the job.
   bool conclude(const std::vector<std::string_view>& messages) {
     const auto decisions = unless_refused(kRefusal, [&] { return negotiator_.conclude(messages); });
     if (!decisions) return false;

@@ -36,7 +36,7 @@ Frames cut_by_hand(std::string_view stream, std::size_t limit) {
   return frames;
 }
 
-// What the sizes leave over comes as one last chunk.
+// Any bytes beyond the listed sizes arrive as one last chunk.
 Frames decode_in_chunks(std::string_view stream, std::size_t limit, std::string_view sizes) {
   Frames frames;
   FrameDecoder decoder(limit);
@@ -93,14 +93,14 @@ void try_handshake(std::string_view stream) {
   require(is_valid_answer(secret, greeting, altered_answer) == (altered_answer == answer),
           "an answer is valid only if no bit is changed");
 
-  const std::string verdict = make_acceptance(secret, greeting, answer);
-  const std::string altered_verdict = flip_bits(verdict, stream);
+  const std::string acceptance = make_acceptance(secret, greeting, answer);
+  const std::string altered_acceptance = flip_bits(acceptance, stream);
   const auto is_accepted = unless_refused(ErrorKind::kProtocol, [&] {
-    check_verdict(secret, greeting, answer, altered_verdict);
+    check_verdict(secret, greeting, answer, altered_acceptance);
     return true;
   });
-  require(is_accepted.has_value() == (altered_verdict == verdict),
-          "a verdict is valid only if no bit is changed");
+  require(is_accepted.has_value() == (altered_acceptance == acceptance),
+          "an acceptance is valid only if no bit is changed");
 }
 
 }  // namespace

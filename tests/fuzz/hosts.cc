@@ -30,7 +30,7 @@ bool is_safe_in_a_command(std::string_view word, std::string_view punctuation) {
 
 void check_hosts(const std::vector<Host>& hosts) {
   require(std::ssize(hosts) <= launcher::kMaxHosts, "the limit on hosts holds");
-  // The ends of a long list stand for all of it, or the fuzzer would do little else.
+  // Check only the ends of a long list, or the fuzzer would spend most of its time here.
   constexpr std::ptrdiff_t kAtEachEnd = 50;
   std::vector<Host> sample = hosts;
   if (std::ssize(sample) > 2 * kAtEachEnd) {
@@ -92,7 +92,7 @@ void try_ranges(std::string_view pattern) {
   }
 }
 
-// Lines of NAME=VALUE, then an empty line, then what every file holds.
+// The input is lines of NAME=VALUE, an empty line, and then the content of every file.
 void try_schedulers(Cutter text) {
   Environment environment;
   for (std::string_view line = text.line(); !line.empty(); line = text.line()) {

@@ -1,4 +1,4 @@
-// Runs a target without libFuzzer: on each file of a folder, and on every beginning of each.
+// Runs a fuzz target without libFuzzer, on each file of a folder and on every prefix of each file.
 #include <cstdio>
 #include <filesystem>
 #include <fstream>

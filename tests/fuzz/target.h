@@ -1,4 +1,4 @@
-// What a fuzz target is, and what all of them use.
+// The interface of a fuzz target, and the helpers that all targets share.
 #pragma once
 
 #include <cstddef>
@@ -10,14 +10,14 @@
 
 namespace hvd::fuzz {
 
-// Each target defines it. Any exception that leaves it is a finding.
+// Each target defines this function. Any exception that escapes from it is a finding.
 void try_input(std::string_view input);
 
 // Aborts unless the property holds.
 void require(bool holds, const char* property, const char* file = __builtin_FILE(),
              int line = __builtin_LINE());
 
-// The result of `parse`, or nothing if it refuses its input in the one way that it may.
+// Returns the result of `parse`, or nothing if it rejects its input with the one permitted error.
 template <typename Parser>
 auto unless_refused(ErrorKind refusal, Parser parse) -> std::optional<decltype(parse())> {
   try {
@@ -28,7 +28,7 @@ auto unless_refused(ErrorKind refusal, Parser parse) -> std::optional<decltype(p
   }
 }
 
-// Cuts an input into parts. Past its end, they are zero or empty.
+// Splits an input into parts. Parts past the end of the input are zero or empty.
 class Cutter {
  public:
   explicit Cutter(std::string_view input) : rest_(input) {}
@@ -39,7 +39,7 @@ class Cutter {
     return taken;
   }
   std::uint8_t byte() { return rest_.empty() ? 0 : static_cast<std::uint8_t>(take(1).front()); }
-  // As many bytes as the next byte says.
+  // Reads a length byte, and returns that many bytes.
   std::string_view piece() { return take(byte()); }
   std::string_view line() {
     const std::string_view text = take(rest_.find('\n'));

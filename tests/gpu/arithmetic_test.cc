@@ -42,7 +42,7 @@ void expect_values(const Bytes& result, DataType type, const Values& expected,
 TEST_CASE("a float16 average that fits is finite, and a tiny one is not lost") {
   const Machines machines = with_or_without_kernels();
   const int size = GENERATE(2, 3);
-  // The second is too large for float32, and is a multiple of neither size.
+  // The second count is too large to be reduced in float32, and is a multiple of neither size.
   const std::size_t times = GENERATE(1, 64 * 1201);
   const Values values = repeat({40000, 0x1p-24, 65504, -65504, 0x1p-23, kInfinity, kNan}, times);
   const Bytes input = encode_floats(kFloat16, values);

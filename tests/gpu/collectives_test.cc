@@ -41,7 +41,7 @@ TEST_CASE("allreduce on GPUs gives the plain loop's result for every type and op
                            .postscale = how.postscale,
                            .is_in_place = (calls.size() + self.rank) % 2 == 0};
         std::vector<Bytes> expected;
-        // Some go alone, and some are fused.
+        // Some of these tensors are reduced alone, and some are fused.
         for (const std::size_t count : how.op == ReduceOp::kMax
                                            ? std::vector<std::size_t>{9}
                                            : std::vector<std::size_t>{7, 0, 33}) {
@@ -116,7 +116,7 @@ TEST_CASE("Adasum on GPUs is the mean within each host, and Adasum between them"
                            [](double a, double b) { return std::abs(a - b) < 1e-5; }));
 }
 
-TEST_CASE("a joined rank stands in on its GPU, or on the host if it has never used one") {
+TEST_CASE("a joined rank takes part on its GPU, or on the host if it has never used one") {
   const Machines machines = any_machines();
   const bool has_used_one = GENERATE(true, false);
   run_gpu_job(3, machines, [&](GpuRank& self) {
@@ -160,7 +160,7 @@ TEST_CASE("a GPU tensor does not match a CPU tensor, and the job goes on") {
   });
 }
 
-TEST_CASE("GPU tensors go round a ring, whether or not their receives wait already") {
+TEST_CASE("GPU tensors go round a ring, whether or not their receives are already posted") {
   const Machines machines = any_machines();
   run_gpu_job(3, machines, [](GpuRank& self) {
     const int next = (self.rank + 1) % 3;

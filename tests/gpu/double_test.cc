@@ -1,4 +1,4 @@
-// The simulated GPU does what the driver and NCCL do, and catches each kind of mistake.
+// Tests that the simulated GPU behaves like the driver and NCCL, and catches each kind of mistake.
 #include <dlfcn.h>
 #include <unistd.h>
 
@@ -123,7 +123,7 @@ class Double {
     }
     return next;
   }
-  // On the rank's default stream.
+  // Runs an allreduce on the rank's default stream.
   Result sum(int rank, float* data, std::size_t count, std::size_t first = 0) const {
     return nc.allreduce(data, data, count, kFloat, Op::kSum, comms[first + rank], nullptr);
   }
@@ -162,7 +162,7 @@ TEST_CASE_METHOD(Double, "the double finds each missing event wait, every time",
   float* input = put({1, 2});
   float* output = put({0, 0});
   if (!ignored.empty()) simgpu_set_option(ignored.c_str(), 1);
-  pause_briefly();  // Having run is not the same as being ordered.
+  pause_briefly();  // Work that happens to have run is still unordered.
   order(nullptr, own);
   cu.copy(address(output), address(input), 8, own);
   order(own, nullptr);
@@ -395,7 +395,7 @@ TEST_CASE_METHOD(Double, "a non-blocking communicator queues work only once poll
   CHECK(simgpu_counter("nccl_launches") == 1);
 }
 
-TEST_CASE_METHOD(Double, "non-blocking communicators have the faults of their versions",
+TEST_CASE_METHOD(Double, "non-blocking communicators have the bugs of their NCCL versions",
                  "[double]") {
   const int minor = GENERATE(14, 18, 19, 23, 24, 25, 26);
   simgpu_set_option("nccl_version", 20000 + (100 * minor));
@@ -428,7 +428,8 @@ TEST_CASE_METHOD(Double, "non-blocking communicators have the faults of their ve
   }
 }
 
-TEST_CASE_METHOD(Double, "an aborted kernel makes its peer's end with garbage", "[double]") {
+TEST_CASE_METHOD(Double, "an aborted kernel makes its peer's kernel finish with garbage",
+                 "[double]") {
   connect({0, 1});
   float* data = put({1});
   sum(0, data, 1);
@@ -455,7 +456,7 @@ TEST_CASE_METHOD(Double, "a set-up that lacks a rank can be aborted", "[double]"
   CHECK(nc.abort(std::exchange(comms[0], nullptr)) == Result::kSuccess);
 }
 
-TEST_CASE_METHOD(Double, "the double plays a driver that is of no use", "[double]") {
+TEST_CASE_METHOD(Double, "the double simulates an unusable driver", "[double]") {
   cuda::Module module = nullptr;
   simgpu_set_option("module_error", 222);
   CHECK(cu.load_module(&module, kPtx) == 222);

@@ -1,4 +1,4 @@
-// What goes wrong with GPUs ends in an error that names it, and leaves no rank in a kernel.
+// Tests that each GPU failure ends in an error that names it, and leaves no rank stuck in a kernel.
 #include <catch2/catch.hpp>
 #include <future>
 #include <latch>
@@ -17,7 +17,7 @@ void expect_words(const std::function<void()>& action, std::string_view words) {
   expect(message.find(words) != std::string::npos, message);
 }
 
-// The oldest, one for each fault of non-blocking communicators, and a recent one.
+// Runs on the oldest NCCL, on one for each bug of non-blocking communicators, and on a recent one.
 Machines any_nccl() {
   return {.options = {{"nccl_version", GENERATE(21003, 21403, 22105, 22501, 22703)}}};
 }
@@ -63,13 +63,13 @@ TEST_CASE("a peer's death ends the set-up of a communicator") {
     }
     expect_words([&] { call.wait(); }, "rank 1 on localhost was killed");
   });
-  // The set-up has been left behind, and tidies up when it ends after all.
+  // The set-up was abandoned, and cleans up after itself when it eventually finishes.
   simgpu_set_option("setup_delay_ms", 0);
   await_counter("comms_aborted", simgpu_counter("comms_made"));
   CHECK(simgpu_counter("nccl_calls") == 0);
 }
 
-TEST_CASE("a launch that never returns, or an abort, does not keep the error from a rank") {
+TEST_CASE("a rank gets its error even if a launch or an abort never returns") {
   const std::string option = GENERATE("connect_hangs", "abort_hangs");
   run_gpu_job(2, {.options = {{option, 1}, {"kernels_hang", 1}}}, [&](GpuRank& self) {
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});
@@ -85,7 +85,7 @@ TEST_CASE("a launch that never returns, or an abort, does not keep the error fro
   await_none("live_calls");
 }
 
-TEST_CASE("garbage from a peer's aborted kernel is no result, though this rank hears late") {
+TEST_CASE("garbage from a peer's aborted kernel is rejected, even if the failure arrives late") {
   std::promise<void> has_garbage;
   std::latch has_passed_barrier(2);
   run_gpu_job(2, {.options = {{"abort_waits", 0}}}, [&](GpuRank& self) {
@@ -149,7 +149,7 @@ TEST_CASE("a kernel that hangs ends the job as a stall does") {
   });
 }
 
-TEST_CASE("a kernel that hangs while its rank leaves is aborted at the limit for stalls") {
+TEST_CASE("a kernel that hangs while its rank leaves is aborted at the stall timeout") {
   const Machines machines{.completes_on_stream = true, .stall_shutdown = std::chrono::seconds(2)};
   run_gpu_job(1, machines, [](GpuRank& self) {
     simgpu_set_option("kernels_hang", 1);
@@ -158,7 +158,7 @@ TEST_CASE("a kernel that hangs while its rank leaves is aborted at the limit for
   CHECK(simgpu_counter("comms_aborted") == 1);
 }
 
-TEST_CASE("a rank that aborts its kernel while it leaves does not do so in silence") {
+TEST_CASE("a rank that aborts its kernel while it leaves reports the abort") {
   run_gpu_job(2, {.stall_shutdown = std::chrono::seconds(2)}, [&](GpuRank& self) {
     self.sum(1);
     if (self.rank == 1) simgpu_hold(self.device, self.stream);
@@ -182,7 +182,7 @@ TEST_CASE("a launch for a round that a peer has left ends in that error") {
       return expect_words([&] { GpuCall(self, last).wait(); },
                           "rank 0 on localhost called shutdown");
     }
-    // The engine stops with its round open, and the peer hears of that only after its launch.
+    // The engine stops in the middle of a round, and the peer finds out only after its launch.
     GpuCall call(self, last);
     self.runtime.engine().wait(call.operation(), Deadline::after(std::chrono::milliseconds(20)));
     self.runtime.process_sets().stop();
@@ -204,13 +204,13 @@ TEST_CASE("an asynchronous error fails the job, in NCCL's own words") {
   CHECK(simgpu_counter("comms_aborted") == 2);
 }
 
-TEST_CASE("a set-up that fails is an error on every rank, and no reason to stage") {
+TEST_CASE("a failed set-up is an error on every rank, with no fallback to host staging") {
   run_gpu_job(2, {.options = {{"setup_error", 3}}}, [](GpuRank& self) {
     expect_words([&] { self.sum(1); }, "cannot connect through NCCL");
   });
 }
 
-TEST_CASE("what a rank had agreed to still finishes after it has left") {
+TEST_CASE("operations that a rank had agreed to still finish after it has left") {
   run_gpu_job(2, {.completes_on_stream = GENERATE(false, true)}, [](GpuRank& self) {
     self.sum(1);
     GpuCall call(self, {.inputs = {bytes_of(Floats{1})}});

@@ -27,7 +27,7 @@ struct Machines {
   std::map<std::string, std::int64_t> options;  // Of the double.
   bool has_nccl = true;
   bool share_a_gpu = false;
-  std::string hosts;  // A letter for each rank's. Empty if all share one.
+  std::string hosts;  // One character per rank names its host. Empty if all share a host.
   bool completes_on_stream = false;
   Tuning tuning;
   std::chrono::seconds stall_shutdown{0};
@@ -35,7 +35,7 @@ struct Machines {
   bool stages() const { return !has_nccl || share_a_gpu; }
 };
 
-// Makes the calling test run on each.
+// Makes the calling test run once on each kind of machine.
 Machines any_machines();
 
 class GpuRank;
@@ -58,15 +58,15 @@ class GpuCall {
     bool wait_follows = false;
   };
 
-  // Starts it.
+  // Starts the operation.
   GpuCall(GpuRank& rank, const Spec& spec);
   GpuCall(const GpuCall&) = delete;
   GpuCall& operator=(const GpuCall&) = delete;
   ~GpuCall();
 
-  // As hvd_wait does. It throws the operation's error.
+  // Waits as hvd_wait does, and throws the operation's error.
   void wait();
-  // Waits, and reads on the rank's stream.
+  // Waits, and then reads the outputs on the rank's stream.
   std::vector<Bytes> results();
   Floats floats();
   const Operation& operation() const { return operation_; }
@@ -90,11 +90,11 @@ class GpuRank {
  public:
   GpuRank(LocalJob& owner, const Settings& settings, int device_index);
 
-  // What later calls use.
+  // Selects the device for later calls.
   void use_device(int index);
   // A blocking allreduce of one number.
   float sum(float value, int process_set = 0);
-  // It also tells that all operations which every rank had started have been launched.
+  // After the barrier, every operation that all ranks had started has been launched.
   void barrier();
 
   LocalJob* job;

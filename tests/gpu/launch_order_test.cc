@@ -1,4 +1,5 @@
-// When launches take a turn through the CPU, and when asynchronous operations stop gathering.
+// Tests when a launch takes a turn (a CPU allreduce that orders launches), and when asynchronous
+// operations stop waiting to be batched.
 #include <catch2/catch.hpp>
 #include <optional>
 
@@ -12,7 +13,7 @@
 namespace hvd::testing {
 namespace {
 
-// Each turn that a rank takes moves its clock on, and a turn is what costs a CPU allreduce.
+// Each turn advances the rank's clock and costs a CPU allreduce, so the clock reveals that cost.
 std::uint64_t clock_of(GpuRank& self) {
   return LaunchOrder::Turn(self.runtime.gpu().order(), -2).proposal() / kMaxRanks;
 }
@@ -42,7 +43,7 @@ TEST_CASE("a repeated step on one process set takes no turn") {
   });
 }
 
-TEST_CASE("a byte that rides with a round is not mixed up with a reserved launch") {
+TEST_CASE("a one-byte inline payload is not mixed up with a reserved launch") {
   run_gpu_job(2, {}, [](GpuRank& self) {
     self.sum(1);
     const GpuCall::Spec on_gpu{.inputs = {bytes_of(Floats{1})}, .name = "gpu"};
@@ -113,8 +114,8 @@ TEST_CASE("only the owner of the last turn reserves, and only until that has hel
 
 class Steps {
  protected:
-  // Submits an operation for each letter, after a pause for a blank, and then waits. A dot is an
-  // unnamed one. Returns a mark under each that would be launched at once.
+  // Submits an operation named by each character, and then waits. A blank is a pause, and a dot is
+  // an unnamed operation. Returns a "^" under each operation that would be launched at once.
   std::string run(const std::string& names, std::size_t bytes = 4) {
     std::string marks;
     for (const char name : names) {
@@ -143,12 +144,12 @@ TEST_CASE_METHOD(Steps, "what ended a burst in the last step ends it in this one
   CHECK(run("abcdef") == "     ^");
 }
 
-TEST_CASE_METHOD(Steps, "unnamed operations of one shape are told apart by their place") {
+TEST_CASE_METHOD(Steps, "unnamed operations of one shape are told apart by their position") {
   run("....");
   CHECK(run("....") == "   ^");
 }
 
-TEST_CASE_METHOD(Steps, "enough bytes for a launch wait for nothing, even in the first step") {
+TEST_CASE_METHOD(Steps, "a batch with enough bytes is launched at once, even in the first step") {
   CHECK(run("abcde", BatchTrigger::kWorthALaunch / 2) == " ^ ^ ");
 }
 

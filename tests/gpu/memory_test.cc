@@ -75,7 +75,7 @@ TEST_CASE("fused allgathers need no more scratch memory than the fusion threshol
     }
     expect(GpuCall(self, spec).results() == expected, "wrong");
   });
-  // Three, the large one alone, three, and two.
+  // Each rank launches four batches: three tensors, the large one alone, three more, and two.
   CHECK(simgpu_counter("nccl_launches") == 2 * 4);
 }
 

@@ -11,7 +11,7 @@
 namespace hvd {
 namespace {
 
-// What stands for one of NVIDIA's types in our tables.
+// Maps one of NVIDIA's types to the type that our function tables use for it.
 template <typename Theirs>
 struct Ours : std::type_identity<Theirs> {};
 template <typename Theirs>
@@ -82,7 +82,7 @@ HVD_SAME(nccl::Op::kMin, ncclMin);
 HVD_SAME(nccl::Op::kAverage, ncclAvg);
 HVD_SAME(nccl::kVersionWithLastError, NCCL_VERSION(2, 13, 0));
 
-// It is passed by value.
+// The id is passed by value.
 static_assert(std::is_trivially_copyable_v<nccl::UniqueId>);
 
 }  // namespace

@@ -1,5 +1,5 @@
-// What NVIDIA's own libraries and assembler say to our tables and kernels. None of it needs a GPU.
-// real_headers.cc compares the types.
+// Checks our function tables and kernels against NVIDIA's own libraries and assembler. No test here
+// needs a GPU. real_headers.cc compares the types.
 #include <dlfcn.h>
 
 #include <catch2/catch.hpp>

@@ -1,4 +1,4 @@
-// How GPU work is ordered, and how little of it there is.
+// Tests how GPU work is ordered, and how few launches it takes.
 #include <catch2/catch.hpp>
 #include <list>
 
@@ -9,7 +9,7 @@
 namespace hvd::testing {
 namespace {
 
-// Counts what one rank of two does in `action`, once both are connected.
+// Counts the calls that one of two ranks makes during `action`, after both have connected.
 std::map<std::string, std::int64_t> count_calls(const std::function<void(GpuRank&)>& action) {
   std::map<std::string, std::int64_t> counts;
   const auto on_rank_zero_alone = [](GpuRank& self, const std::function<void()>& step) {

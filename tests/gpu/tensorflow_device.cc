@@ -144,7 +144,8 @@ SIMGPU_API void TF_InitKernel() {
                            Status(TF_NewStatus(), TF_DeleteStatus).get());
 }
 
-// What XLA would call for an allreduce on CUDA. `library` is the one that holds its registry.
+// Returns the custom call that XLA would use for an allreduce on CUDA. `library` holds XLA's
+// registry.
 SIMGPU_API void* find_custom_call(void* library) {
   const auto global =
       reinterpret_cast<void* (*)()>(::dlsym(library, "_ZN3xla24CustomCallTargetRegistry6GlobalEv"));

@@ -1,4 +1,4 @@
-// Trying addresses, and choosing among them.
+// Tests connecting to a list of addresses, and choosing the best one.
 #include <catch2/catch.hpp>
 
 #include "net/address_choice.h"

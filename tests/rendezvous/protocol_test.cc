@@ -70,24 +70,25 @@ TEST_CASE("the handshake proves the secret to both ends, and to nobody else") {
   const Secret other = Secret::generate();
   const std::string greeting = make_greeting();
   const std::string answer = make_answer(secret, greeting);
-  const std::string verdict = make_acceptance(secret, greeting, answer);
+  const std::string acceptance = make_acceptance(secret, greeting, answer);
   REQUIRE(greeting.size() == kGreetingBytes);
   REQUIRE(answer.size() == kAnswerBytes);
-  REQUIRE(verdict.size() == kVerdictBytes);
+  REQUIRE(acceptance.size() == kVerdictBytes);
 
   SECTION("the right secret passes") {
     CHECK(is_valid_answer(secret, greeting, answer));
-    CHECK_NOTHROW(check_verdict(secret, greeting, answer, verdict));
+    CHECK_NOTHROW(check_verdict(secret, greeting, answer, acceptance));
   }
   SECTION("another secret does not") {
     CHECK_FALSE(is_valid_answer(other, greeting, answer));
-    CHECK_THROWS_WITH(check_verdict(other, greeting, answer, verdict), Contains("does not know"));
+    CHECK_THROWS_WITH(check_verdict(other, greeting, answer, acceptance),
+                      Contains("does not know"));
   }
   SECTION("a recording is of no use in another handshake") {
     CHECK_FALSE(is_valid_answer(secret, make_greeting(), answer));
-    CHECK_THROWS(check_verdict(secret, greeting, make_answer(secret, greeting), verdict));
+    CHECK_THROWS(check_verdict(secret, greeting, make_answer(secret, greeting), acceptance));
   }
-  SECTION("the caller's own signature is no verdict") {
+  SECTION("the caller's own signature is not a valid acceptance") {
     CHECK_THROWS(check_verdict(secret, greeting, answer, answer.substr(kGreetingBytes)));
   }
   SECTION("every byte of the answer counts") {
@@ -99,7 +100,7 @@ TEST_CASE("the handshake proves the secret to both ends, and to nobody else") {
   }
 }
 
-TEST_CASE("a greeting is judged as soon as its first bytes are there") {
+TEST_CASE("a greeting is checked as soon as its first bytes arrive") {
   std::string greeting = make_greeting();
   for (std::size_t size = 0; size <= greeting.size(); ++size) {
     REQUIRE_NOTHROW(check_greeting(greeting.substr(0, size)));

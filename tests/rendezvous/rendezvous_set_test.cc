@@ -8,7 +8,7 @@ namespace hvd::testing {
 namespace {
 
 // A launch of four, in which rank r has the connection r.
-class RostersFixture {
+class RendezvousSetFixture {
  protected:
   RendezvousSet& rendezvous() { return rendezvous_; }
 
@@ -27,7 +27,7 @@ class RostersFixture {
       4, {[this](ConnectionId to, const ServerMessage& sent) { last_[to] = sent; }}};
 };
 
-TEST_CASE_METHOD(RostersFixture, "each subset forms and fails by itself") {
+TEST_CASE_METHOD(RendezvousSetFixture, "each subset forms and fails by itself") {
   for (const int index : {0, 1}) {
     join({3, 0}, index);
     join({1, 2}, index);
@@ -42,7 +42,8 @@ TEST_CASE_METHOD(RostersFixture, "each subset forms and fails by itself") {
   CHECK(rendezvous().first_to_leave(1) == std::nullopt);
 }
 
-TEST_CASE_METHOD(RostersFixture, "an earlier exit stops only the subsets that the rank is in") {
+TEST_CASE_METHOD(RendezvousSetFixture,
+                 "an earlier exit stops only the subsets that the rank is in") {
   rendezvous().rank_exited(3, "n", "exited with status 0");
   join({0, 3}, 0);
   join({1}, 0);
@@ -50,7 +51,7 @@ TEST_CASE_METHOD(RostersFixture, "an earlier exit stops only the subsets that th
   CHECK(last_to<Welcome>(1) != nullptr);
 }
 
-TEST_CASE_METHOD(RostersFixture, "a subset of ranks that were not launched is refused") {
+TEST_CASE_METHOD(RendezvousSetFixture, "a subset of ranks that were not launched is refused") {
   CHECK(error_of([&] { join({0, 4}, 0); }).kind() == ErrorKind::kProtocol);
   CHECK_FALSE(rendezvous().connection_lost(0));
 }

@@ -35,7 +35,7 @@ class RendezvousFixture {
     for (int rank = 0; rank < 3; ++rank) join(rank, rank);
     inboxes_.clear();
   }
-  // What the connection has been sent since the last call.
+  // Returns the messages that were sent to the connection since the previous call.
   std::string messages_to(ConnectionId connection) {
     return fmt::format("{}", fmt::join(std::exchange(inboxes_[connection], {}), "; "));
   }
@@ -144,7 +144,8 @@ TEST_CASE_METHOD(RendezvousFixture,
   }
 }
 
-TEST_CASE_METHOD(RendezvousFixture, "a timeout that crosses its welcome is void") {
+TEST_CASE_METHOD(RendezvousFixture,
+                 "a timeout that arrives after the rank was welcomed is ignored") {
   join_all();
   rendezvous().receive(2, TimeOut{5});
   CHECK(messages_to(2).empty());

@@ -1,4 +1,4 @@
-// A server whose loop the test turns by hand, so that events can pile up as on a busy machine.
+// The tests run the server's event loop by hand, so that events can pile up as on a busy machine.
 #include <sys/socket.h>
 
 #include <asio/io_context.hpp>
@@ -44,7 +44,7 @@ TEST_CASE("a host whose agent has disconnected is silent, even before the loop h
   CHECK(server.silence_of_host(7) == Clock::duration::max());
 }
 
-TEST_CASE("a lost rank has its own time for an exit status, though another's has just run out") {
+TEST_CASE("each lost rank has its own timeout for an exit status, even as another's expires") {
   asio::io_context loop(1);
   const Secret secret = Secret::generate();
   std::vector<Fault> faults;

@@ -1,4 +1,4 @@
-// Callers that are no members, and servers that are not the job's. All are on loopback.
+// Tests clients that are not members of the job, and servers of other jobs. All are on loopback.
 #include <poll.h>
 
 #include <catch2/catch.hpp>
@@ -15,7 +15,7 @@ namespace {
 
 using Catch::Matchers::Contains;
 
-// Generous, since it only tells "soon" from "never".
+// The timeout is generous, since it only has to distinguish slow from hung.
 WaitLimit a_while() { return {Deadline::after(std::chrono::seconds(20))}; }
 
 void write(const Descriptor& socket, std::string_view bytes) {
@@ -23,7 +23,7 @@ void write(const Descriptor& socket, std::string_view bytes) {
   ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
 }
 
-// Returns less if the other end hangs up first, and throws if it does neither.
+// Returns fewer bytes if the peer disconnects first, and throws if the read times out.
 std::string read(const Descriptor& socket, std::size_t size) {
   std::string bytes;
   while (bytes.size() < size) {
@@ -54,7 +54,7 @@ class RunningJob {
   RendezvousAddress address() const { return job_.address(); }
   Endpoint endpoint() const { return Endpoint::resolve(address().host, address().port)[0]; }
 
-  // Its greeting is still unread.
+  // Connects, and leaves the server's greeting unread.
   Descriptor connect() const {
     const Endpoint server = endpoint();
     Descriptor socket = server.open_socket();
@@ -67,7 +67,7 @@ class RunningJob {
     const std::string key = random_text(8);
     sessions_[0]->put(key, "value");
     CHECK(sessions_[1]->get(key, nullptr) == "value");
-    // The server answers in order, so an ending would have come before that value.
+    // The server answers in order, so a failure of the job would have arrived before that value.
     bool has_ended = false;
     sessions_[1]->watch([&](const GenerationEnd&) { has_ended = true; }).reset();
     CHECK_FALSE(has_ended);
@@ -87,7 +87,7 @@ TEST_CASE_METHOD(RunningJob, "a wrong secret is refused, and the caller is told 
   check_undisturbed();
 }
 
-TEST_CASE_METHOD(RunningJob, "nothing that follows a wrong secret is heard") {
+TEST_CASE_METHOD(RunningJob, "nothing that follows a wrong secret is processed") {
   const Descriptor socket = connect();
   const std::string answer = make_answer(Secret::generate(), read(socket, kGreetingBytes));
   write(socket, answer + frame_of(encode(Leave{})));
@@ -95,7 +95,7 @@ TEST_CASE_METHOD(RunningJob, "nothing that follows a wrong secret is heard") {
   check_undisturbed();
 }
 
-TEST_CASE_METHOD(RunningJob, "another protocol or version is dropped without a verdict") {
+TEST_CASE_METHOD(RunningJob, "another protocol or version is dropped without a reply") {
   const Descriptor socket = connect();
   std::string answer = make_answer(address().secret, read(socket, kGreetingBytes));
   SECTION("another version") { answer[4] = kProtocolVersion + 1; }
@@ -185,7 +185,7 @@ TEST_CASE("a server of another protocol or version gets no answer, and the error
   CHECK_THAT(error.what(), Contains(cause));
 }
 
-TEST_CASE("a rank dials again when the server hangs up during the handshake") {
+TEST_CASE("a rank reconnects when the server disconnects during the handshake") {
   int calls = 0;
   const Error error = join_impostor(3, a_while(), [&](const Descriptor& socket) {
     if (++calls == 2) write(socket, make_greeting());

@@ -35,10 +35,10 @@ class Exchange {
   // Waits, so that the engine is never left with freed buffers.
   ~Exchange();
 
-  // To be changed before start().
+  // Modify the operation only before start().
   Operation& operation() { return operation_; }
 
-  // Sends it to another queue than the global set's.
+  // Submits the operation to `queue` instead of the global process set's queue.
   Exchange& in(OperationQueue& queue) {
     queue_ = &queue;
     return *this;
@@ -46,7 +46,7 @@ class Exchange {
   Exchange& start();
   bool wait(Deadline deadline) { return queue_->wait(operation_, deadline); }
   bool poll() { return queue_->poll(operation_); }
-  // Starts it as a blocking call if need be, waits, and throws its error.
+  // Starts the operation as a blocking call if it has not started, waits, and throws its error.
   const Values& result();
 
  private:

@@ -22,7 +22,7 @@ class LocalJob {
 
   RendezvousAddress address() const { return address_; }
 
-  // As the launcher reports it, for the host "localhost". The server knows when this returns.
+  // Reports an exit as the launcher would, for host "localhost". Returns once the server knows.
   void rank_exited(int rank, const std::string& how);
 
  private:
@@ -40,7 +40,7 @@ void run_ranks(int size, const std::function<void(int rank)>& body);
 void expect(bool holds, std::string_view message, const char* file = __builtin_FILE(),
             int line = __builtin_LINE());
 
-// The Error that `action` throws. Like expect(), it throws something else if there is none.
+// Returns the Error that `action` throws. If there is none, it throws as expect() does.
 Error error_of(const std::function<void()>& action, const char* file = __builtin_FILE(),
                int line = __builtin_LINE());
 

@@ -1,4 +1,4 @@
-// Random numbers that a seed fixes on every platform, which the standard distributions do not.
+// Seeded random numbers that are the same on every platform, unlike the standard distributions.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What ThreadSanitizer must not report. It lives in the test programs, so they run by hand too.
+// ThreadSanitizer suppressions. They are linked into the tests, so they also apply to manual runs.
 
 // When a transfer is abandoned, Gloo's buffer waits on a reference count until Gloo's thread has
 // let go of it. Debian's libgloo is not instrumented, so that order is invisible. These are the

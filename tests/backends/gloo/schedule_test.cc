@@ -1,4 +1,4 @@
-// The algorithms between hosts, played without I/O at more sizes than threads could afford.
+// Tests the algorithms between hosts without I/O, which allows more ranks than threads would.
 #include <algorithm>
 #include <bit>
 #include <catch2/catch.hpp>
@@ -52,7 +52,8 @@ std::vector<Lines> numbered(int size, std::size_t lines) {
   return ranks;
 }
 
-// The first ranks pair up until a power of two of terms is left, and then all neighbours do.
+// The first ranks are summed in pairs until the number of terms is a power of two. Then
+// neighbouring terms are summed in pairs until one is left.
 std::string documented_sum(int size) {
   Lines terms;
   for (int rank = 0; rank < size; ++rank) terms.push_back(std::to_string(rank));
@@ -64,7 +65,7 @@ std::string documented_sum(int size) {
   return terms.front();
 }
 
-// The most that any rank sends, in units of the payload.
+// Returns the most that any rank sends, as a multiple of the payload.
 double busiest_rank(int size, std::size_t bytes, const Plan& plan) {
   const std::size_t chunks = 2 * static_cast<std::size_t>(Hypercube(size).dimensions());
   std::vector<std::size_t> sent(size);
@@ -119,7 +120,7 @@ TEST_CASE("no rank sends much more than the least that any algorithm must") {
   const std::size_t bytes = std::size_t{512} * size * kCacheLine;
   const Arrangement places(Hypercube(size), std::vector(size, bytes / size));
   const double others = 1 - 1.0 / size;
-  // Only a job that is no power of two has any excess. It is greatest for three ranks.
+  // Ranks send extra bytes only if the size is not a power of two, and most with three ranks.
   const double excess = Hypercube(size).has_extras() ? 1.125 : 1;
   CHECK(busiest_rank(size, bytes, [&](const auto& each) {
           return each.allreduce_by_halving(bytes);
@@ -132,7 +133,7 @@ TEST_CASE("no rank sends much more than the least that any algorithm must") {
         1.5);
 }
 
-TEST_CASE("doubling is chosen for less and less as hosts grow") {
+TEST_CASE("the size limit for recursive doubling falls as the number of hosts grows") {
   constexpr std::size_t kPerLatency = 1000;
   for (const auto& [size, most] : {std::pair(2, 8), std::pair(4, 2), std::pair(512, 1)}) {
     CHECK(SchedulePlanner::is_bound_by_latency(size, most * kPerLatency * 9 / 10, kPerLatency));

@@ -1,4 +1,4 @@
-// The arithmetic under the collectives, at more sizes than threads could afford.
+// Tests the index arithmetic that collectives use, at more sizes than tests with threads could.
 #include <algorithm>
 #include <catch2/catch.hpp>
 #include <set>

@@ -40,7 +40,7 @@ Bytes run_kernel(const std::vector<Bytes>& inputs, const Reduction& reduction) {
   return result;
 }
 
-// Leaves every bit alone, except that all NaNs become the same one.
+// Replaces every NaN with the same NaN, and leaves all other bits unchanged.
 Bytes with_one_nan(DataType type, const Bytes& bytes) {
   std::vector<double> values = decode_floats(type, bytes);
   for (double& value : values) value = std::isnan(value) ? kNan : value;

@@ -38,7 +38,8 @@ Id decode(const nccl::UniqueId& id) {
   return decoded;
 }
 
-// A list of prefixes, or of whole names after "=". One that only excludes leaves loopback.
+// The variable lists interface prefixes, or exact names after "=". If it is unset or only excludes
+// interfaces ("^"), loopback is used.
 in_addr choose_address() {
   std::string names = variable("SIMULATED_GPU_IFNAME");
   if (names.empty()) names = variable("NCCL_SOCKET_IFNAME");
@@ -80,7 +81,7 @@ Descriptor listen_anywhere(sockaddr_in& address) {
   return listener;
 }
 
-// Anything to read on one of `alarms` ends the wait.
+// The wait also ends when one of `alarms` becomes readable.
 void await(const Descriptor& socket, short events, const std::vector<int>& alarms) {
   std::vector<pollfd> watched{{socket.get(), events, 0}};
   for (const int alarm : alarms) watched.push_back({alarm, POLLIN, 0});
@@ -95,7 +96,7 @@ Descriptor accept_from(const Descriptor& listener, const std::vector<int>& alarm
   return peer;
 }
 
-// It is far smaller than a socket's buffer.
+// A Member is far smaller than a socket's buffer.
 void send_member(const Descriptor& socket, const Member& member, int cancel) {
   await(socket, POLLOUT, {cancel});
   if (send(socket.get(), &member, sizeof member, MSG_NOSIGNAL) != sizeof member) {
@@ -134,13 +135,13 @@ void serve_as_root(const Descriptor& listener) try {
     leavers.push_back(sockets.back().get());
     members.push_back(receive_member(sockets.back(), kNever));
   } while (std::ssize(members) < members[0].size && members.back().size == members[0].size);
-  // The last one goes first, so that all see it if its size differs.
+  // Send the last member first, so that every rank notices if its communicator size differs.
   std::swap(members.front(), members.back());
   for (const Descriptor& socket : sockets) {
     for (const Member& member : members) send_member(socket, member, kNever);
   }
 } catch (const Disconnected&) {
-  // A rank has left, so the others will never be complete.
+  // A rank has left, so the communicator can never be complete.
 }
 
 std::size_t identify_host() {

@@ -38,8 +38,8 @@ struct Disconnected {};
 nccl::UniqueId create_unique_id();
 bool is_unique_id(const nccl::UniqueId& id);
 
-// Returns a non-blocking socket for each other rank, once all have come. Gives up when `cancel` is
-// readable. Throws a Refusal if the ranks do not fit together.
+// Returns a non-blocking socket for each other rank, once all have connected. Gives up when
+// `cancel` is readable. Throws a Refusal if the ranks' arguments are inconsistent.
 std::vector<Descriptor> connect_ranks(const nccl::UniqueId& id, int rank, int size, int device,
                                       int cancel);
 

@@ -37,7 +37,7 @@ Communicator::Communicator(const nccl::UniqueId& id, int own_rank, int rank_coun
       device(own_device),
       is_blocking(blocks),
       links_(rank_count),
-      bell_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
+      wake_fd_(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC)) {
   thread_ = start_thread([this, id] {
     const std::lock_guard lock(world().mutex);
     set_up(id);
@@ -60,7 +60,7 @@ void Communicator::set_up(const nccl::UniqueId& id) try {
   std::vector<Descriptor> sockets;
   {
     const Unlocked unlocked;
-    sockets = connect_ranks(id, rank, size, device, bell_.get());
+    sockets = connect_ranks(id, rank, size, device, wake_fd_.get());
   }
   for (int peer = 0; peer < size; ++peer) links_[peer].socket = std::move(sockets[peer]);
   is_connected = true;
@@ -77,17 +77,17 @@ void Communicator::move_bytes() {
     const short events = link.outbox.empty() ? POLLIN : POLLIN | POLLOUT;
     watched.push_back({link.socket.get(), events, 0});
   }
-  watched.push_back({bell_.get(), POLLIN, 0});
+  watched.push_back({wake_fd_.get(), POLLIN, 0});
   {
     const Unlocked unlocked;
     poll(watched.data(), watched.size(), -1);
-    eventfd_t rings = 0;
-    eventfd_read(bell_.get(), &rings);
+    eventfd_t wake_ups = 0;
+    eventfd_read(wake_fd_.get(), &wake_ups);
   }
   for (Link& link : links_) {
     if (link.socket.get() < 0 || (link.receive_some() && link.send_some())) continue;
     link.socket = Descriptor();
-    // It may have left in good order. That shows only when work needs it.
+    // The peer may have left cleanly, so this is an error only once an operation needs it.
     has_lost_a_peer_ = true;
   }
   world().changed.notify_all();
@@ -108,7 +108,7 @@ void Communicator::post(int peer, const Signature& signature, const std::byte* p
   Bytes& frame = link.outbox.emplace_back(sizeof header + bytes);
   std::memcpy(frame.data(), &header, sizeof header);
   std::copy_n(payload, bytes, frame.data() + sizeof header);
-  eventfd_write(bell_.get(), 1);
+  eventfd_write(wake_fd_.get(), 1);
 }
 
 std::optional<Message> Communicator::take(int peer, Kind kind) {
@@ -139,13 +139,13 @@ void Communicator::fail(nccl::Result result, const std::string& reason) {
 void Communicator::close() {
   is_closed = true;
   after_polls = nullptr;
-  eventfd_write(bell_.get(), 1);
+  eventfd_write(wake_fd_.get(), 1);
   world().changed.notify_all();
   {
     const Unlocked unlocked;
     thread_.join();
   }
-  bell_ = Descriptor();
+  wake_fd_ = Descriptor();
 }
 
 std::deque<Message>& Communicator::Link::inbox(Kind kind) {

@@ -1,4 +1,4 @@
-// One rank's end of a simulated communicator, with the thread that sets it up and moves its bytes.
+// One rank's end of a simulated communicator, with the thread that connects it and transfers data.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@ namespace simgpu {
 inline constexpr auto kInvalidUsage = static_cast<nccl::Result>(5);
 inline constexpr auto kInProgress = static_cast<nccl::Result>(7);
 
-// The start of ncclConfig_t, which is all that NCCL 2.14 has.
+// The first fields of ncclConfig_t, which are all that NCCL 2.14 has.
 struct Config {
   std::size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
@@ -49,14 +49,14 @@ class Communicator {
   Communicator(const nccl::UniqueId& id, int own_rank, int rank_count, int own_device, bool blocks);
 
   void post(int peer, const Signature& signature, const std::byte* payload, std::size_t bytes);
-  // The next message from a peer's collectives, its sends or its receives, as `kind` says.
+  // Returns the next message from a peer's collectives, sends or receives, as `kind` selects.
   std::optional<Message> take(int peer, Kind kind);
   bool has_sent_all() const;
   bool has_lost_a_peer() const { return has_lost_a_peer_; }
 
-  // The first error sticks.
+  // Only the first error is kept.
   void fail(nccl::Result result, const std::string& reason);
-  // Lets go of the lock while its thread ends.
+  // Releases the lock while it joins the communicator's thread.
   void close();
 
   const int rank;
@@ -70,14 +70,14 @@ class Communicator {
   // A call is in progress on a non-blocking communicator until it has been polled this often.
   int polls_left = 0;
   std::function<void()> after_polls;
-  std::thread::id calling_thread;  // That of the call in progress.
+  std::thread::id calling_thread;  // The thread of the call in progress.
   std::optional<std::thread::id> grouping_thread;
 
   // NCCL runs a communicator's launches in their order, whichever streams they are on.
   std::uint64_t launches_queued = 0;
   std::uint64_t launches_finished = 0;
   std::map<const Stream*, std::uint64_t> last_steps;
-  // For each launch that has sent nothing yet, how it would send garbage.
+  // For each launch that has sent nothing yet, a function that sends garbage in its place.
   std::deque<std::function<void()>> unstarted_launches;
 
  private:
@@ -88,10 +88,10 @@ class Communicator {
   struct Link {
     Descriptor socket;
     std::deque<Bytes> outbox;
-    std::size_t sent = 0;  // Of the first in the outbox.
+    std::size_t sent = 0;  // Bytes sent of the first message in the outbox.
     Header header{};
     Bytes payload;
-    std::size_t received = 0;  // Of the header and the payload together.
+    std::size_t received = 0;  // Bytes received of the header and the payload together.
     std::array<std::deque<Message>, 3> inboxes;
 
     std::deque<Message>& inbox(Kind kind);
@@ -106,7 +106,7 @@ class Communicator {
 
   std::vector<Link> links_;
   bool has_lost_a_peer_ = false;
-  Descriptor bell_;
+  Descriptor wake_fd_;
   std::thread thread_;
 };
 

@@ -48,7 +48,7 @@ Driver& driver() { return lasting<Driver>(); }
 
 thread_local int capture_mode = 0;
 
-// Failures that are not the caller's mistake are passed in `result`, and are not violations.
+// The body sets `result` for a failure that is not the caller's mistake, and so is no violation.
 Result call(std::string_view function, const std::function<void(Result&)>& body) {
   Result result = cuda::kSuccess;
   const Result refusal = enter(function, [&] {
@@ -71,7 +71,7 @@ CUevent_st& find_event(cuda::Event event) {
 
 }  // namespace
 
-// The table names its types from within this namespace.
+// The function table refers to its types from within this namespace.
 namespace hvd::cuda {
 extern "C" {
 
@@ -109,7 +109,7 @@ Result cuGetErrorString(Result result, const char** description) {
        {kNotSupported, "operation not supported"}}};
   *description = nullptr;
   const std::lock_guard lock(world().mutex);
-  // Every function of the stub gives the same answer, even this one.
+  // Every function of the driver's stub library returns the same error, even this one.
   if (option("init_error") == kStubLibrary) return kStubLibrary;
   for (const auto& [code, words] : kTexts) {
     if (code == result) *description = words;
@@ -261,7 +261,8 @@ Result cuEventRecord(Event event, Stream handle) {
   });
 }
 
-// Only a watchdog relaxes its capture mode. What it happens to see must not hide a missing wait.
+// Only a watchdog thread relaxes its capture mode. Its queries do not count as synchronization,
+// because they could hide a missing wait.
 Result cuEventQuery(Event event) {
   return call(__func__, [&](Result& result) {
     const bool is_relaxed = capture_mode == kCaptureModeRelaxed;
@@ -299,7 +300,7 @@ Result cuMemAlloc_v2(Address* address, std::size_t size) {
 Result cuMemFree_v2(Address address) {
   return call(__func__, [&] {
     current_device();
-    // For memory from a pool, the driver assumes that all uses are over.
+    // For memory from a pool, the driver assumes that all uses have finished.
     const Allocation& allocation = find_allocation(address);
     if (allocation.stream == nullptr) synchronize_device(allocation.device);
     deallocate(Owner::kDriver, address, nullptr);

@@ -32,7 +32,7 @@ void enqueue_kernel(Stream& stream, unsigned blocks, const Arguments& arguments,
                     const std::vector<Range>& ranges) {
   // The ranges keep the bytes alive, even if they are wrongly freed.
   enqueue(stream, [blocks, arguments, ranges] {
-    // Backwards, since a kernel must not count on any order.
+    // Run the blocks in reverse, since a kernel must not depend on their order.
     for (unsigned block = blocks; block-- > 0;) {
       for (unsigned index = kernels::kBlockThreads; index-- > 0;) Kernel(arguments, {block, index});
     }

@@ -15,7 +15,7 @@ constexpr int kFreshGarbage = 0x7b;
 constexpr int kFreedGarbage = 0xdd;
 
 struct Memory {
-  // Device addresses lie in here, so the host faults on them.
+  // Device addresses lie in this range, so that an access from the host faults.
   Address base = address_of(
       mmap(nullptr, kAddressSpace, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   Address next = base;
@@ -37,7 +37,7 @@ std::shared_ptr<Allocation> holder_of(Address address) {
   return address - found->first < found->second->size ? found->second : nullptr;
 }
 
-// Addresses come round again as late as possible, so that a stale one is recognised.
+// Addresses are reused as late as possible, so that a stale one is recognised.
 Address take_addresses(std::size_t size) {
   Memory& state = memory();
   require(state.base != address_of(MAP_FAILED), "cannot reserve addresses for device memory");

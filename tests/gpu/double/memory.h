@@ -1,6 +1,6 @@
-// Device memory that the host cannot touch, pinned memory, and the search for unordered accesses.
+// Device memory that the host cannot access, pinned memory, and the detection of data races.
 //
-// Accesses are judged when they are queued, so the verdict does not depend on how the streams run.
+// Accesses are checked when they are queued, so the result does not depend on how the streams run.
 #pragma once
 
 #include <memory>
@@ -53,7 +53,7 @@ struct Range {
 
 bool is_device_address(Address address);
 std::size_t free_bytes(int device);
-// Returns 0 if there is not that much.
+// Returns 0 if there is not enough memory.
 Address allocate(Owner owner, int device, std::size_t size, Stream* stream);
 // The device allocation that holds this byte.
 Allocation& find_allocation(Address address);
@@ -61,15 +61,15 @@ Allocation& find_allocation(Address address);
 void deallocate(Owner owner, Address address, Stream* stream);
 
 Range device_range(Address address, std::size_t size, int device, std::size_t alignment = 1);
-// Nothing if the memory is pageable.
+// Returns nothing if the memory is pageable.
 std::optional<Range> pinned_range(const void* pointer, std::size_t size);
 
-// Declare what the step that was queued last does. `what` must be a literal.
+// These record an access by the most recently queued step. `what` must be a string literal.
 void note_read(const Stream& stream, const Range& range, std::string_view what);
 void note_write(const Stream& stream, const Range& range, std::string_view what);
 
 void upload(Stream& stream, Address to, const void* from, std::size_t size);
-// Returns whether it blocked, as it does for pageable memory.
+// Returns whether the copy blocked, as it does for pageable memory.
 bool download(Stream& stream, void* to, Address from, std::size_t size);
 void copy(Stream& stream, Address to, Address from, std::size_t size);
 // The same, but the source and the target may be on any devices.

@@ -60,7 +60,7 @@ void require_ready(const Communicator& comm) {
 }
 
 Result defer(Communicator& comm, std::function<void()> work) {
-  // These versions keep the state of a call for each thread, and not for each communicator.
+  // NCCL 2.19 to 2.25 keep the state of a call per thread, and not per communicator.
   thread_local const Communicator* first_used = nullptr;
   if (is_version(19, 25) && comm.is_connected) {
     if (first_used == nullptr) first_used = &comm;

@@ -1,7 +1,7 @@
-// The further functions of NCCL that PyTorch's backend "nccl" calls, made from the double's own.
+// The additional NCCL functions that PyTorch's "nccl" backend calls, built on those of the double.
 //
-// This is a library of its own, which is preloaded in front of the double. So the product, which
-// opens the double by its path, cannot come to depend on them.
+// They are in a separate library, which is preloaded before the double. Roundel opens the double by
+// its path, so it cannot come to depend on them.
 #include <algorithm>
 #include <array>
 #include <map>
@@ -40,7 +40,7 @@ struct Member {
   int device = 0;
 };
 
-// It is never destroyed, since PyTorch's threads may still call while the process exits.
+// This table is never destroyed, since PyTorch's threads may still call while the process exits.
 struct Members {
   std::mutex mutex;
   std::map<Comm, Member> all;
@@ -65,7 +65,7 @@ Result create(Comm* comm, int size, const UniqueId& id, int rank) {
   return result;
 }
 
-// Gathers a value in host memory from each rank. It is empty if the communicator has failed.
+// Allgathers a value in host memory. The result is empty if the communicator has failed.
 template <typename T>
 std::vector<T> gather_values(Comm comm, const T& own) {
   const auto [rank, size, device] = member_of(comm);
@@ -153,7 +153,7 @@ SIMGPU_API Result ncclGather(const char* input, char* output, std::size_t count,
   return ncclGroupEnd();
 }
 
-// NVIDIA's library would take the double's communicators for its own, so these fail here.
+// These fail here, because NVIDIA's library would mistake the double's communicators for its own.
 SIMGPU_API Result ncclCommRegister() { return kInvalidArgument; }
 SIMGPU_API Result ncclCommShrink() { return kInvalidArgument; }
 SIMGPU_API Result ncclCommWindowRegister() { return kInvalidArgument; }

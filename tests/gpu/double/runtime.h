@@ -18,8 +18,8 @@ inline constexpr Error kInvalidDevice = 101;
 inline constexpr Error kNotReady = 600;
 inline constexpr Error kNotSupported = 801;
 
-// These take the lock for an exported function, and keep its error for cudaGetLastError. A failure
-// that is not the caller's mistake is passed in the body's argument, and is not a violation.
+// These take the lock for an exported function, and store its error for cudaGetLastError. The body
+// sets its argument for a failure that is not the caller's mistake, and so is no violation.
 Error call(std::string_view function, const std::function<void(Error&)>& body);
 Error call(std::string_view function, const std::function<void()>& body);
 

@@ -1,4 +1,4 @@
-// What PyTorch asks about the devices: of the runtime, of the driver and of NVML.
+// The device queries that PyTorch makes to the CUDA runtime, the driver and NVML.
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -39,10 +39,10 @@ struct Properties {
 };
 static_assert(sizeof(Properties) == 1008);
 
-// Those that have a context of the runtime's.
+// The devices on which the runtime has created a context.
 std::bitset<kMaxDevices>& active_devices() { return lasting<std::bitset<kMaxDevices>>(); }
 
-// CUDA_VISIBLE_DEVICES only limits how many there are: they are always the first ones.
+// CUDA_VISIBLE_DEVICES only limits the number of devices. The first ones are always visible.
 int count_visible_devices() {
   const auto all = static_cast<int>(option("devices"));
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe)

@@ -49,9 +49,10 @@ Error launch(const void* function, void** arguments, void* stream) {
 
 extern "C" {
 
-// Notes that a kernel on `stream` reads or writes these bytes, blocks until the stream has got
-// there, and returns where the caller can work on them. That does not count as a wait of the host,
-// so order is judged as if the kernel had only been queued. Returns null after a violation.
+// Records that a kernel on `stream` reads or writes these bytes, blocks until the stream reaches
+// that kernel, and returns a host pointer to the bytes. Blocking here does not count as host
+// synchronization, so races are checked as if the kernel had only been queued. Returns null after a
+// violation.
 SIMGPU_API void* simgpu_kernel_access(int device, void* stream_handle, Address address,
                                       std::size_t size, bool is_write, const char* kernel) {
   void* bytes = nullptr;

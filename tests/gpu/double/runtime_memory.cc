@@ -25,7 +25,7 @@ Error allocate_for(std::string_view function, Owner owner, void** pointer, std::
   });
 }
 
-// The addresses tell the direction, as with cudaMemcpyDefault.
+// Infers the direction of the copy from the addresses, as cudaMemcpyDefault does.
 void copy_any(Stream& stream, void* to, const void* from, std::size_t size) {
   if (size == 0) return;
   if (!is_device_address(address_of(to))) {

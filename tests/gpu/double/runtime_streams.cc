@@ -141,7 +141,7 @@ SIMGPU_API Error cudaEventQuery(void* event) {
 }
 
 SIMGPU_API Error cudaEventSynchronize(void* event) {
-  // It waits for a copy of the mark, as the event may be recorded again meanwhile.
+  // Wait for a copy of the mark, since the event may be recorded again meanwhile.
   return call(__func__, [&] { synchronize(Mark(find_event(event).mark)); });
 }
 

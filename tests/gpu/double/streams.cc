@@ -21,14 +21,14 @@ struct Streams {
 };
 Streams& streams() { return lasting<Streams>(); }
 
-// It has no destructor, since exit handlers still use it.
+// This type has no destructor, since exit handlers still use the stack.
 struct ContextStack {
   std::array<int, 64> devices;
   std::size_t depth;
 };
 thread_local ContextStack context_stack;
 
-// Runs one step, if any can run. If not, `wake` is lowered to when the next one is due.
+// Runs one step, if any is ready. Otherwise, lowers `wake` to the time when the next one is due.
 bool run_one_step(Time& wake) {
   std::vector<Stream*>& busy = streams().busy;
   std::shuffle(busy.begin(), busy.end(), world().random);
@@ -152,7 +152,7 @@ void enqueue(Stream& stream, Step step) {
 }
 
 void enqueue_pause(Stream& stream, std::chrono::nanoseconds length) {
-  // The first step puts off the second.
+  // When the first step runs, it sets the time at which the second is due.
   enqueue(stream, [&stream, length] {
     stream.queue[1].due = now() + length;
     return true;

@@ -1,4 +1,4 @@
-// Streams, the thread that runs them late, and what is known to be ordered before what.
+// Simulated streams, the thread that runs their work after a delay, and happens-before tracking.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace simgpu {
 
-// For each stream, how many of its steps are certain to have run before some point.
+// A vector clock: for each stream, how many of its steps are certain to have run before some point.
 class Clock {
  public:
   std::uint64_t at(std::size_t stream) const { return stream < steps_.size() ? steps_[stream] : 0; }
@@ -18,7 +18,7 @@ class Clock {
   std::vector<std::uint64_t> steps_;
 };
 
-// Returns false while it is blocked, and is then tried again after any change.
+// A step returns false while it is blocked, and is then retried after any change of state.
 using Step = std::function<bool()>;
 
 struct Stream {
@@ -38,7 +38,8 @@ struct Stream {
   std::deque<Queued> queue;
 };
 
-// The end of all that a stream held at some time. Without a stream, it has always been reached.
+// The end of the work that was queued on a stream at some time. A mark without a stream counts as
+// reached.
 struct Mark {
   Stream* stream = nullptr;
   Clock clock;
@@ -61,20 +62,20 @@ Stream& create_stream(int device, bool is_library);
 Stream& find_any_stream(void* handle, int device);
 Stream& find_stream(void* handle, int device);
 
-// All that the host has waited for.
+// Returns the clock of all work that the host has waited for.
 const Clock& host_clock();
 void enqueue(Stream& stream, Step step);
-// Keeps the stream busy for that long, from when it gets there.
+// Keeps the stream busy for `length`, starting when the stream reaches this step.
 void enqueue_pause(Stream& stream, std::chrono::nanoseconds length);
 // Queues a step that does nothing. An idle stream passes it at once.
 void enqueue_empty_step(Stream& stream);
 inline Mark mark(Stream& stream) { return {&stream, stream.clock}; }
-// The end of all that any stream of the device holds.
+// Returns a mark after all work that is queued on any stream of the device.
 Mark mark_device(int device);
 void make_wait(Stream& stream, const Mark& mark);
-// Whether the mark has been reached. If so, the host knows it from now on, as after a wait.
+// Returns whether the mark has been reached. If so, the query counts as host synchronization.
 bool query(const Mark& mark);
-// These let go of the lock while they wait.
+// These release the lock while they wait.
 void synchronize(const Mark& mark);
 void synchronize_device(int device);
 

@@ -95,7 +95,7 @@ bool has_outlasted_watchdog(Time start) {
 }
 
 void wait_until(const std::function<bool()>& is_done) {
-  // It also wakes by itself, for conditions that depend on the time.
+  // The wait also times out regularly, for conditions that depend on the time.
   while (!is_done()) world().changed.wait_for(world().mutex, std::chrono::milliseconds(20));
 }
 

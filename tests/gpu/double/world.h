@@ -1,4 +1,4 @@
-// What all parts of the simulated GPU share: one lock, the options, the counters and the verdicts.
+// The state that all parts of the simulated GPU share: one lock, options, counters and violations.
 //
 // Every function of the double expects the lock to be held, unless it says otherwise.
 #pragma once
@@ -30,10 +30,10 @@ struct World {
   std::mt19937_64 random;
 };
 
-// Needs no lock. It is never destroyed, since streams may still run while the process exits.
+// Needs no lock. The World is never destroyed, since streams may still run while the process exits.
 World& world();
 
-// The same for any other state.
+// Returns an instance of any other state, which is likewise never destroyed.
 template <typename T>
 T& lasting() {
   static T& state = *new T();
@@ -44,15 +44,15 @@ std::int64_t& option(std::string_view name);
 std::int64_t& counter(std::string_view name);
 void reset_options();
 void reset_counters();
-// Needs no lock. Empty if it is not set.
+// Returns an environment variable, or an empty string if it is not set. Needs no lock.
 std::string variable(const std::string& name);
 
 inline Time now() { return std::chrono::steady_clock::now(); }
 bool has_outlasted_watchdog(Time start);
 
-// Lets go of the lock while it waits.
+// Releases the lock while it waits.
 void wait_until(const std::function<bool()>& is_done);
-// Its thread takes no signals, which are the program's business.
+// The new thread blocks signals, so that the program's own threads handle them.
 std::thread start_thread(std::function<void()> body);
 
 template <typename... Parts>
@@ -65,7 +65,7 @@ std::string text(const Parts&... parts) {
 // Reports a violation, and returns only if violations are merely recorded.
 void report(const std::string& violation);
 
-// A violation that the call cannot go on from.
+// A violation after which the call cannot continue.
 struct Refusal {
   std::string reason;
   int code;

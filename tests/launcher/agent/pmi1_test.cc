@@ -33,7 +33,7 @@ TEST_CASE("what is put on one host reaches another with the new entries") {
   CHECK(first.take_new_entries().empty());
 }
 
-TEST_CASE("a request that is more than start-up is refused by name") {
+TEST_CASE("a request beyond those of start-up is refused, and the error names it") {
   Pmi1Server server({"name", {{"a", 1}}});
   CHECK_THROWS_WITH(server.handle(0, "mcmd=spawn"), Catch::Contains("start processes"));
   CHECK_THROWS_AS(server.handle(0, ""), Error);

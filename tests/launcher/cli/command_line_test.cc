@@ -109,7 +109,7 @@ TEST_CASE("the options for other hosts fill their fields") {
   CHECK(options.output_directory == "out");
 }
 
-TEST_CASE("our options take no abbreviation from Horovod's") {
+TEST_CASE("new options make no abbreviation of a Horovod option ambiguous") {
   CHECK(parse("--check").mode == Mode::kCheckBuild);
   CHECK(parse("-np 1 --bind=x train").mpi.binding_arguments == "x");
   CHECK(parse("-np 1 --d train").mode == Mode::kRun);

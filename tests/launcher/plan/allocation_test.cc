@@ -44,7 +44,7 @@ TEST_CASE("a larger -np is spread in proportion, and a smaller one changes no ho
   CHECK(parse("-np 10 train", uneven).allocated_hosts == Hosts{{"h1", 4}, {"h2", 1}});
 }
 
-TEST_CASE("hosts that the user names win, and are never stretched") {
+TEST_CASE("hosts that the user names win, and never get extra slots") {
   const Options options = parse("-H h2:3 train", slurm({}));
   CHECK(options.hosts == Hosts{{"h2", 3}});
   CHECK(options.process_count == 3);
@@ -76,7 +76,7 @@ TEST_CASE("an allocation that makes no sense is named, and stops only a job that
   CHECK(parse("-np 2 -H a:2 train", variables).warnings.empty());
 }
 
-TEST_CASE("an allocation past the largest job needs -np") {
+TEST_CASE("an allocation larger than the largest job needs -np") {
   const Variables huge = slurm({{"SLURM_TASKS_PER_NODE", "40000(x2)"}});
   CHECK_THROWS_WITH(parse("train", huge), Contains("limit of 65536 ranks"));
   CHECK(parse("-np 2 train", huge).process_count == 2);

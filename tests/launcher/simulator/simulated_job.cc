@@ -74,7 +74,7 @@ class SimulatedJob {
     after(kChaosMilliseconds, [this] { tell(event::HostsListed{hosts_}); });
     after(0, [this] { train(); });
     while (!supervisor_->is_over()) advance();
-    check_verdict();
+    check_outcome();
     return outcome_;
   } catch (const std::exception& error) {
     outcome_.violation = error.what();
@@ -86,7 +86,7 @@ class SimulatedJob {
 
   void after(int delay, Task task) { tasks_.emplace(now_ + milliseconds(delay), std::move(task)); }
 
-  // In order, on each line.
+  // Messages on the same `line` are delivered in order.
   void send(const std::string& line, Task task) {
     Time& last = line_times_[line];
     last = std::max(last, now_ + milliseconds(random_.below(random_.one_in(10) ? 300 : 5)));
@@ -291,7 +291,7 @@ class SimulatedJob {
     dying_.insert(worker);
   }
 
-  // One step of the latest generation, if all of it is there: sync, train, commit.
+  // Runs one step (sync, train, commit) of the latest generation, if all its workers are present.
   void train() {
     after(kStepMilliseconds, [this] { train(); });
     if (members_.empty()) return;
@@ -357,7 +357,7 @@ class SimulatedJob {
     after(kSilenceMilliseconds, [this, host] { lose_host(host); });
   }
 
-  void check_verdict() {
+  void check_outcome() {
     const JobOutcome outcome = supervisor_->outcome();
     outcome_.status = outcome.status;
     for (const std::string& line : outcome.lines) note(line);

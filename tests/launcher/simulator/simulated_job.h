@@ -17,7 +17,7 @@ struct SimulatedOutcome {
   int status = 0;
 };
 
-// With `hides_state`, workers never say who holds the state, and so the job may lose it.
+// With `hides_state`, workers never report who holds the state, so the job may lose it.
 SimulatedOutcome simulate_job(std::uint64_t seed, bool hides_state = false);
 
 }  // namespace hvd::launcher

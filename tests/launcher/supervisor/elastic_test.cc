@@ -42,7 +42,7 @@ class ElasticJob {
     commit(all);
   }
 
-  // Each of these takes what has been ordered since its last call.
+  // Each of these returns the supervisor's actions since its previous call.
   template <typename Kind>
   std::vector<Kind> take() {
     std::vector<Kind> taken;
@@ -172,7 +172,7 @@ TEST_CASE("with no host listed the state is kept, until the timeout") {
   }
 }
 
-TEST_CASE("a list of strange hosts is believed only once workers have started there") {
+TEST_CASE("a list of only new hosts is trusted only once workers have started there") {
   ElasticJob job({.start_count = 1});
   job.start({{"a", 1}});
   job.list({{"Unauthorized", 1}});

@@ -7,7 +7,7 @@ namespace hvd::launcher {
 namespace {
 
 // HVD_SIM_SEED replays one seed and prints its trace. HVD_SIM_RUNS sets how many seeds are tried.
-TEST_CASE("random faults end in the right blame, or in a job that lost no commit", "[simulator]") {
+TEST_CASE("random faults end with the right root cause, or with no commit lost", "[simulator]") {
   const Environment environment = Environment::current();
   if (const auto seed = environment.integer("HVD_SIM_SEED", 0, INT64_MAX)) {
     const SimulatedOutcome outcome = simulate_job(*seed);

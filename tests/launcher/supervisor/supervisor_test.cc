@@ -162,7 +162,7 @@ TEST_CASE_METHOD(ThreeRanks, "a frozen rank is killed at once, and stays the cau
   CHECK(last_line() == "horovodrun: rank 1 on a is stopped");
 }
 
-TEST_CASE_METHOD(ThreeRanks, "an error that the ranks get over is not held against a later one") {
+TEST_CASE_METHOD(ThreeRanks, "an error that the ranks recover from is not blamed for a later one") {
   tell(server_event::Failed{Fault::kReported, "rank 1 on a gave up", {1}});
   CHECK_FALSE(supervisor.next_deadline());
   const bool forms_again = GENERATE(true, false);
@@ -196,7 +196,7 @@ Event random_event(std::mt19937& random) {
   }
 }
 
-TEST_CASE("in any order of events, no rank is asked twice and a troubled job ends") {
+TEST_CASE("in any order of events, no rank is told to end twice and a failing job ends") {
   for (unsigned seed = 0; seed < 2000; ++seed) {
     CAPTURE(seed);
     std::mt19937 random(seed);

@@ -11,7 +11,7 @@ using Catch::Contains;
 using std::chrono::seconds;
 using Ids = std::vector<PingTracker::Id>;
 
-TEST_CASE("nobody is asked twice, and only an unanswered question counts as silence") {
+TEST_CASE("nobody is pinged twice, and only an unanswered ping counts as silence") {
   PingTracker pings;
   pings.watch(1, seconds(4));
   pings.watch(2, seconds(4));
@@ -40,7 +40,7 @@ QueueActivity blocked_in(const std::vector<Wait>& waits, int process_set = 0) {
 // Three ranks, which warn after a minute.
 class Stalls {
  protected:
-  // All that is reported meanwhile.
+  // Advances the time, and returns all stalls that are reported meanwhile.
   std::vector<StallReport> pass(int time) {
     std::vector<StallReport> reports;
     for (; time > 0; --time) {
@@ -86,7 +86,7 @@ TEST_CASE_METHOD(Stalls, "nothing is reported where nobody is missing") {
   CHECK(pass(200).empty());
 }
 
-TEST_CASE_METHOD(Stalls, "an operation that comes again under one name is no older for that") {
+TEST_CASE_METHOD(Stalls, "an operation that reuses a name does not inherit the earlier one's age") {
   for (std::uint64_t step = 0; step < 10; ++step) {
     Wait wait = named("loss");
     wait.ticket = step;
@@ -129,7 +129,8 @@ TEST_CASE_METHOD(Stalls,
   CHECK(missing == decltype(missing){{2, {1, 2}}, {3, {0}}, {4, {1, 2}}, {5, {}}});
 }
 
-// Launch number 5 of the global set is a rank's oldest unfinished one, in this stage.
+// Returns the activity of a rank whose oldest unfinished launch, number 5 of the global process
+// set, is in this stage.
 Activity on_gpu(Wait::Stage stage) {
   const Wait wait{.key = 5, .ticket = 5, .kind = "ALLREDUCE", .name = "loss", .stage = stage};
   return {{},

@@ -114,7 +114,7 @@ TEST_CASE_METHOD(InJob, "text is broadcast, passed on, and a rank joins") {
   CHECK(ranks_with_work == (rank > 0 ? 2 : 1));
 }
 
-TEST_CASE_METHOD(InJob, "a Request is pending until all have come, and waits when it ends") {
+TEST_CASE_METHOD(InJob, "a Request is pending until all ranks call, and its destructor waits") {
   int late = 1;
   hvd::Request request;
   if (rank == 0) {
@@ -155,7 +155,7 @@ TEST_CASE_METHOD(InJob, "a mismatch is thrown once, and the job goes on") {
   hvd::barrier();
 }
 
-TEST_CASE_METHOD(InJob, "a ProcessSet is removed at its end, but not by an exception") {
+TEST_CASE_METHOD(InJob, "a ProcessSet is removed by its destructor, but not during an exception") {
   {
     const hvd::ProcessSet ends({2, 0});
     CHECK(ends.is_member() == (rank != 1));

@@ -52,7 +52,7 @@ TEST_CASE("half of a launcher's variables is an error, and not a job of one") {
   CHECK_THROWS_WITH(find_foreign_launch(Environment(srun_task(4, 4))), Contains("SLURM_PROCID"));
 }
 
-TEST_CASE("with nowhere to meet, init says what to set") {
+TEST_CASE("without a rendezvous address, init says what to set") {
   const Variables hydra{{"MPI_LOCALNRANKS", "2"}, {"PMI_RANK", "0"}, {"PMI_SIZE", "2"}};
   for (const Environment& environment :
        {with(srun_task(0, 2), {}), with(srun_task(0, 2), {{"HOME", "/dev/null"}}),

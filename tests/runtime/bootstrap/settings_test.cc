@@ -62,7 +62,7 @@ TEST_CASE("cross ranks count only the hosts that have the same local rank") {
   CHECK(RankLayout::of(5, hosts) == RankLayout{5, 6, 1, 2, 1, 2, false});
 }
 
-TEST_CASE("ranks may be dealt to hosts in turn") {
+TEST_CASE("ranks may be placed on hosts round-robin") {
   CHECK(RankLayout::of(3, std::vector{0, 1, 0, 1}) == RankLayout{3, 4, 1, 2, 1, 2, true});
 }
 

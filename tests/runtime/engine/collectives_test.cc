@@ -13,7 +13,7 @@ namespace {
 constexpr std::array kKinds{Collective::kAllreduce, Collective::kAllgather, Collective::kBroadcast,
                             Collective::kAlltoall, Collective::kReducescatter};
 
-// One of many operations, all different, whose result a plain loop can tell.
+// One of many different operations, whose expected result a plain loop computes.
 struct Case {
   int number;
   int size;
@@ -23,7 +23,7 @@ struct Case {
   int rows_between(int from, int to) const { return (number + 2 * from + to) % 4; }
 
   Values input(int rank) const {
-    // Some are empty, and some longer than a slot.
+    // Some tensors are empty, and some are longer than a shared memory slot.
     int rows = number % 13 == 0 ? 70001 : number % 7;
     if (kind() == Collective::kAllgather) rows += (rank + number) % 3;
     if (kind() == Collective::kAlltoall) rows = 4 * size;

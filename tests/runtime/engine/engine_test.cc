@@ -1,4 +1,4 @@
-// Who drives, and how waits end.
+// Tests which thread makes progress on operations, and how waits end.
 #include <catch2/catch.hpp>
 #include <latch>
 #include <thread>
@@ -66,7 +66,7 @@ TEST_CASE("many threads of each rank may call at once, in every style") {
   }));
 }
 
-TEST_CASE("a rank that leaves at once spoils nothing that all had agreed on") {
+TEST_CASE("a rank that leaves at once fails no operation that all had agreed on") {
   const Setup setup = any_backend();
   const LocalJob job(3);
   CHECK_NOTHROW(run_ranks(3, [&](int rank) {

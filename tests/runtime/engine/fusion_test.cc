@@ -10,7 +10,7 @@ Operation operation_of(Collective kind, std::size_t bytes, DataType type = DataT
           .buffers = {{.bytes = bytes, .row_bytes = 4}}};
 }
 
-// Each batch as the indices of its operations.
+// Returns each batch as the indices of its operations.
 std::vector<std::vector<int>> plan(std::vector<Operation> operations, std::size_t threshold) {
   std::vector<Operation*> pointers;
   pointers.reserve(operations.size());

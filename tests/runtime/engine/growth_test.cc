@@ -42,8 +42,8 @@ class Job {
     }
   }
 
-  // In each of two rounds every rank announces half of its tensors. If they are `shuffled`, which
-  // ones follows no pattern over the ranks.
+  // In each of two rounds, every rank announces half of its tensors. With `is_shuffled`, the choice
+  // of that half follows no pattern across the ranks.
   void step(bool is_shuffled) {
     for (const int half : {0, kTensors / 2}) {
       std::vector<std::string> of_host(routes_.size());

@@ -42,7 +42,7 @@ TEST_CASE("a joined rank adds nothing, counts for an average, and can join again
 struct SimulatedRank {
   SimulatedRank(int rank, int size, int cache) : negotiator(rank, size, cache) {}
 
-  // Names in an order of its own, which others may lack, and then a join. It waits for none.
+  // Queues a random subset of the names in a random order, and then a join, without any waits.
   void write_program(Random& random) {
     for (int name = 0; name < 12; ++name) {
       if (random.one_in(3)) continue;

@@ -14,8 +14,8 @@ Description allreduce_of(std::vector<std::int64_t> shape, DataType type = DataTy
           .tensors = {{type, std::move(shape)}}};
 }
 
-// What rank 0 is told when each rank announces one description.
-std::string verdict_on(const std::vector<Description>& by_rank, bool are_blocking = false) {
+// Returns the decision that rank 0 gets when each rank announces one description.
+std::string decision_on(const std::vector<Description>& by_rank, bool are_blocking = false) {
   const int size = static_cast<int>(by_rank.size());
   std::deque<Negotiator> negotiators;
   std::deque<Operation> operations;
@@ -38,34 +38,34 @@ TEST_CASE("a mismatch names the tensor, the ranks and what differs") {
 
   SECTION("type") {
     odd.tensors[0].type = DataType::kFloat64;
-    CHECK(verdict_on({usual, usual, odd, usual}) ==
+    CHECK(decision_on({usual, usual, odd, usual}) ==
           "Mismatched data types for 'allreduce.loss': float32 on ranks 0-1, 3; float64 on rank 2. "
           "No rank ran it");
   }
   SECTION("shape, though the number of elements is the same") {
-    CHECK(verdict_on({usual, allreduce_of({3, 2}), allreduce_of({})}) ==
+    CHECK(decision_on({usual, allreduce_of({3, 2}), allreduce_of({})}) ==
           "Mismatched ALLREDUCE tensor shapes for 'allreduce.loss': [2, 3] on rank 0; [3, 2] on "
           "rank 1; a rank-zero tensor on rank 2. No rank ran it");
   }
   SECTION("reduction") {
     odd.op = ReduceOp::kMax;
-    CHECK_THAT(verdict_on({usual, odd}), Catch::StartsWith("Mismatched reduction operation for"));
+    CHECK_THAT(decision_on({usual, odd}), Catch::StartsWith("Mismatched reduction operation for"));
   }
   SECTION("scale") {
     odd.prescale = 0.25;
-    CHECK_THAT(verdict_on({usual, odd}),
+    CHECK_THAT(decision_on({usual, odd}),
                Catch::Contains("1 and 1 on rank 0; 0.25 and 1 on rank 1"));
   }
   SECTION("a member of a group") {
     odd.tensors.push_back({DataType::kInt8, {4}});
-    CHECK_THAT(verdict_on({usual, odd}), Catch::Contains("numbers of tensors"));
+    CHECK_THAT(decision_on({usual, odd}), Catch::Contains("numbers of tensors"));
     Description other = odd;
     other.tensors[1].shape = {5};
-    CHECK_THAT(verdict_on({odd, other}),
+    CHECK_THAT(decision_on({odd, other}),
                Catch::Contains("for tensor 2 of 2 in 'allreduce.loss': [4] on rank 0; [5] on"));
   }
   SECTION("kind, for operations that match by order") {
-    CHECK(verdict_on({{.kind = Collective::kBarrier}, {.kind = Collective::kBroadcast}}) ==
+    CHECK(decision_on({{.kind = Collective::kBarrier}, {.kind = Collective::kBroadcast}}) ==
           "Mismatched operations for unnamed operation 7: BARRIER on rank 0; BROADCAST on rank 1. "
           "No rank ran it; unnamed operations match by their order on each rank");
   }
@@ -77,8 +77,8 @@ TEST_CASE("only the first dimension of an allgather may differ") {
     description.kind = Collective::kAllgather;
     return description;
   };
-  CHECK(verdict_on({gather({1, 3}), gather({9, 3})}) == "agreed");
-  CHECK_THAT(verdict_on({gather({1, 3}), gather({9, 4})}),
+  CHECK(decision_on({gather({1, 3}), gather({9, 3})}) == "agreed");
+  CHECK_THAT(decision_on({gather({1, 3}), gather({9, 4})}),
              Catch::Contains("[*, 3] on rank 0; [*, 4] on rank 1"));
 }
 
@@ -86,12 +86,12 @@ TEST_CASE("one name in two scopes is a mismatch only if every rank is blocked on
   Description gather = allreduce_of({1});
   gather.scope = "allgather";
   gather.kind = Collective::kAllgather;
-  CHECK(verdict_on({allreduce_of({1}), gather}, false) == "unmatched");
-  CHECK(verdict_on({allreduce_of({1}), gather}, true) ==
+  CHECK(decision_on({allreduce_of({1}), gather}, false) == "unmatched");
+  CHECK(decision_on({allreduce_of({1}), gather}, true) ==
         "Mismatched operations for 'loss': ALLREDUCE on rank 0; ALLGATHER on rank 1. "
         "No rank ran it");
   gather.name = "labels";
-  CHECK(verdict_on({allreduce_of({1}), gather}, true) == "unmatched");
+  CHECK(decision_on({allreduce_of({1}), gather}, true) == "unmatched");
 }
 
 TEST_CASE("an operation is demanded only by a wait that needs one of its ranks") {
@@ -125,9 +125,9 @@ TEST_CASE("a mismatch among very many ranks stays short") {
     alternating.push_back(allreduce_of({rank % 2}));
     all_different.push_back(allreduce_of({rank}));
   }
-  CHECK_THAT(verdict_on(alternating),
+  CHECK_THAT(decision_on(alternating),
              Catch::Contains("[1] on ranks 1, 3, 5, 7, 9, 11, 13, 15, ... (500 in all)"));
-  CHECK_THAT(verdict_on(all_different), Catch::Contains("[5] on rank 5; and 994 more"));
+  CHECK_THAT(decision_on(all_different), Catch::Contains("[5] on rank 5; and 994 more"));
 }
 
 TEST_CASE("a repeated operation is announced in a few bytes, whatever its name") {

@@ -23,7 +23,7 @@ Description random_description(Random& random, const std::string& name) {
   return description;
 }
 
-// Makes `description` differ from what the other ranks have, and returns the key words for that.
+// Makes `description` differ from that of the other ranks, and returns words of the expected error.
 std::string spoil(Description& description, int way) {
   if (way == 0 || description.tensors.empty()) {
     const bool was_barrier = description.kind == Collective::kBarrier;
@@ -98,7 +98,7 @@ std::vector<Action> script_program(Random& random, const Script& script, int lea
 
 Script Script::generate(Random& random, int ranks) {
   const int lead = random.among({0, 2, 9});
-  // Names come round again as soon as they are surely free, mostly with the same description, so
+  // Names are reused as soon as they are certain to be free, mostly with the same description, so
   // that the cache sees hits, changes and evictions.
   std::vector<Description> by_name;
   by_name.reserve(lead + 1);

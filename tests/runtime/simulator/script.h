@@ -11,9 +11,9 @@ namespace hvd::testing {
 
 struct ScriptedOperation {
   std::vector<Description> by_rank;
-  // The key words that every rank's error must hold. Empty if it must succeed.
+  // The words that every rank's error must contain. Empty if the operation must succeed.
   std::string expected_error;
-  // Every rank calls it when all else has finished, and waits for it at once.
+  // Every rank starts a blocking operation after all others have finished, and waits at once.
   bool is_blocking = false;
 };
 

@@ -42,7 +42,7 @@ struct Rank {
 
 struct Round {
   std::map<int, std::string> posted;
-  std::vector<std::string> delivered;  // What the backend makes of them, once all are there.
+  std::vector<std::string> delivered;  // The backend's output, once all messages are in.
   std::string outcome;                 // As the first rank to finish saw it.
 };
 

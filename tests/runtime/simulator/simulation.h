@@ -15,7 +15,7 @@ struct SimulationReport {
   bool had_death = false;
 };
 
-// A fault on purpose, to show that the invariants notice one.
+// An injected fault, to show that the invariant checks detect it.
 enum class Sabotage : std::uint8_t { kNone, kUnequalCaches };
 
 SimulationReport simulate(std::uint64_t seed, Sabotage sabotage = Sabotage::kNone);
