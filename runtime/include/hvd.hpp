@@ -1,5 +1,5 @@
-// hvd.h for C++20: resources that end themselves, ranges as tensors, and errors as exceptions.
-// hvd.h says what each operation does. Its functions and these can be mixed freely.
+// A C++20 wrapper for hvd.h, with RAII resources, ranges as tensors, and errors as exceptions.
+// hvd.h documents each operation. Its functions and these can be mixed freely.
 #ifndef HVD_HPP
 #define HVD_HPP
 
@@ -33,7 +33,7 @@ class Error : public std::runtime_error {
   hvd_status status_;
 };
 
-// Throws what a function of hvd.h has just reported.
+// Throws an Error if `status`, which a function of hvd.h has just returned, is not HVD_OK.
 inline void check(hvd_status status) {
   if (status != HVD_OK) throw Error(status, hvd_last_error());
 }
@@ -60,7 +60,7 @@ consteval hvd_dtype find_dtype() {
 
 }  // namespace detail
 
-// Specialise it for a 16-bit float of your own, such as CUDA's __half.
+// The hvd_dtype of T. Specialise it for your own 16-bit float type, such as CUDA's __half.
 template <typename T>
 inline constexpr hvd_dtype kDtype = detail::find_dtype<T>();
 
@@ -72,7 +72,7 @@ template <typename R>
 concept Elements = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
                    std::ranges::borrowed_range<R> && Element<std::ranges::range_value_t<R>>;
 
-// A view of a number or of a range. The result overwrites it, unless `into` says otherwise.
+// A view of a number or a range. The result overwrites the input, unless `into` sets an output.
 class Tensor {
  public:
   template <Elements R>
@@ -82,7 +82,7 @@ class Tensor {
     shape_.clear();
   }
 
-  // In row-major order.
+  // Returns a view of the same elements with this shape, in row-major order.
   [[nodiscard]] Tensor shaped(std::vector<std::int64_t> shape) const {
     std::size_t count = 1;
     bool fits = true;
@@ -103,7 +103,7 @@ class Tensor {
     return changed;
   }
 
-  // Says that input and output are in the memory of a GPU. `stream` is a cudaStream_t.
+  // Returns a view whose input and output are in GPU memory. `stream` is a cudaStream_t.
   [[nodiscard]] Tensor on_gpu(std::int32_t device, void* stream = nullptr) const {
     Tensor changed = *this;
     changed.view_.device_type = HVD_DEVICE_CUDA;
@@ -115,7 +115,8 @@ class Tensor {
   std::size_t size() const { return count_; }
   std::int64_t rows() const { return shape_.empty() ? 1 : shape_.front(); }
 
-  // For hvd.h, while this object lives. It throws unless the output has `result_size` elements.
+  // Returns an hvd_tensor that is valid while this object lives. Throws unless the output has
+  // `result_size` elements.
   hvd_tensor view(std::size_t result_size) const {
     detail::require(result_size == room_, "the output's size is not that of the result");
     return view();
@@ -151,9 +152,10 @@ struct Options {
   std::uint32_t flags = 0;
 };
 
-// An operation in flight. Its destructor waits, since the buffers are in use until then, but only
-// `wait` tells of an error. After an exception, the others may be waiting for something that this
-// rank will never do. So then it waits for kPatience only, and leaves the job if that was in vain.
+// An operation in flight. The destructor waits for it, since it still uses the buffers, but does
+// not report errors: call `wait` for that. During an exception, other ranks may be waiting for an
+// operation that this rank will never start. The destructor then waits for at most kPatience, and
+// leaves the job if the operation has still not finished.
 class [[nodiscard]] Request {
  public:
   static constexpr std::chrono::milliseconds kPatience{5000};
@@ -170,7 +172,7 @@ class [[nodiscard]] Request {
     if (request_ != 0 && hvd_wait(request_, limit) == HVD_PENDING) hvd_shutdown();
   }
 
-  // Once one of these has seen the end, they return at once.
+  // Once one of these has seen the operation finish, later calls return at once.
   void wait() { conclude(-1); }
   bool wait_for(std::chrono::milliseconds timeout) {
     return conclude(std::max<std::int64_t>(timeout.count(), 0));
@@ -194,7 +196,7 @@ class [[nodiscard]] Request {
   int exceptions_ = std::uncaught_exceptions();
 };
 
-// This process is in the job while it lives, unless it was in the job before.
+// Joins the job, and leaves it on destruction. If the process had already joined, it does neither.
 class Job {
  public:
   explicit Job(const hvd_init_options* options = nullptr) : is_owner_(hvd_is_initialized() == 0) {
@@ -230,8 +232,9 @@ inline Place place_in(hvd_process_set set) {
 inline int rank() { return layout().rank; }
 inline int size() { return layout().size; }
 
-// Every rank of the job makes and destroys it, in the same order and before it leaves the job. An
-// exception skips the removal, since the other ranks may never come to it.
+// Every rank of the job must create and destroy its process sets in the same order, before it
+// leaves the job. During an exception the destructor does not remove the set, since the other ranks
+// may never reach their own removal.
 class ProcessSet {
  public:
   explicit ProcessSet(const std::vector<std::int32_t>& ranks) {
@@ -251,7 +254,7 @@ class ProcessSet {
   int exceptions_ = std::uncaught_exceptions();
 };
 
-// How many of `rows` a reducescatter leaves on this rank.
+// Returns how many of `rows` a reducescatter leaves on this rank.
 inline std::int64_t share_of_rows(std::int64_t rows, hvd_process_set set = HVD_GLOBAL_PROCESS_SET) {
   const auto [position, members] = place_in(set);
   detail::require(position >= 0, "this rank is not a member of the process set");
@@ -342,7 +345,7 @@ Request allgather_async(const Tensor& input, std::vector<T>& output, const Optio
                        1U);
 }
 
-// Either list of rows is empty, or has an entry for each member.
+// Each list is either empty or has one entry for each member of the process set.
 struct Splits {
   std::span<const std::int64_t> send_rows{};
   std::span<std::int64_t> received_rows{};
@@ -362,7 +365,7 @@ Request alltoall_async(const Tensor& input, std::vector<T>& output, const Splits
                        list(splits.send_rows), list(splits.received_rows));
 }
 
-// The tensor goes `into` an output with room for `share_of_rows`.
+// Use `into` to give the tensor an output of `share_of_rows` rows.
 inline Request reducescatter_async(const Tensor& tensor, const Options& options = {}) {
   const auto rows = static_cast<std::size_t>(std::max<std::int64_t>(tensor.rows(), 1));
   const auto own = static_cast<std::size_t>(share_of_rows(tensor.rows(), options.process_set));
