@@ -1,4 +1,4 @@
-# Finds all that the build takes from the system, and names all that is missing in one message.
+# Finds all system dependencies, and lists every missing one in a single message.
 
 function(hvd_stop_if_missing)
   if(NOT missing_packages)
@@ -28,7 +28,7 @@ endmacro()
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER)
-  # Nothing can be looked for without a compiler, so the message names all there is.
+  # Nothing can be searched for without a compiler, so the message lists all the packages.
   unset(CMAKE_CXX_COMPILER CACHE)
   file(READ scripts/build-packages.txt listing)
   string(REGEX REPLACE "#[^\n]*" "" listing "${listing}")

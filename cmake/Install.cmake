@@ -1,4 +1,5 @@
-# What `cmake --install` and the wheel hold beside Python's modules. Both can be moved as a whole.
+# The files that `cmake --install` and the wheel install, apart from the Python modules. Both
+# installations are relocatable.
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
@@ -10,7 +11,7 @@ if(SKBUILD)
   set(lib_dir horovod)
   set(include_dir horovod/include)
   set(julia_dir horovod/julia)
-  # A wheel holds no symbolic links, so it has only the name that the loader asks for.
+  # A wheel cannot contain symbolic links, so it has only the file name that the loader asks for.
   set(name_link NAMELINK_SKIP)
   set(link_option -l:libhvd.so.1)
 else()
@@ -37,7 +38,7 @@ install(FILES runtime/include/hvd.h runtime/include/hvd.hpp DESTINATION ${includ
 install(DIRECTORY bindings/julia/ DESTINATION ${julia_dir}/Horovod)
 
 install(EXPORT hvd NAMESPACE hvd:: FILE hvd-targets.cmake DESTINATION ${lib_dir}/cmake/hvd)
-# Every release serves the programs of those before it.
+# Every release is compatible with programs that were built against earlier ones.
 write_basic_package_version_file(hvd-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/hvd-config.cmake ${PROJECT_BINARY_DIR}/hvd-config-version.cmake
         DESTINATION ${lib_dir}/cmake/hvd)

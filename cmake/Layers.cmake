@@ -1,5 +1,5 @@
 # hvd_add_layer(<folder> [USES <targets>...] [PRIVATE <targets>...]) builds the sources of a folder,
-# without its subfolders, as a library. That of runtime/engine is hvd_runtime_engine.
+# without its subfolders, as a library. The target for runtime/engine is hvd_runtime_engine.
 #
 # The source root is on nobody's include path. Each layer exports a directory that holds only a
 # link to its own folder, so "folder/header.h" resolves only where that layer is among USES, and an

@@ -8,12 +8,12 @@ RUN /source/scripts/wheel /dist
 RUN /source/deploy/image/arrange-examples /examples
 
 FROM debian:12 AS base
-# The package makes host keys, which everyone who has the image would share.
+# Installing the SSH server generates host keys, which everyone who has the image would share.
 RUN apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
       ca-certificates libpmix2 openmpi-bin openssh-client openssh-server python3 python3-venv \
  && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_*
-# sshd turns away an account with the default password, "!", as locked.
+# sshd treats an account with the default password, "!", as locked.
 RUN useradd --uid 1000 --create-home --shell /bin/bash --password '*' horovod
 ENV PATH=/horovod/venv/bin:$PATH
 RUN python3 -m venv /horovod/venv && pip install --no-cache-dir uv
@@ -38,7 +38,7 @@ ARG TORCH_BACKEND=cpu
 RUN /horovod/install-roundel "$EXTRAS" "$TORCH_BACKEND" 'ray[default]'
 USER 1000:1000
 
-# The last is the default.
+# The last stage is the default target.
 FROM base AS cpu
 ARG EXTRAS=tensorflow-cpu,pytorch
 ARG TORCH_BACKEND=cpu

@@ -25,7 +25,7 @@ spec:
                 - |
                   trap 'exit 143' TERM
                   hosts=(--hostfile /etc/mpi/hostfile --ssh-port 2222)
-                  # The workers and their names may come after the launcher.
+                  # The workers and their DNS names may appear later than the launcher.
                   until horovodrun --check-hosts "${hosts[@]}"; do sleep 5; done
                   exec horovodrun -np 2 "${hosts[@]}" \
                     python /horovod/examples/tensorflow2/tensorflow2_mnist.py
@@ -37,7 +37,7 @@ spec:
           containers:
             - name: worker
               image: roundel:0.1.0-cpu
-              # The operator's key serves as the host's too. Its folder is writable for all.
+              # The operator's key is also the host key. Its folder is writable for all.
               command: [/usr/sbin/sshd, -De, -p, "2222", -h, /home/horovod/.ssh/id_rsa,
                         -o, StrictModes=no, -o, PidFile=none, -o, UsePAM=no,
                         -o, AuthenticationMethods=publickey]

@@ -8,7 +8,7 @@ image:
   pullPolicy: IfNotPresent
 
 driver:
-  # Text for bash. TOTAL_SLOTS is the sum of the hostfile's slots.
+  # A bash script. TOTAL_SLOTS is the sum of the hostfile's slots.
   command: >-
     horovodrun -np "$TOTAL_SLOTS" --hostfile /horovod/generated/hostfile
     python /horovod/examples/tensorflow2/tensorflow2_mnist.py
@@ -17,25 +17,25 @@ worker:
   # The driver runs ranks too, so there is one host more than this.
   number: 2
 
-# The ranks of each pod. 0 means one for each nvidia.com/gpu in resources.limits, or else 1.
+# The number of ranks per pod. 0 means one for each nvidia.com/gpu in resources.limits, or else 1.
 slots: 0
 
 ssh:
   port: 2222
-  # The Base64 of each file. Without them, each run gets a new pair.
+  # The key files, encoded as Base64. Without them, each run gets a new key pair.
   privateKey: ""
   publicKey: ""
 
 # How long the driver and the workers wait for each other.
 startTimeoutSeconds: 1800
 
-# The size of /dev/shm. What is used of it counts towards the pod's memory.
+# The size of /dev/shm. The part in use counts towards the pod's memory.
 shmSize: 2Gi
 
 # Variables for every pod, as NAME: value.
 env: {}
 
-# The rest goes to every pod, under Kubernetes' own names.
+# The remaining values apply to every pod, and have the same names as in Kubernetes.
 resources: {}
 envFrom: []
 volumes: []
@@ -52,7 +52,7 @@ podSecurityContext:
   runAsUser: 1000
   runAsGroup: 1000
   fsGroup: 1000
-  # Otherwise every start goes through every file of a data set.
+  # Otherwise Kubernetes changes the ownership of every file of a data set at every start.
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile:
     type: RuntimeDefault

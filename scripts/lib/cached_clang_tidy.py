@@ -17,7 +17,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-# From 22 on it leaves system headers alone, and takes a third of the time.
+# From version 22 on, clang-tidy skips system headers and takes a third of the time.
 CLANG_TIDY = ["clang-tidy-22", "--quiet", "--extra-arg=-Wno-unknown-warning-option"]
 SCAN_DEPS = ["clang-scan-deps-22", "--format=experimental-full"]
 

@@ -1,6 +1,6 @@
 """Compares a library and its header with the record of what programs were built against.
 
-libabigail judges functions and types. It does not see the header's anonymous enums, so a program
+libabigail compares functions and types. It does not see the header's anonymous enums, so a program
 prints those.
 """
 
@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 
 TYPES = "libhvd.abi"
 CONSTANTS = "constants.txt"
-# Leaves out all that differs between two builds of one interface.
+# These options omit everything that differs between two builds of the same interface.
 ABIDW = [
     "abidw",
     "--exported-interfaces-only",
@@ -74,8 +74,8 @@ def without_growth(present: Path, recorded: Path) -> bytes:
 
 
 def compare_types(old: Path, new: Path, *options: str) -> str:
-    """Return abidiff's report, or nothing if it has no objection."""
-    # What it calls harmless includes a field's new name, and so two fields that change places.
+    """Return abidiff's report, or nothing if it finds no difference to report."""
+    # abidiff counts a renamed field as harmless, and so also two fields that swap places.
     command = ["abidiff", "--no-default-suppression", "--harmless", *options, str(old), str(new)]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     return run.stdout + run.stderr if run.returncode != 0 else ""

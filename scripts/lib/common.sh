@@ -1,4 +1,4 @@
-# What every script shares. Source it first: it also moves to the root of the checkout.
+# Settings and helpers for every script. Source it first: it also changes to the checkout's root.
 # shellcheck shell=bash disable=SC2034 # The scripts use the variables.
 set -euo pipefail
 
@@ -11,7 +11,7 @@ python=${ROUNDEL_PYTHON:-/usr/bin/python3}
 # The package, the C++ tests and clang-tidy all use this one tree.
 release_build=$root/build/release
 
-# Caches are outside the checkout and blind to its path, so that a fresh clone starts warm.
+# Caches are outside the checkout and independent of its path, so that a fresh clone reuses them.
 if [[ $EUID == 0 ]]; then
   cache=${ROUNDEL_CACHE_DIR:-/var/cache/roundel}
 else
@@ -19,13 +19,13 @@ else
 fi
 export CCACHE_DIR=${CCACHE_DIR:-$cache/ccache} CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
 export UV_CACHE_DIR=${UV_CACHE_DIR:-$cache/uv}
-# Trust what the system trusts, as pip and apt do behind a site's proxy.
+# Use the system's certificates, as pip and apt do behind a site's proxy.
 export UV_SYSTEM_CERTS=1
 # Otherwise every rank compiles PyTorch's modules anew wherever it cannot write the result.
 export UV_COMPILE_BYTECODE=1
 uv=$cache/uv-program/bin/uv
 
-# A compiler per core: Ninja's default of two more only adds pressure on memory.
+# Run one compiler per core. Ninja's default of two more only adds memory pressure.
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 export CTEST_PARALLEL_LEVEL=${CTEST_PARALLEL_LEVEL:-$(nproc)}
 
@@ -45,7 +45,7 @@ as_root() {
   fi
 }
 
-# install_system_packages <list>...: those of the Debian packages in these files that are missing.
+# install_system_packages <list>...: installs the missing Debian packages that these files list.
 install_system_packages() {
   [[ ${ROUNDEL_SKIP_SYSTEM_PACKAGES:-0} == 0 ]] || return 0
   local wanted missing=() package
@@ -77,10 +77,10 @@ install_uv() {
   "${uv%/uv}/pip" install --quiet uv
 }
 
-# The test cluster takes root to bring up, though its jobs run as a normal user.
+# Starting the test cluster needs root, though its jobs run as a normal user.
 lab_python() { as_root env PYTHONPATH=tests/cluster PYTHONDONTWRITEBYTECODE=1 "$venv/bin/python" "$@"; }
 
-# install_torch <python> <requirement>: the CPU build, a tenth of the size, unless there is a GPU.
+# install_torch <python> <requirement>: without a GPU, installs the CPU build, a tenth of the size.
 install_torch() {
   if [[ ! -e /dev/nvidiactl ]]; then
     say "Installing $2, the CPU build"
@@ -92,7 +92,7 @@ install_torch() {
   "$uv" pip install --quiet --python "$1" "$2"
 }
 
-# create_from_conda_forge <folder> <package>...: fails if there is no program that can.
+# create_from_conda_forge <folder> <package>...: fails if no conda client is installed.
 create_from_conda_forge() {
   local conda
   conda=$(command -v micromamba || command -v mamba || command -v conda) || return

@@ -2,12 +2,12 @@
 # shellcheck shell=bash source=deploy/helm/files/prepare.sh
 source /horovod/generated/prepare.sh
 
-# follow_lease <worker>: reads what its lease.sh prints, and fails if that never ran.
+# follow_lease <worker>: reads the output of the worker's lease.sh, and fails if that never ran.
 follow_lease() {
   local address
   read -r address || return
   umask 022 # SSH refuses settings that others can write.
-  # Another of the cluster's name servers may still remember that the name was unknown.
+  # Record the address, since another DNS server of the cluster may have cached a failed lookup.
   printf 'Host %s\n  HostName %s\n' "$1" "$address" >"$state/$1.new"
   mv "$state/$1.new" "$state/$1.address"
   if read -r _; then
@@ -45,15 +45,16 @@ run_command() {
   bash /horovod/generated/command &
   group=$!
   set +m
-  # Only once, though each pod of a release that is removed reports it: a second one means "kill".
+  # Forward SIGTERM only once, because a second one means "kill". When a release is removed, every
+  # pod reports it.
   trap 'trap "" TERM; is_ending=1; kill -TERM -- "-$group" || true' TERM
   wait "$group" || status=$?
-  # The shell ends at once, but a launcher gives its ranks time.
+  # The shell exits at once, but a launcher gives its ranks time to end, so wait for the group.
   while [[ $is_ending ]] && kill -0 -- "-$group" 2>/dev/null; do sleep 0.1; done
   return "$status"
 }
 
-# Pods that share a node would all take its first core.
+# With binding, all pods that share a node would bind to its first core.
 export OMPI_MCA_hwloc_base_binding_policy=${OMPI_MCA_hwloc_base_binding_policy:-none}
 # Only the driver knows the workers' addresses for certain.
 export OMPI_MCA_plm_rsh_no_tree_spawn=${OMPI_MCA_plm_rsh_no_tree_spawn:-1}

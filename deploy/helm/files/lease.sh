@@ -5,6 +5,6 @@ echo claimed >/run/horovod/to-worker
 read -r _ _ own_address _ <<<"$SSH_CONNECTION"
 echo "$own_address"
 cat /run/horovod/to-driver &
-# The driver sends nothing, so this ends with the connection, however the driver ends.
+# The driver sends nothing, so `cat` exits when the connection closes, however the driver ends.
 cat
 echo released >/run/horovod/to-worker

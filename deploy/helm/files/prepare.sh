@@ -1,4 +1,4 @@
-# What the driver and the workers do first: check the user, and put the keys where SSH takes them.
+# Start-up for the driver and the workers: checks the user, and puts the keys where SSH reads them.
 # shellcheck shell=bash disable=SC2034 # The scripts that source this use the variables.
 set -eu
 
@@ -18,13 +18,13 @@ trap 'exit 143' TERM
 whoami &>/dev/null ||
   die "SSH needs an account for user $UID, and the image has none. Change podSecurityContext.runAsUser"
 
-# SSH wants a key that only its owner can read, with Unix line ends, the last one included.
+# SSH needs a key that only its owner can read, with Unix line endings and a final newline.
 (umask 077 && tr -d '\r' </horovod/keys/private >$state/key && echo >>$state/key)
 public_key=$(ssh-keygen -y -P '' -f $state/key | cut -d ' ' -f 1,2)
 [[ $public_key ]] || die "ssh.privateKey is damaged, or has a passphrase"
 [[ ! -e /horovod/keys/public ]] || grep -qF "$public_key" /horovod/keys/public ||
   die "ssh.publicKey does not belong to ssh.privateKey"
 
-# The one pair proves the driver to the workers, and the workers to the driver.
+# One key pair authenticates the driver to the workers, and the workers to the driver.
 echo "$public_key" >$state/key.pub
 echo "worker $public_key" >$state/known_hosts

@@ -14,7 +14,8 @@ read -r -t "$start_timeout" -u "$inbox" event ||
   die "no driver came in $start_timeout s. See whether its pod is pending, or raise startTimeoutSeconds"
 
 if [[ $event == claimed ]]; then
-  # To exit would kill our ranks unwarned. The driver asks all ranks to end, and then releases us.
+  # Exiting now would kill our ranks without warning. Instead, the driver asks all ranks to end, and
+  # then releases this worker.
   trap 'echo terminating >&"$outbox"' TERM
   read -r -u "$inbox" event
 fi

@@ -54,7 +54,7 @@ spec:
       secret: {secretName: {{ $run }}}
     - name: roundel-state
       emptyDir: {medium: Memory}
-    # A container's own has 64 MiB, too little for NCCL and for PyTorch's data loaders.
+    # A container's default /dev/shm has 64 MiB, too little for NCCL and PyTorch's data loaders.
     - name: roundel-shm
       emptyDir: {medium: Memory, sizeLimit: {{ .Values.shmSize }}}
     {{- range .Values.volumes }}

@@ -33,7 +33,7 @@ roundel/run: {{ include "roundel.run" . }}
 {{ $image.repository }}:{{ $image.tag | default (printf "%s-%s" .Chart.AppVersion $image.variant) }}
 {{- end }}
 
-{{/* Any text as a YAML string. Helm deletes one phrase from all that it renders. */}}
+{{/* Quotes any text as a YAML string, and escapes the phrase that Helm deletes from output. */}}
 {{- define "roundel.text" -}}
 {{ quote . | replace "<no value>" "\\x3cno value>" }}
 {{- end }}

@@ -5,7 +5,7 @@ metadata:
   labels:
     {{- include "roundel.selector" . | nindent 4 }}
 spec:
-  # The workers end with the first driver.
+  # Do not retry: the workers exit when the first driver does.
   backoffLimit: 0
   template:
     {{- include "roundel.pod" (list . "driver") | nindent 4 }}

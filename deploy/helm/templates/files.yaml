@@ -8,7 +8,7 @@ metadata:
   labels:
     {{- include "roundel.selector" . | nindent 4 }}
 data:
-  # A file, since Kubernetes rewrites $$ and $(NAME) in a container's arguments.
+  # The command is a file, since Kubernetes rewrites $$ and $(NAME) in a container's arguments.
   command: {{ include "roundel.text" .Values.driver.command }}
   hostfile: |
     {{ $run }}-driver slots={{ $slots }}

@@ -1,5 +1,5 @@
 {{- if int .Values.worker.number }}
-# Unlike a StatefulSet's, a Job's pods can end, and give their GPUs back.
+# This is a Job because its pods, unlike a StatefulSet's, can finish and release their GPUs.
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -1,4 +1,4 @@
-"""Puts the libraries that a wheel's binaries need into it, where nothing else can meet them.
+"""Bundles the libraries that a wheel's binaries need, so that they cannot clash with other copies.
 
 Each gets a file name and symbols of its own. A process may hold another copy, such as PyTorch's
 Gloo or the hwloc of a site's PMIx, and either may be loaded globally.

@@ -10,7 +10,7 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: roundel\nRoot-Is-Purelib: true\nTag: py
 
 
 def write_tree(our_metadata: Path, tree: Path) -> Path:
-    """Write it, unpacked, and return `tree`."""
+    """Write the unpacked wheel, and return `tree`."""
     ours = email.message_from_bytes(our_metadata.read_bytes())
     pin = f"=={ours['Version']}"
     # As `horovod.__version__`. It satisfies ==0.28.1, and sorts after the original.

@@ -18,7 +18,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def libraries_of(file: Path) -> dict[str, Path]:
-    """Return all that the loader loads for it, by the names that it is asked for."""
+    """Return all libraries that the loader loads for the file, by their requested names."""
     listing = _output_of("ldd", file)
     if missing := re.findall(r"(\S+) => not found", listing):
         raise SystemExit(f"{file.name} needs {', '.join(missing)}, which this system lacks")
@@ -26,17 +26,17 @@ def libraries_of(file: Path) -> dict[str, Path]:
 
 
 def exports_of(file: Path) -> set[str]:
-    """Return the functions and data that it offers to others."""
+    """Return the function and data symbols that the file exports."""
     options = ["--dynamic", "--defined-only", "--portability", "--without-symbol-versions"]
     rows = map(str.split, _output_of("nm", *options, file).splitlines())
-    return {name for name, kind, *_ in rows if kind != "A"}  # Those are the names of versions.
+    return {name for name, kind, *_ in rows if kind != "A"}  # Kind "A" names a symbol version.
 
 
 def patch(file: Path, *options: str | Path) -> None:
-    """Have patchelf change it."""
+    """Run patchelf on the file."""
     _output_of(_PATCHELF, *options, file)
 
 
 def _output_of(*command: str | Path) -> str:
-    environment = {"PATH": os.environ["PATH"]}  # No language, and no libraries but the system's.
+    environment = {"PATH": os.environ["PATH"]}  # No locale, and only the system's libraries.
     return subprocess.check_output(command, text=True, env=environment)

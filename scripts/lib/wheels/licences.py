@@ -1,4 +1,4 @@
-"""Copies the licences of all that a wheel holds of others, from Debian's packages."""
+"""Copies the licences of a wheel's third-party code from Debian's packages."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def collect(libraries: Iterable[Path], folder: Path) -> None:
 
 
 def _package_of(library: Path) -> str:
-    # By its name, since a package may know /usr/lib as /lib.
+    # Search by the end of the path, since a package may list /usr/lib as /lib.
     return _ask("--search", f"*/{library.parent.name}/{library.name}").partition(":")[0]
 
 

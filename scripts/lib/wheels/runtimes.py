@@ -1,4 +1,4 @@
-"""Holds a binary to the C and C++ runtimes of RHEL 9."""
+"""Limits a binary to the symbol versions of RHEL 9's C and C++ runtimes."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EARLIER = {"_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE": "GLIBCX
 
 
 def fit_to_oldest(file: Path) -> None:
-    """Have it ask for earlier versions of what is too new, or exit with the names of that."""
+    """Patch the file to use earlier versions of symbols that are too new, or exit naming them."""
     content = bytearray(file.read_bytes())
     elf: Any = ELFFile(io.BytesIO(content))
     needs = elf.get_section_by_name(".gnu.version_r")
