@@ -35,7 +35,7 @@ function Optimisers.setup(rule::DistributedRule, model)
     return DistributedState(Optimisers.setup(rule.rule, model), rule.options)
 end
 
-# Only a rule around this one gets here.
+# This is called only if another rule wraps this one.
 function Optimisers.init(::DistributedRule, ::AbstractArray)
     Horovod.reject(
         "DistributedOptimizer must be the outermost rule, " *

@@ -2,7 +2,7 @@
 
 const Value = Union{AbstractArray,Number}
 
-# Not DenseArray or `strides`: a GPU array passes those, and its pointer is not the host's.
+# DenseArray and `strides` cannot decide this: a GPU array has both, but no host pointer.
 is_dense(::AbstractArray) = false
 is_dense(::Array) = true
 is_dense(x::Union{Base.FastContiguousSubArray,Base.ReshapedArray}) = is_dense(parent(x))
@@ -14,12 +14,12 @@ end
 
 dense_copy(x::AbstractArray) = copyto!(uninitialized(x), x)
 
-# `x` itself if the library can read it, and else a copy.
+# Returns `x` itself if the library can read it directly, and otherwise a dense copy.
 dense(x::AbstractArray) = is_dense(x) ? x : dense_copy(x)
 dense(x::Number) = fill(x)
 dense(x) = reject("expected an array or a number, but got a $(typeof(x))")
 
-# The same for memory that the library only writes.
+# Like `dense`, but for memory that the library only writes, so nothing is copied.
 dense_target(x::AbstractArray) = is_dense(x) ? x : uninitialized(x)
 
 function copy_back!(x::AbstractArray, result::AbstractArray)
@@ -27,11 +27,11 @@ function copy_back!(x::AbstractArray, result::AbstractArray)
     return x
 end
 
-# A number's result is a number.
+# Unwraps the result if the input was a number.
 like(::Number, result::AbstractArray) = result[]
 like(::AbstractArray, result::AbstractArray) = result
 
-# One tensor of an operation. It has no type parameters, so what handles it is compiled only once.
+# One tensor of an operation. It has no type parameters, so code that uses it compiles only once.
 struct Buffer
     owners::Any
     input::Ptr{Cvoid}

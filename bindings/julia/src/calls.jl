@@ -2,7 +2,7 @@
 
 @enum Kind ALLREDUCE ALLGATHER BROADCAST ALLTOALL REDUCESCATTER BARRIER JOIN SEND RECV
 
-# It refers to all the memory that the library borrows, so keeping it alive keeps that alive.
+# A Call refers to all the memory that the library borrows. Keeping the Call alive keeps that alive.
 Base.@kwdef struct Call
     kind::Kind
     scope::String
@@ -23,7 +23,7 @@ c_name(::Nothing) = ""
 c_name(name::Union{AbstractString,Symbol}) = c_string(String(name), "name")
 c_name(name) = reject("a name must be a string or a symbol, but is $(repr(name))")
 
-# These three read the keywords that operations share, as fields of a Call.
+# These three functions convert the keywords that operations share into fields of a Call.
 function identified(; name=nothing, process_set::ProcessSet=global_process_set)
     return (name=c_name(name), process_set=id_of(process_set))
 end
@@ -41,19 +41,19 @@ end
 pointer_or_null(::Nothing) = C_NULL
 pointer_or_null(values::Vector) = Ptr{Cvoid}(pointer(values))
 
-function COptions(call::Call, flags::UInt32, bell::Base.AsyncCondition)
+function COptions(call::Call, flags::UInt32, condition::Base.AsyncCondition)
     gathered = call.gathered
     allocate = gathered === nothing ? C_NULL : allocator()
     results = gathered === nothing ? C_NULL : pointer_or_null(gathered.allocations)
     return COptions(sizeof(COptions), pointer(call.name), pointer(call.scope), flags,
                     Int32(call.op), call.prescale, call.postscale, allocate, results,
-                    call.process_set, cglobal(:uv_async_send), bell.handle)
+                    call.process_set, cglobal(:uv_async_send), condition.handle)
 end
 
-# Returns the request. The library rings `bell` once the operation has finished.
-function start_request(call::Call, flags::UInt32, bell::Base.AsyncCondition)
+# Returns the request. The library notifies `condition` once the operation has finished.
+function start_request(call::Call, flags::UInt32, condition::Base.AsyncCondition)
     tensors = CTensor[CTensor(buffer) for buffer in call.buffers]
-    options, request = Ref(COptions(call, flags, bell)), Ref(UInt64(0))
+    options, request = Ref(COptions(call, flags, condition)), Ref(UInt64(0))
     GC.@preserve call tensors options request begin
         check(dispatch(call, pointer_or_null(tensors), address_of(options), address_of(request)))
     end
@@ -67,7 +67,7 @@ function dispatch(call::Call, tensors::Address, options::Address, request::Addre
     if kind == JOIN
         @libhvd hvd_join(pointer_or_null(call.last_rank)::Address,
                          options::Address, request::Address)::Int32
-    elseif kind == BARRIER || count == 0 # An empty group too is checked against the other ranks'.
+    elseif kind == BARRIER || count == 0 # Even an empty group is matched with the other ranks.
         @libhvd hvd_barrier(options::Address, request::Address)::Int32
     elseif kind == ALLREDUCE
         @libhvd hvd_allreduce(tensors::Address, count::Csize_t,

@@ -23,8 +23,8 @@ end
 """
     allreduce(x; op=Average, prescale=1, postscale=1, name, process_set)
 
-Combine the arrays or numbers of all ranks, element by element, as `postscale * op(prescale * x)`.
-The element type stays, so an average of integers is truncated.
+Reduce the arrays or numbers of all ranks, element by element, as `postscale * op(prescale * x)`.
+The element type is preserved, so an average of integers is truncated.
 
 Ranks match operations by `name`, in any order, and unnamed ones by their order.
 """
@@ -75,7 +75,7 @@ grouped_allgather
     alltoall(x; name, process_set) -> received
     alltoall(x, splits; name, process_set) -> (received, received_splits)
 
-Cut `x` along its last dimension into equal parts, or into parts of the lengths `splits`, and send
+Split `x` along its last dimension into equal parts, or into parts of the lengths `splits`, and send
 one to each rank. The parts that arrive are concatenated in rank order.
 """
 alltoall
@@ -83,7 +83,7 @@ alltoall
 """
     reducescatter(x; op=Average, prescale=1, postscale=1, name, process_set)
 
-Combine like [`allreduce`](@ref), and return this rank's share of the last dimension. If that does
+Reduce like [`allreduce`](@ref), and return this rank's share of the last dimension. If that does
 not divide evenly, the first ranks get one more.
 """
 reducescatter
@@ -108,7 +108,7 @@ barrier
 """
     join() -> last_rank
 
-Say that this rank has run out of data, and wait until every rank has. Meanwhile it adds nothing
+Declare that this rank has run out of data, and wait until every rank has. Meanwhile it adds nothing
 to the others' allreduces, but counts for `Average`.
 """
 join

@@ -1,4 +1,4 @@
-# Jobs whose ranks come and go.
+# Elastic jobs, in which the launcher adds and removes ranks.
 
 const HOSTS_REMOVED, HOSTS_ADDED = Int32(1), Int32(2)
 const STATE_EVENTS = (synced=Int32(1), committed=Int32(2))
@@ -9,7 +9,8 @@ is_elastic() = (@libhvd hvd_is_elastic()::Cint) != 0
 """
     host_updates() -> (; removed::Bool, added::Bool)
 
-What the launcher has told this rank since `init`. Ranks hear it at slightly different times.
+Return the host changes that the launcher has reported to this rank since `init`. Ranks are
+notified at slightly different times.
 """
 function host_updates()
     changes = Ref(Int32(0))
@@ -17,7 +18,7 @@ function host_updates()
     return (removed=changes[] & HOSTS_REMOVED != 0, added=changes[] & HOSTS_ADDED != 0)
 end
 
-"Tell the launcher that this rank has received the job's state (`:synced`), or `:committed` one."
+"Tell the launcher that this rank has received the state (`:synced`) or saved it (`:committed`)."
 function report_state(event::Symbol)
     haskey(STATE_EVENTS, event) || reject("the event is :$event, but must be :synced or :committed")
     check(@libhvd hvd_report_state(STATE_EVENTS[event]::Int32)::Int32)
@@ -33,7 +34,7 @@ Call `train(state, commit)`, and return its result. `train` calls `commit(state)
 the same point on every rank, which saves a deep copy. After a failure or a change of hosts, the
 job forms again, and `train` is called anew with rank 0's last commit.
 
-A process that the job needs no more exits with status 0. If the job is not elastic, a failure is
+A process that the job has removed exits with status 0. If the job is not elastic, a failure is
 thrown.
 """
 function run_elastic(train, state)

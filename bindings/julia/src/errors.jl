@@ -9,9 +9,9 @@ for (name, meaning) in (
     :MismatchError => "The ranks disagree on an operation. The job stays usable.",
     :ShutDownError => "A rank, maybe this one, left the job before the operation ran.",
     :JobFailedError => "The job cannot go on, as when a rank has died.",
-    :InterruptedError => "A wait for the other ranks was given up.",
+    :InterruptedError => "A wait for the other ranks was interrupted.",
     :OperatingSystemError => "The operating system refused something.",
-    :RemovedError => "An elastic job needs this process no more. It should exit.",
+    :RemovedError => "An elastic job has removed this process, which should exit.",
     :LibraryError => "`libhvd` cannot be found or loaded.",
     :ObjectError => "Another rank could not serialize its object. The job stays usable.",
 )

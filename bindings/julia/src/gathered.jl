@@ -7,11 +7,11 @@ end
 
 # The library may call its allocator on a thread that blocks all signals. A @cfunction would make
 # that a Julia thread, and the first garbage collection, which stops threads by SIGSEGV, would kill
-# the process. So it is the library's own.
+# the process. So we use the allocator that the library provides.
 const ALLOCATOR = Ref(C_NULL)
 allocator() = ALLOCATOR[] == C_NULL ? look_up!(ALLOCATOR, :hvd_allocate_with_malloc) : ALLOCATOR[]
 
-# Frees what nobody has taken, as after a failure or when a handle was dropped.
+# The finalizer frees results that were never taken, as after a failure or a dropped handle.
 mutable struct Gathered
     const allocations::Vector{Allocation}
 
@@ -22,7 +22,7 @@ end
 
 free_untaken(gathered::Gathered) = foreach(each -> Libc.free(each.memory), gathered.allocations)
 
-# The result for `input` becomes an array, without a copy.
+# Wraps the result for `input` as an array, without a copy.
 function take_result!(gathered::Gathered, index::Int, input::AbstractArray{T}) where {T}
     (; memory, rows) = gathered.allocations[index]
     dims = (leading_dims(input)..., Int(rows))

@@ -1,7 +1,7 @@
-# Operations in flight: keeps their memory alive, and waits without holding up other tasks.
+# Keeps the memory of operations in flight alive, and waits for them without blocking other tasks.
 #
-# Each has a bell, which the library rings through libuv. No task of ours runs in the background,
-# where it would swallow the Ctrl-C that is meant for the one that waits.
+# Each operation has an AsyncCondition, which the library notifies through libuv. The package runs
+# no background task, because that task would swallow a Ctrl-C that is meant for the waiting one.
 
 """
 An operation in flight, from one of the `_async` functions. `fetch` waits and returns its result,
@@ -10,45 +10,46 @@ operation's error. All may be repeated, from any task.
 """
 mutable struct Handle
     const request::UInt64
-    const bell::Base.AsyncCondition
-    const lock::ReentrantLock # Its holder alone listens to the bell, and makes the result.
-    call::Union{Call,Nothing} # Nothing once the library has let go of the memory.
+    const condition::Base.AsyncCondition
+    const lock::ReentrantLock # Only its holder waits on the condition and builds the result.
+    call::Union{Call,Nothing} # Nothing once the library has released the memory.
     error::Union{HorovodError,Nothing}
-    finish::Any               # Makes the result, and is then dropped.
+    finish::Any               # Builds the result, and is then dropped.
     result::Any
 end
 
-# The library may write to the memory of these, whether or not the program still has the handle.
+# The library may write to these operations' memory, even if the program has dropped their handles.
 const IN_FLIGHT = Set{Handle}()
-const SPARE_BELLS = Base.AsyncCondition[]
+const SPARE_CONDITIONS = Base.AsyncCondition[]
 const FLIGHT_LOCK = ReentrantLock()
 const FEWEST_TO_SWEEP = 8
 const SWEEP_AT = Ref(FEWEST_TO_SWEEP)
 
-# A blocking call first keeps its thread for this long, and so needs no other thread and no wake-up
-# when the ranks are in step.
+# A blocking call first waits this long inside the library, on its own thread. So when the ranks are
+# in step, it needs no other thread and no wake-up.
 const FIRST_WAIT_MS = 2
 
-# A spare one may still be ringing for its last operation, which costs the next one a poll.
-function take_bell()
-    bell = @lock FLIGHT_LOCK isempty(SPARE_BELLS) ? nothing : pop!(SPARE_BELLS)
-    return bell === nothing ? Base.AsyncCondition() : bell
+# A spare condition may have a notification left from its last operation, which costs an extra poll.
+function take_condition()
+    condition = @lock FLIGHT_LOCK isempty(SPARE_CONDITIONS) ? nothing : pop!(SPARE_CONDITIONS)
+    return condition === nothing ? Base.AsyncCondition() : condition
 end
 
-give_back(bell::Base.AsyncCondition) = @lock FLIGHT_LOCK push!(SPARE_BELLS, bell)
+recycle(condition::Base.AsyncCondition) = @lock FLIGHT_LOCK push!(SPARE_CONDITIONS, condition)
 
-function start_with_bell(call::Call, flags::UInt32)
-    bell = take_bell()
+function start_with_condition(call::Call, flags::UInt32)
+    condition = take_condition()
     try
-        return start_request(call, flags, bell), bell
+        return start_request(call, flags, condition), condition
     catch
-        give_back(bell)
+        recycle(condition)
         rethrow()
     end
 end
 
-function track(request::UInt64, bell::Base.AsyncCondition, call::Call, @nospecialize(finish))
-    handle = Handle(request, bell, ReentrantLock(), call, nothing, finish, nothing)
+function track(request::UInt64, condition::Base.AsyncCondition, call::Call,
+               @nospecialize(finish))
+    handle = Handle(request, condition, ReentrantLock(), call, nothing, finish, nothing)
     @lock FLIGHT_LOCK push!(IN_FLIGHT, handle)
     return handle
 end
@@ -72,8 +73,8 @@ function error_of_wait(status::Int32)
     return ShutDownError("this rank called shutdown before the operation finished")
 end
 
-# Collects the outcome if there is one, and says so. It needs no lock of the handle, so a shutdown
-# can save the outcome for a task that has not woken yet.
+# Collects the outcome if the operation has finished, and returns whether it has. This does not take
+# the handle's lock, so a shutdown can save the outcome for a task that has not woken yet.
 function collect_outcome!(handle::Handle)
     disable_sigint() do
         @lock FLIGHT_LOCK begin
@@ -86,16 +87,17 @@ function collect_outcome!(handle::Handle)
     end
 end
 
-# The same, and frees the bell. The caller holds the handle's lock, so nobody listens to it.
+# Like collect_outcome!, but also recycles the condition. The caller holds the handle's lock, so no
+# task is waiting on the condition.
 function try_settle!(handle::Handle)
     collect_outcome!(handle) || return false
     disable_sigint() do
-        @lock FLIGHT_LOCK pop!(IN_FLIGHT, handle, nothing) === nothing || give_back(handle.bell)
+        @lock FLIGHT_LOCK pop!(IN_FLIGHT, handle, nothing) === nothing || recycle(handle.condition)
     end
     return true
 end
 
-# Lets go of the operations that have finished while nobody waits for them.
+# Releases the operations that have finished and that no task is waiting for.
 function sweep()
     for handle in @lock FLIGHT_LOCK collect(IN_FLIGHT)
         collect_outcome!(handle) || continue
@@ -115,17 +117,17 @@ sweep_if_due() = (@lock FLIGHT_LOCK length(IN_FLIGHT) >= SWEEP_AT[]) ? sweep() :
 function start(call::Call, @nospecialize(finish))
     sweep_if_due()
     pending = Ref{Any}(finish) # So that the closure below has one type.
-    return disable_sigint(() -> track(start_with_bell(call, UInt32(0))..., call, pending[]))
+    return disable_sigint(() -> track(start_with_condition(call, UInt32(0))..., call, pending[]))
 end
 
 function perform(call::Call)
-    # After an interrupt between the start and the tracking, memory in use could be freed.
+    # An interrupt between starting and tracking the operation could free memory that is in use.
     handle = disable_sigint() do
-        request, bell = start_with_bell(call, WAIT_FOLLOWS)
-        status = GC.@preserve call bell wait_for_request(request, FIRST_WAIT_MS)
-        status == PENDING && return track(request, bell, call, nothing)
+        request, condition = start_with_condition(call, WAIT_FOLLOWS)
+        status = GC.@preserve call condition wait_for_request(request, FIRST_WAIT_MS)
+        status == PENDING && return track(request, condition, call, nothing)
         error = error_of_wait(status)
-        give_back(bell)
+        recycle(condition)
         return error === nothing ? nothing : throw(error)
     end
     handle === nothing || wait(handle)
@@ -135,7 +137,7 @@ end
 function Base.fetch(handle::Handle)
     @lock handle.lock begin
         while !try_settle!(handle)
-            wait(handle.bell)
+            wait(handle.condition)
         end
         handle.error === nothing || throw(handle.error)
         if handle.finish !== nothing

@@ -28,7 +28,8 @@ function library()
     @lock LIBRARY_LOCK begin
         if LIBRARY[] == C_NULL
             LIBRARY[] = open_library()
-            # Now, because taking the lock after a failure could move the task to another thread.
+            # Look this up now: taking the lock after an error could move the task to another
+            # thread.
             LAST_ERROR[] = Libdl.dlsym(LIBRARY[], :hvd_last_error)
         end
         return LIBRARY[]
@@ -72,7 +73,7 @@ end
 
 const LAST_ERROR = Ref(C_NULL)
 
-# The message belongs to the thread, so nothing may yield between a call and this.
+# The message is thread-local, so the task must not yield between the failed call and this one.
 @noinline function error_of(status::Int32)::HorovodError
     message = unsafe_string(ccall(LAST_ERROR[], Cstring, ()))
     return get(ERROR_OF_STATUS, status, JobFailedError)(message)
@@ -80,7 +81,7 @@ end
 
 check(status::Int32) = status == OK ? nothing : throw(error_of(status))
 
-# Only for what the caller preserves. Unlike ccall's own conversions, it keeps nothing alive.
+# The caller must preserve `cell`. Unlike ccall's own conversions, this keeps nothing alive.
 address_of(cell::Base.RefValue) = pointer_from_objref(cell)
 
 function c_string(text::AbstractString, role::String)
@@ -88,5 +89,5 @@ function c_string(text::AbstractString, role::String)
     return String(text)
 end
 
-"The library's version: the Horovod release whose interface is kept, then Roundel's own."
+"The library's version: the compatible Horovod release, then Roundel's own."
 version() = VersionNumber(unsafe_string(@libhvd hvd_version()::Ptr{UInt8}))

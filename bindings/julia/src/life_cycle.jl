@@ -1,6 +1,6 @@
 # Joining and leaving the job, this process's place in it, and the timeline.
 
-# Runs on the thread that called hvd_init, whose frames no exception may cross.
+# Runs on the thread that called hvd_init. No exception may unwind through the library's frames.
 function is_interrupted(::Ptr{Cvoid})::Cint
     try
         reenable_sigint(() -> nothing)
@@ -14,7 +14,7 @@ end
     init(; ranks=nothing)
 
 Join the job, and return when every rank has. Without a launcher this process is rank 0 of 1. A
-repeated call does nothing. With `ranks`, only those of the launched ranks form the job, numbered
+repeated call does nothing. With `ranks`, only the listed ranks form the job, renumbered
 in that order.
 """
 function init(; ranks=nothing)
@@ -60,7 +60,7 @@ end
 # was doing. That may be a call of the library, for which a shutdown would wait for ever.
 const STATUS_AFTER_SIGNAL = 128
 
-# The library's own exit handler would come too late: by then Julia has closed the bells.
+# The library's own exit handler would run too late: by then Julia has closed the AsyncConditions.
 leave_at_exit(status::Integer) = status == STATUS_AFTER_SIGNAL ? nothing : shutdown()
 
 __init__() = atexit(leave_at_exit)
@@ -89,7 +89,7 @@ cross_rank() = Int(layout().cross_rank)
 "The number of ranks that have this local rank."
 cross_size() = Int(layout().cross_size)
 
-"Whether every host has as many ranks."
+"Whether all hosts have the same number of ranks."
 is_homogeneous() = layout().is_homogeneous != 0
 
 "Have rank 0 record its operations in `path`, as Chrome trace JSON."

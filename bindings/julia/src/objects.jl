@@ -1,8 +1,9 @@
-# Collectives on any Julia value, which travels in the format of Serialization.
+# Collectives on any Julia value, which is encoded with Serialization.
 
-const HOLDS_OBJECT, HOLDS_COMPLAINT = 0x00, 0x01
+const HOLDS_OBJECT, HOLDS_ERROR = 0x00, 0x01
 
-# Returns the bytes to send, and what to throw afterwards: the other ranks are waiting.
+# Returns the bytes to send, and any error to throw after sending them. Throwing at once would leave
+# the other ranks waiting.
 function pack(@nospecialize(object))
     io = IOBuffer()
     write(io, HOLDS_OBJECT)
@@ -10,9 +11,9 @@ function pack(@nospecialize(object))
         Serialization.serialize(io, object)
         return take!(io), nothing
     catch error
-        complaint = "rank $(rank()) could not serialize its $(typeof(object)): " *
-                    sprint(showerror, error)
-        return [HOLDS_COMPLAINT; codeunits(complaint)], error
+        message = "rank $(rank()) could not serialize its $(typeof(object)): " *
+                  sprint(showerror, error)
+        return [HOLDS_ERROR; codeunits(message)], error
     end
 end
 

@@ -49,7 +49,7 @@ function stage_in_place(members::Vector{Any})
     staged = Any[dense(each) for each in members]
     buffers = Buffer[Buffer(each) for each in staged]
     any_overlap(buffers) || return staged, buffers
-    # Shared memory, such as that of tied weights, would be combined twice.
+    # Overlapping arrays, such as tied weights, would be reduced twice, so they are copied.
     copies = Any[dense_copy(each) for each in members]
     return copies, Buffer[Buffer(each) for each in copies]
 end
@@ -94,7 +94,7 @@ function plan_grouped_broadcast!(group::Group; kw...)
     return plan_group_in_place(BROADCAST, "grouped_broadcast", group, rooted(; kw...))
 end
 
-# The library gathers only what has a dimension.
+# The library cannot gather a scalar, so a scalar becomes a vector.
 gatherable(x) = (input = dense(x); ndims(input) == 0 ? vec(input) : input)
 
 function plan_gathering(scope::String, x::Value, settings)

@@ -9,7 +9,7 @@ end
 "All ranks of the job, which is every operation's default."
 const global_process_set = ProcessSet(0, Int[])
 
-# The library uses ids again, so an old set must forget its own.
+# The library reuses ids, so a removed set's id is replaced by NO_ID.
 const NO_ID = Int32(-1)
 const ADDED_SETS = Set{ProcessSet}()
 const SETS_LOCK = ReentrantLock()
@@ -19,7 +19,8 @@ function id_of(set::ProcessSet)
     return set.id
 end
 
-# A copy, as in an elastic job's state, would keep its id, and later stand for another set.
+# Sets are never copied. A copy, as in an elastic job's state, would keep its id, which might later
+# identify another set.
 Base.deepcopy_internal(set::ProcessSet, ::IdDict) = set
 
 function Serialization.serialize(stream::Serialization.AbstractSerializer, set::ProcessSet)
@@ -44,7 +45,8 @@ end
 """
     add_process_set(ranks) -> ProcessSet
 
-Every rank of the job calls this, member or not, in the same order and with the same `ranks`.
+Create a process set. Every rank of the job must call this, member or not, in the same order and
+with the same `ranks`.
 """
 function add_process_set(ranks)
     members = Int32[c_rank(rank, "member") for rank in ranks]
@@ -59,7 +61,7 @@ function add_process_set(ranks)
     end
 end
 
-"Every rank of the job calls this, member or not, in the same order."
+"Remove a process set. Every rank of the job must call this, member or not, in the same order."
 function remove_process_set(set::ProcessSet)
     disable_sigint() do
         check(@libhvd hvd_remove_process_set(id_of(set)::Int32)::Int32)

@@ -18,7 +18,7 @@ function DistributedOptimizer(rule; options...)
     reject("DistributedOptimizer needs a rule of Optimisers.jl, not $(typeof(rule))")
 end
 
-# Compiles the walks with the package, rather than in every rank of every job.
+# Compiles the tree traversals with the package, rather than in every rank of every job.
 let gradient = (layer=(weight=zeros(Float32, 1, 1), bias=zeros(Float32, 1)), unused=(nothing,))
     layout = gradient_layout(gradient, Any[], false)
     fingerprint(layout, zero(UInt64))

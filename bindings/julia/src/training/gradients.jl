@@ -7,8 +7,8 @@ Return the mean of the ranks' gradients, which are nests of named tuples, tuples
 arrays, structs, numbers and `nothing`. They are reduced as one group, and `gradient` is unchanged.
 
 A part that only some ranks have counts as zeros on those that have `nothing` there, or lack its
-key in a dictionary. What is `nothing` on all ranks stays so. For any other difference in structure
-or size, all ranks throw a `MismatchError` that says where.
+key in a dictionary. A part that is `nothing` on all ranks stays `nothing`. For any other difference
+in structure or size, all ranks throw a `MismatchError` that says where.
 
 Arrays come back dense, and integers as floats, except in a struct, where they are settings and
 must be equal on all ranks. A struct whose fields cannot hold the means comes back as a named tuple.
@@ -26,7 +26,7 @@ function average_gradients(
     return assemble!(collect(Any, means), layout, gradient)
 end
 
-# A layout is a gradient without its numbers, and is made of these three.
+# A layout describes a gradient without its numbers. It is a tree of the next three types.
 
 "An array to average, or a scalar if `dimensions` is `nothing`."
 struct Summand
@@ -69,15 +69,15 @@ function gradient_layout(@nospecialize(x), ancestors::Vector{Any}, in_struct::Bo
     return Branch(typeof(x), x isa Array ? Base.size(x) : (), keys, children)
 end
 
-# Not only `nothing`, since some packages have a zero of their own, such as ZeroTangent().
+# Any singleton counts as absent, since some packages have their own zero, such as ZeroTangent().
 is_absent(@nospecialize(x)) = Base.issingletontype(typeof(x))
 
-# These are compared, or else integers that were meant to be averaged would go unnoticed.
+# Ranks compare these values. Otherwise integers that were meant to be averaged would go unnoticed.
 is_setting(@nospecialize(x)) = x isa Union{Integer,AbstractArray{<:Integer}}
 
 as_container(@nospecialize(x)) = x isa AbstractArray && !(x isa Array) ? collect(x) : x
 
-"What must be equal for two branches to merge. Types would differ with those of their children."
+"Branches merge only if their kinds are equal. The full type would depend on the children's types."
 function branch_kind(branch::Branch)::Symbol
     branch.type <: AbstractDict && return :Dict
     return nameof(branch.type)
@@ -96,7 +96,7 @@ function fingerprint(@nospecialize(layout), seed::UInt64)::UInt64
     return seed
 end
 
-"Return the layout that has all that any rank has."
+"Return the union of the ranks' layouts."
 function merge_layouts(layouts::Vector{RankLayout}, path::String="gradient")
     present = filter(((_, layout),) -> !(layout isa Constant && is_absent(layout.value)), layouts)
     isempty(present) && return layouts[1].second
@@ -171,7 +171,7 @@ function assemble!(means::Vector{Any}, @nospecialize(layout), @nospecialize(x))
     if layout isa Summand
         mean = popfirst!(means)
         layout.dimensions === nothing && return mean[1]
-        # Such an array may carry more than its numbers, as the names of a ComponentArray.
+        # Keep the array's type, which may carry metadata such as the names of a ComponentArray.
         x isa DenseArray && !(x isa Array) && return copyto!(similar(x, layout.element), mean)
         return mean
     end

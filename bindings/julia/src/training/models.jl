@@ -6,18 +6,19 @@
 Give `model` the values that it has on rank `root`. It is any nest of structs, tuples, named
 tuples, dictionaries and arrays, such as a network or an optimiser's state.
 
-Arrays, dictionaries and mutable structs change in place, so shared ones stay shared. Only the
-result has the root's scalars in immutable places. Random number generators stay each rank's own.
+Arrays, dictionaries and mutable structs change in place, so shared ones stay shared. Scalars in
+immutable containers get the root's values only in the returned model. Each rank keeps its own
+random number generators.
 
 If the ranks' models differ in structure, types or sizes, all ranks throw a `MismatchError` that
-says where, and no model changes. So they do for a scalar that differs in a `const` field.
+says where, and no model changes. The same happens if a scalar in a `const` field differs.
 """
 function broadcast_model!(
     @nospecialize(model); root::Integer=0, name::AbstractString="model", options...
 )
     arrays, values, layout = Any[], Any[], String[]
     map_model!(model, "model", IdDict{Any,String}(), layout) do leaf
-        # Copies, since views and reshaped arrays may overlap.
+        # Broadcast copies, since views and reshaped arrays may overlap.
         is_tensor(leaf) ? push!(arrays, Array(leaf)) : push!(values, leaf)
         return leaf
     end
@@ -45,8 +46,8 @@ function is_plain_value(@nospecialize(x))
 end
 
 """
-Replace each leaf by `f(leaf)`, in place where possible, and describe each in `layout`. If `x`
-`is_fixed`, its parent can take no other value in its place, so its scalars must be equal already.
+Replace each leaf by `f(leaf)`, in place where possible, and describe each in `layout`. With
+`is_fixed`, the parent of `x` cannot replace it, so its scalars must already be equal on all ranks.
 """
 function map_model!(
     @nospecialize(f), @nospecialize(x), path::String, seen::IdDict{Any,String},

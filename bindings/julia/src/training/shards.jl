@@ -1,4 +1,4 @@
-# Deals a data set out to the ranks.
+# Splits a data set among the ranks.
 
 """
     shard(data; shuffle=false, seed=0, epoch=0, remainder=:pad, process_set)
@@ -7,12 +7,13 @@ Return a copy of this rank's share of `data`, an array whose last dimension coun
 or a tuple or named tuple of such. `shard(1:n)` gives indices. It does not communicate, so all ranks
 must pass the same number of observations and the same options.
 
-With `shuffle`, the order follows from `seed` and `epoch`. Observations are dealt in turn, so the
-ranks' `k`th batches together are the `k`th batch of one process that takes `size()` times as many.
+With `shuffle`, `seed` and `epoch` determine the order. Observations are assigned round-robin, so
+the ranks' `k`th batches together equal the `k`th batch of a single process whose batches are
+`size()` times as large.
 
-If the ranks do not divide the observations, `remainder=:pad` repeats the first ones and `:drop`
-leaves out the last, so that all ranks take equally many steps. `:keep` gives each observation to
-exactly one rank, which suits evaluation.
+If the observations do not divide evenly among the ranks, `remainder=:pad` repeats the first ones
+and `:drop` leaves out the last, so that all ranks take equally many steps. `:keep` gives each
+observation to exactly one rank, which suits evaluation.
 """
 function shard(
     data; shuffle::Bool=false, seed::Integer=0, epoch::Integer=0, remainder::Symbol=:pad,

@@ -42,7 +42,8 @@ Horovod.Serialization.serialize(::Horovod.Serialization.AbstractSerializer, ::Un
 
     @testset "allreduce of $T" for T in (Int8, UInt8, Int16, UInt16, Int32, UInt32, Int64, UInt64,
                                          Float16, Float32, Float64, ComplexF32, ComplexF64)
-        # A product tells floats and complex numbers from integers, and a maximum the signs.
+        # A product distinguishes floats and complex numbers from integers, and a maximum
+        # distinguishes signed from unsigned.
         @test same(Horovod.allreduce(own(7; T); op=*), reduce(.*, of_all(7; T)))
         if T <: Integer
             values = [rank % 2 == 0 ? typemin(T) : typemax(T) for rank in ranks]

@@ -1,4 +1,4 @@
-# For two ranks. In most of these, a wait that held up tasks or the collector would never end.
+# Runs on two ranks. Most of these tests would hang if a wait blocked other tasks or the collector.
 import Horovod
 using Test
 
@@ -91,6 +91,6 @@ end
     end
 end
 
-# The exit must cope with this.
+# The process must exit cleanly with this operation still unmatched.
 Horovod.allreduce_async(zeros(100); name="only on rank $me")
 Horovod.barrier()

@@ -1,4 +1,4 @@
-# For two ranks with one thread each. Rank 1 stays away until Ctrl-C has ended rank 0's wait.
+# Runs on two ranks with one thread each. Rank 1 holds back until Ctrl-C has ended rank 0's wait.
 import Horovod
 using Test
 
@@ -8,7 +8,7 @@ const me = parse(Int, ENV["HOROVOD_RANK"])
 function interrupt(action, event)
     path = joinpath(ARGS[1], event)
     if me == 0
-        # Wherever a slow machine lets the signal land, it is within this test.
+        # The signal arrives inside this block, however slow the machine is.
         @test_throws InterruptException begin
             @ccall system("(sleep 0.5; kill -INT $(getpid())) &"::Cstring)::Cint
             action()

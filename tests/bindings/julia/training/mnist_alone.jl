@@ -2,7 +2,7 @@
 
 using Test
 
-include(joinpath(@__DIR__, "..", "..", "..", "examples", "julia_mnist.jl"))
+include(joinpath(@__DIR__, "..", "..", "..", "..", "examples", "julia_mnist.jl"))
 
 const IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 

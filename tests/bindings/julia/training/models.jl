@@ -27,7 +27,7 @@ function model_of(rank)
     )
 end
 
-@testset "a nested model gets the root's values in place, and keeps its ties" begin
+@testset "a nested model gets the root's values in place, and tied arrays stay tied" begin
     own, expected = model_of(RANK), model_of(1)
     model = Horovod.broadcast_model!(own; root=1)
     @test typeof(model) == typeof(own)
@@ -39,7 +39,7 @@ end
     @test (model.step, own.step) == (1, RANK)
 end
 
-@testset "a cycle of mutable structs stays one" begin
+@testset "a cycle of mutable structs stays a cycle" begin
     node = Node(1, RANK + 0.5)
     node.next = Node(2, -RANK)
     node.next.next = node
@@ -49,7 +49,7 @@ end
     test_mismatch(() -> Horovod.broadcast_model!(Node(RANK, 0.0)), "model.id is fixed at 1")
 end
 
-@testset "views change no more than they show, and may overlap" begin
+@testset "a view changes only its own elements, and views may overlap" begin
     flat = collect(1.0:6.0) .+ 10 * RANK
     Horovod.broadcast_model!((view(flat, 1:3), view(flat, 2:4)))
     @test flat == [1, 2, 3, 4, 5 + 10 * RANK, 6 + 10 * RANK]
@@ -77,7 +77,7 @@ end
     end
 end
 
-@testset "process sets stay each rank's own" begin
+@testset "each rank keeps its own process sets" begin
     pair = Horovod.add_process_set([0, 1])
     Horovod.broadcast_model!((set=RANK == 0 ? OUTER : pair,))
     @test (Horovod.ranks(pair), Horovod.is_member(pair)) == ([0, 1], RANK < 2)

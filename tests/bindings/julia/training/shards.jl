@@ -1,4 +1,4 @@
-@testset "observations are dealt in turn" begin
+@testset "observations are assigned round-robin" begin
     @test Horovod.shard(1:7) == ([1, 4, 7], [2, 5, 1], [3, 6, 2])[RANK + 1]
     @test Horovod.shard(1:7; remainder=:drop) == ([1, 4], [2, 5], [3, 6])[RANK + 1]
     @test Horovod.shard(1:7; remainder=:keep) == ([1, 4, 7], [2, 5], [3, 6])[RANK + 1]
