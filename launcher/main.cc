@@ -1,5 +1,5 @@
-// The entry point of horovodrun, which runs as the launcher, as an agent, or as an agent's PMIx
-// server.
+// The entry point of horovodrun, which runs as the launcher, as an agent, as an agent's PMIx
+// server, or to open sockets for Python.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -18,6 +18,7 @@
 #include "launcher/cli/command_line.h"
 #include "launcher/cli/dry_run.h"
 #include "launcher/cli/help.h"
+#include "launcher/cli/parent_sockets.h"
 #include "launcher/cli/status.h"
 #include "launcher/job/discovery.h"
 #include "launcher/job/job.h"
@@ -93,11 +94,12 @@ int dispatch(const std::vector<std::string>& arguments) {
   fill_standard_descriptors();
   // If SIGCHLD were inherited as ignored, exit statuses would be lost.
   restore_default_action(SIGCHLD);
-  if (!arguments.empty() && arguments[0] == kAgentArgument) {
-    return agent_main({arguments.begin() + 1, arguments.end()});
-  }
-  if (!arguments.empty() && arguments[0] == kPmixArgument) {
-    return pmix_main({arguments.begin() + 1, arguments.end()});
+  if (!arguments.empty()) {
+    const std::vector<std::string> rest(arguments.begin() + 1, arguments.end());
+    if (arguments[0] == kAgentArgument) return agent_main(rest);
+    if (arguments[0] == kPmixArgument) return pmix_main(rest);
+    if (arguments[0] == kListenArgument) return listen_for_parent(rest);
+    if (arguments[0] == kConnectArgument) return connect_for_parent(rest);
   }
 
   const Options options = parse_command_line(arguments, Environment::current());

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 
 #include "common/error.h"
@@ -17,6 +18,18 @@ namespace {
 
 // Far above the longest description of one tensor.
 constexpr std::size_t kMaxText = std::size_t{1} << 20;
+
+// A message with one byte of data, since a descriptor cannot be sent alone, and room for the
+// descriptor.
+struct DescriptorMessage {
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr message{.msg_iov = &data,
+                 .msg_iovlen = 1,
+                 .msg_control = control.data(),
+                 .msg_controllen = control.size()};
+};
 
 std::size_t checked(ssize_t count) {
   if (count > 0 || (count < 0 && errno == EINTR)) return count > 0 ? count : 0;
@@ -70,6 +83,29 @@ std::string receive_exactly(const Descriptor& socket, std::size_t size,
     bytes += more;
   }
   return bytes;
+}
+
+void send_descriptor(const Descriptor& socket, int descriptor) {
+  DescriptorMessage packet;
+  cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
+  header->cmsg_len = CMSG_LEN(sizeof(descriptor));
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(header), &descriptor, sizeof(descriptor));
+  ::sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL);
+}
+
+Descriptor receive_descriptor(const Descriptor& socket, const WaitLimit& wait_limit) {
+  await_socket(socket, POLLIN, wait_limit);
+  DescriptorMessage packet;
+  const ssize_t received = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
+  const cmsghdr* header = received == 1 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
+  if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
+    throw Error(ErrorKind::kSystem, "no file descriptor arrived");
+  }
+  int descriptor = -1;
+  std::memcpy(&descriptor, CMSG_DATA(header), sizeof(descriptor));
+  return Descriptor(descriptor);
 }
 
 BlockingStream::BlockingStream(Descriptor socket) : socket_(std::move(socket)) {

@@ -23,6 +23,11 @@ std::string receive_some(const Descriptor& socket, std::size_t max_size,
 std::string receive_exactly(const Descriptor& socket, std::size_t size,
                             const WaitLimit& wait_limit);
 
+// Passes a copy of `descriptor` over a Unix socket. If this fails, the receiver finds the socket
+// closed and reports that.
+void send_descriptor(const Descriptor& socket, int descriptor);
+Descriptor receive_descriptor(const Descriptor& socket, const WaitLimit& wait_limit);
+
 // A socket without time limits, whose calls another thread can interrupt. At EOF, or after
 // break_off(), they throw an Error of kind kTransport.
 class BlockingStream {

@@ -1,12 +1,8 @@
 #include "backends/shm/attach.h"
 
 #include <fmt/core.h>
-#include <poll.h>
-#include <sys/socket.h>
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <optional>
 #include <utility>
 
@@ -17,52 +13,17 @@
 #include "net/endpoint.h"
 
 namespace hvd {
-namespace {
-
-// A message with one byte of data, since a descriptor cannot be sent alone, and room for the
-// descriptor.
-struct DescriptorMessage {
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr message{.msg_iov = &data,
-                 .msg_iovlen = 1,
-                 .msg_control = control.data(),
-                 .msg_controllen = control.size()};
-};
-
-// If this fails, the receiver finds the socket closed and reports that.
-void send_file(const Descriptor& socket, int file) {
-  DescriptorMessage packet;
-  cmsghdr* header = CMSG_FIRSTHDR(&packet.message);
-  header->cmsg_len = CMSG_LEN(sizeof(file));
-  header->cmsg_level = SOL_SOCKET;
-  header->cmsg_type = SCM_RIGHTS;
-  std::memcpy(CMSG_DATA(header), &file, sizeof(file));
-  ::sendmsg(socket.get(), &packet.message, MSG_NOSIGNAL);
-}
-
-}  // namespace
 
 FileServer::FileServer(Descriptor file, const Secret& secret, const Log& log)
     : file_(std::move(file)),
       socket_name_("hvd-" + random_text(32)),
       listener_("hvd-shm-listen", Endpoint::abstract(socket_name_), secret, log,
-                [this](const Descriptor& socket) { send_file(socket, file_.get()); }) {}
+                [this](const Descriptor& socket) { send_descriptor(socket, file_.get()); }) {}
 
 Descriptor fetch_file(const std::string& socket_name, const Secret& secret,
                       const WaitLimit& wait_limit) {
   const Descriptor socket = dial(Endpoint::abstract(socket_name), secret, wait_limit);
-  await_socket(socket, POLLIN, wait_limit);
-  DescriptorMessage packet;
-  const ssize_t received = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
-  const cmsghdr* header = received == 1 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
-  if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
-    throw Error(ErrorKind::kSystem, "no file descriptor arrived");
-  }
-  int file = -1;
-  std::memcpy(&file, CMSG_DATA(header), sizeof(file));
-  return Descriptor(file);
+  return receive_descriptor(socket, wait_limit);
 }
 
 ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,

@@ -91,6 +91,6 @@ class RayCluster(contextlib.ExitStack):
 
 def leftovers(host):
     """Ray puts the name of an actor's class, or of a running task, into its process's title."""
-    marks = ("ray::Worker", "ray::Coordinator", "ray::serve")
+    marks = ("ray::Worker", "ray::Coordinator", "ray::AgentHost")
     titled = [each for each in host.processes() if " ".join(each.arguments).startswith(marks)]
     return [*titled, *job_processes(host)]

@@ -39,7 +39,7 @@ from horovod.ray import (
     elastic_v2,
     ray_logger,
 )
-from horovod.ray.supervision import Supervision
+from horovod.ray.coordinator import CoordinatorClient
 from horovod.runner import RankError
 
 SLOW_SECONDS = 500  # Starting many interpreters takes long on a busy machine.
@@ -424,15 +424,15 @@ def test_two_nodes_of_one_name_are_two_hosts_and_train_the_example(on_two_nodes)
 
 
 def test_horovodrun_never_runs_on_a_node_that_the_job_could_do_without(on_two_nodes):
-    supervisions = [Supervision() for _ in range(8)]
+    coordinators = [CoordinatorClient() for _ in range(8)]
     try:
         places = [
             each.actor.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
-            for each in supervisions
+            for each in coordinators
         ]
         assert set(ray.get(places)) == {node_ids()[HEAD]}
     finally:
-        for each in supervisions:
+        for each in coordinators:
             each.close()
 
 
@@ -562,7 +562,7 @@ executor.run(lambda: (pathlib.Path("running").touch(), time.sleep(600)))
     with host.started("python", "-c", script, variables=VARIABLES):
         wait_until(host.path("running").exists, "a worker")
         titles = " ".join(" ".join(each.arguments) for each in leftovers(host))
-        assert all(mark in titles for mark in ("::Coordinator", "::serve", "horovodrun"))
+        assert all(mark in titles for mark in ("::Coordinator", "::AgentHost", "horovodrun"))
     cluster.await_idle()
 
 

@@ -14,6 +14,9 @@ def configure(queue: Any) -> None:
 
 
 def log(info_dict: dict[str, Any]) -> None:
-    """Have each callback called with this, in the driver. Without callbacks it does nothing."""
+    """From a worker, pass `info_dict` to each of the run's `callbacks`, in the driver.
+
+    Without callbacks it does nothing.
+    """
     if _queue is not None:
         _queue.put(info_dict)

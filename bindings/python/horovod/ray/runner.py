@@ -1,4 +1,4 @@
-"""`RayExecutor`."""
+"""`RayExecutor`, which runs functions on a job of Ray actors."""
 
 from __future__ import annotations
 
@@ -7,35 +7,40 @@ from typing import Any, Callable, Iterable, Mapping, TypeVar
 
 import ray
 
-from horovod.ray.arguments import check_callable, check_count, check_variables
-from horovod.ray.demand import Demand
 from horovod.ray.elastic_job import Callback, ElasticJob
-from horovod.ray.elastic_rules import Rules
-from horovod.ray.settings import Settings, check_settings
-from horovod.ray.static_job import StaticJob, gather
-from horovod.ray.static_placement import Shape
+from horovod.ray.settings import (
+    ElasticOptions,
+    Settings,
+    WorkerResources,
+    check_callable,
+    check_count,
+    check_settings,
+    check_variables,
+)
+from horovod.ray.static_job import GroupShape, StaticJob, gather
 from horovod.ray.worker import Setup
 
 Result = TypeVar("Result")
 
 
 class RayExecutor:
-    """A job whose ranks are actors of Ray. Give one of `num_workers`, `num_hosts`, `min_workers`.
+    """A job whose ranks are Ray actors. Give one of `num_workers`, `num_hosts` and `min_workers`.
 
     Args:
-        settings: From `create_settings`.
-        num_workers: So many workers, on as few nodes as possible.
-        num_hosts: So many nodes.
-        num_workers_per_host: The workers on each of those.
-        cpus_per_worker: What Ray sets aside for each.
+        settings: A result of `create_settings`.
+        num_workers: The number of workers, which are placed on as few nodes as possible.
+        num_hosts: The number of nodes.
+        num_workers_per_host: The number of workers on each of the `num_hosts` nodes.
+        cpus_per_worker: The CPUs that Ray reserves for each worker.
         use_gpu: Give each worker GPUs.
-        gpus_per_worker: How many. Default: 1.
-        use_current_placement_group: In a task or actor that has a placement group, use that.
+        gpus_per_worker: The GPUs for each worker. Default: 1.
+        use_current_placement_group: In a task or actor that has a placement group, use that group.
         min_workers: Makes the job elastic. With fewer workers it waits.
-        max_workers: The most workers of an elastic job.
-        reset_limit: How often its workers may change.
-        cooldown_range: The least and most seconds for which a host stays blacklisted.
-        elastic_timeout: How many seconds it waits for `min_workers` slots.
+        max_workers: The most workers of an elastic job. Default: no limit.
+        reset_limit: How often the workers of an elastic job may change. Default: no limit.
+        cooldown_range: The least and most seconds for which a host stays blacklisted. Default:
+            forever.
+        elastic_timeout: How many seconds to wait for `min_workers` slots.
         override_discovery: Use all of Ray's nodes, and not those of `settings.discovery`.
     """
 
@@ -48,7 +53,7 @@ class RayExecutor:
         placement_group_timeout_s: float = 100,
         nics: Iterable[str] | None = None,
     ) -> Settings:
-        """Return `Settings` with these attributes."""
+        """Return the settings for an executor. `Settings` describes the arguments."""
         return Settings(timeout_s, ssh_identity_file, ssh_str, placement_group_timeout_s, nics)
 
     def __init__(
@@ -72,24 +77,28 @@ class RayExecutor:
         self.settings = settings
         self._override_discovery = override_discovery
         self._job: StaticJob | ElasticJob | None = None
-        self._plan: Shape | Rules
-        demand = Demand.read(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
+        self._plan: GroupShape | ElasticOptions
+        per_worker = WorkerResources.read(cpus_per_worker, use_gpu, gpus_per_worker, "worker")
         if max_workers is not None and min_workers is None:
             raise ValueError("max_workers needs min_workers, which makes the job elastic")
         if min_workers is not None:
             if num_workers is not None:
                 raise ValueError("give min_workers for an elastic job or num_workers, not both")
             bounds = {"min_workers": min_workers, "max_workers": max_workers}
-            self._plan = Rules.read(demand, bounds, elastic_timeout, reset_limit, cooldown_range)
+            self._plan = ElasticOptions.read(
+                per_worker, bounds, elastic_timeout, reset_limit, cooldown_range
+            )
         elif (num_workers is None) == (num_hosts is None):
             raise ValueError("give exactly one of num_workers, num_hosts and min_workers")
         elif num_hosts is None:
             count = check_count("num_workers", num_workers)
-            self._plan = Shape(demand, count, 1, "PACK", use_current_placement_group)
+            self._plan = GroupShape(per_worker, count, 1, "PACK", use_current_placement_group)
         else:
             hosts = check_count("num_hosts", num_hosts)
             each = check_count("num_workers_per_host", num_workers_per_host)
-            self._plan = Shape(demand, hosts, each, "STRICT_SPREAD", use_current_placement_group)
+            self._plan = GroupShape(
+                per_worker, hosts, each, "STRICT_SPREAD", use_current_placement_group
+            )
 
     def start(
         self,
@@ -100,8 +109,13 @@ class RayExecutor:
     ) -> None:
         """Start the workers, or for an elastic job wait until there is room for them.
 
-        Each gets the variables, and makes `executable_cls(*executable_args, **executable_kwargs)`.
-        It is left to the user's code to call `hvd.init()`.
+        Your own code calls `hvd.init()` on the workers.
+
+        Args:
+            executable_cls: A class of which each worker makes one instance, its *executable*.
+            executable_args: Positional arguments for that class.
+            executable_kwargs: Keyword arguments for that class.
+            extra_env_vars: Environment variables for the workers.
 
         Raises:
             TimeoutError: Ray has no room, or a node does not answer. Nothing is left running.
@@ -113,7 +127,7 @@ class RayExecutor:
             check_callable("executable_cls", executable_cls)
         executable = executable_cls, list(executable_args or ()), dict(executable_kwargs or {})
         setup = Setup(check_variables("extra_env_vars", extra_env_vars), executable)
-        if isinstance(self._plan, Shape):
+        if isinstance(self._plan, GroupShape):
             self._job = StaticJob(self._plan, self.settings, setup)
         else:
             self._job = ElasticJob(self._plan, self.settings, self._override_discovery, setup)

@@ -14,15 +14,20 @@ import ray
 from horovod.common import life_cycle
 from horovod.common.exceptions import RemovedFromJob
 from horovod.ray import ray_logger
-from horovod.ray.demand import Demand
+from horovod.ray.settings import WorkerResources
 from horovod.runner import pickling
-from horovod.runner.call_server import Outcome
+from horovod.runner.function_job import Outcome
 
 Result = TypeVar("Result")
 
 
 class BaseHorovodWorker:
-    """The body of an actor that holds one rank, and one object of the user's."""
+    """The class of a worker actor. It holds one rank, and one object of the user's.
+
+    Args:
+        world_rank: The initial value of HOROVOD_RANK.
+        world_size: The initial value of HOROVOD_SIZE.
+    """
 
     def __init__(self, world_rank: int = 0, world_size: int = 1) -> None:
         self.executable: Any = None
@@ -30,7 +35,7 @@ class BaseHorovodWorker:
         self.update_env_vars({f"HOROVOD_{name}": value for name, value in place.items()})
 
     def node_id(self) -> str:
-        """Return Ray's name for this node, which is unique where host names are not."""
+        """Return Ray's id of this node, which is unique even if host names are not."""
         return str(ray.get_runtime_context().get_node_id())
 
     def hostname(self) -> str:
@@ -55,7 +60,7 @@ class BaseHorovodWorker:
         executable_args: Iterable[Any] | None = None,
         executable_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """Make the object that `execute` passes on. Without a class, that is None."""
+        """Create the object that `execute` passes to a function. Without a class it is None."""
         if executable_cls is not None:
             self.executable = executable_cls(*(executable_args or ()), **(executable_kwargs or {}))
 
@@ -64,11 +69,11 @@ class BaseHorovodWorker:
         return func(self.executable)
 
     def set_queue(self, queue: Any) -> None:
-        """Have `ray_logger.log` put its entries there."""
+        """Have `ray_logger.log` put its entries into `queue`."""
         ray_logger.configure(queue)
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where Ray has put a worker."""
 
     node: str
@@ -82,8 +87,10 @@ class Setup(NamedTuple):
     variables: dict[str, str]
     executable: tuple[Any, ...] = ()  # The arguments of `start_executable`.
 
-    def variables_for(self, launched: Mapping[str, str], node: Sequence[Place]) -> dict[str, str]:
-        """Return all of a worker's, given horovodrun's and its node's workers by local rank.
+    def variables_for(
+        self, launched: Mapping[str, str], node: Sequence[Location]
+    ) -> dict[str, str]:
+        """Return a worker's variables, given its proxy's and its node's workers by local rank.
 
         Scripts pick their GPU by local rank, and NCCL is faster if it can see the peers' too.
         """
@@ -92,19 +99,19 @@ class Setup(NamedTuple):
 
 
 class Worker(BaseHorovodWorker):
-    """Has what the executors need beyond the public methods."""
+    """Adds the methods that only the executors use."""
 
-    def locate(self) -> Place:
-        """Say where this is."""
-        return Place(self.node_id(), os.getpid(), sorted(map(str, self.get_gpu_ids())))
+    def locate(self) -> Location:
+        """Return this worker's location."""
+        return Location(self.node_id(), os.getpid(), sorted(map(str, self.get_gpu_ids())))
 
     def leave(self) -> None:
-        """Do what a rank does at its exit, for which a killed actor gets no time."""
+        """Leave the job and flush the output, which a killed actor has no time to do."""
         life_cycle.shutdown()
         sys.stdout.flush()
 
     def attempt(self, setup: Setup, func: Callable[[Any], object]) -> tuple[Outcome | None, object]:
-        """Be an elastic worker. Return how it ended, or None if it was let go, and its result."""
+        """Run an elastic worker. Return its outcome (None if it was removed), and its result."""
         result, pickled, trace = None, b"", ""
         try:
             self.start_executable(*setup.executable)
@@ -123,7 +130,11 @@ class Worker(BaseHorovodWorker):
         return Outcome(rank, pickled, trace), result
 
 
-def create_worker(demand: Demand, strategy: object) -> Any:
+def create_worker(per_worker: WorkerResources, strategy: object) -> Any:
     """Return the handle of a new `Worker`, which starts once Ray has room for it."""
-    options = {"num_cpus": demand.cpus, "num_gpus": demand.gpus, "scheduling_strategy": strategy}
+    options = {
+        "num_cpus": per_worker.cpus,
+        "num_gpus": per_worker.gpus,
+        "scheduling_strategy": strategy,
+    }
     return ray.remote(**options)(Worker).remote()

@@ -1,4 +1,4 @@
-"""Runs a Python function as a job. Every rank imports this module, so it loads almost nothing."""
+"""`horovod.run`. Every rank imports this module, so it imports almost nothing itself."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ __all__ = ["RankError", "run"]
 
 
 class RankError(RuntimeError):
-    """A job of `run` failed. If the function raised an exception, that is the `__cause__`.
+    """A job that runs a function has failed. If the function raised, that is the `__cause__`.
 
     Attributes:
         exit_code: The launcher's exit status.
@@ -58,23 +58,51 @@ def run(
 ) -> list[Result]:
     """Call `func(*args, **kwargs)` in `num_proc` new processes, and return the results by rank.
 
-    The function calls `hvd.init()` itself. `executable` is the Python of the ranks. The other
-    arguments mean what the horovodrun options of the same names do.
-
     `min_num_proc` or `host_discovery_script` makes the job elastic. The results are then those of
-    its first `min_num_proc` ranks, or `num_proc`, as they are numbered in the end.
+    its first `min_num_proc` ranks, or else `num_proc`, as they are numbered at the end. A rank that
+    was lost after another had finished gives None.
+
+    Args:
+        func: The function to run. It calls `hvd.init()` itself. The function, its arguments and its
+            result are sent with cloudpickle.
+        args: Its positional arguments.
+        kwargs: Its keyword arguments.
+        num_proc: The number of ranks. For an elastic job, the number to start with.
+        min_num_proc: The fewest workers of an elastic job, as `--min-np`.
+        max_num_proc: The most workers of an elastic job, as `--max-np`.
+        slots: The slots of each discovered host of an elastic job, as `--slots-per-host`.
+        reset_limit: How often the workers of an elastic job may change.
+        cooldown_range: The least and most seconds for which an elastic job blacklists a host.
+        hosts: The hosts and their slots, such as "a:4,b:4".
+        hostfile: A file that lists the hosts, in place of `hosts`.
+        host_discovery_script: A command that prints the current hosts of an elastic job.
+        start_timeout: As `--start-timeout`.
+        ssh_port: As `--ssh-port`.
+        ssh_identity_file: As `--ssh-identity-file`.
+        disable_cache: As `--disable-cache`.
+        output_filename: A folder that also gets each rank's output.
+        verbose: If true, as `--verbose`.
+        use_gloo: Start the ranks with horovodrun's own agents, which is the default.
+        use_mpi: Start the ranks with mpirun, as `--mpi`. An elastic job ignores it.
+        mpi_args: More arguments for mpirun.
+        network_interface: Deprecated form of `network_interfaces`. If given, it is used instead.
+        network_interfaces: The names of the only network interfaces to use between hosts.
+        executable: The Python of the ranks. The default is this one, with the caller's `sys.path`.
+        np: Deprecated form of `num_proc`. If given, it is used instead.
+        min_np: Deprecated form of `min_num_proc`. If given, it is used instead.
+        max_np: Deprecated form of `max_num_proc`. If given, it is used instead.
 
     Raises:
         ValueError: An argument is wrong. Nothing was started.
         RankError: The job failed.
     """
-    from horovod.runner.deprecation import renamed
     from horovod.runner.function_job import run_function
-    from horovod.runner.launcher_process import (
+    from horovod.runner.launcher import (
         Launcher,
-        spell_cooldown,
-        spell_interfaces,
-        spell_options,
+        format_cooldown,
+        format_interfaces,
+        format_options,
+        renamed,
     )
 
     num_proc = renamed("np", np, "num_proc", num_proc)
@@ -108,11 +136,11 @@ def run(
         values["--slots-per-host"] = slots
         values["--reset-limit"] = reset_limit
         values["--host-discovery-script"] = host_discovery_script
-    options = [*spell_options(values), *spell_interfaces(interfaces)]
+    options = [*format_options(values), *format_interfaces(interfaces)]
     options += [name for name, is_on in switches.items() if is_on]
-    options += spell_cooldown(cooldown_range if is_elastic else None)
+    options += format_cooldown(cooldown_range if is_elastic else None)
     call, count = (func, tuple(args), dict(kwargs or {})), min_num_proc or num_proc
-    # The function may refer to modules beside the caller's script. Another Python has its own.
+    # The function may use modules beside the caller's script. Another Python keeps its own path.
     folders = sys.path if executable in (None, sys.executable) else []
     results = run_function(Launcher(options), [executable or sys.executable], call, count, folders)
     return [results.get(rank) for rank in range(count)]  # type: ignore[misc]

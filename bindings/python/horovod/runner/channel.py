@@ -1,86 +1,188 @@
-"""Signed messages between the Python program that runs a job and the job's processes."""
+"""Connections between a Python program that runs a job (the *driver*) and the job's processes.
+
+Python does not listen, connect or authenticate. A child horovodrun does that with the code that
+every other connection of a job uses, and passes each authenticated socket back to its parent.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hmac
 import os
+import pickle
 import socket
 import struct
+import subprocess
+import threading
+from typing import Any, Callable, NamedTuple
 
-PICKLE_PROTOCOL = 5  # Every Python from 3.8 on reads it.
+from horovod.runner.launch import find_horovodrun
+from horovod.runner.util.threads import in_thread
 
-_GREETING_SECONDS = 60
-_NONCE_BYTES = 32
-_SIGNATURE_BYTES = 32
-_LENGTH = struct.Struct("!Q")
+PICKLE_PROTOCOL = 5  # The newest that Python 3.8 reads.
+LOOPBACK = "127.0.0.1"
+
+_SECRET_VARIABLE = "HOROVOD_RUN_SECRET"
+_VARIABLES = ("HOROVOD_RUN_ADDR", "HOROVOD_RUN_PORT", _SECRET_VARIABLE)
+_LENGTH, _DESCRIPTOR = struct.Struct("!Q"), struct.Struct("i")
+
+
+class Address(NamedTuple):
+    """Where a `Server` listens, and its secret."""
+
+    hosts: str  # IP addresses, separated by commas.
+    port: int
+    secret: str
+
+    @classmethod
+    def take_from_environment(cls) -> Address:
+        """Read the result of `variables`, and hide it from this process's children."""
+        hosts, port, secret = map(os.environ.pop, _VARIABLES)
+        return cls(hosts, int(port), secret)
+
+    def variables(self) -> dict[str, str]:
+        """Return the address as environment variables."""
+        return dict(zip(_VARIABLES, map(str, self)))
+
+    def connect(self) -> Channel:
+        """Connect to the server, or raise a ConnectionError that says why each host failed."""
+        child, link = _start_horovodrun(self.secret, "--connect-for-parent", *map(str, self[:2]))
+        with child, link:
+            try:
+                return Channel(_receive_socket(link), self.secret, is_server=False)
+            except EOFError:
+                reason = child.communicate()[1].strip()
+                raise ConnectionError(f"cannot reach the job's driver: {reason}") from None
+
+
+class Server:
+    """Calls `handle(channel, first_message)` on a new thread for each client, until it is closed.
+
+    Args:
+        handle: Serves one client. The channel is closed when it returns, or raises an OSError.
+        hosts: The IP addresses at which the clients can reach this machine, separated by commas.
+    """
+
+    def __init__(self, handle: Callable[[Channel, Any], object], hosts: str) -> None:
+        self._handle, secret = handle, os.urandom(32).hex()
+        self._channels: set[Channel] = set()
+        self._child, self._link = _start_horovodrun(secret, "--listen-for-parent", hosts)
+        if not (port := self._link.recv(16)):
+            with self._link:
+                raise OSError(f"cannot listen for the job: {self._child.communicate()[1].strip()}")
+        self.address = Address(hosts, int(port), secret)
+        self._acceptor = in_thread(self._accept)
+
+    def close(self) -> None:
+        """Stop listening, and disconnect all clients."""
+        self._child.kill()
+        self._child.communicate()
+        self._link.shutdown(socket.SHUT_RDWR)  # A forked child of this process may hold it open.
+        self._acceptor.join()
+        self._link.close()
+        for channel in self._channels.copy():
+            channel.shut_down()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                channel = Channel(_receive_socket(self._link), self.address.secret, is_server=True)
+                self._channels.add(channel)
+                in_thread(self._serve, (channel,))
+
+    def _serve(self, channel: Channel) -> None:
+        # A client dials all addresses at once, and closes the spare connections without a message.
+        with contextlib.suppress(OSError), contextlib.closing(channel):
+            self._handle(channel, channel.receive())
+        self._channels.remove(channel)
 
 
 class Channel:
-    """A connection whose other end knows the job's secret. Every failure is an OSError.
+    """Sends Python objects over an authenticated socket. Every failure is an OSError.
 
-    Unpickling runs code, so nothing is handed on, and no memory is set aside, before its signature
-    is checked. A signature holds for one place in one direction of one connection. One thread may
-    send while another receives.
+    Unpickling can run code, so the handshake alone is not trusted: an attacker could have relayed
+    it. Each message is signed too, and each signature covers the previous one, so that messages
+    cannot be reordered. Any thread may send, while one thread receives.
     """
 
-    def __init__(self, connection: socket.socket, secret: str, is_caller: bool) -> None:
-        self._connection = connection
-        self._is_caller = is_caller
-        self._counts = {True: 0, False: 0}  # By whether the caller is the sender.
+    def __init__(self, connection: socket.socket, secret: str, is_server: bool) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        connection.settimeout(_GREETING_SECONDS)
-        ours = os.urandom(_NONCE_BYTES)
-        connection.sendall(ours)
-        theirs = self._read(_NONCE_BYTES)
-        nonces = ours + theirs if is_caller else theirs + ours
-        self._key = hmac.digest(secret.encode(), nonces, "sha256")
-        self.send(b"")
-        self.receive()
-        connection.settimeout(None)
+        connection.setblocking(True)
+        self._connection, self._reader = connection, connection.makefile("rb")
+        self._key = secret.encode()
+        self._last_sent, self._last_received = bytes([is_server] * 32), bytes([not is_server] * 32)
+        self._send_lock = threading.Lock()
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: object) -> None:
         """Send one message."""
-        for part in (_LENGTH.pack(len(message)), message):
-            self._connection.sendall(part)
-            self._connection.sendall(self._sign(part, by_caller=self._is_caller))
+        data = pickle.dumps(message, PICKLE_PROTOCOL)
+        with self._send_lock:
+            # The length has its own signature, so that a forged one cannot allocate memory.
+            for part in (_LENGTH.pack(len(data)), data):
+                self._last_sent = self._sign(self._last_sent, part)
+                self._connection.sendall(part)
+                self._connection.sendall(self._last_sent)
 
-    def receive(self) -> bytes:
+    def receive(self) -> Any:
         """Wait for one message."""
         (length,) = _LENGTH.unpack(self._read_signed(_LENGTH.size))
-        return self._read_signed(length)
+        return pickle.loads(self._read_signed(length))
 
-    def hang_up(self) -> None:
-        """End the connection for both sides, and wake the threads that wait on it."""
+    def shut_down(self) -> None:
+        """End the connection, and wake the threads that wait on it."""
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        """Hang up and free the socket, which no other thread may still use."""
-        self.hang_up()
-        self._connection.close()
+        """End the connection and free its socket. No other thread may still receive."""
+        self.shut_down()
+        with self._send_lock:
+            self._reader.close()
+            self._connection.close()
 
-    def _sign(self, part: bytes, by_caller: bool) -> bytes:
-        self._counts[by_caller] += 1
-        place = struct.pack("!?Q", by_caller, self._counts[by_caller])
-        signature = hmac.new(self._key, place, "sha256")
+    def _sign(self, previous: bytes, part: bytes) -> bytes:
+        signature = hmac.new(self._key, previous, "sha256")
         signature.update(part)
         return signature.digest()
 
     def _read_signed(self, length: int) -> bytes:
-        part = self._read(length)
-        expected = self._sign(part, by_caller=not self._is_caller)
-        if not hmac.compare_digest(self._read(_SIGNATURE_BYTES), expected):
-            raise ConnectionError("the other end does not know the job's secret")
+        part = self._reader.read(length)
+        self._last_received = expected = self._sign(self._last_received, part)
+        signature = self._reader.read(len(expected))
+        if len(signature) < len(expected):
+            raise ConnectionError("the other end closed the connection")
+        if not hmac.compare_digest(signature, expected):
+            raise ConnectionError("a message was not signed with the job's secret")
         return part
 
-    def _read(self, length: int) -> bytes:
-        pieces = []
-        while length:
-            piece = self._connection.recv(min(length, 1 << 20))
-            if not piece:
-                raise ConnectionError("the other end closed the connection")
-            pieces.append(piece)
-            length -= len(piece)
-        return b"".join(pieces)
+
+def _start_horovodrun(secret: str, *arguments: str) -> tuple[subprocess.Popen[str], socket.socket]:
+    """Return the child, and the Unix socket that is its stdout. It exits when its stdin closes."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        ours.setblocking(True)  # The program may have set a default timeout.
+        theirs.setblocking(True)
+        child = subprocess.Popen(
+            [find_horovodrun(), *arguments],
+            env={**os.environ, _SECRET_VARIABLE: secret},
+            stdin=subprocess.PIPE,
+            stdout=theirs.fileno(),
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Only the parent should get a Ctrl-C.
+        )
+    return child, ours
+
+
+def _receive_socket(link: socket.socket) -> socket.socket:
+    """Return the next socket that the child horovodrun passes, or raise EOFError if it exits."""
+    while True:
+        data, extras, *_ = link.recvmsg(
+            1, socket.CMSG_LEN(_DESCRIPTOR.size), socket.MSG_CMSG_CLOEXEC
+        )
+        if not data:
+            raise EOFError
+        if extras:  # The kernel drops the socket if this process is out of descriptors.
+            (descriptor,) = _DESCRIPTOR.unpack(extras[0][2])
+            return socket.socket(fileno=descriptor)

@@ -1,16 +1,23 @@
-"""The caller's side of a job that runs a function: its results, or its failure."""
+"""The driver's side of a job that runs a function: sends the call, and collects the results."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
 import re
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from horovod.runner import RankError, pickling
-from horovod.runner.call_server import CallServer, Outcome
-from horovod.runner.channel import PICKLE_PROTOCOL
-from horovod.runner.launcher_process import Launcher
+from horovod.runner.channel import Channel, Server
+from horovod.runner.launcher import Launcher
+
+
+class Outcome(NamedTuple):
+    """How the function ended on one rank."""
+
+    rank: int
+    pickled: bytes  # The result or the exception. Empty if the exception cannot be pickled.
+    traceback: str  # Empty if the function returned.
 
 
 def run_function(
@@ -29,15 +36,22 @@ def run_function(
         rank_count: How many ranks there are; in an elastic job, at first.
         folders: For the end of the ranks' `sys.path`.
     """
-    request = pickle.dumps((list(map(str, folders)), pickling.dumps(call)), PICKLE_PROTOCOL)
-    with contextlib.closing(CallServer(request, rank_count, launcher.ask_addresses())) as server:
+    request = list(map(str, folders)), pickling.dumps(call)
+    outcomes: list[Outcome] = []  # In order of arrival.
+
+    def serve_rank(channel: Channel, _greeting: None) -> None:
+        channel.send(request)
+        outcomes.append(Outcome(*channel.receive()))
+        channel.send(None)  # The rank waits for this, so its outcome is here before it exits.
+
+    with contextlib.closing(Server(serve_rank, launcher.ask_addresses())) as server:
         worker = [*python, "-m", "horovod.runner.worker"]
-        status, last_errors = launcher.run(worker, server.ticket.variables())
+        status, last_errors = launcher.run(worker, server.address.variables())
     if status != 0:
         used_mpi = "--mpi" in launcher.options
-        raise explain_failure(status, last_errors, server.outcomes, used_mpi, launcher.is_elastic)
-    results = {each.rank: each.pickled for each in server.outcomes if not each.traceback}
-    # An elastic job ends well once any worker has, even if another is lost at that moment.
+        raise explain_failure(status, last_errors, outcomes, used_mpi, launcher.is_elastic)
+    results = {each.rank: each.pickled for each in outcomes if not each.traceback}
+    # An elastic job succeeds once any worker has finished, even if another is lost at that moment.
     if not (launcher.is_elastic and results):
         for rank in range(rank_count):
             if rank not in results:
@@ -52,13 +66,13 @@ def explain_failure(
 ) -> RankError:
     """Return the error for a job whose launcher has ended with that status and error output."""
     raised = {outcome.rank: outcome for outcome in outcomes if outcome.traceback}
-    # The peers of a rank that was killed raise too, so the launcher's verdict comes first.
+    # The peers of a killed rank raise too, so prefer the root cause that the launcher reports.
     last_lines = last_errors.splitlines()
-    # In an elastic job one more line follows it, which says why the job could not go on.
+    # In an elastic job one more line follows, which says why the job could not go on.
     verdict = last_lines[-2 if is_elastic else -1 :]
     blamed = re.search(r"^horovodrun: rank (\d+) on .*", "\n".join(verdict), re.MULTILINE)
     if is_elastic and not (blamed and "exited with status 1" in blamed[0]):
-        raised = {}  # The job has outlived those exceptions.
+        raised = {}  # The job recovered from those exceptions.
     rank = int(blamed[1]) if blamed else next(iter(raised), None)
     # Scripts that were written for Horovod search for these phrases.
     lines = [

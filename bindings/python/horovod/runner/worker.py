@@ -1,4 +1,4 @@
-"""A rank of `horovod.run`: fetches the function, calls it, and sends back what happened."""
+"""A rank of `horovod.run`: fetches the function, calls it, and sends back the outcome."""
 
 from __future__ import annotations
 
@@ -7,14 +7,13 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import traceback
 
 from horovod.common.exceptions import RemovedFromJob
 from horovod.common.life_cycle import is_elastic, last_elastic_rank
 from horovod.runner import pickling
-from horovod.runner.channel import PICKLE_PROTOCOL, Channel
-from horovod.runner.ticket import Ticket
+from horovod.runner.channel import LOOPBACK, Address, Channel
+from horovod.runner.util.threads import in_thread
 
 _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 
@@ -22,16 +21,15 @@ _RANK_VARIABLES = ("HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 def main() -> int:
     """Return the process's exit status."""
     rank = int(next(os.environ[name] for name in _RANK_VARIABLES if name in os.environ))
-    channel = _reach_caller()
-    channel.send(b"")
-    folders, call = pickle.loads(channel.receive())
+    channel = _connect_to_driver()
+    channel.send(None)
+    folders, call = channel.receive()
     sys.path += [folder for folder in folders if folder not in sys.path]
-    receipt = threading.Thread(target=_await_receipt, args=(channel,), daemon=True)
-    receipt.start()
+    receipt = in_thread(_await_receipt, (channel,))
     pickled, trace = _call(call)
     if (final_rank := last_elastic_rank()) is not None:
         rank = final_rank
-    channel.send(pickle.dumps((rank, pickled, trace), PICKLE_PROTOCOL))
+    channel.send((rank, pickled, trace))
     receipt.join()
     return 1 if trace else 0
 
@@ -54,17 +52,18 @@ def _call(call: bytes) -> tuple[bytes, str]:
 def _await_receipt(channel: Channel) -> None:
     try:
         channel.receive()
-    except OSError:  # The caller is gone, so nobody wants the result.
+    except OSError:  # The driver is gone, so nobody wants the result.
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _reach_caller() -> Channel:
-    ticket = Ticket.take_from_environment()
-    # Its addresses are for hosts that may yet be discovered. The caller is where the launcher is.
-    if is_elastic() and os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR") == "127.0.0.1":
-        ticket = ticket.on_loopback()
+def _connect_to_driver() -> Channel:
+    address = Address.take_from_environment()
+    # The addresses are for hosts that may be discovered later. This rank is on the driver's
+    # machine.
+    if is_elastic() and os.environ.get("HOROVOD_GLOO_RENDEZVOUS_ADDR") == LOOPBACK:
+        address = address._replace(hosts=LOOPBACK)
     try:
-        return ticket.dial()
+        return address.connect()
     except ConnectionError as error:
         raise SystemExit(error) from None
 

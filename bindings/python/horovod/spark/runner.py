@@ -7,12 +7,10 @@ import os
 from typing import IO, Any, Callable, Iterable, Mapping, TypeVar
 
 from horovod.runner import pickling
-from horovod.runner.deprecation import renamed
 from horovod.runner.function_job import run_function
-from horovod.runner.launcher_process import spell_options
-from horovod.runner.placement.job import python_of_post
-from horovod.spark.hosts import group_by_host
-from horovod.spark.task import call_as_task
+from horovod.runner.launcher import format_options, renamed
+from horovod.runner.placement import python_on_host
+from horovod.spark.task import Task, TaskEnvironment, call_in_task_environment
 from horovod.spark.task_job import TaskJob, active_context
 
 Result = TypeVar("Result")
@@ -68,13 +66,17 @@ def run(
     count = _count("num_proc", num_proc, context.defaultParallelism)
     seconds = _start_seconds(start_timeout)
     with TaskJob(context, count, nics, is_elastic=False) as job:
-        slots, settings = group_by_host(job.wait_for_tasks(count, seconds))
+        slots, environments = _group_by_host(job.wait_for_tasks(count, seconds))
         options = [f"--num-proc={count}", job.placed.fixed_hosts(slots)]
         options += _output_options(verbose, prefix_output_with_timestamp)
         launcher = job.launcher(options, env, stdout=stdout, stderr=stderr)
-        arguments = settings, set(env or ()), pickling.dumps((fn, tuple(args), dict(kwargs or {})))
-        python = python_of_post(executable)
-        results = run_function(launcher, python, (call_as_task, arguments, {}), count)
+        arguments = (
+            environments,
+            set(env or ()),
+            pickling.dumps((fn, tuple(args), dict(kwargs or {}))),
+        )
+        python = python_on_host(executable)
+        results = run_function(launcher, python, (call_in_task_environment, arguments, {}), count)
     return [results[rank] for rank in range(count)]
 
 
@@ -97,13 +99,22 @@ def run_elastic(
     min_np: int | None = None,
     max_np: int | None = None,
 ) -> list[Result | None]:
-    """Like `run`, but the job goes on when workers die, and when tasks come and go.
+    """Like `run`, but the job continues when workers die, and when tasks come and go.
 
-    Each attempt of a task is a host of its own. The job starts with `num_proc` of them, asks Spark
-    for `max_num_proc`, and waits for up to `elastic_timeout` seconds (default: 600) whenever it has
-    fewer than `min_num_proc`. Both bounds default to `num_proc`.
+    Each attempt of a task is a separate host. The arguments that are not listed are those of `run`.
 
-    The results are by the final ranks, with None for one that was lost after another had finished.
+    Args:
+        num_proc: How many tasks must run for the job to start. Default: Spark's default
+            parallelism.
+        min_num_proc: With fewer workers the job waits. Default: `num_proc`.
+        max_num_proc: How many tasks to ask Spark for. Default: `num_proc`.
+        elastic_timeout: How many seconds to wait for `min_num_proc` workers. Default: 600.
+        reset_limit: How often the workers may change. Default: no limit.
+        min_np: Deprecated form of `min_num_proc`.
+        max_np: Deprecated form of `max_num_proc`.
+
+    Returns:
+        The results by final rank, with None for a rank that was lost after another had finished.
     """
     min_num_proc = renamed("min_np", min_np, "min_num_proc", min_num_proc)
     max_num_proc = renamed("max_np", max_np, "max_num_proc", max_num_proc)
@@ -123,14 +134,29 @@ def run_elastic(
         "--elastic-timeout": elastic_timeout,
         "--reset-limit": reset_limit,
     }
-    options = [*spell_options(values), *_output_options(verbose, prefix_output_with_timestamp)]
+    options = [*format_options(values), *_output_options(verbose, prefix_output_with_timestamp)]
     with TaskJob(context, most, nics, is_elastic=True) as job:
         job.wait_for_tasks(count, seconds)
         options.append(job.placed.offered_hosts())
         launcher = job.launcher(options, env, stdout=stdout, stderr=stderr)
         call = fn, tuple(args), dict(kwargs or {})
-        results = run_function(launcher, python_of_post(), call, count)
+        results = run_function(launcher, python_on_host(), call, count)
     return [results.get(rank) for rank in range(max(least, max(results) + 1))]
+
+
+def _group_by_host(tasks: list[Task]) -> tuple[dict[str, int], list[TaskEnvironment]]:
+    """Return the slots of each host, and the environment of each rank.
+
+    The tasks of one machine form a host. Its first task runs the agent, and gives it its name.
+    """
+    by_machine: dict[tuple[str, ...], list[Task]] = {}
+    for task in sorted(tasks):
+        by_machine.setdefault(task.machine, []).append(task)
+    slots, environments = {}, []
+    for members in by_machine.values():
+        slots[members[0].name] = len(members)
+        environments += [task.environment.without(members[0].environment) for task in members]
+    return slots, environments
 
 
 def _count(name: str, value: int | None, default: int) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-import pickle
+import queue
 import signal
 import socket
 import subprocess
@@ -19,8 +19,7 @@ from launcher_harness import HANG_GUARD, eventually, read_until, survivors
 import horovod
 from horovod.common import elastic, layout, life_cycle, objects
 from horovod.runner import RankError
-from horovod.runner.call_server import CallServer
-from horovod.runner.channel import Channel
+from horovod.runner.channel import LOOPBACK, Server
 
 
 def test_results_come_back_by_rank():
@@ -223,10 +222,17 @@ def test_an_old_name_warns_and_wins():
 
 def test_a_local_job_listens_on_loopback_only():
     def listeners(caller):
+        children = [
+            pid
+            for task in Path(f"/proc/{caller}/task").iterdir()
+            for pid in (task / "children").read_text().split()
+            if "--listen-for-parent" in Path(f"/proc/{pid}/cmdline").read_text()
+        ]
         own = set()
-        for link in Path(f"/proc/{caller}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                own.add(os.readlink(link))
+        for pid in [caller, *children]:
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with contextlib.suppress(OSError):
+                    own.add(os.readlink(link))
         tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
         rows = [line.split() for line in tables.splitlines()]
         return [row[1][:-5] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
@@ -234,26 +240,62 @@ def test_a_local_job_listens_on_loopback_only():
     assert horovod.run(listeners, (os.getpid(),)) == [["0100007F"]]
 
 
-def test_the_server_serves_only_those_who_know_the_secret():
-    with contextlib.closing(CallServer(b"the call", 1, "127.0.0.1")) as server:
-        address = "127.0.0.1", server.ticket.port
-        silent, wrong, right = (socket.create_connection(address) for _ in range(3))
-        with silent, wrong, right:
-            with pytest.raises(ConnectionError):
-                Channel(wrong, "a guess", is_caller=False)
-            channel = Channel(right, server.ticket.secret, is_caller=False)
-            channel.send(b"")
-            assert channel.receive() == b"the call"
-            channel.send(pickle.dumps((0, b"result", "")))
-            channel.receive()
-    assert server.outcomes == [(0, b"result", "")]
+@pytest.fixture
+def echo_server():
+    """A server that returns each client's first message, and the queue of those messages."""
+    messages = queue.SimpleQueue()
+
+    def echo(channel, message):
+        messages.put(message)
+        channel.send(message)
+
+    with contextlib.closing(Server(echo, LOOPBACK)) as server:
+        yield server.address, messages
 
 
-def test_silent_strangers_keep_no_rank_from_the_server():
+def ask(address, message):
+    with contextlib.closing(address.connect()) as channel:
+        channel.send(message)
+        return channel.receive()
+
+
+def test_the_server_serves_only_those_who_know_the_secret(echo_server):
+    address, messages = echo_server
+    with socket.create_connection((LOOPBACK, address.port)):
+        with pytest.raises(ConnectionError, match="cannot reach the job's driver"):
+            ask(address._replace(secret="a guess"), "from a stranger")
+        assert ask(address, (0, b"result", "")) == (0, b"result", "")
+    assert messages.get_nowait() == (0, b"result", "")
+    assert messages.empty()
+
+
+def test_silent_strangers_keep_no_rank_from_the_server(echo_server):
+    address, _ = echo_server
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(contextlib.closing(CallServer(b"call", 1, "127.0.0.1")))
         for _ in range(300):
-            last = stack.enter_context(socket.create_connection(("127.0.0.1", server.ticket.port)))
-        channel = Channel(last, server.ticket.secret, is_caller=False)
-        channel.send(b"")
-        assert channel.receive() == b"call"
+            stack.enter_context(socket.create_connection((LOOPBACK, address.port)))
+        assert ask(address, b"call") == b"call"
+
+
+def test_a_message_without_the_signature_is_not_unpickled(echo_server, tmp_path):
+    class Harmful:
+        def __reduce__(self):
+            return os.mkdir, (tmp_path / "unpickled",)
+
+    address, messages = echo_server
+    with contextlib.closing(address.connect()) as channel:
+        channel._key = b"a guess"  # As if a stranger had relayed a rank's handshake.
+        with contextlib.suppress(OSError):  # The server may hang up before all is sent.
+            channel.send(Harmful())
+        with pytest.raises(ConnectionError):
+            channel.receive()
+    assert messages.empty()
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_a_default_socket_timeout_does_not_end_a_job():
+    socket.setdefaulttimeout(0.05)
+    try:
+        assert horovod.run(time.sleep, (0.3,)) == [None]
+    finally:
+        socket.setdefaulttimeout(None)

@@ -3,8 +3,8 @@ import importlib
 import pytest
 
 import horovod.spark
-from horovod.spark.hosts import group_by_host
-from horovod.spark.task import Setting, Task
+from horovod.spark.runner import _group_by_host
+from horovod.spark.task import Task, TaskEnvironment
 
 
 @pytest.mark.parametrize("module", ["keras", "torch", "lightning", "common.store"])
@@ -21,10 +21,10 @@ def test_a_job_needs_a_context(run):
 
 def test_ranks_are_consecutive_on_a_host_and_task_0_has_the_first():
     def task(partition, host):
-        setting = Setting(f"/{partition}", {"A": "1", "B": str(partition)})
-        return Task(partition, 0, (host,), setting)
+        environment = TaskEnvironment(f"/{partition}", {"A": "1", "B": str(partition)})
+        return Task(partition, 0, f"{host}{partition}", (host,), environment)
 
-    tasks = {"a3": task(3, "a"), "b2": task(2, "b"), "a1": task(1, "a"), "b0": task(0, "b")}
-    slots, settings = group_by_host(tasks)
+    tasks = [task(3, "a"), task(2, "b"), task(1, "a"), task(0, "b")]
+    slots, environments = _group_by_host(tasks)
     assert list(slots.items()) == [("b0", 2), ("a1", 2)]
-    assert settings == [("/0", {}), ("/2", {"B": "2"}), ("/1", {}), ("/3", {"B": "3"})]
+    assert environments == [("/0", {}), ("/2", {"B": "2"}), ("/1", {}), ("/3", {"B": "3"})]

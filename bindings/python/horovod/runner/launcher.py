@@ -1,4 +1,4 @@
-"""horovodrun as a child of a Python program."""
+"""Runs horovodrun as a child process, and converts Python arguments to its options."""
 
 from __future__ import annotations
 
@@ -8,22 +8,23 @@ import selectors
 import subprocess
 import sys
 import threading
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, Mapping, Sequence
 
-from horovod.runner.executable import find_horovodrun
+from horovod.runner.launch import find_horovodrun
 
 _BAD_USAGE = 2
 _KEPT_CHARACTERS = 4096
 
 
-def spell_options(values: Mapping[str, object]) -> list[str]:
-    """Return the words for horovodrun's options, without those that are None."""
+def format_options(values: Mapping[str, object]) -> list[str]:
+    """Return command-line arguments for the options whose values are not None."""
     return [f"{name}={value}" for name, value in values.items() if value is not None]
 
 
-def spell_cooldown(pair: Any) -> list[str]:
-    """Return the words for a `cooldown_range`, which may be None."""
+def format_cooldown(pair: Any) -> list[str]:
+    """Return the arguments for a `cooldown_range`, which may be None."""
     if pair is None:
         return []
     try:
@@ -33,16 +34,16 @@ def spell_cooldown(pair: Any) -> list[str]:
         raise ValueError(f"cooldown_range must be two integers, not {pair!r}") from None
 
 
-def spell_interfaces(names: Any) -> list[str]:
-    """Return the words for some network interfaces, or for None."""
+def format_interfaces(names: Any) -> list[str]:
+    """Return the arguments for a list of network interfaces, which may be None."""
     if names is not None and not isinstance(names, str):
         names = ",".join(names)
-    return spell_options({"--network-interfaces": names or None})
+    return format_options({"--network-interfaces": names or None})
 
 
 @dataclass
 class Launcher:
-    """One job. What is None is as for this process; the streams need not be files."""
+    """One run of horovodrun. A field that is None is inherited. The streams need not be files."""
 
     options: Sequence[str]
     environment: Mapping[str, str] | None = None
@@ -65,7 +66,7 @@ class Launcher:
         return self._process is not None and self._process.returncode is not None
 
     def ask_addresses(self) -> str:
-        """Return those of this machine that ranks may reach. Only horovodrun knows the hosts.
+        """Return this machine's addresses that the ranks may reach, as horovodrun chooses them.
 
         Raises:
             ValueError: It objects to an option.
@@ -78,7 +79,7 @@ class Launcher:
         raise (ValueError if process.returncode == _BAD_USAGE else RuntimeError)("\n".join(lines))
 
     def run(self, command: Sequence[str], variables: Mapping[str, str]) -> tuple[int, str]:
-        """Run the job, and relay its output. Return the exit status, and how stderr ended."""
+        """Run the job and relay its output. Return the exit status, and the end of stderr."""
         with self._start(["--", *command], variables) as process:
             try:
                 with self._lock:
@@ -96,14 +97,14 @@ class Launcher:
         return process.returncode, last_errors
 
     def stop(self) -> None:
-        """From another thread, have the job end, even if it has yet to start."""
+        """End the job from another thread, even if it has not started yet."""
         with self._lock:
             self._is_stopped = True
             if self._process is not None:
                 self._process.terminate()
 
     def _start(self, words: list[str], variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        # In its own session, it gets a Ctrl-C only once: from us.
+        # In its own session it gets a Ctrl-C only once, from us.
         return subprocess.Popen(
             [find_horovodrun(), *self.options, *words],
             env={**(os.environ if self.environment is None else self.environment), **variables},
@@ -142,3 +143,11 @@ def _show(stream: Any, text: str) -> None:
     except UnicodeEncodeError:
         stream.write(text.encode("ascii", "backslashreplace").decode())
     stream.flush()
+
+
+def renamed(old_name: str, old_value: Any, name: str, value: Any) -> Any:
+    """Return the value of an argument that Horovod renamed, and warn if the old name was used."""
+    if old_value is None:
+        return value
+    warnings.warn(f"{old_name} is now called {name}", DeprecationWarning, stacklevel=3)
+    return old_value
