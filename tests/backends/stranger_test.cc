@@ -8,6 +8,7 @@
 #include <array>
 #include <catch2/catch.hpp>
 
+#include "backends/gloo/gloo_transport.h"
 #include "backends/gloo/mesh.h"
 #include "backends/gloo/peer_connector.h"
 #include "backends/shm/attach.h"

@@ -36,7 +36,7 @@ class Job {
  public:
   explicit Job(int hosts) : bytes_of_leader_(hosts) {
     for (int host = 0; host < hosts; ++host)
-      routes_.push_back(RoutePlanner(hosts, host, 0).round());
+      schedules_.push_back(SchedulePlanner(hosts, host, 0).round());
     for (int rank = 0; rank < hosts * kRanksPerHost; ++rank) {
       ranks_.emplace_back(rank, hosts * kRanksPerHost);
     }
@@ -46,7 +46,7 @@ class Job {
   // of that half follows no pattern across the ranks.
   void step(bool is_shuffled) {
     for (const int half : {0, kTensors / 2}) {
-      std::vector<std::string> of_host(routes_.size());
+      std::vector<std::string> of_host(schedules_.size());
       for (std::size_t index = 0; index < ranks_.size(); ++index) {
         const std::size_t first = half + (is_shuffled ? index * index / 7 : 0);
         std::vector<Operation*> fresh;
@@ -58,7 +58,7 @@ class Job {
         merged = merged.empty() ? std::string(message) : merge_messages(merged, message);
         bytes_of_leader_[index / kRanksPerHost] += message.size();
       }
-      trade(of_host);
+      exchange(of_host);
       for (std::size_t index = 0; index < ranks_.size(); ++index) {
         const std::string_view outcome = of_host[index / kRanksPerHost];
         ranks_[index].agreed += ranks_[index].negotiator.conclude({&outcome, 1}).agreed.size();
@@ -72,11 +72,11 @@ class Job {
   std::size_t most_bytes() const { return std::ranges::max(bytes_of_leader_); }
 
  private:
-  void trade(std::vector<std::string>& of_host) {
-    for (std::size_t index = 0; index < routes_.front().size(); ++index) {
+  void exchange(std::vector<std::string>& of_host) {
+    for (std::size_t index = 0; index < schedules_.front().size(); ++index) {
       const std::vector<std::string> before = of_host;
       for (int host = 0; host < std::ssize(of_host); ++host) {
-        const Hop& hop = routes_[host][index];
+        const Hop& hop = schedules_[host][index];
         bytes_of_leader_[host] += hop.sent.size * before[host].size();
         if (hop.received.size == 0) continue;
         bytes_of_leader_[host] += before[hop.peer].size();
@@ -89,7 +89,7 @@ class Job {
   }
 
   std::deque<Rank> ranks_;
-  std::vector<Route> routes_;
+  std::vector<Schedule> schedules_;
   std::vector<std::size_t> bytes_of_leader_;
 };
 
