@@ -50,11 +50,20 @@ class Attempt {
       step([&] {
         if (error && secret_ == nullptr) throw Error(ErrorKind::kSystem, error.message());
         if (error) throw system_error("connect", error.value());
+        if (found_backlog_full()) return redial();
         if (secret_ == nullptr) return succeed();
         received_.clear();
         receive();
       });
     });
+  }
+
+  // A Unix socket then fails with EAGAIN, which Asio reports as success.
+  bool found_backlog_full() const {
+    if (endpoint_.address()->sa_family != AF_UNIX) return false;
+    asio::error_code error;
+    socket_.remote_endpoint(error);
+    return error == asio::error::not_connected;
   }
 
   // Reads no more than the greeting and the verdict: what follows belongs to the caller.
@@ -118,7 +127,7 @@ class Attempt {
 };
 
 std::vector<DialOutcome> run_attempts(const std::vector<Endpoint>& endpoints, const Secret* secret,
-                                      const WaitLimit& wait_limit, const Linger& linger) {
+                                      const WaitLimit& wait_limit, const Linger& linger) try {
   asio::io_context loop(1);
   std::deque<Attempt> attempts;
   std::size_t unfinished = endpoints.size();
@@ -141,6 +150,11 @@ std::vector<DialOutcome> run_attempts(const std::vector<Endpoint>& endpoints, co
   std::vector<DialOutcome> outcomes;
   outcomes.reserve(attempts.size());
   for (Attempt& attempt : attempts) outcomes.push_back(attempt.take_outcome(has_timed_out));
+  return outcomes;
+} catch (const asio::system_error& error) {  // The event loop needs descriptors too.
+  std::vector<DialOutcome> outcomes(endpoints.size());
+  for (DialOutcome& outcome : outcomes)
+    outcome.error = system_error("connect", error.code().value());
   return outcomes;
 }
 

@@ -16,12 +16,6 @@
 
 namespace hvd {
 
-struct ConnectorAddress {
-  std::string host;
-  std::uint16_t port = 0;
-};
-static auto fields_of(ConnectorAddress& it) { return std::tie(it.host, it.port); }
-
 namespace {
 
 // Each connector has its own secret, so a connection that reaches any other listener of the job
@@ -45,7 +39,7 @@ PeerConnector::PeerConnector(const Group& group)
     : listener_("hvd-peer-listen", Endpoint::resolve(group.address, 0).front(),
                 secret_of(group, group.rank), group.log,
                 [this](Descriptor socket) { admit(std::move(socket)); }),
-      address_(encode_record(ConnectorAddress{group.address, listener_.port()})) {}
+      address_(encode_record(HostAndPort{group.address, listener_.port()})) {}
 
 void PeerConnector::admit(Descriptor socket) {
   const std::scoped_lock lock(mutex_);
@@ -78,7 +72,7 @@ Descriptor PeerConnector::await_socket_of_member(const InterruptCheck& check) {
 
 Descriptor connect_to_member(const Group& group, int member, const std::string& address,
                              const InterruptCheck& check) {
-  const auto [host, port] = decode_record<ConnectorAddress>(address);
+  const auto [host, port] = decode_record<HostAndPort>(address);
   Descriptor socket = dial(Endpoint::resolve(host, port).front(), secret_of(group, member),
                            {Deadline::after(group.silence_limit), check});
   // A new socket always has room for these few bytes.

@@ -12,12 +12,6 @@
 
 namespace hvd {
 
-struct ListenerAddress {
-  std::string host;
-  std::uint16_t port = 0;
-};
-static auto fields_of(ListenerAddress& it) { return std::tie(it.host, it.port); }
-
 namespace {
 
 std::string address_key(int rank) { return fmt::format("p2p/{}", rank); }
@@ -36,7 +30,7 @@ void PointToPoint::listen() {
                     everybody_.session->secret(), everybody_.log,
                     [this](Descriptor socket) { admit(std::move(socket)); });
   everybody_.session->put(address_key(everybody_.rank),
-                          encode_record(ListenerAddress{everybody_.address, listener_->port()}));
+                          encode_record(HostAndPort{everybody_.address, listener_->port()}));
 }
 
 void PointToPoint::admit(Descriptor socket) {
@@ -267,7 +261,7 @@ const BlockingStream& PointToPoint::call(int rank, Peer& peer) {
     if (failure_) throw Error(*failure_);
   };
   Session& session = *everybody_.session;
-  const auto address = decode_record<ListenerAddress>(session.get(address_key(rank), check));
+  const auto address = decode_record<HostAndPort>(session.get(address_key(rank), check));
   Descriptor socket;
   try {
     socket = dial(Endpoint::resolve(address.host, address.port).front(), session.secret(),

@@ -54,6 +54,21 @@ def test_a_bad_setting_makes_init_raise_with_its_name():
     assert "HOROVOD_FUSION_THRESHOLD" in error
 
 
+def test_a_rank_without_a_free_descriptor_fails_to_join_and_says_why():
+    program = python("""
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        try:
+            init()
+        except Exception as error:
+            print(error)
+    """)
+    output = run("-np", "1", *program).stdout
+    assert b"cannot join the job" in output
+    assert b"Too many open files" in output
+
+
 def test_ranks_on_two_hosts_know_their_places():
     program = python("""
         init()
