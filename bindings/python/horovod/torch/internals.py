@@ -19,7 +19,7 @@ def is_pytorch_at_least(version: str) -> bool:
     return Version(torch.__version__) >= Version(version)
 
 
-def _find(holder: object, name: str, since: str = "1.13", before: Any = None) -> Any:
+def _find(holder: object, name: str, since: str = "0", before: Any = None) -> Any:
     """Return an attribute of `holder`, or `before` if PyTorch is older than `since`."""
     if not is_pytorch_at_least(since):
         return before
