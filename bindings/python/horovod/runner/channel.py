@@ -14,6 +14,7 @@ import socket
 import struct
 import subprocess
 import threading
+import time
 from typing import Any, Callable, NamedTuple
 
 from horovod.runner.launch import find_horovodrun
@@ -25,6 +26,8 @@ LOOPBACK = "127.0.0.1"
 _SECRET_VARIABLE = "HOROVOD_RUN_SECRET"
 _VARIABLES = ("HOROVOD_RUN_ADDR", "HOROVOD_RUN_PORT", _SECRET_VARIABLE)
 _LENGTH, _DESCRIPTOR = struct.Struct("!Q"), struct.Struct("i")
+_NONCE_BYTES = 32
+_REDIAL_SECONDS = 30
 
 
 class Address(NamedTuple):
@@ -46,10 +49,22 @@ class Address(NamedTuple):
 
     def connect(self) -> Channel:
         """Connect to the server, or raise a ConnectionError that says why each host failed."""
+        deadline = time.monotonic() + _REDIAL_SECONDS
+        while time.monotonic() < deadline:
+            channel = Channel(self._dial(), is_server=False)
+            try:
+                channel.agree_on_key(self.secret)
+                return channel
+            except ConnectionError:  # A server that is out of descriptors loses the socket.
+                channel.close()
+                time.sleep(0.1)
+        raise ConnectionError("the job's driver keeps hanging up; it may have too many open files")
+
+    def _dial(self) -> socket.socket:
         child, link = _start_horovodrun(self.secret, "--connect-for-parent", *map(str, self[:2]))
         with child, link:
             try:
-                return Channel(_receive_socket(link), self.secret, is_server=False)
+                return _receive_socket(link)
             except EOFError:
                 reason = child.communicate()[1].strip()
                 raise ConnectionError(f"cannot reach the job's driver: {reason}") from None
@@ -86,13 +101,14 @@ class Server:
     def _accept(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                channel = Channel(_receive_socket(self._link), self.address.secret, is_server=True)
+                channel = Channel(_receive_socket(self._link), is_server=True)
                 self._channels.add(channel)
                 in_thread(self._serve, (channel,))
 
     def _serve(self, channel: Channel) -> None:
         # A client dials all addresses at once, and closes the spare connections without a message.
         with contextlib.suppress(OSError), contextlib.closing(channel):
+            channel.agree_on_key(self.address.secret)
             self._handle(channel, channel.receive())
         self._channels.remove(channel)
 
@@ -101,22 +117,35 @@ class Channel:
     """Sends Python objects over an authenticated socket. Every failure is an OSError.
 
     Unpickling can run code, so the handshake alone is not trusted: an attacker could have relayed
-    it. Each message is signed too, and each signature covers the previous one, so that messages
-    cannot be reordered. Any thread may send, while one thread receives.
+    it. Each message is signed too, with a key that only this connection uses. Each signature covers
+    the previous one, so that messages cannot be reordered or repeated.
+
+    Call `agree_on_key` first. After that, any thread may send, while one thread receives.
     """
 
-    def __init__(self, connection: socket.socket, secret: str, is_server: bool) -> None:
+    def __init__(self, connection: socket.socket, is_server: bool) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setblocking(True)
         self._connection, self._reader = connection, connection.makefile("rb")
-        self._key = secret.encode()
+        self._is_server = is_server
         self._last_sent, self._last_received = bytes([is_server] * 32), bytes([not is_server] * 32)
         self._send_lock = threading.Lock()
 
+    def agree_on_key(self, secret: str) -> None:
+        """Derive the signing key from the secret and a random nonce of each end."""
+        ours = os.urandom(_NONCE_BYTES)
+        self._connection.sendall(ours)
+        theirs = self._read(_NONCE_BYTES)
+        nonces = ours + theirs if self._is_server else theirs + ours
+        self._key = hmac.digest(secret.encode(), nonces, "sha256")
+
     def send(self, message: object) -> None:
         """Send one message."""
-        data = pickle.dumps(message, PICKLE_PROTOCOL)
+        self.send_pickled(pickle.dumps(message, PICKLE_PROTOCOL))
+
+    def send_pickled(self, data: bytes) -> None:
+        """Send a message that is already pickled, so that many channels can share one copy."""
         with self._send_lock:
             # The length has its own signature, so that a forged one cannot allocate memory.
             for part in (_LENGTH.pack(len(data)), data):
@@ -146,19 +175,22 @@ class Channel:
         signature.update(part)
         return signature.digest()
 
-    def _read_signed(self, length: int) -> bytes:
-        part = self._reader.read(length)
-        self._last_received = expected = self._sign(self._last_received, part)
-        signature = self._reader.read(len(expected))
-        if len(signature) < len(expected):
+    def _read(self, length: int) -> bytes:
+        data = self._reader.read(length)
+        if len(data) < length:
             raise ConnectionError("the other end closed the connection")
-        if not hmac.compare_digest(signature, expected):
+        return data
+
+    def _read_signed(self, length: int) -> bytes:
+        part = self._read(length)
+        self._last_received = expected = self._sign(self._last_received, part)
+        if not hmac.compare_digest(self._read(len(expected)), expected):
             raise ConnectionError("a message was not signed with the job's secret")
         return part
 
 
 def _start_horovodrun(secret: str, *arguments: str) -> tuple[subprocess.Popen[str], socket.socket]:
-    """Return the child, and the Unix socket that is its stdout. It exits when its stdin closes."""
+    """Return the child, and the Unix socket that is its stdout."""
     ours, theirs = socket.socketpair()
     with theirs:
         ours.setblocking(True)  # The program may have set a default timeout.
@@ -166,7 +198,7 @@ def _start_horovodrun(secret: str, *arguments: str) -> tuple[subprocess.Popen[st
         child = subprocess.Popen(
             [find_horovodrun(), *arguments],
             env={**os.environ, _SECRET_VARIABLE: secret},
-            stdin=subprocess.PIPE,
+            stdin=subprocess.PIPE,  # A listening child exits when this closes.
             stdout=theirs.fileno(),
             stderr=subprocess.PIPE,
             text=True,

@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple, Sequence
 
 from horovod.runner import RankError, pickling
-from horovod.runner.channel import Channel, Server
+from horovod.runner.channel import PICKLE_PROTOCOL, Channel, Server
 from horovod.runner.launcher import Launcher
 
 
@@ -36,11 +36,11 @@ def run_function(
         rank_count: How many ranks there are; in an elastic job, at first.
         folders: For the end of the ranks' `sys.path`.
     """
-    request = list(map(str, folders)), pickling.dumps(call)
+    request = pickle.dumps((list(map(str, folders)), pickling.dumps(call)), PICKLE_PROTOCOL)
     outcomes: list[Outcome] = []  # In order of arrival.
 
     def serve_rank(channel: Channel, _greeting: None) -> None:
-        channel.send(request)
+        channel.send_pickled(request)
         outcomes.append(Outcome(*channel.receive()))
         channel.send(None)  # The rank waits for this, so its outcome is here before it exits.
 

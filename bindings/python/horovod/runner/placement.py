@@ -29,6 +29,9 @@ _USER = "horovod-placed"
 HOST_PREFIX = "HOROVOD_PLACED_"
 _NOT_FOR_OTHER_HOSTS = ("HOROVOD_LIBRARY", "HOROVOD_RUN_", HOST_PREFIX)
 _FOR_THE_SHELL = ("HOME", "LD_LIBRARY_PATH", "PYTHONHOME")
+# horovodrun's first byte to an agent. An agent that does not get it within a second stops using
+# its stdin, and could then outlive its parent. So `main` drops it, and `Agent` supplies it at once.
+_STDIN_PROBE = b"\n"
 _CHUNK_BYTES = 1 << 16
 _EXIT_SECONDS = 10  # An agent kills its ranks and exits as soon as its stdin closes.
 
@@ -190,6 +193,7 @@ class Agent(_SocketStream):
     def __init__(self, command: list[str], environment: Mapping[str, str]) -> None:
         ours, theirs = socket.socketpair()
         super().__init__(ours)
+        self.send(_STDIN_PROBE)
         with theirs:
             theirs.setblocking(True)
             end = theirs.fileno()
@@ -212,9 +216,14 @@ def main() -> int:
     host = sys.argv[1].rpartition("@")[2]
     driver = Address.take_from_environment().connect()
     driver.send([host, *sys.argv[2:]])
+    os.read(0, len(_STDIN_PROBE))
     relay(driver, _SocketStream(socket.socket(fileno=os.dup(0))))
     # horovodrun ignores both of these if the agent has reported the end of its job.
-    print(f"the agent on {host} has ended, or the actor or task that ran it", file=sys.stderr)
+    print(
+        f"the agent on {host} has ended, or the actor or task that ran it. "
+        "The agent's errors are in the log of that actor or task",
+        file=sys.stderr,
+    )
     return 255
 
 

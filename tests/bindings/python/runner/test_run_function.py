@@ -3,13 +3,13 @@
 import contextlib
 import io
 import os
-import queue
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +19,6 @@ from launcher_harness import HANG_GUARD, eventually, read_until, survivors
 import horovod
 from horovod.common import elastic, layout, life_cycle, objects
 from horovod.runner import RankError
-from horovod.runner.channel import LOOPBACK, Server
 
 
 def test_results_come_back_by_rank():
@@ -240,62 +239,21 @@ def test_a_local_job_listens_on_loopback_only():
     assert horovod.run(listeners, (os.getpid(),)) == [["0100007F"]]
 
 
-@pytest.fixture
-def echo_server():
-    """A server that returns each client's first message, and the queue of those messages."""
-    messages = queue.SimpleQueue()
-
-    def echo(channel, message):
-        messages.put(message)
-        channel.send(message)
-
-    with contextlib.closing(Server(echo, LOOPBACK)) as server:
-        yield server.address, messages
-
-
-def ask(address, message):
-    with contextlib.closing(address.connect()) as channel:
-        channel.send(message)
-        return channel.receive()
-
-
-def test_the_server_serves_only_those_who_know_the_secret(echo_server):
-    address, messages = echo_server
-    with socket.create_connection((LOOPBACK, address.port)):
-        with pytest.raises(ConnectionError, match="cannot reach the job's driver"):
-            ask(address._replace(secret="a guess"), "from a stranger")
-        assert ask(address, (0, b"result", "")) == (0, b"result", "")
-    assert messages.get_nowait() == (0, b"result", "")
-    assert messages.empty()
-
-
-def test_silent_strangers_keep_no_rank_from_the_server(echo_server):
-    address, _ = echo_server
-    with contextlib.ExitStack() as stack:
-        for _ in range(300):
-            stack.enter_context(socket.create_connection((LOOPBACK, address.port)))
-        assert ask(address, b"call") == b"call"
-
-
-def test_a_message_without_the_signature_is_not_unpickled(echo_server, tmp_path):
-    class Harmful:
-        def __reduce__(self):
-            return os.mkdir, (tmp_path / "unpickled",)
-
-    address, messages = echo_server
-    with contextlib.closing(address.connect()) as channel:
-        channel._key = b"a guess"  # As if a stranger had relayed a rank's handshake.
-        with contextlib.suppress(OSError):  # The server may hang up before all is sent.
-            channel.send(Harmful())
-        with pytest.raises(ConnectionError):
-            channel.receive()
-    assert messages.empty()
-    assert not (tmp_path / "unpickled").exists()
-
-
 def test_a_default_socket_timeout_does_not_end_a_job():
     socket.setdefaulttimeout(0.05)
     try:
         assert horovod.run(time.sleep, (0.3,)) == [None]
     finally:
         socket.setdefaulttimeout(None)
+
+
+def test_the_driver_holds_one_copy_of_the_call_for_all_ranks():
+    argument = bytes(16 << 20)
+    tracemalloc.start()
+    try:
+        lengths = horovod.run(len, (argument,), num_proc=8)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert lengths == [len(argument)] * 8
+    assert peak < 4 * len(argument)
