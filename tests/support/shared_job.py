@@ -16,10 +16,14 @@ RANK_PROGRAM = Path(__file__).with_name("shared_job_rank.py")
 HOSTS = ("localhost", "127.0.0.1")
 # Once a rank has failed, the others may be waiting for it in vain.
 SECONDS_AFTER_FAILURE = 2
+# An idle rank holds about 500 MB, so the jobs of a whole test run do not fit into memory together.
+MAX_RUNNING_RANKS = 16
+_running = []  # The job that was used last comes last.
 
 
 class SharedJob:
-    """Starts on first use, and again after a failure, which may have left the ranks out of step."""
+    """Starts on first use. It starts again after a failure, which may have left the ranks out of
+    step, and after it has made room for other jobs."""
 
     def __init__(self, slots, environment, prepare=None, module="horovod.torch"):
         """`slots` holds the number of ranks on each host: one or two, both on this machine."""
@@ -33,6 +37,7 @@ class SharedJob:
 
     def call(self, function, hang_guard=HANG_GUARD):
         """Fails the test unless `function` returns on every rank."""
+        self._make_room()
         try:
             if self._launcher is None:
                 self._start()
@@ -57,6 +62,12 @@ class SharedJob:
             assert self._launcher.wait(HANG_GUARD) == 0
         finally:
             self._kill()
+
+    def _make_room(self):
+        _running[:] = [job for job in _running if job is not self and job._launcher is not None]
+        while _running and sum(job.size for job in [*_running, self]) > MAX_RUNNING_RANKS:
+            _running.pop(0).finish()
+        _running.append(self)
 
     def _start(self):
         with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
