@@ -17,7 +17,7 @@ HOSTS = ("localhost", "127.0.0.1")
 # Once a rank has failed, the others may be waiting for it in vain.
 SECONDS_AFTER_FAILURE = 2
 # An idle rank holds about 500 MB, so the jobs of a whole test run do not fit into memory together.
-MAX_RUNNING_RANKS = 16
+MAX_RUNNING_RANKS = 20
 _running = []  # The job that was used last comes last.
 
 

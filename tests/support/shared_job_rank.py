@@ -18,10 +18,12 @@ def failure_of(function):
 
 
 def main():
+    gc.disable()
     importlib.import_module(sys.argv[2])
     if "torch" in sys.modules:
         sys.modules["torch"].set_num_threads(1)  # There are more ranks than cores.
     gc.freeze()  # Or each full collection, and the exit, would walk all of the framework.
+    gc.enable()
     hvd.init()
     with Client(sys.argv[1]) as connection:
         connection.send(hvd.rank())
