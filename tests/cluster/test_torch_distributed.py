@@ -7,7 +7,7 @@ import pytest
 from lab import Cluster
 
 SCRIPT = """
-import sys, torch, torch.distributed as dist
+import os, pathlib, socket, sys, time, torch, torch.distributed as dist
 
 for backend in sys.argv[1:]:
     dist.init_process_group(backend)
@@ -16,6 +16,17 @@ for backend in sys.argv[1:]:
     sys.stdout.write(f"{backend} sums to {total.item():g}\\n")
     dist.barrier()
     dist.destroy_process_group()
+    if backend == "gloo":
+        # PyTorch reopens its store on the same port. Wait until the old one has closed, or rank 1
+        # may connect to that.
+        closed = pathlib.Path("store-closed")
+        if os.environ["RANK"] == "1":
+            place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            while socket.socket().connect_ex(place) == 0:
+                time.sleep(0.01)
+            closed.touch()
+        while not closed.exists():
+            time.sleep(0.01)
 """
 # What PyTorch's store does, without the seconds that importing it takes.
 MEET = """
