@@ -95,7 +95,7 @@ def test_it_logs_once_and_shows_the_world(trained):
 
 def test_the_frozen_model_predicts_forces(trained):
     # Rank 1 exits at once, while rank 0 loads a graph that holds our nodes.
-    assert re.search(rb"Horovod\w*Allreduce", (trained.folder / "model.ckpt.meta").read_bytes())
+    assert b"HorovodStep" in (trained.folder / "model.ckpt.meta").read_bytes()
     launcher = (*ONE_TASK, *TWO_RANKS) if trained.vendor == "MPICH" else ()
     trained.run(*launcher, "dp", "freeze", "-o", "frozen.pb")
     assert b"Horovod" not in (trained.folder / "frozen.pb").read_bytes()
