@@ -1,8 +1,6 @@
 #include "net/dial.h"
 
 #include <fmt/format.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 
 #include <algorithm>
 #include <asio/generic/stream_protocol.hpp>
@@ -11,6 +9,7 @@
 #include <deque>
 
 #include "net/handshake.h"
+#include "net/link_health.h"
 
 namespace hvd {
 namespace {
@@ -56,7 +55,7 @@ class Attempt {
         if (secret_ == nullptr) return succeed();
         // A listener that closes just now forgets the connection without a reset, and we would
         // wait for its greeting in vain. A keepalive probe provokes the reset.
-        usual_idle_seconds_ = set_keepalive(true, 1);
+        probe_when_idle(socket_.native_handle(), std::chrono::seconds(1));
         received_.clear();
         receive();
       });
@@ -69,18 +68,6 @@ class Attempt {
     asio::error_code error;
     socket_.remote_endpoint(error);
     return error == asio::error::not_connected;
-  }
-
-  // Returns the previous idle time. It has no effect on a Unix socket.
-  int set_keepalive(bool is_on, int idle_seconds) {
-    const int socket = socket_.native_handle();
-    const int flag = is_on ? 1 : 0;
-    int previous = 0;
-    socklen_t size = sizeof(int);
-    ::getsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &previous, &size);
-    ::setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &idle_seconds, sizeof(int));
-    ::setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &flag, sizeof(int));
-    return previous;
   }
 
   // Reads no more than the greeting and the verdict: what follows belongs to the caller.
@@ -105,7 +92,7 @@ class Attempt {
       ::send(socket_.native_handle(), answer_.data(), answer_.size(), MSG_NOSIGNAL);
     } else if (received_.size() == kGreetingBytes + kVerdictBytes) {
       check_verdict(*secret_, greeting, answer_, received_.substr(kGreetingBytes));
-      set_keepalive(false, usual_idle_seconds_);
+      stop_probing(socket_.native_handle());
       return succeed();
     }
     receive();
@@ -141,7 +128,6 @@ class Attempt {
   std::string received_;
   std::string answer_;
   bool was_dropped_ = false;
-  int usual_idle_seconds_ = 0;
   DialOutcome outcome_;
 };
 

@@ -20,15 +20,21 @@ void set_option(int socket, int level, int name, int value) {
 
 }  // namespace
 
+void probe_when_idle(int socket, std::chrono::seconds idle_time) {
+  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, static_cast<int>(idle_time.count()));
+  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+void stop_probing(int socket) { set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 0); }
+
 void keep_probing(int socket, std::chrono::seconds silence_limit) {
   const auto interval = static_cast<int>(
       std::clamp<std::int64_t>(silence_limit.count() / kProbesPerLimit, 1, kLongestInterval));
-  set_option(socket, IPPROTO_TCP, TCP_KEEPIDLE, interval);
   set_option(socket, IPPROTO_TCP, TCP_KEEPINTVL, interval);
   // The probes last well past the limit, so they close a connection only in a sandbox without
   // TCP_INFO.
   set_option(socket, IPPROTO_TCP, TCP_KEEPCNT, 3 * kProbesPerLimit);
-  set_option(socket, SOL_SOCKET, SO_KEEPALIVE, 1);
+  probe_when_idle(socket, std::chrono::seconds(interval));
 }
 
 std::chrono::milliseconds unanswered_for(int socket) {

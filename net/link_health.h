@@ -9,7 +9,11 @@
 
 namespace hvd {
 
-// Turns on TCP keep-alive probes. Has no effect on other kinds of socket.
+// Turns TCP keep-alive probes on or off. These have no effect on other kinds of socket.
+void probe_when_idle(int socket, std::chrono::seconds idle_time);
+void stop_probing(int socket);
+
+// Probes often enough for unanswered_for() to notice a silence of this length.
 void keep_probing(int socket, std::chrono::seconds silence_limit);
 
 // The time since the last acknowledgement, if data or probes are unanswered. Otherwise zero.

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,12 +13,13 @@
 #include "launcher/remote/ssh_session.h"
 #include "launcher/system/descriptors.h"
 #include "net/dial.h"
+#include "net/link_health.h"
 
 namespace hvd::launcher {
 namespace {
 
 // A job may print nothing for hours, and firewalls forget a connection after minutes.
-constexpr int kKeepAliveSeconds = 30;
+constexpr std::chrono::seconds kKeepAliveTime{30};
 constexpr std::string_view kDefaultHostKeyAlgorithms =
     "ssh-ed25519,ecdsa-sha2-nistp256,ecdsa-sha2-nistp384,ecdsa-sha2-nistp521,rsa-sha2-512,"
     "rsa-sha2-256";
@@ -43,9 +42,7 @@ class Refusal : public Error {
 
 Descriptor connect_with_keep_alive(const Endpoint& endpoint, Deadline deadline) {
   Descriptor socket = connect_to(endpoint, {deadline});
-  const int on = 1;
-  ::setsockopt(socket.get(), SOL_SOCKET, SO_KEEPALIVE, &on, sizeof(on));
-  ::setsockopt(socket.get(), IPPROTO_TCP, TCP_KEEPIDLE, &kKeepAliveSeconds, sizeof(int));
+  probe_when_idle(socket.get(), kKeepAliveTime);
   return socket;
 }
 
