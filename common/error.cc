@@ -8,7 +8,7 @@ namespace hvd {
 
 Error system_error(std::string_view action, int code) {
   return {ErrorKind::kSystem,
-          fmt::format("cannot {}: {}", action, std::generic_category().message(code))};
+          fmt::format("cannot {}: {}", action, std::generic_category().message(code)), code};
 }
 
 }  // namespace hvd

@@ -24,12 +24,16 @@ enum class ErrorKind : std::uint8_t {
 
 class Error : public std::runtime_error {
  public:
-  Error(ErrorKind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  Error(ErrorKind kind, const std::string& message, int code = 0)
+      : std::runtime_error(message), kind_(kind), code_(code) {}
 
   ErrorKind kind() const { return kind_; }
+  // The errno of a failed system call, or 0.
+  int code() const { return code_; }
 
  private:
   ErrorKind kind_;
+  int code_;
 };
 
 // The message is "cannot <action>: <the description of code>".

@@ -1,0 +1,153 @@
+// A byte stream that can move to a fresh TCP connection without losing a byte.
+//
+// After an outage, TCP waits about as long again before it retransmits, and older kernels offer no
+// way to hurry it. A fresh connection has no such backoff. So each end keeps a copy of the bytes
+// that the other's kernel has not acknowledged, and the two resume like this:
+//
+//   caller   pauses, and sends a hello that names the stream
+//   callee   pauses, empties the old connection, and sends how many bytes it has received in all
+//   caller   empties the old connection, and sends its own count
+//
+// Each then sends again what lies beyond the other's count. A paused end discards no copy, so it
+// has all of that. The first connection of a stream is made in the same way, with counts of zero.
+#pragma once
+
+#include <poll.h>
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/deadline.h"
+#include "common/descriptor.h"
+#include "common/error.h"
+
+namespace hvd {
+
+// The bytes of an outgoing stream that may have to be sent again. Offsets count from its start.
+class ReplayBuffer {
+ public:
+  static constexpr std::size_t kBlockBytes = std::size_t{64} << 10;
+
+  std::uint64_t begin() const { return begin_; }
+  std::uint64_t end() const { return end_; }
+
+  void append(std::span<const std::byte> bytes);
+  // The bytes from `offset` to the end of their block.
+  std::span<std::byte> at(std::uint64_t offset) const;
+  void discard_before(std::uint64_t offset);
+  void free_spare_blocks() { spare_.clear(); }
+
+ private:
+  using Block = std::unique_ptr<std::array<std::byte, kBlockBytes>>;
+
+  std::deque<Block> blocks_;
+  std::vector<Block> spare_;
+  std::uint64_t begin_ = 0;  // A multiple of kBlockBytes.
+  std::uint64_t end_ = 0;
+};
+
+// Any thread may call any method. Its owner reads and writes, and a Connector keeps it connected.
+class ResumableSocket {
+ public:
+  explicit ResumableSocket(std::chrono::seconds silence_limit) : silence_limit_(silence_limit) {}
+
+  // ---- For the owner. Only close() blocks. ----
+
+  // `notify` is called, with the socket locked, whenever another thread changes what
+  // poll_request() returns.
+  void on_change(std::function<void()> notify);
+
+  // Copies the bytes, which flush() then sends.
+  void append(std::span<const std::byte> bytes);
+  // Returns whether the kernel has taken everything. Throws if the connection is broken.
+  bool flush();
+  bool is_flushed() const;
+
+  // Returns the number of bytes read, which is zero if none has arrived or has_ended(). Throws if
+  // the connection is broken.
+  std::size_t read(std::span<std::byte> room);
+
+  // The argument for poll(2), given the events that the owner wants. POLLOUT is added while there
+  // is something to flush. If `revents` is not zero, the owner need not wait.
+  pollfd poll_request(short events) const;
+
+  // Whether it has had a connection, or is just getting its first one.
+  bool has_started() const;
+  // Whether the peer has closed the stream, and all its bytes have been read.
+  bool has_ended() const;
+
+  // What was flushed still arrives. If an outage holds that up, this waits while `may_wait` says
+  // so.
+  void close(const std::function<bool()>& may_wait);
+
+  // ---- For whoever keeps it connected ----
+
+  // How long the peer's host has certainly not answered.
+  std::chrono::milliseconds silence() const;
+  // Whether it is open, and an answer is overdue.
+  bool suspects_outage() const;
+  Clock::duration round_trip() const;
+  bool is_closed() const;
+  // Frees the memory of bytes that have arrived, if nothing was sent since the last call.
+  void tidy();
+
+  // The caller's steps. Returns false if the callee does not know the stream any more. If this
+  // throws, the stream stays paused until a later call succeeds.
+  bool resume_as_caller(Descriptor fresh, std::string_view hello, const WaitLimit& wait_limit);
+  // The callee's step. The caller numbers its attempts, so that one that arrives late is ignored.
+  void resume_as_callee(Descriptor fresh, std::uint64_t attempt);
+  // The callee's answer to a hello for a stream that it has closed.
+  static void refuse(const Descriptor& fresh);
+  // After either step, blocks until the lost bytes are on their way, since the owner may be busy.
+  void catch_up(const WaitLimit& wait_limit);
+
+  // Makes reads and writes throw `cause`.
+  void fail(const Error& cause);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  enum class State : std::uint8_t { kPaused, kAwaitingCount, kFlowing, kClosed };
+
+  bool flush_locked();
+  void discard_acknowledged();
+  std::size_t receive(std::span<std::byte> room);
+  void set_state(State next);
+  void switch_to(Descriptor fresh);
+  void read_count();
+  void replay_from(std::uint64_t offset);
+
+  const std::chrono::seconds silence_limit_;
+
+  mutable std::mutex mutex_;  // Guards the members below.
+  Descriptor socket_;
+  State state_ = State::kPaused;
+  std::optional<Clock::time_point> paused_since_;  // Not set before the first connection.
+  bool has_flowed_ = false;
+  std::uint64_t last_attempt_ = 0;
+  std::string count_bytes_;
+  std::function<void()> notify_;
+  std::optional<Error> failure_;
+
+  ReplayBuffer written_;
+  std::uint64_t flushed_ = 0;   // The offset up to which the kernel has taken the bytes.
+  std::uint64_t promised_ = 0;  // The offset at which flush() last returned true.
+  std::uint64_t tidied_ = 0;
+
+  std::uint64_t received_ = 0;  // The bytes taken from the kernel, including those in `unread_`.
+  std::vector<std::byte> unread_;
+  std::size_t unread_offset_ = 0;
+  bool has_seen_end_ = false;
+};
+
+}  // namespace hvd
