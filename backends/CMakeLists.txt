@@ -1,16 +1,9 @@
-add_library(hvd_gloo INTERFACE)
-target_link_libraries(hvd_gloo INTERFACE gloo)
-find_file(GLOO_MEMORY_HEADER gloo/common/memory.h)
-if(NOT GLOO_MEMORY_HEADER)
-  target_include_directories(hvd_gloo INTERFACE gloo/missing_headers)
-endif()
-
 hvd_add_layer(backends/reduce USES hvd_common PRIVATE hwy::hwy)
 hvd_add_layer(backends/interface USES hvd_backends_reduce hvd_rendezvous)
 hvd_add_layer(backends/algorithms USES hvd_backends_interface)
 hvd_add_layer(backends/shm USES hvd_backends_interface)
-hvd_add_layer(backends/gloo USES hvd_backends_interface PRIVATE hvd_gloo)
-hvd_add_layer(backends/composed USES hvd_backends_shm hvd_backends_gloo)
+hvd_add_layer(backends/tcp USES hvd_backends_interface PRIVATE gloo)
+hvd_add_layer(backends/composed USES hvd_backends_shm hvd_backends_tcp)
 add_subdirectory(gpu)
 hvd_add_layer(backends USES hvd_backends_algorithms hvd_backends_composed hvd_backends_gpu)
 

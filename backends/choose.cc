@@ -36,7 +36,7 @@ BackendChoice choose_backend(const Group& group, bool allow_shared_memory, Merge
   BackendChoice choice{.refusal = "HOROVOD_SHM turns shared memory off"};
   if (allow_shared_memory) choice = try_shared_memory(group, merge, check);
   if (!choice.backend)
-    choice.backend = std::make_unique<GlooBackend>(group, std::move(merge), check);
+    choice.backend = std::make_unique<TcpBackend>(group, std::move(merge), check);
   return choice;
 }
 

@@ -1,9 +1,6 @@
 // Starts background threads that do not take the user's signals, and tunes their scheduling.
 #pragma once
 
-#include <sys/prctl.h>
-
-#include <chrono>
 #include <csignal>
 #include <functional>
 #include <thread>
@@ -25,19 +22,6 @@ class SignalBlock {
 
 // Starts a thread with signals blocked. `name` shows in top and gdb: 15 characters at most.
 std::thread start_thread(const char* name, std::function<void()> body);
-
-// Sets how late the calling thread's timeouts may fire, for the lifetime of this object.
-// Threads that start meanwhile inherit the slack.
-class TimerSlack {
- public:
-  explicit TimerSlack(std::chrono::nanoseconds slack) { ::prctl(PR_SET_TIMERSLACK, slack.count()); }
-  TimerSlack(const TimerSlack&) = delete;
-  TimerSlack& operator=(const TimerSlack&) = delete;
-  ~TimerSlack() { ::prctl(PR_SET_TIMERSLACK, static_cast<long>(previous_)); }
-
- private:
-  int previous_ = ::prctl(PR_GET_TIMERSLACK);
-};
 
 // Asks for the shortest time slices for the calling thread, so that a thread that feeds the network
 // runs at once while training keeps all cores busy. It gets no more CPU time, but Linux 6.12 and

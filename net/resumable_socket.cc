@@ -200,6 +200,11 @@ pollfd ResumableSocket::poll_request(short events) const {
   return request;
 }
 
+bool ResumableSocket::has_connected() const {
+  const Lock lock(mutex_);
+  return has_flowed_;
+}
+
 bool ResumableSocket::has_started() const {
   const Lock lock(mutex_);
   return has_flowed_ || socket_;

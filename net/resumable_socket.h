@@ -82,7 +82,8 @@ class ResumableSocket {
   // is something to flush. If `revents` is not zero, the owner need not wait.
   pollfd poll_request(short events) const;
 
-  // Whether it has had a connection, or is just getting its first one.
+  bool has_connected() const;
+  // Whether it has connected, or is just getting its first connection.
   bool has_started() const;
   // Whether the peer has closed the stream, and all its bytes have been read.
   bool has_ended() const;

@@ -1,17 +1,16 @@
-// Shared memory within each host and Gloo between hosts, so that data crosses each link once per
+// Shared memory within each host and TCP between hosts, so that data crosses each link once per
 // host and not once per rank.
 #pragma once
 
-#include <array>
 #include <cstddef>
+#include <functional>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "backends/composed/composed_rounds.h"
-#include "backends/gloo/gloo_backend.h"
 #include "backends/interface/group.h"
 #include "backends/shm/shm_backend.h"
+#include "backends/tcp/tcp_backend.h"
 
 namespace hvd {
 
@@ -46,19 +45,19 @@ class Topology {
   int rails_;
 };
 
-// Sums run in rank order within a host, and then by Gloo's tree over the hosts.
+// Sums run in rank order within a host, and then by the hypercube's tree over the hosts.
+//
+// A collective has three stages: shared memory hands each rail its share, the rails carry the
+// shares between hosts, and shared memory hands out what has arrived. They work chunk by chunk and
+// side by side, so the network never waits for the host.
 class ComposedBackend final : public Backend {
  public:
-  // The size of the chunk that one rail sends while the host works on the next and the previous
-  // chunk. It stays in the cache, and takes a millisecond on a 10 Gbit/s link.
-  static constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
-
   // Blocks until every member is connected. `host` is the backend of Topology::host_group().
   ComposedBackend(const Group& group, std::unique_ptr<ShmBackend> host, const MergeMessages& merge,
-                  const InterruptCheck& check, std::size_t chunk_bytes = kChunkBytes);
+                  const InterruptCheck& check, std::size_t chunk_bytes = TcpBackend::kChunkBytes);
 
   Traits traits() const override {
-    return {.name = "shared memory and Gloo", .max_payload = host_->traits().max_payload};
+    return {.name = "shared memory and TCP", .max_payload = host_->traits().max_payload};
   }
   Rounds& rounds() override { return rounds_; }
 
@@ -71,35 +70,27 @@ class ComposedBackend final : public Backend {
   void broadcast(const InputSpans& input, const OutputSpans& output, int root) override;
   void alltoall(const InputSpans& input, const Partition& sent, const OutputSpans& output,
                 const Partition& received) override;
-  void barrier() override;
 
   void allow_spinning(bool allowed) override;
   void abort(const Error& cause) override;
 
  private:
-  // One chunk of an allreduce, as it passes through the three stages.
-  struct Chunk {
-    Range range;
-    Partition shares;  // By local rank.
-    std::span<std::byte> own_share;
-    std::vector<std::byte> buffer;
-  };
+  class Stripes;
+  using Stage = std::function<void(std::size_t chunk)>;
 
   bool is_leader() const { return topology_.local_rank() == 0; }
-  // Returns a part for each rank of this host. The first `takers` ranks share `bytes`.
-  Partition share_out(std::size_t bytes, int takers) const;
-  void reduce_within_host(const InputSpans& input, Range range, const Reduction& reduction,
-                          Chunk& chunk);
+  void run_stages(const Stripes& stripes, const Stage& before, ChunkedCollective between,
+                  const Stage& after);
 
   Topology topology_;
   std::size_t chunk_bytes_;
   std::unique_ptr<ShmBackend> host_;
-  std::unique_ptr<GlooBackend> rail_;  // Null for a member that is on no rail.
-  Mesh direct_;                        // For alltoall alone.
+  std::unique_ptr<TcpBackend> rail_;  // Null for a member that is on no rail.
+  Mesh direct_;                       // For alltoall alone.
   Pairwise pairwise_;
   SideThread side_;
   ComposedRounds rounds_;
-  std::array<Chunk, 2> chunks_;
+  std::vector<std::vector<std::byte>> sums_;  // For the chunks of a reducescatter, in rotation.
 };
 
 }  // namespace hvd

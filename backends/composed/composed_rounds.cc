@@ -44,6 +44,7 @@ void SideThread::run_both(const Task& there, const Task& here) {
 }
 
 void SideThread::serve() {
+  ask_to_run_promptly();
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return task_ != nullptr || is_closing_; });
@@ -73,17 +74,19 @@ void ComposedRounds::begin(std::string_view message, const InlinePayload& payloa
   within_->begin(message, {payload.bytes, reduction_.without_postscale()}, peers_may_sleep);
 }
 
-const RoundResult* ComposedRounds::await_end(Deadline /*deadline*/) {
+const RoundResult* ComposedRounds::await_end(Deadline deadline) {
   while (!woken_.exchange(false)) {
-    if (advance()) return &result_;
+    const Stage stage = stage_;
+    if (advance(deadline)) return &result_;
+    if (stage_ == stage && deadline.has_passed()) break;
   }
   return nullptr;
 }
 
 // Waits for the present stage, and begins the next. True when the round is over.
-bool ComposedRounds::advance() {
+bool ComposedRounds::advance(Deadline deadline) {
   const RoundResult* ended =
-      (stage_ == Stage::kExchanging ? between_ : within_)->await_end(Deadline::never());
+      (stage_ == Stage::kExchanging ? between_ : within_)->await_end(deadline);
   if (ended == nullptr) return false;
   const std::vector<std::string_view>& messages = ended->messages;
   if (stage_ == Stage::kSharing) {
@@ -109,17 +112,18 @@ bool ComposedRounds::advance() {
   return false;
 }
 
-bool ComposedRounds::await_peer(Deadline /*deadline*/) {
+bool ComposedRounds::await_peer(Deadline deadline) {
   while (!woken_.exchange(false)) {
-    if (await_peer_once()) return true;
+    if (await_peer_once(deadline)) return true;
+    if (deadline.has_passed()) break;
   }
   return false;
 }
 
 // A host's leader wakes the other ranks of the host by beginning the round.
-bool ComposedRounds::await_peer_once() {
-  if (between_ == nullptr) return within_->await_peer(Deadline::never());
-  if (is_alone_) return between_->await_peer(Deadline::never());
+bool ComposedRounds::await_peer_once(Deadline deadline) {
+  if (between_ == nullptr) return within_->await_peer(deadline);
+  if (is_alone_) return between_->await_peer(deadline);
 
   // Whichever wait ends first interrupts the other. Each side discards its own stale wake-ups, or
   // the two would keep waking each other.
@@ -130,9 +134,8 @@ bool ComposedRounds::await_peer_once() {
       if (!is_over.exchange(true)) other.wake();
     });
     while (!is_over && !woken_) {
-      if (!watched.await_peer(Deadline::never())) continue;
-      has_begun = true;
-      return;
+      if (watched.await_peer(deadline)) has_begun = true;
+      if (has_begun || deadline.has_passed()) return;
     }
   };
   side_->run_both([&] { watch(*within_, *between_); }, [&] { watch(*between_, *within_); });

@@ -39,7 +39,6 @@ class SideThread {
   std::thread thread_;
 };
 
-// Its waits ignore the deadline.
 class ComposedRounds final : public Rounds {
  public:
   // Only a host's leader has `between_hosts`.
@@ -54,8 +53,8 @@ class ComposedRounds final : public Rounds {
  private:
   enum class Stage : std::uint8_t { kGathering, kExchanging, kSharing };
 
-  bool advance();
-  bool await_peer_once();
+  bool advance(Deadline deadline);
+  bool await_peer_once(Deadline deadline);
 
   Rounds* within_;
   Rounds* between_;

@@ -100,9 +100,6 @@ class Backend : public Collectives {
  public:
   struct Traits {
     std::string_view name;
-    // Whether waits honour deadlines, so that a user's thread can drive the backend and still time
-    // out. If not, the only deadline allowed is Deadline::never().
-    bool callers_may_drive = false;
     // Whether a background thread can run without taking a core from training.
     bool has_spare_core = true;
     bool is_within_host = false;
@@ -111,8 +108,6 @@ class Backend : public Collectives {
 
   virtual Traits traits() const = 0;
   virtual Rounds& rounds() = 0;
-
-  virtual void barrier() = 0;
 
   // Sets whether the driving thread may spin for a moment before it sleeps.
   virtual void allow_spinning(bool /*allowed*/) {}

@@ -3,11 +3,13 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/log.h"
+#include "net/connector.h"
 #include "rendezvous/session.h"
 
 namespace hvd {
@@ -16,9 +18,10 @@ struct Group {
   Session* session = nullptr;
   // The prefix of this group's keys in the store.
   std::string name;
-  std::vector<int> members;           // Their ranks in the job.
-  int rank = 0;                       // Our index in `members`.
-  std::string address = "127.0.0.1";  // Where the other members reach us.
+  std::vector<int> members;              // Their ranks in the job.
+  int rank = 0;                          // Our index in `members`.
+  std::shared_ptr<Connector> connector;  // Makes this rank's TCP connections, for all its groups.
+  std::string address = "127.0.0.1";     // Where the other members reach us.
   // How long a peer that is known to be there may take to answer.
   std::chrono::seconds silence_limit{30};
   Log log{LogLevel::kWarning};

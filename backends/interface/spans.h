@@ -47,6 +47,13 @@ class Spans {
     }
   }
 
+  // As much of the start of `range` as is contiguous. The range must not be empty.
+  std::span<Byte> first_piece(Range range) const {
+    const auto piece = find(range.offset);
+    const std::size_t left_in_piece = piece->end - range.offset;
+    return {piece->data + (piece->size - left_in_piece), std::min(left_in_piece, range.size)};
+  }
+
   // Null unless `range` is not empty and lies within one piece.
   Byte* contiguous(Range range) const {
     if (range.size == 0) return nullptr;

@@ -109,7 +109,6 @@ ShmBackend::ShmBackend(std::shared_ptr<const Segment> segment, int rank, int cor
 
 Backend::Traits ShmBackend::traits() const {
   return {.name = "shared memory",
-          .callers_may_drive = true,
           .has_spare_core = cores_ >= 2 * size_,
           .is_within_host = true,
           .max_payload = rounds_.max_payload()};
@@ -117,7 +116,7 @@ Backend::Traits ShmBackend::traits() const {
 
 // Never spin when ranks outnumber cores, since the awaited peer needs our core.
 void ShmBackend::allow_spinning(bool allowed) {
-  lockstep_.set_spinning(allowed && cores_ >= size_);
+  lockstep_.set_spinning(allowed && has_core_per_rank());
 }
 
 void ShmBackend::allreduce(const InputSpans& input, const OutputSpans& output,

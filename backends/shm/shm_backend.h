@@ -38,7 +38,8 @@ class ShmRounds final : public Rounds {
   std::vector<std::string> assembled_;
 };
 
-// Sums run in rank order.
+// Sums run in rank order. The output of a reducescatter may be our own part of its input, and the
+// input of an allgather our own part of its output.
 class ShmBackend final : public Backend {
  public:
   // `cores` is the number of cores that the segment's ranks have in total.
@@ -56,8 +57,8 @@ class ShmBackend final : public Backend {
   void broadcast(const InputSpans& input, const OutputSpans& output, int root) override;
   void alltoall(const InputSpans& input, const Partition& sent, const OutputSpans& output,
                 const Partition& received) override;
-  void barrier() override { lockstep_.exchange(); }
 
+  bool has_core_per_rank() const { return cores_ >= size_; }
   void allow_spinning(bool allowed) override;
   void abort(const Error& cause) override { lockstep_.abort(cause); }
 

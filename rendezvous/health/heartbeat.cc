@@ -25,8 +25,13 @@ Registration HealthMonitor::report(std::function<Activity()> source) {
 
 Registration HealthMonitor::watch_link(int socket, int peer) {
   keep_probing(socket, silence_limit_);
+  return watch_link([socket] { return unanswered_for(socket); }, peer);
+}
+
+Registration HealthMonitor::watch_link(std::function<std::chrono::milliseconds()> silence,
+                                       int peer) {
   const std::scoped_lock lock(links_mutex_);
-  const auto position = links_.insert(links_.end(), {socket, peer});
+  const auto position = links_.insert(links_.end(), {std::move(silence), peer});
   return {this, [this, position](void*) {
             const std::scoped_lock removal(links_mutex_);
             links_.erase(position);
@@ -41,7 +46,7 @@ Activity HealthMonitor::activity() {
 std::optional<int> HealthMonitor::find_unreachable_peer() {
   const std::scoped_lock lock(links_mutex_);
   for (const Link& link : links_) {
-    if (unanswered_for(link.socket) >= silence_limit_) return link.peer;
+    if (link.silence() >= silence_limit_) return link.peer;
   }
   return std::nullopt;
 }

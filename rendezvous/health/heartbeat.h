@@ -87,13 +87,15 @@ class HealthMonitor {
   Registration report(std::function<Activity()> source);
   // Destroy the registration before closing the socket. `peer` is a rank of the job.
   Registration watch_link(int socket, int peer);
+  // `silence` says for how long the link to `peer`, a rank of the job, has been down.
+  Registration watch_link(std::function<std::chrono::milliseconds()> silence, int peer);
 
   Activity activity();
   std::optional<int> find_unreachable_peer();
 
  private:
   struct Link {
-    int socket;
+    std::function<std::chrono::milliseconds()> silence;
     int peer;
   };
 

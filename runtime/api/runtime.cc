@@ -115,7 +115,11 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
                   .silence_limit = settings.silence_limit,
                   .log = settings.log()};
   std::iota(everybody.members.begin(), everybody.members.end(), 0);
-  if (session_) everybody.address = find_address(settings, check);
+  if (session_) {
+    everybody.address = find_address(settings, check);
+    everybody.connector =
+        std::make_shared<Connector>(everybody.address, settings.silence_limit, settings.log());
+  }
   gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
   point_to_point_.emplace(everybody, *gpu_);
   sets_.emplace(everybody, settings, timeline_, *gpu_, check);

@@ -68,7 +68,7 @@ void Engine::submit(Operation& operation) {
   }
   pending_.add(operation);
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
-  if (operation.is_blocking && traits_.callers_may_drive) return;
+  if (operation.is_blocking && callers_may_drive()) return;
   if (operation.notify != nullptr) return schedule_own_thread_now();
   if (!operation.gpu || operation.is_blocking) return schedule_own_thread();
   const bool is_due = gpu_trigger_.note_submitted(operation, Clock::now());
@@ -119,15 +119,18 @@ bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::
   if (operation.is_finished) return true;
   operation.is_awaited = true;
   ++waiting_callers_;
-  if (!traits_.callers_may_drive) schedule_own_thread_now();
   for (bool waits = find_demand() == demands_.end(); waits; waits = goes_on()) {
-    if (traits_.callers_may_drive && driver_ == Driver::kNobody) {
-      drive_while(lock, Driver::kCaller, deadline, goes_on);
+    if (!callers_may_drive()) {
+      schedule_own_thread_now();
+    } else if (driver_ == Driver::kNobody) {
+      drive_while(lock, Driver::kCaller, deadline,
+                  [&] { return goes_on() && callers_may_drive(); });
       continue;
+    } else if (driver_ == Driver::kOwnThread) {
+      // Take over from the background thread: unlike it we may spin, and we need no wake-up
+      // afterwards.
+      backend_->rounds().wake();
     }
-    // Take over from the background thread: unlike it we may spin, and we need no wake-up
-    // afterwards.
-    if (traits_.callers_may_drive && driver_ == Driver::kOwnThread) backend_->rounds().wake();
     if (deadline.is_never()) {
       changed_.wait(lock);
     } else {
@@ -151,11 +154,26 @@ bool Engine::poll(const Operation& operation) {
 
 // ---- 2. One thread drives rounds: the waiting caller, or else the engine's own thread ----
 
+// A transfer ignores the caller's deadline, and so its Ctrl-C. Between hosts, only a small one is
+// sure to be short.
+bool Engine::callers_may_drive() const { return traits_.is_within_host || pending_.is_one_small(); }
+
+bool PendingOperations::is_one_small() const {
+  constexpr std::size_t kSmallBytes = std::size_t{64} << 10;
+  if (all_.size() != 1 || all_.front()->buffers.size() > 1) return false;
+  const Operation& operation = *all_.front();
+  const Collective kind = operation.description.kind;
+  if (kind == Collective::kBarrier) return true;
+  return (kind == Collective::kAllreduce || kind == Collective::kBroadcast) && !operation.gpu &&
+         operation.buffers.front().bytes <= kSmallBytes;
+}
+
 template <typename Condition>
 void Engine::drive_while(Lock& lock, Driver driver, Deadline deadline, Condition condition) {
   driver_ = driver;
   own_thread_due_.reset();
-  backend_->allow_spinning(driver == Driver::kCaller || traits_.has_spare_core);
+  backend_->allow_spinning(driver == Driver::kCaller ||
+                           (traits_.is_within_host && traits_.has_spare_core));
   try {
     do {
       run_round(lock, deadline);
@@ -291,6 +309,7 @@ void PendingOperations::finish(Operation& operation) {
 // ---- When the engine's own thread drives ----
 
 void Engine::run_own_thread() {
+  if (!traits_.is_within_host) ask_to_run_promptly();
   Lock lock(mutex_);
   while (!failure_ || driver_ != Driver::kNobody) {
     if (!own_thread_due_) {
@@ -303,12 +322,11 @@ void Engine::run_own_thread() {
       own_thread_due_.reset();
       schedule_own_thread_soon();
     } else {
-      drive_while(lock, Driver::kOwnThread, Deadline::never(), [this] {
-        return has_work() && !(traits_.callers_may_drive && waiting_callers_ > 0);
-      });
+      drive_while(lock, Driver::kOwnThread, Deadline::never(),
+                  [this] { return has_work() && !(callers_may_drive() && waiting_callers_ > 0); });
     }
   }
-  // Close the backend, or Gloo's thread would spin on data that nobody receives any more.
+  // Close the connections, so that peers which wait for us learn of the failure.
   if (!is_stopping_) unlocked(lock, [this] { close(); });
 }
 

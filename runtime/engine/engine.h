@@ -1,10 +1,10 @@
 // Takes one process set's operations from submission to result. engine.cc follows that way in
 // order.
 //
-// Operations advance in rounds, which one thread at a time runs: that thread is the "driver". Where
-// the backend allows it, a thread that waits for a result drives, so that a blocking call involves
-// no other thread. The engine's own thread drives whenever work is pending and nobody waits. With
-// nothing pending, nothing runs: there is no timer.
+// Operations advance in rounds, which one thread at a time runs: that thread is the "driver". A
+// thread that waits for a result drives, so that a blocking call involves no other thread. Between
+// hosts it does so only for a small operation. The engine's own thread drives whenever work is
+// pending and nobody waits. With nothing pending, nothing runs: there is no timer.
 #pragma once
 
 #include <atomic>
@@ -38,6 +38,8 @@ class PendingOperations {
   std::size_t size() const { return all_.size(); }
   bool empty() const { return all_.empty(); }
   bool has_unannounced() const { return !unannounced_.empty(); }
+  // Whether there is just one, and it moves few bytes whatever the other ranks do.
+  bool is_one_small() const;
   bool has_notifying() const { return notifying_count_ > 0; }
 
   // Numbers an unnamed operation. Throws, and changes nothing, if the name is in use.
@@ -160,6 +162,7 @@ class Engine final : public OperationQueue {
     Error cause;
   };
 
+  bool callers_may_drive() const;
   void run_own_thread();
   bool has_work() const { return !pending_.empty() || is_listening_; }
   bool is_in_burst(Clock::time_point due) const;

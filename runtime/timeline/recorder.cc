@@ -9,7 +9,7 @@ namespace hvd {
 Recorder::Recorder(Timeline& timeline, int process_set, std::string_view backend)
     : timeline_(&timeline),
       process_set_(process_set),
-      means_(backend.ends_with("Gloo") ? "GLOO" : "SHM") {}
+      means_(backend.ends_with("TCP") ? "GLOO" : "SHM") {}
 
 void Recorder::note_announced(std::span<Operation* const> operations) const {
   timeline_->write([&](Timeline::Writer& writer) {

@@ -1,6 +1,5 @@
 // Tests how a group agrees on its backend, and how its ranks get the shared memory segment.
 #include <sched.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 
 #include <catch2/catch.hpp>
@@ -44,30 +43,30 @@ TEST_CASE("ranks of one host share a memfd") {
   CHECK(choose(ranks, size, true, "shared memory").empty());
 }
 
-TEST_CASE("with shared memory turned off, ranks use Gloo") {
+TEST_CASE("with shared memory turned off, ranks use TCP") {
   const int size = GENERATE(1, 3);
   JoinedRanks ranks(size);
-  CHECK_THAT(choose(ranks, size, false, "Gloo"), Contains("HOROVOD_SHM"));
+  CHECK_THAT(choose(ranks, size, false, "TCP"), Contains("HOROVOD_SHM"));
 }
 
 TEST_CASE("ranks of several hosts use shared memory within each") {
   JoinedRanks ranks({"a", "b", "a", "c", "b"});
-  CHECK(choose(ranks, 5, true, "shared memory and Gloo").empty());
+  CHECK(choose(ranks, 5, true, "shared memory and TCP").empty());
 }
 
-TEST_CASE("ranks that each have a host use Gloo") {
+TEST_CASE("ranks that each have a host use TCP") {
   JoinedRanks ranks({"a", "b", "c"});
-  CHECK_THAT(choose(ranks, 3, true, "Gloo"), Contains("no two ranks share a host"));
+  CHECK_THAT(choose(ranks, 3, true, "TCP"), Contains("no two ranks share a host"));
 }
 
-TEST_CASE("when the segment cannot be created, all ranks use Gloo and know why") {
+TEST_CASE("when the segment cannot be created, all ranks use TCP and know why") {
   JoinedRanks ranks({"localhost", "localhost", GENERATE("localhost", "other")});
   rlimit usual{};
   REQUIRE(::getrlimit(RLIMIT_FSIZE, &usual) == 0);
   const rlimit tight{.rlim_cur = 1 << 20, .rlim_max = usual.rlim_max};
   REQUIRE(::setrlimit(RLIMIT_FSIZE, &tight) == 0);
   const ScopeExit restore([&] { ::setrlimit(RLIMIT_FSIZE, &usual); });
-  CHECK_THAT(choose(ranks, 3, true, "Gloo"), Contains("has no access") && Contains("ulimit"));
+  CHECK_THAT(choose(ranks, 3, true, "TCP"), Contains("has no access") && Contains("ulimit"));
 }
 
 TEST_CASE("a rank that cannot reach the segment votes against it") {
@@ -94,7 +93,7 @@ TEST_CASE("groups within a job choose concurrently, each by the hosts of its own
     group.members = {rank % 2, rank % 2 + 2};
     group.rank = rank / 2;
     const auto backend = choose_backend(group, true, concatenate, nullptr).backend;
-    expect(backend->traits().name == (is_even ? "shared memory" : "Gloo"), "wrong backend");
+    expect(backend->traits().name == (is_even ? "shared memory" : "TCP"), "wrong backend");
     expect(sum_over(*backend, rank) == (is_even ? 2 : 4), "wrong sum");
   }));
 }
@@ -116,13 +115,6 @@ TEST_CASE("the caller's check or a failure of the job ends the wait for an absen
     CHECK(error.kind() == ErrorKind::kJobFailed);
     CHECK_THAT(error.what(), Contains("was killed"));
   }
-}
-
-TEST_CASE("starting Gloo's thread leaves the caller's timers as they were") {
-  const int slack = ::prctl(PR_GET_TIMERSLACK);
-  JoinedRanks ranks(1);
-  const BackendChoice choice = choose_backend(ranks.world(0), false, concatenate, nullptr);
-  CHECK(::prctl(PR_GET_TIMERSLACK) == slack);
 }
 
 TEST_CASE("a thread that asks to run promptly keeps the policy and priority that it was given") {

@@ -192,7 +192,7 @@ TEST_CASE("allreduce gives the plain loop's result for every type, operation and
 }
 
 TEST_CASE("allreduce is right for no element, for one, and around every pass boundary") {
-  // With 4 ranks, Gloo's hypercube has no extra ranks. With 6, half of its corners have one.
+  // With 4 ranks, the hypercube has no extra ranks. With 6, half of its corners have one.
   for (const Subject& subject : with_gpus(small_subjects({1, 2, 3, 4, 6, 7}))) {
     std::vector<Call> calls;
     for (const DataType type : {DataType::kUint8, DataType::kBfloat16, DataType::kFloat64}) {
@@ -364,23 +364,6 @@ TEST_CASE("Adasum follows its formula for each tensor, whatever it is fused with
         }
       }));
     }
-  }
-}
-
-TEST_CASE("nobody leaves a barrier before everybody has entered it") {
-  for (const Subject& subject : small_subjects()) {
-    INFO(subject.name);
-    Team team(subject);
-    std::atomic<int> entries = 0;
-    CHECK_NOTHROW(team.run([&](int rank, Backend& backend) {
-      for (int barrier = 1; barrier <= 2 * subject.size; ++barrier) {
-        if (barrier % subject.size == rank)
-          std::this_thread::sleep_for(std::chrono::milliseconds(5));
-        ++entries;
-        backend.barrier();
-        expect(entries >= barrier * subject.size, "a rank has not entered yet");
-      }
-    }));
   }
 }
 

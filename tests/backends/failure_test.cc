@@ -4,7 +4,7 @@
 #include <latch>
 #include <map>
 
-#include "backends/gloo/gloo_backend.h"
+#include "backends/tcp/tcp_backend.h"
 #include "reference.h"
 #include "team.h"
 
@@ -41,7 +41,6 @@ std::map<std::string, Wait> every_wait(int size) {
       {"allgather", [](Backend& b, Buffers m) { b.allgather(m.own_in(), m.out(), m.parts); }},
       {"broadcast", [=](Backend& b, Buffers m) { b.broadcast(m.in(), m.out(), size - 1); }},
       {"alltoall", [](Backend& b, Buffers m) { b.alltoall(m.in(), m.parts, m.out(), m.parts); }},
-      {"barrier", [](Backend& b, const Buffers&) { b.barrier(); }},
       {"await_peer", [](Backend& b, const Buffers&) { b.rounds().await_peer(Deadline::never()); }},
       {"await_end",
        [](Backend& b, const Buffers&) {
@@ -122,8 +121,8 @@ TEST_CASE("a member may leave as soon as its own part is done") {
   }
 }
 
-TEST_CASE("over Gloo, a peer that goes away ends every kind of wait with a transport error") {
-  const Subject subject = gloo_subject(2, GlooBackend::kChunkBytes);
+TEST_CASE("over TCP, a peer that goes away ends every kind of wait with a transport error") {
+  const Subject subject = tcp_subject(2, TcpBackend::kChunkBytes);
   for (const auto& entry : every_wait(2)) {
     INFO(entry.first);
     Team team(subject);
@@ -135,13 +134,13 @@ TEST_CASE("over Gloo, a peer that goes away ends every kind of wait with a trans
       }
       const Error error = error_of([&] { entry.second(backend, Buffers(2, 300)); });
       expect(error.kind() == ErrorKind::kTransport, error.what());
-      const std::string whom = entry.first == "await_peer" ? "its peers" : "rank 1 on localhost";
-      expect(std::string(error.what()).starts_with("cannot talk to " + whom), error.what());
+      expect(std::string(error.what()).starts_with("cannot talk to rank 1 on localhost"),
+             error.what());
     }));
   }
 }
 
-TEST_CASE("over Gloo, a failure of the job ends the wait for a peer that never connects") {
+TEST_CASE("over TCP, a failure of the job ends the wait for a peer that never connects") {
   JoinedRanks ranks(2);
   CHECK_NOTHROW(run_ranks(2, [&](int rank) {
     if (rank == 1) {
@@ -149,28 +148,26 @@ TEST_CASE("over Gloo, a failure of the job ends the wait for a peer that never c
       ranks.job().rank_exited(1, "was killed");
       return;
     }
-    const auto connect = [&] { const GlooBackend backend(ranks.world(0), concatenate, nullptr); };
+    const auto connect = [&] { const TcpBackend backend(ranks.world(0), concatenate, nullptr); };
     expect_cause(error_of(connect), "rank 1 on localhost was killed");
   }));
 }
 
-TEST_CASE("over Gloo, a peer may take longer to connect than the silence limit") {
+TEST_CASE("over TCP, a peer may take longer to connect than the silence limit") {
   const int late_rank = 1;  // Rank 0 waits for it to connect, and rank 2 for its address.
   JoinedRanks ranks(3);
   CHECK_NOTHROW(run_ranks(3, [&](int rank) {
     Group group = ranks.world(rank);
     group.silence_limit = std::chrono::seconds(1);
     if (rank == late_rank) std::this_thread::sleep_for(milliseconds(1200));
-    Mesh mesh(group);
-    mesh.connect({(rank + 1) % 3, (rank + 2) % 3}, nullptr);
-    const std::array sent{static_cast<std::byte>(rank)};
-    std::array<std::byte, 1> received{};
-    mesh.exchange((rank + 1) % 3, sent, (rank + 2) % 3, received);
-    expect(static_cast<int>(received[0]) == (rank + 2) % 3, "the byte of the rank before");
+    TcpBackend backend(group, concatenate, nullptr);
+    auto sum = static_cast<std::byte>(1 << rank);
+    backend.allreduce({&sum, 1}, {&sum, 1}, {DataType::kUint8});
+    expect(sum == std::byte{7}, "wrong sum");
   }));
 }
 
-TEST_CASE("over Gloo, abort ends the wait for a peer to connect, and for one to listen") {
+TEST_CASE("over TCP, abort ends the wait for a peer to connect, and for one to listen") {
   const int rank = GENERATE(0, 1);
   JoinedRanks ranks(2);
   Mesh mesh(ranks.world(rank));
@@ -178,7 +175,8 @@ TEST_CASE("over Gloo, abort ends the wait for a peer to connect, and for one to 
     std::this_thread::sleep_for(milliseconds(20));
     mesh.abort(Error(ErrorKind::kJobFailed, "stop"));
   });
-  CHECK_NOTHROW(expect_cause(error_of([&] { mesh.connect({1 - rank}, nullptr); }), "stop"));
+  CHECK_NOTHROW(
+      expect_cause(error_of([&] { mesh.connect({1 - rank}, 1, nullptr); }), "stop"));
 }
 
 }  // namespace

@@ -3,10 +3,10 @@
 
 #include <map>
 
-#include "backends/gloo/gloo_backend.h"
 #include "backends/gpu/communicator.h"
 #include "backends/gpu/gpus.h"
 #include "backends/gpu/nccl_collectives.h"
+#include "backends/tcp/tcp_backend.h"
 #include "gpu/double/control.h"
 #include "subjects.h"
 
@@ -70,7 +70,6 @@ class SimulatedGpuBackend final : public Backend {
 
   Traits traits() const override { return {.name = "NCCL"}; }
   Rounds& rounds() override { return control_.rounds(); }
-  void barrier() override { control_.barrier(); }
   void abort(const Error& cause) override {
     control_.abort(cause);
     communicators_.abort(cause);
@@ -106,7 +105,7 @@ class SimulatedGpuBackend final : public Backend {
     mirror.bring_back();
   }
 
-  GlooBackend control_;
+  TcpBackend control_;
   Gpus gpus_;
   Gpu* gpu_;
   std::shared_ptr<GpuStream> stream_;

@@ -272,13 +272,10 @@ TEST_CASE("one thread may begin a round and another end it") {
   }
 }
 
-TEST_CASE("where callers may run rounds, a wait ends at its deadline and can be resumed") {
-  int drivable = 0;
+TEST_CASE("a wait ends at its deadline and can be resumed") {
   for (const Subject& subject : small_subjects({2})) {
     INFO(subject.name);
     Team team(subject);
-    if (!team.backend(0).traits().callers_may_drive) continue;
-    ++drivable;
     Rounds& rounds = team.backend(0).rounds();
     for (const bool spins : {false, true}) {
       team.backend(0).allow_spinning(spins);
@@ -299,7 +296,6 @@ TEST_CASE("where callers may run rounds, a wait ends at its deadline and can be 
       CHECK(joined(result->messages) == "ab");
     }
   }
-  CHECK(drivable > 0);
 }
 
 }  // namespace

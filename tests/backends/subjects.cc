@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "backends/composed/composed_backend.h"
-#include "backends/gloo/gloo_backend.h"
 #include "backends/shm/shm_backend.h"
+#include "backends/tcp/tcp_backend.h"
 #include "common/cores.h"
 
 namespace hvd::testing {
@@ -60,10 +60,10 @@ std::vector<int> Subject::ranks_by_host() const {
   return ranks;
 }
 
-Subject gloo_subject(int size, std::size_t chunk_bytes) {
-  return {fmt::format("Gloo, {} ranks", size), size, chunk_bytes, [chunk_bytes] {
+Subject tcp_subject(int size, std::size_t chunk_bytes) {
+  return {fmt::format("TCP, {} ranks", size), size, chunk_bytes, [chunk_bytes] {
             return [chunk_bytes](const Group& group) {
-              return std::make_unique<GlooBackend>(group, concatenate, nullptr, chunk_bytes);
+              return std::make_unique<TcpBackend>(group, concatenate, nullptr, chunk_bytes);
             };
           }};
 }
@@ -72,7 +72,7 @@ std::vector<Subject> small_subjects(const std::vector<int>& sizes) {
   std::vector<Subject> subjects;
   for (const int size : sizes) {
     subjects.push_back(shared_memory(Segment::Shape::smallest(size)));
-    subjects.push_back(gloo_subject(size, 8 * kCacheLine));
+    subjects.push_back(tcp_subject(size, 8 * kCacheLine));
     for (const std::string& hosts : layouts_for(size)) {
       subjects.push_back(composed(hosts, Segment::Shape::smallest, 4 * kCacheLine));
     }
@@ -84,9 +84,9 @@ std::vector<Subject> real_subjects(const std::vector<int>& sizes) {
   std::vector<Subject> subjects;
   for (const int size : sizes) {
     subjects.push_back(shared_memory(Segment::Shape::for_ranks(size)));
-    subjects.push_back(gloo_subject(size, GlooBackend::kChunkBytes));
+    subjects.push_back(tcp_subject(size, TcpBackend::kChunkBytes));
     for (const std::string& hosts : layouts_for(size)) {
-      subjects.push_back(composed(hosts, Segment::Shape::for_ranks, ComposedBackend::kChunkBytes));
+      subjects.push_back(composed(hosts, Segment::Shape::for_ranks, TcpBackend::kChunkBytes));
     }
   }
   return subjects;

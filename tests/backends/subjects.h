@@ -29,7 +29,7 @@ struct Subject {
   std::vector<int> ranks_by_host() const;
 };
 
-Subject gloo_subject(int size, std::size_t chunk_bytes);
+Subject tcp_subject(int size, std::size_t chunk_bytes);
 
 // Returns backends with buffers so small that a few hundred bytes take several passes.
 std::vector<Subject> small_subjects(const std::vector<int>& sizes = {1, 2, 3, 7});

@@ -17,29 +17,29 @@ std::vector<std::string> host_names(const Subject& subject) {
 }  // namespace
 
 JoinedRanks::JoinedRanks(const std::vector<std::string>& hosts)
-    : job_(static_cast<int>(hosts.size())), sessions_(hosts.size()) {
+    : job_(static_cast<int>(hosts.size())), sessions_(hosts.size()), connectors_(hosts.size()) {
   const int size = static_cast<int>(hosts.size());
   run_ranks(size, [&](int rank) {
     const Join join{.rank = rank, .size = size, .host = hosts[rank]};
     sessions_[rank] = std::make_unique<Session>(job_.address(), join, WaitLimit{});
+    connectors_[rank] = std::make_shared<Connector>("127.0.0.1", std::chrono::seconds(30), Log());
   });
 }
 
 Group JoinedRanks::world(int rank) const {
   std::vector<int> members(sessions_.size());
   std::iota(members.begin(), members.end(), 0);
-  return {.session = sessions_[rank].get(), .name = "world", .members = members, .rank = rank};
+  return {.session = sessions_[rank].get(),
+          .name = "world",
+          .members = members,
+          .rank = rank,
+          .connector = connectors_[rank]};
 }
 
 Team::Team(const Subject& subject)
     : size_(subject.size), ranks_(host_names(subject)), backends_(size_) {
   const Subject::Make make = subject.prepare();
   run_ranks(size_, [&](int rank) { backends_[rank] = make(ranks_.world(rank)); });
-}
-
-// Gloo takes a tick of its event loop to close each connection, so the ranks close in parallel.
-Team::~Team() {
-  run_ranks(size_, [this](int rank) { dismiss(rank); });
 }
 
 void Team::run(const std::function<void(int, Backend&)>& body) {

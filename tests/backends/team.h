@@ -26,6 +26,7 @@ class JoinedRanks {
  private:
   LocalJob job_;
   std::vector<std::unique_ptr<Session>> sessions_;
+  std::vector<std::shared_ptr<Connector>> connectors_;
 };
 
 class Team {
@@ -33,7 +34,6 @@ class Team {
   explicit Team(const Subject& subject);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
-  ~Team();
 
   // Runs `body` on every rank at once. If one throws, all backends are aborted, so nobody hangs.
   void run(const std::function<void(int rank, Backend& backend)>& body);

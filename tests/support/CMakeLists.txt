@@ -1,8 +1,6 @@
 add_library(hvd_test_support STATIC local_job.cc main.cc)
 hvd_export_folder(hvd_test_support ${CMAKE_CURRENT_SOURCE_DIR} support)
 target_link_libraries(hvd_test_support PUBLIC Catch2::Catch2 hvd_rendezvous)
-# Nothing refers to the suppressions, so the linker would leave them in the archive.
-target_sources(hvd_test_support INTERFACE tsan_suppressions.cc)
 # Optimising Catch2's macros takes far longer than the tests gain by it.
 target_compile_options(hvd_test_support PUBLIC -O1)
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0)

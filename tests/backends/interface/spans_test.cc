@@ -3,9 +3,9 @@
 #include <catch2/catch.hpp>
 #include <set>
 
-#include "backends/gloo/schedule.h"
 #include "backends/interface/spans.h"
 #include "backends/shm/segment.h"
+#include "backends/tcp/schedule.h"
 
 namespace hvd {
 namespace {

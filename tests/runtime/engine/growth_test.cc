@@ -6,7 +6,7 @@
 #include <catch2/catch.hpp>
 #include <deque>
 
-#include "backends/gloo/schedule.h"
+#include "backends/tcp/schedule.h"
 #include "runtime/negotiation/negotiator.h"
 
 namespace hvd::testing {

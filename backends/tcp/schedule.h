@@ -52,9 +52,10 @@ class Hypercube {
 struct Hop {
   enum class Arrival : std::uint8_t { kReplaces, kIsReduced, kIsReducedLast };
 
-  // Reduces the received data into ours. Only the last reduction applies the scale factors.
-  void reduce_into(std::span<std::byte> own, const std::byte* theirs, int rank,
-                   const Reduction& reduction) const;
+  bool is_empty() const { return sent.size == 0 && received.size == 0; }
+  // Reduces the received data with ours. Only the last reduction applies the scale factors.
+  void reduce_into(std::span<std::byte> result, const std::byte* own, const std::byte* theirs,
+                   int rank, const Reduction& reduction) const;
 
   int peer = 0;
   Range sent;
@@ -68,10 +69,11 @@ using Schedule = std::vector<Hop>;
 
 // The position of each rank's piece in a chunk, such that every corner's ranks form one block.
 struct Arrangement {
-  Arrangement(const Hypercube& cube, const std::vector<std::size_t>& size_of_rank);
+  Arrangement(const Hypercube& cube, const Partition& parts);
 
   Partition blocks;
   std::vector<Range> of_rank;
+  std::vector<int> ranks;  // In the order of their pieces.
 };
 
 class SchedulePlanner {
@@ -81,7 +83,7 @@ class SchedulePlanner {
       : cube_(size, chunk), rank_(rank), chunk_(chunk) {}
 
   // Whether an allreduce of this size is faster with fewer steps and more bytes.
-  static bool is_bound_by_latency(int size, std::size_t bytes, std::size_t bytes_per_latency);
+  static bool prefers_doubling(int size, std::size_t bytes, std::size_t bytes_per_latency);
 
   // Both sum by the same tree. Doubling takes half the steps, and halving sends the fewest bytes.
   Schedule allreduce_by_doubling(std::size_t bytes) const;

@@ -1,4 +1,4 @@
-#include "backends/gloo/schedule.h"
+#include "backends/tcp/schedule.h"
 
 #include <algorithm>
 #include <array>
@@ -42,25 +42,25 @@ int Hypercube::block_of(int corner) const {
   return block;
 }
 
-void Hop::reduce_into(std::span<std::byte> own, const std::byte* theirs, int rank,
-                      const Reduction& reduction) const {
+void Hop::reduce_into(std::span<std::byte> result, const std::byte* own, const std::byte* theirs,
+                      int rank, const Reduction& reduction) const {
   // The lower rank's operand comes first on both sides, which matters for NaN and signed zeros.
-  std::array<const std::byte*, 2> both{own.data(), theirs};
+  std::array<const std::byte*, 2> both{own, theirs};
   if (peer < rank) std::swap(both[0], both[1]);
-  reduce(own.data(), both, own.size(),
+  reduce(result.data(), both, result.size(),
          arrival == Arrival::kIsReducedLast ? reduction.without_prescale()
                                             : reduction.without_scaling());
 }
 
-Arrangement::Arrangement(const Hypercube& cube, const std::vector<std::size_t>& size_of_rank)
-    : of_rank(size_of_rank.size()) {
+Arrangement::Arrangement(const Hypercube& cube, const Partition& parts) : of_rank(parts.count()) {
   std::size_t offset = 0;
   for (int block = 0; block < cube.corners(); ++block) {
     const int host = cube.rank_at(cube.block_of(block));
     const int other = cube.companion(host).value_or(host);
     for (int rank = std::min(host, other); rank <= std::max(host, other); ++rank) {
-      of_rank[rank] = {offset, size_of_rank[rank]};
-      offset += size_of_rank[rank];
+      of_rank[rank] = {offset, parts.part(rank).size};
+      offset += of_rank[rank].size;
+      ranks.push_back(rank);
     }
     blocks.add(offset - blocks.total());
   }
@@ -69,8 +69,9 @@ Arrangement::Arrangement(const Hypercube& cube, const std::vector<std::size_t>& 
 // Doubling saves one step in each dimension, but sends and sums all the data in each. Halving sends
 // the data less than twice and sums it less than once in total. Summing a byte takes about a
 // quarter as long as sending it.
-bool SchedulePlanner::is_bound_by_latency(int size, std::size_t bytes,
-                                          std::size_t bytes_per_latency) {
+bool SchedulePlanner::prefers_doubling(int size, std::size_t bytes, std::size_t bytes_per_latency) {
+  // Two ranks send the same bytes either way, and on a long link a step costs more than the sums.
+  if (size == 2) return true;
   const Hypercube cube(size);
   const double others = 1 - 1.0 / cube.corners();
   const double further_copies = (cube.dimensions() - 2 * others) + (cube.dimensions() - others) / 4;

@@ -5,7 +5,7 @@
 #include <functional>
 #include <string>
 
-#include "backends/gloo/schedule.h"
+#include "backends/tcp/schedule.h"
 #include "team.h"
 
 namespace hvd::testing {
@@ -82,7 +82,7 @@ TEST_CASE("every reduction follows one tree, whichever rank's turn it is") {
     INFO(size << " ranks");
     const std::size_t lines = size;
     const std::vector expected(size, Lines(lines, documented_sum(size)));
-    const Arrangement places(Hypercube(size), std::vector(size, kCacheLine));
+    const Arrangement places(Hypercube(size), Partition::even(size * kCacheLine, size));
     for (const std::size_t chunk : {0, 1}) {
       for (const auto allreduce :
            {&SchedulePlanner::allreduce_by_doubling, &SchedulePlanner::allreduce_by_halving}) {
@@ -118,7 +118,7 @@ TEST_CASE("no rank sends much more than the least that any algorithm must") {
   const int size = GENERATE(2, 3, 5, 6, 7, 8, 24, 100, 512);
   INFO(size << " ranks");
   const std::size_t bytes = std::size_t{512} * size * kCacheLine;
-  const Arrangement places(Hypercube(size), std::vector(size, bytes / size));
+  const Arrangement places(Hypercube(size), Partition::even(bytes, size));
   const double others = 1 - 1.0 / size;
   // Ranks send extra bytes only if the size is not a power of two, and most with three ranks.
   const double excess = Hypercube(size).has_extras() ? 1.125 : 1;
@@ -135,9 +135,10 @@ TEST_CASE("no rank sends much more than the least that any algorithm must") {
 
 TEST_CASE("the size limit for recursive doubling falls as the number of hosts grows") {
   constexpr std::size_t kPerLatency = 1000;
-  for (const auto& [size, most] : {std::pair(2, 8), std::pair(4, 2), std::pair(512, 1)}) {
-    CHECK(SchedulePlanner::is_bound_by_latency(size, most * kPerLatency * 9 / 10, kPerLatency));
-    CHECK_FALSE(SchedulePlanner::is_bound_by_latency(size, (most + 1) * kPerLatency, kPerLatency));
+  CHECK(SchedulePlanner::prefers_doubling(2, SIZE_MAX, kPerLatency));
+  for (const auto& [size, most] : {std::pair(4, 2), std::pair(512, 1)}) {
+    CHECK(SchedulePlanner::prefers_doubling(size, most * kPerLatency * 9 / 10, kPerLatency));
+    CHECK_FALSE(SchedulePlanner::prefers_doubling(size, (most + 1) * kPerLatency, kPerLatency));
   }
 }
 
