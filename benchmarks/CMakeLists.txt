@@ -16,6 +16,7 @@ endfunction()
 
 add_timer(roundel with_roundel.cc hvd)
 add_timer(gloo with_gloo.cc hvd_gloo)
+add_timer(tcp with_tcp.cc Threads::Threads)
 
 foreach(mpi mpich ompi)
   pkg_check_modules(${mpi} QUIET IMPORTED_TARGET ${mpi})
@@ -24,3 +25,10 @@ foreach(mpi mpich ompi)
     target_compile_definitions(time_${mpi} PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
   endif()
 endforeach()
+
+set(HVD_OPEN_MPI_5 "" CACHE PATH "Where Open MPI 5 is installed, for the benchmark between hosts")
+if(EXISTS "${HVD_OPEN_MPI_5}/lib/libmpi.so")
+  add_timer(ompi5 with_mpi.cc "${HVD_OPEN_MPI_5}/lib/libmpi.so")
+  target_include_directories(time_ompi5 SYSTEM PRIVATE "${HVD_OPEN_MPI_5}/include")
+  target_link_options(time_ompi5 PRIVATE LINKER:--allow-shlib-undefined)
+endif()

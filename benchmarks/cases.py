@@ -39,4 +39,3 @@ CROWD = 8
 CROWDED = [sized(4, most_calls=30), sized(4 * MIB)]
 
 SMALL_ON_LINK = sized(4, most_calls=50)
-LARGE_ON_LINK = sized(64 * MIB)

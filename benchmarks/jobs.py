@@ -27,6 +27,7 @@ class Job(NamedTuple):
     contender: str
     setting: str
     run: Callable[[], str]
+    is_repeated: bool = True  # Otherwise it runs only in the first round.
 
 
 class Results:

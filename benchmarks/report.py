@@ -13,7 +13,8 @@ class Row(NamedTuple):
 
 
 def describe_times(seconds: list[float]) -> str:
-    low, median, high = statistics.quantiles(seconds, n=4, method="inclusive")
+    several = seconds * 2 if len(seconds) == 1 else seconds
+    low, median, high = statistics.quantiles(several, n=4, method="inclusive")
     scale, unit = (1e6, "us") if median < 1e-3 else (1e3, "ms")
     digits = max(0, 2 - math.floor(math.log10(max(1, median * scale))))
     return (

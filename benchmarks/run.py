@@ -17,12 +17,12 @@ from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from typing import Callable, Iterable
 
+import links
 import one_bit
 import one_host
 import plot
 import sharding
 import targets
-import two_hosts
 from jobs import JULIA, Job, Results
 from report import print_table
 from tqdm import tqdm
@@ -37,6 +37,7 @@ PARTS = (
     "crowded",
     "idle",
     "links",
+    "overlap",
     "sharding",
     "one-bit",
 )
@@ -48,6 +49,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_link_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the part 'links'", "By default, it measures everything.")
+    for option, kind, choices in (
+        ("--links", str, list(links.LINKS)),
+        ("--ranks-per-host", int, links.RANKS_PER_HOST),
+        ("--operations", str, links.OPERATIONS),
+    ):
+        group.add_argument(option, nargs="+", type=kind, choices=choices, default=choices)
+    large = "samples of each large operation, all in one turn; default: 3"
+    group.add_argument("--large-samples", type=positive, default=3, metavar="N", help=large)
+    group.add_argument("--no-mpi", action="store_true", help="leave Open MPI out")
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: all")
@@ -56,16 +70,22 @@ def parse_arguments() -> argparse.Namespace:
     output = Path("build/benchmark")
     parser.add_argument("--output", type=Path, default=output, help=f"default: {output}")
     parser.add_argument("--horovod", type=Path, help="a conda environment with Horovod and MPICH")
+    add_link_options(parser)
     args = parser.parse_args()
     if args.rounds * args.samples < 2:
         parser.error("a spread takes at least 2 samples in all")
     if "python" in args.parts and not (args.horovod and (args.horovod / "bin/mpirun").exists()):
         parser.error("the part 'python' needs --horovod; scripts/benchmark provides it")
+    if "links" in args.parts and not args.no_mpi and not links.MPIRUN.exists():
+        parser.error("the part 'links' needs --no-mpi, or the Open MPI 5 of scripts/benchmark")
     return args
 
 
 def measure(args: argparse.Namespace) -> Results:
     results = Results()
+    selection = links.Selection(
+        args.links, args.ranks_per_host, args.operations, args.large_samples, not args.no_mpi
+    )
     with contextlib.ExitStack() as stack:
         parts: dict[str, Callable[[int], Iterable[Job]]] = {
             "c": one_host.from_c,
@@ -76,12 +96,18 @@ def measure(args: argparse.Namespace) -> Results:
             "growth": one_host.growth,
             "crowded": one_host.crowded,
             "idle": one_host.idle,
-            "links": lambda samples: two_hosts.links(samples, stack),
+            "links": lambda samples: links.jobs(selection, samples, stack),
+            "overlap": lambda samples: links.overlap(samples, stack),
             "sharding": sharding.jobs,
             "one-bit": lambda samples: one_bit.jobs(stack),
         }
         jobs = [job for part in dict.fromkeys(args.parts) for job in parts[part](args.samples)]
-        turns = [job for turn in range(args.rounds) for job in jobs[:: -1 if turn % 2 else 1]]
+        turns = [
+            job
+            for turn in range(args.rounds)
+            for job in jobs[:: -1 if turn % 2 else 1]
+            if job.is_repeated or turn == 0
+        ]
         with tqdm(turns, unit="job", leave=False) as progress:
             for job in progress:
                 progress.set_description(f"{job.part}: {job.contender}, {job.setting}")
@@ -106,6 +132,8 @@ def list_versions(horovod: Path | None) -> dict[str, str]:
         versions.update(re.findall(r"([^\s:]+)\S*\t(\S+)", listing))
     with contextlib.suppress(OSError):
         versions["julia"] = subprocess.check_output([JULIA, "--version"], text=True).split()[-1]
+    for record in links.MPIRUN.parents[1].glob("conda-meta/openmpi-*.json"):
+        versions["openmpi between hosts"] = record.stem.split("-")[1]
     for record in horovod.glob("conda-meta/horovod-*.json") if horovod else ():
         versions["horovod"] = record.stem.partition("-")[2]
     return versions
@@ -132,6 +160,7 @@ def main() -> int:
     verdicts = []
     for headings, rows in (
         (targets.RACE_HEADINGS, list(targets.judge_races(results))),
+        (targets.SHARE_HEADINGS, list(targets.judge_shares(results))),
         (targets.BOUND_HEADINGS, list(targets.judge_bounds(results))),
     ):
         if rows:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 from typing import Iterator, NamedTuple
 
 import cases
+import links
 import one_bit
 import sharding
 from cases import KIB, MIB, sized
@@ -15,6 +17,10 @@ from report import Row, describe_times
 from horovod.benchmark.units import describe_bytes
 
 RACE_HEADINGS = ("Case", "Roundel", "Peer", "Its time", "Speed-up", "Target", "Met")
+SHARE_HEADINGS = (
+    *("Link", "Operation", "Ranks", "Roundel", "Plain TCP", "Streams"),
+    *("Share", "Open MPI 5's", "Target", "Met"),
+)
 BOUND_HEADINGS = ("Case", "Roundel", "Target", "Met")
 
 MPI = ("Open MPI", "MPICH")
@@ -22,6 +28,9 @@ TORCH = ("torch.distributed",)
 HOROVOD = ("Horovod",)
 MPI4PY = ("mpi4py",)
 OWN_C = ("Roundel from C",)
+GLOO = ("Gloo",)
+TCP = ("TCP",)
+OPEN_MPI_5 = ("Open MPI 5",)
 STRATEGY = ("MultiWorkerMirroredStrategy",)
 
 
@@ -64,23 +73,31 @@ RACES = [
     Race("Julia, 4 MiB", f"julia {sized(4 * MIB)}", OWN_C, 1 / 1.1),  # At most 10% more time.
     Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 3),
     Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 3),
-    Race("Added by DDP on hvd, MLP", f"training {cases.MLP}:DDP", ("Gloo",), 2),
-    Race("Added by DDP on hvd, convnet", f"training {cases.CONVNET}:DDP", ("Gloo",), 2),
+    Race("Added by DDP on hvd, MLP", f"training {cases.MLP}:DDP", GLOO, 2),
+    Race("Added by DDP on hvd, convnet", f"training {cases.CONVNET}:DDP", GLOO, 2),
     Race("Added to a Keras step of the MLP", f"keras {cases.MLP}", STRATEGY, 2),
     Race("Added to a Keras step of the convnet", f"keras {cases.CONVNET}", STRATEGY, 2),
     Race(f"C, 4 B, {cases.CROWD} ranks", f"crowded {cases.CROWDED[0]}", MPI, 1 / 3),
     Race(f"C, 4 MiB, {cases.CROWD} ranks", f"crowded {cases.CROWDED[1]}", MPI, 1),
     *(
-        Race(f"4 B, 2 hosts x {ranks}{how}", f"{part}{suffix} {cases.SMALL_ON_LINK}", *target)
-        for part, how in (("link", ""), ("delayed", ", 1 ms apart"))
-        for ranks, suffix, target in (
-            (1, "", (("Gloo",), 0.5)),
-            (1, "", (("TCP",), None)),
-            (2, "-2x2", (("Gloo",), 0.5)),
+        Race(f"4 B, 2 x {ranks}, {links.LINKS[name].title}", links.small_case(name, ranks), *target)
+        for name, ranks, *target in (
+            ("direct", 1, GLOO, 1),
+            ("direct", 1, OPEN_MPI_5, 1 / 1.5),
+            ("direct", 1, TCP),
+            ("direct", 2, GLOO, 0.5),
+            ("direct", 2, OPEN_MPI_5),
+            ("2ms", 1, GLOO, 0.5),
+            ("2ms", 1, OPEN_MPI_5),
+            ("2ms", 1, TCP),
+            ("2ms", 2, GLOO, 0.5),
+            ("2ms", 2, OPEN_MPI_5),
         )
     ),
-    Race("64 MiB, 2 hosts x 2, 1 Gbit/s", f"gigabit {cases.LARGE_ON_LINK}", ("TCP",), 0.92),
 ]
+
+# Our least share of plain TCP's speed, for every operation and layout.
+LEAST_SHARES = {"gigabit": 0.92, "capped": 0.9, "50ms": 0.9, "40ms": 0.9}
 
 
 def judge_races(results: Results) -> Iterator[Row]:
@@ -101,6 +118,27 @@ def judge_races(results: Results) -> Iterator[Row]:
         ratios = f"{speed_up:.3g}x", "" if target is None else f"{target:.3g}x"
         cells = title, describe_times(own), peer, describe_times(seconds), *ratios
         yield Row(cells, target is None or speed_up >= target)
+
+
+def judge_shares(results: Results) -> Iterator[Row]:
+    for name, target in LEAST_SHARES.items():
+        link = links.LINKS[name]
+        for operation, ranks in itertools.product(links.OPERATIONS, links.RANKS_PER_HOST):
+            transfer = links.Transfer(operation, ranks, link.size)
+            case = f"{links.part_of(name, ranks)} {transfer.case}"
+            if not (own := results.best(case, "Roundel")):
+                continue
+            plain = results.best(f"{links.part_of(name, 1)} {transfer.plain_case}", *TCP)
+            share, of_mpi = (
+                statistics.median(plain) / statistics.median(seconds) if seconds else 0
+                for seconds in (own, results.best(case, *OPEN_MPI_5))
+            )
+            cells = (
+                *(link.title, f"{operation}, {describe_bytes(link.size)}", f"2 x {ranks}"),
+                *(describe_times(own), describe_times(plain), str(link.streams)),
+                *(f"{share:.0%}", f"{of_mpi:.0%}" if of_mpi else "", f"{target:.0%}"),
+            )
+            yield Row(cells, share >= target)
 
 
 def judge_bounds(results: Results) -> Iterator[Row]:
@@ -124,8 +162,8 @@ def judge_bounds(results: Results) -> Iterator[Row]:
         title = f"Memory added, with tensors of {describe_bytes(10 * max(cases.GROWING_BYTES))}"
         yield Row((title, f"{max(added) / MIB:.1f} MiB", "under 32 MiB"), max(added) < 32 * MIB)
     for case in ("busy", "offloaded"):
-        if (hidden := median(f"gigabit {case}")) is not None:
-            yardstick = statistics.median(results.best(f"gigabit {case}", "TCP"))
+        if (hidden := median(f"overlap {case}")) is not None:
+            yardstick = statistics.median(results.best(f"overlap {case}", "TCP"))
             text = f"{hidden:.0%} (plain TCP: {yardstick:.0%})"
             yield Row((f"Hidden by overlap, {case} backward", text, "at least 80%"), hidden >= 0.8)
     for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):

@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
 #include <span>
+#include <stdexcept>
+#include <string>
 
 namespace benchmark {
 
@@ -11,13 +14,24 @@ enum class Collective : std::uint8_t {
   kAllgather,
   kBroadcast,
   kAlltoall,
-  kReducescatter
+  kReducescatter,
+  kSend,      // Each rank of the first half sends to its counterpart in the second half.
+  kExchange,  // Two ranks send to each other at once. Only plain TCP has this.
 };
 
 struct Place {
   int rank;
   int size;
+
+  bool is_sender() const { return rank < size / 2; }
+  int counterpart() const { return (rank + size / 2) % size; }
 };
+
+inline std::string variable(const std::string& name) {
+  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
+  if (value == nullptr) throw std::runtime_error(name + " is not set");
+  return value;
+}
 
 // These throw std::runtime_error, or end the process.
 Place join_job();

@@ -8,7 +8,6 @@
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/tcp/device.h>
 
-#include <cstdlib>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -17,12 +16,6 @@
 
 namespace benchmark {
 namespace {
-
-std::string variable(const std::string& name) {
-  const char* value = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe)
-  if (value == nullptr) throw std::runtime_error(name + " is not set");
-  return value;
-}
 
 const std::shared_ptr<gloo::rendezvous::Context>& context() {
   static const auto only = std::make_shared<gloo::rendezvous::Context>(

@@ -44,6 +44,15 @@ void run(Collective collective, std::span<float> input, std::span<float> output)
     case Collective::kReducescatter:
       MPI_Reduce_scatter_block(from, to, received, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
       break;
+    case Collective::kSend:
+      if (const Place place = find_place(); place.is_sender()) {
+        MPI_Send(from, sent, MPI_FLOAT, place.counterpart(), 0, MPI_COMM_WORLD);
+      } else {
+        MPI_Recv(to, sent, MPI_FLOAT, place.counterpart(), 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+      }
+      break;
+    case Collective::kExchange:
+      throw std::runtime_error("only plain TCP has an exchange");
   }
 }
 

@@ -17,13 +17,17 @@ void* use_context(void* context, size_t /*index*/, const int64_t* /*shape*/, int
   return context;
 }
 
+Place find_place() {
+  hvd_layout layout = HVD_LAYOUT_INIT;
+  check(hvd_get_layout(&layout));
+  return {layout.rank, layout.size};
+}
+
 }  // namespace
 
 Place join_job() {
-  hvd_layout layout = HVD_LAYOUT_INIT;
   check(hvd_init(nullptr));
-  check(hvd_get_layout(&layout));
-  return {layout.rank, layout.size};
+  return find_place();
 }
 
 void run(Collective collective, std::span<float> input, std::span<float> output) {
@@ -44,6 +48,13 @@ void run(Collective collective, std::span<float> input, std::span<float> output)
       return check(hvd_alltoall(&tensor, nullptr, nullptr, &options, nullptr));
     case Collective::kReducescatter:
       return check(hvd_reducescatter(&tensor, 1, &options, nullptr));
+    case Collective::kSend: {
+      const Place place = find_place();
+      const auto call = place.is_sender() ? hvd_send : hvd_recv;
+      return check(call(&tensor, place.counterpart(), nullptr, nullptr));
+    }
+    case Collective::kExchange:
+      throw std::runtime_error("only plain TCP has an exchange");
   }
 }
 

@@ -18,13 +18,31 @@ from typing import Callable
 
 import torch
 from python_ranks import report
-from time_tcp import connect, exchange
 from torch import Tensor, nn
 
 import horovod.torch as hvd
 
 LAYERS = 32
 WIDTH = 512  # So each layer's gradient has 1 MiB.
+PORT = 29500
+
+
+def connect(rank: int, host: str) -> socket.socket:
+    if rank == 0:
+        with socket.create_server((host, PORT)) as server:
+            return server.accept()[0]
+    while True:
+        try:
+            return socket.create_connection((host, PORT))
+        except ConnectionRefusedError:
+            time.sleep(0.01)
+
+
+def exchange(peer: socket.socket, sent: bytes, room: bytearray) -> None:
+    sender = threading.Thread(target=peer.sendall, args=(sent,))
+    sender.start()
+    peer.recv_into(room, len(room), socket.MSG_WAITALL)
+    sender.join()
 
 
 def time_on_slowest(action: Callable[[], object]) -> float:

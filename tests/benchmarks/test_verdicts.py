@@ -31,9 +31,34 @@ def test_a_target_is_held_against_the_best_setting_of_the_faster_peer(load):
     assert not row.is_met
 
 
+def test_a_share_is_held_against_plain_tcp_with_the_bytes_that_must_cross_the_link(load):
+    jobs, mib = load("jobs"), 2**20
+    results = jobs.Results()
+    for part, contender, output in [
+        (
+            "capped-2x1",
+            "TCP",
+            f"result exchange:{64 * mib}:1 0.4\nresult exchange:{32 * mib}:1 0.2",
+        ),
+        ("capped-2x1", "Roundel", f"result allreduce:{64 * mib}:1 0.42"),
+        ("capped-2x1", "Open MPI 5", f"result allreduce:{64 * mib}:1 4"),
+        # Each of 8 ranks sends half of its 8 MiB to the other host.
+        ("capped-2x8", "Roundel", f"result alltoall:{8 * mib}:1 0.4"),
+    ]:
+        results.add(jobs.Job(part, contender, "default", str), output)
+    rows = [
+        (*row.cells[1:3], *row.cells[6:], row.is_met)
+        for row in load("targets").judge_shares(results)
+    ]
+    assert rows == [
+        ("allreduce, 64 MiB", "2 x 1", "95%", "10%", "90%", True),
+        ("alltoall, 64 MiB", "2 x 8", "50%", "", "90%", False),
+    ]
+
+
 def test_the_timer_checks_and_reports_every_collective(load):
     jobs = load("jobs")
-    kinds = ["allreduce", "allreduce-to", *load("cases").OTHER_COLLECTIVES]
+    kinds = ["allreduce", "allreduce-to", *load("cases").OTHER_COLLECTIVES, "send"]
     names = [f"{kind}:{2**20}:3" for kind in kinds]
     job = load("one_host").job(
         ("c", "Roundel", "default"),

@@ -19,7 +19,11 @@ import time
 
 CLONE_NEWNET = 0x40000000
 TUNSETIFF = 0x400454CA
-IFF_TAP_WITHOUT_HEADER = 0x1002
+TUNSETOFFLOAD = 0x400454D0
+IFF_TAP_WITH_OFFLOAD_HEADER = 0x5002
+# The hosts leave checksums and segmentation to the cable, which needs neither. That saves CPU.
+OFFLOAD_CHECKSUMS_AND_TCP = 0x7
+LARGEST_PACKET = 65536 + 64
 
 
 def plug_into(pid: str) -> int:
@@ -27,7 +31,8 @@ def plug_into(pid: str) -> int:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), CLONE_NEWNET) != 0:
             raise OSError(ctypes.get_errno(), "cannot enter the host's network")
     end = os.open("/dev/net/tun", os.O_RDWR)
-    fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH22x", b"eth0", IFF_TAP_WITHOUT_HEADER))
+    fcntl.ioctl(end, TUNSETIFF, struct.pack("16sH22x", b"eth0", IFF_TAP_WITH_OFFLOAD_HEADER))
+    fcntl.ioctl(end, TUNSETOFFLOAD, OFFLOAD_CHECKSUMS_AND_TCP)
     return end
 
 
@@ -41,7 +46,7 @@ def main() -> None:
         for end in select.select([0, one, other], [], [], timeout)[0]:
             if end == 0:
                 return
-            packet = os.read(end, 65536)
+            packet = os.read(end, LARGEST_PACKET)
             on_the_way.append((time.monotonic() + delay, other if end == one else one, packet))
         while on_the_way and on_the_way[0][0] <= time.monotonic():
             with contextlib.suppress(OSError):  # That end is down.

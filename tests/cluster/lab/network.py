@@ -10,6 +10,11 @@ from typing import Iterator, Sequence
 
 from lab.host import Host
 
+# With packets this large, the delay line keeps up with several Gbit/s.
+JUMBO_MTU = 32_000
+# Flows are hashed to this many classes. Two flows in one class share its cap.
+_FLOW_CLASSES = 512
+
 
 def address_of(number: int, network: int = 0, ipv6: bool = False) -> str:
     """Return the address of host h<number>."""
@@ -53,7 +58,7 @@ class Switches:
 
 
 @contextlib.contextmanager
-def delayed_link(one: Host, other: Host, seconds: float) -> Iterator[None]:
+def delayed_link(one: Host, other: Host, seconds: float, mtu: int = 1500) -> Iterator[None]:
     """Join two hosts that are not wired. Each packet takes this long, either way."""
     line = [sys.executable, Path(__file__).with_name("delay_line.py"), seconds, one.pid, other.pid]
     with subprocess.Popen(
@@ -63,13 +68,38 @@ def delayed_link(one: Host, other: Host, seconds: float) -> Iterator[None]:
             raise RuntimeError("this machine allows no TAP devices")
         for host in (one, other):
             address = address_of(int(host.name[1:]))
-            _configure(host.pid, [f"address add {address}/24 dev eth0", "link set eth0 up"])
+            commands = [f"address add {address}/24 dev eth0", f"link set eth0 mtu {mtu} up"]
+            _configure(host.pid, commands)
         yield
 
 
 def limit_rate(host: Host, rate: str) -> None:
     """Let the host send no faster than `rate`, such as "1gbit"."""
     host.administer(f"tc qdisc replace dev eth0 root tbf rate {rate} burst 256kb latency 20ms")
+
+
+def limit_flows(host: Host, rate: str, flow_rate: str) -> None:
+    """Like `limit_rate`, but each TCP connection also gets at most `flow_rate`, as in a cloud."""
+    shared = f"htb rate {rate} burst 256kb cburst 256kb quantum 65536"
+    capped = f"htb rate 1mbit ceil {flow_rate} cburst 128kb quantum 65536"
+    first = 0x10
+    commands = [
+        f"qdisc replace dev eth0 root handle 1: htb default {first:x}",
+        f"class add dev eth0 parent 1: classid 1:1 {shared}",
+        *(
+            f"class add dev eth0 parent 1:1 classid 1:{number:x} {capped}"
+            for number in range(first, first + _FLOW_CLASSES)
+        ),
+    ]
+    _configure(host.pid, commands, program="tc")
+    # A packet's priority names its class. Not every kernel has fq, which could cap flows alone.
+    choice = f"jhash tcp sport . tcp dport mod {_FLOW_CLASSES} offset {0x10000 + first}"
+    _filter(
+        host,
+        "add table inet flows",
+        "add chain inet flows departures { type filter hook postrouting priority 0; }",
+        f"add rule inet flows departures meta priority set {choice}",
+    )
 
 
 def cut(sender: Host, receiver: Host) -> None:
@@ -88,7 +118,7 @@ def unplug(host: Host) -> None:
 
 def mend(host: Host) -> None:
     """Undo `unplug`, and every `cut` of which this host is the receiver."""
-    _filter(host, "flush ruleset")
+    _filter(host, "add table ip cuts", "delete table ip cuts")
     _configure(host.pid, ["link set eth0 up"])
 
 
@@ -97,6 +127,6 @@ def _filter(host: Host, *commands: str) -> None:
     subprocess.run(nft, check=True)
 
 
-def _configure(pid: int, commands: Sequence[str]) -> None:
-    ip = ["nsenter", f"--target={pid}", "--net", "ip", "-batch", "-"]
-    subprocess.run(ip, input="\n".join(commands), text=True, check=True)
+def _configure(pid: int, commands: Sequence[str], program: str = "ip") -> None:
+    batch = ["nsenter", f"--target={pid}", "--net", program, "-batch", "-"]
+    subprocess.run(batch, input="\n".join(commands), text=True, check=True)
