@@ -1,12 +1,14 @@
 """Runs jobs with random faults at random moments, on one host and on three, static and elastic.
 
 A job fails on a hang, a wrong result, a wrong blame, or a process or segment that is left. An
-elastic one also fails if it loses a committed step, or does not see each sample once.
+elastic one also fails if it loses a committed step, or does not see each sample once. An outage of
+a link that is 2 s shorter than the silence limit must be survived without a message.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import sys
 import textwrap
 import time
@@ -34,11 +36,16 @@ def run_job(seed: int) -> list[Delay]:
         return []
 
 
+def has_outage(seed: int) -> bool:
+    return any(injection.seconds is not None for injection in draw_plan(seed).injections)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/chaos", description=__doc__)
     parser.add_argument("--jobs", type=int, default=200, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="of the first job; the others count up")
     parser.add_argument("--at-once", type=int, default=6, help="side by side; default: %(default)s")
+    parser.add_argument("--outages", action="store_true", help="skip the seeds that have none")
     args = parser.parse_args()
     if min(args.jobs, args.at_once) < 1:
         parser.error("--jobs and --at-once must be at least 1")
@@ -49,7 +56,8 @@ def main() -> int:
     args = parse_arguments()
     start, delays, failed = time.monotonic(), [], []
     with ThreadPoolExecutor(args.at_once) as pool:
-        seeds = {pool.submit(run_job, s): s for s in range(args.seed, args.seed + args.jobs)}
+        chosen = (s for s in itertools.count(args.seed) if not args.outages or has_outage(s))
+        seeds = {pool.submit(run_job, s): s for s in itertools.islice(chosen, args.jobs)}
         try:
             for outcome in as_completed(seeds):
                 seed, error = seeds[outcome], outcome.exception()

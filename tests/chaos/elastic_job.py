@@ -9,7 +9,8 @@ from fault_injection.audit import await_commit, finish_and_audit
 from fault_injection.faults import BROKEN_LINK, FAULTS, NO_CONNECTION, cut_between_peers
 from fault_injection.job import Job, Worker
 from fault_injection.suspensions import SUSPENSIONS, suspend
-from tests.chaos.plan import PEER_CUTS, Injection, Plan
+from tests.chaos.outages import interrupt, mend_when_due
+from tests.chaos.plan import MARGIN, PEER_CUTS, Injection, Plan
 
 _CUT_PEER_IS_BANNED = f"({BROKEN_LINK}|{NO_CONNECTION}); h[23] is blacklisted"
 
@@ -24,14 +25,19 @@ class ElasticRun:
         self._allowed = [r"the job goes on at size \d+, on .*"]
 
     def run(self, plan: Plan) -> None:
-        self._job.launch(plan.workers, "--min-np", 1)
+        self._job.launch(plan.workers, "--min-np", 1, "--gloo-timeout-seconds", plan.silence_limit)
         for injection in plan.injections:
-            self._deal(injection)
+            self._await_moment(injection)
+            if plan.is_survived(injection):
+                self._outlast(injection)
+            else:
+                self._deal(injection)
+                mend_when_due(self._job, injection, self._last_blow)
         self._await_training()
         finish_and_audit(self._job)
         self._check_blame()
 
-    def _deal(self, injection: Injection) -> None:
+    def _await_moment(self, injection: Injection) -> None:
         job = self._job
         if injection.moment == "training":
             self._await_training()
@@ -39,7 +45,18 @@ class ElasticRun:
             job.await_while_running(self._has_noticed, "a reset")
         job.await_while_running(lambda: self._occupant(injection.slot), "the victim's start")
         time.sleep(injection.delay)
-        victim = self._occupant(injection.slot)
+
+    def _outlast(self, injection: Injection) -> None:
+        job = self._job
+        mended_at = interrupt(job, injection)
+        job.await_while_running(
+            lambda: any(each["time"] > mended_at for each in job.notes("committed")), "a commit"
+        )
+        time.sleep(MARGIN)  # Two outages must not add up to one silence.
+        assert (job.notes("reset"), job.log()) == ([], []), "an outage was taken for a fault"
+
+    def _deal(self, injection: Injection) -> None:
+        job, victim = self._job, self._occupant(injection.slot)
         assert victim is not None
         if injection.what in SUSPENSIONS:
             suspend(job, injection.what)

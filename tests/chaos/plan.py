@@ -6,11 +6,18 @@ import random
 from typing import NamedTuple
 
 from fault_injection.faults import AGENT_FAULTS, DEATHS, HOST_FAULTS
-from fault_injection.job import hosts_of_ranks, static_worker, worker_command
+from fault_injection.job import SILENCE_LIMIT, hosts_of_ranks, static_worker, worker_command
 from fault_injection.suspensions import SUSPENSIONS
 
 PEER_CUTS = {"cut h2>h3": ">", "cut h2<h3": "<", "cut h2<>h3": "<>"}
+LINK_FAULTS = ("link down", "cut outward", "cut inward", "cut both ways")
+# A job survives an outage that is this many seconds shorter than its silence limit, and resumes
+# within as many of its end.
+MARGIN = 2
 
+_OUTAGE_SHARE = 0.4  # Of the jobs on several hosts.
+# TCP retransmits after 0.2, 0.6, 1.4, 3, 6.2 and 12.6 s, so it alone would lose 7 s out of 9.
+_OUTAGE_LIMITS = [SILENCE_LIMIT, SILENCE_LIMIT, SILENCE_LIMIT, 4, 6, 9]
 _TORCH_SHARE = 0.1
 _RANK_FAULTS = [*DEATHS, "stopped", "stopped"]
 # A worker that exits with 0 has finished an elastic job, and so is no fault there.
@@ -24,10 +31,12 @@ class Injection(NamedTuple):
     # "start-up", "training", or "reset", which begins when the previous fault is noticed.
     moment: str
     delay: float
+    seconds: float | None = None  # For an outage: the time after which the link is mended.
 
     def __str__(self) -> str:
         victim = "" if self.what in (*PEER_CUTS, *SUSPENSIONS) else f" slot {self.slot}"
-        return f"{self.what}{victim} {self.delay:.2f} s into {self.moment}"
+        length = "" if self.seconds is None else f" for {self.seconds:.2f} s,"
+        return f"{self.what}{victim}{length} {self.delay:.2f} s into {self.moment}"
 
 
 class Plan(NamedTuple):
@@ -35,10 +44,17 @@ class Plan(NamedTuple):
     layout: str
     workers: list[str]
     injections: list[Injection]
+    silence_limit: int = SILENCE_LIMIT
+
+    def is_survived(self, injection: Injection) -> bool:
+        """Whether it is an outage that the job must outlast without a word."""
+        return injection.seconds is not None and injection.seconds < self.silence_limit
 
     def __str__(self) -> str:
         faults = "; ".join(map(str, self.injections))
-        return f"{' '.join(self.workers[2:])} on {self.layout}: {faults}"
+        return (
+            f"{' '.join(self.workers[2:])} on {self.layout}, limit {self.silence_limit} s: {faults}"
+        )
 
 
 def draw_plan(seed: int) -> Plan:
@@ -48,6 +64,8 @@ def draw_plan(seed: int) -> Plan:
         # h2 and h3 are neighbours in these orders, and so have a connection.
         hosts = draw.choice([("h2", "h3", "h1"), ("h3", "h2", "h1"), ("h1", "h2", "h3")])
         layout = ",".join(f"{host}:{draw.randint(1, 2)}" for host in hosts)
+        if draw.random() < _OUTAGE_SHARE:
+            return _draw_outages(draw, layout, is_elastic=seed // 2 % 2 == 1)
     else:
         layout = f"h1:{draw.randint(2, 4)}"
     return _draw_elastic(draw, layout) if seed // 2 % 2 else _draw_static(draw, layout)
@@ -99,6 +117,30 @@ def _draw_elastic(draw: random.Random, layout: str) -> Plan:
             "elastic_worker", steps_per_commit=steps_per_commit, reset_pause=pause
         )
     return Plan(True, layout, workers, injections)
+
+
+def _draw_outages(draw: random.Random, layout: str, is_elastic: bool) -> Plan:
+    """Outages that the job must survive, and then perhaps one that is too long."""
+    ranks, limit = hosts_of_ranks(layout), draw.choice(_OUTAGE_LIMITS)
+    injections = []
+    for moment in [draw.choice(["start-up", "training", "training"]), "training"][
+        : draw.randint(1, 2)
+    ]:
+        what, slot = draw.choice([*LINK_FAULTS, *PEER_CUTS]), draw.randrange(len(ranks))
+        seconds = (limit - MARGIN) * min(1, draw.uniform(0.1, 2))  # Half are as long as allowed.
+        injections.append(_time(draw, what, slot, moment)._replace(seconds=seconds))
+    # The expected messages name the usual limit.
+    if limit == SILENCE_LIMIT and draw.random() < 0.6:
+        what = draw.choice([*LINK_FAULTS, *(PEER_CUTS if ranks[-1] == "h1" else ())])
+        slot = draw.choice([slot for slot, host in enumerate(ranks) if host != "h1"])
+        seconds = limit + MARGIN + draw.random()
+        injections.append(_time(draw, what, slot, "training")._replace(seconds=seconds))
+    if is_elastic:
+        workers = worker_command("elastic_worker", steps_per_commit=draw.choice([1, 3]))
+    else:
+        count, pause = draw.choice([1, 1000, 200_000]), draw.choice([0.001, 0.02])
+        workers = static_worker("loop", count=count, pause=pause, sends=draw.random() < 0.5)
+    return Plan(is_elastic, layout, workers, injections, limit)
 
 
 def _draw_fault(

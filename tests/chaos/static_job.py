@@ -1,4 +1,4 @@
-"""Runs the plan of a static job, which its one fault must end."""
+"""Runs the plan of a static job, which only a fault or a long outage may end."""
 
 from __future__ import annotations
 
@@ -16,21 +16,31 @@ from fault_injection.faults import (
 from fault_injection.job import Job
 from fault_injection.suspensions import SUSPENSIONS, suspend
 from tests.chaos.delays import Delay
-from tests.chaos.plan import PEER_CUTS, Injection, Plan
+from tests.chaos.outages import interrupt, mend_when_due
+from tests.chaos.plan import MARGIN, PEER_CUTS, Injection, Plan
 
 
 def run_static(job: Job, plan: Plan) -> list[Delay]:
-    job.launch(plan.workers)
+    job.launch(plan.workers, "--gloo-timeout-seconds", plan.silence_limit)
+    mended_at = None
     for injection in plan.injections:
+        if mended_at is not None:  # Two outages must not add up to one silence.
+            time.sleep(MARGIN)
+            assert (job.has_ended(), job.log()) == (False, []), "an outage was not survived"
         _await_moment(job, injection)
+        if plan.is_survived(injection):
+            mended_at = interrupt(job, injection)
+            continue
         if injection.what in PEER_CUTS:
             return _cut(job, injection)
         if injection.what not in SUSPENSIONS:
             return _harm(job, injection)
         suspend(job, injection.what)
     job.tell_to_finish()
-    assert (job.await_end(), job.log()) == (0, []), "a suspension was taken for a fault"
-    return []
+    assert (job.await_end(), job.log()) == (0, []), "a suspension or an outage ended the job"
+    if mended_at is None or plan.injections[-1].moment != "training":
+        return []
+    return [Delay("outage", max(entry["time"] for entry in job.notes("done")) - mended_at)]
 
 
 def _await_moment(job: Job, injection: Injection) -> None:
@@ -55,6 +65,7 @@ def _harm(job: Job, injection: Injection) -> list[Delay]:
     )
     names = {"rank": victim.tag, "host": victim.host}
     injected_at = fault.inject(job, victim)
+    mend_when_due(job, injection, injected_at)
     status = job.await_end()
     check_verdict(job, fault.verdict.format(**names))
     assert status == fault.status, f"the status is {status}"
@@ -68,6 +79,7 @@ def _harm(job: Job, injection: Injection) -> list[Delay]:
 def _cut(job: Job, injection: Injection) -> list[Delay]:
     was_training, ranks = _is_training(job), list(range(len(job.ranks)))
     injected_at = cut_between_peers(job, PEER_CUTS[injection.what])
+    mend_when_due(job, injection, injected_at)
     cause = BROKEN_LINK if was_training else f"({BROKEN_LINK}|{NO_CONNECTION})"
     assert job.await_end() == 1
     check_verdict(job, cause)

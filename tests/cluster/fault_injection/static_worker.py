@@ -28,11 +28,15 @@ def _idle() -> None:
         time.sleep(0.05)
 
 
-def loop(count: int = 1000, pause: float = 0.01, delay: float = 0, chatter: int = 0) -> None:
+def loop(
+    count: int = 1000, pause: float = 0.01, delay: float = 0, chatter: int = 0, sends: bool = False
+) -> None:
     time.sleep(delay * _TAG)
     init()
     for step in itertools.count():
         checked_sum(step, count)
+        if sends:
+            pass_round_the_ring(step, count)
         if step == 0:
             note("ready")
         if chatter:
