@@ -1,4 +1,4 @@
-hvd_add_layer(net USES hvd_common PRIVATE OpenSSL::Crypto)
+hvd_add_layer(net USES hvd_common PRIVATE OpenSSL::SSL OpenSSL::Crypto)
 target_include_directories(hvd_net SYSTEM PUBLIC ${ASIO_INCLUDE_DIR})
 target_compile_definitions(hvd_net PUBLIC ASIO_SEPARATE_COMPILATION ASIO_NO_DEPRECATED)
 # Otherwise Asio chooses its allocator by the order of each file's includes, and files then disagree.

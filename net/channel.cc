@@ -13,11 +13,11 @@ namespace hvd {
 // Pending reads and writes share ownership, so that a handler may destroy the Channel.
 class Channel::Stream : public std::enable_shared_from_this<Stream> {
  public:
-  // Without an `output`, the input is a socket that is used in both directions.
-  Stream(asio::io_context& loop, Descriptor input, Descriptor output, std::size_t max_frame,
-         Handlers handlers)
+  Stream(asio::io_context& loop, Descriptor input, Descriptor output, std::optional<Tls> tls,
+         std::size_t max_frame, Handlers handlers)
       : input_(loop, input.release()),
         separate_output_(loop),
+        tls_(std::move(tls)),
         decoder_(max_frame),
         handlers_(std::move(handlers)) {
     if (output) separate_output_.assign(output.release());
@@ -41,7 +41,18 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
 
   void send(std::string_view frame) {
     if (!open_) return;
-    append_frame(queue_, frame);
+    if (tls_) {
+      std::string text;
+      append_frame(text, frame);
+      tls_->send(text);
+    } else {
+      append_frame(queue_, frame);
+    }
+    write();
+  }
+
+  void write() {
+    if (tls_) queue_ += tls_->take_output();
     if (!awaiting_room_) flush();
   }
 
@@ -59,7 +70,13 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
       return;
     }
     try {
-      decoder_.feed({received_.data(), bytes});
+      const std::string_view arrived(received_.data(), bytes);
+      if (tls_) {
+        decoder_.feed(tls_->receive(arrived));
+        write();
+      } else {
+        decoder_.feed(arrived);
+      }
       while (open_) {
         const auto frame = decoder_.next();
         if (!frame) break;
@@ -103,6 +120,7 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
 
   asio::posix::stream_descriptor input_;
   asio::posix::stream_descriptor separate_output_;
+  std::optional<Tls> tls_;
   FrameDecoder decoder_;
   Handlers handlers_;
   std::array<char, 16384> received_{};
@@ -112,16 +130,23 @@ class Channel::Stream : public std::enable_shared_from_this<Stream> {
   bool awaiting_room_ = false;
 };
 
-Channel::Channel(asio::io_context& loop, Descriptor input, Descriptor output, std::size_t max_frame,
-                 Handlers handlers)
-    : stream_(std::make_shared<Stream>(loop, std::move(input), std::move(output), max_frame,
-                                       std::move(handlers))) {
+Channel::Channel(asio::io_context& loop, Descriptor input, Descriptor output,
+                 std::optional<Tls> tls, std::size_t max_frame, Handlers handlers)
+    : stream_(std::make_shared<Stream>(loop, std::move(input), std::move(output), std::move(tls),
+                                       max_frame, std::move(handlers))) {
+  stream_->write();
   stream_->read();
 }
 
+Channel::Channel(asio::io_context& loop, EncryptedSocket connection, std::size_t max_frame,
+                 Handlers handlers)
+    : Channel(loop, std::move(connection.socket), Descriptor(), std::move(connection.tls),
+              max_frame, std::move(handlers)) {}
+
 Channel::Channel(asio::io_context& loop, Descriptor socket, std::size_t max_frame,
                  Handlers handlers)
-    : Channel(loop, std::move(socket), Descriptor(), max_frame, std::move(handlers)) {}
+    : Channel(loop, std::move(socket), Descriptor(), std::nullopt, max_frame, std::move(handlers)) {
+}
 
 Channel::~Channel() { stream_->close(); }
 

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "common/descriptor.h"
+#include "net/tls.h"
 
 namespace asio {
 class io_context;
@@ -29,7 +31,11 @@ class Channel {
     std::function<void()> on_drained;
   };
 
-  Channel(asio::io_context& loop, Descriptor input, Descriptor output, std::size_t max_frame,
+  // With `tls`, the frames are encrypted. If its handshake is not done yet, the channel does it.
+  // Without an `output`, the input is a socket that is used in both directions.
+  Channel(asio::io_context& loop, Descriptor input, Descriptor output, std::optional<Tls> tls,
+          std::size_t max_frame, Handlers handlers);
+  Channel(asio::io_context& loop, EncryptedSocket connection, std::size_t max_frame,
           Handlers handlers);
   Channel(asio::io_context& loop, Descriptor socket, std::size_t max_frame, Handlers handlers);
   Channel(const Channel&) = delete;

@@ -11,6 +11,7 @@
 #include "common/error.h"
 #include "net/endpoint.h"
 #include "net/secret.h"
+#include "net/tls.h"
 
 namespace hvd {
 
@@ -18,7 +19,9 @@ namespace hvd {
 // in "Connection refused".
 Descriptor connect_to(const Endpoint& endpoint, const WaitLimit& wait_limit);
 
-// Connects to an AuthenticatingListener, and returns when both ends have proved the secret.
+// Connects to an AuthenticatingListener, and returns when both ends have proved the secret. The
+// connection then goes on in the clear, and cannot have been relayed. An error reads
+// "<address and port> (<reason>)".
 Descriptor dial(const Endpoint& endpoint, const Secret& secret, const WaitLimit& wait_limit);
 
 // Has either an open socket or an error. That is of kind kInterrupted if we stopped waiting early.
@@ -38,13 +41,13 @@ std::vector<DialOutcome> dial_all(const std::vector<Endpoint>& endpoints, const 
                                   const WaitLimit& wait_limit, const Linger& linger);
 
 struct Reached {
-  Descriptor socket;
-  std::string address;  // Numeric.
+  EncryptedSocket connection;
+  Endpoint endpoint;
 };
 
-// Connects to whichever address of `hosts` answers first. If none does, throws an Error of kind
-// kTransport that reads "<address> (<reason>), ...".
-Reached dial_first(const std::vector<std::string>& hosts, std::uint16_t port, const Secret& secret,
-                   const WaitLimit& wait_limit);
+// Makes a connection that stays encrypted, to whichever address of `hosts` answers first. If none
+// does, throws an Error of kind kTransport that reads "<address and port> (<reason>), ...".
+Reached dial_encrypted(const std::vector<std::string>& hosts, std::uint16_t port,
+                       const Credentials& credentials, const WaitLimit& wait_limit);
 
 }  // namespace hvd

@@ -6,6 +6,7 @@
 #include <netinet/tcp.h>
 #include <sys/un.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <memory>
@@ -63,6 +64,13 @@ Endpoint Endpoint::of(const Descriptor& socket) {
   return endpoint;
 }
 
+std::optional<Endpoint> Endpoint::peer_of(int socket) {
+  Endpoint endpoint;
+  auto* const address = reinterpret_cast<sockaddr*>(&endpoint.storage_);
+  if (::getpeername(socket, address, &endpoint.length_) != 0) return std::nullopt;
+  return endpoint;
+}
+
 std::string Endpoint::host() const {
   std::array<char, NI_MAXHOST> text{};
   ::getnameinfo(address(), length_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
@@ -80,6 +88,18 @@ std::string Endpoint::describe() const {
   if (storage_.ss_family == AF_UNIX) return "an abstract Unix socket";
   if (storage_.ss_family == AF_INET6) return fmt::format("[{}]:{}", host(), port());
   return fmt::format("{}:{}", host(), port());
+}
+
+std::string Endpoint::identity() const {
+  if (storage_.ss_family == AF_UNIX) {
+    const std::string_view bytes(reinterpret_cast<const char*>(&storage_), length_);
+    return fmt::format("@{}",
+                       bytes.substr(std::min(bytes.size(), offsetof(sockaddr_un, sun_path) + 1)));
+  }
+  constexpr std::string_view kMappedPrefix = "::ffff:";
+  std::string address = host();
+  if (address.starts_with(kMappedPrefix)) address.erase(0, kMappedPrefix.size());
+  return fmt::format("{} port {}", address.substr(0, address.find('%')), port());
 }
 
 Descriptor Endpoint::open_socket() const {

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <tuple>
@@ -26,11 +27,16 @@ class Endpoint {
   static Endpoint abstract(std::string_view name);
   // The local address of a socket.
   static Endpoint of(const Descriptor& socket);
+  // The address that a socket is connected to. Nothing if it is not connected.
+  static std::optional<Endpoint> peer_of(int socket);
 
   // The numeric address, without the port.
   std::string host() const;
   std::uint16_t port() const;
   std::string describe() const;
+  // A text that is the same at both ends of a connection, unless the address is translated on the
+  // way. An IPv4 address has the same one on an IPv6 socket, and a link-local one has no scope.
+  std::string identity() const;
 
   const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage_); }
   socklen_t length() const { return length_; }

@@ -1,27 +1,24 @@
 #include "net/handshake.h"
 
 #include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <utility>
 
 #include "common/error.h"
+#include "common/scope_exit.h"
 
 namespace hvd {
 namespace {
 
 constexpr std::string_view kMagic = "HVD!";
+// A TLS record starts with its type, a version, and the big-endian length of the rest.
+constexpr std::size_t kRecordHeaderBytes = 5;
+// Several times what either end sends, so that a stranger cannot make us keep much.
+constexpr std::size_t kMaxHandshakeBytes = 8192;
 
-// Signing the role too prevents one end's signature from being replayed as the other's.
-std::string transcript(std::string_view role, std::string_view greeting, std::string_view answer) {
-  return fmt::format("{}{}{}", role, greeting, answer.substr(0, kGreetingBytes));
-}
-
-}  // namespace
-
-std::string make_greeting() {
-  std::string greeting(kMagic);
-  greeting.push_back(static_cast<char>(kProtocolVersion));
-  return greeting + random_text(kGreetingBytes - greeting.size());
-}
-
+// This checks even a partial greeting, since another kind of server may send less and then wait.
 void check_greeting(std::string_view start) {
   if (!kMagic.starts_with(start.substr(0, kMagic.size()))) {
     throw Error(ErrorKind::kProtocol, "the other end does not speak Roundel's protocol");
@@ -36,34 +33,87 @@ void check_greeting(std::string_view start) {
   }
 }
 
-std::string make_answer(const Secret& secret, std::string_view greeting) {
-  const std::string own = make_greeting();
-  return own + secret.sign(transcript("caller", greeting, own));
+}  // namespace
+
+std::string make_greeting() { return std::string(kMagic) + static_cast<char>(kProtocolVersion); }
+
+Handshake::Handshake(Tls::Role role, Credentials credentials, std::string listener_address)
+    : role_(role),
+      credentials_(std::move(credentials)),
+      listener_address_(std::move(listener_address)),
+      frames_(kMaxHandshakeBytes) {
+  if (role_ == Tls::Role::kClient) send_frame(listener_address_);
 }
 
-bool is_valid_answer(const Secret& secret, std::string_view greeting, std::string_view answer) {
-  return secret.has_signed(transcript("caller", greeting, answer), answer.substr(kGreetingBytes));
+std::size_t Handshake::wanted_bytes() const {
+  if (!was_greeted_) return kGreetingBytes - input_.size();
+  if (input_.size() < kRecordHeaderBytes) return kRecordHeaderBytes - input_.size();
+  const auto digit = [this](std::size_t at) { return static_cast<std::uint8_t>(input_[at]); };
+  return kRecordHeaderBytes + (std::size_t{digit(3)} << 8 | digit(4)) - input_.size();
 }
 
-std::string make_acceptance(const Secret& secret, std::string_view greeting,
-                            std::string_view answer) {
-  return secret.sign(transcript("listener", greeting, answer));
-}
-
-std::string make_refusal() {
-  std::string zeros(kVerdictBytes, '\0');
-  return zeros;
-}
-
-void check_verdict(const Secret& secret, std::string_view greeting, std::string_view answer,
-                   std::string_view verdict) {
-  if (verdict == make_refusal()) {
-    throw Error(ErrorKind::kProtocol,
-                "it refused our secret; HOROVOD_SECRET may be left over from another job");
+void Handshake::receive(std::string_view bytes) {
+  input_ += bytes;
+  total_bytes_ += bytes.size();
+  if (!was_greeted_) {
+    check_greeting(input_);
+    was_greeted_ = input_.size() == kGreetingBytes;
+    if (was_greeted_) input_.clear();
+  } else if (total_bytes_ + wanted_bytes() > kMaxHandshakeBytes) {
+    throw Error(ErrorKind::kProtocol, "the other end's handshake is too long");
+  } else if (wanted_bytes() == 0) {
+    receive_record();
   }
-  if (!secret.has_signed(transcript("listener", greeting, answer), verdict)) {
-    throw Error(ErrorKind::kProtocol, "it does not know this job's secret");
+}
+
+void Handshake::receive_record() {
+  frames_.feed(tls().receive(std::exchange(input_, {})));
+  if (const auto frame = frames_.next()) judge(*frame);
+}
+
+void Handshake::judge(std::string_view frame) {
+  std::string refusal(frame);
+  if (role_ == Tls::Role::kServer) {
+    refusal = frame == listener_address_
+                  ? ""
+                  : fmt::format(
+                        "the connection to '{}' arrived at '{}', so a relay or a forwarded "
+                        "port lies between the two ends",
+                        frame, listener_address_);
+    send_frame(refusal);
   }
+  if (!refusal.empty()) throw Error(ErrorKind::kProtocol, refusal);
+  is_done_ = true;
+}
+
+void Handshake::send_frame(std::string_view payload) {
+  std::string frame;
+  append_frame(frame, payload);
+  tls().send(frame);
+}
+
+std::string Handshake::take_output() {
+  return std::exchange(output_, {}) + (tls_ ? tls_->take_output() : "");
+}
+
+Tls Handshake::take_tls() { return std::move(tls()); }
+
+// A listener sets TLS up only for a caller that has greeted it, so that silent ones cost little.
+Tls& Handshake::tls() { return tls_ ? *tls_ : tls_.emplace(role_, credentials_); }
+
+bool advance_handshake(Handshake& handshake, int socket) {
+  // A new socket always has room for these few bytes, and a dead one fails its next read.
+  const ScopeExit answer([&] {
+    const std::string output = handshake.take_output();
+    if (!output.empty()) ::send(socket, output.data(), output.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  });
+  std::array<char, kMaxHandshakeBytes> bytes;
+  while (!handshake.is_done()) {
+    const ssize_t count = ::recv(socket, bytes.data(), handshake.wanted_bytes(), MSG_DONTWAIT);
+    if (count <= 0) return count < 0 && (errno == EAGAIN || errno == EINTR);
+    handshake.receive({bytes.data(), static_cast<std::size_t>(count)});
+  }
+  return true;
 }
 
 }  // namespace hvd

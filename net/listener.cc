@@ -2,7 +2,6 @@
 
 #include <sys/socket.h>
 
-#include <array>
 #include <asio/io_context.hpp>
 #include <asio/posix/stream_descriptor.hpp>
 #include <asio/steady_timer.hpp>
@@ -79,10 +78,11 @@ Listener::~Listener() = default;
 
 class AuthenticatingListener::State : public std::enable_shared_from_this<State> {
  public:
-  State(asio::io_context& loop, Descriptor socket, Secret secret, Log log,
-        ConnectionHandler on_member)
+  State(asio::io_context& loop, Descriptor socket, Credentials credentials, AfterHandshake after,
+        Log log, EncryptedConnectionHandler on_member)
       : loop_(&loop),
-        secret_(std::move(secret)),
+        credentials_(std::move(credentials)),
+        after_(after),
         log_(std::move(log)),
         on_member_(std::move(on_member)),
         listener_(
@@ -90,91 +90,77 @@ class AuthenticatingListener::State : public std::enable_shared_from_this<State>
             [this](const Error& error) { log_.write(LogLevel::kWarning, error.what()); }) {}
 
  private:
-  using HandshakeId = std::uint64_t;
+  using CallerId = std::uint64_t;
 
-  struct Handshake {
+  struct Caller {
     asio::posix::stream_descriptor socket;
     asio::steady_timer limit;
-    std::string greeting;
-    std::array<char, kAnswerBytes> answer{};
-    std::size_t received = 0;
-
-    // A new socket always has room for these few bytes, and a dead one fails its next read.
-    void send(std::string_view bytes) {
-      ::send(socket.native_handle(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-    }
+    Handshake handshake;
   };
 
   void greet(Descriptor socket) {
-    if (handshakes_.size() >= kMaxHandshakes)
-      drop(handshakes_.begin()->first, "too many are waiting");
-    const HandshakeId id = next_id_++;
-    Handshake arrival{.socket = asio::posix::stream_descriptor(*loop_, socket.release()),
-                      .limit = asio::steady_timer(*loop_, kHandshakeLimit),
-                      .greeting = make_greeting()};
-    Handshake& handshake = handshakes_.emplace(id, std::move(arrival)).first->second;
-    handshake.send(handshake.greeting);
-    handshake.limit.async_wait([weak = weak_from_this(), id](asio::error_code) {
+    if (callers_.size() >= kMaxHandshakes) drop(callers_.begin()->first, "too many are waiting");
+    const CallerId id = next_id_++;
+    std::string address = after_ == AfterHandshake::kClear ? Endpoint::of(socket).identity() : "";
+    Caller arrival{.socket = asio::posix::stream_descriptor(*loop_, socket.release()),
+                   .limit = asio::steady_timer(*loop_, kHandshakeLimit),
+                   .handshake = Handshake(Tls::Role::kServer, credentials_, std::move(address))};
+    Caller& caller = callers_.emplace(id, std::move(arrival)).first->second;
+    caller.limit.async_wait([weak = weak_from_this(), id](asio::error_code) {
       if (const auto self = weak.lock()) self->drop(id, "it did not finish the handshake in time");
     });
-    read(id, handshake);
+    serve(id);
   }
 
-  // Takes no more than the answer: what follows belongs to the socket's next owner.
-  void read(HandshakeId id, Handshake& handshake) {
-    handshake.socket.async_read_some(
-        asio::buffer(handshake.answer) + handshake.received,
-        [weak = weak_from_this(), id](asio::error_code error, std::size_t bytes) {
-          const auto self = weak.lock();
-          if (!self) return;
-          if (error) {
-            self->drop(id, "it hung up during the handshake");
-          } else if (self->handshakes_.contains(id)) {
-            self->examine(id, bytes);
-          }
-        });
-  }
-
-  void examine(HandshakeId id, std::size_t new_bytes) {
-    Handshake& handshake = handshakes_.at(id);
-    handshake.received += new_bytes;
-    const std::string_view answer(handshake.answer.data(), handshake.received);
+  void serve(CallerId id) {
+    const auto found = callers_.find(id);
+    if (found == callers_.end()) return;
+    Caller& caller = found->second;
     try {
-      check_greeting(answer);
+      if (!advance_handshake(caller.handshake, caller.socket.native_handle())) {
+        return drop(id, "it hung up during the handshake");
+      }
     } catch (const Error& error) {
-      drop(id, error.what());
-      return;
+      return drop(id, error.what());
     }
-    if (answer.size() < kAnswerBytes) {
-      read(id, handshake);
-    } else if (is_valid_answer(secret_, handshake.greeting, answer)) {
-      handshake.send(make_acceptance(secret_, handshake.greeting, answer));
-      Descriptor member(handshake.socket.release());
-      handshakes_.erase(id);
-      on_member_(std::move(member));
-    } else {
-      handshake.send(make_refusal());
-      drop(id, "it has the wrong secret");
+    if (caller.handshake.is_done()) {
+      EncryptedSocket member{Descriptor(caller.socket.release()), caller.handshake.take_tls()};
+      callers_.erase(found);
+      return on_member_(std::move(member));
     }
+    caller.socket.async_wait(asio::posix::stream_descriptor::wait_read,
+                             [weak = weak_from_this(), id](asio::error_code) {
+                               if (const auto self = weak.lock()) self->serve(id);
+                             });
   }
 
-  void drop(HandshakeId id, const std::string& reason) {
-    if (handshakes_.erase(id) > 0) log_.write(LogLevel::kDebug, "dropped a connection: " + reason);
+  void drop(CallerId id, const std::string& reason) {
+    if (callers_.erase(id) > 0) log_.write(LogLevel::kDebug, "dropped a connection: " + reason);
   }
 
   asio::io_context* loop_;
-  Secret secret_;
+  Credentials credentials_;
+  AfterHandshake after_;
   Log log_;
-  ConnectionHandler on_member_;
-  std::map<HandshakeId, Handshake> handshakes_;  // Oldest first.
-  HandshakeId next_id_ = 0;
+  EncryptedConnectionHandler on_member_;
+  std::map<CallerId, Caller> callers_;  // Oldest first.
+  CallerId next_id_ = 0;
   Listener listener_;
 };
 
 AuthenticatingListener::AuthenticatingListener(asio::io_context& loop, Descriptor socket,
                                                const Secret& secret, const Log& log,
                                                ConnectionHandler on_member)
-    : state_(std::make_shared<State>(loop, std::move(socket), secret, log, std::move(on_member))) {}
+    : state_(std::make_shared<State>(loop, std::move(socket), secret, AfterHandshake::kClear, log,
+                                     [take = std::move(on_member)](EncryptedSocket member) {
+                                       take(std::move(member.socket));
+                                     })) {}
+
+AuthenticatingListener::AuthenticatingListener(asio::io_context& loop, Descriptor socket,
+                                               const Credentials& credentials, const Log& log,
+                                               EncryptedConnectionHandler on_member)
+    : state_(std::make_shared<State>(loop, std::move(socket), credentials,
+                                     AfterHandshake::kEncrypted, log, std::move(on_member))) {}
 
 AuthenticatingListener::~AuthenticatingListener() = default;
 

@@ -12,6 +12,7 @@
 #include "common/log.h"
 #include "net/endpoint.h"
 #include "net/secret.h"
+#include "net/tls.h"
 
 namespace asio {
 class io_context;
@@ -21,6 +22,7 @@ namespace hvd {
 
 // Gets an accepted socket, which is non-blocking and close-on-exec.
 using ConnectionHandler = std::function<void(Descriptor socket)>;
+using EncryptedConnectionHandler = std::function<void(EncryptedSocket connection)>;
 
 // The accept loop. Use it only on the thread that runs `loop`. A handler may destroy it.
 class Listener {
@@ -39,17 +41,21 @@ class Listener {
   std::shared_ptr<State> state_;
 };
 
-// Passes on only the connections that prove that they know the secret. Handshakes run concurrently,
-// so a stranger delays nobody. Use it only on the thread that runs `loop`.
+// Passes on only the connections that prove who they are, by net/handshake.h. Handshakes run
+// concurrently, so a stranger delays nobody. Use it only on the thread that runs `loop`.
 class AuthenticatingListener {
  public:
-  // A handshake is one round trip. A member that was too slow for this limit dials again.
+  // A handshake is two round trips. A member that was too slow for this limit dials again.
   static constexpr std::chrono::seconds kHandshakeLimit{2};
   // Beyond this the oldest handshake is dropped, so strangers cannot use up our descriptors.
   static constexpr std::size_t kMaxHandshakes = 256;
 
+  // For the connections of dial(), which go on in the clear.
   AuthenticatingListener(asio::io_context& loop, Descriptor socket, const Secret& secret,
                          const Log& log, ConnectionHandler on_member);
+  // For the connections of dial_encrypted().
+  AuthenticatingListener(asio::io_context& loop, Descriptor socket, const Credentials& credentials,
+                         const Log& log, EncryptedConnectionHandler on_member);
   AuthenticatingListener(const AuthenticatingListener&) = delete;
   AuthenticatingListener& operator=(const AuthenticatingListener&) = delete;
   ~AuthenticatingListener();

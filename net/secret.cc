@@ -1,36 +1,51 @@
 #include "net/secret.h"
 
-#include <openssl/crypto.h>
+#include <fmt/format.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <memory>
+#include <span>
 
 #include "common/error.h"
+#include "net/openssl.h"
 
 namespace hvd {
-namespace {
-
-unsigned char* bytes_of(std::string& text) { return reinterpret_cast<unsigned char*>(text.data()); }
-
-}  // namespace
 
 Secret Secret::generate() { return Secret(random_text(64)); }
 
 std::string Secret::sign(std::string_view message) const {
+  start_openssl();
   std::string signature(kSignatureBytes, '\0');
-  if (::HMAC(::EVP_sha256(), text_.data(), static_cast<int>(text_.size()),
-             reinterpret_cast<const unsigned char*>(message.data()), message.size(),
-             bytes_of(signature), nullptr) == nullptr) {
-    throw Error(ErrorKind::kSystem, "OpenSSL cannot compute HMAC-SHA-256");
-  }
+  require_of_openssl(
+      ::HMAC(::EVP_sha256(), text_.data(), static_cast<int>(text_.size()), bytes_of(message),
+             message.size(), room_in(signature), nullptr) != nullptr,
+      "compute HMAC-SHA-256");
   return signature;
 }
 
-bool Secret::has_signed(std::string_view message, std::string_view signature) const {
-  return signature.size() == kSignatureBytes &&
-         ::CRYPTO_memcmp(sign(message).data(), signature.data(), kSignatureBytes) == 0;
+Secret Secret::derive(std::string_view purpose) const {
+  const std::string signature = sign(fmt::format("derive {}", purpose));
+  return Secret(fmt::format("{:02x}", fmt::join(std::as_bytes(std::span(signature)), "")));
+}
+
+std::string Secret::mask(std::string_view text) const {
+  const std::string key = sign("mask");
+  const std::array<unsigned char, 16> counter{};
+  const std::unique_ptr<EVP_CIPHER_CTX, void (*)(EVP_CIPHER_CTX*)> cipher(::EVP_CIPHER_CTX_new(),
+                                                                          ::EVP_CIPHER_CTX_free);
+  std::string masked(text.size(), '\0');
+  int size = static_cast<int>(text.size());
+  require_of_openssl(
+      cipher &&
+          ::EVP_EncryptInit_ex(cipher.get(), ::EVP_aes_256_ctr(), nullptr, bytes_of(key),
+                               counter.data()) == 1 &&
+          ::EVP_EncryptUpdate(cipher.get(), room_in(masked), &size, bytes_of(text), size) == 1,
+      "encrypt with AES");
+  return masked;
 }
 
 std::string random_text(std::size_t length) {

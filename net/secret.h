@@ -19,7 +19,10 @@ class Secret {
 
   // HMAC-SHA-256.
   std::string sign(std::string_view message) const;
-  bool has_signed(std::string_view message, std::string_view signature) const;
+  // A printable secret for one purpose, which tells nothing about this one.
+  Secret derive(std::string_view purpose) const;
+  // Encrypts with AES-256-CTR, and decrypts what it has encrypted. Use a secret for one text only.
+  std::string mask(std::string_view text) const;
 
  private:
   std::string text_;

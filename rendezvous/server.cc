@@ -38,7 +38,7 @@ class Server::State : public std::enable_shared_from_this<State> {
         exit_status_timer_(loop),
         heartbeat_timer_(loop),
         listener_(loop, std::move(listener), secret, log,
-                  [this](Descriptor socket) { admit(std::move(socket)); }) {}
+                  [this](EncryptedSocket member) { admit(std::move(member)); }) {}
 
   std::uint16_t port() const { return port_; }
   RendezvousSet& rendezvous() { return rendezvous_; }
@@ -68,11 +68,11 @@ class Server::State : public std::enable_shared_from_this<State> {
     std::chrono::seconds silence_limit{};
   };
 
-  void admit(Descriptor socket) {
+  void admit(EncryptedSocket member) {
     const ConnectionId id = next_id_++;
-    Connection& connection = connections_[id] = {.socket = socket.get()};
+    Connection& connection = connections_[id] = {.socket = member.socket.get()};
     connection.channel = std::make_unique<Channel>(
-        *loop_, std::move(socket), kMaxRendezvousFrame,
+        *loop_, std::move(member), kMaxRendezvousFrame,
         Channel::Handlers{
             .on_frame = [this, id](auto frame) { receive(id, decode_rank_message(frame)); },
             .on_close = [this, id](const std::string& reason) { on_close(id, reason); }});

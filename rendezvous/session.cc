@@ -20,9 +20,9 @@ namespace {
 // A launcher that is stopped cannot acknowledge a Leave, and must not keep its ranks from exiting.
 constexpr std::chrono::seconds kLeaveAckLimit{5};
 
-Descriptor reach(const RendezvousAddress& address, const WaitLimit& wait_limit) {
+Reached reach(const RendezvousAddress& address, const WaitLimit& wait_limit) {
   try {
-    return dial_first(split_list(address.host), address.port, address.secret, wait_limit).socket;
+    return dial_encrypted(split_list(address.host), address.port, address.secret, wait_limit);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kInterrupted) throw;
     throw Error(ErrorKind::kJobFailed,
@@ -67,14 +67,14 @@ Session::Session(RendezvousAddress address, const Join& join, const WaitLimit& w
 Session::~Session() { abandon(); }
 
 void Session::connect(const WaitLimit& wait_limit) {
-  Descriptor socket = reach(address_, wait_limit);
-  local_address_ = Endpoint::of(socket).host();
-  socket_ = socket.get();
+  Reached server = reach(address_, wait_limit);
+  local_address_ = Endpoint::of(server.connection.socket).host();
+  socket_ = server.connection.socket.get();
   keep_probing(socket_, silence_limit_);
   ping_timeout_.emplace(*loop_, silence_limit_, [this] { on_silence(); });
   const auto on_frame = [this](std::string_view frame) { receive(decode_server_message(frame)); };
   const auto on_close = [this](const std::string& reason) { on_connection_end(reason); };
-  channel_ = std::make_unique<Channel>(*loop_, std::move(socket), kMaxRendezvousFrame,
+  channel_ = std::make_unique<Channel>(*loop_, std::move(server.connection), kMaxRendezvousFrame,
                                        Channel::Handlers{on_frame, on_close});
   thread_ = start_thread("hvd-session", [this] { loop_->run(); });
 }

@@ -28,9 +28,9 @@ namespace hvd::launcher {
 
 // The agent waits a little longer than the limit, so that the ranks raise their errors before it
 // kills them.
-LauncherWatch::LauncherWatch(EventLoop& loop, Descriptor socket, int host,
+LauncherWatch::LauncherWatch(EventLoop& loop, EncryptedSocket connection, int host,
                              std::chrono::seconds silence_limit, Task on_loss)
-    : socket_(std::move(socket)),
+    : socket_(std::move(connection.socket)),
       silence_limit_(silence_limit),
       ping_timeout_(loop.context(), silence_limit + kHeartbeatPeriod,
                     [this, lose = std::move(on_loss)] {
@@ -39,7 +39,8 @@ LauncherWatch::LauncherWatch(EventLoop& loop, Descriptor socket, int host,
   keep_probing(socket_.get(), silence_limit);
   std::string frame;
   append_frame(frame, encode(AgentHello{host, static_cast<int>(silence_limit.count())}));
-  write_all(socket_.get(), frame);
+  connection.tls.send(frame);
+  write_all(socket_.get(), connection.tls.take_output());
 }
 
 bool LauncherWatch::is_broken() const {
@@ -81,10 +82,11 @@ constexpr std::chrono::seconds kSchedulerSignalMemory{3};
 
 }  // namespace
 
-Agent::Agent(Descriptor orders, Descriptor reports)
+Agent::Agent(Descriptor orders, Descriptor reports, std::optional<Tls> tls)
     : rank_descriptor_limit_(raise_descriptor_limit()),
       orders_fd_(orders.get()),
-      launcher_(loop_.context(), std::move(orders), std::move(reports), kMaxAgentFrame,
+      launcher_(loop_.context(), std::move(orders), std::move(reports), std::move(tls),
+                kMaxAgentFrame,
                 {.on_frame = [this](std::string_view frame) { on_frame(frame); },
                  .on_close = [this](const std::string& /*reason*/) { loop_.stop(); },
                  .on_drained =
@@ -136,14 +138,14 @@ void Agent::obey(const order::Connect& connect) {
                              [this] { require_launcher(); }};
   try {
     Reached server =
-        dial_first(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
-    const std::string own_address = Endpoint::of(server.socket).host();
+        dial_encrypted(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
+    const std::string own_address = Endpoint::of(server.connection.socket).host();
     if (!connect.is_same_machine) {
-      launcher_watch_.emplace(loop_, std::move(server.socket), connect.host,
+      launcher_watch_.emplace(loop_, std::move(server.connection), connect.host,
                               std::chrono::seconds(connect.silence_seconds),
                               [this] { loop_.stop(); });
     }
-    report_ready(server.address, own_address);
+    report_ready(server.endpoint.host(), own_address);
   } catch (const Error& error) {
     send(report::Ready{.error = error.what()});
   }

@@ -29,10 +29,10 @@ namespace hvd::launcher {
 // vanished.
 class LauncherWatch {
  public:
-  // `socket` is connected to the rendezvous server. A launcher that is merely stopped is not a
+  // `connection` leads to the rendezvous server. A launcher that is merely stopped is not a
   // loss.
-  LauncherWatch(EventLoop& loop, Descriptor socket, int host, std::chrono::seconds silence_limit,
-                Task on_loss);
+  LauncherWatch(EventLoop& loop, EncryptedSocket connection, int host,
+                std::chrono::seconds silence_limit, Task on_loss);
 
   // Call it whenever an order has come.
   void hear() { ping_timeout_.hear(); }
@@ -62,7 +62,7 @@ class OomWatch {
 // single-threaded subreaper whose only children are those that the agent starts.
 class Agent {
  public:
-  Agent(Descriptor orders, Descriptor reports);
+  Agent(Descriptor orders, Descriptor reports, std::optional<Tls> tls);
 
   static std::vector<int> signals_to_watch();
 

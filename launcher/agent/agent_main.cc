@@ -42,11 +42,11 @@ int keep(pid_t agent) {
   }
 }
 
-int serve() {
+int serve(std::optional<Tls> tls) {
   // In a session of its own, the agent gets a scheduler's signal only if the ranks get it too.
   ::setsid();
   adopt_orphans();
-  Agent agent(Descriptor{STDIN_FILENO}, Descriptor{STDOUT_FILENO});
+  Agent agent(Descriptor{STDIN_FILENO}, Descriptor{STDOUT_FILENO}, std::move(tls));
   agent.run();
   return 0;
 }
@@ -60,11 +60,11 @@ int agent_main(const std::vector<std::string>& arguments) {
   // agent must survive to carry it out.
   for (const int signal : {SIGHUP, SIGQUIT, SIGPIPE}) ignore_signal(signal);
   block_signals(Agent::signals_to_watch());
-  contact_launcher(arguments);
+  std::optional<Tls> tls = contact_launcher(arguments);
   adopt_orphans();
   const pid_t agent = ::fork();
   if (agent < 0) throw system_error("start the agent");
-  return agent == 0 ? serve() : keep(agent);
+  return agent == 0 ? serve(std::move(tls)) : keep(agent);
 }
 
 }  // namespace hvd::launcher

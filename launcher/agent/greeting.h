@@ -7,13 +7,16 @@
 #include <string_view>
 #include <vector>
 
+#include "net/tls.h"
+
 namespace hvd::launcher {
 
 // The greeting is a line of text, so that it can be found among the output of login scripts. Its
 // format never changes, so that any two versions can tell that they differ.
 struct Hello {
   std::string version;
-  std::string call_secret;  // Set if the agent is going to connect back to the launcher.
+  std::string fingerprint;  // Of the agent's key, if it encrypts its connection.
+  bool calls_back = false;
 };
 
 // The release and its protocol version, which must be the same at both ends.
@@ -24,8 +27,11 @@ std::optional<Hello> parse_hello(std::string_view line);
 // The launcher writes this to the agent's stdin. If it arrives, the agent need not connect back.
 inline constexpr std::string_view kStdinProbe = "\n";
 
-// Sends the greeting, and returns when stdin and stdout are connected to the launcher. `arguments`
-// are empty, or say where to connect back: "ADDRESS,... PORT [SECRET_FILE]".
-void contact_launcher(const std::vector<std::string>& arguments);
+// Sends the greeting, and returns when stdin and stdout are connected to the launcher.
+//
+// `arguments` are empty if the connection is private already: on the launcher's machine, or in SSH.
+// Otherwise they are "FINGERPRINT [ADDRESS,... PORT [SECRET_FILE]]": the fingerprint of the
+// launcher's key, and where to connect back. All frames must then pass through the returned TLS.
+std::optional<Tls> contact_launcher(const std::vector<std::string>& arguments);
 
 }  // namespace hvd::launcher

@@ -4,9 +4,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <iterator>
 #include <random>
 #include <utility>
 
@@ -18,7 +20,7 @@
 namespace hvd::launcher {
 
 CallBack::CallBack(EventLoop& loop, std::vector<std::string> addresses,
-                   std::function<void(Descriptor)> on_call)
+                   EncryptedConnectionHandler on_call)
     : loop_(&loop),
       addresses_(std::move(addresses)),
       on_call_(std::move(on_call)),
@@ -41,9 +43,9 @@ void CallBack::leave_secret_in_file() {
   expect(secret);
 }
 
-void CallBack::expect(const Secret& secret) {
+void CallBack::expect(const Credentials& credentials) {
   if (listener_) return;
-  listener_.emplace(loop_->context(), std::move(socket_), secret, Log(), on_call_);
+  listener_.emplace(loop_->context(), std::move(socket_), credentials, Log(), on_call_);
 }
 
 std::vector<std::string> CallBack::agent_arguments() const {
@@ -176,14 +178,20 @@ void AgentLink::start() {
   AgentProcess::Request request{.route = route_,
                                 .deadline = Deadline::after(time_for_a_step()),
                                 .descriptor_limit = settings_.descriptor_limit};
+  if (route_.transport == Transport::kSrun || route_.transport == Transport::kShell) {
+    request.agent_arguments = {keys_.emplace(KeyPair::generate()).fingerprint()};
+  }
   if (route_.transport == Transport::kShell) {
     call_back_.emplace(*loop_, settings_.addresses,
-                       [this](Descriptor socket) { on_call(std::move(socket)); });
+                       [this](EncryptedSocket connection) { on_call(std::move(connection)); });
     if (route_.is_mute) call_back_->leave_secret_in_file();
-    request.agent_arguments = call_back_->agent_arguments();
+    std::ranges::copy(call_back_->agent_arguments(), std::back_inserter(request.agent_arguments));
     write_all(ours.get(), kStdinProbe);
   }
-  await_hello(std::move(ours));
+  output_ = std::make_unique<ShellOutput>(
+      *loop_, std::move(ours),
+      ShellOutput::Handlers{.on_hello = [this](const Hello& hello) { on_hello(hello); },
+                            .on_end = [this] { end_when_settled(); }});
   process_.emplace(
       *loop_, std::move(request), std::move(theirs),
       AgentProcess::Handlers{
@@ -204,29 +212,43 @@ bool AgentLink::start_again() {
   return true;
 }
 
-void AgentLink::await_hello(Descriptor stream) {
-  output_ = std::make_unique<ShellOutput>(
-      *loop_, std::move(stream),
-      ShellOutput::Handlers{.on_hello = [this](const Hello& hello) { on_hello(hello); },
-                            .on_end = [this] { end_when_settled(); }});
+void AgentLink::on_hello(const Hello& hello) {
+  if (has_called_back_ || !check_version(hello)) return;
+  std::optional<Tls> tls;
+  if (keys_) {
+    const PinnedKeys keys{*keys_, hello.fingerprint};
+    if (hello.calls_back && call_back_) return call_back_->expect(keys);
+    tls.emplace(Tls::Role::kClient, keys);
+  }
+  open_channel(output_->duplicate_stream(), std::move(tls));
+  output_.reset();
+  send_connect();
 }
 
-void AgentLink::on_hello(const Hello& hello) {
-  if (hello.version != agent_version()) {
-    fail_to_start(explain_other_version(hello.version, agent_version()));
-    return;
-  }
-  if (!hello.call_secret.empty() && call_back_) {
-    call_back_->expect(Secret(hello.call_secret));
-    return;
-  }
-  has_greeted_ = true;
+void AgentLink::on_call(EncryptedSocket connection) {
+  has_called_back_ = true;
+  end_timer_.cancel();  // A remote shell that detaches has exited already.
+  handlers_.on_note("the remote shell relays no input, so the agent has called back");
+  replaced_output_ = std::move(output_);  // Closing it could end the remote shell.
+  open_channel(std::move(connection.socket), std::move(connection.tls));
+}
+
+bool AgentLink::check_version(const Hello& hello) {
+  if (hello.version == agent_version()) return true;
+  fail_to_start(explain_other_version(hello.version, agent_version()));
+  return false;
+}
+
+void AgentLink::open_channel(Descriptor stream, std::optional<Tls> tls) {
   call_back_.reset();
   channel_ = std::make_unique<Channel>(
-      loop_->context(), output_->duplicate_stream(), kMaxAgentFrame,
+      loop_->context(), std::move(stream), Descriptor(), std::move(tls), kMaxAgentFrame,
       Channel::Handlers{.on_frame = [this](std::string_view frame) { on_frame(frame); },
                         .on_close = [this](const std::string& why) { on_close(why); }});
-  output_.reset();
+}
+
+void AgentLink::send_connect() {
+  has_greeted_ = true;
   const auto limit = std::chrono::ceil<std::chrono::milliseconds>(time_for_a_step());
   channel_->send(
       encode(order::Connect{settings_.addresses, settings_.port, settings_.secret,
@@ -234,15 +256,11 @@ void AgentLink::on_hello(const Hello& hello) {
                             settings_.host, static_cast<int>(settings_.silence_limit.count())}));
 }
 
-void AgentLink::on_call(Descriptor socket) {
-  if (std::exchange(has_called_back_, true)) return;
-  end_timer_.cancel();  // A remote shell that detaches has exited already.
-  handlers_.on_note("the remote shell relays no input, so the agent has called back");
-  replaced_output_ = std::move(output_);  // Closing it could end the remote shell.
-  await_hello(std::move(socket));
-}
-
 void AgentLink::on_frame(std::string_view frame) {
+  if (!has_greeted_) {  // The first frame of an agent that has called back is its greeting.
+    if (check_version(parse_hello(frame).value_or(Hello{}))) send_connect();
+    return;
+  }
   const Report report = decode_report(frame);
   if (const auto* ready = std::get_if<report::Ready>(&report)) {
     on_ready(*ready);

@@ -21,13 +21,11 @@
 namespace hvd::launcher {
 
 // Accepts the connection of an agent whose remote shell has no stdin. See agent/greeting.h.
-// Both ends authenticate with a secret that is used only for this connection, and is never an
-// argument.
+// The connection is encrypted, and each end proves itself by its key or by a one-time secret.
 class CallBack {
  public:
-  // `on_call` gets the socket, and may destroy this object.
-  CallBack(EventLoop& loop, std::vector<std::string> addresses,
-           std::function<void(Descriptor socket)> on_call);
+  // `on_call` may destroy this object.
+  CallBack(EventLoop& loop, std::vector<std::string> addresses, EncryptedConnectionHandler on_call);
   CallBack(const CallBack&) = delete;
   CallBack& operator=(const CallBack&) = delete;
   ~CallBack();
@@ -35,16 +33,15 @@ class CallBack {
   // For an agent whose stdout is not relayed either: writes a secret to a file under the home
   // directory that only the user can read.
   void leave_secret_in_file();
-  // For an agent that has sent its own secret in its greeting. Its connection is accepted only
-  // after this.
-  void expect(const Secret& secret);
+  // For an agent whose greeting has named its key. Its connection is accepted only after this.
+  void expect(const Credentials& credentials);
 
   std::vector<std::string> agent_arguments() const;
 
  private:
   EventLoop* loop_;
   std::vector<std::string> addresses_;
-  std::function<void(Descriptor)> on_call_;
+  EncryptedConnectionHandler on_call_;
   Descriptor socket_;
   std::uint16_t port_;
   std::string file_;
@@ -126,9 +123,11 @@ class AgentLink {
  private:
   void start();
   bool start_again();
-  void await_hello(Descriptor stream);
   void on_hello(const Hello& hello);
-  void on_call(Descriptor socket);
+  void on_call(EncryptedSocket connection);
+  bool check_version(const Hello& hello);
+  void open_channel(Descriptor stream, std::optional<Tls> tls);
+  void send_connect();
   void on_frame(std::string_view frame);
   void on_ready(const report::Ready& ready);
   void on_close(const std::string& reason);
@@ -150,6 +149,7 @@ class AgentLink {
   Timer start_timer_{*loop_};
   Timer end_timer_{*loop_};
 
+  std::optional<KeyPair> keys_;  // Set unless the way to the agent is private already.
   std::optional<AgentProcess> process_;
   std::optional<CallBack> call_back_;
   std::unique_ptr<ShellOutput> output_;  // Until the agent's greeting.

@@ -50,7 +50,8 @@ void AgentProcess::start(Ends ends) {
                          ends);
       break;
     case Transport::kShell:
-      start_remote_shell(remote_shell_command(route, script()), Environment::current(), ends);
+      start_remote_shell(remote_shell_command(route, script()),
+                         remote_shell_environment(route, Environment::current()), ends);
   }
 }
 

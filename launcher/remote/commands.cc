@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <filesystem>
+#include <span>
 
 #include "launcher/agent/agent_main.h"
 #include "launcher/plan/program.h"
@@ -20,6 +21,43 @@ constexpr auto kStepOptionPrefixes = std::to_array<std::string_view>(
      "SLURM_GPU_BIND", "SLURM_TRES_", "SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_DISTRIBUTION",
      "SLURM_HINT", "SLURM_EXACT", "SLURM_EXCLUSIVE", "SLURM_LABELIO", "SLURM_STD", "SRUN_INPUT",
      "SRUN_OUTPUT", "SRUN_ERROR"});
+
+constexpr std::string_view kFurtherVariables = "HOROVOD_RSH_VARIABLES";
+// What any program needs to run as this user. A name that ends in * is a prefix.
+constexpr auto kBasicVariables = std::to_array<std::string_view>(
+    {"PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TMPDIR"});
+constexpr auto kSrunVariables =
+    std::to_array<std::string_view>({"SLURM_*", "SRUN_*", "_SLURM_SPANK_OPTION_*"});
+// By these the schedulers' remote shells find their job, and wrappers of ssh and kubectl their
+// keys.
+constexpr auto kRemoteShellVariables = std::to_array<std::string_view>(
+    {"SLURM_*", "PBS_*", "LSB_*", "LSF_*", "SGE_*", "JOB_ID", "FLUX_URI", "OAR_*", "SSH_AUTH_SOCK",
+     "KRB5CCNAME", "KRB5_CONFIG", "KUBECONFIG", "KUBERNETES_SERVICE_*", "XDG_RUNTIME_DIR"});
+// These match the lists above, but hold a token, or the values of any variables.
+constexpr auto kPrivateVariables =
+    std::to_array<std::string_view>({"SLURM_JWT", "SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV"});
+// These send nothing in the clear, and may need any variable to log in.
+constexpr auto kEncryptingShells =
+    std::to_array<std::string_view>({"ssh", "kubectl", "kubexec.sh"});
+
+bool is_listed(std::string_view name, const auto& patterns) {
+  return std::ranges::any_of(patterns, [name](std::string_view pattern) {
+    return pattern.ends_with('*') ? name.starts_with(pattern.substr(0, pattern.size() - 1))
+                                  : name == pattern;
+  });
+}
+
+Environment::Variables minimal_variables(const Environment& inherited,
+                                         std::span<const std::string_view> needed) {
+  const Words further = split_list(inherited.text(kFurtherVariables).value_or(""));
+  Environment::Variables variables = inherited.variables();
+  std::erase_if(variables, [&](const auto& variable) {
+    const std::string& name = variable.first;
+    const bool is_needed = is_listed(name, kBasicVariables) || is_listed(name, needed);
+    return !(is_needed && !is_listed(name, kPrivateVariables)) && !is_listed(name, further);
+  });
+  return variables;
+}
 
 bool is_simple_command(std::string_view text) {
   const std::string_view first_word = text.substr(0, text.find(' '));
@@ -72,6 +110,13 @@ Words remote_shell_command(const Route& route, std::string_view script) {
       "/bin/sh", "-c", text + " \"$@\"", "--rsh", "/bin/sh", "-c", ":;" + login_command(script)};
 }
 
+Environment remote_shell_environment(const Route& route, const Environment& inherited) {
+  const std::string& text = route.remote.shell;
+  const std::string program = std::filesystem::path(text.substr(0, text.find(' '))).filename();
+  if (is_simple_command(text) && is_listed(program, kEncryptingShells)) return inherited;
+  return Environment(minimal_variables(inherited, kRemoteShellVariables));
+}
+
 Words srun_command(const Route& route, std::string_view script) {
   Words words{"srun",
               "--job-name=" + std::string(kAgentName),
@@ -90,7 +135,7 @@ Words srun_command(const Route& route, std::string_view script) {
 }
 
 Environment srun_environment(const Environment& inherited) {
-  Environment::Variables variables = inherited.variables();
+  Environment::Variables variables = minimal_variables(inherited, kSrunVariables);
   std::erase_if(variables, [](const auto& variable) {
     return stays_on_its_host(variable.first) ||
            std::ranges::any_of(kStepOptionPrefixes, [&](std::string_view prefix) {

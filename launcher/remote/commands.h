@@ -20,11 +20,15 @@ std::string login_command(std::string_view script);
 // "ssh", the `options`, and then the user's port, key, user name and host.
 Words ssh_command(const Route& route, const Words& options);
 
+// srun and many remote shells send their whole environment to the other host in the clear. So they
+// get only the variables that they need, and those that HOROVOD_RSH_VARIABLES names. The ranks get
+// the rest through the agent's encrypted connection.
 Words remote_shell_command(const Route& route, std::string_view script);
+Environment remote_shell_environment(const Route& route, const Environment& inherited);
 
 Words srun_command(const Route& route, std::string_view script);
-// Removes the variables that would make srun limit the agent to one task's share, or to this node's
-// GPUs.
+// It also lacks the variables that would make srun limit the agent to one task's share, or to this
+// node's GPUs.
 Environment srun_environment(const Environment& inherited);
 
 }  // namespace hvd::launcher

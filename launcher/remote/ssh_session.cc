@@ -1,7 +1,6 @@
 #include "launcher/remote/ssh_session.h"
 
 #include <fmt/core.h>
-#include <openssl/crypto.h>
 #include <poll.h>
 #include <sys/socket.h>
 
@@ -11,6 +10,7 @@
 #include "common/error.h"
 #include "common/scope_exit.h"
 #include "launcher/system/descriptors.h"
+#include "net/openssl.h"
 
 namespace hvd::launcher {
 namespace {
@@ -22,10 +22,8 @@ constexpr long kExitStatusWaitMs = 1000;
 constexpr int kNoStatus = 255;
 
 LIBSSH2_SESSION* open_session() {
-  // Turn off OpenSSL's exit handler, since a thread may still be logging in when the launcher
-  // exits.
-  static const bool is_ready =
-      ::OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr) == 1 && ::libssh2_init(0) == 0;
+  start_openssl();
+  static const bool is_ready = ::libssh2_init(0) == 0;
   LIBSSH2_SESSION* session = is_ready ? libssh2_session_init() : nullptr;
   if (session == nullptr) throw Error(ErrorKind::kTransport, "libssh2 does not start");
   return session;

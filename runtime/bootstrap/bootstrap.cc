@@ -116,6 +116,23 @@ class Bootstrap::ServerFinder {
     }
   }
 
+  // A program's broadcast may cross the network in the clear. So if the ranks share a secret
+  // already, it carries only a random text, from which each derives the new one.
+  ServerHandle by_communicator(const Broadcast& broadcast, bool is_on_one_host) const {
+    const auto shared = environment_->text(variables::kSecret);
+    if (!shared) return by_broadcast(broadcast, is_on_one_host);
+    const auto derive = [&](const Secret& salt) { return Secret(*shared).derive(salt.text()); };
+    const Secret salt = Secret::generate();
+    ServerHandle handle =
+        settings_->rank == 0 ? host(is_on_one_host, derive(salt)) : ServerHandle();
+    std::string encoded = encode_address({handle.address.host, handle.address.port, salt});
+    broadcast(encoded);
+    handle.address = accept(encoded);
+    handle.address.secret = derive(handle.address.secret);
+    return handle;
+  }
+
+ private:
   ServerHandle by_broadcast(const Broadcast& broadcast, bool is_on_one_host) const {
     ServerHandle handle = settings_->rank == 0 ? host(is_on_one_host) : ServerHandle();
     std::string encoded = encode_address(handle.address);
@@ -124,11 +141,10 @@ class Bootstrap::ServerFinder {
     return handle;
   }
 
- private:
   Broadcast broadcast_of(const ForeignLaunch& launch) const {
     if (launch.mpi == MpiFamily::kHydra) {
       return hydra_broadcast(
-          *environment_, launch.rank, launched_ranks().front(),
+          *environment_, launch.rank, launched_ranks(),
           {Deadline::after(settings_->start_limit.value_or(kDefaultStartLimit)), check_});
     }
     return open_mpi_broadcast(launch, launched_ranks(),
@@ -179,8 +195,8 @@ class Bootstrap::ServerFinder {
                                     fmt::join(launched_ranks(), ","))};
   }
 
-  ServerHandle host(bool is_on_one_host) const {
-    ServerHandle handle{{.host = "127.0.0.1", .secret = Secret::generate()}};
+  ServerHandle host(bool is_on_one_host, Secret secret = Secret::generate()) const {
+    ServerHandle handle{{.host = "127.0.0.1", .secret = std::move(secret)}};
     if (!is_on_one_host) {
       handle.address.host =
           fmt::format("{}", fmt::join(list_addresses(settings_->interfaces), ","));
@@ -209,8 +225,8 @@ class Bootstrap::ServerFinder {
       try {
         RendezvousAddress address = find();
         const Clock::duration time = std::min<Clock::duration>(settings_->silence_limit, limit);
-        dial_first(split_list(address.host), address.port, address.secret,
-                   {Deadline::after(time), check_});
+        dial_encrypted(split_list(address.host), address.port, address.secret,
+                       {Deadline::after(time), check_});
         return address;
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::kInterrupted) throw;
@@ -275,7 +291,7 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
     const bool is_on_one_host = has_horovodrun ? environment.text("HOROVOD_LOCAL_SIZE") ==
                                                      environment.text(variables::kSize)
                                                : launch && launch->is_on_one_host;
-    communicator_server_ = finder.by_broadcast(request.communicator->broadcast, is_on_one_host);
+    communicator_server_ = finder.by_communicator(request.communicator->broadcast, is_on_one_host);
     settings.rendezvous = communicator_server_.address;
   } else {
     if (!servers_.contains(settings.members)) {

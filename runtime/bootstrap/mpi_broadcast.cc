@@ -20,6 +20,7 @@
 #include "common/error.h"
 #include "common/variables.h"
 #include "net/blocking_io.h"
+#include "net/key_pair.h"
 
 namespace hvd {
 namespace {
@@ -101,44 +102,39 @@ void finalize_pmi_at_exit(int fd) {
   [[maybe_unused]] static const int once = ::on_exit(finalize, nullptr);
 }
 
-void decode_hex(std::string_view digits, std::span<char> bytes) {
-  if (digits.size() != 2 * bytes.size())
-    throw Error(ErrorKind::kSystem, "mpirun cut a value short");
-  for (std::size_t index = 0; index < bytes.size(); ++index) {
-    unsigned value = 0;
-    std::from_chars(&digits[2 * index], &digits[2 * index] + 2, value, 16);
-    bytes[index] = static_cast<char>(value);
-  }
-}
+// The values of one broadcast in Hydra's store. Others can get them after the next barrier.
+class Store {
+ public:
+  Store(const Connection& hydra, std::string prefix) : hydra_(&hydra), prefix_(std::move(prefix)) {}
 
-}  // namespace
-
-Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
-                          const WaitLimit& wait_limit) {
-  const auto fd = static_cast<int>(environment.integer("PMI_FD", 0, INT_MAX).value_or(-1));
-  if (identify_socket(fd) == 0) throw Error(ErrorKind::kSystem, "PMI_FD names no open socket");
-  const auto hydra = std::make_shared<Connection>(fd, wait_limit);
-  hydra->ask("cmd=init pmi_version=1 pmi_subversion=1");
-  finalize_pmi_at_exit(fd);
-  const std::string store = hydra->ask("cmd=get_my_kvsname", "kvsname");
-
-  return [=](std::string& bytes) {
-    static int broadcasts = 0;  // A key can be set only once, so all ranks number the broadcasts.
-    ++broadcasts;
-    const auto for_each_piece = [&](auto use) {
-      for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
-        use(fmt::format("kvsname={} key=hvd-{}-{}-{}", store, broadcasts, root, start),
-            std::span(bytes).subspan(start, std::min(kPieceBytes, bytes.size() - start)));
-      }
-    };
-    if (rank == root) {
-      for_each_piece([&](const std::string& place, std::span<char> piece) {
-        hydra->ask(
-            fmt::format("cmd=put {} value={:02x}", place, fmt::join(std::as_bytes(piece), "")));
-      });
+  void put(std::string_view topic, int rank, std::string_view bytes) const {
+    for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
+      const auto piece = std::as_bytes(std::span(bytes.data(), bytes.size()))
+                             .subspan(start, std::min(kPieceBytes, bytes.size() - start));
+      hydra_->ask(fmt::format("cmd=put {}-{}-{}-{} value={:02x}", prefix_, topic, rank, start,
+                              fmt::join(piece, "")));
     }
+  }
+
+  std::string get(std::string_view topic, int rank, std::size_t size) const {
+    std::string digits;
+    for (std::size_t start = 0; start < size; start += kPieceBytes) {
+      digits +=
+          hydra_->ask(fmt::format("cmd=get {}-{}-{}-{}", prefix_, topic, rank, start), "value");
+    }
+    if (digits.size() != 2 * size) throw Error(ErrorKind::kSystem, "mpirun cut a value short");
+    std::string bytes(size, '\0');
+    for (std::size_t index = 0; index < size; ++index) {
+      unsigned value = 0;
+      std::from_chars(&digits[2 * index], &digits[2 * index] + 2, value, 16);
+      bytes[index] = static_cast<char>(value);
+    }
+    return bytes;
+  }
+
+  void barrier() const {
     try {
-      hydra->ask("cmd=barrier_in");
+      hydra_->ask("cmd=barrier_in");
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kTransport) throw;
       throw Error(ErrorKind::kJobFailed,
@@ -146,9 +142,48 @@ Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
                               "it does not say which have not. To wait longer, raise {}",
                               variables::kStartTimeout));
     }
-    for_each_piece([&](const std::string& place, std::span<char> piece) {
-      decode_hex(hydra->ask("cmd=get " + place, "value"), piece);
-    });
+  }
+
+ private:
+  const Connection* hydra_;
+  std::string prefix_;
+};
+
+}  // namespace
+
+Broadcast hydra_broadcast(const Environment& environment, int rank, const std::vector<int>& members,
+                          const WaitLimit& wait_limit) {
+  const auto fd = static_cast<int>(environment.integer("PMI_FD", 0, INT_MAX).value_or(-1));
+  if (identify_socket(fd) == 0) throw Error(ErrorKind::kSystem, "PMI_FD names no open socket");
+  const auto hydra = std::make_shared<Connection>(fd, wait_limit);
+  hydra->ask("cmd=init pmi_version=1 pmi_subversion=1");
+  finalize_pmi_at_exit(fd);
+  const std::string name = hydra->ask("cmd=get_my_kvsname", "kvsname");
+
+  // Hydra copies every value to every host. So the bytes are there once, and only their short
+  // password is encrypted for each rank.
+  return [=](std::string& bytes) {
+    static int broadcasts = 0;  // A key can be set only once, so all ranks number the broadcasts.
+    const Store store(*hydra, fmt::format("kvsname={} key=hvd-{}", name, ++broadcasts));
+    const KeyPair keys = KeyPair::generate();
+    const std::string public_key = keys.public_key();
+    const auto shared_with = [&](int other) {
+      return keys.agree_with(store.get("key", other, public_key.size()));
+    };
+    store.put("key", rank, public_key);
+    store.barrier();
+    const int root = members.front();
+    Secret password = Secret::generate();
+    if (rank == root) {
+      store.put("bytes", root, password.mask(bytes));
+      for (const int member : std::span(members).subspan(1)) {
+        store.put("password", member, shared_with(member).mask(password.text()));
+      }
+    }
+    store.barrier();
+    if (rank == root) return;
+    password = Secret(shared_with(root).mask(store.get("password", rank, password.text().size())));
+    bytes = password.mask(store.get("bytes", root, bytes.size()));
   };
 }
 
@@ -238,16 +273,30 @@ Broadcast open_mpi_broadcast(const ForeignLaunch& launch, const std::vector<int>
   }
   const std::size_t own = std::ranges::find(members, launch.rank) - members.begin();
   return [=](std::string& bytes) {
-    const auto count = static_cast<int>(bytes.size());
-    void* const no_status = nullptr;
+    const auto send = [&](int to, const std::string& message) {
+      library.call("MPI_Send", static_cast<const void*>(message.data()),
+                   static_cast<int>(message.size()), byte, to, kTag, world);
+    };
+    const auto receive = [&](int from, std::size_t count) {
+      std::string message(count, '\0');
+      void* const no_status = nullptr;
+      library.call("MPI_Recv", static_cast<void*>(message.data()), static_cast<int>(count), byte,
+                   from, kTag, world, no_status);
+      return message;
+    };
+    const KeyPair keys = KeyPair::generate();
+    const std::string public_key = keys.public_key();
     if (own > 0) {
-      library.call("MPI_Recv", static_cast<void*>(bytes.data()), count, byte,
-                   members[(own - 1) / 2], kTag, world, no_status);
+      const int parent = members[(own - 1) / 2];
+      send(parent, public_key);
+      const Secret shared = keys.agree_with(receive(parent, public_key.size()));
+      bytes = shared.mask(receive(parent, bytes.size()));
     }
     for (const std::size_t child : {2 * own + 1, 2 * own + 2}) {
       if (child >= members.size()) break;
-      library.call("MPI_Send", static_cast<const void*>(bytes.data()), count, byte, members[child],
-                   kTag, world);
+      const Secret shared = keys.agree_with(receive(members[child], public_key.size()));
+      send(members[child], public_key);
+      send(members[child], shared.mask(bytes));
     }
   };
 }

@@ -1,4 +1,7 @@
 // Broadcasts the rendezvous address among ranks that an mpirun has started.
+//
+// MPI and its launchers send in the clear, and the address holds the job's secret. So each rank
+// sends a one-time public key, and gets the bytes encrypted for that key.
 #pragma once
 
 #include <vector>
@@ -15,9 +18,10 @@ namespace hvd {
 // This uses version 1 of the PMI wire protocol. Using MPI itself would mean finding its library,
 // and MPICH before 4.2 may hang in MPI_Finalize after a message between hosts.
 //
-// A broadcast from the launched rank `root`, which waits for every rank of the launch. The program
-// may use MPI before or after. Throws an Error of kind kSystem if Hydra is not connected.
-Broadcast hydra_broadcast(const Environment& environment, int rank, int root,
+// A broadcast among `members`, from the first of them, which waits for every rank of the launch.
+// The program may use MPI before or after. Throws an Error of kind kSystem if Hydra is not
+// connected.
+Broadcast hydra_broadcast(const Environment& environment, int rank, const std::vector<int>& members,
                           const WaitLimit& wait_limit);
 
 // Broadcasts through Open MPI. Its library is loaded at run time, so nothing links to it.

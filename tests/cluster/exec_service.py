@@ -66,3 +66,4 @@ def exec_service(hosts):
             yield
         finally:
             server.shutdown()
+            first.path(_SOCKET).unlink()

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 CROWD = 300  # More than the handshakes that a listener lets wait.
-GREETING_BYTES = 37
+GREETING_BYTES = 5
 
 
 def listening_rows(table):
@@ -70,7 +70,7 @@ class Call:
             self.report["received"] += data.decode("latin-1")
             self.report["files"] += len(files)
             if self.report["manner"] == "forged" and len(data) == GREETING_BYTES:
-                self.socket.send(data + b"s" * 32)
+                self.socket.send(data + b"\x16\x03\x03\x00\x20" + b"\x01\x00\x00\x1c" + b"s" * 28)
             if data:
                 return
         self.end()

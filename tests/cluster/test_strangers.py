@@ -88,8 +88,8 @@ def test_callers_without_the_secret_get_nothing_and_the_job_goes_on(hosts, shm):
     assert answers(output.decode()) == one_job("h1", "h1", "h2", "h2")
     for call in calls_from(hosts):
         greeting, rest = call["received"][:GREETING_BYTES], call["received"][GREETING_BYTES:]
-        assert re.fullmatch("(?s)(HVD!.[0-9a-f]{32})?", greeting), call
-        assert rest in ("", "\0" * 32), call  # A refusal.
+        assert re.fullmatch("(?s)(HVD!.)?", greeting), call
+        assert re.fullmatch("(?s)(\x15\x03.\0\x02..)?", rest), call  # A TLS alert.
         assert call["files"] == 0, call
 
 

@@ -3,7 +3,7 @@
 
 add_library(hvd_fuzz_support OBJECT target.cc)
 target_include_directories(hvd_fuzz_support PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(hvd_fuzz_support PUBLIC fmt::fmt OpenSSL::Crypto hwy::hwy)
+target_link_libraries(hvd_fuzz_support PUBLIC fmt::fmt OpenSSL::SSL OpenSSL::Crypto hwy::hwy)
 if(NOT HVD_FUZZ)
   target_sources(hvd_fuzz_support PRIVATE replay.cc)
   target_compile_options(hvd_fuzz_support PUBLIC -O1)
@@ -43,8 +43,9 @@ hvd_add_fuzzer(announcements
   runtime/negotiation/mismatch.cc runtime/negotiation/negotiator.cc runtime/negotiation/operation.cc
   runtime/negotiation/round_message.cc)
 hvd_add_fuzzer(frames
-  launcher/agent/protocol.cc net/frame.cc net/handshake.cc net/secret.cc rendezvous/messages.cc)
+  launcher/agent/protocol.cc net/frame.cc net/handshake.cc net/key_pair.cc net/openssl.cc
+  net/secret.cc net/tls.cc rendezvous/messages.cc)
 hvd_add_fuzzer(hosts
   launcher/plan/allocation.cc launcher/plan/hostfile.cc launcher/plan/hosts.cc launcher/plan/lsf.cc
   launcher/plan/pbs.cc launcher/plan/slurm.cc launcher/system/text.cc)
-hvd_add_fuzzer(known_hosts launcher/remote/known_hosts.cc net/secret.cc)
+hvd_add_fuzzer(known_hosts launcher/remote/known_hosts.cc net/openssl.cc net/secret.cc)

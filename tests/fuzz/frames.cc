@@ -74,33 +74,42 @@ std::string flip_bits(std::string bytes, std::string_view mask) {
   return bytes;
 }
 
+// Returns whether the handshake takes `stream` for a complete proof.
+bool passes(Handshake& handshake, std::string_view stream) {
+  return unless_refused(ErrorKind::kProtocol,
+                        [&] {
+                          while (!stream.empty() && !handshake.is_done()) {
+                            const std::string_view bytes =
+                                stream.substr(0, handshake.wanted_bytes());
+                            require(!bytes.empty(), "an unfinished handshake wants more");
+                            stream.remove_prefix(bytes.size());
+                            handshake.receive(bytes);
+                          }
+                          return handshake.is_done();
+                        })
+      .value_or(false);
+}
+
 void try_handshake(std::string_view stream) {
-  const std::string greeting = make_greeting();
-  const bool is_greeting = unless_refused(ErrorKind::kProtocol, [&] {
-                             check_greeting(stream);
-                             return true;
-                           }).has_value();
-  require(is_greeting == greeting.starts_with(stream.substr(0, 5)),
-          "only our name and version begin a greeting");
-
   const Secret secret("the job's secret");
-  if (stream.size() >= kAnswerBytes) {
-    require(!is_valid_answer(secret, greeting, stream.substr(0, kAnswerBytes)),
-            "no answer is valid without the secret");
-  }
-  const std::string answer = make_answer(secret, greeting);
-  const std::string altered_answer = flip_bits(answer, stream);
-  require(is_valid_answer(secret, greeting, altered_answer) == (altered_answer == answer),
-          "an answer is valid only if no bit is changed");
+  Handshake listener(Tls::Role::kServer, secret, "here");
+  require(!passes(listener, stream), "no caller passes without the secret");
+  require(listener.was_greeted() == stream.starts_with(make_greeting()),
+          "only our name and version are a greeting");
+  // The rest takes a millisecond, so it is only for inputs that are about the handshake.
+  if (!listener.was_greeted()) return;
 
-  const std::string acceptance = make_acceptance(secret, greeting, answer);
-  const std::string altered_acceptance = flip_bits(acceptance, stream);
-  const auto is_accepted = unless_refused(ErrorKind::kProtocol, [&] {
-    check_verdict(secret, greeting, answer, altered_acceptance);
-    return true;
-  });
-  require(is_accepted.has_value() == (altered_acceptance == acceptance),
-          "an acceptance is valid only if no bit is changed");
+  Handshake caller(Tls::Role::kClient, secret, "here");
+  require(!passes(caller, stream), "no listener passes without the secret");
+
+  caller = Handshake(Tls::Role::kClient, secret, "here");
+  listener = Handshake(Tls::Role::kServer, secret, "here");
+  passes(listener, caller.take_output());
+  passes(caller, listener.take_output());
+  const std::string proof = caller.take_output();
+  const std::string altered = flip_bits(proof, stream.substr(kGreetingBytes));
+  require(passes(listener, altered) == (altered == proof),
+          "a proof is valid only if no bit is changed");
 }
 
 }  // namespace

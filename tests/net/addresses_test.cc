@@ -42,24 +42,24 @@ TEST_CASE("an address that never answers delays no other") {
   const LocalJob job(1);
   const RendezvousAddress server = job.address();
   const Descriptor mute = Endpoint::resolve("127.0.0.2", server.port).front().listen();
-  const Reached reached =
-      dial_first({"127.0.0.2", "127.0.0.3", "127.0.0.1"}, server.port, server.secret, WaitLimit{});
-  CHECK(reached.address == "127.0.0.1");
+  const Reached reached = dial_encrypted({"127.0.0.2", "127.0.0.3", "127.0.0.1"}, server.port,
+                                         server.secret, WaitLimit{});
+  CHECK(reached.endpoint.host() == "127.0.0.1");
 }
 
 TEST_CASE("when no address will do, the error gives the reason for each") {
   const LocalJob job(1);
   const std::uint16_t port = job.address().port;
   CHECK_THROWS_WITH(
-      dial_first({"127.0.0.3", "127.0.0.1"}, port, Secret::generate(), WaitLimit{}),
+      dial_encrypted({"127.0.0.3", "127.0.0.1"}, port, Secret::generate(), WaitLimit{}),
       Contains("127.0.0.3:") && Contains("Connection refused") && Contains("refused our secret"));
 }
 
 TEST_CASE("the caller's check ends the wait for addresses that never answer") {
   const Descriptor mute = Endpoint::loopback().listen();
   const WaitLimit wait_limit{.check = [] { throw Error(ErrorKind::kInterrupted, "Ctrl-C"); }};
-  CHECK_THROWS_WITH(dial_first({"127.0.0.1"}, Endpoint::of(mute).port(), Secret("x"), wait_limit),
-                    "Ctrl-C");
+  CHECK_THROWS_WITH(
+      dial_encrypted({"127.0.0.1"}, Endpoint::of(mute).port(), Secret("x"), wait_limit), "Ctrl-C");
 }
 
 }  // namespace

@@ -3,10 +3,18 @@
 
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
 
+#include <array>
+#include <asio/io_context.hpp>
+#include <atomic>
 #include <catch2/catch.hpp>
+#include <future>
 #include <thread>
+
+#include "net/blocking_io.h"
+#include "net/listener.h"
 
 namespace hvd {
 namespace {
@@ -36,6 +44,75 @@ TEST_CASE("a listener that closes while a connection is half open is noticed") {
   });
   CHECK_THROWS_WITH(dial(endpoint, Secret::generate(), {Deadline::after(20s)}),
                     Catch::Contains("refused"));
+}
+
+WaitLimit a_while() { return {Deadline::after(20s)}; }
+
+// Listens at `place`, and passes the bytes of one connection on to `target` and back.
+std::jthread start_relay(const Descriptor& place, const Endpoint& target) {
+  return std::jthread([&place, target] {
+    await_socket(place, POLLIN, a_while());
+    const std::array ends{Descriptor(::accept(place.get(), nullptr, nullptr)),
+                          connect_to(target, a_while())};
+    std::array<pollfd, 2> watched{{{ends[0].get(), POLLIN}, {ends[1].get(), POLLIN}}};
+    while (::poll(watched.data(), watched.size(), 20'000) > 0) {
+      const int from = watched[0].revents != 0 ? 0 : 1;
+      const std::string bytes = receive_some(ends.at(from), 4096, a_while());
+      if (bytes.empty() || !send_all(ends.at(1 - from), bytes, a_while())) return;
+    }
+  });
+}
+
+TEST_CASE("after the proof, both ends have a plain socket with no byte of TLS in it") {
+  const Secret secret = Secret::generate();
+  const Endpoint place =
+      GENERATE(Endpoint::loopback(), Endpoint::any(), Endpoint::abstract(random_text(16)));
+  std::promise<Descriptor> accepted;
+  const BackgroundListener listener("test", place, secret, Log(), [&](Descriptor socket) {
+    send_all(socket, "at once", a_while());
+    accepted.set_value(std::move(socket));
+  });
+  const bool is_tcp = place.address()->sa_family != AF_UNIX;
+  const Descriptor caller = dial(
+      is_tcp ? Endpoint::resolve("127.0.0.1", listener.port()).front() : place, secret, a_while());
+  send_all(caller, "reply", a_while());
+  CHECK(receive_some(caller, 100, a_while()) == "at once");
+  CHECK(receive_some(accepted.get_future().get(), 100, a_while()) == "reply");
+}
+
+TEST_CASE("a relay cannot pass on the proof for a connection in the clear") {
+  const Secret secret = Secret::generate();
+  std::atomic<int> members = 0;
+  BackgroundListener listener("test", Endpoint::loopback(), secret, Log(),
+                              [&](const Descriptor&) { ++members; });
+  const bool has_same_port = GENERATE(true, false);
+  const Descriptor place = (has_same_port ? Endpoint::resolve("127.0.0.2", listener.port()).front()
+                                          : Endpoint::loopback())
+                               .listen();
+  const std::jthread relay =
+      start_relay(place, Endpoint::resolve("127.0.0.1", listener.port()).front());
+  CHECK_THROWS_WITH(dial(Endpoint::of(place), secret, a_while()),
+                    Catch::Contains("a relay") && Catch::Contains(Endpoint::of(place).describe()));
+  listener.stop();
+  CHECK(members == 0);
+}
+
+TEST_CASE("an encrypted connection works through a forwarded port") {
+  const Secret secret = Secret::generate();
+  Descriptor socket = Endpoint::loopback().listen();
+  const Descriptor place = Endpoint::loopback().listen();
+  const std::jthread relay = start_relay(place, Endpoint::of(socket));
+  asio::io_context loop(1);
+  std::optional<EncryptedSocket> member;
+  const AuthenticatingListener listener(loop, std::move(socket), Credentials(secret), Log(),
+                                        [&](EncryptedSocket it) { member = std::move(it); });
+  auto dialled = std::async(std::launch::async, [&] {
+    return dial_encrypted({"127.0.0.1"}, Endpoint::of(place).port(), secret, a_while());
+  });
+  while (!member) REQUIRE(loop.run_one_for(20s) == 1);
+  EncryptedSocket caller = dialled.get().connection;
+  caller.tls.send("text");
+  CHECK(member->tls.receive(caller.tls.take_output()) == "text");
 }
 
 }  // namespace

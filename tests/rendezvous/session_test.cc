@@ -2,8 +2,7 @@
 #include <catch2/catch.hpp>
 #include <future>
 
-#include "net/dial.h"
-#include "net/frame.h"
+#include "raw_client.h"
 #include "support/local_job.h"
 
 namespace hvd::testing {
@@ -117,12 +116,10 @@ TEST_CASE("the first cause of a failure ends every wait and reaches every watche
 TEST_CASE("a member whose connection breaks is named even if no launcher reports on it") {
   const LocalJob job(2);
   const RendezvousAddress address = job.address();
-  Descriptor socket = dial(Endpoint::resolve(address.host, address.port)[0], address.secret, {});
-  std::string frame;
-  append_frame(frame, encode(Join{1, 2, "n"}));
-  REQUIRE(::send(socket.get(), frame.data(), frame.size(), MSG_NOSIGNAL) == std::ssize(frame));
+  RawClient member(address);
+  member.send(encode(Join{1, 2, "n"}));
   Session session(address, {0, 2, "n"}, {});
-  socket.close();
+  member.close();
   CHECK_THAT(error_of_endless_get(session).what(), Contains("rank 1 on n lost its connection"));
 }
 

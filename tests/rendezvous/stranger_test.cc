@@ -2,12 +2,13 @@
 #include <poll.h>
 
 #include <catch2/catch.hpp>
+#include <csignal>
 
 #include "net/blocking_io.h"
 #include "net/dial.h"
-#include "net/frame.h"
 #include "net/handshake.h"
 #include "net/listener.h"
+#include "raw_client.h"
 #include "support/local_job.h"
 
 namespace hvd::testing {
@@ -36,12 +37,6 @@ std::string read(const Descriptor& socket, std::size_t size) {
 }
 
 std::string read_to_end(const Descriptor& socket) { return read(socket, std::string::npos); }
-
-std::string frame_of(std::string_view payload) {
-  std::string frame;
-  append_frame(frame, payload);
-  return frame;
-}
 
 class RunningJob {
  protected:
@@ -87,32 +82,25 @@ TEST_CASE_METHOD(RunningJob, "a wrong secret is refused, and the caller is told 
   check_undisturbed();
 }
 
-TEST_CASE_METHOD(RunningJob, "nothing that follows a wrong secret is processed") {
+TEST_CASE_METHOD(RunningJob, "another protocol or version gets only the greeting") {
   const Descriptor socket = connect();
-  const std::string answer = make_answer(Secret::generate(), read(socket, kGreetingBytes));
-  write(socket, answer + frame_of(encode(Leave{})));
-  CHECK(read_to_end(socket) == make_refusal());
-  check_undisturbed();
-}
-
-TEST_CASE_METHOD(RunningJob, "another protocol or version is dropped without a reply") {
-  const Descriptor socket = connect();
-  std::string answer = make_answer(address().secret, read(socket, kGreetingBytes));
-  SECTION("another version") { answer[4] = kProtocolVersion + 1; }
-  SECTION("HTTP") { answer = "GET / HTTP/1.1\r\n\r\n"; }
-  SECTION("much garbage") { answer = random_text(10000); }
-  write(socket, answer);
-  CHECK(read_to_end(socket).empty());
+  std::string words = Handshake(Tls::Role::kClient, address().secret, "").take_output();
+  SECTION("another version") { words[4] = kProtocolVersion + 1; }
+  SECTION("HTTP") { words = "GET / HTTP/1.1\r\n\r\n"; }
+  SECTION("much garbage") { words = random_text(10000); }
+  write(socket, words);
+  CHECK(read_to_end(socket) == make_greeting());
   check_undisturbed();
 }
 
 TEST_CASE_METHOD(RunningJob, "a caller that knows the secret is dropped for a bad frame") {
-  const Descriptor socket = dial(endpoint(), address().secret, a_while());
-  SECTION("oversized") { write(socket, "\xff\xff\xff\x7f"); }
-  SECTION("empty") { write(socket, frame_of("")); }
-  SECTION("malformed") { write(socket, frame_of("\x7f garbage")); }
-  SECTION("out of turn") { write(socket, frame_of(encode(Put{"key", "value"}))); }
-  CHECK(read_to_end(socket).empty());
+  REQUIRE(std::signal(SIGPIPE, SIG_IGN) != SIG_ERR);
+  RawClient client(address());
+  SECTION("oversized") { client.send(std::string(2 * kMaxRendezvousFrame, 'x')); }
+  SECTION("empty") { client.send(""); }
+  SECTION("malformed") { client.send("\x7f garbage"); }
+  SECTION("out of turn") { client.send(encode(Put{"key", "value"})); }
+  CHECK(client.is_dropped());
   check_undisturbed();
 }
 
@@ -121,7 +109,7 @@ TEST_CASE_METHOD(RunningJob, "silent and stalled callers are dropped, and delay 
   const Descriptor stalled = connect();
   write(stalled, make_greeting());
   check_undisturbed();
-  CHECK(dial(endpoint(), address().secret, a_while()));
+  CHECK_NOTHROW(RawClient(address()));
   CHECK(read_to_end(silent).size() == kGreetingBytes);
   CHECK(read_to_end(stalled).size() == kGreetingBytes);
   check_undisturbed();
@@ -130,7 +118,7 @@ TEST_CASE_METHOD(RunningJob, "silent and stalled callers are dropped, and delay 
 TEST_CASE_METHOD(RunningJob, "a crowd of silent callers cannot keep a member out") {
   std::vector<Descriptor> crowd(AuthenticatingListener::kMaxHandshakes + 20);
   for (Descriptor& socket : crowd) socket = connect();
-  CHECK(dial(endpoint(), address().secret, a_while()));
+  CHECK_NOTHROW(RawClient(address()));
   CHECK(read_to_end(crowd.front()).size() == kGreetingBytes);
   check_undisturbed();
 }
@@ -154,10 +142,14 @@ Error join_impostor(int connections, const WaitLimit& wait_limit,
   return error.value();
 }
 
+// It shows a certificate, as any TLS server can.
 void accept_without_the_secret(const Descriptor& socket) {
-  const std::string greeting = make_greeting();
-  write(socket, greeting);
-  write(socket, make_acceptance(Secret::generate(), greeting, read(socket, kAnswerBytes)));
+  Handshake handshake(Tls::Role::kServer, PinnedKeys{KeyPair::generate(), ""}, "");
+  error_of([&] {
+    while (!handshake.is_done() && advance_handshake(handshake, socket.get())) {
+      await_socket(socket, POLLIN, a_while());
+    }
+  });
   expect(read_to_end(socket).empty(), "the rank spoke to an impostor");
 }
 
@@ -167,20 +159,20 @@ TEST_CASE("a server that does not know the secret is refused, and told nothing")
   CHECK_THAT(error.what(), Contains("does not know this job's secret"));
 }
 
-TEST_CASE("a server of another protocol or version gets no answer, and the error says which") {
+TEST_CASE("a server of another protocol or version is left, and the error says which") {
   std::string greeting = make_greeting();
   std::string cause;
   SECTION("another version") {
     greeting[4] = 99;
     cause = "protocol version 99";
   }
-  SECTION("a banner that is shorter than a greeting") {
+  SECTION("another server's banner") {
     greeting = "SSH-2.0-Other\r\n";
     cause = "does not speak Roundel's protocol";
   }
   const Error error = join_impostor(1, a_while(), [&](const Descriptor& socket) {
     write(socket, greeting);
-    expect(read_to_end(socket).empty(), "the rank answered");
+    read_to_end(socket);
   });
   CHECK_THAT(error.what(), Contains(cause));
 }

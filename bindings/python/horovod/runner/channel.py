@@ -1,13 +1,12 @@
 """Connections between a Python program that runs a job (the *driver*) and the job's processes.
 
-Python does not listen, connect or authenticate. A child horovodrun does that with the code that
-every other connection of a job uses, and passes each authenticated socket back to its parent.
+Python does not listen, connect or encrypt. A child horovodrun does that with the code that every
+other connection of a job uses, and gives its parent a Unix socket for each connection's plain text.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hmac
 import os
 import pickle
 import socket
@@ -26,7 +25,6 @@ LOOPBACK = "127.0.0.1"
 _SECRET_VARIABLE = "HOROVOD_RUN_SECRET"
 _VARIABLES = ("HOROVOD_RUN_ADDR", "HOROVOD_RUN_PORT", _SECRET_VARIABLE)
 _LENGTH, _DESCRIPTOR = struct.Struct("!Q"), struct.Struct("i")
-_NONCE_BYTES = 32
 _REDIAL_SECONDS = 30
 
 
@@ -51,23 +49,25 @@ class Address(NamedTuple):
         """Connect to the server, or raise a ConnectionError that says why each host failed."""
         deadline = time.monotonic() + _REDIAL_SECONDS
         while time.monotonic() < deadline:
-            channel = Channel(self._dial(), is_server=False)
+            channel = self._dial()
             try:
-                channel.agree_on_key(self.secret)
+                channel.receive()
                 return channel
             except ConnectionError:  # A server that is out of descriptors loses the socket.
                 channel.close()
                 time.sleep(0.1)
         raise ConnectionError("the job's driver keeps hanging up; it may have too many open files")
 
-    def _dial(self) -> socket.socket:
+    def _dial(self) -> Channel:
         child, link = _start_horovodrun(self.secret, "--connect-for-parent", *map(str, self[:2]))
-        with child, link:
+        with link:
             try:
-                return _receive_socket(link)
+                connection = _receive_socket(link)
             except EOFError:
                 reason = child.communicate()[1].strip()
                 raise ConnectionError(f"cannot reach the job's driver: {reason}") from None
+        in_thread(child.communicate)  # The child exits when the connection ends.
+        return Channel(connection)
 
 
 class Server:
@@ -90,55 +90,38 @@ class Server:
 
     def close(self) -> None:
         """Stop listening, and disconnect all clients."""
-        self._child.kill()
-        self._child.communicate()
         self._link.shutdown(socket.SHUT_RDWR)  # A forked child of this process may hold it open.
         self._acceptor.join()
         self._link.close()
         for channel in self._channels.copy():
             channel.shut_down()
+        self._child.communicate("stop")  # It first sends what the channels still hold.
 
     def _accept(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                channel = Channel(_receive_socket(self._link), is_server=True)
+                channel = Channel(_receive_socket(self._link))
                 self._channels.add(channel)
                 in_thread(self._serve, (channel,))
 
     def _serve(self, channel: Channel) -> None:
         # A client dials all addresses at once, and closes the spare connections without a message.
         with contextlib.suppress(OSError), contextlib.closing(channel):
-            channel.agree_on_key(self.address.secret)
+            channel.send(None)  # This tells the client that its connection has reached us.
             self._handle(channel, channel.receive())
         self._channels.remove(channel)
 
 
 class Channel:
-    """Sends Python objects over an authenticated socket. Every failure is an OSError.
+    """Sends Python objects over a connection that a child horovodrun encrypts.
 
-    Unpickling can run code, so the handshake alone is not trusted: an attacker could have relayed
-    it. Each message is signed too, with a key that only this connection uses. Each signature covers
-    the previous one, so that messages cannot be reordered or repeated.
-
-    Call `agree_on_key` first. After that, any thread may send, while one thread receives.
+    Any thread may send, while one thread receives. Every failure is an OSError.
     """
 
-    def __init__(self, connection: socket.socket, is_server: bool) -> None:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         self._connection, self._reader = connection, connection.makefile("rb")
-        self._is_server = is_server
-        self._last_sent, self._last_received = bytes([is_server] * 32), bytes([not is_server] * 32)
         self._send_lock = threading.Lock()
-
-    def agree_on_key(self, secret: str) -> None:
-        """Derive the signing key from the secret and a random nonce of each end."""
-        ours = os.urandom(_NONCE_BYTES)
-        self._connection.sendall(ours)
-        theirs = self._read(_NONCE_BYTES)
-        nonces = ours + theirs if self._is_server else theirs + ours
-        self._key = hmac.digest(secret.encode(), nonces, "sha256")
 
     def send(self, message: object) -> None:
         """Send one message."""
@@ -147,16 +130,13 @@ class Channel:
     def send_pickled(self, data: bytes) -> None:
         """Send a message that is already pickled, so that many channels can share one copy."""
         with self._send_lock:
-            # The length has its own signature, so that a forged one cannot allocate memory.
-            for part in (_LENGTH.pack(len(data)), data):
-                self._last_sent = self._sign(self._last_sent, part)
-                self._connection.sendall(part)
-                self._connection.sendall(self._last_sent)
+            self._connection.sendall(_LENGTH.pack(len(data)))
+            self._connection.sendall(data)
 
     def receive(self) -> Any:
         """Wait for one message."""
-        (length,) = _LENGTH.unpack(self._read_signed(_LENGTH.size))
-        return pickle.loads(self._read_signed(length))
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return pickle.loads(self._read(length))
 
     def shut_down(self) -> None:
         """End the connection, and wake the threads that wait on it."""
@@ -170,23 +150,11 @@ class Channel:
             self._reader.close()
             self._connection.close()
 
-    def _sign(self, previous: bytes, part: bytes) -> bytes:
-        signature = hmac.new(self._key, previous, "sha256")
-        signature.update(part)
-        return signature.digest()
-
     def _read(self, length: int) -> bytes:
         data = self._reader.read(length)
         if len(data) < length:
             raise ConnectionError("the other end closed the connection")
         return data
-
-    def _read_signed(self, length: int) -> bytes:
-        part = self._read(length)
-        self._last_received = expected = self._sign(self._last_received, part)
-        if not hmac.compare_digest(self._read(len(expected)), expected):
-            raise ConnectionError("a message was not signed with the job's secret")
-        return part
 
 
 def _start_horovodrun(secret: str, *arguments: str) -> tuple[subprocess.Popen[str], socket.socket]:
@@ -198,7 +166,7 @@ def _start_horovodrun(secret: str, *arguments: str) -> tuple[subprocess.Popen[st
         child = subprocess.Popen(
             [find_horovodrun(), *arguments],
             env={**os.environ, _SECRET_VARIABLE: secret},
-            stdin=subprocess.PIPE,  # A listening child exits when this closes.
+            stdin=subprocess.PIPE,  # A listening child exits at any input, or its end.
             stdout=theirs.fileno(),
             stderr=subprocess.PIPE,
             text=True,

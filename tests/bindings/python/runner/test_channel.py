@@ -7,7 +7,7 @@ import resource
 import socket
 import subprocess
 import sys
-from unittest import mock
+import threading
 
 import pytest
 from launcher_harness import HANG_GUARD
@@ -52,33 +52,27 @@ def test_silent_strangers_keep_no_rank_from_the_server(echo_server):
         assert ask(address, b"call") == b"call"
 
 
-def test_a_message_without_the_signature_is_not_unpickled(echo_server, tmp_path):
-    class Harmful:
-        def __reduce__(self):
-            return os.mkdir, (tmp_path / "unpickled",)
+def test_a_large_message_crosses_unchanged(echo_server):
+    message = os.urandom(30_000_000)
+    assert ask(echo_server[0], message) == message
 
-    address, messages = echo_server
-    with contextlib.closing(address.connect()) as channel:
-        channel._key = b"a guess"  # As if a stranger had relayed a rank's handshake.
-        with contextlib.suppress(OSError):  # The server may hang up before all is sent.
-            channel.send(Harmful())
+
+def test_what_was_sent_before_the_server_closed_still_arrives():
+    has_sent = threading.Event()
+
+    def send_and_wait(channel, size):
+        channel.send(b"x" * size)
+        has_sent.set()
+        channel.receive()
+
+    with contextlib.closing(Server(send_and_wait, LOOPBACK)) as server:
+        channel = server.address.connect()
+        channel.send(100_000)
+        assert has_sent.wait(HANG_GUARD)
+    with contextlib.closing(channel):
+        assert channel.receive() == b"x" * 100_000
         with pytest.raises(ConnectionError):
             channel.receive()
-    assert messages.empty()
-    assert not (tmp_path / "unpickled").exists()
-
-
-def test_a_message_of_one_connection_is_refused_on_another(echo_server):
-    address, messages = echo_server
-    with contextlib.closing(address.connect()) as one, contextlib.closing(address.connect()) as two:
-        with mock.patch.object(one, "_connection", wraps=one._connection) as recorder:
-            one.send("once")
-        assert one.receive() == "once"
-        two._connection.sendall(b"".join(call.args[0] for call in recorder.sendall.call_args_list))
-        with pytest.raises(ConnectionError):
-            two.receive()
-    assert messages.get_nowait() == "once"
-    assert messages.empty()
 
 
 CLIENT = """

@@ -12,7 +12,6 @@ from torch.distributed import distributed_c10d as c10d
 
 from horovod.common import layout
 from horovod.common.life_cycle import init, is_initialized
-from horovod.common.membership import ExternalGroup
 from horovod.common.process_sets import (
     ProcessSet,
     add_process_set,
@@ -23,6 +22,7 @@ from horovod.torch import compiling
 from horovod.torch.distributed import NAME
 from horovod.torch.distributed.backend import Backend
 from horovod.torch.distributed.communicator import Communicator
+from horovod.torch.distributed.rendezvous import external_group
 
 _HASH_LENGTH = 40
 # Distinguishes groups with the same ranks. PyTorch's own group numbers differ between ranks once a
@@ -124,7 +124,7 @@ def _join_job(store: Any, rank: int, size: int) -> None:
     if not is_initialized():
         launched = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
         # Prefer the launcher's rendezvous server, since the launcher monitors only its own ranks.
-        init(None if launched == (str(rank), str(size)) else _external_group(store, rank, size))
+        init(None if launched == (str(rank), str(size)) else external_group(store, rank, size))
     if (layout.rank(), layout.size()) != (rank, size):
         raise ValueError(
             f"This process is rank {rank} of {size} to torch.distributed, but rank {layout.rank()} "
@@ -141,17 +141,6 @@ def _find_set(ranks: Sequence[int]) -> ProcessSet | None:
             wanted.process_set_id = identifier
             return wanted
     return None
-
-
-def _external_group(store: Any, rank: int, size: int) -> ExternalGroup:
-    def broadcast(address: bytes) -> bytes:
-        # torchrun's store outlives a group, so each rendezvous needs a new key.
-        key = f"hvd/address/{(store.add('hvd/arrivals', 1) - 1) // size}"
-        if rank == 0:
-            store.set(key, address)
-        return bytes(store.get(key))
-
-    return ExternalGroup(rank, size, broadcast)
 
 
 compiling.hide_package(())
