@@ -22,6 +22,8 @@ inline constexpr std::string_view kRendezvousPort = "HOROVOD_GLOO_RENDEZVOUS_POR
 inline constexpr std::string_view kSecret = "HOROVOD_SECRET";
 // A comma-separated list: the only interfaces that may carry tensors between hosts.
 inline constexpr std::string_view kInterfaces = "HOROVOD_GLOO_IFACE";
+// "LOW-HIGH": the only TCP ports to listen on.
+inline constexpr std::string_view kPortRange = "HOROVOD_PORT_RANGE";
 inline constexpr std::string_view kStartTimeout = "HOROVOD_START_TIMEOUT";
 inline constexpr std::string_view kSilenceLimit = "HOROVOD_GLOO_TIMEOUT_SECONDS";
 inline constexpr std::string_view kElasticTimeout = "HOROVOD_ELASTIC_TIMEOUT";

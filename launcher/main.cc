@@ -27,6 +27,7 @@
 #include "launcher/system/descriptors.h"
 #include "launcher/system/own_library.h"
 #include "launcher/system/signals.h"
+#include "net/port_range.h"
 
 namespace hvd::launcher {
 namespace {
@@ -104,6 +105,11 @@ int dispatch(const std::vector<std::string>& arguments) {
 
   const Options options = parse_command_line(arguments, Environment::current());
   for (const std::string& warning : options.warnings) complain(warning.c_str());
+  if (options.mode == Mode::kRun || options.mode == Mode::kCheckHosts ||
+      options.mode == Mode::kDryRun) {
+    if (const auto range = PortRange::read(user_environment(options, Environment::current())))
+      range->adopt();
+  }
   switch (options.mode) {
     case Mode::kHelp:
       return show(help_text());

@@ -9,6 +9,7 @@
 #include "common/wire.h"
 #include "net/dial.h"
 #include "net/link_probe.h"
+#include "net/port_range.h"
 
 namespace hvd {
 namespace {
@@ -205,15 +206,13 @@ class HostSearch {
       for (auto distance = distances_.begin(); const Findings& findings : by_prober) {
         const int prober = (host_ + hosts_ - *distance++) % hosts_;
         if (!findings[index].has_failed) continue;
-        failures.push_back(fmt::format("{} from {}: {}", list({offered_[index]}), name_of(prober),
-                                       findings[index].reason));
+        failures.push_back(fmt::format("{}, port {}, from {}: {}", list({offered_[index]}),
+                                       target_.port(), name_of(prober), findings[index].reason));
         break;
       }
     }
-    return fmt::format(
-        "{} has no address that the other hosts reach: {}. Check its routes, and that no firewall "
-        "blocks TCP ports between the hosts",
-        name_of(host_), fmt::join(failures, "; "));
+    return fmt::format("{} has no address that the other hosts reach: {}. Check its routes. {}",
+                       name_of(host_), fmt::join(failures, "; "), kFirewallAdvice);
   }
 
   std::string vote(std::string_view topic, std::string objection) {

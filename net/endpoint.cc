@@ -10,14 +10,53 @@
 #include <array>
 #include <cstring>
 #include <memory>
+#include <random>
 
 #include "common/error.h"
+#include "common/variables.h"
+#include "net/interfaces.h"
+#include "net/port_range.h"
 
 namespace hvd {
 namespace {
 
 void set_option(const Descriptor& socket, int level, int option, int value) {
   ::setsockopt(socket.get(), level, option, &value, sizeof(value));
+}
+
+bool bind_to(const Descriptor& socket, const Endpoint& endpoint) {
+  return ::bind(socket.get(), endpoint.address(), endpoint.length()) == 0;
+}
+
+// With SO_REUSEADDR, a port is free although connections of an earlier job linger on it.
+Descriptor open_server_socket(const Endpoint& endpoint) {
+  Descriptor socket = endpoint.open_socket();
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (endpoint.address()->sa_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  return socket;
+}
+
+// SO_REUSEADDR would also let us take a port that another of our processes has only reserved. So
+// whoever binds a port of the range first claims it, by a Unix socket that is named after it.
+// The search starts at random, since a host's ranks all search at the same time.
+ReservedPort bind_within(const PortRange& range, const Endpoint& place, bool should_listen) {
+  const auto offset = static_cast<int>(std::random_device()() % range.size());
+  int code = EADDRINUSE;
+  for (int step = 0; step < range.size(); ++step) {
+    const auto port = static_cast<std::uint16_t>(range.low + (offset + step) % range.size());
+    const Endpoint name = Endpoint::abstract(fmt::format("hvd-port-{}", port));
+    ReservedPort taken{open_server_socket(place), name.open_socket()};
+    if (bind_to(taken.claim, name) && bind_to(taken.socket, place.with_port(port)) &&
+        (!should_listen || ::listen(taken.socket.get(), SOMAXCONN) == 0)) {
+      return taken;
+    }
+    if (errno != EADDRINUSE) code = errno;
+  }
+  const std::string action =
+      fmt::format("listen on any port of {} on {}", range.text(), own_host_name());
+  throw Error(ErrorKind::kSystem,
+              fmt::format("{}. Give --port-range or {} more ports that are free",
+                          system_error(action, code).what(), variables::kPortRange));
 }
 
 }  // namespace
@@ -110,11 +149,22 @@ Descriptor Endpoint::open_socket() const {
   return socket;
 }
 
+Endpoint Endpoint::with_port(std::uint16_t port) const {
+  Endpoint endpoint = *this;
+  const std::uint16_t digits = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&endpoint.storage_) + offsetof(sockaddr_in, sin_port),
+              &digits, sizeof(digits));
+  return endpoint;
+}
+
 Descriptor Endpoint::listen() const {
-  Descriptor socket = open_socket();
-  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
-  if (storage_.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-  if (::bind(socket.get(), address(), length_) != 0 || ::listen(socket.get(), SOMAXCONN) != 0) {
+  if (storage_.ss_family != AF_UNIX && port() == 0) {
+    if (const auto range = PortRange::read(Environment::current())) {
+      return bind_within(*range, *this, /*should_listen=*/true).socket;
+    }
+  }
+  Descriptor socket = open_server_socket(*this);
+  if (!bind_to(socket, *this) || ::listen(socket.get(), SOMAXCONN) != 0) {
     const int code = errno;
     throw system_error("listen on " + describe(), code);
   }
@@ -129,16 +179,16 @@ std::pair<Descriptor, Descriptor> open_socket_pair() {
   return {Descriptor(ends[0]), Descriptor(ends[1])};
 }
 
-Descriptor reserve_port() {
+ReservedPort reserve_port() {
   const Endpoint any = Endpoint::any();
-  Descriptor socket = any.open_socket();
-  const int on = 1;
-  // Set the option after binding, or the kernel may pick a port that another job has reserved.
-  if (::bind(socket.get(), any.address(), any.length()) != 0 ||
-      ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on)) != 0) {
-    throw system_error("reserve a port for MASTER_PORT");
+  if (const auto range = PortRange::read(Environment::current())) {
+    return bind_within(*range, any, /*should_listen=*/false);
   }
-  return socket;
+  Descriptor socket = any.open_socket();
+  if (!bind_to(socket, any)) throw system_error("reserve a port for MASTER_PORT");
+  // Set the option after binding, or the kernel may pick a port that another job has reserved.
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  return {std::move(socket)};
 }
 
 }  // namespace hvd

@@ -19,7 +19,7 @@ class Endpoint {
  public:
   // Every IPv4 and IPv6 address of a name or a literal. Throws if there is none.
   static std::vector<Endpoint> resolve(const std::string& host, std::uint16_t port);
-  // 127.0.0.1, on a port that the kernel picks.
+  // 127.0.0.1, with no port chosen yet.
   static Endpoint loopback();
   // Every address of this host, IPv4 and, where it exists, IPv6.
   static Endpoint any(std::uint16_t port = 0);
@@ -43,7 +43,10 @@ class Endpoint {
 
   // Both return a non-blocking, close-on-exec socket. That of open_socket() is not yet connected.
   Descriptor open_socket() const;
+  // Without a port, it takes a free one, within HOROVOD_PORT_RANGE if that is set.
   Descriptor listen() const;
+
+  Endpoint with_port(std::uint16_t port) const;
 
  private:
   sockaddr_storage storage_{};
@@ -60,9 +63,15 @@ inline auto fields_of(HostAndPort& it) { return std::tie(it.host, it.port); }
 // Two connected, blocking Unix sockets, for a parent and its child.
 std::pair<Descriptor, Descriptor> open_socket_pair();
 
-// Reserves a free port with a socket that is bound and never listens. The kernel gives that port to
-// nobody by chance, but a server that asks for it with SO_REUSEADDR, as PyTorch's store does, gets
-// it.
-Descriptor reserve_port();
+// Holds a free port with a socket that is bound and never listens. Neither the kernel nor listen()
+// gives that port to anybody by chance, but a server that asks for it with SO_REUSEADDR, as
+// PyTorch's store does, gets it.
+struct ReservedPort {
+  Descriptor socket;
+  Descriptor claim;  // Set for a port of HOROVOD_PORT_RANGE.
+
+  std::uint16_t port() const { return Endpoint::of(socket).port(); }
+};
+ReservedPort reserve_port();
 
 }  // namespace hvd

@@ -22,6 +22,7 @@
 #include "net/endpoint.h"
 #include "net/frame.h"
 #include "net/link_health.h"
+#include "net/port_range.h"
 #include "rendezvous/messages.h"
 
 namespace hvd::launcher {
@@ -125,9 +126,10 @@ void Agent::on_frame(std::string_view frame) {
 }
 
 void Agent::obey(const order::Connect& connect) {
+  if (const auto range = PortRange::parse(connect.port_range)) range->adopt();
   if (connect.host == 0) spare_port_ = reserve_port();
   const auto report_ready = [&](const std::string& server, const std::string& own) {
-    const std::uint16_t port = connect.host == 0 ? Endpoint::of(spare_port_).port() : 0;
+    const std::uint16_t port = connect.host == 0 ? spare_port_.port() : 0;
     send(report::Ready{.address = server, .own_address = own, .spare_port = port});
   };
   // Skip the connection test on the launcher's own machine, since a first handshake takes

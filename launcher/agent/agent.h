@@ -20,6 +20,7 @@
 #include "launcher/system/event_loop.h"
 #include "launcher/system/signals.h"
 #include "net/channel.h"
+#include "net/endpoint.h"
 #include "rendezvous/health/ping.h"
 
 namespace hvd::launcher {
@@ -113,7 +114,7 @@ class Agent {
   std::optional<LauncherWatch> launcher_watch_;
   std::optional<MpiService> mpi_;  // Set while ranks run.
   OomWatch oom_;
-  Descriptor spare_port_;  // On the first host, this reserves MASTER_PORT.
+  ReservedPort spare_port_;  // On the first host, this reserves MASTER_PORT.
 
   std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Process groups that were already told to exit.

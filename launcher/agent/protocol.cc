@@ -53,7 +53,7 @@ auto fields_of(ExitStatus& it) {
 namespace order {
 auto fields_of(Connect& it) {
   return std::tie(it.addresses, it.port, it.secret, it.limit_milliseconds, it.is_same_machine,
-                  it.host, it.silence_seconds);
+                  it.host, it.silence_seconds, it.port_range);
 }
 auto fields_of(NewWorker& it) { return std::tie(it.worker, it.local_rank); }
 auto fields_of(Start& it) {

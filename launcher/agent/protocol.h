@@ -38,6 +38,7 @@ struct Connect {
   bool is_same_machine = false;
   int host = 0;  // The launcher's number for the agent's host.
   int silence_seconds = 0;
+  std::string port_range;  // Empty if the launcher has none.
 };
 struct NewWorker {
   int worker = 0;

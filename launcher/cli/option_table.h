@@ -22,6 +22,7 @@ struct RealValue {
   double max = 0;
 };
 struct CoreListValue {};
+struct PortRangeValue {};
 struct IntegerValue {
   std::int64_t min = 0;
   std::int64_t max = 0;
@@ -35,7 +36,7 @@ struct ChoiceValue {
   std::vector<std::string> words;  // Matched in any case, and passed on as spelled here.
 };
 using ValueSpec = std::variant<NoValue, TextValue, IntegerValue, RangeValue, RealValue,
-                               CoreListValue, ChoiceValue>;
+                               CoreListValue, PortRangeValue, ChoiceValue>;
 
 // A variable that an option sets for the ranks.
 struct Export {

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "launcher/system/text.h"
+#include "net/port_range.h"
 
 namespace hvd::launcher {
 namespace {
@@ -67,6 +68,11 @@ std::string checked(const Setting& setting, CoreListValue /*spec*/) {
     if (cores.back() < 0) throw bad_value(setting, ">= 0, or a list of such cores, as in 0,4");
   }
   return fmt::format("{}", fmt::join(cores, ","));
+}
+
+std::string checked(const Setting& setting, PortRangeValue /*spec*/) {
+  if (const auto range = PortRange::parse(setting.text)) return range->text();
+  throw bad_value(setting, PortRange::kFormat);
 }
 
 std::string checked(const Setting& setting, const ChoiceValue& choice) {

@@ -253,7 +253,8 @@ void AgentLink::send_connect() {
   channel_->send(
       encode(order::Connect{settings_.addresses, settings_.port, settings_.secret,
                             static_cast<std::uint64_t>(limit.count()), route_.is_local(),
-                            settings_.host, static_cast<int>(settings_.silence_limit.count())}));
+                            settings_.host, static_cast<int>(settings_.silence_limit.count()),
+                            Environment::current().text(variables::kPortRange).value_or("")}));
 }
 
 void AgentLink::on_frame(std::string_view frame) {
@@ -300,8 +301,9 @@ void AgentLink::on_process_exit(const ExitStatus& status) {
 
 void AgentLink::on_start_timeout() {
   if (has_greeted_) {
-    fail_to_start(explain_unreachable_launcher(
-        fmt::format("no answer from {} in time", fmt::join(settings_.addresses, ", "))));
+    fail_to_start(explain_unreachable_launcher(fmt::format("no answer from {}, port {}, in time",
+                                                           fmt::join(settings_.addresses, ", "),
+                                                           settings_.port)));
   } else {
     fail_to_start(explain_silence(route_, settings_.start_limit, shell_output()));
   }

@@ -9,6 +9,7 @@
 
 #include "common/variables.h"
 #include "launcher/remote/commands.h"
+#include "net/port_range.h"
 
 namespace hvd::launcher {
 namespace {
@@ -115,7 +116,7 @@ StartFailure explain_other_version(std::string_view theirs, std::string_view our
 
 StartFailure explain_unreachable_launcher(std::string_view attempts) {
   return {Stage::kNetwork, fmt::format("it cannot reach horovodrun: {}", attempts),
-          "Check its routes, and that no firewall blocks TCP ports on the host of horovodrun"};
+          fmt::format("Check its routes to the host of horovodrun. {}", kFirewallAdvice)};
 }
 
 std::string connection_remedy() {

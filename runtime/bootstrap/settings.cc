@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/variables.h"
+#include "net/port_range.h"
 
 namespace hvd {
 namespace {
@@ -108,6 +109,7 @@ Settings Settings::read(const Environment& environment) {
   Settings settings;
   read_membership(environment, settings);
   settings.tuning = read_tuning(environment);
+  PortRange::read(environment);  // Each listener reads it too, but a bad one fails every rank here.
   settings.interfaces = split_list(environment.text(variables::kInterfaces).value_or(""));
   if (const auto seconds = environment.integer(variables::kStartTimeout, 1, kMaxInt32)) {
     settings.start_limit = std::chrono::seconds(*seconds);

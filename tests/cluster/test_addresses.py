@@ -93,7 +93,8 @@ def test_a_firewall_between_the_hosts_is_explained():
     with Cluster(2) as cluster:
         firewall(cluster.hosts[1], "tcp dport != 22 tcp flags == syn reject with tcp reset")
         errors = refusal(cluster)
-    assert "h2 has no address that the other hosts reach: eth0 (10.77.0.2) from h1" in errors
+    assert "h2 has no address that the other hosts reach: eth0 (10.77.0.2), port " in errors
+    assert ", from h1: " in errors
     assert "Connection refused" in errors
 
 

@@ -1,4 +1,4 @@
-"""Records the packets on a host's own link, as tcpdump does. Run as a program, it is the recorder."""
+"""Records the packets on a host's own link, as tcpdump does."""
 
 from __future__ import annotations
 

@@ -70,6 +70,7 @@ TEST_CASE("each of Horovod's flags sets the variable that Horovod sets") {
       {"--thread-affinity 0,4", "HOROVOD_THREAD_AFFINITY", "0,4"},
       {"--gloo-timeout-seconds=90", "HOROVOD_GLOO_TIMEOUT_SECONDS", "90"},
       {"--start-timeout 5", "HOROVOD_START_TIMEOUT", "5"},
+      {"--port-range 5000-5099", "HOROVOD_PORT_RANGE", "5000-5099"},
       {"--tcp", "NCCL_IB_DISABLE", "1"},
   }));
   const Options options = parse("-np 1 " + flag + " train");
@@ -201,6 +202,7 @@ TEST_CASE("bad usage gets an error that names the cause") {
       {"-np 2 --bind-to socket train", "one of core, numa, none"},
       {"-np 2 --hostfile= train", "-hostfile needs a value"},
       {"-np 2 --network-interfaces , train", "names no interface"},
+      {"-np 2 --port-range 9-1 train", "--port-range=9-1 must be LOW-HIGH"},
       {"-np 2 --dry-run", "no command"},
   }));
   CHECK_THROWS_WITH(parse(line), Contains(cause));
