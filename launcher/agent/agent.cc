@@ -22,15 +22,16 @@
 #include "net/endpoint.h"
 #include "net/frame.h"
 #include "net/link_health.h"
+#include "net/port_range.h"
 #include "rendezvous/messages.h"
 
 namespace hvd::launcher {
 
 // The agent waits a little longer than the limit, so that the ranks raise their errors before it
 // kills them.
-LauncherWatch::LauncherWatch(EventLoop& loop, Descriptor socket, int host,
+LauncherWatch::LauncherWatch(EventLoop& loop, EncryptedSocket connection, int host,
                              std::chrono::seconds silence_limit, Task on_loss)
-    : socket_(std::move(socket)),
+    : socket_(std::move(connection.socket)),
       silence_limit_(silence_limit),
       ping_timeout_(loop.context(), silence_limit + kHeartbeatPeriod,
                     [this, lose = std::move(on_loss)] {
@@ -39,7 +40,8 @@ LauncherWatch::LauncherWatch(EventLoop& loop, Descriptor socket, int host,
   keep_probing(socket_.get(), silence_limit);
   std::string frame;
   append_frame(frame, encode(AgentHello{host, static_cast<int>(silence_limit.count())}));
-  write_all(socket_.get(), frame);
+  connection.tls.send(frame);
+  write_all(socket_.get(), connection.tls.take_output());
 }
 
 bool LauncherWatch::is_broken() const {
@@ -81,10 +83,11 @@ constexpr std::chrono::seconds kSchedulerSignalMemory{3};
 
 }  // namespace
 
-Agent::Agent(Descriptor orders, Descriptor reports)
+Agent::Agent(Descriptor orders, Descriptor reports, std::optional<Tls> tls)
     : rank_descriptor_limit_(raise_descriptor_limit()),
       orders_fd_(orders.get()),
-      launcher_(loop_.context(), std::move(orders), std::move(reports), kMaxAgentFrame,
+      launcher_(loop_.context(), std::move(orders), std::move(reports), std::move(tls),
+                kMaxAgentFrame,
                 {.on_frame = [this](std::string_view frame) { on_frame(frame); },
                  .on_close = [this](const std::string& /*reason*/) { loop_.stop(); },
                  .on_drained =
@@ -123,9 +126,10 @@ void Agent::on_frame(std::string_view frame) {
 }
 
 void Agent::obey(const order::Connect& connect) {
+  if (const auto range = PortRange::parse(connect.port_range)) range->adopt();
   if (connect.host == 0) spare_port_ = reserve_port();
   const auto report_ready = [&](const std::string& server, const std::string& own) {
-    const std::uint16_t port = connect.host == 0 ? Endpoint::of(spare_port_).port() : 0;
+    const std::uint16_t port = connect.host == 0 ? spare_port_.port() : 0;
     send(report::Ready{.address = server, .own_address = own, .spare_port = port});
   };
   // Skip the connection test on the launcher's own machine, since a first handshake takes
@@ -136,14 +140,14 @@ void Agent::obey(const order::Connect& connect) {
                              [this] { require_launcher(); }};
   try {
     Reached server =
-        dial_first(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
-    const std::string own_address = Endpoint::of(server.socket).host();
+        dial_encrypted(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
+    const std::string own_address = Endpoint::of(server.connection.socket).host();
     if (!connect.is_same_machine) {
-      launcher_watch_.emplace(loop_, std::move(server.socket), connect.host,
+      launcher_watch_.emplace(loop_, std::move(server.connection), connect.host,
                               std::chrono::seconds(connect.silence_seconds),
                               [this] { loop_.stop(); });
     }
-    report_ready(server.address, own_address);
+    report_ready(server.endpoint.host(), own_address);
   } catch (const Error& error) {
     send(report::Ready{.error = error.what()});
   }

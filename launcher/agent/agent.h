@@ -20,6 +20,7 @@
 #include "launcher/system/event_loop.h"
 #include "launcher/system/signals.h"
 #include "net/channel.h"
+#include "net/endpoint.h"
 #include "rendezvous/health/ping.h"
 
 namespace hvd::launcher {
@@ -29,10 +30,10 @@ namespace hvd::launcher {
 // vanished.
 class LauncherWatch {
  public:
-  // `socket` is connected to the rendezvous server. A launcher that is merely stopped is not a
+  // `connection` leads to the rendezvous server. A launcher that is merely stopped is not a
   // loss.
-  LauncherWatch(EventLoop& loop, Descriptor socket, int host, std::chrono::seconds silence_limit,
-                Task on_loss);
+  LauncherWatch(EventLoop& loop, EncryptedSocket connection, int host,
+                std::chrono::seconds silence_limit, Task on_loss);
 
   // Call it whenever an order has come.
   void hear() { ping_timeout_.hear(); }
@@ -62,7 +63,7 @@ class OomWatch {
 // single-threaded subreaper whose only children are those that the agent starts.
 class Agent {
  public:
-  Agent(Descriptor orders, Descriptor reports);
+  Agent(Descriptor orders, Descriptor reports, std::optional<Tls> tls);
 
   static std::vector<int> signals_to_watch();
 
@@ -113,7 +114,7 @@ class Agent {
   std::optional<LauncherWatch> launcher_watch_;
   std::optional<MpiService> mpi_;  // Set while ranks run.
   OomWatch oom_;
-  Descriptor spare_port_;  // On the first host, this reserves MASTER_PORT.
+  ReservedPort spare_port_;  // On the first host, this reserves MASTER_PORT.
 
   std::map<int, pid_t> running_;      // By worker. Each leads a process group of the same id.
   std::set<pid_t> dismissed_groups_;  // Process groups that were already told to exit.
