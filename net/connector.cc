@@ -215,7 +215,7 @@ bool Connector::dial_until_connected(Dialled& stream, ResumableSocket& socket) {
       if (is_resuming && error.kind() == ErrorKind::kProtocol) return false;
       if (!is_resuming && !(may_be_outage(error) && overall.has_time_left())) {
         throw Error(ErrorKind::kTransport,
-                    fmt::format("no connection to {}: {}", endpoint.describe(), error.what()));
+                    fmt::format("no connection to {}", error.what()));
       }
     }
     do {

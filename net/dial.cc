@@ -68,7 +68,8 @@ Descriptor connect_to(const Endpoint& endpoint, const WaitLimit& wait_limit) {
 Descriptor dial(const Endpoint& endpoint, const Secret& secret, const WaitLimit& wait_limit) {
   DialOutcome outcome = std::move(dial_all({endpoint}, secret, wait_limit, nullptr).front());
   if (!outcome.error) return std::move(outcome.socket);
-  throw Error(outcome.error->kind(), describe_failure(endpoint, outcome.reason()));
+  throw Error(outcome.error->kind(), describe_failure(endpoint, outcome.reason()),
+              outcome.error->code());
 }
 
 std::vector<DialOutcome> dial_all(const std::vector<Endpoint>& endpoints, const Secret& secret,
