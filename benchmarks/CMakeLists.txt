@@ -15,7 +15,7 @@ function(add_timer name source library)
 endfunction()
 
 add_timer(roundel with_roundel.cc hvd)
-add_timer(gloo with_gloo.cc hvd_gloo)
+add_timer(gloo with_gloo.cc gloo)
 add_timer(tcp with_tcp.cc Threads::Threads)
 
 foreach(mpi mpich ompi)

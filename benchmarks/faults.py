@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Callable
@@ -23,9 +24,12 @@ from fault_injection.faults import (
     survivors_of,
 )
 from fault_injection.job import SILENCE_LIMIT, Job, Worker, static_worker
+from lab.network import mend
 from report import Row, describe_times, print_table
 
 RECOVERY_TARGET = 2
+RESUMPTION_TARGET = 2
+DEFAULT_LIMIT = 30
 DEATH_TARGET = 1
 SILENCE_TARGET = SILENCE_LIMIT + 1
 THREE_HOSTS = "h2:2,h3:1,h1:1"
@@ -118,6 +122,44 @@ def time_lost_launcher(program: str, phase: float) -> float:
         return time.monotonic() - injected_at
 
 
+def time_resumption(fault: str, layout: str, round_trip: float, phase: float) -> float:
+    """Cut a host off for nearly the default limit, and time each rank's next step after that."""
+    with Job(layout, round_trip=round_trip) as job:
+        worker = static_worker("loop", count=2**15, pause=0.1, sends=True, notes_steps=True)
+        job.launch(worker, "--gloo-timeout-seconds", DEFAULT_LIMIT)
+        job.await_notes("stepped", 3 * len(job.ranks))
+        time.sleep(phase * PERIOD)
+        cut_at = FAULTS[fault].inject(job, job.worker(len(job.ranks) - 1))
+        time.sleep(cut_at + DEFAULT_LIMIT - 2 - phase * PERIOD - time.monotonic())
+        mended_at = time.monotonic()
+        for host in job.hosts.values():
+            mend(host)
+        time.sleep(2 * RESUMPTION_TARGET)
+        job.tell_to_finish()
+        if job.await_end() != 0:
+            raise AssertionError("the job failed")
+        later = [each for each in job.notes("stepped") if each["time"] > mended_at]
+        firsts = {each["tag"]: float(each["time"]) for each in reversed(later)}
+        return max(firsts.values()) - mended_at
+
+
+def measure_resumptions(samples: int) -> list[Row]:
+    """The samples of a case run side by side, since they mostly wait."""
+    rows = []
+    for fault, layout, round_trip in (
+        ("cut both ways", "h1:2,h2:2", 0),
+        ("cut outward", "h1:1,h2:1", 0),
+        ("link down", "h1:1,h2:1", 0),
+        ("cut both ways", "h1:1,h2:1", 0.05),
+    ):
+        take = partial(time_resumption, fault, layout, round_trip)
+        with ThreadPoolExecutor(samples) as pool:
+            seconds = list(pool.map(take, (index / samples for index in range(samples))))
+        title = f"{fault}, {layout}, {round_trip * 1000:.0f} ms round trip"
+        rows.append(row_of(title, seconds, RESUMPTION_TARGET))
+    return rows
+
+
 def measure_recoveries(samples: int) -> list[Row]:
     return [
         row_of(f"Rank {rank} of {layout}", time_recoveries(layout, rank, samples), RECOVERY_TARGET)
@@ -148,18 +190,22 @@ def measure_errors(samples: int) -> list[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=5, help="per case; default: %(default)s")
-    parser.add_argument("--only", choices=("recovery", "errors"), help="default: both")
+    parser.add_argument("--only", choices=("recovery", "errors", "outages"), help="default: all")
     args = parser.parse_args()
     if args.samples < 2:
         parser.error("--samples must be at least 2")
 
     tables = {}
-    if args.only != "errors":
+    if args.only in (None, "recovery"):
         tables["From SIGKILL to the survivors' next step"] = measure_recoveries(args.samples)
-    if args.only != "recovery":
+    if args.only in (None, "errors"):
         tables["From a fault to the last survivor's error"] = measure_errors(args.samples)
+    if args.only in (None, "outages"):
+        title = "From the end of a cut of 27 to 28 s to every rank's next step"
+        tables[title] = measure_resumptions(args.samples)
     print(
-        f"Median (quartiles) of {args.samples} samples. The silence limit is {SILENCE_LIMIT} s. "
+        f"Median (quartiles) of {args.samples} samples. The silence limit is {SILENCE_LIMIT} s, "
+        f"but {DEFAULT_LIMIT} s for the cuts that end. "
         "A step trains 4.2 million parameters with Adam, and commits them."
     )
     for title, rows in tables.items():

@@ -15,6 +15,7 @@ from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Sequence
 
 from lab import CHECKOUT, Cluster, Host
 from lab.host import HANG_GUARD, Process
+from lab.network import delayed_link
 
 from fault_injection.journal import FINISH, JOURNAL
 
@@ -57,7 +58,8 @@ def hosts_of_ranks(layout: str) -> list[str]:
 class Job(contextlib.ExitStack):
     """The hosts of `layout`, and h1, where horovodrun runs. A failure within shows the log."""
 
-    def __init__(self, layout: str, patience: float = HANG_GUARD) -> None:
+    def __init__(self, layout: str, patience: float = HANG_GUARD, round_trip: float = 0) -> None:
+        """A `round_trip` joins two hosts by a long link."""
         super().__init__()
         self.layout = layout
         self.ranks = hosts_of_ranks(layout)
@@ -66,7 +68,10 @@ class Job(contextlib.ExitStack):
         self._programs: list[subprocess.Popen[bytes]] = []
         with contextlib.ExitStack() as undo:
             size = max(int(host[1:]) for host in self.ranks)
-            cluster = undo.enter_context(Cluster(size, sshd=size > 1))
+            cluster = undo.enter_context(Cluster(size, sshd=size > 1, wired=not round_trip))
+            if round_trip:
+                one, other = cluster.hosts
+                undo.enter_context(delayed_link(one, other, round_trip / 2))
             self.hosts = {host.name: host for host in cluster.hosts}
             self.hosts["h1"].write(JOURNAL, "")
             self._journal = undo.enter_context(self.hosts["h1"].path(JOURNAL).open("rb"))

@@ -29,7 +29,12 @@ def _idle() -> None:
 
 
 def loop(
-    count: int = 1000, pause: float = 0.01, delay: float = 0, chatter: int = 0, sends: bool = False
+    count: int = 1000,
+    pause: float = 0.01,
+    delay: float = 0,
+    chatter: int = 0,
+    sends: bool = False,
+    notes_steps: bool = False,
 ) -> None:
     time.sleep(delay * _TAG)
     init()
@@ -39,6 +44,8 @@ def loop(
             pass_round_the_ring(step, count)
         if step == 0:
             note("ready")
+        if notes_steps:
+            note("stepped")
         if chatter:
             print("x" * chatter, flush=True)
         if total(os.path.exists(FINISH), "finish"):

@@ -7,7 +7,6 @@ import pytest
 from fault_injection.faults import check_errors, check_verdict
 from fault_injection.job import SILENCE_LIMIT, Job, static_worker
 from fault_injection.suspensions import SUSPENSIONS, suspend
-from lab.network import mend, unplug
 
 LONG = 2 * SILENCE_LIMIT
 DEFAULT_LIMIT = ("--gloo-timeout-seconds", 30)
@@ -83,18 +82,6 @@ def test_a_job_may_be_suspended_and_resumed(way, layout):
         job.await_notes("ready")
         suspend(job, way, LONG)
         time.sleep(1.5)  # A false verdict would come with the next heartbeats.
-        job.tell_to_finish()
-        check_success(job)
-        assert job.log() == []
-
-
-def test_a_link_that_is_down_for_less_than_the_limit_ends_nothing():
-    with Job("h1:1,h2:1") as job:
-        job.launch(static_worker("loop"), *DEFAULT_LIMIT)
-        job.await_notes("ready")
-        unplug(job.hosts["h2"])
-        time.sleep(2)
-        mend(job.hosts["h2"])
         job.tell_to_finish()
         check_success(job)
         assert job.log() == []
