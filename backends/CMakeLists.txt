@@ -11,8 +11,11 @@ hvd_add_layer(backends/algorithms USES hvd_backends_interface)
 hvd_add_layer(backends/shm USES hvd_backends_interface)
 hvd_add_layer(backends/gloo USES hvd_backends_interface PRIVATE hvd_gloo)
 hvd_add_layer(backends/composed USES hvd_backends_shm hvd_backends_gloo)
+hvd_add_layer(backends/tcp USES hvd_backends_interface)
+hvd_add_layer(backends/point_to_point USES hvd_backends_shm hvd_backends_tcp)
 add_subdirectory(gpu)
-hvd_add_layer(backends USES hvd_backends_algorithms hvd_backends_composed hvd_backends_gpu)
+hvd_add_layer(backends USES hvd_backends_algorithms hvd_backends_composed hvd_backends_gpu
+  hvd_backends_point_to_point)
 
 # A fused multiply-add rounds once where other processors round twice, and ranks must agree.
 # Highway's unaligned loads are typed, so the kernels must not rely on types or on alignment.

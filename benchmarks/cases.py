@@ -34,6 +34,7 @@ CONVNET = "convnet:3"
 
 GROWING_BYTES = [64 * KIB, 4 * MIB, 64 * MIB]  # Each is timed beside ten times as many.
 GROWING_TENSORS = [100, 1000]
+REVERSED_RECEIVES = ["reversed:2000:1", "reversed:20000:1"]
 
 CROWD = 8
 CROWDED = [sized(4, most_calls=30), sized(4 * MIB)]

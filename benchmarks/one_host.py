@@ -107,6 +107,8 @@ def growth(samples: int) -> Iterator[Job]:
     counts = sorted({times * count for count in cases.GROWING_TENSORS for times in (1, 10)})
     work = ["horovod", 2 * samples, *map(cases.kibibytes, counts)]
     yield job(names, [*horovodrun(), *python("time_tensors.py"), *work])
+    work = [samples, *cases.REVERSED_RECEIVES]
+    yield job(names, [*horovodrun(), *python("time_matching.py"), *work])
 
 
 def crowded(samples: int) -> Iterator[Job]:

@@ -152,6 +152,7 @@ def judge_bounds(results: Results) -> Iterator[Row]:
             (f"{count} tensors", cases.kibibytes(count), cases.kibibytes(10 * count))
             for count in cases.GROWING_TENSORS
         ),
+        ("2,000 receives in reverse order", *cases.REVERSED_RECEIVES),
     ]
     for title, *both in pairs:
         small, large = (median(f"growth {case}") for case in both)

@@ -6,12 +6,11 @@ hvd_add_layer(runtime/timeline USES hvd_runtime_negotiation PRIVATE nlohmann_jso
 hvd_add_layer(runtime/bootstrap USES hvd_backends_interface PRIVATE ${CMAKE_DL_LIBS})
 hvd_add_layer(runtime/gpu USES hvd_runtime_bootstrap hvd_runtime_negotiation hvd_backends_gpu)
 hvd_add_layer(runtime/engine USES hvd_runtime_gpu hvd_runtime_timeline hvd_backends)
-hvd_add_layer(runtime/point_to_point USES hvd_runtime_engine)
-hvd_add_layer(runtime/api USES hvd_runtime_point_to_point hvd_header)
+hvd_add_layer(runtime/api USES hvd_runtime_engine hvd_header)
 
 # What bindings link. They see hvd.h and nothing else.
 add_library(hvd SHARED $<TARGET_OBJECTS:hvd_runtime_api>)
-target_link_libraries(hvd PUBLIC $<BUILD_INTERFACE:hvd_header> PRIVATE hvd_runtime_point_to_point)
+target_link_libraries(hvd PUBLIC $<BUILD_INTERFACE:hvd_header> PRIVATE hvd_runtime_engine)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 # It cannot be unloaded: its fork and exit handlers, and perhaps its threads, outlive a dlclose.
 target_link_options(hvd PRIVATE LINKER:--version-script=${exports} LINKER:-z,nodelete)

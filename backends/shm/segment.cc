@@ -31,6 +31,33 @@ void Futex::sleep(std::uint32_t seen, Deadline deadline) {
             nullptr, 0);
 }
 
+Descriptor create_shared_file(const char* label, std::size_t bytes) {
+  // Growing a file past this limit would raise SIGXFSZ, and kill the user's process.
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
+    throw system_error("create shared memory under this `ulimit -f`", EFBIG);
+  }
+  Descriptor file = Descriptor::checked(::memfd_create(label, MFD_CLOEXEC), "create a memfd");
+  // A new memfd has mode 0777. If a sandbox forbids changing that, /proc still keeps other users
+  // out.
+  ::fchmod(file.get(), S_IRUSR | S_IWUSR);
+  if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    throw system_error("size a memfd");
+  }
+  return file;
+}
+
+Mapping::Mapping(const Descriptor& file, std::size_t bytes) : bytes_(bytes) {
+  const int flags = file ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+  void* base = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.get(), 0);
+  if (base == MAP_FAILED) throw system_error("map shared memory");
+  base_ = static_cast<std::byte*>(base);
+  // A forked data loader that outlives the job should not keep the memory alive.
+  ::madvise(base, bytes, MADV_DONTFORK);
+}
+
+Mapping::~Mapping() { ::munmap(base_, bytes_); }
+
 namespace {
 
 // A step then stays within a core's L2 cache, and is long enough to hide its one wait.
@@ -46,28 +73,13 @@ Segment::Shape Segment::Shape::for_ranks(int ranks) {
 }
 
 Descriptor Segment::create_file(Shape shape) {
-  // Growing a file past this limit would raise SIGXFSZ, and kill the user's process.
-  rlimit limit{};
-  if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < total_bytes(shape)) {
-    throw system_error("create shared memory under this `ulimit -f`", EFBIG);
-  }
-  Descriptor file = Descriptor::checked(::memfd_create("hvd", MFD_CLOEXEC), "create a memfd");
-  // A new memfd has mode 0777. If a sandbox forbids changing that, /proc still keeps other users
-  // out.
-  ::fchmod(file.get(), S_IRUSR | S_IWUSR);
-  if (::ftruncate(file.get(), static_cast<off_t>(total_bytes(shape))) != 0) {
-    throw system_error("size a memfd");
-  }
-  return file;
+  return create_shared_file("hvd", total_bytes(shape));
 }
 
-Segment::Segment(const Descriptor& file, Shape shape) : shape_(shape) {
-  map(MAP_SHARED, file.get());
-}
+Segment::Segment(const Descriptor& file, Shape shape)
+    : shape_(shape), mapping_(file, total_bytes(shape)) {}
 
-Segment::Segment(Shape shape) : shape_(shape) { map(MAP_PRIVATE | MAP_ANONYMOUS, -1); }
-
-Segment::~Segment() { ::munmap(base_, total_bytes(shape_)); }
+Segment::Segment(Shape shape) : Segment(Descriptor(), shape) {}
 
 void Segment::add_cpus(const std::vector<int>& cpus) const {
   for (const int cpu : cpus) header().cpus.at(cpu / 64) |= std::uint64_t{1} << (cpu % 64);
@@ -81,14 +93,6 @@ int Segment::count_cpus() const {
 
 std::size_t Segment::total_bytes(Shape shape) {
   return sizeof(Header) + 2 * slot_bytes(shape) * shape.ranks;
-}
-
-void Segment::map(int flags, int file) {
-  void* base = ::mmap(nullptr, total_bytes(shape_), PROT_READ | PROT_WRITE, flags, file, 0);
-  if (base == MAP_FAILED) throw system_error("map shared memory");
-  base_ = static_cast<std::byte*>(base);
-  // A forked data loader that outlives the job should not keep the segment alive.
-  ::madvise(base, total_bytes(shape_), MADV_DONTFORK);
 }
 
 }  // namespace hvd

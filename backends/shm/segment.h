@@ -43,6 +43,26 @@ class Futex {
   std::atomic<std::uint32_t> sleepers_;
 };
 
+// A memfd has no name in any folder, so nothing is left behind, and the size of /dev/shm does not
+// matter. `label` shows in /proc.
+Descriptor create_shared_file(const char* label, std::size_t bytes);
+
+// Mapped memory, which a forked child does not inherit.
+class Mapping {
+ public:
+  // With a closed `file`, the memory is private to this process.
+  Mapping(const Descriptor& file, std::size_t bytes);
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping();
+
+  std::byte* base() const { return base_; }
+
+ private:
+  std::byte* base_;
+  std::size_t bytes_;
+};
+
 class Segment {
  public:
   struct Shape {
@@ -69,20 +89,17 @@ class Segment {
     alignas(8) std::array<std::byte, kCacheLine - 8> note;
   };
 
-  // A memfd has no name, so nothing is left behind, and the size of /dev/shm does not matter.
   static Descriptor create_file(Shape shape);
 
   Segment(const Descriptor& file, Shape shape);
   // A segment that is private to this process, for ranks that run as threads.
   explicit Segment(Shape shape);
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
-  ~Segment();
 
   const Shape& shape() const { return shape_; }
-  Header& header() const { return *reinterpret_cast<Header*>(base_); }
+  Header& header() const { return *reinterpret_cast<Header*>(mapping_.base()); }
   std::byte* slot(int rank, std::uint32_t step) const {
-    return base_ + sizeof(Header) + (2 * std::size_t(rank) + step % 2) * slot_bytes(shape_);
+    return mapping_.base() + sizeof(Header) +
+           (2 * std::size_t(rank) + step % 2) * slot_bytes(shape_);
   }
 
   void add_cpus(const std::vector<int>& cpus) const;
@@ -91,10 +108,9 @@ class Segment {
  private:
   static std::size_t slot_bytes(Shape shape) { return sizeof(SlotHead) + shape.slot_capacity; }
   static std::size_t total_bytes(Shape shape);
-  void map(int flags, int file);
 
   Shape shape_;
-  std::byte* base_ = nullptr;
+  Mapping mapping_;
 };
 
 }  // namespace hvd

@@ -98,7 +98,20 @@ bool is_in_a_loop(const WaitTable::Row& row) {
   });
 }
 
+// A rank lists a send on the host only while its receiver holds it back.
+std::string explain_held_back_send(const Operations& stalled) {
+  const auto send = std::ranges::find_if(stalled, [](const OpenOperation& open) {
+    return open.wait.kind == "SEND" && !open.is_on_gpu();
+  });
+  if (send == stalled.end()) return "";
+  return fmt::format(
+      "A send is held back, because rank {} has buffered 1 GiB from rank {} that it has not "
+      "received. It must call recv before more can be sent.",
+      send->wait.peer, send->waiting.front());
+}
+
 std::string guess_cause(const WaitTable& table, const Operations& stalled) {
+  if (std::string cause = explain_held_back_send(stalled); !cause.empty()) return cause;
   std::vector<std::string_view> causes{
       "the ranks gave one operation different names",
       "only some ranks run a collective, as under `if rank == 0`",
@@ -137,6 +150,8 @@ std::string word_report(const WaitTable& table, const Operations& stalled, Clock
     text += deadlock + "\n";
   } else if (on_gpu != stalled.end()) {
     text += explain_gpu_stall(*on_gpu);
+  } else if (const std::string cause = explain_held_back_send(stalled); !cause.empty()) {
+    text += cause + "\n";
   } else if (!absent.empty()) {
     text += fmt::format("Alive, but busy with something else: {}. ", describe(absent));
   }

@@ -135,14 +135,14 @@ Clock::duration WaitTable::standstill() const {
 }
 
 std::vector<OpenOperation> WaitTable::open_operations() const {
-  std::map<std::tuple<QueueId, std::uint64_t, int>, OpenOperation> by_key;
+  std::map<std::tuple<QueueId, std::uint64_t, int, bool>, OpenOperation> by_key;
   for (int rank = 0; rank < std::ssize(rows_); ++rank) {
     for (const QueueActivity& queue : rows_[rank].activity) {
-      // A receive may be posted long before its message is due.
+      // A receive may be posted long before its message is due, and a send long before its receive.
       if (queue.is_pairwise && !queue.is_blocked) continue;
       for (const Wait& wait : queue.waits) {
         if (wait.stage == Wait::Stage::kQueued) continue;  // It waits for no other rank yet.
-        OpenOperation& open = by_key[{id_of(queue), wait.key, wait.peer}];
+        OpenOperation& open = by_key[{id_of(queue), wait.key, wait.peer, wait.kind == "SEND"}];
         if (open.waiting.empty()) open = {.wait = wait, .process_set = set_of(queue)};
         open.age = std::max(open.age, now_ - first_seen_[rank].at({id_of(queue), wait.ticket}));
         if (open.waiting.empty() || open.waiting.back() != rank) open.waiting.push_back(rank);

@@ -117,7 +117,7 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
   std::iota(everybody.members.begin(), everybody.members.end(), 0);
   if (session_) everybody.address = find_address(settings, check);
   gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
-  point_to_point_.emplace(everybody, *gpu_);
+  point_to_point_.emplace(everybody, settings.tuning.allow_shared_memory, *gpu_);
   sets_.emplace(everybody, settings, timeline_, *gpu_, check);
 }
 

@@ -10,8 +10,8 @@
 
 #include "rendezvous/session.h"
 #include "runtime/bootstrap/settings.h"
+#include "runtime/engine/point_to_point_queue.h"
 #include "runtime/engine/process_sets.h"
-#include "runtime/point_to_point/point_to_point.h"
 
 namespace hvd {
 
@@ -46,7 +46,7 @@ class Runtime {
   ProcessSets& process_sets() { return *sets_; }
   // The engine of the global process set.
   Engine& engine() { return *sets_->world().engine; }
-  PointToPoint& point_to_point() { return *point_to_point_; }
+  PointToPointQueue& point_to_point() { return *point_to_point_; }
   GpuContext& gpu() { return *gpu_; }
   // Null in a process without a job.
   Session* session() { return session_ ? &*session_ : nullptr; }
@@ -75,7 +75,7 @@ class Runtime {
   Timeline timeline_;
   std::optional<Session> session_;
   std::unique_ptr<GpuContext> gpu_;
-  std::optional<PointToPoint> point_to_point_;
+  std::optional<PointToPointQueue> point_to_point_;
   std::optional<ProcessSets> sets_;
   Session::Watch watch_;
   Registration reporting_;

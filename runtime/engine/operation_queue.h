@@ -1,5 +1,5 @@
-// The interface for submitting operations and waiting for them, which Engine and PointToPoint
-// implement.
+// The interface for submitting operations and waiting for them, which Engine and
+// PointToPointQueue implement.
 #pragma once
 
 #include <array>

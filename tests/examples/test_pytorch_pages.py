@@ -43,9 +43,9 @@ loss = model(dataset[list(sampler)]).square().mean()
 
 
 def test_the_collectives_print_what_their_comments_say(tmp_path):
-    blocking, asynchronous, _ = snippets("guides/collectives.md", "python")
+    blocking, asynchronous, ring, _ = snippets("guides/collectives.md", "python")
     expected = re.findall(r"^print.*  # (.*)", blocking + asynchronous, re.MULTILINE)
-    output = run_on_ranks(tmp_path, blocking, asynchronous)
+    output = run_on_ranks(tmp_path, blocking, asynchronous, ring, "assert baton == 1 - hvd.rank()")
     for rank in range(2):
         assert re.findall(rf"\[{rank}\]<stdout>:(.*)", output) == expected
 

@@ -43,6 +43,21 @@ def test_ranks_that_block_on_different_names_get_one_report_and_an_error():
     assert [lines_of(result.stdout, rank) for rank in (0, 1)] == [[cause.encode()]] * 2
 
 
+@pytest.mark.slow
+def test_a_send_past_a_gibibyte_of_unreceived_messages_is_reported():
+    body = """
+    message = as_buffer(array.array("B", [1]) * 2**26)
+    for _ in range(17 if rank() == 0 else 0):
+        _native.send((message,), None, "", "activations", 0, 1)
+        print("sent")
+    barrier()
+    """
+    result = run("-np", "2", "--stall-check-shutdown-time-seconds", "5", *python(PRELUDE + body))
+    assert lines_of(result.stdout, 0) == [b"sent"] * 16
+    assert "rank 0 waits for rank 1 in SEND 'activations'" in result.stderr.decode()
+    assert "rank 1 has buffered 1 GiB from rank 0" in result.stderr.decode()
+
+
 @pytest.mark.parametrize(
     ("mistake", "likely"),
     [

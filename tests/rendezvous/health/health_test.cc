@@ -86,6 +86,25 @@ TEST_CASE_METHOD(Stalls, "nothing is reported where nobody is missing") {
   CHECK(pass(200).empty());
 }
 
+TEST_CASE_METHOD(Stalls, "a send that is held back is reported with its cause") {
+  const auto blocked_by_rank_two = [](const std::string& kind) {
+    QueueActivity queue = blocked_in({named("x", kind)});
+    queue.is_pairwise = true;
+    queue.waits.front().peer = 2;
+    return queue;
+  };
+  table.update(0, {blocked_by_rank_two("RECV")});
+  table.update(1, {blocked_by_rank_two("SEND")});
+  const bool is_deadlock = GENERATE(true, false);
+  if (is_deadlock) table.update(2, {blocked_in({named("loss")})});
+  const auto reports = pass(is_deadlock ? 10 : 60);
+  REQUIRE(reports.size() == 1);
+  CHECK_THAT(reports[0].text, Contains("rank 0 waits for rank 2 in RECV 'x'") &&
+                                  Contains("rank 1 waits for rank 2 in SEND 'x'") &&
+                                  Contains("rank 2 has buffered 1 GiB from rank 1") &&
+                                  !Contains("Most likely"));
+}
+
 TEST_CASE_METHOD(Stalls, "an operation that reuses a name does not inherit the earlier one's age") {
   for (std::uint64_t step = 0; step < 10; ++step) {
     Wait wait = named("loss");

@@ -26,7 +26,8 @@ Values receive(Runtime& runtime, int from, std::size_t count, const std::string&
 
 TEST_CASE("a ring of blocking sends of any size completes, even a ring of one") {
   const int size = GENERATE(1, 2, 3);
-  CHECK_NOTHROW(run_job(size, {}, [&](Runtime& runtime, int rank) {
+  const Setup setup{.tuning = {.allow_shared_memory = GENERATE(true, false)}};
+  CHECK_NOTHROW(run_job(size, setup, [&](Runtime& runtime, int rank) {
     const int before = (rank + size - 1) % size;
     for (const std::size_t count : {0, 1, 5'000'000}) {
       send(runtime, (rank + 1) % size, Values(count, rank));
@@ -66,9 +67,10 @@ TEST_CASE("a message of the wrong shape fails its receive, and the next one arri
 TEST_CASE("what a rank sent before it left arrives, and a further receive fails") {
   const bool sends = GENERATE(true, false);
   const bool leaves_first = GENERATE(true, false);
-  for (int attempt = 0; attempt < 10; ++attempt) {
+  const Setup setup{.tuning = {.allow_shared_memory = GENERATE(true, false)}};
+  for (int attempt = 0; attempt < 5; ++attempt) {
     std::latch has_left(1);
-    CHECK_NOTHROW(run_job(3, {}, [&](Runtime& runtime, int rank) {
+    CHECK_NOTHROW(run_job(3, setup, [&](Runtime& runtime, int rank) {
       if (rank == 0) {
         if (sends) send(runtime, 1, Values(300'000, 7));
         runtime.shut_down();

@@ -1,4 +1,4 @@
-#include "runtime/point_to_point/gpu_transfer.h"
+#include "runtime/engine/gpu_transfer.h"
 
 #include <algorithm>
 #include <array>
@@ -7,6 +7,7 @@
 #include "common/scope_exit.h"
 #include "common/wire.h"
 #include "runtime/engine/operation_queue.h"
+#include "runtime/engine/tensor_request.h"
 
 namespace hvd {
 namespace gpu_transfer {
@@ -40,33 +41,33 @@ constexpr int kOwner = GpuWatchdog::kMessages;  // No process set has this id.
 constexpr int kSender = 0;
 constexpr int kReceiver = 1;
 
-// Closes the connection on an exception, since the peer waits for our next message and can neither
+// Ends the pipe on an exception, since the peer waits for our next message and can neither
 // launch nor leave.
-auto hang_up_on_throw(const BlockingStream& stream) {
-  return ScopeExit([&stream, before = std::uncaught_exceptions()] {
-    if (std::uncaught_exceptions() > before) stream.break_off();
+auto hang_up_on_throw(Pipe& pipe) {
+  return ScopeExit([&pipe, before = std::uncaught_exceptions()] {
+    if (std::uncaught_exceptions() > before) pipe.break_off();
   });
 }
 
 }  // namespace
 
-GpuTransfer::GpuTransfer(GpuContext& context, const BlockingStream& stream, int peer,
-                         Promise promise)
-    : context_(&context), stream_(&stream), peer_(peer), promise_(std::move(promise)) {}
+GpuTransfer::GpuTransfer(GpuContext& context, Pipe& pipe, int peer, Promise promise)
+    : context_(&context), pipe_(&pipe), peer_(peer), promise_(std::move(promise)) {}
 
-void GpuTransfer::send(Operation& operation) {
-  const auto guard = hang_up_on_throw(*stream_);
+void GpuTransfer::send(Request& request) {
+  Operation& operation = operation_of(request);
+  const auto guard = hang_up_on_throw(*pipe_);
   Gpu& gpu = operation.gpu->gpu();
-  stream_->write(encode(operation.description));
-  stream_->write(encode_record(Offer{gpu.index(), profile_of(gpu)}));
-  if (const auto answer = decode_record<Answer>(stream_->read_text()); answer.accepts) {
+  pipe_->write(encode_record(Offer{gpu.index(), profile_of(gpu)}), {});
+  if (const auto answer = decode_record<Answer>(pipe_->read_text()); answer.accepts) {
     const Registration promise = promise_();
     Link& link = link_for({gpu.index(), answer.device}, gpu);
     const nccl::UniqueId id = link.communicator ? nccl::UniqueId() : context_->make_id(gpu);
     LaunchOrder::Turn turn(context_->order(), kOwner);
     const std::uint64_t time = std::max(turn.proposal(), answer.proposal);
-    stream_->write(encode_record(
-        Confirmation{time, {id.bytes.data(), link.communicator ? 0 : id.bytes.size()}}));
+    pipe_->write(encode_record(Confirmation{
+                     time, {id.bytes.data(), link.communicator ? 0 : id.bytes.size()}}),
+                 {});
     if (turn.await(time)) {
       const Buffers& buffers = operation.buffers.front();
       return launch(link, id,
@@ -77,40 +78,44 @@ void GpuTransfer::send(Operation& operation) {
                     to_wait(operation), operation.gpu.get());
     }
   }
-  const BufferedMessage buffered = BufferedMessage::copy_of(operation);
-  stream_->write_bytes({buffered.bytes.get(), buffered.size});
+  pipe_->write_bytes(request.copy().on_host());
 }
 
-bool GpuTransfer::receive(const Description& sent, Operation* receive,
+bool GpuTransfer::receive(const Envelope& sent, Request* request,
                           std::optional<BufferedMessage>& buffered) {
-  const auto guard = hang_up_on_throw(*stream_);
-  const auto offer = decode_record<Offer>(stream_->read_text());
-  const std::size_t bytes = sent.tensors.at(0).bytes();
+  const auto guard = hang_up_on_throw(*pipe_);
+  const auto offer = decode_record<Offer>(pipe_->read_text());
+  const Operation* receive = request == nullptr ? nullptr : &operation_of(*request);
+  const std::size_t bytes = sent.size;
   Gpu* gpu = receive == nullptr ? context_->last_used() : nullptr;
-  if (receive != nullptr && receive->gpu && fits(sent, *receive)) gpu = &receive->gpu->gpu();
+  if (receive != nullptr && receive->gpu && request->fits(sent)) gpu = &receive->gpu->gpu();
   const bool is_known = gpu != nullptr && links_.contains({offer.device, gpu->index()});
   if (gpu == nullptr || bytes == 0 ||
       (!is_known &&
        !context_->find_nccl_obstacle(std::array{profile_of(*gpu), offer.profile}).empty())) {
-    stream_->write(encode_record(Answer{}));
+    pipe_->write(encode_record(Answer{}), {});
     return false;
   }
 
   Link& link = link_for({offer.device, gpu->index()}, *gpu);
-  std::byte* room = receive != nullptr ? receive->buffers.front().output
-                                       : buffered.emplace(sent, link.stream).gpu_bytes.get();
+  std::byte* room = request != nullptr ? request->terms().output : nullptr;
+  if (request == nullptr) {
+    auto on_gpu =
+        std::make_shared<GpuMessage>(GpuMessage{link.stream, link.stream->allocate(bytes)});
+    room = on_gpu->bytes.get();
+    buffered.emplace(sent, std::move(on_gpu));
+  }
   const Registration promise = promise_();
   LaunchOrder::Turn turn(context_->order(), kOwner);
-  stream_->write(encode_record(Answer{true, gpu->index(), turn.proposal()}));
-  const auto confirmation = decode_record<Confirmation>(stream_->read_text());
+  pipe_->write(encode_record(Answer{true, gpu->index(), turn.proposal()}), {});
+  const auto confirmation = decode_record<Confirmation>(pipe_->read_text());
   if (!turn.await(confirmation.turn)) {
     buffered.reset();
     return false;
   }
   nccl::UniqueId id;
   confirmation.id.copy(id.bytes.data(), id.bytes.size());
-  Operation named{.description = sent};
-  named.description.kind = Collective::kReceive;
+  const Operation named{.description = decode_description(sent.tag)};
   launch(link, id,
          {.kind = NcclCall::Kind::kReceive, .output = room, .count = bytes, .peer = kSender},
          to_wait(named), receive == nullptr ? nullptr : receive->gpu.get());
