@@ -121,7 +121,7 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
         std::make_shared<Connector>(everybody.address, settings.silence_limit, settings.log());
   }
   gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
-  point_to_point_.emplace(everybody, *gpu_);
+  point_to_point_.emplace(everybody, settings.tuning.allow_shared_memory, *gpu_);
   sets_.emplace(everybody, settings, timeline_, *gpu_, check);
 }
 
