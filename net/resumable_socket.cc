@@ -12,19 +12,20 @@
 #include <limits>
 #include <utility>
 
+#include "common/scope_exit.h"
 #include "net/blocking_io.h"
 
 namespace hvd {
 
 void ReplayBuffer::append(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
-    if (end_ == begin_ + blocks_.size() * kBlockBytes) {
+    if (room() == 0) {
       if (spare_.empty()) spare_.push_back(std::make_unique_for_overwrite<Block::element_type>());
       blocks_.push_back(std::move(spare_.back()));
       spare_.pop_back();
     }
-    const std::size_t count = std::min(bytes.size(), kBlockBytes - end_ % kBlockBytes);
-    std::memcpy(blocks_.back()->data() + end_ % kBlockBytes, bytes.data(), count);
+    const std::size_t count = std::min(bytes.size(), room());
+    std::memcpy(blocks_.back()->data() + (kBlockBytes - room()), bytes.data(), count);
     end_ += count;
     bytes = bytes.subspan(count);
   }
@@ -32,7 +33,7 @@ void ReplayBuffer::append(std::span<const std::byte> bytes) {
 
 std::span<std::byte> ReplayBuffer::at(std::uint64_t offset) const {
   const auto rest =
-      std::span(*blocks_[(offset - begin_) / kBlockBytes]).subspan(offset % kBlockBytes);
+      std::span(*blocks_[(offset - begin_) / kBlockBytes]).subspan((offset - begin_) % kBlockBytes);
   return rest.first(std::min<std::uint64_t>(rest.size(), end_ - offset));
 }
 
@@ -41,6 +42,14 @@ void ReplayBuffer::discard_before(std::uint64_t offset) {
     spare_.push_back(std::move(blocks_.front()));
     blocks_.pop_front();
   }
+}
+
+void ReplayBuffer::shrink(std::uint64_t offset) {
+  discard_before(offset);
+  spare_.clear();
+  if (offset < end_) return;
+  blocks_.clear();
+  begin_ = end_;
 }
 
 namespace {
@@ -81,6 +90,10 @@ tcp_info info_of(const Descriptor& socket) {
   return info;
 }
 
+bool is_sending(const tcp_info& info) {
+  return info.tcpi_state == TCP_ESTABLISHED || info.tcpi_state == TCP_FIN_WAIT1;
+}
+
 // A fresh socket always has room for these few bytes, and a dead one fails its next read.
 void send_count(const Descriptor& socket, std::uint64_t count) {
   ::send(socket.get(), &count, sizeof(count), MSG_NOSIGNAL);
@@ -103,20 +116,18 @@ void ResumableSocket::on_change(std::function<void()> notify) {
 
 void ResumableSocket::append(std::span<const std::byte> bytes) {
   const Lock lock(mutex_);
-  if (written_.end() % ReplayBuffer::kBlockBytes + bytes.size() >= ReplayBuffer::kBlockBytes) {
-    discard_acknowledged();
-  }
+  if (bytes.size() > written_.room()) written_.discard_before(acknowledged());
   written_.append(bytes);
 }
 
 // Bytes that the peer's kernel has acknowledged are safe, since the peer empties a connection
 // before it drops it.
-void ResumableSocket::discard_acknowledged() {
-  if (state_ != State::kFlowing) return;
+std::uint64_t ResumableSocket::acknowledged() const {
+  if (state_ != State::kFlowing) return 0;
   int unacknowledged = 0;
   // A sandbox without this call has no TCP_INFO either, so its streams never move.
   ::ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
-  written_.discard_before(flushed_ - std::min<std::uint64_t>(flushed_, unacknowledged));
+  return flushed_ - std::min<std::uint64_t>(flushed_, unacknowledged);
 }
 
 bool ResumableSocket::flush() {
@@ -128,6 +139,11 @@ bool ResumableSocket::flush() {
 }
 
 bool ResumableSocket::flush_locked() {
+  const ScopeExit send_end([this] {
+    if (has_ended_writing_ && state_ == State::kFlowing && flushed_ >= promised_) {
+      ::shutdown(socket_.get(), SHUT_WR);
+    }
+  });
   while (flushed_ < written_.end()) {
     if (state_ != State::kFlowing || failure_) return false;
     std::array<iovec, 8> blocks{};
@@ -215,6 +231,12 @@ bool ResumableSocket::has_ended() const {
   return has_seen_end_ && unread_offset_ == unread_.size();
 }
 
+void ResumableSocket::end_writing() {
+  const Lock lock(mutex_);
+  has_ended_writing_ = true;
+  flush_locked();
+}
+
 void ResumableSocket::close(const std::function<bool()>& may_wait) {
   Lock lock(mutex_);
   notify_ = nullptr;
@@ -222,7 +244,7 @@ void ResumableSocket::close(const std::function<bool()>& may_wait) {
     if (!has_flowed_ || failure_ || has_seen_end_ || state_ == State::kClosed) return false;
     if (state_ != State::kFlowing || (!flush_locked() && flushed_ < promised_)) return true;
     const tcp_info info = info_of(socket_);
-    return info.tcpi_retransmits > 0 && info.tcpi_state == TCP_ESTABLISHED;
+    return info.tcpi_retransmits > 0 && is_sending(info);
   };
   while (is_held_up()) {
     lock.unlock();
@@ -255,7 +277,7 @@ bool ResumableSocket::suspects_outage() const {
   const Lock lock(mutex_);
   if (state_ != State::kFlowing || has_seen_end_ || failure_) return false;
   const tcp_info info = info_of(socket_);
-  return info.tcpi_state == TCP_ESTABLISHED && info.tcpi_retransmits + info.tcpi_probes > 0 &&
+  return is_sending(info) && info.tcpi_retransmits + info.tcpi_probes > 0 &&
          std::chrono::milliseconds(info.tcpi_last_ack_recv) >
              kProbeDelay + 2 * std::chrono::microseconds(info.tcpi_rtt);
 }
@@ -273,8 +295,7 @@ bool ResumableSocket::is_closed() const {
 void ResumableSocket::tidy() {
   const Lock lock(mutex_);
   if (std::exchange(tidied_, written_.end()) != written_.end()) return;
-  if (written_.end() - written_.begin() >= ReplayBuffer::kBlockBytes) discard_acknowledged();
-  written_.free_spare_blocks();
+  if (written_.begin() < written_.end()) written_.shrink(acknowledged());
   if (unread_.empty()) unread_.shrink_to_fit();
 }
 

@@ -42,18 +42,21 @@ class ReplayBuffer {
   std::uint64_t begin() const { return begin_; }
   std::uint64_t end() const { return end_; }
 
+  // How many bytes can be appended without another block.
+  std::size_t room() const { return begin_ + blocks_.size() * kBlockBytes - end_; }
   void append(std::span<const std::byte> bytes);
   // The bytes from `offset` to the end of their block.
   std::span<std::byte> at(std::uint64_t offset) const;
   void discard_before(std::uint64_t offset);
-  void free_spare_blocks() { spare_.clear(); }
+  // Like discard_before(), but also frees all memory that it can.
+  void shrink(std::uint64_t offset);
 
  private:
   using Block = std::unique_ptr<std::array<std::byte, kBlockBytes>>;
 
   std::deque<Block> blocks_;
   std::vector<Block> spare_;
-  std::uint64_t begin_ = 0;  // A multiple of kBlockBytes.
+  std::uint64_t begin_ = 0;  // Of the first block.
   std::uint64_t end_ = 0;
 };
 
@@ -88,6 +91,8 @@ class ResumableSocket {
   // Whether the peer has closed the stream, and all its bytes have been read.
   bool has_ended() const;
 
+  // The peer sees the end after what was flushed. Unlike close(), this lets the stream resume.
+  void end_writing();
   // What was flushed still arrives. If an outage holds that up, this waits while `may_wait` says
   // so.
   void close(const std::function<bool()>& may_wait);
@@ -121,7 +126,7 @@ class ResumableSocket {
   enum class State : std::uint8_t { kPaused, kAwaitingCount, kFlowing, kClosed };
 
   bool flush_locked();
-  void discard_acknowledged();
+  std::uint64_t acknowledged() const;
   std::size_t receive(std::span<std::byte> room);
   void set_state(State next);
   void switch_to(Descriptor fresh);
@@ -144,6 +149,7 @@ class ResumableSocket {
   std::uint64_t flushed_ = 0;   // The offset up to which the kernel has taken the bytes.
   std::uint64_t promised_ = 0;  // The offset at which flush() last returned true.
   std::uint64_t tidied_ = 0;
+  bool has_ended_writing_ = false;
 
   std::uint64_t received_ = 0;  // The bytes taken from the kernel, including those in `unread_`.
   std::vector<std::byte> unread_;

@@ -18,10 +18,10 @@ struct Group {
   Session* session = nullptr;
   // The prefix of this group's keys in the store.
   std::string name;
-  std::vector<int> members;              // Their ranks in the job.
-  int rank = 0;                          // Our index in `members`.
-  std::shared_ptr<Connector> connector;  // Makes this rank's TCP connections, for all its groups.
-  std::string address = "127.0.0.1";     // Where the other members reach us.
+  std::vector<int> members;  // Their ranks in the job.
+  int rank = 0;              // Our index in `members`.
+  // Makes this rank's TCP connections, for all its groups.
+  std::shared_ptr<Connector> connector;
   // How long a peer that is known to be there may take to answer.
   std::chrono::seconds silence_limit{30};
   Log log{LogLevel::kWarning};

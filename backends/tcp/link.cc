@@ -26,13 +26,6 @@ void Link::open_streams(std::size_t count) {
   while (streams_.size() < count) streams_.push_back({open_(streams_.size())});
 }
 
-std::vector<Link::Socket> Link::sockets() const {
-  std::vector<Socket> sockets;
-  sockets.reserve(streams_.size());
-  for (const Stream& stream : streams_) sockets.push_back(stream.socket);
-  return sockets;
-}
-
 void Link::send(Send& transfer) {
   traffic_ += transfer.bytes.size();
   backlog_ += transfer.bytes.size();

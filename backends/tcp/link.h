@@ -49,7 +49,6 @@ class Link {
   Link(std::size_t streams, bool dials, std::function<Socket(std::size_t index)> open);
 
   const Socket& first_socket() const { return streams_.front().socket; }
-  std::vector<Socket> sockets() const;
 
   void send(Send& transfer);
   void receive(Receive& transfer);

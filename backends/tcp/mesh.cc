@@ -24,21 +24,35 @@ void publish_address(const Group& group) {
                      encode_record(group.connector->listen()));
 }
 
+ConnectorAddress address_of(const Group& group, int member, const InterruptCheck& check) {
+  return decode_record<ConnectorAddress>(
+      group.session->get(address_key(group.members[member]), check));
+}
+
+std::string stream_name(std::string_view link, std::size_t index) {
+  return fmt::format("{}#{}", link, index);
+}
+
 Mesh::Mesh(Group group)
     : group_(std::move(group)),
       bell_(Descriptor::checked(::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "create an eventfd")),
       links_(group_.size()) {}
 
-// A rank may be done while an outage still holds up the last bytes that it sent.
 Mesh::~Mesh() {
+  close([this] { return !failure_.is_raised(); });
+}
+
+void Mesh::close(const std::function<bool()>& may_wait) {
   watches_.clear();
   const Deadline limit = Deadline::after(group_.silence_limit);
-  for (const auto& link : links_) {
-    if (!link) continue;
-    for (const Link::Socket& socket : link->sockets()) {
-      socket->close([&] { return !failure_.is_raised() && !limit.has_passed(); });
-    }
+  for (const Link::Socket& socket : sockets_) {
+    socket->close([&] { return may_wait() && !limit.has_passed(); });
   }
+}
+
+void Mesh::end_writing() {
+  const std::scoped_lock lock(sockets_mutex_);
+  for (const Link::Socket& socket : sockets_) socket->end_writing();
 }
 
 template <typename Action>
@@ -52,18 +66,17 @@ void Mesh::guarded(int peer, Action action) {
   }
 }
 
-ConnectorAddress Mesh::address_of(int peer, const InterruptCheck& check) const {
-  return decode_record<ConnectorAddress>(
-      group_.session->get(address_key(group_.members[peer]), check));
-}
-
 void Mesh::add_link(int peer, const std::string& name, std::size_t streams,
                     const ConnectorAddress* callee) {
   const auto address = callee != nullptr ? std::optional(*callee) : std::nullopt;
   const auto open = [=, this](std::size_t index) {
-    const std::string stream = fmt::format("{}#{}", name, index);
+    const std::string stream = stream_name(name, index);
     Link::Socket socket =
         address ? group_.connector->dial(*address, stream) : group_.connector->accept(stream);
+    {
+      const std::scoped_lock lock(sockets_mutex_);
+      sockets_.push_back(socket);
+    }
     socket->on_change([this] { nudge(); });
     watches_.push_back(group_.session->health().watch_link([socket] { return socket->silence(); },
                                                            group_.members[peer]));
@@ -89,7 +102,7 @@ void Mesh::connect(const std::vector<int>& peers, std::size_t streams,
     if (peer > group_.rank) {
       add_link(peer, name, streams, nullptr);
     } else {
-      const ConnectorAddress callee = address_of(peer, may_go_on);
+      const ConnectorAddress callee = address_of(group_, peer, may_go_on);
       add_link(peer, name, streams, &callee);
     }
   }

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
@@ -26,6 +27,9 @@ inline constexpr std::size_t kStreamsPerHost = 16;
 
 // Starts this rank's listener, and tells the job where it is. Peers wait for that to dial it.
 void publish_address(const Group& group);
+ConnectorAddress address_of(const Group& group, int member, const InterruptCheck& check);
+// The name by which the connector knows one stream of a link.
+std::string stream_name(std::string_view link, std::size_t index);
 
 // Only one thread at a time may drive it. Any thread may call nudge(), wake() and abort(). A broken
 // link throws an Error of kind kTransport, after which the mesh can only be destroyed.
@@ -52,7 +56,6 @@ class Mesh {
   // Adds one link, which connects in the background. Only the end that dials passes the address.
   void add_link(int peer, const std::string& name, std::size_t streams,
                 const ConnectorAddress* callee);
-  ConnectorAddress address_of(int peer, const InterruptCheck& check) const;
 
   Link& link(int peer) { return *links_[peer]; }
   void send_control(int peer, std::uint64_t tag, std::span<const std::byte> bytes);
@@ -72,6 +75,12 @@ class Mesh {
   // Makes the current wakeable wait, or else the next one that would block, return early.
   void wake();
   void abort(const Error& cause);
+  // Lets the peers see the end of their links, after what has been flushed. Any thread may call it.
+  void end_writing();
+
+  // An outage may hold up the last bytes that were sent. This waits for them while `may_wait` says
+  // so, and at most for the silence limit. The destructor does that unless the mesh has failed.
+  void close(const std::function<bool()>& may_wait);
 
  private:
   template <typename Action>
@@ -88,6 +97,8 @@ class Mesh {
   bool spins_ = false;
   std::atomic<bool> woken_ = false;
   FirstError failure_;
+  std::mutex sockets_mutex_;
+  std::vector<Link::Socket> sockets_;  // Of all links.
 };
 
 }  // namespace hvd

@@ -2,80 +2,148 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <atomic>
+#include <cstring>
 #include <utility>
 
-#include "common/wire.h"
-#include "net/blocking_io.h"
-#include "net/dial.h"
-#include "net/listener.h"
+#include "backends/tcp/mesh.h"
 
 namespace hvd {
 namespace {
 
-// The caller's first text is its index in the group, so that both ends can watch the link.
+// Up to this size, bytes follow their text as a control message.
+constexpr std::size_t kMostBytesInOrder = std::size_t{16} << 10;
+
+// A rank may have a pipe to and from every other, so the larger the job, the fewer streams each
+// has.
+std::size_t streams_of_pipes(const Group& group) {
+  constexpr std::size_t kStreamsForAllPipes = 256;
+  return std::clamp<std::size_t>(kStreamsForAllPipes / 2 / group.size(), 1, kStreamsPerHost);
+}
+
+std::string pipe_name(const Group& group, int caller) {
+  return fmt::format("{}/pipe/{}", group.name, caller);
+}
+
+// A pipe is a link of its own. Texts are control messages, and large bytes are transfers that both
+// ends number in order.
 class TcpPipe final : public Pipe {
  public:
-  TcpPipe(const Group& group, Descriptor socket) : group_(&group), stream_(std::move(socket)) {}
-  ~TcpPipe() override { stream_.break_off(); }
-
-  void watch_link_to(int member) {
-    link_ = group_->session->health().watch_link(stream_.socket(), group_->members[member]);
+  // Only the end that dials passes `callee`.
+  TcpPipe(const Group& group, int peer, const ConnectorAddress* callee,
+          const std::atomic<bool>& has_job_failed)
+      : mesh_(group), peer_(peer), has_job_failed_(&has_job_failed) {
+    mesh_.add_link(peer, pipe_name(group, callee != nullptr ? group.rank : peer),
+                   streams_of_pipes(group), callee);
+    first_socket_ = link().first_socket();
+  }
+  ~TcpPipe() override {
+    mesh_.close([this] { return !*has_job_failed_; });
   }
 
   void write(std::string_view text, std::span<const std::byte> bytes) override {
-    stream_.write(text, bytes);
+    mesh_.send_control(peer_, 0, std::as_bytes(std::span(text)));
+    write_bytes(bytes);
   }
-  void write_bytes(std::span<const std::byte> bytes) override { stream_.write_bytes(bytes); }
+
+  void write_bytes(std::span<const std::byte> bytes) override {
+    Send transfer;
+    if (bytes.size() > kMostBytesInOrder) {
+      transfer = {sent_++, {bytes.data(), bytes.size()}};
+      link().send(transfer);
+    } else if (!bytes.empty()) {
+      mesh_.send_control(peer_, 0, bytes);
+    }
+    await(bytes.size() <= kMostBytesInOrder, [this] {
+      if (link().is_flushed(false)) return true;
+      mesh_.throw_if_ended(peer_, true);
+      return false;
+    });
+  }
+
   std::string read_text() override {
-    if (!link_) watch_link_to(WireReader(stream_.read_text()).integer(group_->size() - 1));
-    return stream_.read_text();
+    await(true, [this] {
+      if (link().inbox().empty()) mesh_.throw_if_ended(peer_, true);
+      return !link().inbox().empty();
+    });
+    std::string text = std::move(link().inbox().front().bytes);
+    link().inbox().pop_front();
+    return text;
   }
-  void read(std::span<std::byte> room) override { stream_.read(room); }
-  bool has_ended() const override { return stream_.has_ended(); }
-  void break_off() override { stream_.break_off(); }
+
+  void read(std::span<std::byte> room) override {
+    if (room.empty()) return;
+    if (room.size() <= kMostBytesInOrder) {
+      read_text().copy(reinterpret_cast<char*>(room.data()), room.size());
+      return;
+    }
+    Receive transfer{received_++, {room.data(), room.size()}};
+    link().receive(transfer);
+    await(false, [&] {
+      if (!transfer.is_done()) mesh_.throw_if_ended(peer_, false);
+      return transfer.is_done();
+    });
+  }
+
+  bool has_ended() const override {
+    pollfd request = first_socket_->poll_request(POLLRDHUP);
+    return request.revents != 0 || ::poll(&request, 1, 0) > 0;
+  }
+
+  void break_off() override {
+    mesh_.abort(Error(ErrorKind::kTransport, "the connection has ended"));
+    mesh_.end_writing();
+  }
 
  private:
-  const Group* group_;
-  BlockingStream stream_;
-  Registration link_;
+  Link& link() { return mesh_.link(peer_); }
+  void await(bool control_only, const std::function<bool()>& is_done) {
+    mesh_.wait({.peers = {&peer_, 1}, .control_only = control_only}, is_done);
+  }
+
+  Mesh mesh_;
+  int peer_;
+  const std::atomic<bool>* has_job_failed_;
+  Link::Socket first_socket_;
+  std::uint64_t sent_ = 0;
+  std::uint64_t received_ = 0;
 };
 
 class TcpPipeConnector final : public PipeConnector {
  public:
   TcpPipeConnector(Group group, PipeHandler on_pipe)
       : group_(std::move(group)),
-        listener_("hvd-p2p-listen", Endpoint::resolve(group_.address, 0).front(),
-                  group_.session->secret(), group_.log,
-                  [this, on_pipe = std::move(on_pipe)](Descriptor socket) {
-                    on_pipe(std::make_unique<TcpPipe>(group_, std::move(socket)));
-                  }) {
-    group_.session->put(key_of(group_.rank),
-                        encode_record(HostAndPort{group_.address, listener_.port()}));
+        on_pipe_(std::move(on_pipe)),
+        watch_(group_.session->watch([this](const GenerationEnd& ending) {
+          if (!ending.progress && !ending.follows_departure) has_job_failed_ = true;
+        })) {
+    group_.connector->on_unexpected([this](const std::string& stream) { accept(stream); });
+    publish_address(group_);
   }
+  ~TcpPipeConnector() override { group_.connector->on_unexpected(nullptr); }
 
   std::unique_ptr<Pipe> open(int member, const InterruptCheck& check) override {
-    const auto address = decode_record<HostAndPort>(group_.session->get(key_of(member), check));
-    Descriptor socket;
-    try {
-      socket = dial(Endpoint::resolve(address.host, address.port).front(), group_.session->secret(),
-                    {Deadline::after(group_.silence_limit), check});
-    } catch (const Error& error) {
-      // A refused connection may mean that the peer is gone.
-      throw Error(ErrorKind::kTransport, error.what());
-    }
-    auto pipe = std::make_unique<TcpPipe>(group_, std::move(socket));
-    pipe->watch_link_to(member);
-    pipe->write(encode_record(group_.rank), {});
-    return pipe;
+    const ConnectorAddress callee = address_of(group_, member, check);
+    return std::make_unique<TcpPipe>(group_, member, &callee, has_job_failed_);
   }
 
  private:
-  std::string key_of(int member) const {
-    return fmt::format("{}/pipe/tcp/{}", group_.name, member);
+  // Most unexpected streams are those of collectives, whose callee is merely late.
+  void accept(const std::string& stream) try {
+    for (int caller = 0; caller < group_.size(); ++caller) {
+      if (stream != stream_name(pipe_name(group_, caller), 0)) continue;
+      return on_pipe_(std::make_unique<TcpPipe>(group_, caller, nullptr, has_job_failed_));
+    }
+  } catch (const std::exception& fault) {
+    group_.session->report_failure(
+        fmt::format("cannot serve another peer of send or recv: {}", fault.what()));
   }
 
   Group group_;
-  BackgroundListener listener_;
+  PipeHandler on_pipe_;
+  std::atomic<bool> has_job_failed_ = false;
+  Session::Watch watch_;
 };
 
 }  // namespace

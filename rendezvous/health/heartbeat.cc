@@ -4,8 +4,6 @@
 
 #include <utility>
 
-#include "net/link_health.h"
-
 namespace hvd {
 
 std::string Wait::describe() const {
@@ -21,11 +19,6 @@ Registration HealthMonitor::report(std::function<Activity()> source) {
             const std::scoped_lock removal(source_mutex_);
             source_ = nullptr;
           }};
-}
-
-Registration HealthMonitor::watch_link(int socket, int peer) {
-  keep_probing(socket, silence_limit_);
-  return watch_link([socket] { return unanswered_for(socket); }, peer);
 }
 
 Registration HealthMonitor::watch_link(std::function<std::chrono::milliseconds()> silence,

@@ -85,8 +85,6 @@ class HealthMonitor {
   // `source` must be quick. Do not destroy the registration while holding a lock that `source`
   // takes.
   Registration report(std::function<Activity()> source);
-  // Destroy the registration before closing the socket. `peer` is a rank of the job.
-  Registration watch_link(int socket, int peer);
   // `silence` says for how long the link to `peer`, a rank of the job, has been down.
   Registration watch_link(std::function<std::chrono::milliseconds()> silence, int peer);
 

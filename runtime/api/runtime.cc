@@ -116,9 +116,8 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
                   .log = settings.log()};
   std::iota(everybody.members.begin(), everybody.members.end(), 0);
   if (session_) {
-    everybody.address = find_address(settings, check);
-    everybody.connector =
-        std::make_shared<Connector>(everybody.address, settings.silence_limit, settings.log());
+    everybody.connector = std::make_shared<Connector>(find_address(settings, check),
+                                                      settings.silence_limit, settings.log());
   }
   gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
   point_to_point_.emplace(everybody, settings.tuning.allow_shared_memory, *gpu_);

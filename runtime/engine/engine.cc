@@ -246,10 +246,7 @@ void RoundRunner::begin_round(std::span<Operation* const> operations, bool has_n
 InlinePayload RoundRunner::payload_for(std::span<Operation* const> operations) {
   if (operations.size() != 1) return {};
   Operation& operation = *operations.front();
-  if (operation.description.kind != Collective::kAllreduce || operation.buffers.size() != 1 ||
-      operation.description.op == ReduceOp::kAdasum || operation.description.is_on_gpu) {
-    return {};
-  }
+  if (operation.buffers.size() != 1 || operation.description.is_on_gpu) return {};
   return executor_.payload_for(operation, max_payload_);
 }
 
@@ -261,9 +258,9 @@ const Decisions* RoundRunner::finish_round(Deadline deadline) {
   const Decisions& decisions = negotiator_.conclude(round->messages);
   if (recorder_.is_on()) recorder_.note_decisions(decisions);
   const bool have_all_carried = !round->payload.empty();
-  if (decisions.is_unanimous && have_all_carried && !gpu_executor_->has_pending()) {
-    executor_.finish_from_payload(*decisions.agreed.front(), round->payload);
-  } else {
+  const bool has_payload =
+      decisions.is_unanimous && have_all_carried && !gpu_executor_->has_pending();
+  if (!has_payload || !executor_.finish_from_payload(*decisions.agreed.front(), round->payload)) {
     gpu_executor_->note_settled(decisions.agreed);
     gpu_executor_->note_settled(decisions.refused);
     is_transferring_.store(true, std::memory_order_relaxed);

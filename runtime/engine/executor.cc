@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -257,9 +256,12 @@ std::vector<AdasumTensor> adasum_tensors_of(const Batch& batch) {
   return tensors;
 }
 
-// ---- A small allreduce that is reduced during its round ----
+// ---- What a lone operation sends along with its round ----
 
 InlinePayload Executor::payload_for(Operation& operation, std::size_t max_bytes) {
+  const Description& description = operation.description;
+  if (has_free_rows(description.kind)) return rows_as_payload(operation, max_bytes);
+  if (description.kind != Collective::kAllreduce || description.op == ReduceOp::kAdasum) return {};
   const Piece piece{&operation, 0};
   const Buffers& buffers = piece.buffers();
   if (buffers.bytes > max_bytes) return {};
@@ -275,10 +277,28 @@ InlinePayload Executor::payload_for(Operation& operation, std::size_t max_bytes)
   return {wide_payload_, sum_of(accumulator)};
 }
 
-void Executor::finish_from_payload(Operation& operation, std::string_view result) {
+// Each rank fills in its own counts and leaves zeros for the others, so the sum has them all. That
+// saves a step, which matters only between hosts.
+InlinePayload Executor::rows_as_payload(const Operation& operation, std::size_t max_bytes) {
+  const std::vector<std::int64_t>& shape = operation.description.tensors.front().shape;
+  if (backend_->traits().is_within_host || shape.empty()) return {};
+  const bool is_alltoall = operation.description.kind == Collective::kAlltoall;
+  const auto own = std::as_bytes(is_alltoall ? operation.send_rows : std::span(shape).first(1));
+  if (own.size() * size_ > max_bytes) return {};
+  wide_payload_.assign(own.size() * size_, '\0');
+  std::memcpy(&wide_payload_[own.size() * rank_], own.data(), own.size());
+  return {wide_payload_, {DataType::kInt64}};
+}
+
+bool Executor::finish_from_payload(Operation& operation, std::string_view result) {
+  if (has_free_rows(operation.description.kind)) {
+    known_rows_.resize(result.size() / sizeof(std::int64_t));
+    std::memcpy(known_rows_.data(), result.data(), result.size());
+    return false;
+  }
   const Piece piece{&operation, 0};
   const Reduction reduction = reduction_of(piece);
-  if (may_have_overflowed(*backend_, result, reduction)) return run(std::array{&operation});
+  if (may_have_overflowed(*backend_, result, reduction)) return false;
   recorder_.record_transfer({&piece, 1}, [&] {
     const Buffers& buffers = piece.buffers();
     if (accumulator_for(reduction) == Accumulator::kNone) {
@@ -288,6 +308,7 @@ void Executor::finish_from_payload(Operation& operation, std::string_view result
                       reduction);
     }
   });
+  return true;
 }
 
 // ---- The other collectives ----
@@ -337,14 +358,16 @@ void refuse_if_without_rows(Operation& operation) {
   }
 }
 
-// Row counts are exchanged here and not in the negotiation, so that changing counts do not defeat
-// its cache.
+// Row counts are no part of the announcements, so that changing counts do not defeat their cache.
 void Executor::allgather(const Batch& batch, std::size_t max_bytes) {
-  RowCounts own_rows;
-  for (const Piece& piece : batch) own_rows.push_back(piece.tensor().shape.front());
-  RowCounts all_rows(batch.size() * size_);
-  backend_->allgather(as_input(own_rows), as_output(all_rows),
-                      counts_per_rank(batch.size(), size_));
+  RowCounts all_rows = std::exchange(known_rows_, {});
+  if (all_rows.empty()) {
+    RowCounts own_rows;
+    for (const Piece& piece : batch) own_rows.push_back(piece.tensor().shape.front());
+    all_rows.resize(batch.size() * size_);
+    backend_->allgather(as_input(own_rows), as_output(all_rows),
+                        counts_per_rank(batch.size(), size_));
+  }
 
   std::vector<Partition> parts_of_piece;
   for (std::size_t index = 0; index < batch.size(); ++index) {
@@ -384,8 +407,12 @@ void Executor::allgather_fused(std::span<const Piece> pieces,
 void Executor::alltoall(const Piece& piece) {
   const Operation& operation = *piece.operation;
   RowCounts received_rows(size_);
-  const Partition one_each = counts_per_rank(1, size_);
-  backend_->alltoall(as_input(operation.send_rows), one_each, as_output(received_rows), one_each);
+  if (const RowCounts all_rows = std::exchange(known_rows_, {}); !all_rows.empty()) {
+    for (int rank = 0; rank < size_; ++rank) received_rows[rank] = all_rows[rank * size_ + rank_];
+  } else {
+    const Partition one_each = counts_per_rank(1, size_);
+    backend_->alltoall(as_input(operation.send_rows), one_each, as_output(received_rows), one_each);
+  }
   allocate_output(piece, received_rows);
 
   const Buffers& buffers = piece.buffers();

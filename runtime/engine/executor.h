@@ -77,11 +77,12 @@ class Executor {
   // Whether the piece's input is scaled on the host, before the transfer.
   bool scales_beforehand(const Piece& piece) const;
 
-  // The input of a one-tensor allreduce as an inline payload, or nothing if it is too large. Valid
-  // until the next call.
+  // The inline payload of an operation with one tensor on the host: the input of an allreduce, or
+  // the row counts of an allgather or an alltoall. Empty for any other, or if it is too large.
+  // Valid until the next call.
   InlinePayload payload_for(Operation& operation, std::size_t max_bytes);
-  // Finishes an allreduce whose inline payload was reduced during the round.
-  void finish_from_payload(Operation& operation, std::string_view result);
+  // Whether the operation is finished by the reduced payloads of all ranks. If not, run() it next.
+  bool finish_from_payload(Operation& operation, std::string_view result);
 
  private:
   void allreduce(const Batch& batch);
@@ -91,6 +92,7 @@ class Executor {
   void allgather(const Batch& batch, std::size_t max_bytes);
   void allgather_fused(std::span<const Piece> pieces, std::span<const Partition> parts_of_piece);
   void alltoall(const Piece& piece);
+  InlinePayload rows_as_payload(const Operation& operation, std::size_t max_bytes);
 
   Backend* backend_;
   Collectives* transport_ = nullptr;  // Set during a transfer.
@@ -99,6 +101,8 @@ class Executor {
   int rank_;  // Our index in the process set.
   int size_;
   std::size_t fusion_threshold_;
+  // The row counts of all ranks, if the round has brought them for the next operation.
+  std::vector<std::int64_t> known_rows_;
   // These are members only so that their memory is reused.
   InputSpans input_;
   OutputSpans output_;

@@ -43,7 +43,7 @@ TEST_CASE("clients without the secret neither take a later peer's place nor get 
   run_ranks(2, [&](int rank) {
     const Group group = ranks.world(rank);
     if (rank == 1) {
-      const ConnectorAddress address = Mesh(group).address_of(0, nullptr);
+      const ConnectorAddress address = address_of(group, 0, nullptr);
       const Endpoint listener = Endpoint::resolve(address.host, address.port).front();
       for (std::size_t count = 0; count < AuthenticatingListener::kMaxHandshakes + 20; ++count) {
         strangers.push_back(visit(listener, ""));

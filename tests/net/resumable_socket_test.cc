@@ -149,9 +149,9 @@ TEST_CASE("a stream that cannot be connected fails with the host and the port") 
   Connector callee("127.0.0.1", 30s, Log());
   Connector stranger("127.0.0.1", 30s, Log());
   Connector caller("127.0.0.1", 30s, Log());
-  const Descriptor unheard = reserve_port();
+  const ReservedPort unheard = reserve_port();
   ConnectorAddress address = callee.listen();
-  address.port = GENERATE(true, false) ? stranger.listen().port : Endpoint::of(unheard).port();
+  address.port = GENERATE(true, false) ? stranger.listen().port : unheard.port();
   CHECK_THROWS_WITH(read_text(*caller.dial(address, "lost"), 1),
                     Catch::Contains("127.0.0.1") && Catch::Contains(std::to_string(address.port)) &&
                         Catch::Contains("refused"));
