@@ -60,10 +60,6 @@ constexpr std::uint64_t kUnknownStream = std::numeric_limits<std::uint64_t>::max
 // A shorter read takes this much from the kernel, so that a small message costs one system call.
 constexpr std::size_t kReadAhead = 1024;
 
-// The kernel takes no more while this much waits to be sent. So a slow connection holds back little
-// that a faster one could have carried.
-constexpr int kMostUnsent = 128 << 10;
-
 // An idle connection is probed after this time, so that it too notices an outage.
 constexpr std::chrono::seconds kProbeDelay{1};
 constexpr int kMostProbes = 127;  // The kernel's limit. It closes the connection after them.
@@ -74,7 +70,6 @@ void configure(int socket, std::chrono::seconds silence_limit) {
     ::setsockopt(socket, level, name, &value, sizeof(value));
   };
   set(IPPROTO_TCP, TCP_NODELAY, 1);
-  set(IPPROTO_TCP, TCP_NOTSENT_LOWAT, kMostUnsent);
   set(IPPROTO_TCP, TCP_KEEPIDLE, kProbeDelay.count());
   set(IPPROTO_TCP, TCP_KEEPINTVL,
       std::min<std::int64_t>(1 + 2 * silence_limit.count() / kMostProbes, 32767));
@@ -162,9 +157,14 @@ bool ResumableSocket::flush_locked() {
   return true;
 }
 
-bool ResumableSocket::is_flushed() const {
+void ResumableSocket::limit_unsent(std::size_t bytes) {
   const Lock lock(mutex_);
-  return flushed_ == written_.end();
+  most_unsent_ = static_cast<int>(bytes);
+  apply_unsent_limit();
+}
+
+void ResumableSocket::apply_unsent_limit() {
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most_unsent_, sizeof(most_unsent_));
 }
 
 std::size_t ResumableSocket::read(std::span<std::byte> room) {
@@ -385,6 +385,7 @@ void ResumableSocket::switch_to(Descriptor fresh) {
   socket_ = std::move(fresh);
   count_bytes_.clear();
   configure(socket_.get(), silence_limit_);
+  apply_unsent_limit();
   send_count(socket_, received_);
 }
 

@@ -75,7 +75,8 @@ class ResumableSocket {
   void append(std::span<const std::byte> bytes);
   // Returns whether the kernel has taken everything. Throws if the connection is broken.
   bool flush();
-  bool is_flushed() const;
+  // Makes the kernel take no more while it has about this much that it cannot send yet.
+  void limit_unsent(std::size_t bytes);
 
   // Returns the number of bytes read, which is zero if none has arrived or has_ended(). Throws if
   // the connection is broken.
@@ -126,6 +127,7 @@ class ResumableSocket {
   enum class State : std::uint8_t { kPaused, kAwaitingCount, kFlowing, kClosed };
 
   bool flush_locked();
+  void apply_unsent_limit();
   std::uint64_t acknowledged() const;
   std::size_t receive(std::span<std::byte> room);
   void set_state(State next);
@@ -149,6 +151,7 @@ class ResumableSocket {
   std::uint64_t flushed_ = 0;   // The offset up to which the kernel has taken the bytes.
   std::uint64_t promised_ = 0;  // The offset at which flush() last returned true.
   std::uint64_t tidied_ = 0;
+  int most_unsent_ = 0;  // Zero leaves it to the kernel.
   bool has_ended_writing_ = false;
 
   std::uint64_t received_ = 0;  // The bytes taken from the kernel, including those in `unread_`.

@@ -11,9 +11,11 @@ namespace {
 // A link that has carried less keeps to one stream.
 constexpr std::size_t kTrafficForAllStreams = std::size_t{256} << 10;
 
-// Large fragments save system calls, and small ones let the streams finish together.
-constexpr std::size_t kSmallestFragment = std::size_t{32} << 10;
+// Large fragments save system calls, but the transfer ends only when the slowest stream has sent
+// what it took. So each stream takes what it can send in a few milliseconds.
+constexpr std::size_t kSmallestFragment = std::size_t{16} << 10;
 constexpr std::size_t kLargestFragment = std::size_t{256} << 10;
+constexpr std::chrono::milliseconds kFragmentTime{4};
 
 }  // namespace
 
@@ -89,7 +91,8 @@ void Link::write(Stream& stream) {
   stream.is_flushed = stream.socket->flush();
   if (!stream.is_flushed || sends_.empty()) return;
   Send& transfer = *sends_.front();
-  const std::size_t share = std::clamp(backlog_ / width_, kSmallestFragment, kLargestFragment);
+  adapt_fragments(stream);
+  const std::size_t share = std::clamp(backlog_ / width_, kSmallestFragment, stream.fragment_bytes);
   const Range range{transfer.moved, std::min(share, transfer.bytes.size() - transfer.moved)};
   const Header header{transfer.tag, range.offset, static_cast<std::uint32_t>(range.size)};
   stream.socket->append(std::as_bytes(std::span(&header, 1)));
@@ -100,6 +103,16 @@ void Link::write(Stream& stream) {
   backlog_ -= range.size;
   if (transfer.is_done()) sends_.pop_front();
   stream.is_flushed = stream.socket->flush();
+}
+
+void Link::adapt_fragments(Stream& stream) {
+  const Clock::time_point now = Clock::now();
+  const Clock::duration taken = now - std::exchange(stream.last_fragment, now);
+  std::size_t bytes = stream.fragment_bytes;
+  if (taken < kFragmentTime / 2) bytes *= 2;
+  if (taken > kFragmentTime * 2) bytes /= 2;
+  bytes = std::clamp(bytes, kSmallestFragment, kLargestFragment);
+  if (std::exchange(stream.fragment_bytes, bytes) != bytes) stream.socket->limit_unsent(bytes);
 }
 
 // Whether there is room for the stream's next bytes. This finds the receive of a fragment.

@@ -88,6 +88,8 @@ class Link {
   struct Stream {
     Socket socket;
     bool is_flushed = true;
+    std::size_t fragment_bytes = 0;
+    Clock::time_point last_fragment;
     // What is being read.
     Header header;
     std::size_t header_bytes = 0;
@@ -99,6 +101,7 @@ class Link {
   std::size_t count_streams(bool control_only) const { return control_only ? 1 : streams_.size(); }
   void open_streams(std::size_t count);
   void write(Stream& stream);
+  static void adapt_fragments(Stream& stream);
   bool can_read(Stream& stream);
   void read(Stream& stream);
   static std::span<std::byte> room_of(Stream& stream);
