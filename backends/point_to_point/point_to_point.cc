@@ -24,6 +24,15 @@ namespace {
 // with the new credit.
 constexpr std::string_view kAskForCredit;
 
+// How long a message waits for its receive. Buffering it takes several times as long, and ranks
+// that call send and recv together are rarely far apart.
+std::chrono::microseconds patience_for(const Envelope& sent) {
+  constexpr std::uint64_t kMicrosecondsPerMebibyte = 100;
+  constexpr std::uint64_t kMostMebibytes = 200;
+  const std::uint64_t mebibytes = sent.is_on_device ? 0 : std::min(sent.size >> 20, kMostMebibytes);
+  return std::chrono::microseconds(mebibytes * kMicrosecondsPerMebibyte);
+}
+
 void spend(std::size_t& credit, const Envelope& sent) { credit -= std::min(credit, sent.size); }
 
 }  // namespace
@@ -58,7 +67,7 @@ void PointToPoint::submit(std::unique_ptr<Request> request) {
 }
 
 void PointToPoint::post_receive(Lock& lock, Peer& peer, std::unique_ptr<Request> receive) {
-  peer.has_room.notify_one();
+  peer.has_receives.notify_one();
   if (auto message = peer.receive_queue.claim_message(receive->terms().envelope.tag)) {
     return open_and_finish(lock, std::move(*message), *receive);
   }
@@ -200,7 +209,13 @@ void PointToPoint::read_message(Pipe& pipe, DeviceTransport* device, Peer& peer,
   if (text == kAskForCredit) return grant_credit(pipe, peer);
   auto sent = decode_record<Envelope>(text);
   Lock lock(mutex_);
-  claimed = peer.receive_queue.claim_receive(sent.tag);
+  const auto claim = [&] {
+    claimed = peer.receive_queue.claim_receive(sent.tag);
+    return claimed || failure_;
+  };
+  if (const auto patience = patience_for(sent); !claim() && patience.count() > 0) {
+    peer.has_receives.wait_for(lock, patience, claim);
+  }
   lock.unlock();
   std::optional<BufferedMessage> buffered;
   if (!sent.is_on_device || !device->receive(sent, claimed.get(), buffered)) {
@@ -224,7 +239,7 @@ void PointToPoint::grant_credit(Pipe& pipe, Peer& peer) {
     return options_.capacity - std::min(options_.capacity, queue.buffered_bytes());
   };
   Lock lock(mutex_);
-  peer.has_room.wait(lock, [&] { return room() > 0 || !queue.receives().empty() || failure_; });
+  peer.has_receives.wait(lock, [&] { return room() > 0 || !queue.receives().empty() || failure_; });
   const std::uint64_t credit = room();
   lock.unlock();
   pipe.write(encode_record(credit), {});
@@ -362,7 +377,7 @@ void PointToPoint::cut_off(Peer& peer, const Error& cause, bool is_silent) {
   if (!is_silent) return;
   if (!peer.cannot_receive) peer.cannot_receive = cause;
   for (const auto& receive : peer.receive_queue.take_receives()) receive->finish(&cause);
-  peer.has_room.notify_one();
+  peer.has_receives.notify_one();
 }
 
 void PointToPoint::fail(const Error& cause) {

@@ -66,7 +66,7 @@ class PointToPoint {
     std::optional<Error> cannot_send;
 
     ReceiveQueue receive_queue;
-    std::condition_variable has_room;
+    std::condition_variable has_receives;
     bool has_connected = false;  // Whether the peer has ever connected to us.
     std::optional<Error> cannot_receive;
   };

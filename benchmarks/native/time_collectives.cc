@@ -138,9 +138,8 @@ void start_by_the_clock(Place place) {
   Clock::rep ticks = place.rank == 0 ? (Clock::now() + kStartNotice).time_since_epoch().count() : 0;
   for (float& digit : digits) digit = static_cast<float>(std::exchange(ticks, ticks / 256) % 256);
   run(Collective::kAllreduce, digits, digits);
-  for (auto digit = digits.rbegin(); digit != digits.rend(); ++digit) {
-    ticks = ticks * 256 + static_cast<Clock::rep>(*digit);
-  }
+  std::ranges::reverse(digits);
+  for (const float digit : digits) ticks = ticks * 256 + static_cast<Clock::rep>(digit);
   std::this_thread::sleep_until(Clock::time_point(Clock::duration(ticks)));
 }
 
