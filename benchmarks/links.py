@@ -135,6 +135,8 @@ def run_mpi(first: Host, ranks_per_host: int, *work: object) -> str:
     # It has one connection for each peer. With btl_tcp_links=16, version 5.0.11 hangs here.
     parameters = {
         "pml": "ob1",
+        # By default HAN serves several ranks a host, and takes a minute for 64 MiB on a long link.
+        "coll": "^han",
         "btl": "self,sm,tcp",
         "btl_tcp_if_include": "eth0",
         "mpi_yield_when_idle": int(ranks_per_host > 1),

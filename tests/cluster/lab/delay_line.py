@@ -39,6 +39,8 @@ def plug_into(pid: str) -> int:
 def main() -> None:
     delay = float(sys.argv[1])
     one, other = map(plug_into, sys.argv[2:])
+    with contextlib.suppress(PermissionError):
+        os.nice(-20)  # A cable does not slow down when the hosts' ranks keep the cores busy.
     print(flush=True)
     on_the_way: collections.deque[tuple[float, int, bytes]] = collections.deque()
     while True:
