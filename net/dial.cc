@@ -51,10 +51,6 @@ Results run_attempts(const std::vector<Endpoint>& endpoints,
   return results;
 }
 
-std::string describe_failure(const Endpoint& endpoint, std::string_view reason) {
-  return fmt::format("{} ({})", endpoint.describe(), reason);
-}
-
 }  // namespace
 
 Descriptor connect_to(const Endpoint& endpoint, const WaitLimit& wait_limit) {
@@ -67,8 +63,8 @@ Descriptor connect_to(const Endpoint& endpoint, const WaitLimit& wait_limit) {
 
 Descriptor dial(const Endpoint& endpoint, const Secret& secret, const WaitLimit& wait_limit) {
   DialOutcome outcome = std::move(dial_all({endpoint}, secret, wait_limit, nullptr).front());
-  if (!outcome.error) return std::move(outcome.socket);
-  throw Error(outcome.error->kind(), describe_failure(endpoint, outcome.reason()));
+  if (outcome.error) throw Error(*outcome.error);
+  return std::move(outcome.socket);
 }
 
 std::vector<DialOutcome> dial_all(const std::vector<Endpoint>& endpoints, const Secret& secret,
@@ -97,7 +93,8 @@ Reached dial_encrypted(const std::vector<std::string>& hosts, std::uint16_t port
   for (std::size_t index = 0; index < results.size(); ++index) {
     auto& [socket, tls, error] = results[index];
     if (tls) return {{std::move(socket), std::move(*tls)}, endpoints[index]};
-    if (error) failures.push_back(describe_failure(endpoints[index], error->what()));
+    if (error)
+      failures.push_back(fmt::format("{} ({})", endpoints[index].describe(), error->what()));
   }
   throw Error(ErrorKind::kTransport, fmt::format("{}", fmt::join(failures, ", ")));
 }

@@ -20,8 +20,7 @@ namespace hvd {
 Descriptor connect_to(const Endpoint& endpoint, const WaitLimit& wait_limit);
 
 // Connects to an AuthenticatingListener, and returns when both ends have proved the secret. The
-// connection then goes on in the clear, and cannot have been relayed. An error reads
-// "<address and port> (<reason>)".
+// connection then goes on in the clear, and cannot have been relayed.
 Descriptor dial(const Endpoint& endpoint, const Secret& secret, const WaitLimit& wait_limit);
 
 // Has either an open socket or an error. That is of kind kInterrupted if we stopped waiting early.

@@ -31,6 +31,7 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
     asio::post(timer_.get_executor(), [run = step(&State::connect)] { run({}); });
   }
 
+  bool is_connected() const { return handshake_ && !has_ended_; }
   bool keeps_being_dropped() const {
     return was_dropped_ && !(handshake_ && handshake_->was_greeted());
   }
@@ -46,7 +47,8 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
       } catch (const Error& error) {
         self->result_.error = error;
       }
-      if (self->result_.socket || self->result_.error) self->on_end_(std::move(self->result_));
+      self->has_ended_ = self->result_.socket || self->result_.error;
+      if (self->has_ended_) self->on_end_(std::move(self->result_));
     };
   }
 
@@ -103,6 +105,7 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
   asio::steady_timer timer_;
   std::optional<Handshake> handshake_;
   bool was_dropped_ = false;
+  bool has_ended_ = false;
   Result result_;
 };
 
@@ -115,6 +118,8 @@ DialAttempt::DialAttempt(asio::io_context& loop, const Endpoint& endpoint,
 }
 
 DialAttempt::~DialAttempt() = default;
+
+bool DialAttempt::is_connected() const { return state_->is_connected(); }
 
 Error DialAttempt::explain_timeout() const {
   return {ErrorKind::kTransport, state_->keeps_being_dropped()

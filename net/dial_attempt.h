@@ -35,6 +35,8 @@ class DialAttempt {
   DialAttempt& operator=(const DialAttempt&) = delete;
   ~DialAttempt();
 
+  // Whether the kernel of the other host has accepted the connection.
+  bool is_connected() const;
   // The error for an attempt that is given up because its time has run out.
   Error explain_timeout() const;
 

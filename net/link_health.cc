@@ -1,8 +1,10 @@
 #include "net/link_health.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -45,6 +47,11 @@ std::chrono::milliseconds unanswered_for(int socket) {
   // flight.
   const bool has_tried = state.tcpi_retransmits > 0 || state.tcpi_probes > 1;
   return std::chrono::milliseconds(has_tried ? state.tcpi_last_ack_recv : 0);
+}
+
+bool has_unacknowledged_bytes(int socket) {
+  int count = 0;
+  return ::ioctl(socket, SIOCOUTQ, &count) == 0 && count > 0;
 }
 
 bool is_closed_by_peer(int socket) {

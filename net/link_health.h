@@ -19,6 +19,8 @@ void keep_probing(int socket, std::chrono::seconds silence_limit);
 // The time since the last acknowledgement, if data or probes are unanswered. Otherwise zero.
 std::chrono::milliseconds unanswered_for(int socket);
 
+bool has_unacknowledged_bytes(int socket);
+
 // Whether the peer has closed or reset the connection, even if nobody has read that yet. Its last
 // packet counts as an answer, so unanswered_for() is zero from then on.
 bool is_closed_by_peer(int socket);

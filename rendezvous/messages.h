@@ -92,7 +92,8 @@ struct Warning {
   std::string topic;
   std::string text;
 };
-// An agent's only message. The open connection then shows each end whether the other's host is up.
+// An agent's only message. The open connection then shows each end whether the other's host is up,
+// and the launcher when an outage has ended.
 struct AgentHello {
   int host = 0;
   int silence_seconds = 0;

@@ -10,9 +10,8 @@
 #include <utility>
 
 #include "common/deadline.h"
-#include "net/channel.h"
 #include "net/link_health.h"
-#include "net/listener.h"
+#include "net/resumable_channel.h"
 #include "rendezvous/health/ping.h"
 #include "rendezvous/rendezvous_set.h"
 
@@ -37,15 +36,15 @@ class Server::State : public std::enable_shared_from_this<State> {
                      [this](ServerEvent event) { report(std::move(event)); }}),
         exit_status_timer_(loop),
         heartbeat_timer_(loop),
-        listener_(loop, std::move(listener), secret, log,
-                  [this](EncryptedSocket member) { admit(std::move(member)); }) {}
+        listener_(loop, std::move(listener), secret, log, kMaxRendezvousFrame,
+                  [this](ResumableChannel member) { admit(std::move(member)); }) {}
 
   std::uint16_t port() const { return port_; }
   RendezvousSet& rendezvous() { return rendezvous_; }
   const PingTracker& pings() const { return pings_; }
 
   void send(ConnectionId to, const ServerMessage& message) {
-    connections_.at(to).channel->send(encode(message));
+    connections_.at(to).channel.send(encode(message));
   }
 
   bool has_had_ranks() const { return has_had_ranks_; }
@@ -57,32 +56,38 @@ class Server::State : public std::enable_shared_from_this<State> {
     if (open == connections_.end()) return Clock::duration::max();
     // If the link is cut in one direction, the agent's FIN can arrive at any moment and reset the
     // kernel's measure of silence. So read the silence first, and then check for the close.
-    const Clock::duration silence = unanswered_for(open->second.socket);
-    return is_closed_by_peer(open->second.socket) ? Clock::duration::max() : silence;
+    const ResumableChannel& channel = open->second.channel;
+    const Clock::duration silence = channel.silence();
+    return is_closed_by_peer(channel.socket()) ? Clock::duration::max() : silence;
+  }
+
+  std::optional<AgentContact> contact_with_agent(int host) const {
+    const auto agent = agent_connections_.find(host);
+    if (agent == agent_connections_.end() || !connections_.contains(agent->second))
+      return std::nullopt;
+    const ResumableChannel& channel = connections_.at(agent->second).channel;
+    return AgentContact{channel.last_heard(), channel.last_resumed()};
   }
 
  private:
   struct Connection {
-    int socket = -1;  // Owned by the channel.
-    std::unique_ptr<Channel> channel;
+    ResumableChannel channel;
     std::chrono::seconds silence_limit{};
   };
 
-  void admit(EncryptedSocket member) {
+  void admit(ResumableChannel member) {
     const ConnectionId id = next_id_++;
-    Connection& connection = connections_[id] = {.socket = member.socket.get()};
-    connection.channel = std::make_unique<Channel>(
-        *loop_, std::move(member), kMaxRendezvousFrame,
-        Channel::Handlers{
-            .on_frame = [this, id](auto frame) { receive(id, decode_rank_message(frame)); },
-            .on_close = [this, id](const std::string& reason) { on_close(id, reason); }});
+    member.set_handlers(
+        {.on_frame = [this, id](auto frame) { receive(id, decode_rank_message(frame)); },
+         .on_close = [this, id](const std::string& reason) { on_close(id, reason); }});
+    connections_.emplace(id, Connection{std::move(member)});
   }
 
   void receive(ConnectionId from, const RankMessage& message) {
     if (const auto* hello = std::get_if<AgentHello>(&message)) {
       Connection& connection = connections_.at(from);
       connection.silence_limit = std::chrono::seconds(hello->silence_seconds);
-      keep_probing(connection.socket, connection.silence_limit);
+      connection.channel.watch_while_idle(connection.silence_limit);
       agent_connections_[hello->host] = from;
     } else if (const auto* stacks = std::get_if<Stacks>(&message)) {
       if (const auto worker = rendezvous_.worker_at(from))
@@ -204,7 +209,7 @@ class Server::State : public std::enable_shared_from_this<State> {
   bool has_had_ranks_ = false;
   asio::steady_timer exit_status_timer_;
   asio::steady_timer heartbeat_timer_;
-  AuthenticatingListener listener_;
+  ResumableListener listener_;
 };
 
 Server::Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& secret,
@@ -243,6 +248,10 @@ bool Server::hears_ranks() const { return state_->pings().has_answers(); }
 bool Server::has_had_ranks() const { return state_->has_had_ranks(); }
 
 Clock::duration Server::silence_of_host(int host) const { return state_->silence_of_host(host); }
+
+std::optional<Server::AgentContact> Server::contact_with_agent(int host) const {
+  return state_->contact_with_agent(host);
+}
 
 std::optional<int> Server::first_to_leave(int worker) const {
   return state_->rendezvous().first_to_leave(worker);

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "common/deadline.h"
 #include "common/log.h"
 #include "net/endpoint.h"
 #include "net/secret.h"
@@ -58,6 +59,12 @@ class Server {
   bool has_had_ranks() const;
   // For how long the kernel of an agent's host has not answered. Zero while it does.
   Clock::duration silence_of_host(int host) const;
+  // What an agent's own connection to this server shows. Nothing if it has none.
+  struct AgentContact {
+    Clock::time_point last_heard;
+    Clock::time_point last_resumed;  // When it last came back after an outage.
+  };
+  std::optional<AgentContact> contact_with_agent(int host) const;
 
   // The worker that first left the job of `worker`, by shutting down, failing or dying. Its peers
   // then get errors and may exit before it does, but its own exit is the better explanation.

@@ -12,7 +12,6 @@
 #include "common/thread.h"
 #include "common/wire.h"
 #include "net/dial.h"
-#include "net/link_health.h"
 
 namespace hvd {
 namespace {
@@ -69,13 +68,13 @@ Session::~Session() { abandon(); }
 void Session::connect(const WaitLimit& wait_limit) {
   Reached server = reach(address_, wait_limit);
   local_address_ = Endpoint::of(server.connection.socket).host();
-  socket_ = server.connection.socket.get();
-  keep_probing(socket_, silence_limit_);
   ping_timeout_.emplace(*loop_, silence_limit_, [this] { on_silence(); });
   const auto on_frame = [this](std::string_view frame) { receive(decode_server_message(frame)); };
   const auto on_close = [this](const std::string& reason) { on_connection_end(reason); };
-  channel_ = std::make_unique<Channel>(*loop_, std::move(server.connection), kMaxRendezvousFrame,
-                                       Channel::Handlers{on_frame, on_close});
+  const auto on_outage = [this](bool is_down) { is_link_down_ = is_down; };
+  channel_ = std::make_unique<ResumableChannel>(
+      *loop_, std::move(server), secret(), silence_limit_, kMaxRendezvousFrame,
+      ResumableChannel::Handlers{on_frame, on_close, on_outage});
   thread_ = start_thread("hvd-session", [this] { loop_->run(); });
 }
 
@@ -161,7 +160,7 @@ void Session::catch_up() {
 void Session::after_arrived_messages(std::function<void()> action) {
   asio::post(*loop_, [this, action = std::move(action)] {
     int unread = 0;
-    if (ping_timeout_) ::ioctl(socket_, FIONREAD, &unread);
+    if (ping_timeout_) ::ioctl(channel_->socket(), FIONREAD, &unread);
     unread > 0 ? after_arrived_messages(action) : asio::post(*loop_, action);
   });
 }
@@ -212,7 +211,10 @@ void Session::leave(std::string progress) {
   send(Leave{std::move(progress)});
   {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kLeaveAckLimit, [this] { return has_left_; });
+    // If we left during an outage, the server would take us for frozen. The silence limit ends it.
+    while (!changed_.wait_for(lock, kLeaveAckLimit, [this] { return has_left_; }) &&
+           is_link_down_) {
+    }
     has_left_ = true;
     changed_.notify_all();
   }
@@ -284,7 +286,7 @@ void Session::answer_with_stacks() {
 }
 
 void Session::on_silence() {
-  if (!address_.is_in_rank_zero && unanswered_for(socket_) < silence_limit_) return;
+  if (!address_.is_in_rank_zero && channel_->silence() < silence_limit_) return;
   channel_.reset();
   const std::string server = address_.is_in_rank_zero
                                  ? "rank 0, which hosts the rendezvous server at"

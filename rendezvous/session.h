@@ -16,7 +16,7 @@
 #include "common/deadline.h"
 #include "common/error.h"
 #include "net/address_choice.h"
-#include "net/channel.h"
+#include "net/resumable_channel.h"
 #include "net/secret.h"
 #include "rendezvous/health/heartbeat.h"
 #include "rendezvous/health/ping.h"
@@ -136,11 +136,11 @@ class Session final : public KeyValueStore {
   std::atomic<bool> has_reported_interruption_ = false;
   std::atomic<bool> has_reported_sync_ = false;
   std::atomic<bool> has_reported_commit_ = false;
+  std::atomic<bool> is_link_down_ = false;
 
   // These belong to the background thread. A stack dump may keep the loop alive a moment longer.
   std::shared_ptr<asio::io_context> loop_;
-  int socket_ = -1;  // Owned by the channel.
-  std::unique_ptr<Channel> channel_;
+  std::unique_ptr<ResumableChannel> channel_;
   std::optional<PingTimeout> ping_timeout_;
   bool has_heard_departure_ = false;
   bool has_sent_leave_ = false;

@@ -20,8 +20,6 @@
 #include "launcher/system/process.h"
 #include "net/dial.h"
 #include "net/endpoint.h"
-#include "net/frame.h"
-#include "net/link_health.h"
 #include "net/port_range.h"
 #include "rendezvous/messages.h"
 
@@ -29,23 +27,22 @@ namespace hvd::launcher {
 
 // The agent waits a little longer than the limit, so that the ranks raise their errors before it
 // kills them.
-LauncherWatch::LauncherWatch(EventLoop& loop, EncryptedSocket connection, int host,
-                             std::chrono::seconds silence_limit, Task on_loss)
-    : socket_(std::move(connection.socket)),
-      silence_limit_(silence_limit),
-      ping_timeout_(loop.context(), silence_limit + kHeartbeatPeriod,
+LauncherWatch::LauncherWatch(EventLoop& loop, Reached server, const order::Connect& connect,
+                             Task on_loss)
+    : silence_limit_(connect.silence_seconds),
+      channel_(loop.context(), std::move(server), Secret(connect.secret), silence_limit_,
+               kMaxRendezvousFrame,
+               {.on_frame = [](std::string_view /*frame*/) {},
+                .on_close = [](const std::string& /*reason*/) {}}),
+      ping_timeout_(loop.context(), silence_limit_ + kHeartbeatPeriod,
                     [this, lose = std::move(on_loss)] {
                       if (is_broken()) lose();
                     }) {
-  keep_probing(socket_.get(), silence_limit);
-  std::string frame;
-  append_frame(frame, encode(AgentHello{host, static_cast<int>(silence_limit.count())}));
-  connection.tls.send(frame);
-  write_all(socket_.get(), connection.tls.take_output());
+  channel_.send(encode(AgentHello{connect.host, connect.silence_seconds}));
 }
 
 bool LauncherWatch::is_broken() const {
-  return is_closed_by_peer(socket_.get()) || unanswered_for(socket_.get()) >= silence_limit_;
+  return channel_.socket() < 0 || channel_.silence() >= silence_limit_;
 }
 
 namespace {
@@ -92,7 +89,7 @@ Agent::Agent(Descriptor orders, Descriptor reports, std::optional<Tls> tls)
                  .on_close = [this](const std::string& /*reason*/) { loop_.stop(); },
                  .on_drained =
                      [this] {
-                       if (has_finished_) loop_.stop();
+                       if (has_finished_ && !launcher_watch_) loop_.stop();
                      }}),
       signals_(loop_, signals_to_watch(), [this](int signal) { on_signal(signal); }),
       output_(loop_, [this](report::Output output) { send(std::move(output)); }) {}
@@ -113,9 +110,10 @@ void Agent::run() {
 
 void Agent::on_frame(std::string_view frame) {
   if (launcher_watch_) launcher_watch_->hear();
-  if (has_finished_) return;
   try {
-    std::visit([this](const auto& order) { obey(order); }, decode_order(frame));
+    const Order next = decode_order(frame);
+    if (has_finished_ && !std::holds_alternative<order::Goodbye>(next)) return;
+    std::visit([this](const auto& order) { obey(order); }, next);
   } catch (const std::exception& error) {
     // Close the pipes first: they may have used up the descriptors needed to list processes.
     output_.close_all();
@@ -141,13 +139,10 @@ void Agent::obey(const order::Connect& connect) {
   try {
     Reached server =
         dial_encrypted(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
-    const std::string own_address = Endpoint::of(server.connection.socket).host();
+    report_ready(server.endpoint.host(), Endpoint::of(server.connection.socket).host());
     if (!connect.is_same_machine) {
-      launcher_watch_.emplace(loop_, std::move(server.connection), connect.host,
-                              std::chrono::seconds(connect.silence_seconds),
-                              [this] { loop_.stop(); });
+      launcher_watch_.emplace(loop_, std::move(server), connect, [this] { loop_.stop(); });
     }
-    report_ready(server.endpoint.host(), own_address);
   } catch (const Error& error) {
     send(report::Ready{.error = error.what()});
   }
@@ -234,6 +229,8 @@ void Agent::obey(const order::Ping& ping) {
 void Agent::obey(const order::MpiRelease& release) {
   if (mpi_) mpi_->release(release);
 }
+
+void Agent::obey(const order::Goodbye& /*order*/) { loop_.stop(); }
 
 void Agent::on_signal(int signal) {
   if (signal == SIGCHLD && has_started_) collect_children();
@@ -353,7 +350,7 @@ void Agent::finish(std::string error) {
   output_.close_all();
   send(report::Finished{std::move(error)});
   has_finished_ = true;
-  if (launcher_.queued_bytes() == 0) loop_.stop();
+  if (launcher_.queued_bytes() == 0 && !launcher_watch_) loop_.stop();
 }
 
 void Agent::send(const Report& report) {

@@ -21,19 +21,18 @@
 #include "launcher/system/signals.h"
 #include "net/channel.h"
 #include "net/endpoint.h"
+#include "net/resumable_channel.h"
 #include "rendezvous/health/ping.h"
 
 namespace hvd::launcher {
 
-// The agent's own TCP connection to the launcher's host, by which each end knows that the other is
-// up. Orders travel through a remote shell, which may take hours to notice that a host has
-// vanished.
+// The agent's own connection to the launcher's host, by which each end knows that the other is up.
+// Orders travel through a remote shell, which may take hours to notice that a host has vanished,
+// and stays silent long after an outage has ended.
 class LauncherWatch {
  public:
-  // `connection` leads to the rendezvous server. A launcher that is merely stopped is not a
-  // loss.
-  LauncherWatch(EventLoop& loop, EncryptedSocket connection, int host,
-                std::chrono::seconds silence_limit, Task on_loss);
+  // `server` is the rendezvous server. A launcher that is merely stopped is not a loss.
+  LauncherWatch(EventLoop& loop, Reached server, const order::Connect& connect, Task on_loss);
 
   // Call it whenever an order has come.
   void hear() { ping_timeout_.hear(); }
@@ -41,8 +40,8 @@ class LauncherWatch {
  private:
   bool is_broken() const;
 
-  Descriptor socket_;
   std::chrono::seconds silence_limit_;
+  ResumableChannel channel_;
   PingTimeout ping_timeout_;
 };
 
@@ -89,6 +88,7 @@ class Agent {
   void obey(const order::Credit& credit);
   void obey(const order::Ping& ping);
   void obey(const order::MpiRelease& release);
+  void obey(const order::Goodbye& order);
 
   void on_signal(int signal);
   bool has_scheduler_signalled(int worker, int signal);

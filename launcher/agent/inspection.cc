@@ -35,9 +35,13 @@ void measure_next_host(Session& session, const order::Inspect& order, const Wait
   const auto await_all = [&](const char* key) {
     session.vote(key, order.host_count, "", wait_limit.check);
   };
-  const Descriptor socket =
-      dial(Endpoint::resolve(address, static_cast<std::uint16_t>(port.value_or(0))).front(),
-           session.secret(), wait_limit);
+  const Endpoint endpoint =
+      Endpoint::resolve(address, static_cast<std::uint16_t>(port.value_or(0))).front();
+  const auto [socket, error] =
+      std::move(dial_all({endpoint}, session.secret(), wait_limit, nullptr).front());
+  if (error)
+    throw Error(error->kind(),
+                fmt::format("no connection to {}: {}", endpoint.describe(), error->what()));
   measured.round_trip_nanoseconds = nanoseconds(time_probe(socket, 1, kRoundTrips, wait_limit));
   await_all("check/timed");
   const std::uint64_t burst = nanoseconds(time_probe(socket, kBurstBytes, kBursts, wait_limit));

@@ -96,6 +96,10 @@ struct MpiRelease {
   std::string data;
 };
 
+// Answers Finished. A remote agent stays until then: if it left during an outage, nothing would
+// show that its host is back, and its last reports could be lost.
+struct Goodbye {};
+
 }  // namespace order
 
 namespace report {
@@ -173,9 +177,9 @@ struct Finished {
 
 }  // namespace report
 
-using Order =
-    std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
-                 order::Connect, order::Inspect, order::Ping, order::Retire, order::MpiRelease>;
+using Order = std::variant<order::Start, order::Signal, order::KillAll, order::Input, order::Credit,
+                           order::Connect, order::Inspect, order::Ping, order::Retire,
+                           order::MpiRelease, order::Goodbye>;
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
                             report::Finished, report::Ready, report::Signalled, report::Inspected,
                             report::Measured, report::Pong, report::MpiEntered, report::MpiFence,

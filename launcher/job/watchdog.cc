@@ -6,6 +6,12 @@
 #include <utility>
 
 namespace hvd::launcher {
+namespace {
+
+// After an outage, a host's ranks are back within this time.
+constexpr std::chrono::seconds kResumeTime{2};
+
+}  // namespace
 
 Watchdog::Watchdog(EventLoop& loop, std::chrono::seconds limit, const WorkerTable& worker_table,
                    AgentConnections& agents, const Server& server, Handlers handlers)
@@ -35,8 +41,13 @@ void Watchdog::hear(int host, const report::Pong& pong) {
 }
 
 void Watchdog::explain(const server_event::Silent& silent) {
-  if (!worker_table_->is_running(silent.worker) || finds_lost((*worker_table_)[silent.worker].host))
-    return;
+  if (!worker_table_->is_running(silent.worker)) return;
+  const int host = (*worker_table_)[silent.worker].host;
+  if (finds_lost(host)) return;
+  // The outage has ended just in time for the agent, but too late for this rank.
+  if (!is_stopped(silent.worker) && Clock::now() < long_outage_ends_[host] + kResumeTime) {
+    return lose(host, /*blames_link=*/true);
+  }
   const std::string_view why = is_stopped(silent.worker)
                                    ? "it has been stopped by a signal"
                                    : "it is frozen or held by a debugger, though its host answers";
@@ -45,6 +56,7 @@ void Watchdog::explain(const server_event::Silent& silent) {
 }
 
 bool Watchdog::finds_lost(int host) {
+  note_end_of_outage(host);
   if (!agents_.is_overdue(host)) return false;
   lose(host);
   return true;
@@ -76,6 +88,7 @@ void Watchdog::beat() {
   }
   for (const int host : watched_) {
     if (!before.contains(host)) agents_.watch(host, limit_);
+    note_end_of_outage(host);
   }
 
   // A scheduler may suspend all agents and ranks but not the launcher. Then only the hosts' kernels
@@ -86,9 +99,27 @@ void Watchdog::beat() {
   }
   for (const auto host : agents_.expired()) lose(static_cast<int>(host));
   for (const int host : connected) {
-    if (!is_witnessed && server_->silence_of_host(host) >= limit_) lose(host);
+    if (is_witnessed ? has_stopped_calling(host) : server_->silence_of_host(host) >= limit_)
+      lose(host);
   }
   watch_stopped_ranks(lap);
+}
+
+// An agent's own connection resumes as soon as an outage ends. Its remote shell's cannot, so the
+// answer to our ping may stay in TCP's backoff for as long again.
+void Watchdog::note_end_of_outage(int host) {
+  const auto contact = server_->contact_with_agent(host);
+  if (!contact || std::exchange(outage_ends_[host], contact->last_resumed) == contact->last_resumed)
+    return;
+  if (agents_.is_overdue(host)) long_outage_ends_[host] = contact->last_resumed;
+  agents_.excuse(host);
+}
+
+// While its answer is excused, an agent shows on its own connection that it is alive.
+bool Watchdog::has_stopped_calling(int host) const {
+  if (agents_.silence_of(host) < limit_) return false;
+  const auto contact = server_->contact_with_agent(host);
+  return !contact || Clock::now() - contact->last_heard >= limit_;
 }
 
 void Watchdog::ping(int host) { connections_->send(host, order::Ping{++last_serial_}); }
@@ -112,10 +143,10 @@ void Watchdog::watch_stopped_ranks(Clock::duration elapsed) {
   }
 }
 
-void Watchdog::lose(int host) {
+void Watchdog::lose(int host, bool blames_link) {
   agents_.forget(host);
   if (!worker_table_->live_hosts().contains(host)) return;
-  const bool is_unreachable = server_->silence_of_host(host) > Clock::duration{};
+  const bool is_unreachable = blames_link || server_->silence_of_host(host) > Clock::duration{};
   connections_->give_up(host);
   const std::string silence = fmt::format("has not answered for {} s", limit_.count());
   handlers_.on_host_lost(

@@ -41,7 +41,9 @@ class Watchdog {
   void beat();
   void ping(int host);
   void watch_stopped_ranks(Clock::duration elapsed);
-  void lose(int host);
+  void note_end_of_outage(int host);
+  bool has_stopped_calling(int host) const;
+  void lose(int host, bool blames_link = false);
   void end_wait();
 
   std::chrono::seconds limit_;
@@ -53,6 +55,9 @@ class Watchdog {
   AwakeClock clock_;
   PingTracker agents_;
   std::set<int> watched_;
+  // By host: when its last outage ended, and its last one that took half the limit or more.
+  std::map<int, Clock::time_point> outage_ends_;
+  std::map<int, Clock::time_point> long_outage_ends_;
   // By worker: how long it was stopped while others waited.
   std::map<int, Clock::duration> stopped_for_;
 

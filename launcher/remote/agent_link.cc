@@ -267,7 +267,9 @@ void AgentLink::on_frame(std::string_view frame) {
     on_ready(*ready);
   } else if (const auto* finished = std::get_if<report::Finished>(&report)) {
     finished_ = *finished;
-    on_close("");
+    if (route_.is_local()) return on_close("");
+    channel_->send(encode(order::Goodbye{}));
+    end_timer_.set(Clock::now() + kSettleLimit, [this] { end(); });
   } else if (is_ready_) {
     if (const auto* output = std::get_if<report::Output>(&report)) {
       used_credit_[output->stream] += static_cast<int>(output->bytes.size());

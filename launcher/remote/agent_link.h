@@ -109,7 +109,7 @@ class AgentLink {
   AgentLink(EventLoop& loop, Route route, LinkSettings settings, Handlers handlers);
 
   bool is_starting() const { return !is_ready_ && !has_ended_; }
-  bool is_connected() const { return is_ready_ && channel_; }
+  bool is_connected() const { return is_ready_ && channel_ && !finished_; }
   // Abandons the agent. No handler runs after this.
   void cancel();
 

@@ -12,6 +12,15 @@ void PingTracker::hear(Id id) {
   if (found != watched_.end()) found->second = {.limit = found->second.limit};
 }
 
+// TCP doubles its wait each time, up to a limit. So the next is no longer than all before together.
+void PingTracker::excuse(Id id) {
+  constexpr Clock::duration kLongestBackoff = std::chrono::seconds(120);
+  const auto found = watched_.find(id);
+  if (found == watched_.end()) return;
+  Entry& entry = found->second;
+  entry.excused = entry.silence + std::min(entry.silence, kLongestBackoff);
+}
+
 bool PingTracker::has_answers() const {
   return std::ranges::any_of(watched_, [](const auto& each) { return !each.second.owes_answer; });
 }
@@ -36,14 +45,16 @@ Clock::duration PingTracker::silence_of(Id id) const {
 std::vector<PingTracker::Id> PingTracker::expired() const {
   std::vector<Id> ids;
   for (const auto& [id, entry] : watched_) {
-    if (entry.silence >= entry.limit) ids.push_back(id);
+    if (entry.silence - entry.excused >= entry.limit) ids.push_back(id);
   }
   return ids;
 }
 
 bool PingTracker::is_overdue(Id id) const {
   const auto found = watched_.find(id);
-  return found != watched_.end() && 2 * found->second.silence >= found->second.limit;
+  if (found == watched_.end()) return false;
+  const Entry& entry = found->second;
+  return 2 * (entry.silence - entry.excused) >= entry.limit;
 }
 
 namespace {

@@ -30,6 +30,9 @@ class PingTracker {
   void watch(Id id, Clock::duration limit) { watched_[id] = {.limit = limit}; }
   void forget(Id id) { watched_.erase(id); }
   void hear(Id id);
+  // Call it when an outage has ended that held up the peer's answer, on a connection that cannot be
+  // replaced. Neither the silence so far counts then, nor the time that TCP may wait to retransmit.
+  void excuse(Id id);
 
   bool empty() const { return watched_.empty(); }
   // Whether any peer has answered its last ping. If none has, the whole job is probably suspended.
@@ -49,6 +52,7 @@ class PingTracker {
   struct Entry {
     Clock::duration limit{};
     Clock::duration silence{};
+    Clock::duration excused{};
     bool owes_answer = false;
   };
 

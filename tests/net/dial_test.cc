@@ -92,7 +92,7 @@ TEST_CASE("a relay cannot pass on the proof for a connection in the clear") {
   const std::jthread relay =
       start_relay(place, Endpoint::resolve("127.0.0.1", listener.port()).front());
   CHECK_THROWS_WITH(dial(Endpoint::of(place), secret, a_while()),
-                    Catch::Contains("a relay") && Catch::Contains(Endpoint::of(place).describe()));
+                    Catch::Contains("a relay") && Catch::Contains(Endpoint::of(place).identity()));
   listener.stop();
   CHECK(members == 0);
 }

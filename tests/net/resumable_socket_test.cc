@@ -149,7 +149,7 @@ TEST_CASE("a stream that cannot be connected fails with the host and the port") 
   Connector callee("127.0.0.1", 30s, Log());
   Connector stranger("127.0.0.1", 30s, Log());
   Connector caller("127.0.0.1", 30s, Log());
-  const Descriptor unheard = reserve_port();
+  const Descriptor unheard = reserve_port().socket;
   ConnectorAddress address = callee.listen();
   address.port = GENERATE(true, false) ? stranger.listen().port : Endpoint::of(unheard).port();
   CHECK_THROWS_WITH(read_text(*caller.dial(address, "lost"), 1),

@@ -7,8 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "net/channel.h"
-#include "net/dial.h"
+#include "net/resumable_channel.h"
 #include "rendezvous/session.h"
 
 namespace hvd::testing {
@@ -17,9 +16,10 @@ class RawClient {
  public:
   explicit RawClient(const RendezvousAddress& address) {
     Reached server = dial_encrypted({address.host}, address.port, address.secret, {});
-    channel_.emplace(loop_, std::move(server.connection), kMaxRendezvousFrame,
-                     Channel::Handlers{[this](std::string_view) { ++frame_count_; },
-                                       [this](const std::string&) { close(); }});
+    channel_.emplace(loop_, std::move(server), address.secret, std::chrono::seconds(30),
+                     kMaxRendezvousFrame,
+                     ResumableChannel::Handlers{[this](std::string_view) { ++frame_count_; },
+                                                [this](const std::string&) { close(); }});
   }
 
   void send(std::string_view frame) { channel_->send(frame); }
@@ -27,14 +27,15 @@ class RawClient {
 
   // Returns whether the server closes the connection without having sent a frame.
   bool is_dropped() {
-    while (channel_ && loop_.run_one_for(std::chrono::seconds(20)) > 0) {
+    const Deadline hang_guard = Deadline::after(std::chrono::seconds(20));
+    while (channel_ && loop_.run_one_until(hang_guard.time()) > 0) {
     }
     return !channel_ && frame_count_ == 0;
   }
 
  private:
   asio::io_context loop_{1};
-  std::optional<Channel> channel_;
+  std::optional<ResumableChannel> channel_;
   int frame_count_ = 0;
 };
 

@@ -89,7 +89,7 @@ autotune: {enabled: True, log_file: 'a b.csv', warmup_samples: 5, steps_per_samp
 timeline: {filename: t.json, mark_cycles: yes}
 stall_check: {enabled: false, warning_time_seconds: 120, shutdown_time_seconds: 240}
 library_options: {mpi_threads_disable: true, num_nccl_streams: 2, thread_affinity: [1, 3],
-                  gloo_timeout_seconds: 60}
+                  gloo_timeout_seconds: 60, port_range: 5000-5099}
 logging: {level: info, with_timestamp: false}
 )");
   CHECK(options.controller == Controller::kMpi);
@@ -114,6 +114,7 @@ logging: {level: info, with_timestamp: false}
                                       {"HOROVOD_NUM_NCCL_STREAMS", "2"},
                                       {"HOROVOD_THREAD_AFFINITY", "1,3"},
                                       {"HOROVOD_GLOO_TIMEOUT_SECONDS", "60"},
+                                      {"HOROVOD_PORT_RANGE", "5000-5099"},
                                       {"HOROVOD_LOG_LEVEL", "INFO"},
                                       {"HOROVOD_LOG_HIDE_TIME", "1"}});
 }

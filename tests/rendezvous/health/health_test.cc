@@ -26,6 +26,25 @@ TEST_CASE("nobody is pinged twice, and only an unanswered ping counts as silence
   CHECK(pings.expired().empty());
 }
 
+TEST_CASE("after an outage, a late answer gets as long again, and then the limit") {
+  PingTracker pings;
+  pings.watch(1, seconds(30));
+  pings.advance({});
+  pings.advance(seconds(28));
+  pings.excuse(1);
+  pings.advance(seconds(28));
+  CHECK_FALSE(pings.is_overdue(1));
+  SECTION("no answer comes") { pings.advance(seconds(29)); }
+  SECTION("an answer ends the excuse") {
+    pings.hear(1);
+    pings.advance({});
+    pings.advance(seconds(29));
+  }
+  CHECK(pings.expired().empty());
+  pings.advance(seconds(1));
+  CHECK(pings.expired() == Ids{1});
+}
+
 Wait named(const std::string& name, const std::string& kind = "ALLREDUCE") {
   return {.key = std::hash<std::string>()(name), .ticket = name.size(), .kind = kind, .name = name};
 }
