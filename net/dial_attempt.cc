@@ -12,7 +12,7 @@ namespace hvd {
 namespace {
 
 // A listener drops members only when it is overloaded, so dialling again at once would not help.
-constexpr std::chrono::milliseconds kRedialDelay{20};
+constexpr std::chrono::milliseconds kPauseAfterDrop{20};
 
 }  // namespace
 
@@ -93,7 +93,7 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
     was_dropped_ = true;
     handshake_.reset();
     socket_.close();
-    timer_.expires_after(kRedialDelay);
+    timer_.expires_after(kPauseAfterDrop);
     timer_.async_wait(step(&State::connect));
   }
 

@@ -41,7 +41,7 @@ constexpr std::chrono::milliseconds kQuietTime{750};
 // The kernel repeats a lost SYN only after a second or more, so a new attempt starts this often.
 constexpr std::chrono::milliseconds kTickPeriod{250};
 // Enough for a long link, or for a listener at which all of a large job's ranks arrive at once.
-constexpr std::chrono::seconds kAttemptLimit{3};
+constexpr std::chrono::seconds kAttemptLifetime{3};
 
 }  // namespace
 
@@ -220,7 +220,7 @@ class ResumableChannel::State : public std::enable_shared_from_this<State> {
   void dial_again() {
     if (!listener_) return;
     const Clock::time_point now = Clock::now();
-    attempts_.remove_if([now](const Attempt& it) { return now - it.start >= kAttemptLimit; });
+    attempts_.remove_if([now](const Attempt& it) { return now - it.start >= kAttemptLifetime; });
     const auto is_connected = [](const Attempt& it) { return it.dial->is_connected(); };
     if (std::ranges::any_of(attempts_, is_connected)) {
       last_reached_ = now;
