@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -52,13 +51,6 @@ class Endpoint {
   sockaddr_storage storage_{};
   socklen_t length_ = sizeof(storage_);
 };
-
-// How a rank tells its peers where it listens, as a record of common/wire.h.
-struct HostAndPort {
-  std::string host;
-  std::uint16_t port = 0;
-};
-inline auto fields_of(HostAndPort& it) { return std::tie(it.host, it.port); }
 
 // Two connected, blocking Unix sockets, for a parent and its child.
 std::pair<Descriptor, Descriptor> open_socket_pair();
