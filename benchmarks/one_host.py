@@ -120,6 +120,6 @@ def crowded(samples: int) -> Iterator[Job]:
 
 
 def idle(seconds: int) -> Iterator[Job]:
-    for case, shm in (("shm", "1"), ("gloo", "0")):
+    for case, shm in (("shm", "1"), ("tcp", "0")):
         command = [*horovodrun(), *python("time_idle.py"), seconds, case]
         yield job(("idle", "Roundel", DEFAULT), command, {"HOROVOD_SHM": shm})

@@ -167,7 +167,7 @@ def judge_bounds(results: Results) -> Iterator[Row]:
             yardstick = statistics.median(results.best(f"overlap {case}", "TCP"))
             text = f"{hidden:.0%} (plain TCP: {yardstick:.0%})"
             yield Row((f"Hidden by overlap, {case} backward", text, "at least 80%"), hidden >= 0.8)
-    for case, backend in (("shm", "shared memory"), ("gloo", "Gloo")):
+    for case, backend in (("shm", "shared memory"), ("tcp", "TCP")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
     yield from sharding.judge(results)

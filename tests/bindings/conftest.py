@@ -50,7 +50,7 @@ def on_every_rank(request, backend, shared_job):
 
 @pytest.fixture
 def on_two_hosts(shared_job):
-    """4 ranks: shared memory within each host, and Gloo between them."""
+    """4 ranks: shared memory within each host, and TCP between them."""
     return shared_job((2, 2), "shm")
 
 

@@ -133,7 +133,7 @@ class Simulation {
     if (round.posted.size() == ranks_.size()) deliver(round);
   }
 
-  // Shared memory merges nothing and Gloo everything; a composed backend is in between.
+  // Shared memory merges nothing and TCP everything; a composed backend is in between.
   void deliver(Round& round) {
     for (const auto& [rank, message] : round.posted) round.delivered.push_back(message);
     for (int merges = random_.among({0, size_ / 2, size_ - 1}); merges > 0; --merges) {

@@ -18,5 +18,5 @@ def on_two_ranks():
 
 @pytest.fixture(scope="session")
 def on_three_ranks():
-    """On two hosts, so that both shared memory and Gloo take part."""
+    """On two hosts, so that both shared memory and TCP take part."""
     yield from serve((2, 1))
