@@ -133,16 +133,29 @@ void Connector::watch() {
       return task.has_ended;
     });
     dialled_.remove_if([](const Dialled& it) { return it.socket.expired() && !it.is_dialling; });
-    std::erase_if(accepted_, [](const auto& entry) { return entry.second.socket.expired(); });
-    for (const auto& [name, stream] : accepted_) {
-      if (const Socket socket = stream.socket.lock()) socket->tidy();
-    }
+    std::erase_if(accepted_, [](const auto& entry) {
+      const Accepted& stream = entry.second;
+      return stream.socket.expired() || (stream.unclaimed && stream.unclaimed->is_abandoned());
+    });
+    for (const auto& [name, stream] : accepted_) look_after(stream.socket.lock());
+    for (const Dialled& stream : dialled_) look_after(stream.socket.lock());
     try {
       look_for_outages();
     } catch (const std::system_error&) {
       continue;  // There is no thread for dialling now. The next look tries again.
     }
   }
+}
+
+// A silence normally fails the owner's job first, but not if the peer has left that job.
+void Connector::look_after(const Socket& socket) const {
+  constexpr std::chrono::seconds kGrace{3};
+  if (!socket) return;
+  socket->tidy();
+  if (socket->silence() < silence_limit_ + kGrace) return;
+  socket->fail({ErrorKind::kTransport,
+                fmt::format("the link to it has carried nothing for {} s", silence_limit_.count()),
+                ETIMEDOUT});
 }
 
 // A stream whose window is full sends nothing that could go unanswered. So one silent stream
@@ -152,7 +165,6 @@ void Connector::look_for_outages() {
   for (Dialled& stream : dialled_) {
     const Socket socket = stream.socket.lock();
     if (!socket || stream.is_given_up || stream.is_dialling) continue;
-    socket->tidy();
     const bool is_suspect = socket->suspects_outage();
     if (std::exchange(stream.was_suspect, is_suspect) && is_suspect) {
       silent_hosts.insert(stream.callee.host);
@@ -189,7 +201,7 @@ void Connector::start_dialling(Dialled& stream, Socket socket) {
 }
 
 // Returns false if the callee has closed the stream. A stream that has been connected is dialled
-// for as long as its owner keeps it, since it is for the owner to judge a silence.
+// for as long as its owner keeps it.
 bool Connector::dial_until_connected(Dialled& stream, ResumableSocket& socket) {
   const Endpoint endpoint = Endpoint::resolve(stream.callee.host, stream.callee.port).front();
   const bool is_resuming = socket.has_started();
@@ -211,11 +223,13 @@ bool Connector::dial_until_connected(Dialled& stream, ResumableSocket& socket) {
       throw Error(ErrorKind::kProtocol, "it has closed the stream");
     } catch (const Error& error) {
       if (error.kind() == ErrorKind::kInterrupted) throw;
-      // Another listener has the callee's port by now.
-      if (is_resuming && error.kind() == ErrorKind::kProtocol) return false;
+      // Another listener may have the callee's port by now. A refusal may also come from a
+      // firewall.
+      const bool is_gone = error.kind() == ErrorKind::kProtocol;
+      if (is_gone || error.code() == ECONNREFUSED) socket.stay_as_caller();
+      if (is_resuming && is_gone) return false;
       if (!is_resuming && !(may_be_outage(error) && overall.has_time_left())) {
-        throw Error(ErrorKind::kTransport,
-                    fmt::format("no connection to {}", error.what()));
+        throw Error(ErrorKind::kTransport, fmt::format("no connection to {}", error.what()));
       }
     }
     do {

@@ -81,6 +81,7 @@ class Connector {
   void start_task(const char* name, std::function<void()> body);
   WaitLimit limit_of(Deadline deadline, const ResumableSocket* socket = nullptr);
   void watch();
+  void look_after(const Socket& socket) const;
   void look_for_outages();
   void start_dialling(Dialled& stream, Socket socket);
   bool dial_until_connected(Dialled& stream, ResumableSocket& socket);

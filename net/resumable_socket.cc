@@ -237,40 +237,55 @@ void ResumableSocket::end_writing() {
   flush_locked();
 }
 
-void ResumableSocket::close(const std::function<bool()>& may_wait) {
+bool ResumableSocket::close(const std::function<bool()>& may_wait) {
   Lock lock(mutex_);
   notify_ = nullptr;
   const auto is_held_up = [&] {
-    if (!has_flowed_ || failure_ || has_seen_end_ || state_ == State::kClosed) return false;
-    if (state_ != State::kFlowing || (!flush_locked() && flushed_ < promised_)) return true;
-    const tcp_info info = info_of(socket_);
-    return info.tcpi_retransmits > 0 && is_sending(info);
+    if (promised_ == 0 || failure_ || has_seen_end_ || state_ == State::kClosed) return false;
+    if (state_ != State::kFlowing) return true;
+    flush_locked();
+    return is_sending(info_of(socket_)) && acknowledged() < promised_;
   };
-  while (is_held_up()) {
+  std::uint64_t arrived = 0;
+  Deadline limit = Deadline::after(silence_limit_);
+  bool has_given_up = false;
+  while (!has_given_up && is_held_up()) {
+    if (const std::uint64_t now_arrived = acknowledged(); now_arrived > arrived) {
+      arrived = now_arrived;
+      limit = Deadline::after(silence_limit_);
+    }
     lock.unlock();
-    const bool waits = may_wait();
-    if (waits) ::poll(nullptr, 0, 10);
+    has_given_up = !may_wait() || limit.has_passed();
+    if (!has_given_up) ::poll(nullptr, 0, 1);
     lock.lock();
-    if (!waits) break;
   }
   // A forked child may hold the connection too, and the peer must still see its end.
   ::shutdown(socket_.get(), SHUT_WR);
   socket_.close();
   state_ = State::kClosed;
+  return !has_given_up;
 }
 
-std::chrono::milliseconds ResumableSocket::silence() const {
+std::chrono::milliseconds ResumableSocket::silence() {
   const Lock lock(mutex_);
+  const auto since = [](Clock::time_point start) {
+    return std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - start);
+  };
   if (state_ == State::kClosed || has_seen_end_) return {};
-  if (paused_since_) {
-    return std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - *paused_since_);
-  }
+  if (paused_since_) return since(*paused_since_);
   const tcp_info info = info_of(socket_);
   // Probes of a full window are minutes apart, so one unanswered probe may still be in flight.
-  if (info.tcpi_retransmits == 0 && info.tcpi_probes < 2) return {};
+  if (!is_sending(info) || (info.tcpi_retransmits == 0 && info.tcpi_probes < 2)) return {};
   // The outage may have begun just before the first probe.
-  const std::chrono::milliseconds unanswered(info.tcpi_last_ack_recv);
-  return unanswered - std::min<std::chrono::milliseconds>(unanswered, kProbeDelay);
+  std::chrono::milliseconds time(info.tcpi_last_ack_recv);
+  time -= std::min<std::chrono::milliseconds>(time, kProbeDelay);
+  if (info.tcpi_retransmits == 0) return time;
+  // A link that drops only large packets lets every fresh connection be made, and carries no data.
+  if (const std::uint64_t arrived = acknowledged(); !stuck_since_ || arrived > stuck_at_) {
+    stuck_since_ = Clock::now();
+    stuck_at_ = arrived;
+  }
+  return std::max(time, since(*stuck_since_));
 }
 
 bool ResumableSocket::suspects_outage() const {
@@ -292,6 +307,14 @@ bool ResumableSocket::is_closed() const {
   return state_ == State::kClosed;
 }
 
+bool ResumableSocket::is_abandoned() const {
+  const Lock lock(mutex_);
+  if (state_ != State::kFlowing) return last_attempt_ > 0 && !has_flowed_ && !socket_;
+  char byte = 0;
+  const ssize_t count = ::recv(socket_.get(), &byte, 1, MSG_PEEK);
+  return received_ == 0 && (count == 0 || (count < 0 && !would_block()));
+}
+
 void ResumableSocket::tidy() {
   const Lock lock(mutex_);
   if (std::exchange(tidied_, written_.end()) != written_.end()) return;
@@ -311,13 +334,18 @@ bool ResumableSocket::resume_as_caller(Descriptor fresh, std::string_view hello,
   lock.lock();
   if (state_ == State::kClosed) return true;
   if (count_in(answer) == kUnknownStream) {
-    // The old connection still brings the callee's last bytes, and then its end.
-    if (socket_) set_state(State::kFlowing);
+    lock.unlock();
+    stay_as_caller();
     return false;
   }
   switch_to(std::move(fresh));
   replay_from(count_in(answer));
   return true;
+}
+
+void ResumableSocket::stay_as_caller() {
+  const Lock lock(mutex_);
+  if (state_ == State::kPaused && socket_) set_state(State::kFlowing);
 }
 
 void ResumableSocket::resume_as_callee(Descriptor fresh, std::uint64_t attempt) {

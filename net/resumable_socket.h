@@ -94,24 +94,29 @@ class ResumableSocket {
 
   // The peer sees the end after what was flushed. Unlike close(), this lets the stream resume.
   void end_writing();
-  // What was flushed still arrives. If an outage holds that up, this waits while `may_wait` says
-  // so.
-  void close(const std::function<bool()>& may_wait);
+  // Waits until the peer's kernel has what was flushed, since only an open stream can resume. It
+  // gives up unless `may_wait`, or after the silence limit without progress, and then returns
+  // false.
+  bool close(const std::function<bool()>& may_wait);
 
   // ---- For whoever keeps it connected ----
 
-  // How long the peer's host has certainly not answered.
-  std::chrono::milliseconds silence() const;
+  // How long the link has certainly carried none of our packets, or none of our data.
+  std::chrono::milliseconds silence();
   // Whether it is open, and an answer is overdue.
   bool suspects_outage() const;
   Clock::duration round_trip() const;
   bool is_closed() const;
+  // Whether the caller has hung up without sending anything.
+  bool is_abandoned() const;
   // Frees the memory of bytes that have arrived, if nothing was sent since the last call.
   void tidy();
 
   // The caller's steps. Returns false if the callee does not know the stream any more. If this
   // throws, the stream stays paused until a later call succeeds.
   bool resume_as_caller(Descriptor fresh, std::string_view hello, const WaitLimit& wait_limit);
+  // Goes back to the old connection, which still brings the last bytes of a callee that is gone.
+  void stay_as_caller();
   // The callee's step. The caller numbers its attempts, so that one that arrives late is ignored.
   void resume_as_callee(Descriptor fresh, std::uint64_t attempt);
   // The callee's answer to a hello for a stream that it has closed.
@@ -151,6 +156,9 @@ class ResumableSocket {
   std::uint64_t flushed_ = 0;   // The offset up to which the kernel has taken the bytes.
   std::uint64_t promised_ = 0;  // The offset at which flush() last returned true.
   std::uint64_t tidied_ = 0;
+  // Since when the kernel has retransmitted in vain, on any connection, and what had arrived then.
+  std::optional<Clock::time_point> stuck_since_;
+  std::uint64_t stuck_at_ = 0;
   int most_unsent_ = 0;  // Zero leaves it to the kernel.
   bool has_ended_writing_ = false;
 

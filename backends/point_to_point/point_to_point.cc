@@ -351,12 +351,19 @@ Error PointToPoint::explain(Lock& lock, int rank, const std::exception& fault) {
   const auto* error = dynamic_cast<const Error*>(&fault);
   const bool is_our_own = error == nullptr || error->kind() == ErrorKind::kSystem;
   const auto has_root_cause = [this] { return failure_ || first_to_leave_; };
-  if (!is_our_own) changed_.wait_for(lock, Session::kRootCauseWait, has_root_cause);
+  const bool is_cut = !is_our_own && error->code() == ETIMEDOUT;
+  // A peer that has connected ends its pipes when it leaves or fails. The server then tells us, but
+  // an outage may hold that up.
+  const bool expects_news = peers_.at(rank).has_connected && !is_cut;
+  const auto patience =
+      Session::kRootCauseWait + (expects_news ? everybody_.silence_limit : std::chrono::seconds());
+  if (!is_our_own) changed_.wait_for(lock, patience, has_root_cause);
   if (failure_) return *failure_;
   if (first_to_leave_ && !is_our_own) {
     std::string text = fmt::format(
         "Horovod has been shut down: {} has left the job, and sends and receives nothing more",
         everybody_.describe(rank));
+    if (is_cut) text += fmt::format(". Its last messages may be lost: this rank {}", fault.what());
     // In a ring or a pipeline, each departure causes the next, so name the first one too.
     if (first_to_leave_ != rank) {
       text += ". The first to leave was " + everybody_.describe(*first_to_leave_);

@@ -8,8 +8,8 @@
 namespace hvd {
 namespace {
 
-// A link that has carried less keeps to one stream.
-constexpr std::size_t kTrafficForAllStreams = std::size_t{256} << 10;
+// A link keeps to one stream until it has a transfer of this size.
+constexpr std::size_t kWorthAllStreams = std::size_t{32} << 10;
 
 // Large fragments save system calls, but the transfer ends only when the slowest stream has sent
 // what it took. So each stream takes what it can send in a few milliseconds.
@@ -29,13 +29,13 @@ void Link::open_streams(std::size_t count) {
 }
 
 void Link::send(Send& transfer) {
-  traffic_ += transfer.bytes.size();
+  needs_all_streams_ |= transfer.bytes.size() >= kWorthAllStreams;
   backlog_ += transfer.bytes.size();
   sends_.push_back(&transfer);
 }
 
 void Link::receive(Receive& transfer) {
-  traffic_ += transfer.bytes.size();
+  needs_all_streams_ |= transfer.bytes.size() >= kWorthAllStreams;
   receives_.emplace(transfer.tag, &transfer);
 }
 
@@ -60,7 +60,7 @@ bool Link::has_ended(bool control_only) const {
 }
 
 void Link::prepare(std::vector<pollfd>& requests, bool control_only) {
-  if (traffic_ >= kTrafficForAllStreams) open_streams(width_);
+  if (needs_all_streams_) open_streams(width_);
   for (std::size_t index = 0; index < count_streams(control_only); ++index) {
     Stream& stream = streams_[index];
     // The link does without a further stream that cannot be connected.

@@ -110,7 +110,7 @@ class Link {
   std::size_t width_;
   std::function<Socket(std::size_t)> open_;
   std::vector<Stream> streams_;
-  std::size_t traffic_ = 0;
+  bool needs_all_streams_ = false;
   std::deque<Send*> sends_;
   std::size_t backlog_ = 0;
   std::unordered_map<std::uint64_t, Receive*> receives_;

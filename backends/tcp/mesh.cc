@@ -39,14 +39,15 @@ Mesh::Mesh(Group group)
       links_(group_.size()) {}
 
 Mesh::~Mesh() {
-  close([this] { return !failure_.is_raised(); });
+  close([this] { return !failure_.is_raised() || is_shut_down_; });
 }
 
 void Mesh::close(const std::function<bool()>& may_wait) {
   watches_.clear();
-  const Deadline limit = Deadline::after(group_.silence_limit);
+  end_writing();  // A peer that closes too then answers without its delay for acknowledgements.
+  bool is_patient = true;
   for (const Link::Socket& socket : sockets_) {
-    socket->close([&] { return may_wait() && !limit.has_passed(); });
+    is_patient &= socket->close([&] { return is_patient && may_wait(); });
   }
 }
 
@@ -61,7 +62,8 @@ void Mesh::guarded(int peer, Action action) {
     action();
   } catch (const Error& error) {
     failure_.raise({ErrorKind::kTransport,
-                    fmt::format("cannot talk to {}: {}", group_.describe(peer), error.what())});
+                    fmt::format("cannot talk to {}: {}", group_.describe(peer), error.what()),
+                    error.code()});
     failure_.throw_if_raised();
   }
 }
@@ -196,6 +198,7 @@ void Mesh::wake() {
 }
 
 void Mesh::abort(const Error& cause) {
+  if (!failure_.is_raised()) is_shut_down_ = cause.kind() == ErrorKind::kShutDown;
   failure_.raise(cause);
   nudge();
 }

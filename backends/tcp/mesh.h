@@ -78,8 +78,8 @@ class Mesh {
   // Lets the peers see the end of their links, after what has been flushed. Any thread may call it.
   void end_writing();
 
-  // An outage may hold up the last bytes that were sent. This waits for them while `may_wait` says
-  // so, and at most for the silence limit. The destructor does that unless the mesh has failed.
+  // Waits for the last bytes to arrive, as ResumableSocket::close() does. So does the destructor,
+  // unless something has failed.
   void close(const std::function<bool()>& may_wait);
 
  private:
@@ -97,6 +97,7 @@ class Mesh {
   bool spins_ = false;
   std::atomic<bool> woken_ = false;
   FirstError failure_;
+  std::atomic<bool> is_shut_down_ = false;  // The failure is only that some rank has left.
   std::mutex sockets_mutex_;
   std::vector<Link::Socket> sockets_;  // Of all links.
 };

@@ -274,19 +274,32 @@ void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu,
 
 namespace {
 
+// Programs that were built before it had `allgather` pass this size.
+constexpr std::size_t kFirstInitOptionsSize = offsetof(hvd_init_options, allgather);
+
 void require(bool holds, const std::string& otherwise) {
   if (!holds) throw Error(ErrorKind::kInvalidArgument, otherwise);
 }
 
-ProgramCommunicator read_communicator(const hvd_communicator& given) {
+ProgramCommunicator read_communicator(const hvd_init_options& options) {
+  const hvd_communicator& given = *options.communicator;
   require(given.size >= 1 && given.size <= kMaxRanks && given.rank >= 0 && given.rank < given.size,
           fmt::format("the communicator says that this is rank {} of {}; a job has 1 to {} ranks",
                       given.rank, given.size, kMaxRanks));
   require(given.broadcast != nullptr, "the communicator's broadcast is NULL");
-  return {given.rank, given.size, [&given](std::string& bytes) {
-            if (given.broadcast(given.context, bytes.data(), bytes.size()) == 0) return;
-            throw Error(ErrorKind::kJobFailed, "the communicator's broadcast failed");
-          }};
+  const Broadcast broadcast = [&given](std::string& bytes) {
+    if (given.broadcast(given.context, bytes.data(), bytes.size()) == 0) return;
+    throw Error(ErrorKind::kJobFailed, "the communicator's broadcast failed");
+  };
+  if (options.struct_size == kFirstInitOptionsSize || options.allgather == nullptr) {
+    return {given.rank, given.size, broadcast};
+  }
+  const Allgather allgather = [&given, &options](const std::string& own) {
+    std::string all(own.size() * given.size, '\0');
+    if (options.allgather(given.context, own.data(), all.data(), own.size()) == 0) return all;
+    throw Error(ErrorKind::kJobFailed, "the communicator's allgather failed");
+  };
+  return {given.rank, given.size, encrypted_broadcast(broadcast, allgather, given.rank)};
 }
 
 }  // namespace
@@ -294,7 +307,9 @@ ProgramCommunicator read_communicator(const hvd_communicator& given) {
 JoinRequest read_init_options(const hvd_init_options* options) {
   JoinRequest request;
   if (options == nullptr) return request;
-  check_struct_size(options->struct_size, sizeof(*options), "hvd_init_options");
+  if (options->struct_size != kFirstInitOptionsSize) {
+    check_struct_size(options->struct_size, sizeof(*options), "hvd_init_options");
+  }
   if (options->interrupted != nullptr) {
     request.check = [options] {
       if (options->interrupted(options->context) == 0) return;
@@ -310,7 +325,7 @@ JoinRequest read_init_options(const hvd_init_options* options) {
   }
   if (options->agreement != nullptr) request.agreement = options->agreement;
   if (options->communicator != nullptr) {
-    request.communicator = read_communicator(*options->communicator);
+    request.communicator = read_communicator(*options);
   }
   return request;
 }

@@ -13,9 +13,34 @@
 #include "common/descriptor.h"
 #include "common/error.h"
 #include "common/scope_exit.h"
+#include "net/key_pair.h"
 #include "net/secret.h"
 
 namespace hvd {
+
+// The bytes are sent once, and only their short password is encrypted for each rank.
+Broadcast encrypted_broadcast(Broadcast broadcast, Allgather allgather, int rank) {
+  return [broadcast = std::move(broadcast), allgather = std::move(allgather),
+          rank](std::string& bytes) {
+    const KeyPair keys = KeyPair::generate();
+    const std::size_t key_size = keys.public_key().size();
+    const std::string public_keys = allgather(keys.public_key());
+    const auto shared_with = [&](std::size_t other) {
+      return keys.agree_with(public_keys.substr(other * key_size, key_size));
+    };
+    const Secret password = Secret::generate();
+    const std::size_t length = password.text().size();
+    std::string message = password.mask(bytes);
+    for (std::size_t other = 1; other < public_keys.size() / key_size; ++other) {
+      message += rank == 0 ? shared_with(other).mask(password.text()) : std::string(length, '\0');
+    }
+    broadcast(message);
+    if (rank == 0) return;
+    const Secret sent(
+        shared_with(0).mask(message.substr(bytes.size() + (rank - 1) * length, length)));
+    bytes = sent.mask(message.substr(0, bytes.size()));
+  };
+}
 
 std::string encode_address(const RendezvousAddress& address) {
   std::string text = fmt::format("{} {} {}", address.port, address.secret.text(), address.host);

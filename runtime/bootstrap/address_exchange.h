@@ -18,6 +18,11 @@ inline constexpr std::size_t kEncodedAddressBytes = 1024;
 
 // Overwrites every rank's bytes with those of rank 0. All have the same length.
 using Broadcast = std::function<void(std::string& bytes)>;
+// Returns the bytes of every rank, in order. All have the same length.
+using Allgather = std::function<std::string(const std::string& own)>;
+
+// A broadcast that tells nothing to whoever reads the network. It calls each of the two once.
+Broadcast encrypted_broadcast(Broadcast broadcast, Allgather allgather, int rank);
 
 // The format is "<port> <secret> <address>,<address>", padded with blanks. Addresses that do not
 // fit are left out.

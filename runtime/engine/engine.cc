@@ -391,10 +391,11 @@ void Engine::handle_fault(Lock& lock, const Error& fault) {
   if (fault.kind() == ErrorKind::kTransport) {
     changed_.wait_for(lock, Session::kRootCauseWait, [this] { return failure_ || departure_; });
   }
-  // FailureAnalyzer a departure only for a broken connection or a later round. Any other fault is
+  // Blame a departure only for a connection that has ended or a later round. Any other fault is
   // our own, and must be reported, or other ranks would wait for ever.
-  const bool is_due_to_departure = departure_ && (fault.kind() == ErrorKind::kTransport ||
-                                                  finished_rounds_ >= departure_->rounds);
+  const bool has_ended = fault.kind() == ErrorKind::kTransport && fault.code() != ETIMEDOUT;
+  const bool is_due_to_departure =
+      departure_ && (has_ended || finished_rounds_ >= departure_->rounds);
   if (is_due_to_departure) return fail_locked(departure_->cause);
   // A rank that is leaving must still report a failed launch that it had agreed to.
   const bool breaks_promise = is_stopping_ && fault.kind() == ErrorKind::kSystem;

@@ -80,8 +80,12 @@ typedef struct hvd_init_options {
   const hvd_communicator* communicator;
   /* Optional. Human-readable text that must be equal on all ranks, or hvd_init fails on all. */
   const char* agreement;
+  /* Optional, and used only with `communicator`, whose context it gets. Fills `all` with the
+   * `count` bytes of every rank in order, as MPI_Allgather does, and returns 0 on success. The
+   * ranks exchange keys with it, so that the broadcast carries the job's secret encrypted. */
+  int (*allgather)(void* context, const void* own, void* all, size_t count);
 } hvd_init_options;
-#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, NULL, NULL}
+#define HVD_INIT_OPTIONS_INIT {sizeof(hvd_init_options), NULL, NULL, NULL, 0, NULL, NULL, NULL}
 
 /* Joins the job that horovodrun, srun, mpirun or torchrun has started. Without a launcher the
  * process is rank 0 of 1. A repeated call does nothing. `options` is optional. A program that exits

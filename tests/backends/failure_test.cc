@@ -175,8 +175,7 @@ TEST_CASE("over TCP, abort ends the wait for a peer to connect, and for one to l
     std::this_thread::sleep_for(milliseconds(20));
     mesh.abort(Error(ErrorKind::kJobFailed, "stop"));
   });
-  CHECK_NOTHROW(
-      expect_cause(error_of([&] { mesh.connect({1 - rank}, 1, nullptr); }), "stop"));
+  CHECK_NOTHROW(expect_cause(error_of([&] { mesh.connect({1 - rank}, 1, nullptr); }), "stop"));
 }
 
 }  // namespace

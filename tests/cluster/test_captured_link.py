@@ -106,14 +106,16 @@ def test_mpich_carries_the_secret_encrypted(two_strangers):
     assert not any(map(ADDRESS.search, values))
 
 
-def test_open_mpi_carries_the_secret_encrypted_unless_the_program_broadcasts_it(two_strangers):
+def test_open_mpi_carries_the_secret_encrypted_also_through_a_communicator(two_strangers):
     h1, h2 = two_strangers
-    mpirun = "mpirun.openmpi", "--bind-to", "none", "-H", "h1,h2", "-n", 2
-    for comm, is_in_the_clear in ("None", False), ("MPI.COMM_WORLD", True):
-        body = program(f"from mpi4py import MPI; init(comm={comm}); answer()")
+    mpirun = "mpirun.openmpi", "--bind-to", "none", "-H", "h1,h2:2", "-n", 3
+    control = f"MPI.COMM_WORLD.bcast('{TOKEN}'[::-1])"
+    for comm in "None", "MPI.COMM_WORLD":
+        body = program(f"from mpi4py import MPI; {control}; init(comm={comm}); answer()")
         with capture(h2) as seen:
-            assert answers(h1.check(*mpirun, *body)) == one_job("h1", "h2")
-        assert bool(ADDRESS.search(seen)) == is_in_the_clear
+            assert answers(h1.check(*mpirun, *body)) == one_job("h1", "h2", "h2")
+        assert TOKEN[::-1].encode() in seen
+        assert not ADDRESS.search(seen)
 
 
 # The ranks of a torchrun-style start. Each prints what the runtime gave it or got from it.

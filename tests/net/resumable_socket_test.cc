@@ -145,6 +145,20 @@ TEST_CASE("streams find each other by name, whichever end comes first") {
   CHECK(read_text(*awaited, 3) == "one");
 }
 
+TEST_CASE("a stream counts as abandoned only once its caller has hung up without a word") {
+  ResumableSocket caller(30s);
+  ResumableSocket callee(30s);
+  resume(caller, callee, 1, false);
+  callee.catch_up(a_while());
+  CHECK_FALSE(callee.is_abandoned());
+  const bool says_something = GENERATE(true, false);
+  if (says_something) write_text(caller, "x");
+  CHECK(caller.close([] { return true; }));
+  pollfd end = callee.poll_request(POLLRDHUP);
+  REQUIRE(::poll(&end, 1, 60'000) == 1);
+  CHECK(callee.is_abandoned() == !says_something);
+}
+
 TEST_CASE("a stream that cannot be connected fails with the host and the port") {
   Connector callee("127.0.0.1", 30s, Log());
   Connector stranger("127.0.0.1", 30s, Log());

@@ -26,7 +26,7 @@ function join_job(members::Vector{Int32})
     library()
     interrupted = @cfunction(is_interrupted, Cint, (Ptr{Cvoid},))
     options = Ref(CInitOptions(sizeof(CInitOptions), interrupted, C_NULL, pointer(members),
-                               length(members), C_NULL, C_NULL))
+                               length(members), C_NULL, C_NULL, C_NULL))
     try
         disable_sigint() do
             GC.@preserve members options begin

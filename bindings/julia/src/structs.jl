@@ -8,6 +8,7 @@ struct CInitOptions
     rank_count::Csize_t
     communicator::Ptr{Cvoid}
     agreement::Ptr{UInt8}
+    allgather::Ptr{Cvoid}
 end
 
 struct CLayout

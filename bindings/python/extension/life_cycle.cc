@@ -21,18 +21,29 @@ int signal_handler_raised(void* thread) {
   return raised ? 1 : 0;
 }
 
-struct PythonBroadcast {
+// Python functions that take this rank's bytes. As above, an exception stays set.
+struct PythonCommunicator {
   PyThreadState* thread;
-  PyObject* function;  // Takes bytes, and returns those of rank 0.
+  std::size_t size = 0;
+  PyObject* broadcast = nullptr;  // Returns the bytes of rank 0.
+  PyObject* allgather = nullptr;  // Returns those of all ranks.
 
-  // As above, an exception stays set.
-  static int call(void* context, void* bytes, std::size_t count) {
-    const auto& self = *static_cast<PythonBroadcast*>(context);
-    PyEval_RestoreThread(self.thread);
-    const auto length = static_cast<Py_ssize_t>(count);
-    PyObject* result = PyObject_CallFunction(self.function, "y#", bytes, length);
-    const bool is_whole = result != nullptr && PyBytes_Size(result) == length;
-    if (is_whole) std::memcpy(bytes, PyBytes_AsString(result), count);
+  static int call_broadcast(void* context, void* bytes, std::size_t count) {
+    const auto& self = *static_cast<PythonCommunicator*>(context);
+    return self.call(self.broadcast, bytes, count, bytes, count);
+  }
+  static int call_allgather(void* context, const void* own, void* all, std::size_t count) {
+    const auto& self = *static_cast<PythonCommunicator*>(context);
+    return self.call(self.allgather, own, count, all, count * self.size);
+  }
+
+  int call(PyObject* function, const void* own, std::size_t count, void* room,
+           std::size_t wanted) const {
+    PyEval_RestoreThread(thread);
+    PyObject* result = PyObject_CallFunction(function, "y#", own, static_cast<Py_ssize_t>(count));
+    const bool is_whole =
+        result != nullptr && PyBytes_Size(result) == static_cast<Py_ssize_t>(wanted);
+    if (is_whole) std::memcpy(room, PyBytes_AsString(result), wanted);
     Py_DecRef(result);
     PyEval_SaveThread();
     return is_whole ? 0 : 1;
@@ -46,16 +57,20 @@ Reference version() { return own(PyUnicode_FromString(hvd_version())); }
 Reference init(PyObject* arguments) {
   hvd_init_options options = HVD_INIT_OPTIONS_INIT;
   PyObject* packed_ranks = nullptr;
-  PythonBroadcast broadcast{.thread = PyThreadState_Get(), .function = nullptr};
-  hvd_communicator communicator{.broadcast = PythonBroadcast::call, .context = &broadcast};
-  if (PyArg_ParseTuple(arguments, "sO|iiO:init", &options.agreement, &packed_ranks,
-                       &communicator.rank, &communicator.size, &broadcast.function) == 0) {
+  PythonCommunicator functions{.thread = PyThreadState_Get()};
+  hvd_communicator communicator{.broadcast = PythonCommunicator::call_broadcast,
+                                .context = &functions};
+  if (PyArg_ParseTuple(arguments, "sO|iiOO:init", &options.agreement, &packed_ranks,
+                       &communicator.rank, &communicator.size, &functions.broadcast,
+                       &functions.allgather) == 0) {
     throw PythonError{};
   }
   const auto ranks = unpack<std::int32_t>(packed_ranks);
   options.ranks = ranks.data();
   options.rank_count = ranks.size();
-  if (broadcast.function != nullptr) options.communicator = &communicator;
+  functions.size = communicator.size;
+  if (functions.broadcast != nullptr) options.communicator = &communicator;
+  if (functions.allgather != nullptr) options.allgather = PythonCommunicator::call_allgather;
   options.interrupted = signal_handler_raised;
   options.context = PyThreadState_Get();
   const hvd_status status = without_gil([&options] { return hvd_init(&options); });

@@ -78,6 +78,7 @@ def init(
     rank: int = ...,
     size: int = ...,
     broadcast: Callable[[bytes], bytes] = ...,
+    allgather: Callable[[bytes], bytes] = ...,
     /,
 ) -> None: ...
 def shutdown() -> None: ...

@@ -37,6 +37,21 @@ def pass_round_the_ring(step: int, count: int) -> None:
     expect(values == array("q", [step + before]) * count, f"step {step} brought {values[0]}")
 
 
+def pass_on(sender: int, receiver: int) -> None:
+    values = array("q", [7 if rank() == sender else 0]) * 1000
+    if rank() == sender:
+        _native.send((as_buffer(values),), None, "message", "word", 0, receiver)
+    else:
+        _native.recv((as_buffer(values),), None, "message", "word", 0, sender)
+    expect(set(values) == {7}, "the message is wrong")
+
+
+def checked_broadcast(root: int, count: int) -> None:
+    values = array("q", [rank()]) * count
+    _native.broadcast((as_buffer(values),), None, "broadcast", "weights", 0, root)
+    expect(set(values) == {root}, "the broadcast is wrong")
+
+
 def expect(condition: bool, complaint: str) -> None:
     if not condition:
         note("wrong result", complaint=complaint)

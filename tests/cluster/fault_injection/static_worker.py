@@ -15,7 +15,13 @@ from typing import Callable
 
 from fault_injection.exits import install_exit_signals
 from fault_injection.journal import FINISH, note
-from fault_injection.operations import checked_sum, pass_round_the_ring, total
+from fault_injection.operations import (
+    checked_broadcast,
+    checked_sum,
+    pass_on,
+    pass_round_the_ring,
+    total,
+)
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank, size
 from horovod.common.life_cycle import init
@@ -71,6 +77,32 @@ def idle() -> None:
     checked_sum(1, 1000)
 
 
+def last_word() -> None:
+    """Once told to finish, rank 1 sends to rank 0 and exits."""
+    init()
+    pass_round_the_ring(0, 10)
+    note("ready")
+    _idle()
+    pass_on(1, 0)
+
+
+def outlive_last_rank() -> None:
+    """Once told to finish, the last rank exits, and the first two talk on without it."""
+    init()
+    pass_round_the_ring(0, 10)
+    note("ready")
+    _idle()
+    for _ in range(40 if rank() < 2 else 0):
+        pass_on(0, 1)
+        time.sleep(0.1)
+
+
+def broadcast_and_exit() -> None:
+    init()
+    checked_sum(0, 100_000)
+    checked_broadcast(1, 100_000)
+
+
 def before_init(victim: int) -> None:
     note("ready")
     if victim == _TAG:
@@ -116,6 +148,9 @@ _PROGRAMS: list[Callable[..., None]] = [
     loop,
     ring,
     idle,
+    last_word,
+    outlive_last_rank,
+    broadcast_and_exit,
     before_init,
     in_collective,
     holding_a_slot,

@@ -102,13 +102,14 @@ def limit_flows(host: Host, rate: str, flow_rate: str) -> None:
     )
 
 
-def cut(sender: Host, receiver: Host) -> None:
-    """Lose every packet that goes this way on the first network. The sender is told nothing."""
+def cut(sender: Host, receiver: Host, longer_than: int = 0) -> None:
+    """Lose the packets that go this way on the first network. The sender is told nothing."""
+    source = address_of(int(sender.name[1:]))
     _filter(
         receiver,
         "add table ip cuts",
         "add chain ip cuts arrivals { type filter hook prerouting priority 0; }",
-        f"add rule ip cuts arrivals ip saddr {address_of(int(sender.name[1:]))} drop",
+        f"add rule ip cuts arrivals ip saddr {source} meta length > {longer_than} drop",
     )
 
 

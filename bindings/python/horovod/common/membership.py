@@ -37,7 +37,8 @@ def read_comm(comm: Any) -> tuple[Any, ...]:
         _check_communicator(comm, sys.modules["mpi4py.MPI"])
         if _is_whole_job(comm):  # Use the launcher's rendezvous server, which monitors the ranks.
             return (b"",)
-        return b"", comm.Get_rank(), comm.Get_size(), comm.bcast
+        rank, size = comm.Get_rank(), comm.Get_size()
+        return b"", rank, size, comm.bcast, lambda own: b"".join(comm.allgather(own))
     if comm is not None and not isinstance(comm, (list, tuple, range)):
         raise ValueError(
             f"comm must be a list of ranks or an mpi4py communicator, not {type(comm).__name__}"
