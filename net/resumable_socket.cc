@@ -299,7 +299,7 @@ bool ResumableSocket::suspects_outage() const {
 
 Clock::duration ResumableSocket::round_trip() const {
   const Lock lock(mutex_);
-  return std::chrono::microseconds(info_of(socket_).tcpi_rtt);
+  return round_trip_;
 }
 
 bool ResumableSocket::is_closed() const {
@@ -414,6 +414,7 @@ void ResumableSocket::switch_to(Descriptor fresh) {
   count_bytes_.clear();
   configure(socket_.get(), silence_limit_);
   apply_unsent_limit();
+  round_trip_ = std::chrono::microseconds(info_of(socket_).tcpi_rtt);
   send_count(socket_, received_);
 }
 

@@ -86,6 +86,8 @@ class ResumableSocket {
   // is something to flush. If `revents` is not zero, the owner need not wait.
   pollfd poll_request(short events) const;
 
+  // As measured when the connection was made, so without the queues that our own data builds.
+  Clock::duration round_trip() const;
   bool has_connected() const;
   // Whether it has connected, or is just getting its first connection.
   bool has_started() const;
@@ -105,7 +107,6 @@ class ResumableSocket {
   std::chrono::milliseconds silence();
   // Whether it is open, and an answer is overdue.
   bool suspects_outage() const;
-  Clock::duration round_trip() const;
   bool is_closed() const;
   // Whether the caller has hung up without sending anything.
   bool is_abandoned() const;
@@ -146,6 +147,7 @@ class ResumableSocket {
   Descriptor socket_;
   State state_ = State::kPaused;
   std::optional<Clock::time_point> paused_since_;  // Not set before the first connection.
+  Clock::duration round_trip_{};
   bool has_flowed_ = false;
   std::uint64_t last_attempt_ = 0;
   std::string count_bytes_;

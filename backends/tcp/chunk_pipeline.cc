@@ -52,6 +52,10 @@ ChunkPipeline::ChunkPipeline(Mesh& mesh, std::vector<int> peers, std::size_t chu
 void ChunkPipeline::run(const ChunkedCollective& collective) {
   collective_ = &collective;
   opened_ = 0;
+  round_trip_ = {};
+  for (const int peer : peers_) {
+    round_trip_ = std::max(round_trip_, mesh_->link(peer).first_socket()->round_trip());
+  }
   mesh_->wait({.peers = peers_}, [this] { return advance(); });
 }
 
@@ -60,7 +64,7 @@ bool ChunkPipeline::advance() {
   const auto needs_more = [this] {
     std::size_t backlog = 0;
     for (const int peer : peers_) backlog += mesh_->link(peer).backlog();
-    return open_.empty() || backlog < kChunksOfBacklog * chunk_bytes_;
+    return open_.empty() || (backlog < kChunksOfBacklog * chunk_bytes_ && open_.size() < lead());
   };
   for (bool has_closed = true; has_closed;) {
     while (may_open() && needs_more()) open_next();
@@ -81,6 +85,16 @@ bool ChunkPipeline::advance() {
   const OpenChunk& oldest = open_.front();
   mesh_->throw_if_ended(oldest.schedule[oldest.hop].peer, false);
   return false;
+}
+
+// How many chunks we open of our own accord: enough to keep a fast link busy during their hops.
+// With more, one direction of a slow link can run far ahead, and the other's acknowledgements queue
+// behind its data.
+std::size_t ChunkPipeline::lead() const {
+  constexpr std::size_t kSpare = 2;
+  constexpr std::chrono::microseconds kTimeOfChunk{300};  // At about 25 Gbit/s.
+  const std::size_t for_each_hop = 1 + round_trip_ / 2 / kTimeOfChunk;
+  return kSpare + open_.front().schedule.size() * for_each_hop;
 }
 
 // A rank opens a chunk only after it has sent all of the chunk kWindow before. So a fragment that

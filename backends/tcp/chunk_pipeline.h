@@ -73,6 +73,7 @@ class ChunkPipeline {
   };
 
   bool advance();
+  std::size_t lead() const;
   bool may_open() const;
   void open_next();
   void plan(OpenChunk& open, Chunk chunk);
@@ -90,7 +91,8 @@ class ChunkPipeline {
   int size_;
 
   const ChunkedCollective* collective_ = nullptr;
-  std::size_t opened_ = 0;  // Of the present collective.
+  std::size_t opened_ = 0;        // Of the present collective.
+  Clock::duration round_trip_{};  // The longest of the links.
   std::uint64_t next_number_ = 0;
   std::deque<OpenChunk> open_;
   std::vector<Buffer> spare_buffers_;  // The last is the most likely to be in the cache.
