@@ -43,12 +43,13 @@ PointToPoint::PointToPoint(Group everybody, Options options)
   const PipeHandler on_pipe = [this](std::unique_ptr<Pipe> pipe) { admit(std::move(pipe)); };
   bool has_neighbour = false;
   for (int rank = 0; rank < everybody_.size(); ++rank) has_neighbour |= shares_host_with(rank);
-  // A peer may call as soon as a connector exists, and its thread needs both of them.
+  auto tcp = make_tcp_pipe_connector(everybody_, on_pipe);
+  const bool shares_memory = options_.allow_shared_memory && has_neighbour;
+  auto shm = shares_memory ? make_shm_pipe_connector(everybody_, on_pipe) : nullptr;
   const Lock lock(mutex_);
-  tcp_ = make_tcp_pipe_connector(everybody_, on_pipe);
-  if (options_.allow_shared_memory && has_neighbour) {
-    shm_ = make_shm_pipe_connector(everybody_, on_pipe);
-  }
+  tcp_ = std::move(tcp);
+  shm_ = std::move(shm);
+  changed_.notify_all();
 }
 
 PointToPoint::~PointToPoint() { stop(); }
@@ -262,6 +263,8 @@ void PointToPoint::open_and_finish(Lock& lock, BufferedMessage message, Request&
 
 void PointToPoint::run_sender(int rank) {
   Lock lock(mutex_);
+  // A peer may call as soon as one connector exists, and we need both to call back.
+  changed_.wait(lock, [this] { return tcp_ != nullptr; });
   Peer& peer = peers_.at(rank);
   std::unique_ptr<Request> claimed;
   lock.unlock();

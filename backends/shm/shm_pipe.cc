@@ -167,6 +167,10 @@ class ShmPipeConnector final : public PipeConnector {
     }
     group_.session->put(key_of(group_.rank), listener_ ? name : "");
   }
+  // Its thread uses `listener_`, and so must end before that is destroyed.
+  ~ShmPipeConnector() override {
+    if (listener_) listener_->stop();
+  }
 
   std::unique_ptr<Pipe> open(int member, const InterruptCheck& check) override {
     const std::string name = group_.session->get(key_of(member), check);
