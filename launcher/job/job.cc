@@ -218,7 +218,8 @@ Job::Job(LaunchPlan plan)
            .on_report = [this](int host, const Report& report) { on_report(host, report); },
            .on_end =
                [this](int host, const std::string& error) {
-                 if (!watchdog_.finds_lost(host)) on_host_lost({host, error});
+                 // An agent that has finished its work may still owe an answer from an outage.
+                 if (error.empty() || !watchdog_.finds_lost(host)) on_host_lost({host, error});
                }}),
       watchdog_(loop_, plan_.silence_limit, worker_table(), connections_, server_,
                 {[this](const event::AgentEnded& loss) { on_host_lost(loss); },

@@ -97,3 +97,16 @@ def test_a_lasting_cut_to_a_rank_that_has_left_is_blamed_on_the_link():
         cut_between_peers(job, "<>")
         assert job.await_end() == 1
         assert "the link to it has carried nothing" in job.errors()[0]
+
+
+@pytest.mark.parametrize("phase", [0, 0.2])
+def test_a_job_may_finish_before_its_agent_has_noticed_the_end_of_an_outage(phase):
+    with Job("h1:1,h2:1") as job:
+        job.launch(static_worker("loop"), "--gloo-timeout-seconds", 6)
+        job.await_notes("ready")
+        time.sleep(phase)
+        FAULTS["link down"].inject(job, job.worker(1))
+        job.tell_to_finish()
+        time.sleep(3.1)  # More than half the limit, so the agent's answer is overdue.
+        mend(job.hosts["h2"])
+        assert (job.await_end(), job.log()) == (0, [])
