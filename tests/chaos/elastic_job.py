@@ -79,6 +79,8 @@ class ElasticRun:
         tagged += rf"\(tagged \[{victim.tag}]\))"
         cause = fault.verdict.replace("rank {rank} on {host}", tagged)
         self._due.append((f"{cause}; starting another in its place", victim.host))
+        if name.startswith("exit"):  # sys.exit may interrupt init, which then says so first.
+            self._allowed.append(f"{tagged} gave up during init")
 
     def _occupant(self, slot: int) -> Worker | None:
         """The worker that is in this slot now, and has not been harmed."""
