@@ -43,7 +43,8 @@ void resume(ResumableSocket& caller, ResumableSocket& callee, std::uint64_t atte
   if (is_abandoned) {
     CHECK_THROWS_AS(caller.resume_as_caller(std::move(unheard), "h", a_while()), Error);
   } else {
-    CHECK(caller.resume_as_caller(std::move(calling), "h", a_while()));
+    const bool is_known = caller.resume_as_caller(std::move(calling), "h", a_while());
+    CHECK(is_known);
   }
 }
 
@@ -126,7 +127,8 @@ TEST_CASE("a caller whose callee has closed the stream reads its last bytes, and
   callee.close([] { return true; });
   auto [calling, called] = tcp_pair();
   ResumableSocket::refuse(called);
-  CHECK_FALSE(caller.resume_as_caller(std::move(calling), "h", a_while()));
+  const bool is_known = caller.resume_as_caller(std::move(calling), "h", a_while());
+  CHECK_FALSE(is_known);
   CHECK(read_text(caller, 9) == std::string("farewell") + '\0');
 }
 
