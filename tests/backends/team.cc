@@ -42,6 +42,11 @@ Team::Team(const Subject& subject)
   run_ranks(size_, [&](int rank) { backends_[rank] = make(ranks_.world(rank)); });
 }
 
+// A rank that closes alone waits for its peers' delayed acknowledgements, so all close at once.
+Team::~Team() {
+  run_ranks(size_, [this](int rank) { dismiss(rank); });
+}
+
 void Team::run(const std::function<void(int, Backend&)>& body) {
   run_ranks(size_, [&](int rank) {
     try {

@@ -34,6 +34,7 @@ class Team {
   explicit Team(const Subject& subject);
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
+  ~Team();
 
   // Runs `body` on every rank at once. If one throws, all backends are aborted, so nobody hangs.
   void run(const std::function<void(int rank, Backend& backend)>& body);
