@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "common/variables.h"
 #include "common/wire.h"
@@ -129,9 +130,19 @@ class HostSearch {
   }
 
  private:
+  // The host has joined a job on several hosts, so if it has no interface now, that is an outage.
+  std::vector<Interface> await_interfaces() const {
+    const WaitLimit wait_limit{Deadline::after(search_->silence_limit), search_->check};
+    while (true) {
+      std::vector<Interface> all = list_interfaces();
+      if (!all.empty() || !wait_limit.has_time_left()) return all;
+      std::this_thread::sleep_for(wait_limit.next_sleep());
+    }
+  }
+
   // Publishes this host's addresses. If there are none, returns the reason.
   std::string make_offer() {
-    const std::vector<Interface> all = list_interfaces();
+    const std::vector<Interface> all = await_interfaces();
     const std::vector<std::string>& names = search_->interface_names;
     std::copy_if(all.begin(), all.end(), std::back_inserter(offered_), [&](const Interface& it) {
       return names.empty() || std::find(names.begin(), names.end(), it.name) != names.end();

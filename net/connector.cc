@@ -15,18 +15,12 @@ namespace hvd {
 namespace {
 
 constexpr std::chrono::milliseconds kLookPeriod{250};
-// TCP repeats a lost SYN after one second, and then less often. A new attempt every two seconds
-// keeps the gaps at one.
+// An attempt that takes longer has met an outage, and a new one is quicker than TCP's backoff.
 constexpr std::chrono::seconds kAttemptLimit{2};
 // Connecting and proving the secret take fewer round trips than this.
 constexpr int kRoundTripsPerAttempt = 8;
 // The shortest time between attempts, for those that fail at once.
 constexpr std::chrono::milliseconds kRedialDelay{250};
-
-bool may_be_outage(const Error& error) {
-  return error.kind() == ErrorKind::kTransport || error.code() == ENETUNREACH ||
-         error.code() == EHOSTUNREACH;
-}
 
 // The caller's first frame.
 struct Hello {

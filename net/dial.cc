@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <asio/executor_work_guard.hpp>
 #include <asio/io_context.hpp>
 #include <asio/system_error.hpp>
-#include <deque>
+#include <cerrno>
+#include <memory>
 
 #include "net/dial_attempt.h"
 
@@ -18,30 +20,43 @@ Results run_attempts(const std::vector<Endpoint>& endpoints,
                      const std::optional<Credentials>& credentials, AfterHandshake after,
                      const WaitLimit& wait_limit, const Linger& linger) try {
   asio::io_context loop(1);
-  std::deque<DialAttempt> attempts;
+  const auto keep_running = asio::make_work_guard(loop);
+  std::vector<std::unique_ptr<DialAttempt>> attempts(endpoints.size());  // Null once it has ended.
   Results results(endpoints.size());
-  std::size_t unfinished = endpoints.size();
+  bool has_answer = false;
   Clock::time_point cut_off = Clock::time_point::max();
-  for (const Endpoint& endpoint : endpoints) {
-    const auto on_end = [&, index = attempts.size()](DialAttempt::Result result) {
-      --unfinished;
+  const auto start = [&](std::size_t index) {
+    const auto on_end = [&, index](DialAttempt::Result result) {
+      has_answer |= !result.error;
       if (result.socket && linger) cut_off = std::min(cut_off, Clock::now() + linger(index));
       results[index] = std::move(result);
+      attempts[index].reset();
     };
-    attempts.emplace_back(loop, endpoint, credentials, after, on_end);
-  }
+    attempts[index] =
+        std::make_unique<DialAttempt>(loop, endpoints[index], credentials, after, on_end);
+  };
+  const auto deserves_retry = [&](const DialAttempt::Result& result) {
+    return !has_answer && result.error && may_be_outage(*result.error);
+  };
+  const auto is_over = [&] {
+    return Clock::now() >= cut_off || (std::ranges::all_of(attempts, std::logical_not()) &&
+                                       std::ranges::none_of(results, deserves_retry));
+  };
 
-  const auto is_over = [&] { return unfinished == 0 || Clock::now() >= cut_off; };
+  for (std::size_t index = 0; index < results.size(); ++index) start(index);
   do {
+    for (std::size_t index = 0; index < results.size(); ++index) {
+      if (!attempts[index] && deserves_retry(results[index])) start(index);
+    }
     const Clock::time_point next_check = Clock::now() + wait_limit.next_sleep();
-    while (unfinished > 0 && loop.run_one_until(std::min(next_check, cut_off)) > 0) {
+    while (!is_over() && loop.run_one_until(std::min(next_check, cut_off)) > 0) {
     }
   } while (!is_over() && wait_limit.has_time_left());
 
   const bool has_timed_out = !is_over();
   for (std::size_t index = 0; index < results.size(); ++index) {
     if (results[index].socket || results[index].error) continue;
-    results[index].error = has_timed_out ? attempts[index].explain_timeout()
+    results[index].error = has_timed_out ? attempts[index]->explain_timeout()
                                          : Error(ErrorKind::kInterrupted, "no answer yet");
   }
   return results;
@@ -56,6 +71,11 @@ std::string describe_failure(const Endpoint& endpoint, std::string_view reason) 
 }
 
 }  // namespace
+
+bool may_be_outage(const Error& error) {
+  return error.kind() == ErrorKind::kTransport || error.code() == ENETUNREACH ||
+         error.code() == EHOSTUNREACH;
+}
 
 Descriptor connect_to(const Endpoint& endpoint, const WaitLimit& wait_limit) {
   Results results =

@@ -1,4 +1,7 @@
 // Makes outgoing connections. All functions block, and return non-blocking sockets.
+//
+// The dial functions outlast an outage: while no endpoint has answered, they keep trying those that
+// are silent or unreachable, until their limit.
 #pragma once
 
 #include <functional>
@@ -14,6 +17,9 @@
 #include "net/tls.h"
 
 namespace hvd {
+
+// Whether a later dial may succeed where one has failed with this error.
+bool may_be_outage(const Error& error);
 
 // Connects to a server that has its own protocol, such as sshd. An error gives only the reason, as
 // in "Connection refused".

@@ -6,6 +6,7 @@
 #include <asio/steady_timer.hpp>
 #include <utility>
 
+#include "common/deadline.h"
 #include "net/link_health.h"
 
 namespace hvd {
@@ -13,6 +14,9 @@ namespace {
 
 // A listener drops members only when it is overloaded, so dialling again at once would not help.
 constexpr std::chrono::milliseconds kPauseAfterDrop{20};
+// TCP repeats a lost SYN after one second, and then less often. Starting over this often keeps the
+// gaps at one second, so that the end of an outage is noticed.
+constexpr std::chrono::seconds kRestartPeriod{2};
 
 }  // namespace
 
@@ -37,11 +41,14 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
   }
 
  private:
-  // Returns a handler that runs `action` unless the attempt is gone. An Error ends the attempt.
-  std::function<void(asio::error_code)> step(void (State::*action)(asio::error_code)) {
-    return [weak = weak_from_this(), action](asio::error_code code) {
+  using Action = void (State::*)(asio::error_code);
+
+  // Returns a handler that runs `action`, unless the attempt has ended or has hung up since. An
+  // Error ends the attempt.
+  std::function<void(asio::error_code)> step(Action action) {
+    return [weak = weak_from_this(), action, hang_ups = hang_ups_](asio::error_code code) {
       const auto self = weak.lock();
-      if (!self) return;
+      if (!self || self->has_ended_ || self->hang_ups_ != hang_ups) return;
       try {
         (*self.*action)(code);
       } catch (const Error& error) {
@@ -52,6 +59,11 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
     };
   }
 
+  void run_after(Clock::duration delay, Action action) {
+    timer_.expires_after(delay);
+    timer_.async_wait(step(action));
+  }
+
   void connect(asio::error_code /*unused*/) {
     const asio::generic::stream_protocol::endpoint peer(endpoint_.address(), endpoint_.length());
     // Asio would open a socket that is not close-on-exec.
@@ -59,6 +71,16 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
     socket_.assign(peer.protocol(), socket.get());
     socket.release();
     socket_.async_connect(peer, step(&State::on_connected));
+    run_after(kRestartPeriod, &State::restart_if_unanswered);
+  }
+
+  // A listener whose kernel answers is only busy, and we keep our place in its queue.
+  void restart_if_unanswered(asio::error_code /*unused*/) {
+    if (handshake_ && unanswered_for(socket_.native_handle()).count() == 0) {
+      return run_after(kRestartPeriod, &State::restart_if_unanswered);
+    }
+    hang_up();
+    connect({});
   }
 
   void on_connected(asio::error_code error) {
@@ -71,9 +93,9 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
       result_.socket = Descriptor(socket_.release());
       return;
     }
-    // A listener that closes just now forgets the connection without a reset, and we would wait
-    // for its greeting in vain. A keepalive probe provokes the reset.
-    probe_when_idle(socket_.native_handle(), std::chrono::seconds(1));
+    // The listener's reset may be lost in an outage, and one that closes just now sends none. We
+    // would wait for its greeting in vain, but a keepalive probe provokes another reset.
+    keep_probing(socket_.native_handle(), kRestartPeriod);
     handshake_.emplace(Tls::Role::kClient, *credentials_,
                        after_ == AfterHandshake::kClear ? peer->identity() : "");
     shake_hands({});
@@ -91,10 +113,14 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
 
   void redial() {
     was_dropped_ = true;
+    hang_up();
+    run_after(kPauseAfterDrop, &State::connect);
+  }
+
+  void hang_up() {
+    ++hang_ups_;
     handshake_.reset();
     socket_.close();
-    timer_.expires_after(kPauseAfterDrop);
-    timer_.async_wait(step(&State::connect));
   }
 
   Endpoint endpoint_;
@@ -104,6 +130,7 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
   asio::generic::stream_protocol::socket socket_;
   asio::steady_timer timer_;
   std::optional<Handshake> handshake_;
+  int hang_ups_ = 0;
   bool was_dropped_ = false;
   bool has_ended_ = false;
   Result result_;

@@ -16,7 +16,8 @@ class io_context;
 
 namespace hvd {
 
-// It has no time limit: destroy it to give up. Use it only on the thread that runs `loop`.
+// It starts over whenever its packets go unanswered, and has no time limit: destroy it to give up.
+// Use it only on the thread that runs `loop`.
 class DialAttempt {
  public:
   // Has either a socket or an error. `tls` is set for a connection that stays encrypted.

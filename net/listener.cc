@@ -11,6 +11,7 @@
 #include "common/error.h"
 #include "common/thread.h"
 #include "net/handshake.h"
+#include "net/link_health.h"
 
 namespace hvd {
 namespace {
@@ -107,7 +108,7 @@ class AuthenticatingListener::State : public std::enable_shared_from_this<State>
                    .handshake = Handshake(Tls::Role::kServer, credentials_, std::move(address))};
     Caller& caller = callers_.emplace(id, std::move(arrival)).first->second;
     caller.limit.async_wait([weak = weak_from_this(), id](asio::error_code) {
-      if (const auto self = weak.lock()) self->drop(id, "it did not finish the handshake in time");
+      if (const auto self = weak.lock()) self->time_out(id);
     });
     serve(id);
   }
@@ -132,6 +133,14 @@ class AuthenticatingListener::State : public std::enable_shared_from_this<State>
                              [weak = weak_from_this(), id](asio::error_code) {
                                if (const auto self = weak.lock()) self->serve(id);
                              });
+  }
+
+  // After an orderly close in an outage, the caller would wait out our kernel's backoff.
+  void time_out(CallerId id) {
+    const auto found = callers_.find(id);
+    if (found == callers_.end()) return;
+    reset_on_close(found->second.socket.native_handle());
+    drop(id, "it did not finish the handshake in time");
   }
 
   void drop(CallerId id, const std::string& reason) {

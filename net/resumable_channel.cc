@@ -129,7 +129,7 @@ class ResumableChannel::State : public std::enable_shared_from_this<State> {
     Clock::duration time = unanswered_for(socket());
     if (time == Clock::duration{}) return time;
     const Clock::time_point now = Clock::now();
-    if (has_unacknowledged_bytes(socket())) {
+    if (unacknowledged_bytes(socket()) > 0) {
       time = std::max(time, now - std::max(waiting_since_, last_heard_));
     }
     return std::min(time, now - last_reached_);
@@ -160,7 +160,7 @@ class ResumableChannel::State : public std::enable_shared_from_this<State> {
 
   void write(Envelope envelope) {
     envelope.received = received_;
-    if (!has_unacknowledged_bytes(current_->socket)) waiting_since_ = Clock::now();
+    if (unacknowledged_bytes(current_->socket) == 0) waiting_since_ = Clock::now();
     current_->channel.send(encode_record(envelope));
   }
 

@@ -1,9 +1,7 @@
 #include "net/resumable_socket.h"
 
-#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sys/ioctl.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 
@@ -14,6 +12,7 @@
 
 #include "common/scope_exit.h"
 #include "net/blocking_io.h"
+#include "net/link_health.h"
 
 namespace hvd {
 
@@ -65,24 +64,9 @@ constexpr std::chrono::seconds kProbeDelay{1};
 constexpr int kMostProbes = 127;  // The kernel's limit. It closes the connection after them.
 
 void configure(int socket, std::chrono::seconds silence_limit) {
-  const auto set = [socket](int level, int name, std::int64_t wide) {
-    const auto value = static_cast<int>(wide);
-    ::setsockopt(socket, level, name, &value, sizeof(value));
-  };
-  set(IPPROTO_TCP, TCP_NODELAY, 1);
-  set(IPPROTO_TCP, TCP_KEEPIDLE, kProbeDelay.count());
-  set(IPPROTO_TCP, TCP_KEEPINTVL,
-      std::min<std::int64_t>(1 + 2 * silence_limit.count() / kMostProbes, 32767));
-  set(IPPROTO_TCP, TCP_KEEPCNT, kMostProbes);
-  set(SOL_SOCKET, SO_KEEPALIVE, 1);
-}
-
-// All zeros where the kernel does not tell.
-tcp_info info_of(const Descriptor& socket) {
-  tcp_info info{};
-  socklen_t length = sizeof(info);
-  ::getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, &info, &length);
-  return info;
+  const int yes = 1;
+  ::setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &yes, sizeof(yes));
+  probe_when_idle(socket, kProbeDelay, kProbeDelay + 2 * silence_limit / kMostProbes, kMostProbes);
 }
 
 bool is_sending(const tcp_info& info) {
@@ -119,10 +103,8 @@ void ResumableSocket::append(std::span<const std::byte> bytes) {
 // before it drops it.
 std::uint64_t ResumableSocket::acknowledged() const {
   if (state_ != State::kFlowing) return 0;
-  int unacknowledged = 0;
-  // A sandbox without this call has no TCP_INFO either, so its streams never move.
-  ::ioctl(socket_.get(), SIOCOUTQ, &unacknowledged);
-  return flushed_ - std::min<std::uint64_t>(flushed_, unacknowledged);
+  // A sandbox that hides this count hides outages too, so its streams never move.
+  return flushed_ - std::min<std::uint64_t>(flushed_, unacknowledged_bytes(socket_.get()));
 }
 
 bool ResumableSocket::flush() {
@@ -244,7 +226,7 @@ bool ResumableSocket::close(const std::function<bool()>& may_wait) {
     if (promised_ == 0 || failure_ || has_seen_end_ || state_ == State::kClosed) return false;
     if (state_ != State::kFlowing) return true;
     flush_locked();
-    return is_sending(info_of(socket_)) && acknowledged() < promised_;
+    return is_sending(tcp_info_of(socket_.get())) && acknowledged() < promised_;
   };
   std::uint64_t arrived = 0;
   Deadline limit = Deadline::after(silence_limit_);
@@ -273,7 +255,7 @@ std::chrono::milliseconds ResumableSocket::silence() {
   };
   if (state_ == State::kClosed || has_seen_end_) return {};
   if (paused_since_) return since(*paused_since_);
-  const tcp_info info = info_of(socket_);
+  const tcp_info info = tcp_info_of(socket_.get());
   // Probes of a full window are minutes apart, so one unanswered probe may still be in flight.
   if (!is_sending(info) || (info.tcpi_retransmits == 0 && info.tcpi_probes < 2)) return {};
   // The outage may have begun just before the first probe.
@@ -291,7 +273,7 @@ std::chrono::milliseconds ResumableSocket::silence() {
 bool ResumableSocket::suspects_outage() const {
   const Lock lock(mutex_);
   if (state_ != State::kFlowing || has_seen_end_ || failure_) return false;
-  const tcp_info info = info_of(socket_);
+  const tcp_info info = tcp_info_of(socket_.get());
   return is_sending(info) && info.tcpi_retransmits + info.tcpi_probes > 0 &&
          std::chrono::milliseconds(info.tcpi_last_ack_recv) >
              kProbeDelay + 2 * std::chrono::microseconds(info.tcpi_rtt);
@@ -407,14 +389,12 @@ void ResumableSocket::switch_to(Descriptor fresh) {
     count = receive(std::span(unread_).subspan(had));
     unread_.resize(had + count);
   }
-  // Reset it, so that the kernel stops retransmitting. The peer is paused, and ignores that.
-  const linger reset{.l_onoff = 1};
-  ::setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+  reset_on_close(socket_.get());  // The peer is paused, and ignores the reset.
   socket_ = std::move(fresh);
   count_bytes_.clear();
   configure(socket_.get(), silence_limit_);
   apply_unsent_limit();
-  round_trip_ = std::chrono::microseconds(info_of(socket_).tcpi_rtt);
+  round_trip_ = std::chrono::microseconds(tcp_info_of(socket_.get()).tcpi_rtt);
   send_count(socket_, received_);
 }
 

@@ -57,9 +57,8 @@ class Spans {
   // Null unless `range` is not empty and lies within one piece.
   Byte* contiguous(Range range) const {
     if (range.size == 0) return nullptr;
-    const auto piece = find(range.offset);
-    const std::size_t left_in_piece = piece->end - range.offset;
-    return range.size <= left_in_piece ? piece->data + (piece->size - left_in_piece) : nullptr;
+    const std::span<Byte> piece = first_piece(range);
+    return piece.size() == range.size ? piece.data() : nullptr;
   }
 
  private:

@@ -102,14 +102,18 @@ def limit_flows(host: Host, rate: str, flow_rate: str) -> None:
     )
 
 
-def cut(sender: Host, receiver: Host, longer_than: int = 0) -> None:
-    """Lose the packets that go this way on the first network. The sender is told nothing."""
+def cut(sender: Host, receiver: Host, longer_than: int = 0, is_reported: bool = False) -> None:
+    """Lose the packets that go this way on the first network.
+
+    If that `is_reported`, the sender is told that the host is unreachable, as by a router.
+    """
     source = address_of(int(sender.name[1:]))
+    verdict = "reject with icmp type host-unreachable" if is_reported else "drop"
     _filter(
         receiver,
         "add table ip cuts",
         "add chain ip cuts arrivals { type filter hook prerouting priority 0; }",
-        f"add rule ip cuts arrivals ip saddr {source} meta length > {longer_than} drop",
+        f"add rule ip cuts arrivals ip saddr {source} meta length > {longer_than} {verdict}",
     )
 
 
