@@ -9,6 +9,7 @@
 #include "common/variables.h"
 #include "common/wire.h"
 #include "net/dial.h"
+#include "net/link_health.h"
 #include "net/link_probe.h"
 #include "net/port_range.h"
 
@@ -67,7 +68,8 @@ struct Offer {
 
 static auto fields_of(Offer& it) { return std::tie(it.port, it.interfaces); }
 static auto fields_of(Finding& it) {
-  return std::tie(it.has_answered, it.has_failed, it.reason, it.probe_microseconds);
+  return std::tie(it.has_answered, it.has_failed, it.reason, it.probe_microseconds,
+                  it.may_be_outage);
 }
 
 namespace {
@@ -78,6 +80,9 @@ constexpr std::chrono::milliseconds kLingerForEqual{100};
 // Long enough to tell 1 from 10 Gbit/s. The first burst also opens the congestion window.
 constexpr std::size_t kBurstBytes = std::size_t{1} << 20;
 constexpr int kBursts = 3;
+// After this long without an answer, a fresh connection is quicker than TCP's backoff.
+constexpr std::chrono::seconds kStallLimit{2};
+constexpr std::chrono::milliseconds kPauseBetweenRounds{250};
 
 std::string list(const std::vector<Interface>& interfaces) {
   std::vector<std::string> items;
@@ -104,22 +109,16 @@ class HostSearch {
   }
 
   Interface run() {
-    if (const std::string lack = make_offer(); !lack.empty()) throw UnreachableHost(lack, {host_});
-    vote("offered", "");
-    for (const int distance : distances_) probe(distance);
-    std::vector<Findings> findings;
-    findings.reserve(distances_.size());
-    for (const int distance : distances_) {
-      findings.push_back(decode_record<Findings>(get(findings_key(host_, distance))));
+    while (!offer() || !probe_all()) {
+      std::this_thread::sleep_for(kPauseBetweenRounds);
+      ++round_;
     }
-    const auto best = best_address(offered_, findings, AddressFamily::kAny);
-    if (!best) throw UnreachableHost(explain(findings), failed_probers(findings));
-    vote("reached", "");
 
     // Gloo needs all addresses in one family. IPv6 is used only if some host needs it or gains by
     // it.
-    const auto ipv4 = best_address(offered_, findings, AddressFamily::kIpv4);
-    const auto ipv6 = best_address(offered_, findings, AddressFamily::kIpv6);
+    const auto best = best_address(offered_, findings_, AddressFamily::kAny);
+    const auto ipv4 = best_address(offered_, findings_, AddressFamily::kIpv4);
+    const auto ipv6 = best_address(offered_, findings_, AddressFamily::kIpv6);
     if (all_hosts("ipv4-is-best", ipv4 == best)) return offered_[*ipv4];
     if (all_hosts("ipv6-works", ipv6.has_value())) return offered_[*ipv6];
     agree("ipv4-works",
@@ -130,30 +129,48 @@ class HostSearch {
   }
 
  private:
-  // The host has joined a job on several hosts, so if it has no interface now, that is an outage.
-  std::vector<Interface> await_interfaces() const {
-    const WaitLimit wait_limit{Deadline::after(search_->silence_limit), search_->check};
-    while (true) {
-      std::vector<Interface> all = list_interfaces();
-      if (!all.empty() || !wait_limit.has_time_left()) return all;
-      std::this_thread::sleep_for(wait_limit.next_sleep());
+  // Publishes this host's addresses, and returns whether every host has one.
+  bool offer() {
+    offered_ = usable(list_interfaces());
+    has_down_interface_ = !usable(list_down_interfaces()).empty();
+    if (offered_.empty() && (!has_down_interface_ || patience_.has_passed())) {
+      throw UnreachableHost(explain_lack(), {host_});
     }
+    store_->put(offer_key(host_), encode_record(Offer{target_.port(), offered_}));
+    return all_hosts("offered", !offered_.empty());
   }
 
-  // Publishes this host's addresses. If there are none, returns the reason.
-  std::string make_offer() {
-    const std::vector<Interface> all = await_interfaces();
+  // Returns whether every host was reached.
+  bool probe_all() {
+    for (const int distance : distances_) probe(distance);
+    findings_.clear();
+    bool may_pass = has_down_interface_;
+    for (const int distance : distances_) {
+      findings_.push_back(decode_record<Findings>(get(findings_key(host_, distance))));
+      may_pass |= std::ranges::any_of(findings_.back(), &Finding::may_be_outage);
+    }
+    const bool is_reached = best_address(offered_, findings_, AddressFamily::kAny).has_value();
+    if (!is_reached && (!may_pass || patience_.has_passed())) {
+      throw UnreachableHost(explain(), failed_probers());
+    }
+    return all_hosts("reached", is_reached);
+  }
+
+  std::vector<Interface> usable(std::vector<Interface> interfaces) const {
     const std::vector<std::string>& names = search_->interface_names;
-    std::copy_if(all.begin(), all.end(), std::back_inserter(offered_), [&](const Interface& it) {
-      return names.empty() || std::find(names.begin(), names.end(), it.name) != names.end();
+    std::erase_if(interfaces, [&](const Interface& it) {
+      return !names.empty() && std::ranges::find(names, it.name) == names.end();
     });
-    store_->put(offer_key(host_), encode_record(Offer{target_.port(), offered_}));
-    if (!offered_.empty()) return "";
+    return interfaces;
+  }
+
+  std::string explain_lack() const {
+    const std::vector<std::string>& names = search_->interface_names;
     if (names.empty()) return fmt::format("{} has no network but loopback", name_of(host_));
     return fmt::format(
         "{} has no interface {} that is up and leads to other hosts; it has {}. Add its name to "
         "--network-interfaces or {}, or name none",
-        name_of(host_), fmt::join(names, " or "), list(all), variables::kInterfaces);
+        name_of(host_), fmt::join(names, " or "), list(list_interfaces()), variables::kInterfaces);
   }
 
   void probe(int distance) {
@@ -178,7 +195,10 @@ class HostSearch {
       const DialOutcome& outcome = outcomes[index];
       const bool has_answered = static_cast<bool>(outcome.socket);
       const bool has_failed = outcome.error && outcome.error->kind() != ErrorKind::kInterrupted;
-      findings.push_back({has_answered, has_failed, outcome.reason()});
+      findings.push_back({.has_answered = has_answered,
+                          .has_failed = has_failed,
+                          .reason = outcome.reason(),
+                          .may_be_outage = has_failed && may_be_outage(*outcome.error)});
       if (has_answered) answering_links.insert(offer.interfaces[index].name);
     }
     // Virtual interfaces report arbitrary speeds, so one host measures the links if there is a
@@ -192,29 +212,37 @@ class HostSearch {
 
   void measure(const Descriptor& socket, Finding& finding) const {
     try {
-      const WaitLimit wait_limit{Deadline::after(search_->silence_limit), search_->check};
+      keep_probing(socket.get(), kStallLimit);
+      const auto check = [&] {
+        if (search_->check) search_->check();
+        if (unanswered_for(socket.get()) < kStallLimit) return;
+        throw Error(ErrorKind::kTransport, "the probe has stalled");
+      };
+      const WaitLimit wait_limit{Deadline::after(search_->silence_limit), check};
       const Clock::duration time = time_probe(socket, kBurstBytes, kBursts, wait_limit);
       finding.probe_microseconds = std::chrono::ceil<std::chrono::microseconds>(time).count();
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kTransport) throw;
-      // This happens on a link whose ends disagree on the MTU.
-      finding = {.has_failed = true, .reason = "it connects, but carries no large packets"};
+      // If this lasts, the link's ends disagree on the MTU.
+      finding = {.has_failed = true,
+                 .reason = "it connects, but carries no large packets",
+                 .may_be_outage = true};
     }
   }
 
-  std::vector<int> failed_probers(const std::vector<Findings>& by_prober) const {
+  std::vector<int> failed_probers() const {
     std::vector<int> probers;
-    for (auto distance = distances_.begin(); const Findings& findings : by_prober) {
+    for (auto distance = distances_.begin(); const Findings& findings : findings_) {
       const int prober = (host_ + hosts_ - *distance++) % hosts_;
       if (std::ranges::none_of(findings, &Finding::has_answered)) probers.push_back(prober);
     }
     return probers;
   }
 
-  std::string explain(const std::vector<Findings>& by_prober) const {
+  std::string explain() const {
     std::vector<std::string> failures;
     for (std::size_t index = 0; index < offered_.size(); ++index) {
-      for (auto distance = distances_.begin(); const Findings& findings : by_prober) {
+      for (auto distance = distances_.begin(); const Findings& findings : findings_) {
         const int prober = (host_ + hosts_ - *distance++) % hosts_;
         if (!findings[index].has_failed) continue;
         failures.push_back(fmt::format("{}, port {}, from {}: {}", list({offered_[index]}),
@@ -222,12 +250,13 @@ class HostSearch {
         break;
       }
     }
-    return fmt::format("{} has no address that the other hosts reach: {}. Check its routes. {}",
-                       name_of(host_), fmt::join(failures, "; "), kFirewallAdvice);
+    return fmt::format(
+        "{} has no address that the other hosts reach: {}. Check its links and routes. {}",
+        name_of(host_), fmt::join(failures, "; "), kFirewallAdvice);
   }
 
   std::string vote(std::string_view topic, std::string objection) {
-    return store_->vote(fmt::format("address/{}", topic), hosts_, std::move(objection),
+    return store_->vote(fmt::format("address/{}/{}", round_, topic), hosts_, std::move(objection),
                         search_->check);
   }
   bool all_hosts(std::string_view topic, bool holds) {
@@ -239,9 +268,9 @@ class HostSearch {
   }
 
   std::string get(const std::string& key) { return store_->get(key, search_->check); }
-  static std::string offer_key(int host) { return fmt::format("address/offer/{}", host); }
-  static std::string findings_key(int host, int distance) {
-    return fmt::format("address/findings/{}/{}", host, distance);
+  std::string offer_key(int host) const { return fmt::format("address/{}/offer/{}", round_, host); }
+  std::string findings_key(int host, int distance) const {
+    return fmt::format("address/{}/findings/{}/{}", round_, host, distance);
   }
   const std::string& name_of(int host) const { return (*host_names_)[host]; }
   Secret secret_of(int host) const {
@@ -256,7 +285,11 @@ class HostSearch {
   int hosts_;
   std::set<int> distances_;  // We probe the hosts this far after us in the ring.
   ProbeTarget target_;
+  Deadline patience_ = Deadline::after(search_->silence_limit);  // No round starts after this.
+  int round_ = 0;
   std::vector<Interface> offered_;
+  bool has_down_interface_ = false;
+  std::vector<Findings> findings_;  // About our addresses, by prober.
 };
 
 }  // namespace

@@ -1,7 +1,8 @@
 // Finds, by trying them, the address at which each host of a job is best reached by the others.
 //
 // Each host offers its addresses, and a logarithmic number of other hosts dial them all. The
-// listener's secret is its own, so an address that leads elsewhere, as docker0's does, fails.
+// listener's secret is its own, so an address that leads elsewhere, as docker0's does, fails. If an
+// outage may be why a host is not reached, all hosts search again, until the silence limit.
 #pragma once
 
 #include <chrono>
@@ -24,6 +25,7 @@ struct Finding {
   bool has_failed = false;  // Neither is set if the host did not wait for the outcome.
   std::string reason;
   std::uint64_t probe_microseconds = 0;  // 0 if it was not measured.
+  bool may_be_outage = false;            // The failure may pass.
 };
 using Findings = std::vector<Finding>;  // One for each address.
 

@@ -35,12 +35,18 @@ Results run_attempts(const std::vector<Endpoint>& endpoints,
     attempts[index] =
         std::make_unique<DialAttempt>(loop, endpoints[index], credentials, after, on_end);
   };
+  const auto is_unreachable = [](const DialAttempt::Result& result) {
+    return result.error && may_be_outage(*result.error);
+  };
+  // A refusal is no reason to wait. But while we wait anyway, its listener may start.
   const auto deserves_retry = [&](const DialAttempt::Result& result) {
-    return !has_answer && result.error && may_be_outage(*result.error);
+    const bool is_refused = result.error && result.error->code() == ECONNREFUSED;
+    return !has_answer && (is_refused || is_unreachable(result));
   };
   const auto is_over = [&] {
-    return Clock::now() >= cut_off || (std::ranges::all_of(attempts, std::logical_not()) &&
-                                       std::ranges::none_of(results, deserves_retry));
+    if (Clock::now() >= cut_off) return true;
+    return std::ranges::all_of(attempts, std::logical_not()) &&
+           (has_answer || std::ranges::none_of(results, is_unreachable));
   };
 
   for (std::size_t index = 0; index < results.size(); ++index) start(index);

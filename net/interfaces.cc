@@ -57,14 +57,15 @@ bool is_loopback(std::string_view address) {
   return address.starts_with("127.") || address == "::1";
 }
 
-std::vector<Interface> list_interfaces() {
+static std::vector<Interface> interfaces_that_are(bool up) {
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) throw system_error("list the network interfaces");
   const std::unique_ptr<ifaddrs, decltype(&::freeifaddrs)> owner(first, ::freeifaddrs);
   std::vector<Interface> interfaces;
   for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
     std::string address = portable_address(entry->ifa_addr);
-    if ((entry->ifa_flags & IFF_UP) == 0 || address.empty() || is_loopback(address)) continue;
+    if (((entry->ifa_flags & IFF_UP) != 0) != up || address.empty() || is_loopback(address))
+      continue;
     interfaces.push_back({entry->ifa_name, std::move(address), claimed_megabits(entry->ifa_name)});
   }
   std::stable_sort(interfaces.begin(), interfaces.end(), [](const auto& a, const auto& b) {
@@ -72,6 +73,10 @@ std::vector<Interface> list_interfaces() {
   });
   return interfaces;
 }
+
+std::vector<Interface> list_interfaces() { return interfaces_that_are(/*up=*/true); }
+
+std::vector<Interface> list_down_interfaces() { return interfaces_that_are(/*up=*/false); }
 
 std::vector<std::string> list_addresses(const std::vector<std::string>& preferred) {
   std::vector<Interface> interfaces = list_interfaces();
@@ -82,6 +87,7 @@ std::vector<std::string> list_addresses(const std::vector<std::string>& preferre
   addresses.reserve(interfaces.size());
   for (Interface& interface : interfaces) addresses.push_back(std::move(interface.address));
   if (addresses.empty()) addresses.emplace_back("127.0.0.1");
+  for (Interface& down : list_down_interfaces()) addresses.push_back(std::move(down.address));
   return addresses;
 }
 

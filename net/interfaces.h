@@ -27,9 +27,11 @@ bool is_loopback(std::string_view address);
 // The addresses at which other hosts might reach this one: up, and neither loopback nor link-local.
 // The fastest come first, and among equals IPv4.
 std::vector<Interface> list_interfaces();
+// The same for the interfaces that are down, as in an outage.
+std::vector<Interface> list_down_interfaces();
 
-// The same addresses without their interfaces, those on `preferred` interfaces first. A host with
-// no network has only 127.0.0.1.
+// The addresses alone, those on `preferred` interfaces first, and those that are down last. A host
+// with no interface that is up has 127.0.0.1 in their place.
 std::vector<std::string> list_addresses(const std::vector<std::string>& preferred = {});
 
 // Whether a host name means this machine. It may query DNS. An unknown name, such as an ssh alias,

@@ -21,9 +21,10 @@ namespace {
 struct Envelope {
   enum class Kind : std::uint8_t {
     kOpen,    // The caller's first. `number` counts its connections, and `bytes` name the channel.
+    kResume,  // Like kOpen, from a caller that has had an answer, so that the channel must exist.
     kData,    // `number` counts the sender's frames.
     kProbe,   // It gives the caller's kernel something to have acknowledged.
-    kAnswer,  // The answer to kOpen and kProbe.
+    kAnswer,  // The answer to kOpen, kResume and kProbe.
     kLast = kAnswer,
   };
 
@@ -42,6 +43,9 @@ constexpr std::chrono::milliseconds kQuietTime{750};
 constexpr std::chrono::milliseconds kTickPeriod{250};
 // Enough for a long link, or for a listener at which all of a large job's ranks arrive at once.
 constexpr std::chrono::seconds kAttemptLifetime{3};
+// Linux gives a connection up after about 15 minutes, so no kOpen arrives later than this.
+constexpr std::chrono::minutes kLatestOpening{30};
+constexpr std::chrono::seconds kUnopenedProbeDelay{60};
 
 }  // namespace
 
@@ -100,6 +104,7 @@ class ResumableChannel::State : public std::enable_shared_from_this<State> {
   void receive(const Connection& from, std::string_view frame) {
     const auto envelope = decode_record<Envelope>(frame);
     last_heard_ = Clock::now();
+    was_answered_ = true;
     if (&from == current_.get()) superseded_.clear();
     if (listener_ && !is_down_) tick_after(kQuietTime);
     discard_before(envelope.received);
@@ -180,7 +185,7 @@ class ResumableChannel::State : public std::enable_shared_from_this<State> {
     if (!listener_) return;
     attempts_.clear();
     take(std::make_unique<Connection>(*loop_, std::move(link), max_frame_));
-    write({.kind = Envelope::Kind::kOpen,
+    write({.kind = was_answered_ ? Envelope::Kind::kResume : Envelope::Kind::kOpen,
            .number = connection_count_ - 1,
            .bytes = listener_->channel_name});
     send_again();
@@ -266,6 +271,7 @@ class ResumableChannel::State : public std::enable_shared_from_this<State> {
   Clock::time_point last_probe_;
   Clock::time_point last_reached_;  // When the listener's kernel last answered an attempt.
   bool is_down_ = false;
+  bool was_answered_ = false;
 };
 
 ResumableChannel::Connection::Connection(asio::io_context& loop, EncryptedSocket link,
@@ -327,7 +333,13 @@ class ResumableListener::State {
  private:
   using Connection = ResumableChannel::Connection;
 
+  struct Known {
+    std::weak_ptr<ResumableChannel::State> channel;
+    Clock::time_point opened = Clock::now();
+  };
+
   void await_opening(EncryptedSocket link) {
+    probe_when_idle(link.socket.get(), kUnopenedProbeDelay);  // Its caller may vanish.
     const auto place = unopened_.emplace(unopened_.end());
     *place = std::make_unique<Connection>(
         *loop_, std::move(link), max_frame_,
@@ -337,34 +349,40 @@ class ResumableListener::State {
                   const auto opening = decode_record<Envelope>(frame);
                   std::unique_ptr<Connection> connection = std::move(*place);
                   unopened_.erase(place);
-                  if (opening.kind == Envelope::Kind::kOpen) open(std::move(connection), opening);
+                  open(std::move(connection), opening);
                 },
             .on_close = [this, place](const std::string& /*reason*/) { unopened_.erase(place); }});
   }
 
   // A connection for a channel that has ended is closed, which tells the caller so.
   void open(std::unique_ptr<Connection> connection, const Envelope& opening) {
-    if (opening.number > 0) {
-      const auto found = channels_.find(opening.bytes);
-      const auto channel = found == channels_.end() ? nullptr : found->second.lock();
+    if (const auto found = channels_.find(opening.bytes); found != channels_.end()) {
+      const auto channel = found->second.channel.lock();
       if (channel && channel->socket() >= 0) channel->accept(std::move(connection), opening);
       return;
     }
-    if (channels_.size() >= next_sweep_) {
-      std::erase_if(channels_, [](const auto& entry) { return entry.second.expired(); });
-      next_sweep_ = 2 * channels_.size() + 1;
-    }
+    if (opening.kind != Envelope::Kind::kOpen) return;
+    forget_ended_channels();
     const auto channel = std::make_shared<ResumableChannel::State>(*loop_, max_frame_);
-    channels_[opening.bytes] = channel;
+    channels_[opening.bytes].channel = channel;
     channel->accept(std::move(connection), opening);
     on_member_(ResumableChannel(channel));
+  }
+
+  // A name is kept for as long as a delayed kOpen could open its channel a second time.
+  void forget_ended_channels() {
+    if (channels_.size() < next_sweep_) return;
+    std::erase_if(channels_, [now = Clock::now()](const auto& entry) {
+      return entry.second.channel.expired() && now - entry.second.opened > kLatestOpening;
+    });
+    next_sweep_ = 2 * channels_.size() + 1;
   }
 
   asio::io_context* loop_;
   std::size_t max_frame_;
   std::function<void(ResumableChannel)> on_member_;
   std::list<std::unique_ptr<Connection>> unopened_;
-  std::map<std::string, std::weak_ptr<ResumableChannel::State>> channels_;  // By name.
+  std::map<std::string, Known> channels_;  // By name.
   std::size_t next_sweep_ = 0;
   AuthenticatingListener listener_;
 };

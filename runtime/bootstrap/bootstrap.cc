@@ -77,6 +77,8 @@ constexpr std::string_view kNoMpiThreads = "HOROVOD_MPI_THREADS_DISABLE";
 constexpr std::chrono::seconds kDefaultStartLimit{600};
 // We poll for the address file. The pause grows, to spare the file server of a large job.
 constexpr std::chrono::milliseconds kFirstPause{5};
+// An address that does not answer may be an earlier run's, so it is soon looked up again.
+constexpr std::chrono::seconds kDialLimit{3};
 
 std::string remedy() {
   return fmt::format(
@@ -224,9 +226,10 @@ class Bootstrap::ServerFinder {
          pause = std::min(2 * pause, wait_limit.next_sleep())) {
       try {
         RendezvousAddress address = find();
-        const Clock::duration time = std::min<Clock::duration>(settings_->silence_limit, limit);
-        dial_encrypted(split_list(address.host), address.port, address.secret,
-                       {Deadline::after(time), check_});
+        // A limit that is not asked every second takes the gap for a suspension.
+        dial_encrypted(
+            split_list(address.host), address.port, address.secret,
+            {Deadline::after(std::min(kDialLimit, limit)), [&] { wait_limit.has_time_left(); }});
         return address;
       } catch (const Error& error) {
         if (error.kind() == ErrorKind::kInterrupted) throw;

@@ -55,18 +55,8 @@ def running(way, command, limit=LIMIT, hosts="h1,h2", delay=0):
         else:
             starts = [h1.started(*launcher, *command, variables=variables)]
         processes = [stack.enter_context(start) for start in starts]
-        await_ranks(h1, 2)
+        wait_until(lambda: len(list(h1.path(".").glob("ready-*"))) == 2, "the ranks")
         yield h1, h2, processes
-
-
-def await_ranks(host, count):
-    wait_until(lambda: len(list(host.path(".").glob("ready-*"))) == count, "the ranks")
-
-
-def mend_at(end, *hosts):
-    time.sleep(max(0, end - time.monotonic()))
-    for host in hosts:
-        mend(host)
 
 
 @contextlib.contextmanager
@@ -79,7 +69,9 @@ def outage(h1, h2, seconds, kind="both ways"):
     if kind in ("both ways", "inward"):
         cut(h1, h2)
     yield
-    mend_at(end, h1, h2)
+    time.sleep(max(0, end - time.monotonic()))
+    mend(h1)
+    mend(h2)
 
 
 def output_of_success(processes):
@@ -122,54 +114,6 @@ def test_a_cut_2_seconds_shorter_than_the_limit_is_survived(way, kind, hosts, de
         h1.write("go", "")
         places = ["h2", "h2"] if hosts == "h2:2" else ["h1", "h2"]
         assert answers(output_of_success(processes)) == one_job(*places)
-
-
-def cut_between_peers(h1, h2, h3):
-    cut(h2, h3)
-
-
-def cut_after_connecting(h1, h2, h3):
-    cut(h2, h3, longer_than=100)
-
-
-def cut_from_launcher(h1, h2, h3):
-    cut(h1, h2)
-
-
-def unplug_peer(h1, h2, h3):
-    unplug(h2)
-
-
-def reject_as_unreachable(h1, h2, h3):
-    cut(h2, h3, is_reported=True)
-
-
-@pytest.mark.parametrize(
-    ("harm", "limit"),
-    [
-        (cut_between_peers, 10),
-        (cut_after_connecting, 10),
-        (reject_as_unreachable, 4),
-        (unplug_peer, 4),
-        slow(cut_from_launcher, 10),
-        slow(cut_between_peers, 30),
-        slow(cut_after_connecting, 30),
-        slow(unplug_peer, 30),
-    ],
-)
-def test_ranks_that_call_init_during_a_cut_wait_for_its_end(harm, limit):
-    """Linux repeats a lost SYN after 7 seconds at the latest, and then not before 11."""
-    command = program(WAITS.replace("init()", "pass") + "    init(); answer()")
-    options = ["-np", 3, "-H", "h1,h2,h3", "--gloo-timeout-seconds", limit]
-    with Cluster(3) as cluster:
-        h1 = cluster.hosts[0]
-        with h1.started("horovodrun", *options, *command) as launcher:
-            await_ranks(h1, 3)
-            end = time.monotonic() + limit - 2
-            harm(*cluster.hosts)
-            h1.write("go", "")
-            mend_at(end, *cluster.hosts)
-            assert answers(output_of_success([launcher])) == one_job("h1", "h2", "h3")
 
 
 @pytest.mark.parametrize(

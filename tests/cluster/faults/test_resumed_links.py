@@ -82,8 +82,8 @@ def test_a_link_that_loses_only_large_packets_is_blamed_although_it_can_be_diall
     with Job("h2:1,h3:1") as job:
         job.launch(static_worker("loop", count=2**17))
         job.await_notes("ready")
-        cut(job.hosts["h3"], job.hosts["h2"], longer_than=1400)
-        cut(job.hosts["h2"], job.hosts["h3"], longer_than=1400)
+        cut(job.hosts["h3"], job.hosts["h2"], only="meta length > 1400")
+        cut(job.hosts["h2"], job.hosts["h3"], only="meta length > 1400")
         assert job.await_end() == 1
         check_verdict(job, BROKEN_LINK)
 

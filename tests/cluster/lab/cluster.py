@@ -58,9 +58,9 @@ class Cluster(contextlib.ExitStack):
                     list(pool.map(start_sshd, self.hosts))
             self.push(undo.pop_all())
 
-    def connect(self, names: Sequence[str], ipv6: bool = False) -> int:
+    def connect(self, names: Sequence[str], ipv6: bool = False, hosts: Sequence[Host] = ()) -> int:
         """Add a network, on which each host has the interface of that name. Return its number."""
-        return self._switches.connect(self.hosts, names, ipv6)
+        return self._switches.connect(hosts or self.hosts, names, ipv6)
 
 
 def _write_state(state: Path, addresses: dict[str, str]) -> None:

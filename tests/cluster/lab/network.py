@@ -102,10 +102,10 @@ def limit_flows(host: Host, rate: str, flow_rate: str) -> None:
     )
 
 
-def cut(sender: Host, receiver: Host, longer_than: int = 0, is_reported: bool = False) -> None:
-    """Lose the packets that go this way on the first network.
+def cut(sender: Host, receiver: Host, only: str = "", is_reported: bool = False) -> None:
+    """Lose the packets that go this way on the first network, or `only` those that match in nft.
 
-    If that `is_reported`, the sender is told that the host is unreachable, as by a router.
+    If the cut `is_reported`, the sender is told that the host is unreachable, as by a router.
     """
     source = address_of(int(sender.name[1:]))
     verdict = "reject with icmp type host-unreachable" if is_reported else "drop"
@@ -113,7 +113,7 @@ def cut(sender: Host, receiver: Host, longer_than: int = 0, is_reported: bool = 
         receiver,
         "add table ip cuts",
         "add chain ip cuts arrivals { type filter hook prerouting priority 0; }",
-        f"add rule ip cuts arrivals ip saddr {source} meta length > {longer_than} {verdict}",
+        f"add rule ip cuts arrivals ip saddr {source} {only} {verdict}",
     )
 
 
