@@ -102,6 +102,17 @@ def test_ranks_that_call_init_during_a_cut_wait_for_its_end(harm, limit):
         launch_across_cut(cluster, harm, limit)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("count", range(1, 25))
+@pytest.mark.parametrize(("sender", "receiver"), [(0, 1), (1, 0), (1, 2), (2, 1)])
+def test_a_cut_may_begin_after_any_packet(sender, receiver, count):
+    def harm(*hosts):
+        cut(hosts[sender], hosts[receiver], only=f"numgen inc mod 1000000 >= {count}")
+
+    with Cluster(3) as cluster:
+        launch_across_cut(cluster, harm, 10)
+
+
 @pytest.mark.parametrize(("harm", "limit"), [(reported, 4), (within_speed_probe, 10)])
 def test_a_network_that_joins_only_some_hosts_does_not_end_the_wait(harm, limit):
     with Cluster(3) as cluster:
