@@ -6,6 +6,7 @@ import sys
 
 from doc_snippets import run_on_ranks, snippets
 from launcher_harness import HANG_GUARD
+from mpi_libraries import mpi_variables
 from own_job import clean_environment
 
 SETTING = """
@@ -51,7 +52,7 @@ def test_the_collectives_print_what_their_comments_say(tmp_path):
 
 
 def test_mpi4py_sees_the_ranks(tmp_path):
-    run_on_ranks(tmp_path, *snippets("guides/mpi.md", "python"))
+    run_on_ranks(tmp_path, *snippets("guides/mpi.md", "python"), **mpi_variables("Open MPI"))
 
 
 def test_process_sets(tmp_path):

@@ -18,10 +18,11 @@ def snippets(page, language):
     return blocks
 
 
-def run_on_ranks(folder, *pieces, ranks=2):
+def run_on_ranks(folder, *pieces, ranks=2, **variables):
     """The output of a job that runs these pieces of Python one after another."""
     (folder / "example.py").write_text("\n".join(pieces))
     job = "-np", str(ranks), sys.executable, "example.py"
-    result = run(*job, cwd=folder, env=clean_environment(), text=True, timeout=2 * HANG_GUARD)
+    environment = clean_environment(**variables)
+    result = run(*job, cwd=folder, env=environment, text=True, timeout=2 * HANG_GUARD)
     assert result.returncode == 0, result.stderr
     return result.stdout
