@@ -26,12 +26,11 @@ function(hvd_add_fuzzer name)
     cmake_path(GET source PARENT_PATH folder)
     cmake_path(GET source FILENAME file)
     string(REPLACE / _ layer hvd_${folder})
-        if(HVD_UNITY_BUILD)  # It has no object for each file.
+    if(HVD_UNITY_BUILD)  # It has no object for each file.
       target_link_libraries(fuzz_${name} PRIVATE ${layer})
     else()
       target_sources(fuzz_${name} PRIVATE "$<FILTER:$<TARGET_OBJECTS:${layer}>,INCLUDE,/${file}>")
     endif()
-
   endforeach()
   add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${name})
   set_tests_properties(fuzz_${name} PROPERTIES TIMEOUT 300)
