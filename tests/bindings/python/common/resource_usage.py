@@ -10,6 +10,8 @@ from launcher_harness import process_field
 
 import horovod.torch as hvd
 
+LIBC = ctypes.CDLL(None)
+
 
 class Usage(NamedTuple):
     resident_kib: int
@@ -26,7 +28,7 @@ class HeapInfo(ctypes.Structure):
 
 def heap_kib():
     """The memory that malloc has handed out. Unlike resident memory, it ignores fragmentation."""
-    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo = LIBC.mallinfo
     mallinfo.restype = HeapInfo
     _, _, _, _, mapped, _, _, in_arenas, _, _ = mallinfo().counts
     return (mapped + in_arenas) // 1024
@@ -39,7 +41,7 @@ def count_own(kind):
 def measure():
     hvd.barrier()
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Free memory is not a leak.
+    LIBC.malloc_trim(0)  # Free memory is not a leak.
     with open("/proc/self/maps") as maps:
         mappings = sum("/memfd:" in line for line in maps)
     memory = int(process_field("self", "RssAnon")), heap_kib(), sys.getallocatedblocks()

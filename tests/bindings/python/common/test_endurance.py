@@ -4,7 +4,7 @@ import pytest
 import torch
 from launcher_harness import eventually
 from registered_sets import registered
-from resource_usage import count_own, measure
+from resource_usage import count_own, heap_kib, measure
 
 import horovod.torch as hvd
 
@@ -18,7 +18,9 @@ def assert_flat(work, warm_up, count):
     after = measure()
     print(f"Before: {before}\nAfter {count} more: {after}")
     assert after.resident_kib - before.resident_kib < 8192
-    assert after.heap_kib - before.heap_kib < 256
+    # Buffers grow to fit the largest round so far, which with malloc's caches adds up to 300 KiB.
+    # A link also holds a copy of what it sent, until it is idle.
+    assert eventually(lambda: heap_kib() - before.heap_kib < 512)
     assert after.python_blocks - before.python_blocks < 500  # The interpreter has caches.
     assert after.mappings == before.mappings
     # What init has used for finding its peers may take a moment to go.
