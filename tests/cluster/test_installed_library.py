@@ -106,7 +106,8 @@ def test_a_program_builds_against_the_python_package(head, commands):
 
 
 def test_the_elastic_program_outlives_a_rank(head):
-    death = "if (*step == 40 && getenv(\"HOROVOD_HOSTNAME\")[1] == '2') abort(); /* A step"
+    # A replacement on h2 may or may not join in time, so it dies too.
+    death = "if (*step >= 40 && getenv(\"HOROVOD_HOSTNAME\")[1] == '2') abort(); /* A step"
     program = build(head, "main.c", C_PRELUDE + C[2].replace("/* A step", death), C_BY_PKG_CONFIG)
     assert run(head, program, "--min-np", 2) == ["100 steps"] * 2
     assert head.run(f"{PREFIX}/bin/horovodrun", "-np", 2, "-H", "h1,h2", program).returncode == 134
