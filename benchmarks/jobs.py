@@ -16,6 +16,9 @@ RANKS = Path(__file__).resolve().with_name("ranks")
 NATIVE = RANKS.parents[1] / "build/release/bin"
 HOROVODRUN = Path(sys.executable).parent / "horovodrun"
 JULIA = HOROVODRUN.with_name("julia")
+OPEN_MPI = Path(sys.prefix, "openmpi-5")
+MPICH = Path(sys.prefix, "mpich-5")
+ONECCL = Path(sys.prefix, "oneccl")
 DEFAULT = "default"
 
 # "result <case>[/<contender>] <value>...", after whatever a launcher puts before it.

@@ -6,16 +6,14 @@ import contextlib
 import functools
 import subprocess
 import sys
-from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
 import cases
 from cases import MIB
-from jobs import DEFAULT, NATIVE, RANKS, Job
+from jobs import DEFAULT, NATIVE, OPEN_MPI, RANKS, Job
 from lab import Cluster, Host
 from lab.network import JUMBO_MTU, delayed_link, limit_flows, limit_rate
 
-MPIRUN = Path(sys.prefix) / "openmpi-5/bin/mpirun"
 OPERATIONS = ("allreduce", "reducescatter", "allgather", "broadcast", "alltoall", "send")
 RANKS_PER_HOST = (1, 2, 8)
 # A job that fills little of a link takes longer than the timeout of `Host.check`.
@@ -143,8 +141,8 @@ def run_mpi(first: Host, ranks_per_host: int, *work: object) -> str:
     }
     options = [word for pair in parameters.items() for word in ("--mca", *pair)]
     # The hosts share their cores, so binding would put the first rank of each on the same one.
-    launch = MPIRUN, *placement(ranks_per_host), "--bind-to", "none", *options
-    return output_of(first, *launch, NATIVE / "time_ompi5", *work)
+    launch = OPEN_MPI / "bin/mpirun", *placement(ranks_per_host), "--bind-to", "none", *options
+    return output_of(first, *launch, NATIVE / "time_ompi", *work)
 
 
 def small_jobs(name: str, first: Host, selection: Selection, samples: int) -> Iterator[Job]:

@@ -15,8 +15,10 @@ from horovod.benchmark.units import describe_bytes
 def draw(results: Results, title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     latency, bandwidth = figure.subplots(1, 2)
-    for contender in ("Roundel", "Open MPI", "MPICH"):
-        samples = [results.best(f"c {cases.sized(size)}", contender) for size in cases.SWEEP]
+    for contender in ("Roundel", "Open MPI 5", "MPICH 5", "UCC", "oneCCL"):
+        samples = [results.best(f"c {case}", contender) for case in cases.ALLREDUCES]
+        if not all(samples):  # Not every machine has oneCCL.
+            continue
         quartiles = zip(*(statistics.quantiles(each, n=4, method="inclusive") for each in samples))
         seconds = list(quartiles)
         microseconds = [[1e6 * time for time in line] for line in seconds]

@@ -16,6 +16,8 @@ def describe_times(seconds: list[float]) -> str:
     several = seconds * 2 if len(seconds) == 1 else seconds
     low, median, high = statistics.quantiles(several, n=4, method="inclusive")
     scale, unit = (1e6, "us") if median < 1e-3 else (1e3, "ms")
+    if 0 < median < 1e-7:
+        scale, unit = 1e9, "ns"
     digits = max(0, 2 - math.floor(math.log10(max(1, median * scale))))
     return (
         f"{median * scale:.{digits}f} {unit} ({low * scale:.{digits}f}-{high * scale:.{digits}f})"

@@ -13,7 +13,7 @@ import platform
 import re
 import subprocess
 import sys
-from importlib.metadata import packages_distributions, version
+from importlib.metadata import distributions, packages_distributions, version
 from pathlib import Path
 from typing import Callable, Iterable
 
@@ -23,7 +23,7 @@ import one_host
 import plot
 import sharding
 import targets
-from jobs import JULIA, Job, Results
+from jobs import JULIA, MPICH, ONECCL, OPEN_MPI, Job, Results
 from report import print_table
 from tqdm import tqdm
 
@@ -76,8 +76,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("a spread takes at least 2 samples in all")
     if "python" in args.parts and not (args.horovod and (args.horovod / "bin/mpirun").exists()):
         parser.error("the part 'python' needs --horovod; scripts/benchmark provides it")
-    if "links" in args.parts and not args.no_mpi and not links.MPIRUN.exists():
+    if "links" in args.parts and not args.no_mpi and not (OPEN_MPI / "bin/mpirun").exists():
         parser.error("the part 'links' needs --no-mpi, or the Open MPI 5 of scripts/benchmark")
+    has_mpis = all((folder / "bin/mpirun").exists() for folder in (OPEN_MPI, MPICH))
+    for part in ("c", "python", "crowded"):
+        if part in args.parts and not has_mpis:
+            parser.error(f"the part '{part}' needs the Open MPI 5 and MPICH 5 of scripts/benchmark")
     return args
 
 
@@ -91,7 +95,7 @@ def measure(args: argparse.Namespace) -> Results:
             "c": one_host.from_c,
             "python": lambda samples: one_host.from_python(samples, args.horovod),
             "julia": one_host.from_julia,
-            "training": one_host.training,
+            "training": one_host.with_pytorch,
             "keras": lambda samples: one_host.training(samples, "keras"),
             "growth": one_host.growth,
             "crowded": one_host.crowded,
@@ -127,13 +131,22 @@ def list_versions(horovod: Path | None) -> dict[str, str]:
     )
     versions["python"] = platform.python_version()
     with contextlib.suppress(OSError):
-        query = ["dpkg-query", "--show", "openmpi-bin", "mpich", "libgloo-dev"]
+        query = ["dpkg-query", "--show", "libgloo-dev"]
         listing = subprocess.run(query, capture_output=True, text=True, check=False).stdout
         versions.update(re.findall(r"([^\s:]+)\S*\t(\S+)", listing))
     with contextlib.suppress(OSError):
         versions["julia"] = subprocess.check_output([JULIA, "--version"], text=True).split()[-1]
-    for record in links.MPIRUN.parents[1].glob("conda-meta/openmpi-*.json"):
-        versions["openmpi between hosts"] = record.stem.split("-")[1]
+    for folder, name in (
+        (OPEN_MPI, "openmpi"),
+        (OPEN_MPI, "ucc"),
+        (OPEN_MPI, "ucx"),
+        (MPICH, "mpich"),
+    ):
+        for record in folder.glob(f"conda-meta/{name}-[0-9]*.json"):
+            versions[name] = record.stem.split("-")[1]
+    for wheel in distributions(path=[str(path) for path in ONECCL.glob("lib/*/site-packages")]):
+        if wheel.metadata["Name"] in ("oneccl", "impi-rt"):
+            versions[wheel.metadata["Name"]] = wheel.version
     for record in horovod.glob("conda-meta/horovod-*.json") if horovod else ():
         versions["horovod"] = record.stem.partition("-")[2]
     return versions

@@ -16,14 +16,16 @@ from report import Row, describe_times
 
 from horovod.benchmark.units import describe_bytes
 
-RACE_HEADINGS = ("Case", "Roundel", "Peer", "Its time", "Speed-up", "Target", "Met")
+RACE_HEADINGS = ("Case", "Roundel", "Peer", "Its time", "Floor", "Speed-up", "Target", "Met")
 SHARE_HEADINGS = (
     *("Link", "Operation", "Ranks", "Roundel", "Plain TCP", "Streams"),
     *("Share", "Open MPI 5's", "Target", "Met"),
 )
 BOUND_HEADINGS = ("Case", "Roundel", "Target", "Met")
 
-MPI = ("Open MPI", "MPICH")
+MPI = ("Open MPI 5", "MPICH 5")
+UCC = ("UCC",)
+ONECCL = ("oneCCL",)
 TORCH = ("torch.distributed",)
 HOROVOD = ("Horovod",)
 MPI4PY = ("mpi4py",)
@@ -42,6 +44,11 @@ class Race(NamedTuple):
     setting: str | None = None  # Instead of the peer's best.
 
 
+def _c_races(size: int, target: float) -> list[Race]:
+    title, case = f"C, {describe_bytes(size)}", f"c {sized(size)}"
+    return [Race(title, case, MPI, target), Race(title, case, UCC), Race(title, case, ONECCL)]
+
+
 def _python_races(title: str, case: str, *targets: tuple[tuple[str, ...], float]) -> list[Race]:
     case = f"python {case}"
     named = {peer for peers, _ in targets for peer in peers}
@@ -53,11 +60,11 @@ def _python_races(title: str, case: str, *targets: tuple[tuple[str, ...], float]
 
 
 RACES = [
-    Race("C, 4 B", f"c {sized(4)}", MPI, 1 / 3),
+    *_c_races(4, 1),
     Race("C, 64 KiB", f"c {sized(64 * KIB)}", MPI, 1),
-    Race("C, 4 MiB", f"c {sized(4 * MIB)}", MPI, 1.3),
+    *_c_races(4 * MIB, 2),
     Race("C, 4 MiB to another buffer", f"c {sized(4 * MIB, 'allreduce-to')}", MPI, 1.3),
-    Race("C, 64 MiB", f"c {sized(64 * MIB)}", MPI, 1.3),
+    *_c_races(64 * MIB, 2),
     *(
         Race(f"C, {kind} of 4 MiB", f"c {sized(4 * MIB, kind)}", MPI, 1)
         for kind in cases.OTHER_COLLECTIVES
@@ -66,13 +73,15 @@ RACES = [
     *_python_races("4 B", sized(4), (HOROVOD, 100), (TORCH, 20)),
     *_python_races("4 B to a new tensor", sized(4, "allreduce-to"), (TORCH, 20)),
     *_python_races("4 MiB", sized(4 * MIB), (TORCH, 4)),
-    *_python_races("1,000 x 1 KiB, asynchronous", cases.kibibytes(1000), (HOROVOD, 6)),
+    *_python_races(
+        "1,000 x 1 KiB, asynchronous", cases.kibibytes(1000), (HOROVOD, 6), (MPI4PY, 1.5)
+    ),
     *_python_races("ResNet-50's gradients", cases.RESNET, (HOROVOD + TORCH, 6)),
     Race("Julia, 4 B", f"julia {sized(4)}", OWN_C),
     Race("Julia, 64 KiB", f"julia {sized(64 * KIB)}", OWN_C),
     Race("Julia, 4 MiB", f"julia {sized(4 * MIB)}", OWN_C, 1 / 1.1),  # At most 10% more time.
-    Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 3),
-    Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 3),
+    Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 7),
+    Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 6),
     Race("Added by DDP on hvd, MLP", f"training {cases.MLP}:DDP", GLOO, 2),
     Race("Added by DDP on hvd, convnet", f"training {cases.CONVNET}:DDP", GLOO, 2),
     Race("Added to a Keras step of the MLP", f"keras {cases.MLP}", STRATEGY, 2),
@@ -100,6 +109,16 @@ RACES = [
 LEAST_SHARES = {"gigabit": 0.92, "capped": 0.9, "50ms": 0.9, "40ms": 0.9}
 
 
+def describe_floor(results: Results, case: str) -> str:
+    """Return the time in which one core sums the case's bytes, in the parts that measure it."""
+    part, name = case.split()
+    if part not in ("c", "python", "training"):
+        return ""
+    size = cases.summed_bytes(name.partition(":DDP")[0])
+    seconds = results.best(f"floor {size}", "One core")
+    return describe_times(seconds) if seconds else ""
+
+
 def judge_races(results: Results) -> Iterator[Row]:
     for title, case, peers, target, setting in RACES:
         entries = [
@@ -116,7 +135,8 @@ def judge_races(results: Results) -> Iterator[Row]:
         speed_up = time / max(statistics.median(own), time / 1000)
         peer += "" if name == DEFAULT else f" ({name})"
         ratios = f"{speed_up:.3g}x", "" if target is None else f"{target:.3g}x"
-        cells = title, describe_times(own), peer, describe_times(seconds), *ratios
+        floor = describe_floor(results, case)
+        cells = title, describe_times(own), peer, describe_times(seconds), floor, *ratios
         yield Row(cells, target is None or speed_up >= target)
 
 
@@ -162,6 +182,10 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     if added := results.best("growth memory", "Roundel"):
         title = f"Memory added, with tensors of {describe_bytes(10 * max(cases.GROWING_BYTES))}"
         yield Row((title, f"{max(added) / MIB:.1f} MiB", "under 32 MiB"), max(added) < 32 * MIB)
+    if (extra := median(f"training {cases.MLP}")) is not None:
+        ratio = 1 + extra / statistics.median(results.best(f"training {cases.MLP}", "alone"))
+        cells = "Step of the MLP", f"{ratio:.3f} times the step alone", "at most 1.1"
+        yield Row(cells, ratio <= 1.1)
     for case in ("busy", "offloaded"):
         if (hidden := median(f"overlap {case}")) is not None:
             yardstick = statistics.median(results.best(f"overlap {case}", "TCP"))
