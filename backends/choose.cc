@@ -22,7 +22,10 @@ BackendChoice try_shared_memory(const Group& group, const MergeMessages& merge,
   }
   if (std::ssize(topology.hosts()) == group.size()) return {.refusal = "no two ranks share a host"};
 
-  ShmAttempt attempt = attach(topology.host_group(group), check);
+  // Between hosts, chunks pass through the slots while the network carries others.
+  Group host = topology.host_group(group);
+  host.heap.reset();
+  ShmAttempt attempt = attach(host, check);
   std::string refusal =
       group.session->vote(group.name + "/composed", group.size(), attempt.refusal, check);
   if (!refusal.empty()) return {.refusal = std::move(refusal)};

@@ -88,18 +88,6 @@ std::vector<std::size_t> sizes_of(const std::vector<Selection<Byte>>& blocks) {
   return sizes;
 }
 
-Range overlap(Range a, Range b) {
-  const std::size_t begin = std::max(a.offset, b.offset);
-  const std::size_t end = std::min(a.offset + a.size, b.offset + b.size);
-  return {begin, std::max(begin, end) - begin};
-}
-
-// The overlap of `range` with `part`, counted from the start of `part`.
-Range within(Range part, Range range) {
-  const Range common = overlap(part, range);
-  return {common.offset - part.offset, common.size};
-}
-
 std::unique_ptr<TcpBackend> connect_rail(const Group& group, const Topology& topology,
                                          const MergeMessages& merge, const InterruptCheck& check,
                                          std::size_t chunk_bytes) {

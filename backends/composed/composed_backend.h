@@ -57,7 +57,7 @@ class ComposedBackend final : public Backend {
                   const InterruptCheck& check, std::size_t chunk_bytes = TcpBackend::kChunkBytes);
 
   Traits traits() const override {
-    return {.name = "shared memory and TCP", .max_payload = host_->traits().max_payload};
+    return {.name = "shared memory and TCP", .max_payload = host_->room_for_payload()};
   }
   Rounds& rounds() override { return rounds_; }
 

@@ -14,6 +14,8 @@
 
 namespace hvd {
 
+class SharedHeap;
+
 struct Group {
   Session* session = nullptr;
   // The prefix of this group's keys in the store.
@@ -22,6 +24,8 @@ struct Group {
   int rank = 0;              // Our index in `members`.
   // Makes this rank's TCP connections, for all its groups.
   std::shared_ptr<Connector> connector;
+  // Where the program allocates tensors that ranks of one host reduce in place. It may be null.
+  std::shared_ptr<SharedHeap> heap;
   // How long a peer that is known to be there may take to answer.
   std::chrono::seconds silence_limit{30};
   Log log{LogLevel::kWarning};

@@ -4,6 +4,17 @@
 
 namespace hvd {
 
+Range overlap(Range a, Range b) {
+  const std::size_t begin = std::max(a.offset, b.offset);
+  const std::size_t end = std::min(a.offset + a.size, b.offset + b.size);
+  return {begin, std::max(begin, end) - begin};
+}
+
+Range within(Range part, Range range) {
+  const Range common = overlap(part, range);
+  return {common.offset - part.offset, common.size};
+}
+
 void pack(const InputSpans& input, Range range, std::byte* to) {
   input.for_each(range, [&](const std::byte* from, Range part) {
     if (from != to + part.offset) std::memcpy(to + part.offset, from, part.size);

@@ -12,7 +12,13 @@ namespace hvd {
 struct Range {
   std::size_t offset = 0;
   std::size_t size = 0;
+
+  bool operator==(const Range&) const = default;
 };
+
+Range overlap(Range a, Range b);
+// The overlap of `range` with `part`, counted from the start of `part`.
+Range within(Range part, Range range);
 
 template <typename Byte>
 class Spans {

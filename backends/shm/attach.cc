@@ -6,25 +6,11 @@
 #include <optional>
 #include <utility>
 
+#include "backends/shm/file_server.h"
 #include "common/cores.h"
 #include "common/error.h"
-#include "net/blocking_io.h"
-#include "net/dial.h"
-#include "net/endpoint.h"
 
 namespace hvd {
-
-FileServer::FileServer(Descriptor file, const Secret& secret, const Log& log)
-    : file_(std::move(file)),
-      socket_name_("hvd-" + random_text(32)),
-      listener_("hvd-shm-listen", Endpoint::abstract(socket_name_), secret, log,
-                [this](const Descriptor& socket) { send_descriptor(socket, file_.get()); }) {}
-
-Descriptor fetch_file(const std::string& socket_name, const Secret& secret,
-                      const WaitLimit& wait_limit) {
-  const Descriptor socket = dial(Endpoint::abstract(socket_name), secret, wait_limit);
-  return receive_descriptor(socket, wait_limit);
-}
 
 ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
                                 const InterruptCheck& check) {
@@ -48,7 +34,10 @@ ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
                             group.describe(group.rank), error.what());
   }
   if (group.rank == 0) session.put(socket_key, file_server ? file_server->socket_name() : "");
-  if (segment) segment->add_cpus(allowed_cpus());
+  if (segment) {
+    segment->add_cpus(allowed_cpus());
+    segment->place_slots(group.rank);
+  }
 
   std::string refusal = session.vote(group.name + "/shm/attached", group.size(), objection, check);
   if (!refusal.empty()) return {.refusal = std::move(refusal)};
@@ -62,7 +51,9 @@ ShmAttempt attach_shared_memory(const Group& group, Segment::Shape shape,
     const auto neighbours = std::ranges::count(hosts, hosts[group.members.front()]);
     cores = cores * group.size() / static_cast<int>(neighbours);
   }
-  return {.backend = std::make_unique<ShmBackend>(segment, group.rank, cores)};
+  auto backend = std::make_unique<ShmBackend>(segment, group.rank, cores);
+  if (group.heap && group.size() > 1) backend->reduce_in_heaps(group);
+  return {.backend = std::move(backend)};
 }
 
 }  // namespace hvd

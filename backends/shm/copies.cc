@@ -116,27 +116,37 @@ void give_and_keep(const InputSpans& input, Range range, std::byte* slot, const 
 }
 
 // Each block is reduced within the L1 cache. While it is copied back, the next one is prefetched.
+void reduce_to_all(int own_rank, std::span<const std::byte*> sources,
+                   std::span<std::byte* const> targets, std::size_t bytes,
+                   const Reduction& reduction) {
+  for (std::byte* target : targets) fetch_start(bytes, target);
+  if (sources[own_rank] != targets[own_rank]) fetch_start(bytes, sources[own_rank]);
+  for (std::size_t start = 0; start < bytes; start += kLookAhead) {
+    const std::size_t left = bytes - start;
+    const std::size_t size = std::min(left, kLookAhead);
+    std::byte* sum = targets[own_rank] + start;
+    reduce(sum, sources, size, reduction);
+    for (std::size_t distance = 1; distance < targets.size(); ++distance) {
+      const std::size_t peer = own_rank + distance;
+      std::byte* place = targets[peer < targets.size() ? peer : peer - targets.size()] + start;
+      if (distance == 1) {
+        move_fetching_ahead(size, left, copier(place, sum), place, sources[own_rank], sum);
+      } else {
+        move_fetching_ahead(size, left, copier(place, sum), place);
+      }
+    }
+    for (const std::byte*& source : sources) source += size;
+  }
+}
+
 void ReduceAndReturn::operator()(const InputSpans& input, const OutputSpans& output, Range range,
                                  std::span<std::byte* const> slots, const Reduction& reduction) {
   const auto reduce_piece = [&](const std::byte* own, std::byte* result, Range piece) {
-    for (const int peer : peers_) fetch_start(piece.size, slots[peer] + piece.offset);
-    fetch_start(piece.size, own, result);
-    for (std::size_t start = 0; start < piece.size; start += kLookAhead) {
-      const std::size_t left = piece.size - start;
-      const std::size_t bytes = std::min(left, kLookAhead);
-      sources_[rank_] = own + start;
-      for (const int peer : peers_) sources_[peer] = slots[peer] + piece.offset + start;
-      std::byte* sum = result + start;
-      reduce(sum, sources_, bytes, reduction);
-      for (const int peer : peers_) {
-        std::byte* place = slots[peer] + piece.offset + start;
-        if (peer == peers_.front()) {
-          move_fetching_ahead(bytes, left, copier(place, sum), place, own + start, sum);
-        } else {
-          move_fetching_ahead(bytes, left, copier(place, sum), place);
-        }
-      }
+    for (int rank = 0; rank < std::ssize(slots); ++rank) {
+      targets_[rank] = rank == rank_ ? result : slots[rank] + piece.offset;
+      sources_[rank] = rank == rank_ ? own : targets_[rank];
     }
+    reduce_to_all(rank_, sources_, targets_, piece.size, reduction);
   };
   for_each_pair(input, range, output, range.offset, reduce_piece);
 }

@@ -27,11 +27,16 @@ void keep(const InputSpans& input, Range range, const OutputSpans& output, std::
 void give_and_keep(const InputSpans& input, Range range, std::byte* slot, const OutputSpans& output,
                    std::size_t offset);
 
+// Reduces `bytes` of the sources, and writes the result to every target. Both have an entry for
+// each rank, and a rank's target may be its source. It advances the sources' pointers.
+void reduce_to_all(int own_rank, std::span<const std::byte*> sources,
+                   std::span<std::byte* const> targets, std::size_t bytes,
+                   const Reduction& reduction);
+
 // Reduces a rank's own bytes with those in its peers' slots, and leaves the result in all of them.
 class ReduceAndReturn {
  public:
-  ReduceAndReturn(int rank, const std::vector<int>& peers)
-      : rank_(rank), peers_(peers), sources_(peers.size() + 1) {}
+  ReduceAndReturn(int rank, int size) : rank_(rank), sources_(size), targets_(size) {}
 
   // `slots` has an entry for each rank, of which ours is ignored.
   void operator()(const InputSpans& input, const OutputSpans& output, Range range,
@@ -39,8 +44,8 @@ class ReduceAndReturn {
 
  private:
   int rank_;
-  std::vector<int> peers_;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> targets_;
 };
 
 }  // namespace hvd

@@ -44,6 +44,7 @@ Lockstep::Lockstep(std::shared_ptr<const Segment> segment, int rank)
 
 void Lockstep::post() {
   ++step_;
+  ++counts_.steps;
   first_missing_ = 0;
   head(rank_, step_).cpu.store(::sched_getcpu(), std::memory_order_relaxed);
   stamp(rank_, step_) = step_;
@@ -140,6 +141,7 @@ bool Lockstep::await(Futex& futex, Condition condition, Deadline deadline, bool 
   while (!condition()) {
     aborted_.throw_if_raised();
     if ((is_wakeable && woken_.exchange(false)) || deadline.has_passed()) return false;
+    ++counts_.sleeps;
     futex.sleep_unless(should_stop, deadline);
   }
   return true;

@@ -22,11 +22,21 @@ class Lockstep {
  public:
   static constexpr std::size_t kNoteBytes = sizeof(Segment::SlotHead::note);
 
+  // What this rank has done so far. Benchmarks compare these where they cannot compare times.
+  struct Counts {
+    std::uint64_t steps = 0;
+    std::uint64_t sleeps = 0;
+    // What its allreduces have read from and written to the slots and its peers' heaps.
+    std::uint64_t bytes = 0;
+  };
+
   Lockstep(std::shared_ptr<const Segment> segment, int rank);
 
   int rank() const { return rank_; }
   int size() const { return segment_->shape().ranks; }
   std::size_t capacity() const { return segment_->shape().slot_capacity; }
+  Counts& counts() { return counts_; }
+  Segment::Header& header() const { return segment_->header(); }
 
   // Each has capacity() bytes, and another kNoteBytes just before it.
   std::byte* outbox() const { return segment_->slot(rank_, step_ + 1) + sizeof(Segment::SlotHead); }
@@ -44,6 +54,7 @@ class Lockstep {
   void set_spinning(bool spins) { spins_ = spins; }
   void wake();
   void abort(const Error& cause);
+  void throw_if_aborted() const { aborted_.throw_if_raised(); }
 
  private:
   Segment::SlotHead& head(int peer, std::uint32_t step) const;
@@ -64,6 +75,7 @@ class Lockstep {
   int rank_;
   std::uint32_t step_ = 0;  // The last step that we posted.
   int first_missing_ = 0;   // All peers before this one have posted it too.
+  Counts counts_;
   bool spins_ = false;
   Clock::time_point next_move_;
   std::atomic<bool> woken_ = false;

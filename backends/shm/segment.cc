@@ -32,19 +32,28 @@ void Futex::sleep(std::uint32_t seen, Deadline deadline) {
 }
 
 Descriptor create_shared_file(const char* label, std::size_t bytes) {
+  Descriptor file = Descriptor::checked(::memfd_create(label, MFD_CLOEXEC), "create a memfd");
+  // A new memfd has mode 0777. If a sandbox forbids changing that, /proc still keeps other users
+  // out.
+  ::fchmod(file.get(), S_IRUSR | S_IWUSR);
+  resize_shared_file(file, bytes);
+  return file;
+}
+
+void resize_shared_file(const Descriptor& file, std::size_t bytes) {
   // Growing a file past this limit would raise SIGXFSZ, and kill the user's process.
   rlimit limit{};
   if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < bytes) {
     throw system_error("create shared memory under this `ulimit -f`", EFBIG);
   }
-  Descriptor file = Descriptor::checked(::memfd_create(label, MFD_CLOEXEC), "create a memfd");
-  // A new memfd has mode 0777. If a sandbox forbids changing that, /proc still keeps other users
-  // out.
-  ::fchmod(file.get(), S_IRUSR | S_IWUSR);
   if (::ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw system_error("size a memfd");
   }
-  return file;
+}
+
+std::size_t whole_pages(std::size_t bytes) {
+  const auto page = static_cast<std::size_t>(::getpagesize());
+  return count_passes(bytes, page) * page;
 }
 
 Mapping::Mapping(const Descriptor& file, std::size_t bytes) : bytes_(bytes) {
@@ -62,14 +71,17 @@ namespace {
 
 // A step then stays within a core's L2 cache, and is long enough to hide its one wait.
 constexpr std::size_t kBestSlotCapacity = std::size_t{256} << 10;
-// With many ranks the slots shrink, since every rank maps them all.
-constexpr std::size_t kSegmentBudget = std::size_t{16} << 20;
+// A slot has a window for each rank. With many ranks it grows, so that each window is still long
+// enough for the processor to prefetch it, and a step outweighs polling all ranks.
+constexpr std::size_t kShortestWindow = std::size_t{16} << 10;
+constexpr std::size_t kLargestSlotCapacity = std::size_t{1} << 20;
 
 }  // namespace
 
 Segment::Shape Segment::Shape::for_ranks(int ranks) {
-  const std::size_t affordable = whole_lines(kSegmentBudget / 2 / ranks);
-  return {ranks, std::max(std::min(kBestSlotCapacity, affordable), smallest(ranks).slot_capacity)};
+  const std::size_t wanted =
+      std::clamp(ranks * kShortestWindow, kBestSlotCapacity, kLargestSlotCapacity);
+  return {ranks, std::max(wanted, smallest(ranks).slot_capacity)};
 }
 
 Descriptor Segment::create_file(Shape shape) {
@@ -77,9 +89,16 @@ Descriptor Segment::create_file(Shape shape) {
 }
 
 Segment::Segment(const Descriptor& file, Shape shape)
-    : shape_(shape), mapping_(file, total_bytes(shape)) {}
+    : shape_(shape),
+      mapping_(file, total_bytes(shape)),
+      first_slot_(mapping_.base() + whole_pages(sizeof(Header))),
+      rank_bytes_(rank_bytes(shape)) {}
 
 Segment::Segment(Shape shape) : Segment(Descriptor(), shape) {}
+
+void Segment::place_slots(int rank) const {
+  for (const std::uint32_t step : {0, 1}) reinterpret_cast<SlotHead*>(slot(rank, step))->stamp = 0;
+}
 
 void Segment::add_cpus(const std::vector<int>& cpus) const {
   for (const int cpu : cpus) header().cpus.at(cpu / 64) |= std::uint64_t{1} << (cpu % 64);
@@ -92,7 +111,7 @@ int Segment::count_cpus() const {
 }
 
 std::size_t Segment::total_bytes(Shape shape) {
-  return sizeof(Header) + 2 * slot_bytes(shape) * shape.ranks;
+  return whole_pages(sizeof(Header)) + rank_bytes(shape) * shape.ranks;
 }
 
 }  // namespace hvd

@@ -46,6 +46,10 @@ class Futex {
 // A memfd has no name in any folder, so nothing is left behind, and the size of /dev/shm does not
 // matter. `label` shows in /proc.
 Descriptor create_shared_file(const char* label, std::size_t bytes);
+void resize_shared_file(const Descriptor& file, std::size_t bytes);
+
+// Rounds up.
+std::size_t whole_pages(std::size_t bytes);
 
 // Mapped memory, which a forked child does not inherit.
 class Mapping {
@@ -77,6 +81,8 @@ class Segment {
   struct Header {
     alignas(kCacheLine) Futex step_begun;
     Futex step_complete;
+    // A rank has failed during a reduction in the heaps, so its inputs may be gone.
+    alignas(kCacheLine) std::atomic<bool> is_abandoned;
     // The union of the ranks' affinity masks.
     alignas(kCacheLine) std::array<std::atomic<std::uint64_t>, 128> cpus;
   };
@@ -98,19 +104,32 @@ class Segment {
   const Shape& shape() const { return shape_; }
   Header& header() const { return *reinterpret_cast<Header*>(mapping_.base()); }
   std::byte* slot(int rank, std::uint32_t step) const {
-    return mapping_.base() + sizeof(Header) +
-           (2 * std::size_t(rank) + step % 2) * slot_bytes(shape_);
+    // The heads of different ranks lie at different places of a page, and so in different cache
+    // sets.
+    return first_slot_ + rank * rank_bytes_ + rank % kStaggered * kCacheLine +
+           step % 2 * slot_bytes(shape_);
   }
+  // A page lies on the NUMA node of the thread that touches it first. Peers poll a rank's slot
+  // heads before it has written them, so each rank calls this before its peers start.
+  void place_slots(int rank) const;
 
   void add_cpus(const std::vector<int>& cpus) const;
   int count_cpus() const;
 
  private:
+  static constexpr int kStaggered = 32;
+
   static std::size_t slot_bytes(Shape shape) { return sizeof(SlotHead) + shape.slot_capacity; }
+  // No page has slots of two ranks.
+  static std::size_t rank_bytes(Shape shape) {
+    return whole_pages(kStaggered * kCacheLine + 2 * slot_bytes(shape));
+  }
   static std::size_t total_bytes(Shape shape);
 
   Shape shape_;
   Mapping mapping_;
+  std::byte* first_slot_;
+  std::size_t rank_bytes_;
 };
 
 }  // namespace hvd

@@ -36,7 +36,8 @@ void ShmRounds::begin(std::string_view message, const InlinePayload& payload,
   const std::size_t fitted = message.copy(cursor, room_for_message(label.payload_bytes));
   lockstep_->post();
   reduction_ = payload.reduction;
-  own_overflow_ = message.substr(fitted);
+  own_overflow_.clear();
+  if (fitted < message.size()) own_overflow_ = message.substr(fitted);
 }
 
 const RoundResult* ShmRounds::await_end(Deadline deadline) {
@@ -88,6 +89,21 @@ namespace {
 // If a rank reads no more than this from its peers, saving a step gains more than sharing the work.
 constexpr std::size_t kOneStepBytes = std::size_t{32} << 10;
 
+// Asking where the ranks' tensors lie takes a step, which is negligible from this size on.
+constexpr std::size_t kSmallestInPlace = std::size_t{128} << 10;
+
+// The ranges of `total` bytes that lie between those that are `done`.
+std::vector<Range> left_over(const std::vector<Range>& done, std::size_t total) {
+  std::vector<Range> gaps;
+  std::size_t start = 0;
+  for (const Range range : done) {
+    if (range.offset > start) gaps.push_back({start, range.offset - start});
+    start = range.offset + range.size;
+  }
+  if (total > start) gaps.push_back({start, total - start});
+  return gaps;
+}
+
 std::vector<int> peers_of(int rank, int size) {
   std::vector<int> peers;
   for (int distance = 1; distance < size; ++distance) peers.push_back((rank + distance) % size);
@@ -105,13 +121,15 @@ ShmBackend::ShmBackend(std::shared_ptr<const Segment> segment, int rank, int cor
       peers_(peers_of(rank, size_)),
       sources_(size_),
       places_(size_),
-      reduce_and_return_(rank, peers_) {}
+      reduce_and_return_(rank, size_) {}
 
+// Every rank reads the inline payloads of all, so their limit falls with the number of ranks.
 Backend::Traits ShmBackend::traits() const {
+  const std::size_t affordable = kOneStepBytes / std::max(1, size_ - 1);
   return {.name = "shared memory",
           .has_spare_core = cores_ >= 2 * size_,
           .is_within_host = true,
-          .max_payload = rounds_.max_payload()};
+          .max_payload = std::min(room_for_payload(), affordable)};
 }
 
 // Never spin when ranks outnumber cores, since the awaited peer needs our core.
@@ -119,8 +137,26 @@ void ShmBackend::allow_spinning(bool allowed) {
   lockstep_.set_spinning(allowed && has_core_per_rank());
 }
 
+bool ShmBackend::may_be_in_heaps(const InputSpans& input) const {
+  return in_place_ && input.size() >= kSmallestInPlace;
+}
+
 void ShmBackend::allreduce(const InputSpans& input, const OutputSpans& output,
                            const Reduction& reduction) {
+  const auto done = may_be_in_heaps(input) ? in_place_->allreduce(input, output, reduction)
+                                           : std::vector<Range>();
+  if (done.empty()) return allreduce_in_slots(input, output, reduction);
+  InputSpans other_input;
+  OutputSpans other_output;
+  for (const Range range : left_over(done, input.size())) {
+    other_input.add(input, range);
+    other_output.add(output, range);
+  }
+  allreduce_in_slots(other_input, other_output, reduction);
+}
+
+void ShmBackend::allreduce_in_slots(const InputSpans& input, const OutputSpans& output,
+                                    const Reduction& reduction) {
   if (input.size() == 0) return;
   if (input.size() <= lockstep_.capacity() && input.size() * peers_.size() <= kOneStepBytes) {
     allreduce_in_one_step(input, output, reduction);
@@ -133,6 +169,7 @@ void ShmBackend::allreduce_in_one_step(const InputSpans& input, const OutputSpan
                                        const Reduction& reduction) {
   const Range all{0, input.size()};
   pack(input, all, lockstep_.outbox());
+  lockstep_.counts().bytes += all.size * size_;
   lockstep_.exchange();
   output.for_each(all, [&](std::byte* result, Range part) {
     reduce_inboxes(input, part, part.offset, result, reduction);
@@ -149,19 +186,44 @@ void ShmBackend::allreduce_pipelined(const InputSpans& input, const OutputSpans&
   for (std::size_t step = 0;; ++step) {
     for (const int peer : peers_) {
       const Range part = parts.part(peer);
-      swap_with_slot(lockstep_.outbox() + peer * stride, output,
-                     step < 2 ? Range() : window(part, step - 2, stride), input,
-                     window(part, step, stride));
+      const Range taken = step < 2 ? Range() : window(part, step - 2, stride);
+      const Range given = window(part, step, stride);
+      swap_with_slot(lockstep_.outbox() + peer * stride, output, taken, input, given);
+      lockstep_.counts().bytes += taken.size + given.size;
     }
     if (step > passes) return;
     lockstep_.exchange();
     for (const int peer : peers_) places_[peer] = lockstep_.inbox(peer) + rank_ * stride;
-    reduce_and_return_(input, output, window(parts.part(rank_), step, stride), places_, reduction);
+    const Range own = window(parts.part(rank_), step, stride);
+    reduce_and_return_(input, output, own, places_, reduction);
+    lockstep_.counts().bytes += 2 * own.size * peers_.size();
   }
 }
 
 void ShmBackend::reducescatter(const InputSpans& input, const Partition& parts,
                                const OutputSpans& output, const Reduction& reduction) {
+  const auto done = may_be_in_heaps(input)
+                        ? in_place_->reducescatter(input, parts, output, reduction)
+                        : std::vector<Range>();
+  if (done.empty()) return reducescatter_in_slots(input, parts, output, reduction);
+  const std::vector<Range> ranges = left_over(done, input.size());
+  InputSpans other_input;
+  Partition other_parts;
+  OutputSpans other_output;
+  for (int rank = 0; rank < size_; ++rank) {
+    for (const Range range : ranges) {
+      const Range common = overlap(parts.part(rank), range);
+      if (common.size == 0) continue;
+      other_input.add(input, common);
+      if (rank == rank_) other_output.add(output, within(parts.part(rank), range));
+    }
+    other_parts.add(other_input.size() - other_parts.total());
+  }
+  reducescatter_in_slots(other_input, other_parts, other_output, reduction);
+}
+
+void ShmBackend::reducescatter_in_slots(const InputSpans& input, const Partition& parts,
+                                        const OutputSpans& output, const Reduction& reduction) {
   const std::size_t stride = whole_lines(lockstep_.capacity() / size_);
   const std::size_t passes = count_passes(parts.largest(), stride);
   for (std::size_t pass = 0; pass < passes; ++pass) {

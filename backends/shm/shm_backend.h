@@ -2,11 +2,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "backends/interface/backend.h"
 #include "backends/shm/copies.h"
+#include "backends/shm/in_place.h"
 #include "backends/shm/lockstep.h"
 
 namespace hvd {
@@ -45,6 +47,9 @@ class ShmBackend final : public Backend {
   // `cores` is the number of cores that the segment's ranks have in total.
   ShmBackend(std::shared_ptr<const Segment> segment, int rank, int cores);
 
+  // From now on, tensors that all ranks have in their heaps are not copied through the slots.
+  void reduce_in_heaps(const Group& group) { in_place_.emplace(lockstep_, group); }
+
   Traits traits() const override;
   Rounds& rounds() override { return rounds_; }
 
@@ -58,11 +63,18 @@ class ShmBackend final : public Backend {
   void alltoall(const InputSpans& input, const Partition& sent, const OutputSpans& output,
                 const Partition& received) override;
 
+  std::size_t room_for_payload() const { return rounds_.max_payload(); }
+  Lockstep::Counts counts() { return lockstep_.counts(); }
   bool has_core_per_rank() const { return cores_ >= size_; }
   void allow_spinning(bool allowed) override;
   void abort(const Error& cause) override { lockstep_.abort(cause); }
 
  private:
+  bool may_be_in_heaps(const InputSpans& input) const;
+  void allreduce_in_slots(const InputSpans& input, const OutputSpans& output,
+                          const Reduction& reduction);
+  void reducescatter_in_slots(const InputSpans& input, const Partition& parts,
+                              const OutputSpans& output, const Reduction& reduction);
   void allreduce_in_one_step(const InputSpans& input, const OutputSpans& output,
                              const Reduction& reduction);
   void allreduce_pipelined(const InputSpans& input, const OutputSpans& output,
@@ -81,6 +93,7 @@ class ShmBackend final : public Backend {
   std::vector<const std::byte*> sources_;
   std::vector<std::byte*> places_;
   ReduceAndReturn reduce_and_return_;
+  std::optional<InPlaceReducer> in_place_;
 };
 
 }  // namespace hvd

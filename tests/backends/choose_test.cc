@@ -7,6 +7,7 @@
 
 #include "backends/choose.h"
 #include "backends/shm/attach.h"
+#include "backends/shm/file_server.h"
 #include "common/scope_exit.h"
 #include "common/thread.h"
 #include "team.h"

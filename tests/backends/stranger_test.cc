@@ -6,6 +6,7 @@
 #include <catch2/catch.hpp>
 
 #include "backends/shm/attach.h"
+#include "backends/shm/file_server.h"
 #include "backends/shm/segment.h"
 #include "backends/tcp/tcp_backend.h"
 #include "net/blocking_io.h"

@@ -64,12 +64,12 @@ TEST_CASE("in a hypercube of any size, neighbours are few and mutual, and blocks
   }
 }
 
-TEST_CASE("a segment stays small as ranks grow, and has a cache line for each of them") {
+TEST_CASE("a slot has a cache line for each rank, and at most 1 MiB") {
   const int ranks = GENERATE(1, 2, 8, 33, 100, 256);
   const std::size_t capacity = Segment::Shape::for_ranks(ranks).slot_capacity;
   CHECK(capacity % kCacheLine == 0);
   CHECK(capacity >= kCacheLine * ranks);
-  CHECK(2 * capacity * ranks <= 16 << 20);
+  CHECK(capacity <= 1 << 20);
 }
 
 }  // namespace
