@@ -7,6 +7,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "common/scope_exit.h"
@@ -16,6 +17,8 @@
 
 namespace hvd {
 namespace {
+
+constexpr std::uint32_t kKnownFlags = HVD_WAIT_FOLLOWS | HVD_ON_DEMAND | HVD_GRAPH_WAITS;
 
 thread_local const GpuStream* stream_in_allocator = nullptr;
 
@@ -32,7 +35,7 @@ std::string_view read_name(const char* text, std::string_view what) {
   return {text, length};
 }
 
-ReduceOp read_op(hvd_reduce_op op) {
+std::optional<ReduceOp> op_of(hvd_reduce_op op) {
   switch (op) {
     case HVD_AVERAGE:
       return ReduceOp::kAverage;
@@ -47,7 +50,7 @@ ReduceOp read_op(hvd_reduce_op op) {
     case HVD_PRODUCT:
       return ReduceOp::kProduct;
     default:
-      reject("reduction {} is none of Average, Sum, Adasum, Min, Max and Product", op);
+      return std::nullopt;
   }
 }
 
@@ -57,7 +60,11 @@ void read_reduction(const hvd_options& options, const Membership& members,
     reject("the scale factors must be finite, but are {} and {}", options.prescale,
            options.postscale);
   }
-  description.op = read_op(options.op);
+  const std::optional<ReduceOp> known_op = op_of(options.op);
+  if (!known_op) {
+    reject("reduction {} is none of Average, Sum, Adasum, Min, Max and Product", options.op);
+  }
+  description.op = *known_op;
   description.prescale = options.prescale;
   description.postscale = options.postscale;
   for (const TensorType& tensor : description.tensors) {
@@ -107,15 +114,17 @@ Buffers read_buffers(const hvd_tensor& tensor, const TensorType& type) {
           static_cast<std::size_t>(bytes), static_cast<std::size_t>(row_bytes)};
 }
 
+bool overlaps(const Buffers& buffers, std::size_t output_bytes) {
+  const auto input = reinterpret_cast<std::uintptr_t>(buffers.input);
+  const auto output = reinterpret_cast<std::uintptr_t>(buffers.output);
+  return input < output + output_bytes && output < input + buffers.bytes;
+}
+
 void check_output(const Buffers& buffers, std::size_t output_bytes, bool may_be_input) {
   if (output_bytes == 0) return;
   if (buffers.output == nullptr) reject("a tensor's output is NULL");
-  const auto input = reinterpret_cast<std::uintptr_t>(buffers.input);
-  const auto output = reinterpret_cast<std::uintptr_t>(buffers.output);
-  if (may_be_input && input == output) return;
-  if (input < output + output_bytes && output < input + buffers.bytes) {
-    reject("a tensor's output overlaps its input");
-  }
+  if (may_be_input && buffers.input == buffers.output) return;
+  if (overlaps(buffers, output_bytes)) reject("a tensor's output overlaps its input");
 }
 
 void check_place(const hvd_tensor& tensor, const hvd_tensor& first, DataType type) {
@@ -202,9 +211,7 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
     reject("Invalid process set id {}: rank {} is not a member of the provided process set, [{}]",
            set.id, members.own_rank, fmt::join(members.ranks, ", "));
   }
-  if ((options.flags & ~std::uint32_t{HVD_WAIT_FOLLOWS | HVD_ON_DEMAND | HVD_GRAPH_WAITS}) != 0) {
-    reject("the flags {:#x} are unknown", options.flags);
-  }
+  if ((options.flags & ~kKnownFlags) != 0) reject("the flags {:#x} are unknown", options.flags);
   if (call.kind == Collective::kJoin || call.kind == Collective::kBarrier)
     description.tensors.clear();
   if (call.kind == Collective::kJoin) {
@@ -227,6 +234,71 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
     operation.send_rows = read_splits(call.send_rows, rows, members.size());
     operation.received_rows = call.received_rows;
   }
+}
+
+// ---- A call that reuses a finished operation
+
+bool is_text(const char* given, const std::string& known) {
+  return given == nullptr ? known.empty() : std::strcmp(given, known.c_str()) == 0;
+}
+
+// The encoding tells 0 from -0.
+bool have_same_bits(double first, double second) {
+  return std::bit_cast<std::uint64_t>(first) == std::bit_cast<std::uint64_t>(second);
+}
+
+// Whether the call is an allreduce of one tensor on the CPU, with the description `last`.
+bool repeats(const Call& call, const hvd_options& options, const Description& last) {
+  if (call.kind != Collective::kAllreduce || last.kind != call.kind || call.count != 1 ||
+      call.tensors == nullptr || last.tensors.size() != 1) {
+    return false;
+  }
+  const hvd_tensor& tensor = *call.tensors;
+  const TensorType& type = last.tensors.front();
+  if (tensor.device_type != HVD_DEVICE_CPU || tensor.dtype != static_cast<hvd_dtype>(type.type) ||
+      tensor.ndim != std::ssize(type.shape) || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    return false;
+  }
+  for (std::int32_t axis = 0; axis < tensor.ndim; ++axis) {
+    if (tensor.shape[axis] != type.shape[axis]) return false;
+  }
+  // Whether Adasum is allowed depends on the process set.
+  return op_of(options.op) == last.op && last.op != ReduceOp::kAdasum &&
+         have_same_bits(options.prescale, last.prescale) &&
+         have_same_bits(options.postscale, last.postscale) && is_text(options.name, last.name) &&
+         (last.name.empty() || is_text(options.scope, last.scope));
+}
+
+// Takes only the new addresses. Returns false for any call that needs more checks than these.
+bool read_repeat(const Call& call, const hvd_options& options, const ProcessSet& set,
+                 Operation& operation) {
+  if (!set.engine || (options.flags & ~kKnownFlags) != 0 ||
+      !repeats(call, options, operation.description)) {
+    return false;
+  }
+  Buffers& buffers = operation.buffers.front();
+  buffers.input = static_cast<const std::byte*>(call.tensors->input);
+  buffers.output = static_cast<std::byte*>(call.tensors->output);
+  return buffers.input != nullptr && buffers.output != nullptr &&
+         (buffers.input == buffers.output || !overlaps(buffers, buffers.bytes));
+}
+
+// Resets each field, since assigning a new Operation would free its memory. The structured binding
+// fails to compile when a field is added.
+void forget_description(Operation& operation) {
+  auto& [scope, name, kind, op, prescale, postscale, root, terms, tensors, is_on_gpu] =
+      operation.description;
+  scope.clear();
+  terms.clear();
+  op = ReduceOp::kSum;
+  prescale = postscale = 1;
+  root = 0;
+  is_on_gpu = false;
+  operation.buffers.clear();
+  operation.allocate = nullptr;
+  operation.received_rows = nullptr;
+  operation.last_to_join = nullptr;
+  operation.encoded.clear();
 }
 
 }  // namespace
@@ -256,6 +328,9 @@ void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu,
   operation.is_awaited_by_graph = (options.flags & HVD_GRAPH_WAITS) != 0;
   operation.notify = options.notify;
   operation.notify_context = options.notify_context;
+  operation.restart();
+  if (read_repeat(call, options, set, operation)) return;
+  forget_description(operation);
   Description& description = operation.description;
   description.kind = call.kind;
   description.name = read_name(options.name, "name");

@@ -28,7 +28,7 @@ struct Call {
 
 // Both throw an Error of kind kInvalidArgument that names the fault.
 const hvd_options& options_of(const Call& call);
-// `operation` is new, or comes from an OperationPool.
+// `operation` is new, or has finished. If the call repeats it, it keeps its description.
 void read_operation(const Call& call, const ProcessSet& set, GpuContext& gpu, Operation& operation);
 
 // Throws an Error of that kind too, unless `struct_size` is a size of the struct that this library

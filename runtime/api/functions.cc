@@ -55,9 +55,6 @@ static_assert(static_cast<int>(DataType::kComplex128) == HVD_COMPLEX128);
 // scripts/abi-check cannot see this struct, since no function's signature names it.
 static_assert(sizeof(hvd_allocation) == 16 && offsetof(hvd_allocation, rows) == 8);
 
-// Longer timeouts count as unlimited, since they could overflow a Deadline.
-constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
-
 hvd_status status_of(ErrorKind kind) {
   switch (kind) {
     case ErrorKind::kInvalidArgument:
@@ -120,11 +117,6 @@ hvd_status launch(const Call& call, hvd_request* request) {
 cuda::Stream library_stream_of(Gpu& gpu) {
   const GpuStream* own = allocating_stream();
   return own != nullptr && &own->gpu() == &gpu ? own->handle() : gpu.public_stream();
-}
-
-Deadline deadline_after(std::chrono::milliseconds timeout) {
-  const bool is_unlimited = timeout.count() < 0 || timeout > kLongestTimeout;
-  return is_unlimited ? Deadline::never() : Deadline::after(timeout);
 }
 
 }  // namespace
@@ -330,6 +322,20 @@ int32_t hvd_nccl_version() {
   return version;
 }
 
+hvd_status hvd_allocate_shared(size_t bytes, void** memory) {
+  return hvd::guarded([&] {
+    void*& result = hvd::required(memory, "memory");
+    result = nullptr;
+    if (bytes > 0) result = Process::current().heap().allocate(bytes);
+  });
+}
+
+hvd_status hvd_free_shared(void* memory) {
+  return hvd::guarded([&] {
+    if (memory != nullptr) Process::current().heap().free(static_cast<std::byte*>(memory));
+  });
+}
+
 void* hvd_allocate_with_malloc(void* context, size_t index, const int64_t* shape, int32_t ndim,
                                size_t bytes) {
   if (context == nullptr || shape == nullptr || ndim < 1) return nullptr;
@@ -390,10 +396,10 @@ hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {
 hvd_status hvd_wait_or_demand(hvd_request request, int64_t limit_ms, char* name, size_t capacity) {
   bool is_finished = true;
   const hvd_status status = hvd::guarded([&] {
-    const hvd::Deadline deadline = hvd::deadline_after(std::chrono::milliseconds(limit_ms));
     if (capacity > 0) hvd::required(name, "name") = '\0';
     std::string demanded;
-    is_finished = Process::current().wait(request, deadline, capacity > 0 ? &demanded : nullptr);
+    is_finished = Process::current().wait(request, std::chrono::milliseconds(limit_ms),
+                                          capacity > 0 ? &demanded : nullptr);
     if (capacity > 0) name[demanded.copy(name, capacity - 1)] = '\0';
   });
   return is_finished ? status : HVD_PENDING;

@@ -18,60 +18,6 @@
 namespace hvd {
 namespace {
 
-// These two limits keep the pool to a few MiB.
-constexpr std::size_t kMostOperations = 4096;
-constexpr std::size_t kLongestEncoding = 256;
-
-template <typename... Fields>
-void zero(Fields&... fields) {
-  ((fields = Fields()), ...);
-}
-
-// Resets each field, since assigning a new Operation is far slower. The structured bindings fail to
-// compile when a field is added.
-void renew(Operation& operation) {
-  auto& [description, buffers, allocate, gpu, send_rows, received_rows, last_to_join, is_blocking,
-         is_on_demand, is_awaited_by_graph, notify, notify_context, encoded, sequence, place,
-         ticket, is_awaited, is_stand_in, has_stand_ins, is_finished, error] = operation;
-  zero(received_rows, last_to_join, is_blocking, is_on_demand, is_awaited_by_graph, notify,
-       notify_context, sequence, place, ticket, is_awaited, is_stand_in, has_stand_ins,
-       is_finished);
-  buffers.clear();
-  allocate = nullptr;
-  gpu.reset();
-  send_rows.clear();
-  encoded.clear();
-  error.reset();
-
-  auto& [scope, name, kind, op, prescale, postscale, root, terms, tensors, is_on_gpu] = description;
-  zero(root, is_on_gpu);
-  scope.clear();
-  name.clear();
-  terms.clear();
-  kind = Collective::kBarrier;
-  op = ReduceOp::kSum;
-  prescale = postscale = 1;
-}
-
-}  // namespace
-
-std::shared_ptr<Operation> OperationPool::take() {
-  if (spare_.empty()) return std::make_shared<Operation>();
-  std::shared_ptr<Operation> operation = std::move(spare_.back());
-  spare_.pop_back();
-  renew(*operation);
-  return operation;
-}
-
-void OperationPool::give_back(std::shared_ptr<Operation> operation) {
-  const bool is_ordinary =
-      !operation->gpu && operation->buffers.size() <= 1 && operation->send_rows.empty() &&
-      operation->encoded.size() <= kLongestEncoding && !is_pairwise(operation->description.kind);
-  if (is_ordinary && spare_.size() < kMostOperations) spare_.push_back(std::move(operation));
-}
-
-namespace {
-
 constexpr std::size_t kMaxText = std::size_t{64} << 10;
 
 std::string capture(StackPrinter::Print print) {
@@ -112,13 +58,22 @@ void StackPrinter::run(Print print) {
 
 namespace {
 
+// Longer timeouts count as unlimited, since they could overflow a Deadline.
+constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
+
+Deadline deadline_after(std::chrono::milliseconds timeout) {
+  const bool is_unlimited = timeout.count() < 0 || timeout > kLongestTimeout;
+  return is_unlimited ? Deadline::never() : Deadline::after(timeout);
+}
+
 [[noreturn]] void throw_not_initialized() {
   throw Error(ErrorKind::kNotInitialized, "Horovod has not been initialized; call init() first");
 }
 
 }  // namespace
 
-Process::Process() : gpus_(std::make_shared<Gpus>()) {}
+Process::Process(std::shared_ptr<SharedHeap> heap)
+    : heap_(std::move(heap)), gpus_(std::make_shared<Gpus>()) {}
 
 Process& Process::current() { return *instance(); }
 
@@ -126,7 +81,7 @@ Process& Process::current() { return *instance(); }
 Process*& Process::instance() {
   static Process* process = [] {
     install_hooks();
-    return new Process;
+    return new Process(std::make_shared<SharedHeap>());
   }();
   return process;
 }
@@ -134,14 +89,23 @@ Process*& Process::instance() {
 // A forked child has none of its parent's threads, and must not act as that rank. So it abandons
 // the parent's state, including any held locks, and starts with a new one.
 void Process::install_hooks() {
-  ::pthread_atfork([] { current().mutex_.lock(); }, [] { current().mutex_.unlock(); },
-                   [] {
-                     const Process& parent = current();
-                     auto* child = new Process;
-                     child->layout_ = parent.layout_;
-                     child->last_request_ = parent.last_request_;
-                     instance() = child;
-                   });
+  const auto before = [] {
+    current().mutex_.lock();
+    current().heap_->before_fork();
+  };
+  const auto in_parent = [] {
+    current().heap_->after_fork_in_parent();
+    current().mutex_.unlock();
+  };
+  const auto in_child = [] {
+    const Process& parent = current();
+    parent.heap_->after_fork_in_child();
+    auto* child = new Process(parent.heap_);
+    child->layout_ = parent.layout_;
+    child->requests_.continue_after(parent.requests_);
+    instance() = child;
+  };
+  ::pthread_atfork(before, in_parent, in_child);
 }
 
 void Process::init(const JoinRequest& request) {
@@ -152,6 +116,7 @@ void Process::init(const JoinRequest& request) {
     Settings settings = bootstrap_.prepare(Environment::current(), request);
     settings.stack_source = [this](auto answer) { stack_printer_->request(std::move(answer)); };
     settings.gpus = gpus_;
+    settings.heap = heap_;
     const ScopeExit conclude([&] { bootstrap_.conclude(runtime != nullptr); });
     runtime = std::make_shared<Runtime>(settings, request.check);
   }
@@ -179,6 +144,7 @@ void Process::shut_down() {
   runtime_.reset();
   layout_.reset();
   requests_.clear();
+  pool_.clear();
 }
 
 void Process::leave_at_exit(int status) {
@@ -199,96 +165,108 @@ RankLayout Process::layout() {
   return *layout_;
 }
 
-Process::Request Process::prepare_locked(const Call& call) {
+// A spare request of the global set keeps its queue, which spares a repeated call from counting
+// references.
+RequestPointer Process::prepare_locked(const Call& call) {
   const std::shared_ptr<Runtime>& runtime = runtime_locked();
-  const auto set = runtime->process_sets().find(options_of(call).process_set);
-  Request request{set->engine, pool_.take()};
-  read_operation(call, *set, runtime->gpu(), *request.operation);
-  if (is_pairwise(call.kind)) request.queue = {runtime, &runtime->point_to_point()};
-  if (request.operation->gpu) request.gpu = {runtime, &runtime->gpu()};
+  const hvd_options& options = options_of(call);
+  const hvd_process_set id = options.process_set;
+  const auto added_set = id == HVD_GLOBAL_PROCESS_SET ? nullptr : runtime->process_sets().find(id);
+  const ProcessSet& set = added_set ? *added_set : runtime->process_sets().world();
+  RequestPointer request = pool_.take(options.name);
+  read_operation(call, set, runtime->gpu(), request->operation);
+  if (is_pairwise(call.kind)) {
+    request->queue = {runtime, &runtime->point_to_point()};
+  } else if (request->queue.get() != set.engine.get()) {
+    request->queue = set.engine;
+  }
+  if (request->operation.gpu) request->gpu = {runtime, &runtime->gpu()};
   return request;
 }
 
-bool Process::Request::wait(Deadline deadline, std::string* demanded) const {
-  if (!queue->wait_or_demand(*operation, deadline, demanded)) return false;
-  if (!gpu) return true;
+bool Process::await_gpu(const CallerRequest& request, Deadline deadline) {
+  if (!request.gpu) return true;
   // CUDA and NCCL may have been loaded since init, and we must shut down before their exit handlers
   // run.
   [[maybe_unused]] static const int once = std::atexit([] {
     if (!LibraryCall::is_on_this_thread()) current().shut_down();
   });
-  return operation->error || gpu->await(*operation->gpu, deadline);
+  return request.operation.error || request.gpu->await(*request.operation.gpu, deadline);
 }
 
-bool Process::Request::poll() const {
-  return queue->poll(*operation) &&
-         (!gpu || operation->error || gpu->await(*operation->gpu, Deadline::after({})));
-}
-
-void Process::Request::conclude() const {
-  if (operation->error) {
-    if (gpu) operation->gpu->hold_back_caller();
-    throw Error(*operation->error);
-  }
-  if (gpu) gpu->conclude(*operation->gpu);
-}
-
-// Every owner of a reusable operation drops its reference under the mutex, so that the last owner
-// can tell that it is the last.
-void Process::end(Request request, Lock lock) {
-  if (request.gpu || request.operation->error) {
+// Every owner of a reusable request drops its reference under the mutex, so that the last owner can
+// tell that it is the last. A queue is dropped only after that, since it may be destroyed.
+void Process::end(RequestPointer request, Lock& lock) {
+  const Operation& operation = request->operation;
+  if (request->gpu || operation.error) {
     lock.unlock();
-    return request.conclude();
+    if (!operation.error) return request->gpu->conclude(*operation.gpu);
+    if (request->gpu) operation.gpu->hold_back_caller();
+    throw Error(*operation.error);
   }
-  if (request.operation.use_count() == 1) pool_.give_back(std::move(request.operation));
-  request.operation.reset();
-  lock.unlock();  // Unlock first, since this may hold the last reference to the queue.
+  std::shared_ptr<OperationQueue> other_queue;
+  if (request.use_count() == 1) {
+    const bool is_global = runtime_ && request->queue.get() == &runtime_->engine();
+    if (!is_global) other_queue = std::move(request->queue);
+    pool_.give_back(std::move(request));
+  }
+  request.reset();
+  lock.unlock();
 }
 
 void Process::run(const Call& call) {
   Lock lock(mutex_);
-  Request request = prepare_locked(call);
+  RequestPointer request = prepare_locked(call);
   lock.unlock();
-  request.operation->is_blocking = true;
-  request.queue->submit(*request.operation);
-  request.wait(Deadline::never());
-  end(std::move(request), Lock(mutex_));
+  request->queue->submit_and_wait(request->operation);
+  await_gpu(*request, Deadline::never());
+  lock.lock();
+  end(std::move(request), lock);
 }
 
 hvd_request Process::start(const Call& call) {
   const std::scoped_lock lock(mutex_);
-  const auto entry = requests_.emplace(last_request_ + 1, prepare_locked(call)).first;
+  RequestPointer prepared = prepare_locked(call);
+  CallerRequest& request = *prepared;
+  const hvd_request id = requests_.add(std::move(prepared));
   try {
-    entry->second.queue->submit(*entry->second.operation);
+    request.queue->submit(request.operation);
   } catch (...) {
-    requests_.erase(entry);
+    requests_.remove(id);
     throw;
   }
-  return ++last_request_;
+  return id;
 }
 
-bool Process::wait(hvd_request request, Deadline deadline, std::string* demanded) {
+bool Process::wait(hvd_request id, std::chrono::milliseconds timeout, std::string* demanded) {
   Lock lock(mutex_);
-  Request found = find_locked(request);
-  lock.unlock();
-  const bool is_finished = found.wait(deadline, demanded);
-  lock.lock();
-  if (!is_finished) {
-    if (demanded != nullptr && demanded->empty() && runtime_) {
-      *demanded = runtime_->process_sets().find_demand_beside(*found.queue, *found.operation);
-    }
-    found.operation.reset();
-    lock.unlock();
-    return false;
+  if (const CallerRequest& found = *requests_.at(id); !found.gpu && found.operation.is_released()) {
+    end(requests_.remove(id), lock);
+    return true;
   }
-  requests_.erase(request);
-  end(std::move(found), std::move(lock));
-  return true;
+  RequestPointer request = requests_.at(id);
+  lock.unlock();
+  const Deadline deadline = deadline_after(timeout);
+  const bool is_finished = request->queue->wait_or_demand(request->operation, deadline, demanded) &&
+                           await_gpu(*request, deadline);
+  lock.lock();
+  if (is_finished) {
+    requests_.remove(id);
+    end(std::move(request), lock);
+    return true;
+  }
+  if (demanded != nullptr && demanded->empty() && runtime_) {
+    *demanded = runtime_->process_sets().find_demand_beside(*request->queue, request->operation);
+  }
+  if (request.use_count() > 1) request.reset();
+  lock.unlock();
+  return false;
 }
 
-bool Process::poll(hvd_request request) {
+bool Process::poll(hvd_request id) {
   const std::scoped_lock lock(mutex_);
-  return find_locked(request).poll();
+  const CallerRequest& request = *requests_.at(id);
+  return request.queue->poll(request.operation) && await_gpu(request, Deadline::after({}));
 }
 
 std::shared_ptr<Runtime> Process::runtime() {
@@ -303,17 +281,6 @@ const std::shared_ptr<Runtime>& Process::runtime_locked() const {
               fmt::format("this process is a forked child of rank {}, such as a data loader's "
                           "worker. Only the rank's own process can take part in operations",
                           layout_->rank));
-}
-
-const Process::Request& Process::find_locked(hvd_request request) const {
-  const auto entry = requests_.find(request);
-  if (entry == requests_.end()) {
-    throw Error(ErrorKind::kInvalidArgument,
-                fmt::format("request {} is stale: it was waited for, or ended by a shutdown, or "
-                            "never started in this process",
-                            request));
-  }
-  return entry->second;
 }
 
 }  // namespace hvd

@@ -5,32 +5,19 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
+#include "backends/shm/shared_heap.h"
 #include "runtime/api/arguments.h"
+#include "runtime/api/requests.h"
 #include "runtime/api/runtime.h"
 #include "runtime/bootstrap/bootstrap.h"
 #include "runtime/negotiation/operation.h"
 
 namespace hvd {
-
-// Reuses finished operations, since allocating one is a third of the cost of a small operation.
-// Not thread-safe.
-class OperationPool {
- public:
-  // Returns a reset operation, whose description may still list one tensor.
-  std::shared_ptr<Operation> take();
-  // The operation must have finished, and have no other owner.
-  void give_back(std::shared_ptr<Operation> operation);
-
- private:
-  std::vector<std::shared_ptr<Operation>> spare_;
-};
 
 // Runs the program's function for printing its stacks on a separate thread, so that heartbeats go
 // on.
@@ -56,7 +43,7 @@ class StackPrinter : public std::enable_shared_from_this<StackPrinter> {
 class Process {
  public:
   static Process& current();
-  Process();
+  explicit Process(std::shared_ptr<SharedHeap> heap);
 
   void init(const JoinRequest& request);
   void shut_down();
@@ -64,42 +51,32 @@ class Process {
   RankLayout layout();
   // Throws unless this process can take part in operations.
   std::shared_ptr<Runtime> runtime();
+  SharedHeap& heap() { return *heap_; }
   Gpus& gpus() { return *gpus_; }
   StackPrinter& stack_printer() { return *stack_printer_; }
 
   // Blocks until the operation has finished, and throws its error.
   void run(const Call& call);
   hvd_request start(const Call& call);
-  // Returns false at the deadline, or when it has set `demanded` to the name of an on-demand
+  // Returns false after the timeout, or when it has set `demanded` to the name of an on-demand
   // operation. Otherwise ends the request, and throws the operation's error.
-  bool wait(hvd_request request, Deadline deadline, std::string* demanded = nullptr);
-  bool poll(hvd_request request);
+  bool wait(hvd_request id, std::chrono::milliseconds timeout, std::string* demanded);
+  bool poll(hvd_request id);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  // Keeps the queue and the operation alive while a thread waits, even through a shutdown.
-  struct Request {
-    std::shared_ptr<OperationQueue> queue;
-    std::shared_ptr<Operation> operation;
-    std::shared_ptr<GpuContext> gpu;  // Only for a GPU operation.
-
-    // Whether the operation has finished. Unless completion is asynchronous, the GPU must have run
-    // it too.
-    bool wait(Deadline deadline, std::string* demanded = nullptr) const;
-    bool poll() const;
-    void conclude() const;
-  };
-
-  Request prepare_locked(const Call& call);
+  RequestPointer prepare_locked(const Call& call);
+  // Unless completion is asynchronous, the GPU must have run the operation too.
+  static bool await_gpu(const CallerRequest& request, Deadline deadline);
   // Releases a finished request, and throws its operation's error.
-  void end(Request request, Lock lock);
+  void end(RequestPointer request, Lock& lock);
   static Process*& instance();
   static void install_hooks();
   void leave_at_exit(int status);
   const std::shared_ptr<Runtime>& runtime_locked() const;
-  const Request& find_locked(hvd_request request) const;
 
+  const std::shared_ptr<SharedHeap> heap_;
   const std::shared_ptr<Gpus> gpus_;
   const std::shared_ptr<StackPrinter> stack_printer_ = std::make_shared<StackPrinter>();
 
@@ -110,10 +87,8 @@ class Process {
   std::shared_ptr<Runtime> runtime_;
   // A forked child keeps its parent's layout, but has no runtime.
   std::optional<RankLayout> layout_;
-  std::pmr::unsynchronized_pool_resource memory_;
-  std::pmr::unordered_map<hvd_request, Request> requests_{&memory_};
-  OperationPool pool_;
-  hvd_request last_request_ = 0;
+  RequestTable requests_;
+  RequestPool pool_;
 };
 
 }  // namespace hvd

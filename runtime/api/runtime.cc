@@ -112,6 +112,7 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
                   .name = "world",
                   .members = std::vector<int>(layout_.size),
                   .rank = layout_.rank,
+                  .heap = settings.heap,
                   .silence_limit = settings.silence_limit,
                   .log = settings.log()};
   std::iota(everybody.members.begin(), everybody.members.end(), 0);

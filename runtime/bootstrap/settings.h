@@ -15,6 +15,7 @@
 namespace hvd {
 
 class Gpus;
+class SharedHeap;
 
 // The settings that must be equal on all ranks. The rendezvous server compares them.
 struct Tuning {
@@ -61,9 +62,10 @@ struct Settings {
   // If so, a wait for an operation on a GPU makes only the caller's stream wait, and not the host.
   bool completes_on_stream = false;
 
-  // These two are owned by the Process, and are optional.
+  // These are owned by the Process, and are optional.
   Session::StackSource stack_source;
   std::shared_ptr<Gpus> gpus;
+  std::shared_ptr<SharedHeap> heap;
 };
 
 // Forms a job from some of the launched ranks, for init(comm=[...]).

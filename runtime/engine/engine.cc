@@ -61,6 +61,17 @@ RoundRunner::~RoundRunner() = default;
 
 void Engine::submit(Operation& operation) {
   const Lock lock(mutex_);
+  submit_locked(operation);
+}
+
+void Engine::submit_and_wait(Operation& operation) {
+  operation.is_blocking = true;
+  Lock lock(mutex_);
+  submit_locked(operation);
+  wait_locked(lock, operation, Deadline::never(), nullptr);
+}
+
+void Engine::submit_locked(Operation& operation) {
   if (seal_ && operation.description.kind != Collective::kAgreement) throw Error(*seal_);
   if (failure_) {
     report_interruption(&operation);
@@ -82,12 +93,15 @@ void PendingOperations::add(Operation& operation) {
   }
   make_room(all_);
   make_room(unannounced_);
-  encode(operation.description, operation.encoded);
+  if (operation.encoded.empty()) {
+    encode(operation.description, operation.encoded);
+    operation.name_hash = std::hash<std::string_view>()(full_name_in(operation.encoded));
+  }
   if (operation.description.kind == Collective::kJoin) {
     is_joining_ = true;
   } else if (operation.description.name.empty()) {
     operation.sequence = ++unnamed_count_;
-  } else if (!names_.insert(full_name_in(operation.encoded)).second) {
+  } else if (!names_.add(operation)) {
     throw Error(ErrorKind::kInvalidArgument,
                 fmt::format("{} has the same name as another tensor that is still in flight on "
                             "this rank; wait for that one first, or choose another name",
@@ -100,11 +114,45 @@ void PendingOperations::add(Operation& operation) {
   unannounced_.push_back(&operation);
 }
 
+bool NamedOperations::add(Operation& operation) {
+  for (const Operation* other = bucket_of(operation); other != nullptr; other = other->next_named) {
+    if (other->name_hash == operation.name_hash &&
+        full_name_in(other->encoded) == full_name_in(operation.encoded)) {
+      return false;
+    }
+  }
+  if (2 * size_ >= buckets_.size()) {
+    for (Operation* next : std::exchange(buckets_, std::vector<Operation*>(2 * buckets_.size()))) {
+      while (next != nullptr) link(*std::exchange(next, next->next_named));
+    }
+  }
+  link(operation);
+  ++size_;
+  return true;
+}
+
+void NamedOperations::link(Operation& operation) {
+  operation.next_named = std::exchange(bucket_of(operation), &operation);
+}
+
+void NamedOperations::remove(Operation& operation) {
+  Operation** place = &bucket_of(operation);
+  while (*place != &operation) place = &(*place)->next_named;
+  *place = operation.next_named;
+  --size_;
+}
+
 bool Engine::wait(const Operation& operation, Deadline deadline) {
   return wait_or_demand(operation, deadline, nullptr);
 }
 
 bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::string* demanded) {
+  Lock lock(mutex_);
+  return wait_locked(lock, operation, deadline, demanded);
+}
+
+bool Engine::wait_locked(Lock& lock, const Operation& operation, Deadline deadline,
+                         std::string* demanded) {
   const auto find_demand = [&] {
     if (demanded == nullptr) return demands_.end();
     return std::ranges::find_if(demands_, [&](const Demand& each) {
@@ -114,7 +162,6 @@ bool Engine::wait_or_demand(const Operation& operation, Deadline deadline, std::
   const auto goes_on = [&] {
     return !operation.is_finished && !deadline.has_passed() && find_demand() == demands_.end();
   };
-  Lock lock(mutex_);
   if (operation.gpu) gpu_trigger_.note_awaited();
   if (operation.is_finished) return true;
   operation.is_awaited = true;
@@ -204,11 +251,11 @@ void Engine::run_round(Lock& lock, Deadline deadline) {
 
   for (Operation* operation : decisions->agreed) pending_.finish(*operation);
   for (Operation* operation : decisions->refused) pending_.finish(*operation);
-  demands_ = decisions->demands;
+  if (!demands_.empty() || !decisions->demands.empty()) demands_ = decisions->demands;
   is_listening_ = false;
   ++finished_rounds_;
   apply_departure();
-  changed_.notify_all();
+  if (waiting_callers_ > (driver_ == Driver::kCaller ? 1 : 0)) changed_.notify_all();
 }
 
 // All our operations are announced and unmatched, so sleep until a peer begins the next round.
@@ -294,7 +341,7 @@ void PendingOperations::finish(Operation& operation) {
     is_joining_ = false;
     unnamed_count_ = 0;  // The ranks started different numbers of unnamed operations.
   }
-  if (operation.sequence == 0) names_.erase(full_name_in(operation.encoded));
+  if (!operation.description.name.empty()) names_.remove(operation);
   if (operation.notify != nullptr) --notifying_count_;
   all_.back()->place = operation.place;
   all_[operation.place] = all_.back();

@@ -12,14 +12,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <memory_resource>
 #include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <thread>
-#include <unordered_set>
 #include <vector>
 
 #include "backends/interface/backend.h"
@@ -31,6 +29,24 @@
 #include "runtime/negotiation/negotiator.h"
 
 namespace hvd {
+
+// A hash table of operations by their scope and name. They are linked through their own fields, so
+// that it rarely allocates.
+class NamedOperations {
+ public:
+  // Returns false, and adds nothing, if it has an operation of that name.
+  bool add(Operation& operation);
+  void remove(Operation& operation);
+
+ private:
+  Operation*& bucket_of(const Operation& operation) {
+    return buckets_[operation.name_hash & (buckets_.size() - 1)];
+  }
+  void link(Operation& operation);
+
+  std::vector<Operation*> buckets_{nullptr};  // Their number is a power of two.
+  std::size_t size_ = 0;
+};
 
 // The operations that one rank has submitted to a process set, and that have not yet finished.
 class PendingOperations {
@@ -59,8 +75,7 @@ class PendingOperations {
  private:
   std::vector<Operation*> all_;
   std::vector<Operation*> unannounced_;
-  std::pmr::unsynchronized_pool_resource memory_;
-  std::pmr::unordered_set<std::string_view> names_{&memory_};
+  NamedOperations names_;
   std::uint64_t unnamed_count_ = 0;
   std::size_t notifying_count_ = 0;
   bool is_joining_ = false;
@@ -123,6 +138,7 @@ class Engine final : public OperationQueue {
   ~Engine() override;
 
   void submit(Operation& operation) override;
+  void submit_and_wait(Operation& operation) override;
   bool wait(const Operation& operation, Deadline deadline) override;
   bool wait_or_demand(const Operation& operation, Deadline deadline,
                       std::string* demanded) override;
@@ -162,6 +178,9 @@ class Engine final : public OperationQueue {
     Error cause;
   };
 
+  void submit_locked(Operation& operation);
+  bool wait_locked(Lock& lock, const Operation& operation, Deadline deadline,
+                   std::string* demanded);
   bool callers_may_drive() const;
   void run_own_thread();
   bool has_work() const { return !pending_.empty() || is_listening_; }

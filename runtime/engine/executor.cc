@@ -109,6 +109,7 @@ std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t thre
   };
   std::vector<Batch> batches;
   std::map<Family, OpenBatch> open;
+  auto entry = open.end();
   for (Operation* operation : operations) {
     if (operation->error) continue;
     for (std::size_t index = 0; index < operation->buffers.size(); ++index) {
@@ -119,7 +120,11 @@ std::vector<Batch> fuse(std::span<Operation* const> operations, std::size_t thre
         batches.push_back({piece});
         continue;
       }
-      auto [entry, is_new] = open.try_emplace(family_of(piece));
+      // A piece is usually of the same family as the one before it.
+      const Family family = family_of(piece);
+      bool is_new = false;
+      if (entry == open.end() || entry->first != family)
+        std::tie(entry, is_new) = open.try_emplace(family);
       OpenBatch& batch = entry->second;
       if (is_new || bytes > batch.room) {
         batch = {batches.size(), threshold};

@@ -33,8 +33,8 @@ void OperationLog::note_finished(const Operation& operation) {
   const Description& description = operation.description;
   Finished& entry = last_finished_[finished_++ % last_finished_.size()];
   entry.kind = description.kind;
-  entry.scope.assign(description.scope, 0, kMaxNameShown);
-  entry.name.assign(description.name, 0, kMaxNameShown);
+  if (entry.scope != description.scope) entry.scope.assign(description.scope, 0, kMaxNameShown);
+  if (entry.name != description.name) entry.name.assign(description.name, 0, kMaxNameShown);
   entry.sequence = operation.sequence;
 }
 

@@ -35,11 +35,15 @@ class OperationQueue {
     return wait(operation, deadline);
   }
 
-  // Blocks until the operation has finished, and throws its error.
-  void run(Operation& operation) {
+  virtual void submit_and_wait(Operation& operation) {
     operation.is_blocking = true;
     submit(operation);
     wait(operation, Deadline::never());
+  }
+
+  // Blocks until the operation has finished, and throws its error.
+  void run(Operation& operation) {
+    submit_and_wait(operation);
     if (operation.error) throw Error(*operation.error);
   }
 };

@@ -263,6 +263,23 @@ typedef struct hvd_tensor {
   void* stream;         /* NULL on the CPU. Else a cudaStream_t, where NULL is the default one. */
 } hvd_tensor;
 
+/* ---- Shared memory ---- */
+
+/* Allocates host memory that the other ranks of this host can reach. When a process set is on one
+ * host and all its ranks pass such memory, an allreduce or a reducescatter copies nothing. In every
+ * other way it is ordinary memory: it needs no hvd_init, outlives hvd_shutdown, and a forked child
+ * gets a copy. It is aligned to a page and takes whole pages. For 0 bytes, `*memory` is NULL.
+ * Memory: The caller's, until hvd_free_shared. Its contents are undefined.
+ * Threads: Waits for no other rank.
+ * Errors: SYSTEM if memory has run out. */
+HVD_API hvd_status hvd_allocate_shared(size_t bytes, void** memory);
+
+/* Returns memory from hvd_allocate_shared to the system. `memory` is optional.
+ * Memory: Takes ownership of `memory`, which no operation may be borrowing.
+ * Threads: Waits for no other rank.
+ * Errors: INVALID_ARGUMENT for any other address. */
+HVD_API hvd_status hvd_free_shared(void* memory);
+
 /* ---- GPUs ---- */
 
 /* An operation on CUDA tensors runs on a stream of its process set, after all work that was queued

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <new>
 #include <ranges>
 #include <span>
 #include <stdexcept>
@@ -71,6 +72,27 @@ concept Element = kDtype<std::remove_cv_t<T>> >= 0;
 template <typename R>
 concept Elements = std::ranges::contiguous_range<R> && std::ranges::sized_range<R> &&
                    std::ranges::borrowed_range<R> && Element<std::ranges::range_value_t<R>>;
+
+// For a container whose elements the ranks of one host reduce without copies, such as
+// std::vector<float, hvd::SharedAllocator<float>>. See hvd_allocate_shared.
+template <typename T>
+struct SharedAllocator {
+  using value_type = T;
+
+  SharedAllocator() = default;
+  template <typename Other>
+  SharedAllocator(const SharedAllocator<Other>& /*other*/) {}
+  bool operator==(const SharedAllocator&) const = default;
+
+  T* allocate(std::size_t count) {
+    void* memory = nullptr;
+    if (count > SIZE_MAX / sizeof(T) || hvd_allocate_shared(count * sizeof(T), &memory) != HVD_OK) {
+      throw std::bad_alloc();
+    }
+    return static_cast<T*>(memory);
+  }
+  void deallocate(T* memory, std::size_t /*count*/) { hvd_free_shared(memory); }
+};
 
 // A view of a number or a range. The result overwrites the input, unless `into` sets an output.
 class Tensor {

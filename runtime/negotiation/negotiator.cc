@@ -9,7 +9,7 @@
 
 namespace hvd {
 
-std::optional<std::uint32_t> DescriptionCache::find(std::string_view description) const {
+std::optional<std::uint32_t> DescriptionCache::look_up(std::string_view description) const {
   const auto known = by_description_.find(description);
   if (known == by_description_.end()) return std::nullopt;
   return known->second->id;
@@ -22,11 +22,11 @@ std::string_view DescriptionCache::at(std::uint32_t id) const {
   return by_id_[id]->description;
 }
 
-void DescriptionCache::remember(std::string_view description) {
-  if (capacity_ == 0) return;
-  if (const auto known = by_description_.find(description); known != by_description_.end()) {
-    oldest_first_.splice(oldest_first_.end(), oldest_first_, known->second);
-    return;
+std::uint32_t DescriptionCache::remember(std::string_view description, std::uint32_t guess) {
+  if (capacity_ == 0) return 0;
+  if (const auto id = find(description, guess)) {
+    oldest_first_.splice(oldest_first_.end(), oldest_first_, by_id_[*id]);
+    return *id;
   }
   if (by_id_.size() < capacity_) {
     oldest_first_.push_front({.id = static_cast<std::uint32_t>(by_id_.size())});
@@ -38,6 +38,7 @@ void DescriptionCache::remember(std::string_view description) {
   entry->description = description;
   by_description_.emplace(entry->description, entry);
   oldest_first_.splice(oldest_first_.end(), oldest_first_, entry);
+  return entry->id;
 }
 
 StandIn::StandIn(std::string encoded, std::uint64_t sequence)
@@ -72,10 +73,11 @@ Negotiator::Negotiator(int rank, int size, std::size_t cache_capacity)
       header_bytes_(message_.size()) {}
 
 std::string_view Negotiator::announce(std::span<Operation* const> operations, bool has_no_others) {
-  announced_.assign(operations.begin(), operations.end());
-  message_.resize(header_bytes_);
+  announced_.clear();
+  message_.erase(message_.begin() + static_cast<std::ptrdiff_t>(header_bytes_), message_.end());
   const bool is_alone = has_no_others && operations.size() == 1;
-  for (const Operation* operation : operations) {
+  for (Operation* operation : operations) {
+    announced_.push_back(operation);
     announce_one(*operation, {.is_blocked_on = is_alone && operation->is_blocking,
                               .is_on_demand = operation->is_on_demand});
   }
@@ -93,7 +95,7 @@ std::string_view Negotiator::announce(std::span<Operation* const> operations, bo
 }
 
 void Negotiator::announce_one(const Operation& operation, Announcement flags) {
-  flags.cached_id = cache_.find(operation.encoded);
+  flags.cached_id = cache_.find(operation.encoded, operation.cached_id);
   flags.description = operation.encoded;
   flags.sequence = operation.sequence;
   append_announcement(message_, flags);
@@ -107,19 +109,25 @@ const Decisions& Negotiator::conclude(std::span<const std::string_view> messages
   if (decisions_.is_unanimous) {
     decisions_.agreed.swap(announced_);
   } else {
-    for (Operation* operation : announced_) {
-      unmatched_[key_of(operation->encoded, operation->sequence)].own = operation;
-    }
-    for (const std::string_view message : messages) {
-      for_each_announcement(message, std::bind_front(&Negotiator::count, this));
-    }
-    if (joined_.count() > 0) settle_with_joined_ranks();
-    refuse_deadlock();
+    decide(messages);
   }
-  find_demands();
+  if (!on_demand_keys_.empty()) find_demands();
   // Update the cache only now, since the ids in this round's messages refer to its old contents.
-  for (const Operation* operation : decisions_.agreed) cache_.remember(operation->encoded);
+  for (Operation* operation : decisions_.agreed) {
+    operation->cached_id = cache_.remember(operation->encoded, operation->cached_id);
+  }
   return decisions_;
+}
+
+void Negotiator::decide(std::span<const std::string_view> messages) {
+  for (Operation* operation : announced_) {
+    unmatched_[key_of(operation->encoded, operation->sequence)].own = operation;
+  }
+  for (const std::string_view message : messages) {
+    for_each_announcement(message, std::bind_front(&Negotiator::count, this));
+  }
+  if (joined_.count() > 0) settle_with_joined_ranks();
+  refuse_deadlock();
 }
 
 std::string_view Negotiator::description_in(const Announcement& announcement) const {

@@ -32,12 +32,17 @@ class DescriptionCache {
   DescriptionCache(const DescriptionCache&) = delete;
   DescriptionCache& operator=(const DescriptionCache&) = delete;
 
-  std::optional<std::uint32_t> find(std::string_view description) const;
+  // If `guess` is the description's id, this and remember() need no look-up.
+  std::optional<std::uint32_t> find(std::string_view description, std::uint32_t guess = 0) const {
+    const bool is_right = guess < by_id_.size() && by_id_[guess]->description == description;
+    return is_right ? guess : look_up(description);
+  }
   // Throws an Error of kind kProtocol for an id that is not in use.
   std::string_view at(std::uint32_t id) const;
 
-  // When the cache is full, a new description takes the id of the least recently used one.
-  void remember(std::string_view description);
+  // Returns the description's id. When the cache is full, a new one takes the id of the least
+  // recently used.
+  std::uint32_t remember(std::string_view description, std::uint32_t guess = 0);
 
  private:
   struct Entry {
@@ -45,6 +50,8 @@ class DescriptionCache {
     std::string description;
   };
   using Entries = std::list<Entry>;
+
+  std::optional<std::uint32_t> look_up(std::string_view description) const;
 
   std::size_t capacity_;
   Entries oldest_first_;
@@ -111,6 +118,7 @@ class Negotiator {
     Operation* own = nullptr;
   };
 
+  void decide(std::span<const std::string_view> messages);
   bool is_unanimous(std::span<const std::string_view> messages) const;
   void count(const Announcement& announcement, const RankTally& senders);
   void announce_one(const Operation& operation, Announcement flags);

@@ -1,6 +1,7 @@
 // One operation on this rank, from its submission to its outcome.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -110,24 +111,35 @@ struct Operation {
   void* notify_context = nullptr;
 
   // ---- Set by the engine ----
-  std::string encoded;         // The encoded description.
-  std::uint64_t sequence = 0;  // Counts unnamed operations from 1; 0 for a named one.
-  std::size_t place = 0;       // Its index among the pending operations.
-  std::uint64_t ticket = 0;    // Its number among all operations of its queue.
+  // These three stay valid if the operation is submitted again with the same description.
+  std::string encoded;  // The encoded description. Clear it whenever that changes.
+  std::size_t name_hash = 0;
+  std::uint32_t cached_id = 0;      // Where `encoded` was last seen in a cache. It is only a guess.
+  Operation* next_named = nullptr;  // The next pending operation in its bucket of names.
+  std::uint64_t sequence = 0;       // Counts unnamed operations from 1; 0 for a named one.
+  std::size_t place = 0;            // Its index among the pending operations.
+  std::uint64_t ticket = 0;         // Its number among all operations of its queue.
   mutable bool is_awaited = false;
   bool is_stand_in = false;    // Made by the negotiator, and so not pending.
   bool has_stand_ins = false;  // Some rank is in join().
-  bool is_finished = false;
+  mutable bool is_finished = false;
   std::optional<Error> error;  // Only the driver touches it until is_finished is set.
 
   std::string label() const { return label_of(description, sequence); }
 
-  // Call it under the queue's mutex. The notified thread needs that mutex before it can release the
-  // operation.
-  void mark_finished() {
-    is_finished = true;
-    if (notify != nullptr) notify(notify_context);
+  // Prepares an operation that has succeeded for another submission.
+  void restart() {
+    sequence = 0;
+    is_awaited = has_stand_ins = is_finished = false;
   }
+
+  // Call it under the queue's mutex, and do not touch the operation afterwards.
+  void mark_finished() {
+    if (notify != nullptr) notify(notify_context);
+    std::atomic_ref(is_finished).store(true, std::memory_order_release);
+  }
+  // Whether it has finished, without the queue's mutex. It may still be false when `notify` runs.
+  bool is_released() const { return std::atomic_ref(is_finished).load(std::memory_order_acquire); }
 };
 
 // One tensor of an operation.

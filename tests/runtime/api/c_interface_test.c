@@ -335,6 +335,71 @@ static void an_error_is_told_in_an_exit_handler(void) {
   CHECK_INVALID(hvd_wait(0, 0), "stale");
 }
 
+/* Each call differs from the one before in one way, which must not go unnoticed. */
+static void a_repeated_call_is_checked_like_the_first(void) {
+  int64_t shape[2] = {2, 1};
+  int32_t input[3] = {1, 2, 3};
+  int32_t output[3] = {0, 0, 0};
+  hvd_tensor tensor = vector_of(input, output, shape);
+  hvd_options options = HVD_OPTIONS_INIT;
+  hvd_request request = 0;
+  options.name = "again";
+  options.op = HVD_SUM;
+#define AGAIN() hvd_allreduce(&tensor, 1, &options, NULL)
+  CHECK(AGAIN() == HVD_OK && AGAIN() == HVD_OK && output[1] == 2 * size && output[2] == 0);
+  shape[0] = 3;
+  CHECK(AGAIN() == HVD_OK && output[2] == 3 * size);
+  options.prescale = 2;
+  CHECK(AGAIN() == HVD_OK && output[2] == 6 * size);
+  options.postscale = 5;
+  CHECK(AGAIN() == HVD_OK && output[2] == 30 * size);
+  options.op = HVD_MAX;
+  CHECK(AGAIN() == HVD_OK && output[2] == 30);
+  tensor.output = input + 1;
+  CHECK_INVALID(AGAIN(), "overlaps");
+  tensor.output = output;
+  CHECK(AGAIN() == HVD_OK);
+  tensor.input = NULL;
+  CHECK_INVALID(AGAIN(), "is NULL");
+  tensor.input = input;
+  CHECK(hvd_allreduce(&tensor, 1, &options, &request) == HVD_OK && hvd_wait(request, -1) == HVD_OK);
+  if (size == 1) return;
+  tensor.dtype = rank == 0 ? HVD_UINT32 : HVD_INT32;
+  CHECK_FAILS(AGAIN(), HVD_ERROR_MISMATCH, "data types");
+  tensor.dtype = HVD_INT32;
+  CHECK(AGAIN() == HVD_OK);
+  tensor.ndim = rank == 0 ? 2 : 1;
+  CHECK_FAILS(AGAIN(), HVD_ERROR_MISMATCH, "shapes");
+  tensor.ndim = 1;
+  CHECK(AGAIN() == HVD_OK);
+  options.scope = "other";
+  options.op = rank == 0 ? HVD_MIN : HVD_MAX;
+  CHECK_FAILS(AGAIN(), HVD_ERROR_MISMATCH, "other.again");
+#undef AGAIN
+}
+
+static void shared_memory_outlives_the_job(void) {
+  const int64_t rows = 100000;
+  void* memory = NULL;
+  CHECK(hvd_allocate_shared(0, &memory) == HVD_OK && memory == NULL);
+  CHECK(hvd_free_shared(NULL) == HVD_OK);
+  CHECK_INVALID(hvd_allocate_shared(1, NULL), "memory is NULL");
+  CHECK_FAILS(hvd_allocate_shared(SIZE_MAX, &memory), HVD_ERROR_SYSTEM, "cannot allocate");
+  CHECK(hvd_allocate_shared(rows * sizeof(int32_t), &memory) == HVD_OK);
+  int32_t* values = memory;
+  const hvd_tensor tensor = vector_of(values, values, &rows);
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.op = HVD_SUM;
+  for (int32_t row = 0; row < rows; ++row) values[row] = row;
+  for (int job = 0; job < 2; ++job) {
+    join();
+    CHECK(hvd_allreduce(&tensor, 1, &options, NULL) == HVD_OK && hvd_shutdown() == HVD_OK);
+  }
+  for (int32_t row = 0; row < rows; ++row) CHECK(values[row] == row * size * size);
+  CHECK_INVALID(hvd_free_shared(values + 1), "not from hvd_allocate_shared");
+  CHECK(hvd_free_shared(memory) == HVD_OK);
+}
+
 int main(void) {
   CHECK(atexit(an_error_is_told_in_an_exit_handler) == 0);
   CHECK(strncmp(hvd_version(), "0.28.1+roundel.", 15) == 0);
@@ -352,9 +417,11 @@ int main(void) {
   an_operation_that_nobody_waits_for_notifies_once();
   a_wait_names_the_operation_that_it_cannot_end_without();
   a_rank_knows_its_place_in_a_set();
+  a_repeated_call_is_checked_like_the_first();
   a_forked_child_knows_its_rank_but_never_speaks_for_it();
   a_shutdown_makes_requests_stale();
   nothing_works_outside_a_job();
+  shared_memory_outlives_the_job();
 
   /* A program that just ends leaves the job cleanly, so slower ranks still get their result. */
   join();

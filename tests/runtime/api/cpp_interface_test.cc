@@ -47,6 +47,14 @@ hvd_status status_of(Action action) {
   }
 }
 
+TEST_CASE_METHOD(InJob, "a vector in shared memory is reduced like any other") {
+  std::vector<int, hvd::SharedAllocator<int>> values(100'000, rank);
+  values.push_back(rank);
+  hvd::allreduce(values, {.op = HVD_SUM});
+  CHECK(std::ranges::count(values, 3) == 100'001);
+  CHECK_THROWS_AS(values.reserve(values.max_size()), std::bad_alloc);
+}
+
 TEST_CASE("a Job leaves only a job that it has joined") {
   CHECK(status_of(hvd::rank) == HVD_ERROR_NOT_INITIALIZED);
   {
