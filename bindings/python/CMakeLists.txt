@@ -1,8 +1,8 @@
 add_library(hvd_python MODULE
   extension/arguments.cc extension/checksum.cc extension/collectives.cc extension/errors.cc
-  extension/gpu.cc extension/life_cycle.cc extension/module.cc
+  extension/gpu.cc extension/gradient_pool.cc extension/life_cycle.cc extension/module.cc
   extension/operations.cc extension/plain_tensors.cc extension/result.cc extension/stacks.cc
-  extension/one_bit/functions.cc extension/one_bit/kernels.cc)
+  extension/torch_allocator.cc extension/one_bit/functions.cc extension/one_bit/kernels.cc)
 target_include_directories(hvd_python PRIVATE extension)
 target_link_libraries(hvd_python PRIVATE hvd dlpack::dlpack hwy::hwy Python::Module)
 # A fused multiply-add rounds once where other processors round twice, and ranks must agree.

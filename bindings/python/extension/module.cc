@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <new>
+#include <span>
 #include <type_traits>
 #include <utility>
 
@@ -15,24 +16,36 @@
 #include "python.h"
 #include "result.h"
 #include "stacks.h"
+#include "torch_allocator.h"
 
 namespace hvd::python {
 namespace {
 
 // Gives `Function` Python's calling convention, in which errors are a null result.
-template <auto Function>
-PyObject* entry(PyObject* /*module*/, [[maybe_unused]] PyObject* arguments) {
+template <auto Function, typename... Count>
+PyObject* entry(PyObject* /*module*/, [[maybe_unused]] PyObject* arguments, Count... count) {
   try {
     if constexpr (std::is_invocable_v<decltype(Function)>) {
       return Function().release();
-    } else {
+    } else if constexpr (sizeof...(count) == 0) {
       return Function(arguments).release();
+    } else {
+      return Function(std::span(reinterpret_cast<PyObject**>(arguments), count...)).release();
     }
   } catch (const PythonError&) {
     return nullptr;
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }
+}
+
+// METH_FASTCALL passes an array in place of a tuple. Python has had it since 3.7, but the headers
+// of the limited API name it only since 3.10.
+template <auto Function>
+PyMethodDef fast_call(const char* name) {
+  constexpr int kFastCall = 0x80;
+  const auto function = reinterpret_cast<void (*)()>(entry<Function, Py_ssize_t>);
+  return {name, reinterpret_cast<PyCFunction>(function), kFastCall};
 }
 
 PyMethodDef methods[] = {
@@ -52,7 +65,8 @@ PyMethodDef methods[] = {
     {"stop_timeline", entry<stop_timeline>, METH_NOARGS},
     {"allreduce", entry<allreduce>, METH_VARARGS},
     {"define_plain_tensors", entry<define_plain_tensors>, METH_VARARGS},
-    {"allreduce_plain", entry<allreduce_plain>, METH_VARARGS},
+    fast_call<allreduce_plain>("allreduce_plain"),
+    {"allreduce_plain_group", entry<allreduce_plain_group>, METH_VARARGS},
     {"allgather", entry<allgather>, METH_VARARGS},
     {"allgather_into", entry<allgather_into>, METH_VARARGS},
     {"broadcast", entry<broadcast>, METH_VARARGS},
@@ -69,6 +83,10 @@ PyMethodDef methods[] = {
     {"on_demand", entry<on_demand>, METH_O},
     {"checksum", entry<checksum>, METH_VARARGS},
     {"to_bytes", entry<Result::to_bytes>, METH_O},
+    {"allocate_shared", entry<Result::allocate_shared>, METH_VARARGS},
+    {"install_torch_allocator", entry<install_torch_allocator>, METH_VARARGS},
+    {"share_gradients", entry<share_gradients>, METH_VARARGS},
+    {"is_shared_gradient", entry<is_shared_gradient>, METH_O},
     {"gpu_synchronize", entry<gpu_synchronize>, METH_NOARGS},
     {"offer_gpu_memory", entry<offer_gpu_memory>, METH_NOARGS},
     {"serve_gpu_memory", entry<serve_gpu_memory>, METH_O},

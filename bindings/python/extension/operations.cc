@@ -97,7 +97,7 @@ Reference Operations::collect(hvd_request request) {
     operation.awaited = false;
     if (has_raised) throw PythonError{};
   }
-  Table::node_type spare = table_.extract(entry);
+  Table::node_type spare = table_.extract(request);  // A signal handler may have started more.
   Operation finished = std::exchange(spare.mapped(), {});
   if (spare_entries_.size() < spare_entries_.capacity()) spare_entries_.push_back(std::move(spare));
   if (finished.status != HVD_OK) raise_internal_error(finished.status, finished.error.c_str());
@@ -105,6 +105,7 @@ Reference Operations::collect(hvd_request request) {
 }
 
 Operations::Table::node_type Operations::new_entry() {
+  if (table_.size() + 1 >= table_.bucket_count()) table_.reserve(2 * table_.size() + 2);
   if (spare_entries_.empty()) {
     spare_entries_.reserve(kMostSpareEntries);
     Table staging;
@@ -128,7 +129,7 @@ Operations::Table::iterator Operations::await_outcome(hvd_request request) {
     if (operation.status != HVD_PENDING) {
       operation.awaited = false;
       if (operation.status != HVD_OK) operation.error = explain(operation.status);
-      return entry;
+      return table_.find(request);  // Another thread may have made the table grow.
     }
     // The function that serves a demand may wait for this very handle, and release it.
     const bool has_handle = operation.has_handle;

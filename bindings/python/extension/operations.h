@@ -8,10 +8,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -56,7 +56,7 @@ class Operations {
     // The entry is made first, because nothing may fail once the library has the buffers.
     Table::node_type entry = new_entry();
     entry.key() = submit(entry.mapped());
-    return table_.insert(table_.end(), std::move(entry))->first;
+    return table_.insert(std::move(entry)).position->first;
   }
 
   // Waits, and returns the tuple of results. If the operation has a `finish`, returns (finish,
@@ -79,7 +79,7 @@ class Operations {
   void forget(const std::vector<hvd_request>& requests);
 
  private:
-  using Table = std::map<hvd_request, Operation>;
+  using Table = std::unordered_map<hvd_request, Operation>;
 
   Table::node_type new_entry();
   // Returns the end of the table if the request is unknown, or was released during the wait.

@@ -1,10 +1,16 @@
 #include "plain_tensors.h"
 
+#include <dlpack/dlpack.h>
 #include <hvd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "arguments.h"
 #include "errors.h"
@@ -18,6 +24,15 @@ constexpr const char* kScope = "allreduce";
 constexpr int kInPlace = 1;
 constexpr int kAsynchronous = 2;
 
+// Version 1 of DLPack's exchange interface for C, which the dlpack.h of older systems lacks.
+struct ExchangeApi {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  const ExchangeApi* older;
+  std::array<void*, 3> unused_functions;
+  int (*describe)(void* tensor, DLTensor* description);  // It may be null.
+};
+
 // The objects are never dropped, since static destructors run when the interpreter is gone.
 struct Definition {
   std::array<PyObject*, 2> types;
@@ -30,6 +45,7 @@ struct Definition {
   PyObject* is_cpu_name;
   PyObject* dtype_name;
   PyObject* shape_name;
+  decltype(ExchangeApi::describe) describe;
 };
 
 Definition& definition() {
@@ -39,6 +55,21 @@ Definition& definition() {
 
 Reference call(PyObject* function, PyObject* tensor) {
   return own(PyObject_CallFunctionObjArgs(function, tensor, nullptr));
+}
+
+std::optional<hvd_dtype> float_type_of(DLDataType type) {
+  if (type.code == kDLBfloat && type.bits == 16) return HVD_BFLOAT16;
+  if (type.code != kDLFloat || type.bits < 16) return std::nullopt;
+  return type.bits == 16 ? HVD_FLOAT16 : (type.bits == 32 ? HVD_FLOAT32 : HVD_FLOAT64);
+}
+
+bool is_row_major(const DLTensor& tensor) {
+  std::int64_t stride = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0 && tensor.strides != nullptr; --axis) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
+    stride *= tensor.shape[axis];
+  }
+  return true;
 }
 
 struct PlainTensor {
@@ -51,15 +82,38 @@ struct PlainTensor {
     const Definition& torch = definition();
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
     if ((type != torch.types[0] && type != torch.types[1]) ||
-        own(PyObject_GetAttr(tensor, torch.is_cpu_name)).get() != Py_True) {
-      return false;
-    }
-    PyObject* dtype =
-        PyDict_GetItem(torch.dtypes, own(PyObject_GetAttr(tensor, torch.dtype_name)).get());
-    if (dtype == nullptr || call(torch.is_contiguous, tensor).get() != Py_True ||
+        !(read_by_dlpack(tensor) || read_attributes(tensor)) ||
         call(torch.is_neg, tensor).get() != Py_False) {
       return false;
     }
+    storage = call(torch.hold_storage, tensor);
+    return true;
+  }
+
+  // One call in place of five, since PyTorch 2.10. It takes only floats, since DLPack does not tell
+  // all of PyTorch's integer types apart.
+  bool read_by_dlpack(PyObject* tensor) {
+    DLTensor found{};
+    if (definition().describe == nullptr) return false;
+    if (definition().describe(tensor, &found) != 0) throw PythonError{};
+    const std::optional<hvd_dtype> dtype = float_type_of(found.dtype);
+    if (!dtype || found.device.device_type != kDLCPU || found.ndim > std::ssize(shape) ||
+        !is_row_major(found)) {
+      return false;
+    }
+    std::copy_n(found.shape, found.ndim, shape.begin());
+    described.ndim = found.ndim;
+    described.dtype = *dtype;
+    described.input = described.output = static_cast<std::byte*>(found.data) + found.byte_offset;
+    return true;
+  }
+
+  bool read_attributes(PyObject* tensor) {
+    const Definition& torch = definition();
+    if (own(PyObject_GetAttr(tensor, torch.is_cpu_name)).get() != Py_True) return false;
+    PyObject* dtype =
+        PyDict_GetItem(torch.dtypes, own(PyObject_GetAttr(tensor, torch.dtype_name)).get());
+    if (dtype == nullptr || call(torch.is_contiguous, tensor).get() != Py_True) return false;
     const Reference sizes = own(PyObject_GetAttr(tensor, torch.shape_name));
     const Py_ssize_t ndim = length_of(sizes.get());
     if (ndim > std::ssize(shape)) return false;
@@ -67,7 +121,6 @@ struct PlainTensor {
     described.ndim = static_cast<std::int32_t>(ndim);
     described.dtype = static_cast<hvd_dtype>(to_integer(dtype));
     described.input = described.output = to_address(call(torch.data_ptr, tensor).get());
-    storage = call(torch.hold_storage, tensor);
     return true;
   }
 };
@@ -101,13 +154,34 @@ std::optional<hvd_request> start_if_plain(PyObject* tensor, int flags, const hvd
   });
 }
 
+auto find_describe(PyObject* capsule) -> decltype(ExchangeApi::describe) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule, kName) == 0) return nullptr;
+  const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule, kName));
+  while (api != nullptr && api->major_version != 1) api = api->older;
+  return api == nullptr ? nullptr : api->describe;
+}
+
+std::int32_t to_int32(PyObject* number) {
+  const std::int64_t value = to_integer(number);
+  if (!std::in_range<std::int32_t>(value)) raise(PyExc_OverflowError, "an argument is too large");
+  return static_cast<std::int32_t>(value);
+}
+
+double to_double(PyObject* number) {
+  const double value = PyFloat_AsDouble(number);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw PythonError{};
+  return value;
+}
+
 }  // namespace
 
 Reference define_plain_tensors(PyObject* arguments) {
   Definition torch{};
-  if (PyArg_ParseTuple(arguments, "(OO)O!OO:define_plain_tensors", torch.types.data(),
+  PyObject* exchange_api = nullptr;
+  if (PyArg_ParseTuple(arguments, "(OO)O!OOO:define_plain_tensors", torch.types.data(),
                        &torch.types[1], &PyDict_Type, &torch.dtypes, &torch.hold_storage,
-                       &torch.empty_like) == 0) {
+                       &torch.empty_like, &exchange_api) == 0) {
     throw PythonError{};
   }
   const auto method = [&](const char* name) {
@@ -122,21 +196,54 @@ Reference define_plain_tensors(PyObject* arguments) {
   torch.is_cpu_name = intern("is_cpu");
   torch.dtype_name = intern("dtype");
   torch.shape_name = intern("shape");
+  torch.describe = find_describe(exchange_api);
   Py_IncRef(arguments);
   definition() = torch;
   return none();
 }
 
-Reference allreduce_plain(PyObject* arguments) {
-  PyObject* tensor = nullptr;
-  int flags = 0;
+Reference allreduce_plain_group(PyObject* arguments) {
+  PyObject* group = nullptr;
   hvd_options options = HVD_OPTIONS_INIT;
-  options.scope = kScope;
-  if (PyArg_ParseTuple(arguments, "Oiziidd:allreduce", &tensor, &flags, &options.name,
-                       &options.process_set, &options.op, &options.prescale,
+  if (PyArg_ParseTuple(arguments, "O!ssiidd:allreduce", &PyTuple_Type, &group, &options.scope,
+                       &options.name, &options.process_set, &options.op, &options.prescale,
                        &options.postscale) == 0) {
     throw PythonError{};
   }
+  const Py_ssize_t count = length_of(group);
+  Reference storages = own(PyTuple_New(count));
+  std::vector<hvd_tensor> tensors(count);
+  std::vector<std::int64_t> lengths(count);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    PlainTensor plain;
+    if (!read_if_plain(item_of(group, i), plain)) return none();
+    PyTuple_SetItem(storages.get(), i, plain.storage.release());
+    const std::span shape(plain.shape.data(), plain.described.ndim);
+    lengths[i] = std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+    tensors[i] = plain.described;
+    tensors[i].shape = &lengths[i];
+    tensors[i].ndim = 1;
+  }
+  return own(PyLong_FromUnsignedLongLong(Operations::instance().start([&](Operation& operation) {
+    operation.buffers = std::move(storages);
+    operation.has_handle = true;
+    hvd_request started = 0;
+    check(hvd_allreduce(tensors.data(), tensors.size(), &options, &started));
+    return started;
+  })));
+}
+
+Reference allreduce_plain(std::span<PyObject* const> arguments) {
+  if (arguments.size() != 7) raise(PyExc_TypeError, "allreduce_plain takes 7 arguments");
+  PyObject* tensor = arguments[0];
+  const int flags = to_int32(arguments[1]);
+  hvd_options options = HVD_OPTIONS_INIT;
+  options.scope = kScope;
+  if (PyArg_Parse(arguments[2], "z:allreduce's name", &options.name) == 0) throw PythonError{};
+  options.process_set = to_int32(arguments[3]);
+  options.op = to_int32(arguments[4]);
+  options.prescale = to_double(arguments[5]);
+  options.postscale = to_double(arguments[6]);
   const bool is_asynchronous = (flags & kAsynchronous) != 0;
   if (!is_asynchronous) options.flags |= HVD_WAIT_FOLLOWS;
   // Adasum takes the general path, which has its own checks.

@@ -7,9 +7,12 @@
 
 #include "python.h"
 
+#include <span>
+
 namespace hvd::python {
 
 Reference define_plain_tensors(PyObject* arguments);
-Reference allreduce_plain(PyObject* arguments);
+Reference allreduce_plain_group(PyObject* arguments);
+Reference allreduce_plain(std::span<PyObject* const> arguments);
 
 }  // namespace hvd::python

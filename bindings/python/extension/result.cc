@@ -86,6 +86,17 @@ Reference Result::to_python(std::unique_ptr<Result> result) {
   return capsule;
 }
 
+Reference Result::allocate_shared(PyObject* arguments) {
+  Py_ssize_t bytes = 0;
+  if (PyArg_ParseTuple(arguments, "n:allocate_shared", &bytes) == 0) throw PythonError{};
+  auto result = std::make_unique<Result>(HVD_INT8);
+  result->shape_ = {bytes};
+  void* memory = nullptr;
+  if (hvd_allocate_shared(bytes, &memory) != HVD_OK) raise(PyExc_MemoryError, hvd_last_error());
+  result->data_ = {memory, [](void* block) { hvd_free_shared(block); }};
+  return to_python(std::move(result));
+}
+
 Reference Result::to_bytes(PyObject* capsule) {
   const auto* tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, kCapsuleName));
   if (tensor == nullptr) throw PythonError{};

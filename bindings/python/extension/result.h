@@ -36,15 +36,13 @@ class Result {
 
   // Copies the contents of a CPU's capsule into a bytes object.
   static Reference to_bytes(PyObject* capsule);
+  // Returns a capsule of that many bytes from hvd_allocate_shared.
+  static Reference allocate_shared(PyObject* arguments);
 
  private:
-  struct Free {
-    void operator()(void* memory) const { std::free(memory); }
-  };
-
   std::uint8_t element_bits_;
   std::vector<std::int64_t> shape_;
-  std::unique_ptr<void, Free> data_;
+  std::unique_ptr<void, void (*)(void*)> data_{nullptr, std::free};
   std::optional<hvd_tensor> gpu_input_;  // Only its type, device and stream are used.
   Reference gpu_tensor_;
   std::size_t bytes_ = 0;

@@ -61,6 +61,7 @@ def define_plain_tensors(
     dtypes: dict[Any, int],
     hold_storage: Callable[[Any], object],
     empty_like: Callable[[Any], object],
+    dlpack_exchange_api: object,
     /,
 ) -> None: ...
 
@@ -71,6 +72,29 @@ def allreduce_plain(
     tensor: object, flags: int, name: str | None, set: int, op: int, pre: float, post: float, /
 ) -> Any: ...
 def collect(handle: int, /) -> Any: ...
+
+# Starts one allreduce of the flattened tensors, in place, and returns a handle for `wait` and
+# `release`. Unless all are plain, it does nothing and returns None.
+def allreduce_plain_group(
+    tensors: tuple[object, ...],
+    scope: str,
+    name: str,
+    set: int,
+    op: int,
+    pre: float,
+    post: float,
+    /,
+) -> int | None: ...
+
+# Returns a DLPack capsule of `size` bytes from hvd_allocate_shared.
+def allocate_shared(size: int, /) -> Any: ...
+
+# The arguments are those that `horovod.torch.internals.find_cpu_allocator` returns.
+def install_torch_allocator(
+    addresses: tuple[int, ...], methods: int, allocate: int, raw_deleter: int, /
+) -> bool: ...
+def share_gradients(sizes_as_uint64: bytes, limit: int, /) -> None: ...
+def is_shared_gradient(address: int, /) -> bool: ...
 def version() -> str: ...
 def init(
     agreement: str,

@@ -20,7 +20,7 @@ from typing import Callable, Mapping, NamedTuple, Sequence
 
 from horovod import _native
 from horovod.common.exceptions import PermanentHorovodInternalError
-from horovod.common.layout import rank, size
+from horovod.common.layout import rank
 from horovod.common.life_cycle import count_shutdowns, is_elastic
 from horovod.common.objects import allgather_object_in
 from horovod.common.process_sets import ProcessSet, id_of
@@ -33,6 +33,7 @@ SCOPE = "gradients"
 # rank.
 _RANK_BITS = 24
 _RANK_MASK = (1 << _RANK_BITS) - 1
+_PAIRS = 0, 2, 4, 6, 8  # Where a header has such a value, followed by its negative.
 _LONGEST_LABEL = 200
 # A blocked rank may only be waiting for another optimizer's header, which the other ranks then
 # send. If it answers as blocked this many times in a row, and the others have sent no such header,
@@ -154,14 +155,13 @@ class StepProtocol:
         is_blocked, is_waiting = situation is Situation.BLOCKED, situation is Situation.WAITING
         flags = is_blocked, is_waiting, self._has_served_another, *flags
         self._has_served_another = False
-        own, values = rank(), array.array("q")
+        own, name, numbers = rank(), self.name, []
         for value in (*self._fingerprints, self.applied, self.dropped, self.rounds):
-            values.extend((value << _RANK_BITS | own, -value << _RANK_BITS | own))
-        values.extend([own + 1 if flag else 0 for flag in flags])
-        values.extend(codes)
-        handle = _start_maximum(values, self.name, self.process_set)
+            numbers += value << _RANK_BITS | own, -value << _RANK_BITS | own
+        values = array.array("q", [*numbers, *[own + 1 if flag else 0 for flag in flags], *codes])
+        handle = _start_maximum(values, name, self.process_set)
         self.rounds += 1
-        return Header(self.name, handle, values, len(flags))
+        return Header(name, handle, values, len(flags))
 
     def wait(self, handle: int) -> None:
         """Wait for an operation. Meanwhile, other optimizers may send headers on demand."""
@@ -188,21 +188,22 @@ class StepProtocol:
         finally:
             _native.release(header.handle)
         values = header.values
-        parameters, layout, *position = (values[at : at + 2] for at in range(0, 10, 2))
-        if _differ(*parameters):
+        # For each of the first five values, its largest and its smallest differ by this much.
+        spreads = [(values[at] >> _RANK_BITS) + (values[at + 1] >> _RANK_BITS) for at in _PAIRS]
+        if spreads[0]:
             raise self._explain_other_parameters(header, None)
         flags, codes = values[10 : 10 + header.flag_count], values[10 + header.flag_count :]
-        blocked, waiting, serving, *setters = ([flag - 1] if flag > 0 else [] for flag in flags)
+        blocked, waiting, serving, *setters = [[flag - 1] if flag > 0 else [] for flag in flags]
         is_stuck = blocked and waiting and not serving
         self._blocked_answers = self._blocked_answers + 1 if is_stuck else 0
-        finding = _describe_difference(position)
+        finding = _describe_difference(values[4:10]) if any(spreads[2:]) else None
         if self._blocked_answers >= _BLOCKED_ANSWERS:
             finding = (
                 f"rank {waiting[0]} is taking a step, while rank {blocked[0]} waits for it in "
                 "another collective"
             )
         fault = None if finding is None else self.give_up(finding)
-        return Agreement(setters, codes, not _differ(*layout), bool(blocked), fault)
+        return Agreement(setters, codes, not spreads[1], bool(blocked), fault)
 
     def give_up(self, finding: str) -> OutOfStepError:
         """Reset the counters and return the error. All ranks call this after the same header."""
@@ -229,7 +230,7 @@ class StepProtocol:
         return cause or PermanentHorovodInternalError("Mismatched optimizers")
 
     def _has_token(self) -> bool:
-        return self._token_scope == _epoch() or self._token_scope == _place()
+        return self._token_scope == _place() or self._token_scope == _epoch()
 
     def _name_without_token(self) -> str:
         return f"{self._label} of set {self.process_set.process_set_id}"
@@ -275,8 +276,9 @@ def _epoch() -> tuple[int, int]:
     return count_shutdowns(), count_joins()
 
 
-def _place() -> str:
-    return f"{rank()} of {size()}"
+def _place() -> list[int]:
+    """Return the rank and the size, in a form that never equals an epoch."""
+    return [*_native.layout()[:2]]
 
 
 def _without_token(name: str) -> list[StepProtocol]:
@@ -299,21 +301,17 @@ def _has_failed(handle: int) -> bool:
     return False
 
 
-def _describe_difference(position: Sequence[Sequence[int]]) -> str | None:
+def _describe_difference(position: Sequence[int]) -> str | None:
     findings = (
         "rank {ahead} has taken {most} steps, and rank {behind} only {least}",
         "rank {ahead} has dropped gradients that rank {behind} has not",
         "rank {behind} has dropped gradients that rank {ahead} has not",
     )
-    for finding, (high, low) in zip(findings, position):
-        if _differ(high, low):
+    for finding, high, low in zip(findings, position[::2], position[1::2]):
+        if high >> _RANK_BITS != -(low >> _RANK_BITS):
             ranks = {"ahead": high & _RANK_MASK, "behind": low & _RANK_MASK}
             return finding.format(**ranks, most=high >> _RANK_BITS, least=-(low >> _RANK_BITS))
     return None
-
-
-def _differ(high: int, low: int) -> bool:
-    return high >> _RANK_BITS != -(low >> _RANK_BITS)
 
 
 def _checksum(value: object) -> int:

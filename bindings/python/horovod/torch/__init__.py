@@ -11,6 +11,7 @@ A script changes in a few lines:
 
 from horovod.common.exports import *  # noqa: F403
 from horovod.torch import compiling, distributed, elastic, functions, mpi_ops
+from horovod.torch.buffers import empty_shared
 from horovod.torch.compression import Compression
 from horovod.torch.functions import *  # noqa: F403
 from horovod.torch.mpi_ops import *  # noqa: F403
@@ -21,7 +22,7 @@ from horovod.torch.sharding.optimizer import ShardedOptimizer
 from horovod.torch.sync_batch_norm import SyncBatchNorm
 
 __all__ = ["Compression", "DistributedOptimizer", "SyncBatchNorm", "elastic"]
-__all__ += ["OneBitAdam", "OneBitLamb"]
+__all__ += ["OneBitAdam", "OneBitLamb", "empty_shared"]
 __all__ += ["ShardedOptimizer", "read_sharded_checkpoint"]
 __all__ += functions.__all__
 __all__ += mpi_ops.__all__

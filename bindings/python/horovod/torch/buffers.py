@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ContextManager, Tuple, Union
+from typing import Any, ContextManager, Sequence, Tuple, Union
 
 import torch
 from packaging.version import Version
@@ -37,6 +37,7 @@ _native.define_plain_tensors(
     {dtype: code for dtype, code in DTYPES.items() if not dtype.is_complex},
     _hold_storage,
     torch.empty_like,
+    getattr(Tensor, "__dlpack_c_exchange_api__", None),
 )
 
 
@@ -120,6 +121,27 @@ def adopt(result: Any, dtype: torch.dtype) -> Tensor:
         result.record_stream(torch.cuda.current_stream(result.device))
         return restore(result, dtype)
     return restore(from_dlpack(result).view(_WIDER.get(dtype, dtype)), dtype)
+
+
+def empty_shared(size: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+    """Return an uninitialized CPU tensor in memory that the ranks of this host share.
+
+    When a process set is on one host and all its ranks pass such tensors, or contiguous views of
+    them, `allreduce_` and `reducescatter` copy nothing. In every other way it is an ordinary
+    tensor, except that it cannot grow. It needs no `init`, and a forked child gets a copy.
+
+    Args:
+        size: The shape.
+        dtype: The type of the elements. The default is PyTorch's.
+
+    Raises:
+        MemoryError: The system has no such memory.
+    """
+    form = torch.empty(size, dtype=dtype, device="meta")
+    if form.numel() == 0:
+        return torch.empty_like(form, device="cpu")
+    memory = from_dlpack(_native.allocate_shared(form.numel() * form.element_size()))
+    return memory.view(form.dtype).view(form.shape).detach()
 
 
 def new_sparse(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:

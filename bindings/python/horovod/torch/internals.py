@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import re
 from operator import attrgetter
+from pathlib import Path
 from typing import Any, Callable, Sequence
 
 import torch
@@ -32,6 +35,7 @@ _HAS_ACCUMULATION_HOOKS = is_pytorch_at_least("2.1")
 _queue_callback = _find(_find(torch.autograd.Variable, "_execution_engine"), "queue_callback")
 _current_node = _find(torch._C, "_current_autograd_node", "2.1", lambda: None)
 _count_users = _find(torch._C, "_storage_Use_Count", "2.1")
+_version_of, _address_of = attrgetter("_version"), attrgetter("_cdata")
 _GradScaler: Any = _find(torch.amp, "GradScaler", "2.3") or torch.cuda.amp.GradScaler
 _unscale_gradients = _find(_GradScaler, "_unscale_grads_")
 
@@ -43,6 +47,13 @@ current_raw_stream: Callable[[int], int] = (
 )
 foreach_norm: Callable[[Sequence[Tensor]], Sequence[Tensor]] = _find(torch, "_foreach_norm")
 
+_ALLOCATOR_SYMBOLS = (
+    "_ZN3c1015GetCPUAllocatorEv",
+    "_ZN3c1022GetDefaultCPUAllocatorEv",
+    "_ZN3c1015SetCPUAllocatorEPNS_9AllocatorEh",
+    "_ZN5torch8autograd25get_current_graph_task_idEv",
+)
+
 
 def is_in_backward() -> bool:
     """Return False if this thread is certainly in no backward pass."""
@@ -52,7 +63,7 @@ def is_in_backward() -> bool:
 def versions_of(tensors: Sequence[Tensor | None]) -> list[int]:
     """Return each tensor's version counter. Every write raises it, except through `.data`."""
     try:
-        return list(map(attrgetter("_version"), tensors))
+        return list(map(_version_of, tensors))
     except (AttributeError, RuntimeError):
         return [0 if each is None or each.is_inference() else each._version for each in tensors]
 
@@ -73,7 +84,33 @@ def have_own_memory(tensors: Sequence[Tensor]) -> bool:
         return False
     storages = list(map(Tensor.untyped_storage, tensors))
     # The tensor is one user, and its storage object is another.
-    return bool(max(map(_count_users, map(attrgetter("_cdata"), storages))) <= 2)
+    return bool(max(map(_count_users, map(_address_of, storages))) <= 2)
+
+
+def find_cpu_allocator() -> tuple[tuple[int, ...], int, int, int] | None:
+    """Return what the extension needs to install a CPU allocator, or None if any of it is missing.
+
+    That is the addresses of four C++ functions, the number of virtual methods of `c10::Allocator`,
+    and the positions of `allocate` and `raw_deleter` among them. The methods differ between
+    releases, so they are read from the header that comes with PyTorch.
+    """
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        functions = [library[symbol] for symbol in _ALLOCATOR_SYMBOLS]
+        header = Path(torch.__file__).with_name("include") / "c10/core/Allocator.h"
+        code = re.sub(r"//.*|/\*[\s\S]*?\*/", "", header.read_text(encoding="utf-8"))
+    except (OSError, AttributeError):
+        return None
+    body = re.search(r"^struct C10_API Allocator \{$(.*?)^\};", code, re.MULTILINE | re.DOTALL)
+    if body is None:
+        return None
+    # A virtual destructor has two entries in the table of methods.
+    methods = ["", *re.findall(r"\bvirtual\s+([^(]*\([^)]*\))", body[1])]
+    expected = "~Allocator()", "DataPtr allocate(size_t n)", "DeleterFnPtr raw_deleter()"
+    if not set(expected) <= set(methods) or methods[1] != expected[0] or "#" in body[1]:
+        return None
+    addresses = tuple(ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions)
+    return addresses, len(methods), methods.index(expected[1]), methods.index(expected[2])
 
 
 def buffers_of(module: torch.nn.Module) -> list[tuple[str, Tensor | None]]:

@@ -36,6 +36,24 @@ STAGE_TWO = """
     backward_of(8)
     print(backward_of(2048))
 """
+# Fusion differs from step to step, and the pool hands each gradient another block.
+GRADIENTS = """
+    import random, time
+    hvd.init()
+    def train(width):
+        model = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(16)))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 0.0))
+        for parameter in model.parameters():
+            parameter.register_hook(lambda _: time.sleep(random.random() * 0.003))
+        before = peak_mib()
+        for _ in range(8):
+            optimizer.zero_grad(set_to_none=True)
+            model(torch.ones(4, width)).sum().backward()
+            optimizer.synchronize()
+        return peak_mib() - before
+    train(256)
+    print(train(1448))
+"""
 REPLICA_CHECK = """
     from horovod.torch.replicas import ReplicaCheck
     hvd.init()
@@ -65,6 +83,11 @@ def test_a_rank_adds_under_32_mib_for_tensors_of_128():
 def test_the_gradients_that_stage_two_frees_leave_the_process():
     own_half, whole_gradient = 256, 16
     assert added_mib(STAGE_TWO) < own_half + 7 * whole_gradient
+
+
+def test_a_rank_maps_only_its_own_part_of_a_peers_gradients():
+    gradients = 128
+    assert added_mib(GRADIENTS) < 1.7 * gradients
 
 
 def test_the_replica_check_adds_under_32_mib_for_weights_of_488():

@@ -131,7 +131,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `allreduce` and return its handle. Leave `tensor` unchanged until `synchronize`."""
-    op = choose_op(op, average)
+    if op is None or average is not None:
+        op = choose_op(op, average)
     set_id = 0 if process_set is global_process_set else id_of(process_set)
     handle: int | None = _native.allreduce_plain(
         tensor, _ASYNC, name, set_id, op, prescale_factor, postscale_factor
@@ -152,7 +153,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> int:
     """Start an `allreduce_` and return its handle. Do not use `tensor` until `synchronize`."""
-    op = choose_op(op, average)
+    if op is None or average is not None:
+        op = choose_op(op, average)
     set_id = 0 if process_set is global_process_set else id_of(process_set)
     handle: int | None = _native.allreduce_plain(
         tensor, _ASYNC_IN_PLACE, name, set_id, op, prescale_factor, postscale_factor

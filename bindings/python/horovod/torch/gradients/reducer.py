@@ -20,6 +20,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from operator import attrgetter
 from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 from torch import Tensor
@@ -46,6 +47,7 @@ from horovod.torch.internals import after_backward, count_accumulation_hooks, cu
 # The reducer that owns each parameter, by the parameter's id. The owner keeps the parameter alive.
 _owners: weakref.WeakValueDictionary[int, GradientReducer] = weakref.WeakValueDictionary()
 _in_round: weakref.WeakSet[GradientReducer] = weakref.WeakSet()
+_transfer_of = attrgetter("transfer")
 # A gradient's code in a header has its layout in the high bits, and its position in the backward
 # pass in the low bits.
 _ARRIVAL_BITS = 32
@@ -54,6 +56,7 @@ _BYTES_ON_CPU, _BYTES_ON_GPU = 256 << 10, 8 << 20
 # A parameter is removed from its bucket after this many rounds without a gradient, since it delays
 # the rest of the bucket.
 _MAX_ABSENT_ROUNDS = 8
+_IGNORING_FAILURE = contextlib.suppress(HorovodInternalError)
 
 
 class GradientReducer(GradientWatcher):
@@ -345,8 +348,7 @@ class GradientReducer(GradientWatcher):
             record.parameter.grad = first
         self._set_aside = {}
         edits = self._edits
-        sent = (bucket.transfer for bucket in self._buckets.all if bucket.transfer is not None)
-        edits.local = next((s for each in sent for s in each.find_edited()), edits.find_local())
+        edits.local = self._buckets.find_edited() or edits.find_local()
         if not self._buckets.has_agreed:
             self._describe()  # The model may have been moved since the optimizer was wrapped.
         flags = _Flags(
@@ -374,7 +376,7 @@ class GradientReducer(GradientWatcher):
         """Wait for the open round. If the wait is interrupted, the round stays open."""
         while (own := self._round) is not None and not own.is_busy:
             own.thread = threading.get_ident()
-            with contextlib.suppress(HorovodInternalError):
+            with _IGNORING_FAILURE:
                 self._protocol.wait(own.header.handle)
             if self._round is not own:  # The round was finished on demand, during the wait.
                 continue
@@ -501,16 +503,16 @@ class _Round:
             if refusal is None and not self._has_sent_all:
                 codes = dict(zip(self._buckets.records, agreement.codes))
                 layouts = self._send_rest(codes, flags, reduction)
-            for transfer in self._transfers():
+            for transfer in (transfers := self._transfers()):
                 transfer.wait()
-            for transfer in self._transfers() if refusal is None else ():
+            for transfer in transfers if refusal is None else ():
                 transfer.store(layouts)
         except (HorovodInternalError, NotImplementedError) as error:
             # Wait for the transfers, unless the ranks' parameters differ: then some would never
             # match.
             if self._agreement or not isinstance(error, PermanentHorovodInternalError):
                 for transfer in self._transfers():
-                    with contextlib.suppress(HorovodInternalError):
+                    with _IGNORING_FAILURE:
                         transfer.wait()
             raise
         return flags, refusal
@@ -547,8 +549,7 @@ class _Round:
         return layouts
 
     def _transfers(self) -> list[DenseTransfer]:
-        transfers = *(bucket.transfer for bucket in self._buckets.all), self._rest
-        return [each for each in transfers if each is not None]
+        return list(filter(None, (*map(_transfer_of, self._buckets.all), self._rest)))
 
 
 def _code_of(record: GradientRecord, has_gradients: bool) -> int:
@@ -606,8 +607,15 @@ class _Buckets:
 
     def have_sent_all(self) -> bool:
         """Return whether every gradient has been sent in a bucket, dense and in place."""
-        sent = (each for each in self.all if each.transfer is not None and each.transfer.is_plain)
-        return sum(len(each.records) for each in sent) == len(self.records)
+        sent = [len(each.records) for each in self.all if each.transfer and each.transfer.is_plain]
+        return sum(sent) == len(self.records)
+
+    def find_edited(self) -> GradientRecord | None:
+        """Return a record whose gradient the script has changed since its bucket was sent."""
+        for bucket in self.all:
+            if bucket.transfer is not None and (record := bucket.transfer.find_edited()):
+                return record
+        return None
 
     def note_late(self, arrivals: Mapping[GradientRecord, int]) -> None:
         """Record this round's gradients that no bucket has sent, and their order in backward."""

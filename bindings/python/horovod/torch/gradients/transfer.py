@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from itertools import compress, repeat
-from operator import attrgetter, is_not, ne
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from operator import attrgetter, is_not, ne, or_
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import torch
 from torch import Tensor
@@ -32,6 +32,8 @@ from horovod.torch.internals import current_raw_stream, have_own_memory, values_
 from horovod.torch.streams import ProducerStream
 
 _REAL_TYPES = {dtype for dtype in DTYPES if not dtype.is_complex}
+_shared_of, _layout_of = attrgetter("shared"), attrgetter("layout")
+_is_channels_last = attrgetter("is_channels_last")
 
 
 class Reduction(NamedTuple):
@@ -58,32 +60,51 @@ class DenseTransfer:
         is_complete: bool = False,
     ) -> None:
         """Start the allreduces. With `is_complete`, autograd has just computed each gradient."""
-        _await_streams(records)
         self._records, self._compression = records, reduction.compression
         self._gradients = self._sent = gradients_of(records)
         self._contexts: list[Any] = []  # What `decompress` needs for each gradient.
-        self.is_plain = is_complete and self._compression is NoneCompressor and self._are_plain()
+        self._operations: list[tuple[int, ProducerStream | None, list[Tensor]]] = []
+        may_be_plain = is_complete and self._compression is NoneCompressor and self._are_local()
+        self.is_plain = may_be_plain and self._start_on_cpu(name, reduction)
         if not self.is_plain:
-            self._prepare()
+            _await_streams(records)
+            self.is_plain = may_be_plain and self._are_plain()
+            if not self.is_plain:
+                self._prepare()
+            devices = list(map(Tensor.get_device, self._sent))
+            for number, device in enumerate(dict.fromkeys(devices)):
+                members = list(compress(self._sent, map(device.__eq__, devices)))
+                self._start(members, device, name + "'" * number, reduction)
         self._versions = versions_of(self._gradients)
         for record in records:
             record.is_sent = True
-        self._operations: list[tuple[int, ProducerStream | None, list[Tensor]]] = []
-        devices = list(map(Tensor.get_device, self._sent))
-        for number, device in enumerate(dict.fromkeys(devices)):
-            members = list(compress(self._sent, map(device.__eq__, devices)))
-            self._start(members, device, name + "'" * number, reduction)
+
+    def _are_local(self) -> bool:
+        """Return whether each gradient has no reduced part, and memory that is only its own."""
+        return (
+            {*map(type, map(_shared_of, self._records))} == {type(None)}
+            and {*map(type, self._gradients)} == {Tensor}
+            and {*map(_layout_of, self._gradients)} == {torch.strided}
+            and have_own_memory(self._gradients)
+        )
+
+    def _start_on_cpu(self, name: str, reduction: Reduction) -> bool:
+        """Let the extension start the usual case on the CPU, with row-major gradients."""
+        if not self._gradients[0].is_cpu or any(map(_is_channels_last, self._records)):
+            return False
+        _, op, factor, _, process_set = reduction
+        details = name, id_of(process_set), op, 1 / factor, factor
+        handle = _native.allreduce_plain_group(tuple(self._gradients), SCOPE, *details)
+        if handle is not None:
+            self._operations.append((handle, None, self._gradients))
+        return handle is not None
 
     def _are_plain(self) -> bool:
         gradients, records = self._gradients, self._records
         return (
-            {*map(type, gradients)} == {Tensor}
-            and {*map(attrgetter("layout"), gradients)} == {torch.strided}
-            and list(map(Tensor.stride, gradients)) == list(map(attrgetter("strides"), records))
+            list(map(Tensor.stride, gradients)) == list(map(attrgetter("strides"), records))
             and {*map(attrgetter("dtype"), gradients)} <= _REAL_TYPES
             and not any(map(Tensor.is_neg, gradients))
-            and {*map(type, map(attrgetter("shared"), records))} == {type(None)}
-            and have_own_memory(gradients)
         )
 
     @torch.no_grad()
@@ -132,12 +153,11 @@ class DenseTransfer:
             finally:
                 _native.release(handle)
 
-    def find_edited(self) -> Iterator[GradientRecord]:
-        """Yield the records whose gradients the script has changed since they were sent."""
-        yield from compress(
-            self._records, map(is_not, gradients_of(self._records), self._gradients)
-        )
-        yield from compress(self._records, map(ne, versions_of(self._gradients), self._versions))
+    def find_edited(self) -> GradientRecord | None:
+        """Return a record whose gradient the script has changed since it was sent, or None."""
+        replaced = map(is_not, gradients_of(self._records), self._gradients)
+        written = map(ne, versions_of(self._gradients), self._versions)
+        return next(compress(self._records, map(or_, replaced, written)), None)
 
     def store(self, layouts: Mapping[GradientRecord, int]) -> None:
         """Put the results into `.grad`. `layouts` has the layouts that are not DENSE."""

@@ -27,6 +27,7 @@ from horovod.common.process_sets import ProcessSet
 from horovod.common.steps import StepProtocol
 from horovod.torch import internals
 from horovod.torch.compiling import eager
+from horovod.torch.gradients.memory import GradientMemory
 from horovod.torch.gradients.record import GradientRecord, drop_gradients, is_channels_last
 from horovod.torch.replicas import ReplicaCheck
 
@@ -59,6 +60,7 @@ class GradientWatcher:
     _watches_alone = False  # Whether to install hooks even in a job of one rank.
     _serves_in_pass = False  # Whether to send headers on demand during its own backward pass.
     _watches_each_gradient = True  # If False, only the start and end of a pass are reported.
+    _most_gradient_bytes: int | None = None  # Set if gradients are freed during backward.
 
     def __init__(
         self, optimizer: Optimizer, names: dict[Tensor, str], process_set: ProcessSet, passes: int
@@ -71,6 +73,7 @@ class GradientWatcher:
         label = min(self._current_names.values(), default="")
         self._protocol = StepProtocol(process_set, label, self._serve_if_idle)
         self._replicas = ReplicaCheck(process_set)
+        self._memory = GradientMemory()
         self._compared_step, self._reductions, self._has_just_joined = -1, 0, False
         self._shutdowns = count_shutdowns()
         self._knows_peers = False
@@ -187,6 +190,8 @@ class GradientWatcher:
             record.is_channels_last = is_channels_last(parameter)
             forms[record.name] = f"{parameter.dtype} of shape {list(parameter.shape)}"
         self._protocol.describe(forms, [record.is_channels_last for record in self.records])
+        is_reduced = self.has_peers and self._watches_each_gradient
+        self._memory.claim(self._current_names if is_reduced else (), self._most_gradient_bytes)
 
     def _hook(self, record: GradientRecord) -> None:
         parameter, weak_self = record.parameter, weakref.ref(self)

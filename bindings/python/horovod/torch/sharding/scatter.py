@@ -22,6 +22,7 @@ from horovod.common.steps import SCOPE, Agreement, Header, Situation
 from horovod.common.waiting import synchronize
 from horovod.torch.buffers import dense, describe
 from horovod.torch.collectives.call import Call
+from horovod.torch.gradients.memory import is_shared
 from horovod.torch.gradients.record import GradientRecord, is_placeholder
 from horovod.torch.gradients.transfer import Reduction
 from horovod.torch.gradients.watcher import GradientWatcher, intercept_clipping, live_watchers
@@ -39,6 +40,7 @@ _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda padding: 0)
 class _Transfer(NamedTuple):
     handle: int
     bytes: int
+    heap_bytes: int  # Those that go back to malloc afterwards.
     contexts: Mapping[Tensor, Any]  # What `decompress` needs for each parameter.
 
 
@@ -63,6 +65,7 @@ class GradientScatter(GradientWatcher):
         super().__init__(optimizer, names, reduction.process_set, passes=1)
         self.sums = sums
         self._reduction, self._bucket_bytes = reduction, bucket_bytes
+        self._most_gradient_bytes = (_BUCKETS_IN_FLIGHT + 1) * bucket_bytes
         self._absent = AbsentGradients()
         self._trainable: list[GradientRecord] = []
         self._buckets: list[list[GradientRecord]] = []
@@ -323,7 +326,8 @@ class GradientScatter(GradientWatcher):
         )
         handle = call.start()
         size = sum(map(_bytes_of, gradients))
-        self._in_flight.append(_Transfer(handle, size, dict(zip(bucket, contexts))))
+        on_heap = sum(_bytes_of(each) for each in gradients if each.is_cpu and not is_shared(each))
+        self._in_flight.append(_Transfer(handle, size, on_heap, dict(zip(bucket, contexts))))
         self._next_bucket = index + 1 if index + 1 < len(self._buckets) else None
         # Do not block if another optimizer is busy: another rank may be waiting for one of its
         # buckets, which this pass would delay.
@@ -357,11 +361,11 @@ class GradientScatter(GradientWatcher):
             except HorovodInternalError:
                 self.abandon()
                 raise
-            contexts = self._in_flight.popleft().contexts
+            _, _, heap_bytes, contexts = self._in_flight.popleft()
             for index, (parameter, context) in enumerate(contexts.items()):
                 shard = self._reduction.compression.decompress(results[index], context)
                 self.sums.add(parameter, shard)
-            self._heap.note_freed(sum(_bytes_of(each) for each in contexts if each.is_cpu))
+            self._heap.note_freed(heap_bytes)
 
     def _choose_buckets(self) -> bool:
         """Between sweeps, rebuild the buckets if other parameters are trainable. Return if so."""
