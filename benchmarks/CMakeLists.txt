@@ -44,6 +44,9 @@ if(mpich_FOUND)
   target_compile_definitions(timers_for_lint PRIVATE MPICH_SKIP_MPICXX)
 endif()
 
+add_executable(count_steps EXCLUDE_FROM_ALL native/count_steps.cc)
+target_link_libraries(count_steps PRIVATE hvd_runtime_api)
+
 add_executable(time_floor EXCLUDE_FROM_ALL native/time_floor.cc)
 target_compile_options(time_floor PRIVATE -O3 -march=native)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

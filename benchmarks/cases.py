@@ -26,6 +26,8 @@ NATIVE = [
     sized(4 * MIB, "allreduce-to"),
     *(sized(4 * MIB, kind) for kind in OTHER_COLLECTIVES),
 ]
+# Roundel's allreduce in memory from hvd_allocate_shared, by its size.
+SHARED = {size: sized(size, "allreduce-shared") for size in (4 * MIB, 64 * MIB)}
 
 RESNET = "resnet:50:1"
 PYTHON = [sized(4), sized(4, "allreduce-to"), sized(4 * MIB), kibibytes(1000), RESNET]

@@ -143,7 +143,8 @@ def require_ucc(variables: Mapping[str, str]) -> None:
 
 def from_c(samples: int) -> Iterator[Job]:
     work, allreduces = [samples, *cases.NATIVE], [samples, *cases.ALLREDUCES]
-    yield job(("c", "Roundel", DEFAULT), [*horovodrun(), NATIVE / "time_roundel", *work])
+    command = [*horovodrun(), NATIVE / "time_roundel", *work, *cases.SHARED.values()]
+    yield job(("c", "Roundel", DEFAULT), command)
     yield floor(samples, cases.NATIVE)
     for setting, variables in OPEN_MPI_SETTINGS.items():
         command = [*open_mpi(), NATIVE / "time_ompi", *work]

@@ -23,6 +23,7 @@ import one_host
 import plot
 import sharding
 import targets
+import wide
 from jobs import JULIA, MPICH, ONECCL, OPEN_MPI, Job, Results
 from report import print_table
 from tqdm import tqdm
@@ -35,6 +36,7 @@ PARTS = (
     "keras",
     "growth",
     "crowded",
+    "wide",
     "idle",
     "links",
     "overlap",
@@ -99,6 +101,7 @@ def measure(args: argparse.Namespace) -> Results:
             "keras": lambda samples: one_host.training(samples, "keras"),
             "growth": one_host.growth,
             "crowded": one_host.crowded,
+            "wide": lambda samples: wide.jobs(),
             "idle": one_host.idle,
             "links": lambda samples: links.jobs(selection, samples, stack),
             "overlap": lambda samples: links.overlap(samples, stack),
@@ -174,6 +177,7 @@ def main() -> int:
     for headings, rows in (
         (targets.RACE_HEADINGS, list(targets.judge_races(results))),
         (targets.SHARE_HEADINGS, list(targets.judge_shares(results))),
+        (wide.HEADINGS, list(wide.judge(results))),
         (targets.BOUND_HEADINGS, list(targets.judge_bounds(results))),
     ):
         if rows:

@@ -30,6 +30,8 @@ def judge(results: Results) -> Iterator[Row]:
 
     for name in WAYS if of("step", PEER) else ():
         peak, step = max(of("memory", name)), statistics.median(of("step", name))
+        if of_peers := max(of("peers", name), default=0):
+            yield Row((f"{name}, peers' pages that it maps", f"{of_peers / MIB:.0f} MiB", ""), True)
         if name not in BYTES_PER_PARAMETER:
             yield Row((f"{name}, memory and step", f"{peak / MIB:.0f} MiB, {step:.2f} s", ""), True)
             continue

@@ -42,6 +42,7 @@ class Race(NamedTuple):
     peers: tuple[str, ...]  # The fastest of them counts.
     least_speed_up: float | None = None
     setting: str | None = None  # Instead of the peer's best.
+    own_case: str | None = None  # Instead of the peer's case.
 
 
 def _c_races(size: int, target: float) -> list[Race]:
@@ -66,6 +67,12 @@ RACES = [
     Race("C, 4 MiB to another buffer", f"c {sized(4 * MIB, 'allreduce-to')}", MPI, 1.3),
     *_c_races(64 * MIB, 2),
     *(
+        Race(
+            f"C, {size >> 20} MiB that we allocate", f"c {sized(size)}", MPI, 3, own_case=f"c {own}"
+        )
+        for size, own in cases.SHARED.items()
+    ),
+    *(
         Race(f"C, {kind} of 4 MiB", f"c {sized(4 * MIB, kind)}", MPI, 1)
         for kind in cases.OTHER_COLLECTIVES
     ),
@@ -82,6 +89,8 @@ RACES = [
     Race("Julia, 4 MiB", f"julia {sized(4 * MIB)}", OWN_C, 1 / 1.1),  # At most 10% more time.
     Race("Added to a step of the MLP", f"training {cases.MLP}", ("DDP",), 7),
     Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("DDP",), 6),
+    Race("Added to a step of the MLP", f"training {cases.MLP}", ("Bare",)),
+    Race("Added to a step of the convnet", f"training {cases.CONVNET}", ("Bare",)),
     Race("Added by DDP on hvd, MLP", f"training {cases.MLP}:DDP", GLOO, 2),
     Race("Added by DDP on hvd, convnet", f"training {cases.CONVNET}:DDP", GLOO, 2),
     Race("Added to a Keras step of the MLP", f"keras {cases.MLP}", STRATEGY, 2),
@@ -120,7 +129,7 @@ def describe_floor(results: Results, case: str) -> str:
 
 
 def judge_races(results: Results) -> Iterator[Row]:
-    for title, case, peers, target, setting in RACES:
+    for title, case, peers, target, setting, own_case in RACES:
         entries = [
             (statistics.median(seconds), peer, name, seconds)
             for peer in peers
@@ -129,7 +138,7 @@ def judge_races(results: Results) -> Iterator[Row]:
         ]
         if not entries:
             continue
-        own = results.best(case, "Roundel")
+        own = results.best(own_case or case, "Roundel")
         time, peer, name, seconds = min(entries)
         # A small difference of two times may come out as none.
         speed_up = time / max(statistics.median(own), time / 1000)

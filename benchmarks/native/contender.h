@@ -38,5 +38,7 @@ Place join_job();
 // Reductions sum, rank 0 is the root, and every rank has an equal share.
 void run(Collective collective, std::span<float> input, std::span<float> output);
 void leave_job();
+// Only Roundel defines this. The memory is never freed.
+float* allocate_shared(std::size_t length);
 
 }  // namespace benchmark

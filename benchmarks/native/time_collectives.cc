@@ -34,16 +34,18 @@ struct Case {
   std::string name;
   Collective collective;
   bool is_in_place;
+  bool is_in_library_memory;
   std::size_t length;  // Of the larger of input and output.
   int calls;
 };
 
 Case parse(const std::string& name) {
   const std::map<std::string, Collective> kinds{
-      {"allreduce", Collective::kAllreduce}, {"allreduce-to", Collective::kAllreduce},
-      {"allgather", Collective::kAllgather}, {"broadcast", Collective::kBroadcast},
-      {"alltoall", Collective::kAlltoall},   {"reducescatter", Collective::kReducescatter},
-      {"send", Collective::kSend},           {"exchange", Collective::kExchange}};
+      {"allreduce", Collective::kAllreduce},        {"allreduce-to", Collective::kAllreduce},
+      {"allgather", Collective::kAllgather},        {"broadcast", Collective::kBroadcast},
+      {"alltoall", Collective::kAlltoall},          {"reducescatter", Collective::kReducescatter},
+      {"allreduce-shared", Collective::kAllreduce}, {"send", Collective::kSend},
+      {"exchange", Collective::kExchange}};
   std::istringstream fields(name);
   std::string kind;
   std::size_t bytes = 0;
@@ -51,8 +53,9 @@ Case parse(const std::string& name) {
   int calls = 0;
   std::getline(fields, kind, ':') >> bytes >> colon >> calls;
   if (!fields || !kinds.contains(kind)) throw std::runtime_error(name + " is no case");
-  return {name, kinds.at(kind), kind == "allreduce" || kind == "broadcast", bytes / sizeof(float),
-          calls};
+  const bool is_shared = kind == "allreduce-shared";
+  const bool is_in_place = is_shared || kind == "allreduce" || kind == "broadcast";
+  return {name, kinds.at(kind), is_in_place, is_shared, bytes / sizeof(float), calls};
 }
 
 // The values of rank `rank` from the index `start` on.
@@ -190,8 +193,9 @@ void time_all(int samples, bool is_link_slow, const std::vector<Case>& cases) {
     const auto length_if = [&](Collective shared_out) {
       return timed.collective == shared_out ? timed.length / place.size : timed.length;
     };
-    const std::span input(first.data(), length_if(Collective::kAllgather));
-    const std::span output((timed.is_in_place ? first : second).data(),
+    float* start = timed.is_in_library_memory ? allocate_shared(timed.length) : first.data();
+    const std::span input(start, length_if(Collective::kAllgather));
+    const std::span output(timed.is_in_place ? start : second.data(),
                            length_if(Collective::kReducescatter));
     std::vector<float> seconds;
     for (int sample = is_link_slow ? -1 : -2; sample < samples; ++sample) {
@@ -206,6 +210,11 @@ void time_all(int samples, bool is_link_slow, const std::vector<Case>& cases) {
 }
 
 }  // namespace
+
+[[gnu::weak]] float* allocate_shared(std::size_t /*length*/) {
+  throw std::runtime_error("this library allocates no memory");
+}
+
 }  // namespace benchmark
 
 int main(int argc, char** argv) {

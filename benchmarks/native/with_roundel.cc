@@ -58,6 +58,12 @@ void run(Collective collective, std::span<float> input, std::span<float> output)
   }
 }
 
+float* allocate_shared(std::size_t length) {
+  void* memory = nullptr;
+  check(hvd_allocate_shared(length * sizeof(float), &memory));
+  return static_cast<float*>(memory);
+}
+
 void leave_job() { check(hvd_shutdown()); }
 
 }  // namespace benchmark

@@ -52,6 +52,16 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def bytes_of_peers() -> int:
+    """Return what the resident size counts twice: the pages that are in other ranks' heaps.
+
+    Those are the mappings that a child does not inherit, which the kernel marks with "dc".
+    """
+    pattern = r"hvd-heap.*?^Rss: *(\d+).*?^VmFlags:([^\n]*)"
+    found = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.DOTALL | re.MULTILINE)
+    return 1024 * sum(int(size) for size, flags in found if "dc" in flags.split())
+
+
 def main() -> None:
     samples, way = int(sys.argv[1]), sys.argv[2]
     torch.set_num_threads(1)
@@ -61,12 +71,17 @@ def main() -> None:
     before = resident_bytes("VmRSS")
     model, optimizer = build(way, WIDTH)
     seconds = [time_step(model, optimizer, WIDTH) for _ in range(WARM_UP_STEPS + samples)]
-    peak = of_worst_rank(resident_bytes("VmHWM") - before)
+    peak = of_worst_rank(resident_bytes("VmHWM") - before - bytes_of_peers())
     count = sum(each.numel() for each in model.parameters())
     with torch.no_grad():
         output = float(model(torch.ones(WIDTH)).mean())
     report(hvd.rank(), "step", seconds[WARM_UP_STEPS:])
-    for case, value in ("memory", peak), ("parameters", count), ("output", output):
+    for case, value in (
+        ("memory", peak),
+        ("peers", of_worst_rank(bytes_of_peers())),
+        ("parameters", count),
+        ("output", output),
+    ):
         report(hvd.rank(), case, [value])
 
 

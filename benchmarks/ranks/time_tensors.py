@@ -32,6 +32,9 @@ class Library:
             tensors = self.in_place([tensors[0].clone()], 1)
         return tensors
 
+    def prepare(self, tensors: list[Tensor]) -> None:
+        """Do whatever a program would do only once for these tensors."""
+
     def all_at_once(self, tensors: list[Tensor], calls: int) -> list[Tensor]:
         raise NotImplementedError
 
@@ -61,9 +64,11 @@ class Horovod(Library):
             tensor = allreduce(tensor, name="sum", op=op)
         return [tensor]
 
+    def prepare(self, tensors: list[Tensor]) -> None:
+        self.named = [(f"gradient.{index}", tensor) for index, tensor in enumerate(tensors)]
+
     def all_at_once(self, tensors: list[Tensor], calls: int) -> list[Tensor]:
-        hvd = self.hvd
-        named = [(f"gradient.{index}", tensor) for index, tensor in enumerate(tensors)]
+        hvd, named = self.hvd, self.named
         for _ in range(calls):
             handles = [hvd.allreduce_async_(each, name=name, op=hvd.Sum) for name, each in named]
             for handle in handles:
@@ -101,11 +106,13 @@ class Mpi4py(Library):
             allreduce(in_place, array)
         return tensors
 
+    def prepare(self, tensors: list[Tensor]) -> None:
+        self.arrays = [tensor.numpy() for tensor in tensors]
+
     # MPI matches by order, so its quickest way is one blocking call after another.
     def all_at_once(self, tensors: list[Tensor], calls: int) -> list[Tensor]:
-        arrays = [tensor.numpy() for tensor in tensors]
         for _ in range(calls):
-            for array in arrays:
+            for array in self.arrays:
                 self.world.Allreduce(self.mpi.IN_PLACE, array)
         return tensors
 
@@ -143,6 +150,7 @@ def measure(library: Library, case: str, samples: int) -> list[float]:
     lengths = list_lengths()
     pattern = (torch.arange(sum(lengths), dtype=torch.int32) % 97 + 1).float()
     tensors = [torch.empty(length) for length in lengths]
+    library.prepare(tensors)
     # Each call sums the results of the last, so this checks them all. For a power of two of ranks
     # the values are exact.
     expected = pattern * float(sum(range(library.size + 1)) * library.size ** (int(calls) - 1))

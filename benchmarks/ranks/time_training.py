@@ -2,7 +2,9 @@
 
 Usage: time_training.py <samples> <model>:<steps per sample>...
 
-All ranks step at once, also when they are "alone".
+All ranks step at once, also when they are "alone". The "bare" way is one allreduce after backward,
+without any of the optimizer's checks. Every way frees its gradients at the end of a step, so all of
+them get their memory from Roundel's pool, and none pays for page faults.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import time
 from typing import Any, Callable
 
 import torch
-from python_ranks import join_torch, report_added, take_turns
+from python_ranks import join_torch, report, report_added, take_turns
 from torch import Tensor, nn
 
 import horovod.torch as hvd
@@ -23,7 +25,7 @@ BATCH = 64
 
 def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
     """Return a model and the shape of one input."""
-    if name == "mlp":  # 12.6 million parameters.
+    if name == "mlp":  # 12.5 million parameters.
         hidden = [layer for _ in range(2) for layer in (nn.Linear(2304, 2304), nn.ReLU())]
         return nn.Sequential(nn.Linear(784, 2304), nn.ReLU(), *hidden, nn.Linear(2304, 10)), (784,)
     features = nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Conv2d(10, 20, 5)
@@ -32,8 +34,11 @@ def build(name: str) -> tuple[nn.Module, tuple[int, ...]]:
 
 
 class Trainer:
+    reduces_by_hand = False
+
     def __init__(self, model: nn.Module, wrap: Callable[[Any, nn.Module], Any] | None) -> None:
         self.model = model
+        self.parameters: list[Any] = list(model.parameters())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.5)
         self.optimizer = optimizer if wrap is None else wrap(optimizer, model)
 
@@ -41,9 +46,11 @@ class Trainer:
         hvd.allreduce(torch.zeros(1), name="start")
         start = time.perf_counter()
         for _ in range(steps):
-            self.optimizer.zero_grad()
             nn.functional.cross_entropy(self.model(inputs), labels).backward()
+            if self.reduces_by_hand:
+                hvd.grouped_allreduce_([each.grad for each in self.parameters], name="by hand")
             self.optimizer.step()
+            self.optimizer.zero_grad()
         seconds = torch.tensor([(time.perf_counter() - start) / steps])
         return float(hvd.allgather(seconds, name="seconds").max())
 
@@ -67,16 +74,20 @@ def measure(case: str, samples: int, group: Any) -> None:
         trainers["ddp-views" if views else "ddp"] = Trainer(ddp, None)
     on_hvd = nn.parallel.DistributedDataParallel(copy.deepcopy(model), process_group=group)
     trainers["ddp-hvd"] = Trainer(on_hvd, None)
+    trainers["bare"] = Trainer(copy.deepcopy(model), None)
+    trainers["bare"].reduces_by_hand = True
     torch.manual_seed(1 + hvd.rank())
     batch = torch.randn(BATCH, *shape), torch.randint(10, (BATCH,))
 
     seconds = take_turns(trainers, samples, lambda each: each.time_steps(int(steps), *batch))
-    for way in ("hvd", "ddp-hvd"):
+    for way in ("hvd", "ddp-hvd", "bare"):
         if not torch.allclose(trainers[way].weights(), trainers["ddp"].weights(), atol=1e-4):
             sys.exit(f"the weights of {way} differ from DDP's for {case}")
     # One unchanged script on either backend.
     backends = {"alone": seconds["alone"], "hvd": seconds.pop("ddp-hvd"), "gloo": seconds["ddp"]}
     report_added(hvd.rank(), f"{case}:DDP", backends, "Gloo")
+    bare = [time - alone for time, alone in zip(seconds.pop("bare"), seconds["alone"])]
+    report(hvd.rank(), f"{case}/Bare", bare)
     report_added(hvd.rank(), case, seconds, "DDP")
 
 
