@@ -57,6 +57,7 @@ nav:
       - guides/mxnet.md
       - guides/deepmd.md
       - guides/collectives.md
+      - guides/shared-memory.md
       - guides/gpu.md
       - guides/gpu-check.md
       - guides/elastic.md

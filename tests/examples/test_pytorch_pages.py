@@ -51,6 +51,11 @@ def test_the_collectives_print_what_their_comments_say(tmp_path):
         assert re.findall(rf"\[{rank}\]<stdout>:(.*)", output) == expected
 
 
+def test_the_shared_tensor_is_summed(tmp_path):
+    output = run_on_ranks(tmp_path, *snippets("guides/shared-memory.md", "python"))
+    assert re.findall(r"<stdout>:(.*)", output) == ["tensor(2.)"] * 2
+
+
 def test_mpi4py_sees_the_ranks(tmp_path):
     run_on_ranks(tmp_path, *snippets("guides/mpi.md", "python"), **mpi_variables("Open MPI"))
 
