@@ -136,9 +136,9 @@ def judge_races(results: Results) -> Iterator[Row]:
             for name, seconds in results.samples.get(case, {}).get(peer, {}).items()
             if setting in (None, name)
         ]
-        if not entries:
-            continue
         own = results.best(own_case or case, "Roundel")
+        if not (entries and own):
+            continue
         time, peer, name, seconds = min(entries)
         # A small difference of two times may come out as none.
         speed_up = time / max(statistics.median(own), time / 1000)

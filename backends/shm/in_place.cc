@@ -1,6 +1,7 @@
 #include "backends/shm/in_place.h"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstring>
@@ -10,12 +11,34 @@
 
 #include "backends/shm/copies.h"
 #include "backends/shm/file_server.h"
+#include "common/scope_exit.h"
 
 namespace hvd {
 namespace {
 
 // A rank's part of a tensor has at least this size. Smaller ones are copied about as quickly.
 constexpr std::size_t kSmallestPart = std::size_t{16} << 10;
+
+bool is_revoked(const std::unique_ptr<Mapping>& heap) {
+  return heap && reinterpret_cast<const SharedHeap::Header*>(heap->base())->is_revoked;
+}
+
+[[noreturn]] void throw_revoked() {
+  throw Error(ErrorKind::kTransport,
+              "lost shared memory during a reduction, since a rank has failed, or has forked "
+              "without room for a copy of that memory");
+}
+
+// The peers' heaps must not take address space that the program may need later.
+void check_address_space(const std::vector<SharedHeap::File>& files) {
+  constexpr std::uint64_t kLargestShare = 16;
+  std::uint64_t bytes = 0;
+  for (const SharedHeap::File& file : files) bytes += file.bytes;
+  rlimit limit{};
+  if (::getrlimit(RLIMIT_AS, &limit) == 0 && bytes > limit.rlim_cur / kLargestShare) {
+    throw system_error("map it under this `ulimit -v`", ENOMEM);
+  }
+}
 
 // Takes one step. The text must fit a slot.
 std::vector<std::string> allgather_text(Lockstep& lockstep, const std::string& own) {
@@ -83,8 +106,7 @@ void InPlaceReducer::point_sources_at(const Pieces& pieces, const InputSpans& in
 }
 
 // If the job fails, a slow peer may go on reading and writing our tensors after we have returned
-// them to the program. So we make our heap private first. We also tell that peer that its result is
-// not to be trusted, since the program may free the inputs.
+// them to the program. So we revoke our heap first, which also tells that peer to discard its work.
 template <typename Work>
 std::vector<Range> InPlaceReducer::run(const InputSpans& input, const OutputSpans* output,
                                        Work work) {
@@ -95,17 +117,16 @@ std::vector<Range> InPlaceReducer::run(const InputSpans& input, const OutputSpan
     const std::vector<Pieces> common = find_common_pieces();
     if (common.empty() || !map_heaps()) return {};
     work(common);
+    __sync_synchronize();  // The flags must be read after the tensors.
+    if (std::ranges::any_of(heaps_, is_revoked)) throw_revoked();
     lockstep_->exchange();
-    // The heap may also have been revoked by another process set.
-    if (lockstep_->header().is_abandoned || group_.heap->file().number != offer.file.number) {
-      throw Error(ErrorKind::kTransport, "lost a peer during a reduction in shared memory");
-    }
+    // Another process set may have revoked our heap, so that our peers' results did not arrive.
+    if (group_.heap->file().number != offer.file.number) throw_revoked();
     std::vector<Range> done;
     done.reserve(common.size());
     for (const Pieces& pieces : common) done.push_back(pieces.front().range);
     return done;
   } catch (...) {
-    lockstep_->header().is_abandoned = true;
     if (offer.count > 0) group_.heap->revoke();
     throw;
   }
@@ -164,10 +185,13 @@ bool InPlaceReducer::map_heaps() {
   for (int rank = 0; rank < group_.size(); ++rank) files[rank] = offer_of(rank).file;
   if (files == files_) return true;
 
+  group_.heap->hold_forks();
+  const ScopeExit release([this] { group_.heap->release_forks(); });
   std::optional<FileServer> server;
   try {
     if (files[group_.rank] != files_[group_.rank]) {
-      server.emplace(group_.heap->open_file(), group_.session->secret(), group_.log);
+      server.emplace(group_.heap->open_file(files[group_.rank].number), group_.session->secret(),
+                     group_.log);
     }
   } catch (const std::exception& fault) {
     group_.log.write(LogLevel::kInfo, fault.what());  // The peers then find no socket.
@@ -188,6 +212,7 @@ bool InPlaceReducer::try_to_map(const std::vector<std::string>& socket_names,
     if (files[peer] == files_[peer]) continue;
     try {
       heaps_[peer].reset();
+      check_address_space(files);
       const Descriptor file = fetch_file(socket_names[peer], group_.session->secret(),
                                          {Deadline::after(group_.silence_limit), check});
       heaps_[peer] = std::make_unique<Mapping>(file, files[peer].bytes);

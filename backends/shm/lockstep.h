@@ -36,7 +36,6 @@ class Lockstep {
   int size() const { return segment_->shape().ranks; }
   std::size_t capacity() const { return segment_->shape().slot_capacity; }
   Counts& counts() { return counts_; }
-  Segment::Header& header() const { return segment_->header(); }
 
   // Each has capacity() bytes, and another kNoteBytes just before it.
   std::byte* outbox() const { return segment_->slot(rank_, step_ + 1) + sizeof(Segment::SlotHead); }

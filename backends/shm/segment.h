@@ -81,8 +81,6 @@ class Segment {
   struct Header {
     alignas(kCacheLine) Futex step_begun;
     Futex step_complete;
-    // A rank has failed during a reduction in the heaps, so its inputs may be gone.
-    alignas(kCacheLine) std::atomic<bool> is_abandoned;
     // The union of the ranks' affinity masks.
     alignas(kCacheLine) std::array<std::atomic<std::uint64_t>, 128> cpus;
   };

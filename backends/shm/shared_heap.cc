@@ -1,7 +1,9 @@
 #include "backends/shm/shared_heap.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cstring>
@@ -47,7 +49,7 @@ std::byte* SharedHeap::allocate(std::size_t bytes) {
 
 // Replaces the private pages at `memory` by the first range of the file that is free and fits.
 std::optional<std::uint64_t> SharedHeap::share(std::byte* memory, std::size_t bytes) {
-  std::uint64_t offset = 0;
+  std::uint64_t offset = whole_pages(sizeof(Header));
   for (const auto& [start, size] : used_ranges_) {
     if (start - offset >= bytes) break;
     offset = start + size;
@@ -95,8 +97,9 @@ SharedHeap::File SharedHeap::file() {
   return file_;
 }
 
-Descriptor SharedHeap::open_file() {
+Descriptor SharedHeap::open_file(std::uint64_t number) {
   const std::scoped_lock lock(mutex_);
+  if (number != file_.number) throw Error(ErrorKind::kSystem, "the shared heap has been revoked");
   return descriptor_.duplicate();
 }
 
@@ -111,33 +114,61 @@ std::optional<std::uint64_t> SharedHeap::offset_of(const std::byte* memory, std:
   return *block.offset + skipped;
 }
 
-// A private mapping of a file shows later writes to the file in each page that it has not written
-// to itself. So this writes to every page, without changing it.
 void SharedHeap::revoke() {
   const std::scoped_lock lock(mutex_);
+  revoke_locked();
+}
+
+// A private mapping of a file shows later writes to the file in each page that it has not written
+// to itself. So this writes to every page, without changing it. Those mappings keep the file open,
+// so it is emptied.
+void SharedHeap::revoke_locked() {
+  if (!descriptor_) return;
+  const std::size_t page = whole_pages(1);
+  bool are_all_private = true;
   for (const auto& [memory, block] : blocks_) {
-    if (!block.offset || !map_over(memory, block.bytes, MAP_PRIVATE, descriptor_, *block.offset)) {
-      continue;
-    }
-    for (std::size_t page = 0; page < block.bytes; page += whole_pages(1)) {
-      reinterpret_cast<volatile std::atomic<std::uint8_t>*>(memory + page)->fetch_add(0);
+    if (!block.offset) continue;
+    are_all_private &= map_over(memory, block.bytes, MAP_PRIVATE, descriptor_, *block.offset);
+    for (std::size_t done = 0; done < block.bytes; done += page) {
+      reinterpret_cast<volatile std::atomic<std::uint8_t>*>(memory + done)->fetch_add(0);
     }
   }
+  const Header revoked{true};
+  if (::pwrite(descriptor_.get(), &revoked, sizeof(revoked), 0) > 0 && are_all_private) {
+    ::fallocate(descriptor_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                static_cast<off_t>(page), static_cast<off_t>(file_.bytes));
+  }
   leave_file();
+}
+
+void SharedHeap::hold_forks() {
+  const std::scoped_lock lock(mutex_);
+  ++fork_holds_;
+}
+
+void SharedHeap::release_forks() {
+  const std::scoped_lock lock(mutex_);
+  --fork_holds_;
+  forks_released_.notify_all();
 }
 
 // The copies are made in the parent, which may change the blocks as soon as fork returns. They are
 // kept until the heap is next used, so that a data loader's workers all share the same pages.
 void SharedHeap::before_fork() {
-  mutex_.lock();
+  std::unique_lock lock(mutex_);
+  forks_released_.wait(lock, [this] { return fork_holds_ == 0; });
+  lock.release();
   for (auto& [memory, block] : blocks_) {
     if (!block.offset) continue;
     std::byte*& copy = block.copy_for_child;
     if (copy == nullptr) copy = map_private(block.bytes);
-    if (copy != nullptr && std::memcmp(copy, memory, block.bytes) != 0) {
-      std::memcpy(copy, memory, block.bytes);
+    if (copy == nullptr) {
+      // There is no room for copies, and private blocks need none.
+      drop_copies();
+      return revoke_locked();
     }
     has_copies_ = true;
+    if (std::memcmp(copy, memory, block.bytes) != 0) std::memcpy(copy, memory, block.bytes);
   }
 }
 
@@ -147,10 +178,9 @@ void SharedHeap::after_fork_in_child() {
   for (auto& [memory, block] : blocks_) {
     if (!block.offset) continue;
     std::byte* copy = std::exchange(block.copy_for_child, nullptr);
-    constexpr int kMove = MREMAP_MAYMOVE | MREMAP_FIXED;
-    if (copy == nullptr || ::mremap(copy, block.bytes, block.bytes, kMove, memory) == MAP_FAILED) {
-      // There was no memory for a copy. The child must still not write to the parent's block.
-      map_over(memory, block.bytes, MAP_PRIVATE, descriptor_, *block.offset);
+    // The child must never write to its parent's block.
+    if (::mremap(copy, block.bytes, block.bytes, MREMAP_MAYMOVE | MREMAP_FIXED, memory) != memory) {
+      ::mprotect(memory, block.bytes, PROT_NONE);
     }
   }
   leave_file();

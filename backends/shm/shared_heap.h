@@ -4,6 +4,8 @@
 // private copy.
 #pragma once
 
+#include <atomic>
+#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -35,14 +37,26 @@ class SharedHeap {
   // Throws an Error of kind kInvalidArgument unless `memory` is the start of a block.
   void free(std::byte* memory);
 
+  // The first page of the file.
+  struct Header {
+    // The file's contents are gone. Whatever a peer has read from it is invalid if this is set
+    // afterwards.
+    std::atomic<bool> is_revoked;
+  };
+
   File file();
-  Descriptor open_file();
+  // Throws unless that is still the heap's file.
+  Descriptor open_file(std::uint64_t number);
   // Where these bytes lie in the file, if they do.
   std::optional<std::uint64_t> offset_of(const std::byte* memory, std::size_t bytes);
 
   // Makes all present blocks private, so that no peer can write to them any more. They keep their
   // addresses and contents, and other threads may use them meanwhile.
   void revoke();
+
+  // A fork waits between these two calls, so that no child inherits a descriptor of a heap.
+  void hold_forks();
+  void release_forks();
 
   // The three handlers for pthread_atfork.
   void before_fork();
@@ -57,6 +71,7 @@ class SharedHeap {
   };
 
   std::optional<std::uint64_t> share(std::byte* memory, std::size_t bytes);
+  void revoke_locked();
   void drop_copies();
   void leave_file();
 
@@ -66,6 +81,8 @@ class SharedHeap {
   Descriptor descriptor_;
   File file_;
   bool has_copies_ = false;
+  int fork_holds_ = 0;
+  std::condition_variable forks_released_;
 };
 
 }  // namespace hvd

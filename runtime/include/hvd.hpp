@@ -77,7 +77,7 @@ concept Elements = std::ranges::contiguous_range<R> && std::ranges::sized_range<
 // std::vector<float, hvd::SharedAllocator<float>>. See hvd_allocate_shared.
 template <typename T>
 struct SharedAllocator {
-  using value_type = T;
+  using value_type = T;  // NOLINT(readability-identifier-naming)
 
   SharedAllocator() = default;
   template <typename Other>

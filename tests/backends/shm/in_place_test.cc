@@ -200,11 +200,8 @@ TEST_CASE("a peer that goes on after a failure changes no tensor, and gets no re
   CHECK_THROWS_WITH(sum(0), "a third rank has died");
   const Bytes committed = random_bytes(256 * kKiB, 0);
   tensors[0].write(committed);
-  tensors[1].write(random_bytes(256 * kKiB, 1));
   // Only now does rank 1 see the offer, and sum its half.
-  host.backends[1]->abort(Error(ErrorKind::kJobFailed, "a third rank has died"));
-  CHECK_THROWS_WITH(sum(1), "a third rank has died");
-  CHECK(tensors[1].read() != random_bytes(256 * kKiB, 1));
+  CHECK_THROWS_WITH(sum(1), Catch::Contains("lost shared memory"));
   CHECK(tensors[0].read() == committed);
 }
 

@@ -31,7 +31,7 @@ TEST_CASE("a peer that maps the heap sees each block at its offset") {
   std::byte* first = heap.allocate(kBytes);
   std::byte* second = heap.allocate(kBytes);
   fill(first, 1);
-  const Mapping peer(heap.open_file(), heap.file().bytes);
+  const Mapping peer(heap.open_file(heap.file().number), heap.file().bytes);
   fill(peer.base() + heap.offset_of(second, kBytes).value(), 2);
   CHECK(holds(peer.base() + heap.offset_of(first, kBytes).value(), 1));
   CHECK(holds(second, 2));
@@ -53,7 +53,7 @@ TEST_CASE("a freed block returns its pages, and its range of the file is used ag
   CHECK(holds(kept, 1));
   heap.free(kept);
   struct stat status{};
-  REQUIRE(::fstat(heap.open_file().get(), &status) == 0);
+  REQUIRE(::fstat(heap.open_file(heap.file().number).get(), &status) == 0);
   CHECK(status.st_blocks * 512 < 4 << 20);
   CHECK_THROWS_WITH(heap.free(kept), Catch::Contains("freed already"));
 }
@@ -85,11 +85,15 @@ TEST_CASE("a revoked block keeps its contents, and a peer's late writes do not r
   std::byte* block = heap.allocate(kBytes);
   fill(block, 1);
   const SharedHeap::File file = heap.file();
-  const Mapping peer(heap.open_file(), file.bytes);
+  const Mapping peer(heap.open_file(heap.file().number), file.bytes);
+  const std::uint64_t offset = heap.offset_of(block, kBytes).value();
   heap.revoke();
+  CHECK(reinterpret_cast<const SharedHeap::Header*>(peer.base())->is_revoked);
+  CHECK(holds(peer.base() + offset, 0));  // The file's memory has been given back.
+  CHECK_THROWS(heap.open_file(file.number));
   std::byte* later = heap.allocate(kBytes);
   fill(later, 3);
-  fill(peer.base(), 2);
+  fill(peer.base() + offset, 2);
   CHECK(holds(block, 1));
   CHECK(holds(later, 3));
   CHECK_FALSE(heap.offset_of(block, 1));

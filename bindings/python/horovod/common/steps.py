@@ -155,7 +155,8 @@ class StepProtocol:
         is_blocked, is_waiting = situation is Situation.BLOCKED, situation is Situation.WAITING
         flags = is_blocked, is_waiting, self._has_served_another, *flags
         self._has_served_another = False
-        own, name, numbers = rank(), self.name, []
+        own, name = rank(), self.name
+        numbers: list[int] = []
         for value in (*self._fingerprints, self.applied, self.dropped, self.rounds):
             numbers += value << _RANK_BITS | own, -value << _RANK_BITS | own
         values = array.array("q", [*numbers, *[own + 1 if flag else 0 for flag in flags], *codes])

@@ -1,5 +1,6 @@
 """Peak memory, as the kernel counts it."""
 
+from marks import since
 from own_job import run_on_two_ranks
 
 PRELUDE = """
@@ -85,6 +86,7 @@ def test_the_gradients_that_stage_two_frees_leave_the_process():
     assert added_mib(STAGE_TWO) < own_half + 7 * whole_gradient
 
 
+@since(2, 1)
 def test_a_rank_maps_only_its_own_part_of_a_peers_gradients():
     gradients = 128
     assert added_mib(GRADIENTS) < 1.7 * gradients

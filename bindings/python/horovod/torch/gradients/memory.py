@@ -23,8 +23,9 @@ _VARIABLE = "HOROVOD_SHARED_GRADIENTS"
 _ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 # Smaller gradients are copied about as quickly, and malloc reuses their memory.
 _SMALLEST_BYTES = 128 << 10
-# A gradient that is added to another, or computed in a temporary first, needs more blocks.
-_TEMPORARIES = 2
+# A gradient that is added to another, or computed in a temporary first, needs more blocks. They
+# are kept during `step` too, so large ones are left to malloc.
+_TEMPORARIES, _MOST_TEMPORARY_BYTES = 2, 32 << 20
 
 _serials = itertools.count()
 _claims: dict[int, tuple[list[int], int]] = {}  # The sizes and the limit of each GradientMemory.
@@ -45,7 +46,7 @@ class GradientMemory:
             _withdraw(self._serial)
             return
         alive = sum(sizes) if most_bytes is None else min(sum(sizes), most_bytes + max(sizes))
-        _claims[self._serial] = sizes, alive + _TEMPORARIES * max(sizes)
+        _claims[self._serial] = sizes, alive + min(_TEMPORARIES * max(sizes), _MOST_TEMPORARY_BYTES)
         _reset_pool()
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from elastic_job import elastic_python, run_elastic, told
+from marks import since
 from own_job import run_on_two_ranks
 from sample_tensors import assert_same
 from torch import nn, optim
@@ -60,6 +61,7 @@ def on_three_ranks(shared_job):
 
 @pytest.mark.usefixtures("on_three_ranks")
 class TestOnOneHost:
+    @since(2, 1)
     def test_large_gradients_are_shared_and_have_the_bits_of_one_process(self):
         model = build()
         optimizer = wrap(model)
@@ -100,6 +102,7 @@ class TestOnOneHost:
         assert_same(first.resize_(2 * WIDTH, WIDTH)[:WIDTH], expected[0])
         assert_same(second, expected[1])
 
+    @since(2, 1)
     def test_a_forked_child_has_a_copy_of_the_gradients(self):
         model = build()
         optimizer = wrap(model)
@@ -138,6 +141,7 @@ class TestOnOneHost:
             model(inputs[hvd.rank()]).sum().backward()
             assert_same(model[0].weight.grad, alone[0].weight.grad)
 
+    @since(2, 1)
     @pytest.mark.parametrize("stage", [0, 2])
     def test_backward_takes_no_new_pages_for_gradients(self, stage):
         width, layers = 3000, 3  # malloc always maps blocks of this size anew.
@@ -187,6 +191,32 @@ TRAINING = """
 def test_a_variable_keeps_pytorchs_own_allocator():
     job = run_on_two_ranks(TRAINING, HOROVOD_SHARED_GRADIENTS="off")
     assert (job.returncode, job.stdout.count(b"False")) == (0, 2), job.stderr
+
+
+LITTLE_ADDRESS_SPACE = """
+    import resource, torch, horovod.torch as hvd
+    hvd.init()
+    tensor = hvd.empty_shared(2**26).fill_(1)
+    def used(): return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    def leave(mib): resource.setrlimit(resource.RLIMIT_AS, (used() + mib * 2**20,) * 2)
+    leave(400)
+    hvd.allreduce_(tensor, op=hvd.Sum)
+    torch.empty(2**26)  # The peer's heap would have taken this room.
+    leave(100)
+    from_parent, to_child = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(from_parent, 1)
+        os._exit(0 if tensor.numpy().min() == tensor.numpy().max() == 2 else 1)
+    tensor.fill_(7)
+    os.write(to_child, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+    assert hvd.allreduce_(tensor).min() == 7
+"""
+
+
+def test_a_limit_on_address_space_stops_neither_the_program_nor_its_child():
+    job = run_on_two_ranks(LITTLE_ADDRESS_SPACE, OMP_NUM_THREADS="1")
+    assert job.returncode == 0, job.stderr
 
 
 # Rank 1 is stopped in the middle of its sums, and rank 2 dies. Rank 0 then uses its memory for
