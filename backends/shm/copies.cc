@@ -7,7 +7,7 @@ namespace hvd {
 namespace {
 
 // Covers the latency of memory. Anything from half to twice as much measures the same.
-constexpr std::size_t kLookAhead = 2048;
+constexpr std::size_t kLookAhead = 4096;
 
 // Constant data is prefetched for reading, and other data for writing.
 void prefetch(const std::byte* line) { __builtin_prefetch(line); }
