@@ -12,6 +12,9 @@ namespace {
 // These two limits keep the pool to a few MiB.
 constexpr std::size_t kMostSpareRequests = 4096;
 constexpr std::size_t kLongestEncoding = 256;
+// With this many spare requests, a new name takes over that of another. So the pool stays small if
+// names never repeat.
+constexpr std::size_t kEnoughSpareRequests = 512;
 
 }  // namespace
 
@@ -26,14 +29,17 @@ RequestPointer RequestPool::take(const char* given) {
   while (*link && (*link)->next_spare && (*link)->operation.description.name != name) {
     link = &(*link)->next_spare;
   }
+  while (!*link && size_ >= kEnoughSpareRequests) {
+    link = &buckets_[next_victim_++ % kMostSpareRequests];
+  }
   RequestPointer request = std::move(*link);
   if (request) {
     *link = std::move(request->next_spare);
     --size_;
   } else {
     request = std::make_shared<CallerRequest>();
-    request->bucket = bucket;
   }
+  request->bucket = bucket;
   return request;
 }
 

@@ -39,6 +39,7 @@ class RequestPool {
 
  private:
   std::vector<RequestPointer> buckets_;  // Each is a list.
+  std::size_t next_victim_ = 0;
   std::size_t size_ = 0;
 };
 

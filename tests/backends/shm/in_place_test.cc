@@ -1,14 +1,11 @@
 // Reductions of tensors that lie in the ranks' shared heaps.
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <catch2/catch.hpp>
-#include <latch>
 #include <numeric>
 #include <random>
 
 #include "backends/shm/attach.h"
-#include "common/scope_exit.h"
 #include "reference.h"
 #include "team.h"
 
@@ -162,29 +159,6 @@ TEST_CASE("shared tensors take two steps, and others no more steps as the ranks 
       expect(is_shared ? steps == 2 : steps <= 2 + kBytes / (256 * kKiB), std::to_string(steps));
     }
   }));
-}
-
-TEST_CASE("a rank that cannot serve its heap makes all copy their tensors") {
-  Host host(3);
-  const auto example = noisy_sum(3, 256 * kKiB, 0);
-  std::vector<std::unique_ptr<Tensors>> tensors;
-  for (const auto& heap : host.heaps) {
-    tensors.emplace_back(std::make_unique<Tensors>(*heap))->add(256 * kKiB, true);
-  }
-  rlimit usual{};
-  REQUIRE(::getrlimit(RLIMIT_NOFILE, &usual) == 0);
-  const rlimit tight{.rlim_cur = 0, .rlim_max = usual.rlim_max};
-  for (const rlimit& limit : {tight, usual}) {
-    const ScopeExit restore([&] { ::setrlimit(RLIMIT_NOFILE, &usual); });
-    std::latch have_started(3);
-    CHECK_NOTHROW(run_ranks(3, [&](int rank) {
-      tensors[rank]->write(example.first[rank]);
-      have_started.arrive_and_wait();
-      ::setrlimit(RLIMIT_NOFILE, &limit);
-      host.backends[rank]->allreduce(tensors[rank]->as_input(), tensors[rank]->spans, {});
-      expect_equal(tensors[rank]->read(), example.second, "the sum");
-    }));
-  }
 }
 
 TEST_CASE("a peer that goes on after a failure changes no tensor, and gets no result") {

@@ -199,7 +199,8 @@ LITTLE_ADDRESS_SPACE = """
     tensor = hvd.empty_shared(2**26).fill_(1)
     def used(): return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     def leave(mib): resource.setrlimit(resource.RLIMIT_AS, (used() + mib * 2**20,) * 2)
-    leave(400)
+    if hvd.rank() == 0:  # The other rank must then copy its tensor too.
+        leave(400)
     hvd.allreduce_(tensor, op=hvd.Sum)
     torch.empty(2**26)  # The peer's heap would have taken this room.
     leave(100)
