@@ -4,6 +4,8 @@ import pytest
 from lab import Cluster
 from lab.slurm import start_slurm
 
+collect_ignore = ["systems"]  # scripts/test-systems names that folder.
+
 
 @pytest.fixture(scope="session")
 def two_hosts():
