@@ -7,8 +7,10 @@
 namespace hvd {
 
 Error system_error(std::string_view action, int code) {
+  const char* advice = code == EMFILE ? " (out of file descriptors; raise ulimit -n)" : "";
   return {ErrorKind::kSystem,
-          fmt::format("cannot {}: {}", action, std::generic_category().message(code)), code};
+          fmt::format("cannot {}: {}{}", action, std::generic_category().message(code), advice),
+          code};
 }
 
 }  // namespace hvd

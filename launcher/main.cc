@@ -86,7 +86,9 @@ int report_on_jobs(const StatusOptions& options) {
 LaunchPlan present_plan(Options options) {
   LaunchPlan plan = LaunchPlan::make(options);
   if (options.elastic.discovery_script.empty()) return plan;
-  options.hosts = DiscoveryScript(options.elastic, plan.start_limit).run();
+  const Hostfile listed = DiscoveryScript(options.elastic, plan.start_limit).run();
+  for (const std::string& warning : listed.warnings) complain(warning.c_str());
+  options.hosts = listed.hosts;
   if (options.hosts.empty()) throw Error(ErrorKind::kSystem, "the discovery script lists no host");
   return LaunchPlan::make(options);
 }

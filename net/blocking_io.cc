@@ -86,6 +86,10 @@ Descriptor receive_descriptor(const Descriptor& socket, const WaitLimit& wait_li
   await_socket(socket, POLLIN, wait_limit);
   DescriptorMessage packet;
   const ssize_t received = ::recvmsg(socket.get(), &packet.message, MSG_CMSG_CLOEXEC);
+  // The kernel drops a descriptor for which the receiver has no room.
+  if (received == 1 && (packet.message.msg_flags & MSG_CTRUNC) != 0) {
+    throw system_error("receive a file descriptor", EMFILE);
+  }
   const cmsghdr* header = received == 1 ? CMSG_FIRSTHDR(&packet.message) : nullptr;
   if (header == nullptr || header->cmsg_type != SCM_RIGHTS) {
     throw Error(ErrorKind::kSystem, "no file descriptor arrived");

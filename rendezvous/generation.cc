@@ -29,6 +29,13 @@ void Store::vote(int rank, const Vote& request) {
   if (++entry.votes == request.quorum) publish(request.key, entry);
 }
 
+void Store::erase(std::string_view key_prefix) {
+  auto entry = entries_.lower_bound(key_prefix);
+  while (entry != entries_.end() && entry->first.starts_with(key_prefix)) {
+    entry = entries_.erase(entry);
+  }
+}
+
 void Store::publish(const std::string& key, Entry& entry) {
   entry.present = true;
   const Value value{key, entry.value};
@@ -101,8 +108,15 @@ void Generation::serve(int rank, const RankMessage& message) {
       Overloaded{[&](const Put& put) { store_.put(put); },
                  [&](const Get& get) { store_.get(rank, get); },
                  [&](const Vote& vote) { store_.vote(rank, vote); },
-                 [&](const Heartbeat& beat) { waits_.update(rank, beat.activity); },
+                 [&](const Heartbeat& beat) {
+                   waits_.update(rank, beat.activity);
+                   members_[rank].lacks_descriptors = beat.lacks_descriptors;
+                 },
                  [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
+                 [&](const ForgetSet& removed) {
+                   waits_.forget_set(removed.set.id, removed.set.ranks);
+                   store_.erase(removed.key_prefix);
+                 },
                  [&](const ReportInterruption& report) {
                    callbacks_.report(server_event::Interrupted{worker, report.operation});
                  },
@@ -213,11 +227,18 @@ void Generation::on(int rank, const ReportBrokenLink& report) {
 }
 
 // A failure is broadcast even after a clean departure, since agreed batches may still be running.
-void Generation::fail(Fault fault, const std::string& cause, const std::vector<int>& ranks) {
+void Generation::fail(Fault fault, std::string cause, const std::vector<int>& ranks) {
   if (!std::exchange(has_ended_, true) && !first_to_leave_ && !ranks.empty()) {
     first_to_leave_ = ranks.front();
   }
   if (std::exchange(has_failed_, true)) return;
+  // Such a rank accepts no connection, which its peers see only as silence.
+  const auto lacking = std::ranges::find_if(members_, &Member::lacks_descriptors);
+  if (lacking != members_.end() && cause.find("ulimit") == std::string::npos) {
+    cause += fmt::format(
+        ". Most likely, that is because {} has run out of file descriptors; raise its ulimit -n",
+        describe(static_cast<int>(lacking - members_.begin())));
+  }
   broadcast(JobFailed{cause});
   server_event::Failed failed{fault, cause};
   for (const int rank : ranks) failed.workers.push_back(members_[rank].worker);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -27,6 +28,7 @@ class Store {
   void put(const Put& request);
   void get(int rank, const Get& request);
   void vote(int rank, const Vote& request);
+  void erase(std::string_view key_prefix);
 
  private:
   struct Entry {
@@ -39,7 +41,7 @@ class Store {
   void publish(const std::string& key, Entry& entry);
 
   Reply reply_;
-  std::unordered_map<std::string, Entry> entries_;
+  std::map<std::string, Entry, std::less<>> entries_;
 };
 
 struct JoiningWorker {
@@ -82,6 +84,7 @@ class Generation {
     int silence_seconds = 0;
     std::optional<ConnectionId> connection;
     bool has_left = false;
+    bool lacks_descriptors = false;
   };
 
   void on(int rank, const Depart& departure);
@@ -89,7 +92,7 @@ class Generation {
   void on(int rank, const ReportFailure& report);
   void on(int rank, const ReportBrokenLink& report);
 
-  void fail(Fault fault, const std::string& cause, const std::vector<int>& ranks);
+  void fail(Fault fault, std::string cause, const std::vector<int>& ranks);
   void disconnect(int rank);
   std::string describe(int rank) const { return describe_rank(rank, members_[rank].host); }
 

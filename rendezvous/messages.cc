@@ -27,8 +27,9 @@ static auto fields_of(Vote& m) { return std::tie(m.key, m.quorum, m.objection); 
 static auto fields_of(ReportFailure& m) { return std::tie(m.cause, m.unconnected); }
 static auto fields_of(Depart& m) { return std::tie(m.progress); }
 static auto fields_of(Leave& m) { return std::tie(m.progress); }
-static auto fields_of(Heartbeat& m) { return std::tie(m.activity); }
+static auto fields_of(Heartbeat& m) { return std::tie(m.activity, m.lacks_descriptors); }
 static auto fields_of(DeclareSet& m) { return std::tie(m.id, m.ranks); }
+static auto fields_of(ForgetSet& m) { return std::tie(m.set, m.key_prefix); }
 static auto fields_of(ReportBrokenLink& m) { return std::tie(m.peer); }
 static auto fields_of(ReportInterruption& m) { return std::tie(m.operation); }
 static auto fields_of(ReportState& m) { return std::tie(m.has_committed); }

@@ -65,11 +65,17 @@ struct Leave {
 // Answers a Ping.
 struct Heartbeat {
   Activity activity;
+  bool lacks_descriptors = false;  // The rank cannot open another file or socket.
 };
 // Sent by the first member of a new process set.
 struct DeclareSet {
   int id = 0;
   std::vector<int> ranks;
+};
+// Sent by the first member of a process set that every member has closed.
+struct ForgetSet {
+  DeclareSet set;
+  std::string key_prefix;  // Of its entries in the store.
 };
 // This peer has acknowledged nothing for the length of the silence limit.
 struct ReportBrokenLink {
@@ -100,7 +106,7 @@ struct AgentHello {
 };
 using RankMessage = std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat,
                                  DeclareSet, ReportBrokenLink, ReportInterruption, ReportState,
-                                 Stacks, AgentHello, Depart, Warning>;
+                                 Stacks, AgentHello, Depart, Warning, ForgetSet>;
 
 // ---- From the server ----
 

@@ -1,5 +1,6 @@
 #include "rendezvous/session.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/ioctl.h>
 
@@ -34,6 +35,11 @@ Error departure_of(const std::string& peer) {
           fmt::format("Horovod has been shut down: {} called shutdown() or reached the end of its "
                       "program. If it raised an exception, that is the cause",
                       peer)};
+}
+
+// Linux reserves a descriptor before it looks up the path, so this opens nothing either way.
+bool lacks_descriptors() {
+  return ::open("/dev/null/none", O_RDONLY | O_CLOEXEC) < 0 && errno == EMFILE;
 }
 
 }  // namespace
@@ -183,7 +189,11 @@ Error Session::await_root_cause(const Error& fault) {
   if (failure_) return *failure_;
   lock.unlock();
   report_failure(fmt::format("failed during init: {}", fault.what()));
-  return is_symptom ? Error(ErrorKind::kJobFailed, fault.what()) : fault;
+  if (!is_symptom) return fault;
+  // The server may know why the peer did not answer.
+  lock.lock();
+  changed_.wait_for(lock, kRootCauseWait, has_failed);
+  return failure_.value_or(Error(ErrorKind::kJobFailed, fault.what()));
 }
 
 void Session::report_interruption(std::string operation) {
@@ -271,7 +281,7 @@ void Session::receive(ServerMessage message) {
 }
 
 void Session::answer_ping() {
-  send(Heartbeat{health_.activity()});
+  send(Heartbeat{health_.activity(), lacks_descriptors()});
   if (const auto peer = health_.find_unreachable_peer()) send(ReportBrokenLink{*peer});
 }
 

@@ -102,6 +102,7 @@ class Session final : public KeyValueStore {
   void warn(const Warning& warning) { send(warning); }
 
   void declare_set(int id, std::vector<int> ranks);
+  void forget_set(const ForgetSet& set) { send(set); }
   HealthMonitor& health() { return health_; }
   // All host changes that the launcher has announced since this generation formed.
   HostsChanged hosts_changed();

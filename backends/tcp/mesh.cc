@@ -180,7 +180,10 @@ void Mesh::poll_requests(Deadline deadline, Deadline spin_limit) {
                         : Clock::duration();
     const timespec timeout{time.count() / std::nano::den, time.count() % std::nano::den};
     const int count = ::ppoll(requests_.data(), requests_.size(), &timeout, nullptr);
-    if (count < 0 && errno != EINTR) throw system_error("wait for the network");
+    if (count < 0 && errno != EINTR) {
+      // EINVAL means that there are more requests than the process may have descriptors.
+      throw system_error("wait for the network", errno == EINVAL ? EMFILE : errno);
+    }
     if (count != 0 || !spins) break;
     ::sched_yield();  // In case the peer needs this core.
   }

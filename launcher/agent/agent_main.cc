@@ -43,8 +43,8 @@ int keep(pid_t agent) {
 }
 
 int serve(std::optional<Tls> tls) {
-  // In a session of its own, the agent gets a scheduler's signal only if the ranks get it too.
-  ::setsid();
+  // In a group of its own, the agent gets a scheduler's signal only if the ranks get it too.
+  leave_process_group();
   adopt_orphans();
   Agent agent(Descriptor{STDIN_FILENO}, Descriptor{STDOUT_FILENO}, std::move(tls));
   agent.run();

@@ -171,6 +171,11 @@ class HostCheck {
                   if (!plan_->options.verbose) return;
                   fmt::print("horovodrun: {}: {}\n", plan_->layout[host].name, text);
                 },
+            .on_fallback =
+                [this, host](const std::string& text) {
+                  fmt::print(stderr, "horovodrun: {}: {}\n", plan_->layout[host].name, text);
+                  findings_[host].route.transport = Transport::kSsh;
+                },
             .on_ready =
                 [this, host](const report::Ready& ready) {
                   server_addresses_[host] = ready.address;

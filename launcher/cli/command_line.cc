@@ -244,7 +244,7 @@ void settle_elastic(Options& options) {
 }  // namespace
 
 Options parse_command_line(std::span<const std::string> arguments, const Environment& environment,
-                           const FileReader& read) {
+                           const FileReader& read, const CommandRunner& run) {
   const SplitArguments split = split_arguments(arguments);
   const std::vector<Setting> flags = read_flags(split.options);
   Options options;
@@ -261,7 +261,7 @@ Options parse_command_line(std::span<const std::string> arguments, const Environ
   apply_config_file(flags, read, options);
   settle_exports(environment, options);
   warn_of_missing_files(options);
-  choose_hosts(options, environment, read);
+  choose_hosts(options, environment, read, run);
   settle_elastic(options);
   if (options.command.empty() && (mode == Mode::kRun || mode == Mode::kDryRun)) {
     throw input_error("no command to run: write it last, as in horovodrun -np 4 python train.py");

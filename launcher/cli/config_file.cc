@@ -28,41 +28,61 @@ struct YamlEntry {
 
 constexpr int kMaxNesting = 32;
 constexpr int kMaxAliases = 1000;
-constexpr int kMaxValues = 10000;  // A few aliases can expand to billions of values.
+// A few aliases, or one long prefix for tags, can expand to billions of values or bytes.
+constexpr int kMaxValues = 10000;
+constexpr int kMaxKibibytes = 1024;
 
 [[noreturn]] void refuse(const YAML::Mark& mark, int limit, std::string_view things) {
   throw YAML::ParserException(mark, fmt::format("over the limit of {} {}", limit, things));
 }
+
+class SizeLimit {
+ public:
+  void add(const YAML::Mark& mark, int values, std::size_t bytes) {
+    values_ += values;
+    bytes_ += bytes;
+    if (values_ > kMaxValues) refuse(mark, kMaxValues, "values, with aliases expanded");
+    if (bytes_ / 1024 >= kMaxKibibytes) refuse(mark, kMaxKibibytes, "KiB, with aliases expanded");
+  }
+
+ private:
+  int values_ = 0;
+  std::size_t bytes_ = 0;
+};
 
 // Checks the limits on the parser's events, so that an oversized document is never built in memory.
 class LimitCheck : public YAML::EventHandler {
  public:
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
   void OnDocumentEnd() override {}
-  void OnNull(const YAML::Mark& /*mark*/, YAML::anchor_t /*anchor*/) override {}
-  void OnScalar(const YAML::Mark& /*mark*/, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
-                const std::string& /*value*/) override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t /*anchor*/) override { size_.add(mark, 1, 0); }
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t /*anchor*/,
+                const std::string& /*value*/) override {
+    size_.add(mark, 1, tag.size());
+  }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t /*anchor*/) override {
     if (++aliases_ > kMaxAliases) refuse(mark, kMaxAliases, "aliases");
   }
-  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/,
-                       YAML::anchor_t /*anchor*/, YAML::EmitterStyle::value /*style*/) override {
-    descend(mark);
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t /*anchor*/,
+                       YAML::EmitterStyle::value /*style*/) override {
+    descend(mark, tag);
   }
-  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t /*anchor*/,
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t /*anchor*/,
                   YAML::EmitterStyle::value /*style*/) override {
-    descend(mark);
+    descend(mark, tag);
   }
   void OnSequenceEnd() override { --depth_; }
   void OnMapEnd() override { --depth_; }
 
  private:
-  void descend(const YAML::Mark& mark) {
+  void descend(const YAML::Mark& mark, const std::string& tag) {
+    size_.add(mark, 1, tag.size());
     if (++depth_ > kMaxNesting) refuse(mark, kMaxNesting, "levels of nesting");
   }
 
   int depth_ = 0;
   int aliases_ = 0;
+  SizeLimit size_;
 };
 
 class Flattener {
@@ -97,8 +117,12 @@ class Flattener {
     for (const auto& pair : mapping) {
       count(pair.first);
       if (pair.first.Scalar() != "<<") {
-        own.erase(pair.first.Scalar());
-        own.emplace(pair.first.Scalar(), Member{pair.second, pair.first.Mark().line + 1});
+        const auto [first, is_new] =
+            own.emplace(pair.first.Scalar(), Member{pair.second, pair.first.Mark().line + 1});
+        if (is_new) continue;
+        throw YAML::ParserException(pair.first.Mark(),
+                                    fmt::format("{} is on line {} too; join the two",
+                                                excerpt(first->first), first->second.line));
       } else if (pair.second.IsSequence()) {
         for (const auto& source : pair.second) merged.merge(members_of(source, depth + 1));
       } else {
@@ -112,6 +136,7 @@ class Flattener {
   YamlEntry entry_for(const std::string& path, const Member& member) {
     using enum YamlEntry::Kind;
     const YAML::Node& value = member.value;
+    size_.add(value.Mark(), 0, path.size() + value.Scalar().size());
     if (value.IsScalar()) return {path, kScalar, value.Scalar(), member.line};
     if (!value.IsSequence()) return {path, value.IsMap() ? kMapping : kEmpty, "", member.line};
     std::vector<std::string> items;
@@ -122,11 +147,9 @@ class Flattener {
     return {path, kList, fmt::format("{}", fmt::join(items, ",")), member.line};
   }
 
-  void count(const YAML::Node& node) {
-    if (++values_ > kMaxValues) refuse(node.Mark(), kMaxValues, "values, with aliases expanded");
-  }
+  void count(const YAML::Node& node) { size_.add(node.Mark(), 1, node.Scalar().size()); }
 
-  int values_ = 0;
+  SizeLimit size_;
 };
 
 // Adds a hint, since yaml-cpp's messages, such as "illegal map value", rarely say what to change.
@@ -141,8 +164,8 @@ std::string context_of(std::string_view text, const YAML::Mark& mark) {
   return line.empty() ? "" : fmt::format(", at {}", excerpt(trim_blanks(line)));
 }
 
-// A section precedes its keys. Aliases and merge keys are resolved, and the last of duplicate keys
-// wins. Errors start with `file` and the line number.
+// A section precedes its keys. Aliases and merge keys are resolved.
+// Errors start with `file` and the line number.
 std::vector<YamlEntry> parse_yaml_entries(const std::string& text, const std::string& file) try {
   std::istringstream stream(text);
   YAML::Parser parser(stream);

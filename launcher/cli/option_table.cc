@@ -76,7 +76,7 @@ std::vector<OptionSpec> placement_options() {
       {.names = {"-np", "--num-proc"},
        .value = IntegerValue{1, kMaxRanks},
        .placeholder = "N",
-       .help = "How many processes (ranks) to start. Under Slurm, PBS or LSF the default is one "
+       .help = "How many processes (ranks) to start. In a scheduler's job the default is one "
                "for each slot; elsewhere it is required.",
        .store = [](Options& options,
                    const std::string& value) { options.process_count = std::stoi(value); }},

@@ -9,6 +9,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/error.h"
+#include "common/printable.h"
 #include "common/rank_tally.h"
 #include "launcher/job/status_protocol.h"
 #include "launcher/system/text.h"
@@ -21,14 +22,6 @@ namespace hvd::launcher {
 namespace {
 
 // Formats the status as a table.
-
-// Replaces control characters, so that a tensor's name cannot break the table or affect the
-// terminal.
-std::string printable(std::string text) {
-  const auto is_control = [](unsigned char byte) { return byte < ' ' || byte == 0x7f; };
-  std::ranges::replace_if(text, is_control, '?');
-  return text;
-}
 
 std::string describe_wait(const RankStatus& rank) {
   if (rank.waits.empty()) {

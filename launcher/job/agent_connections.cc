@@ -36,6 +36,12 @@ void AgentConnections::start_agent(int host, const Route& route) {
   if (!route.is_local()) note("starting its agent " + route.describe());
   AgentLink::Handlers handlers{
       .on_note = note,
+      .on_fallback =
+          [this, name = route.host](const std::string& text) {
+            // A scheduler's remote shell fails for all hosts alike, so one warning is enough.
+            const bool is_first = !std::exchange(has_warned_, true);
+            (is_first ? handlers_.on_warning : handlers_.on_note)(name + ": " + text);
+          },
       .on_ready =
           [this, host, note](const report::Ready& ready) {
             Agent& agent = agents_.at(host);

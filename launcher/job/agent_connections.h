@@ -20,6 +20,7 @@ class AgentConnections {
   // As in AgentLink. The start failure is empty for an agent that was cancelled.
   struct Handlers {
     std::function<void(const std::string& text)> on_note;
+    std::function<void(const std::string& text)> on_warning;
     std::function<void(int host, const std::string& error)> on_start_failure;
     std::function<void(int host, const Report& report)> on_report;
     std::function<void(int host, const std::string& error)> on_end;
@@ -61,6 +62,7 @@ class AgentConnections {
   const LaunchPlan* plan_;
   LinkSettings settings_;
   Handlers handlers_;
+  bool has_warned_ = false;
   bool has_torchrun_variables_;          // If so, no rank starts until the first host is ready.
   std::map<std::string, Route> routes_;  // By host name.
   // Agents that have ended stay here, since one of their handlers may still be running.

@@ -17,7 +17,6 @@
 #include "common/scope_exit.h"
 #include "common/thread.h"
 #include "launcher/output/last_lines.h"
-#include "launcher/plan/hostfile.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/process.h"
 #include "launcher/system/text.h"
@@ -50,8 +49,10 @@ DiscoveryScript::DiscoveryScript(const ElasticOptions& options, std::chrono::sec
       default_slots_(options.slots_per_host),
       time_limit_(time_limit) {}
 
-std::vector<Host> DiscoveryScript::run() try {
-  return parse_discovered_hosts(capture_output(), default_slots_);
+Hostfile DiscoveryScript::run() try {
+  Hostfile listed = parse_discovered_hosts(capture_output(), default_slots_);
+  for (std::string& warning : listed.warnings) warning.insert(0, "the host discovery script: ");
+  return listed;
 } catch (const Error& error) {
   throw Error(ErrorKind::kSystem,
               fmt::format("the host discovery script failed: {}", error.what()));
@@ -124,7 +125,9 @@ class Discovery::State : public std::enable_shared_from_this<State> {
   void run() {
     while (!is_over_) {
       try {
-        report(script_.run());
+        Hostfile listed = script_.run();
+        report_warnings(listed.warnings);
+        report(std::move(listed.hosts));
         last_error_.clear();
       } catch (const std::exception& error) {
         report_failure(error.what());
@@ -155,6 +158,12 @@ class Discovery::State : public std::enable_shared_from_this<State> {
     last_hosts_ = std::move(hosts);
   }
 
+  // Only the first run that has warnings reports them, since the script repeats them every second.
+  void report_warnings(const std::vector<std::string>& warnings) {
+    if (warnings.empty() || std::exchange(has_warned_, true)) return;
+    for (const std::string& text : warnings) deliver([this, text] { handlers_.on_warning(text); });
+  }
+
   void report_failure(const std::string& error) {
     if (std::exchange(last_error_, error) == error) return;
     deliver([this, error, is_first = !last_hosts_] { handlers_.on_failure(error, is_first); });
@@ -175,6 +184,7 @@ class Discovery::State : public std::enable_shared_from_this<State> {
   // Only the discovery thread uses these.
   std::optional<std::vector<Host>> last_hosts_;
   std::string last_error_;
+  bool has_warned_ = false;
 };
 
 Discovery::Discovery(EventLoop& loop, const Options& options, std::chrono::seconds time_limit,

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/plan/hostfile.h"
 #include "launcher/plan/options.h"
 #include "launcher/remote/route.h"
 #include "launcher/system/event_loop.h"
@@ -20,7 +21,7 @@ class DiscoveryScript {
   DiscoveryScript(const ElasticOptions& options, std::chrono::seconds time_limit);
 
   // Blocks. It throws if the script fails, takes too long, or prints anything but hosts.
-  std::vector<Host> run();
+  Hostfile run();
   // Kills the script, and keeps it from running again. Any thread may call it.
   void cancel();
 
@@ -44,6 +45,7 @@ class Discovery {
     // `routes` has the hosts that were not in the previous list.
     std::function<void(const std::vector<Host>& hosts, const std::vector<Route>& routes)> on_hosts;
     std::function<void(const std::string& error, bool is_first_call)> on_failure;
+    std::function<void(const std::string& text)> on_warning;
   };
 
   Discovery(EventLoop& loop, const Options& options, std::chrono::seconds time_limit,

@@ -210,6 +210,7 @@ Job::Job(LaunchPlan plan)
           {plan_.server_addresses(), server_.port(), secret_.text(), plan_.start_limit,
            agent_descriptor_limit_, plan_.silence_limit},
           {.on_note = [this](const std::string& text) { log_verbose(text); },
+           .on_warning = [this](const std::string& text) { warn(LogLevel::kWarning, text); },
            .on_start_failure =
                [this](int host, const std::string& error) {
                  report_ranks_lost(host, "was never started");
@@ -271,8 +272,9 @@ void Job::discover_hosts() {
     if (is_first_call) return supervise(event::Aborted{error});
     warn(LogLevel::kWarning, error + ". Its last list of hosts still holds");
   };
+  const auto on_warning = [this](const std::string& text) { warn(LogLevel::kWarning, text); };
   discovery_.emplace(loop_, plan_.options, plan_.start_limit,
-                     Discovery::Handlers{on_hosts, on_failure});
+                     Discovery::Handlers{on_hosts, on_failure, on_warning});
 }
 
 void Job::on_report(int host, const Report& report) {

@@ -98,14 +98,17 @@ Words binding_arguments(const Options& options, MpiVendor vendor) {
   if (!options.mpi.binding_arguments.empty()) {
     return split_shell_words("--binding-args", options.mpi.binding_arguments);
   }
-  if (options.binding == Binding::kCore) return {"-bind-to", "core"};
-  if (options.binding == Binding::kNuma) return {"-bind-to", "numa", "-map-by", "numa"};
+  // Open MPI 5 takes these options only with two dashes.
+  const bool is_hydra = vendor == MpiVendor::kMpich || vendor == MpiVendor::kIntel;
+  const std::string bind = is_hydra ? "-bind-to" : "--bind-to";
+  const std::string map = is_hydra ? "-map-by" : "--map-by";
+  if (options.binding == Binding::kCore) return {bind, "core"};
+  if (options.binding == Binding::kNuma) return {bind, "numa", map, "numa"};
   if (!options.binding && vendor == MpiVendor::kIntel) return {};
   if (!options.binding && vendor == MpiVendor::kSpectrum) {
-    return {"-bind-to", "socket", "-map-by", "socket", "-rank-by", "core"};
+    return {bind, "socket", map, "socket", "--rank-by", "core"};
   }
-  if (vendor == MpiVendor::kMpich || vendor == MpiVendor::kIntel) return {"-bind-to", "none"};
-  return {"-bind-to", "none", "-map-by", "slot"};
+  return is_hydra ? Words{bind, "none"} : Words{bind, "none", map, "slot"};
 }
 
 void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout,
@@ -114,7 +117,7 @@ void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout
   // Open MPI rejects a parameter that is given twice, so skip ours if the user has set it.
   const auto set_parameter = [&](const std::string& name, const std::string& value) {
     if (!value.empty() && std::ranges::find(extra, name) == extra.end()) {
-      run.add({"-mca", name, value});
+      run.add({"--mca", name, value});
     }
   };
   const auto set_default = [&](const std::string& name, const std::string& value) {

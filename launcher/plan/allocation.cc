@@ -13,13 +13,6 @@ void give_each(std::vector<Host>& hosts, int slots) {
   for (Host& host : hosts) host.slots = slots;
 }
 
-void share_evenly(std::vector<Host>& hosts, int total) {
-  const int count = static_cast<int>(hosts.size());
-  for (int index = 0; index < count; ++index) {
-    hosts[index].slots = (total / count) + (index < total % count ? 1 : 0);
-  }
-}
-
 void scale_slots_to(std::vector<Host>& hosts, int total) {
   const std::int64_t before = total_slots(hosts);
   if (before == 0 || before >= total) return;
@@ -41,18 +34,20 @@ int count_devices(const Environment& environment, std::string_view variable) {
 namespace {
 
 // Try Slurm first, since its wrappers for PBS and LSF also set their variables.
-Allocation find_allocation(const Environment& environment, const FileReader& read) {
-  if (auto slurm = find_slurm_allocation(environment)) return *slurm;
+Allocation find_allocation(const Environment& environment, const FileReader& read,
+                           const CommandRunner& run) {
+  if (auto slurm = find_slurm_allocation(environment, run)) return *slurm;
   if (auto pbs = find_pbs_allocation(environment, read)) return *pbs;
-  return find_lsf_allocation(environment, read).value_or(Allocation{});
+  if (auto lsf = find_lsf_allocation(environment, read, run)) return *lsf;
+  return find_grid_engine_allocation(environment, read).value_or(Allocation{});
 }
 
 // A container inherits a job's variables but not its files, so a bad allocation is ignored if the
 // options suffice.
 Allocation usable_allocation(Options& options, const Environment& environment,
-                             const FileReader& read) {
+                             const FileReader& read, const CommandRunner& run) {
   try {
-    return find_allocation(environment, read);
+    return find_allocation(environment, read, run);
   } catch (const Error& error) {
     if (!options.hosts.empty()) return {};
     const std::string problem = fmt::format("cannot use the allocation: {}", error.what());
@@ -62,7 +57,7 @@ Allocation usable_allocation(Options& options, const Environment& environment,
   }
 }
 
-std::vector<Host> hosts_of_task(Options& options, const Environment& environment, int slots) {
+void warn_of_copies(Options& options, const Environment& environment) {
   const auto tasks = parse_integer(environment.text("SLURM_STEP_NUM_TASKS").value_or(""));
   if (tasks > 1 && environment.text("SLURM_PROCID") == "0") {
     options.warnings.push_back(
@@ -70,7 +65,6 @@ std::vector<Host> hosts_of_task(Options& options, const Environment& environment
                     "one job, drop either srun or horovodrun",
                     *tasks));
   }
-  return {{.name = "localhost", .slots = slots}};  // Slurm's name for the node may not resolve.
 }
 
 int default_process_count(const Options& options) {
@@ -88,19 +82,20 @@ int default_process_count(const Options& options) {
 
 }  // namespace
 
-void choose_hosts(Options& options, const Environment& environment, const FileReader& read) {
+void choose_hosts(Options& options, const Environment& environment, const FileReader& read,
+                  const CommandRunner& run) {
   if (!options.hostfile.empty()) {
     const Hostfile file = read_hostfile(options.hostfile, read);
     options.hosts = file.hosts;
     options.warnings.insert(options.warnings.end(), file.warnings.begin(), file.warnings.end());
   }
-  const Allocation allocation = usable_allocation(options, environment, read);
+  const Allocation allocation = usable_allocation(options, environment, read, run);
   options.scheduler = allocation.scheduler;
   options.allocated_hosts = allocation.hosts;
+  options.srun_options = allocation.srun_options;
   if (options.hosts.empty()) {
-    options.hosts = allocation.scheduler == Scheduler::kSlurmTask
-                        ? hosts_of_task(options, environment, allocation.own_slots)
-                        : allocation.hosts;
+    if (allocation.scheduler == Scheduler::kSlurmTask) warn_of_copies(options, environment);
+    options.hosts = allocation.hosts;
     scale_slots_to(options.hosts, options.process_count);
   }
   if (options.process_count == 0) options.process_count = default_process_count(options);

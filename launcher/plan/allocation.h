@@ -1,4 +1,4 @@
-// Decides a job's hosts and size, from the options and from the allocation of Slurm, PBS or LSF.
+// Decides a job's hosts and size, from the options and from the scheduler's allocation.
 #pragma once
 
 #include <optional>
@@ -16,15 +16,18 @@ namespace hvd::launcher {
 struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Host> hosts;  // A host has a slot for each GPU, or without GPUs for each task.
-  int own_slots = 0;        // For kSlurmTask: the slots of this task alone.
+  SrunOptions srun_options;
 };
 
 // Each returns nothing outside its scheduler, and throws if the variables or files are malformed.
-std::optional<Allocation> find_slurm_allocation(const Environment& environment);
+std::optional<Allocation> find_slurm_allocation(const Environment& environment,
+                                                const CommandRunner& run);
 std::optional<Allocation> find_pbs_allocation(const Environment& environment,
                                               const FileReader& read);
 std::optional<Allocation> find_lsf_allocation(const Environment& environment,
-                                              const FileReader& read);
+                                              const FileReader& read, const CommandRunner& run);
+std::optional<Allocation> find_grid_engine_allocation(const Environment& environment,
+                                                      const FileReader& read);
 
 // LSF's compute hosts, with a slot for each core, as LSF counts them.
 std::vector<Host> lsf_cores(const Environment& environment, const FileReader& read);
@@ -33,9 +36,6 @@ std::vector<Host> lsf_cores(const Environment& environment, const FileReader& re
 
 void give_each(std::vector<Host>& hosts, int slots);
 
-// The first hosts get what is left over.
-void share_evenly(std::vector<Host>& hosts, int total);
-
 // Scales the slots up until there are `total`. Does nothing if there are enough.
 void scale_slots_to(std::vector<Host>& hosts, int total);
 
@@ -43,7 +43,8 @@ void scale_slots_to(std::vector<Host>& hosts, int total);
 int count_devices(const Environment& environment, std::string_view variable);
 
 // Fills in the hosts and the size of the job.
-// Afterwards hosts, process_count, scheduler and allocated_hosts are final.
-void choose_hosts(Options& options, const Environment& environment, const FileReader& read);
+// Afterwards hosts, process_count and the fields that describe the allocation are final.
+void choose_hosts(Options& options, const Environment& environment, const FileReader& read,
+                  const CommandRunner& run);
 
 }  // namespace hvd::launcher

@@ -2,11 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <optional>
 #include <set>
-#include <unordered_map>
-#include <utility>
+#include <sstream>
 
 #include "common/environment.h"
 
@@ -84,68 +82,45 @@ std::vector<std::string> read_line(std::string_view line, HostList& hosts) {
   return fields.unknown_keys;
 }
 
+Hostfile parse_lines(std::string_view bytes, std::string_view path, HostList hosts) {
+  constexpr std::size_t kMaxWarnings = 10;
+  Hostfile file;
+  std::set<std::string> reported;
+  for_each_line(bytes, path, [&](std::string_view line, int number) {
+    for (const std::string& key : read_line(line, hosts)) {
+      if (reported.size() == kMaxWarnings || !reported.insert(key).second) continue;
+      file.warnings.push_back(
+          fmt::format("{}:{}: ignoring the field {}; the known ones are slots, max_slots and user",
+                      path, number, excerpt(key)));
+    }
+  });
+  file.hosts = hosts.hosts();
+  return file;
+}
+
 }  // namespace
 
-Hostfile read_hostfile(const std::string& path, const FileReader& read) {
-  constexpr std::size_t kMaxWarnings = 10;
-  const std::string text = plain_text(read(path, kMaxHostfileBytes), path);
-  Hostfile file;
-  HostList hosts;
-  std::set<std::string> reported;
-  for (int number = 1; const std::string_view line : split_at(text, '\n')) {
-    try {
-      for (const std::string& key : read_line(line, hosts)) {
-        if (reported.size() == kMaxWarnings || !reported.insert(key).second) continue;
-        file.warnings.push_back(fmt::format(
-            "{}:{}: ignoring the field {}; the known ones are slots, max_slots and user", path,
-            number, excerpt(key)));
-      }
-    } catch (const Error& error) {
-      throw input_error(fmt::format("{}:{}: {}", path, number, error.what()));
+void for_each_line(std::string_view bytes, std::string_view path, const LineReader& read) {
+  std::istringstream text(plain_text(bytes, path));
+  int number = 1;
+  try {
+    for (std::string line; std::getline(text, line); ++number) {
+      if (!trim_blanks(line).empty()) read(trim_blanks(line), number);
     }
-    ++number;
+  } catch (const Error& error) {
+    throw input_error(fmt::format("{}:{}: {}", path, number, error.what()));
   }
-  file.hosts = hosts.hosts();
+}
+
+Hostfile read_hostfile(const std::string& path, const FileReader& read) {
+  Hostfile file = parse_lines(read(path, kMaxHostfileBytes), path, HostList());
   if (file.hosts.empty()) throw input_error(fmt::format("{} names no host with a slot", path));
   return file;
 }
 
-namespace {
-
-std::vector<Host> parse_line(std::string_view line, int default_slots) {
-  // A cluster's tools list a node that is full or draining with no slots.
-  const bool has_none = line.ends_with(":0") && !line.ends_with("::0");
-  HostList hosts;
-  hosts.add(has_none ? line.substr(0, line.size() - 2) : line);
-  std::vector<Host> named = has_none ? std::vector<Host>() : hosts.hosts();
-  for (Host& host : named) {
-    const bool has_count = line.find(':') != std::string_view::npos && !line.ends_with(']') &&
-                           !(host.name.find(':') != std::string::npos && line.ends_with(host.name));
-    if (!has_count) host.slots = default_slots;
-  }
-  return named;
-}
-
-}  // namespace
-
-std::vector<Host> parse_discovered_hosts(std::string_view output, int default_slots) {
-  const std::string text = plain_text(output, "its output");
-  std::vector<Host> hosts;
-  std::unordered_map<std::string, std::size_t> places;
-  std::size_t names = 0;
-  for (const std::string_view whole_line : split_at(text, '\n')) {
-    const std::string_view line = trim_blanks(whole_line.substr(0, whole_line.find('#')));
-    if (line.empty()) continue;
-    for (const Host& host : parse_line(line, default_slots)) {
-      if (std::cmp_greater(++names, kMaxHosts)) {
-        throw input_error(fmt::format("it lists more than the limit of {} hosts", kMaxHosts));
-      }
-      const auto [place, is_new] = places.try_emplace(host.name, hosts.size());
-      if (is_new) hosts.push_back(host);
-      hosts[place->second].slots = std::max(hosts[place->second].slots, host.slots);
-    }
-  }
-  return hosts;
+Hostfile parse_discovered_hosts(std::string_view output, int default_slots) {
+  return parse_lines(output, "its output",
+                     HostList(HostList::Repeats::kKeepLargest, default_slots));
 }
 
 }  // namespace hvd::launcher

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,12 +20,15 @@ struct Hostfile {
   std::vector<std::string> warnings;
 };
 
+// Calls `read` for each line that is not blank, and puts the path and the line before its errors.
+using LineReader = std::function<void(std::string_view line, int number)>;
+void for_each_line(std::string_view bytes, std::string_view path, const LineReader& read);
+
 // Errors and warnings start with the path and the line.
 Hostfile read_hostfile(const std::string& path, const FileReader& read);
 
-// Parses the output of a host discovery script.
-// Each line is HOST or HOST:SLOTS. A repeated host counts once, with its largest number of slots.
-// Throws if any line is malformed, since the list may then be incomplete.
-std::vector<Host> parse_discovered_hosts(std::string_view output, int default_slots);
+// Parses the output of a host discovery script, whose lines are those of a hostfile. But it may
+// list no host, and a repeated host counts once, with its largest number of slots.
+Hostfile parse_discovered_hosts(std::string_view output, int default_slots);
 
 }  // namespace hvd::launcher

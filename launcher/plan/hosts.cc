@@ -159,7 +159,8 @@ void HostList::add(std::string_view entry, std::optional<int> slots) try {
   }
   const std::size_t colon = find_slots(rest, slots.has_value());
   const std::vector<std::string> names = names_of(trim_blanks(rest.substr(0, colon)));
-  host.slots = colon == kNone ? slots.value_or(1) : parse_slots(rest.substr(colon + 1));
+  host.slots =
+      colon == kNone ? slots.value_or(default_slots_) : parse_slots(rest.substr(colon + 1), 0);
   if (slots && *slots != host.slots) throw input_error("it has two different counts of slots");
   for (const std::string& name : names) {
     host.name = name;
@@ -183,7 +184,8 @@ void HostList::merge(const Host& host) {
   if (!host.user.empty() && host.user != known.user) {
     throw input_error(fmt::format("{} was listed before with the user {}", host.name, known.user));
   }
-  known.slots += host.slots;
+  known.slots =
+      repeats_ == Repeats::kAddUp ? known.slots + host.slots : std::max(known.slots, host.slots);
   if (known.slots > kMaxRanks) {
     throw input_error(fmt::format("its slots add up to over {}", kMaxRanks));
   }
@@ -200,7 +202,8 @@ std::vector<Host> parse_host_list(std::string_view list) {
   HostList hosts;
   for (const std::string_view entry : split_entries(list)) hosts.add(entry);
   if (!hosts.hosts().empty()) return hosts.hosts();
-  throw input_error(fmt::format("Invalid host input {}: the list names no host", excerpt(list)));
+  throw input_error(
+      fmt::format("Invalid host input {}: the list names no host with a slot", excerpt(list)));
 }
 
 int parse_slots(std::string_view text, int min) {

@@ -32,11 +32,16 @@ struct Host {
   bool operator==(const Host&) const = default;
 };
 
-// Collects hosts in order. A repeated name adds its slots to its first entry.
+// Collects hosts in order. A repeated name keeps the place of its first entry.
 class HostList {
  public:
+  enum class Repeats : std::uint8_t { kAddUp, kKeepLargest };
+
+  explicit HostList(Repeats repeats = Repeats::kAddUp, int default_slots = 1)
+      : repeats_(repeats), default_slots_(default_slots) {}
+
   // `entry` is [USER@]NAME[:SLOTS], where NAME may contain ranges or be an IPv6 address. `slots` is
-  // a count that was given separately. Without any count, each name has one slot.
+  // a count that was given separately. Without any count, each name has the default.
   void add(std::string_view entry, std::optional<int> slots = std::nullopt);
 
   // Leaves out the hosts that have no slots.
@@ -45,6 +50,8 @@ class HostList {
  private:
   void merge(const Host& host);
 
+  Repeats repeats_;
+  int default_slots_;
   std::vector<Host> hosts_;
   std::unordered_map<std::string, std::size_t> positions_;
   std::size_t names_seen_ = 0;

@@ -1,5 +1,7 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "launcher/plan/allocation.h"
 #include "launcher/plan/hostfile.h"
 
@@ -31,6 +33,16 @@ std::vector<Host> listed_hosts(const Environment& environment, const FileReader&
   return parse_names("LSB_HOSTS", environment.text("LSB_HOSTS").value_or(""), /*has_counts=*/false);
 }
 
+// CSM gives a job whole nodes, and all have the same GPUs. Returns 0 if CSM does not say how many.
+int count_gpus_by_csm(const Host& host, const CommandRunner& run) try {
+  const std::string text = run({"/opt/ibm/csm/bin/csm_node_attributes_query", "-n", host.name});
+  const std::vector<std::string_view> words = split_words(text);
+  const auto label = std::ranges::find(words, "discovered_gpus:");
+  return words.end() - label < 2 ? 0 : parse_slots(label[1], 0);
+} catch (const Error&) {
+  return 0;
+}
+
 }  // namespace
 
 std::vector<Host> lsf_cores(const Environment& environment, const FileReader& read) {
@@ -43,11 +55,16 @@ std::vector<Host> lsf_cores(const Environment& environment, const FileReader& re
 }
 
 std::optional<Allocation> find_lsf_allocation(const Environment& environment,
-                                              const FileReader& read) {
+                                              const FileReader& read, const CommandRunner& run) {
   if (!environment.text("LSB_JOBID")) return std::nullopt;
   std::vector<Host> hosts = lsf_cores(environment, read);
   if (hosts.empty()) return std::nullopt;
-  if (const int here = count_devices(environment, "CUDA_VISIBLE_DEVICES")) give_each(hosts, here);
+  if (const int here = count_devices(environment, "CUDA_VISIBLE_DEVICES")) {
+    give_each(hosts, here);
+  } else if (environment.text("CSM_ALLOCATION_ID")) {
+    // Here LSF's slots are all the cores of a node, and say nothing about the number of tasks.
+    give_each(hosts, std::max(1, count_gpus_by_csm(hosts.front(), run)));
+  }
   return Allocation{Scheduler::kLsf, hosts};
 }
 

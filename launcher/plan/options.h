@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <utility>
@@ -30,7 +31,10 @@ enum class Controller : std::uint8_t { kGloo, kMpi, kJsrun };
 
 // The allocation that horovodrun runs in. kSlurmJob is a batch script or salloc, and kSlurmTask is
 // a task of srun.
-enum class Scheduler : std::uint8_t { kNone, kSlurmJob, kSlurmTask, kPbs, kLsf };
+enum class Scheduler : std::uint8_t { kNone, kSlurmJob, kSlurmTask, kPbs, kLsf, kGridEngine };
+
+// By host name, the options that give a Slurm step the job's whole share of that node.
+using SrunOptions = std::map<std::string, std::vector<std::string>>;
 
 enum class Binding : std::uint8_t { kNone, kCore, kNuma };
 
@@ -76,6 +80,7 @@ struct Options {
   std::vector<Host> hosts;  // Empty: this host, with a slot for every process.
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Host> allocated_hosts;  // The scheduler's hosts, even if the user named others.
+  SrunOptions srun_options;
   bool verbose = false;
   bool timestamps = false;
   std::string output_directory;

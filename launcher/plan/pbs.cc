@@ -1,6 +1,3 @@
-#include <fmt/core.h>
-
-#include "common/variables.h"
 #include "launcher/plan/allocation.h"
 #include "launcher/plan/hostfile.h"
 
@@ -9,16 +6,10 @@ namespace {
 
 // Torque writes a line such as node1-gpu0 for each GPU, and an empty file for none.
 std::vector<Host> read_gpu_file(const std::string& path, const FileReader& read) {
-  const std::string text = plain_text(read(path, kMaxHostfileBytes), path);
   HostList hosts;
-  for (int number = 1; const std::string_view line : split_at(text, '\n')) {
-    try {
-      if (!trim_blanks(line).empty()) hosts.add(trim_blanks(line.substr(0, line.rfind("-gpu"))));
-    } catch (const Error& error) {
-      throw input_error(fmt::format("{}:{}: {}", path, number, error.what()));
-    }
-    ++number;
-  }
+  for_each_line(read(path, kMaxHostfileBytes), path, [&](std::string_view line, int /*number*/) {
+    hosts.add(line.substr(0, line.rfind("-gpu")));
+  });
   return hosts.hosts();
 }
 
@@ -45,12 +36,7 @@ std::optional<Allocation> find_pbs_allocation(const Environment& environment,
   if (!hosts.empty()) return Allocation{Scheduler::kPbs, hosts};
 
   hosts = read_hostfile(*node_file, read).hosts;
-  if (const auto total = environment.integer("PBS_NGPUS", 0, kMaxRanks).value_or(0)) {
-    share_evenly(hosts, static_cast<int>(total));
-  } else if (const int here = count_devices(environment, "CUDA_VISIBLE_DEVICES")) {
-    give_each(hosts, here);
-  }
-  std::erase_if(hosts, [](const Host& host) { return host.slots == 0; });
+  if (const int here = count_devices(environment, "CUDA_VISIBLE_DEVICES")) give_each(hosts, here);
   return Allocation{Scheduler::kPbs, hosts};
 }
 

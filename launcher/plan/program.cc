@@ -10,11 +10,12 @@ namespace hvd::launcher {
 namespace {
 
 constexpr auto kHostPrefixes = std::to_array<std::string_view>(
-    {"BASH_FUNC_", "OLDPWD", "_HOROVOD_SECRET_KEY", "SLURM_TOPOLOGY_ADDR"});
+    {"OLDPWD", "_HOROVOD_SECRET_KEY", "SLURM_TOPOLOGY_ADDR", "SGE_HGR_"});
 constexpr auto kHostNames = std::to_array<std::string_view>(
     {"HOSTNAME", "SSH_AUTH_SOCK", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK",
      "SLURMD_NODENAME", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE", "SLURM_JOB_GPUS",
-     "SLURM_STEP_GPUS", "SLURM_TASK_PID"});
+     "SLURM_STEP_GPUS", "SLURM_TASK_PID", "PBS_NODENUM", "PBS_TASKNUM", "PBS_VNODENUM",
+     "SGE_BINDING", "SGE_GPU", "SGE_JOB_SPOOL_DIR"});
 
 // If OpenMP binds threads, each process puts its first thread on the first CPU of its mask.
 bool openmp_binds(const Environment& environment) {
@@ -28,6 +29,17 @@ void set_all(Environment& environment, const Environment::Variables& values) {
 
 void set_default(Environment& environment, std::string_view name, std::string value) {
   if (!environment.text(name)) environment.set(name, std::move(value));
+}
+
+// Otherwise every rank starts a thread per core, and they slow each other down.
+void limit_threads(Environment& environment, int share) {
+  constexpr std::string_view kThreads = "OMP_NUM_THREADS";
+  // PBS sets both variables, to all of the job's CPUs on the node unless it asks for ompthreads.
+  const auto threads = environment.text(kThreads);
+  const bool is_from_pbs = environment.text("PBS_JOBID") && threads == environment.text("NCPUS");
+  if (!threads || (is_from_pbs && parse_integer(*threads) > share)) {
+    environment.set(kThreads, std::to_string(share));
+  }
 }
 
 }  // namespace
@@ -99,8 +111,7 @@ Environment rank_environment(const Program& program, const HostLayout& host, con
   environment.set("HOROVOD_LOCAL_SIZE", std::to_string(local_size));
   environment.set("HOROVOD_CROSS_RANK", std::to_string(place.cross_rank));
   environment.set("HOROVOD_CROSS_SIZE", std::to_string(place.cross_size));
-  // Otherwise every rank starts a thread per core, and they slow each other down.
-  set_default(environment, "OMP_NUM_THREADS", std::to_string(std::max(1, cores / local_size)));
+  limit_threads(environment, std::max(1, cores / local_size));
   set_all(environment, program.assigned);
   return environment;
 }

@@ -37,7 +37,7 @@ Environment user_environment(const Options& options, Environment inherited);
 Program plan_program(const Options& options, const Environment& inherited, std::string directory,
                      const ServerContact& server);
 
-// Whether a variable describes the local host or shell, and so must not be sent to other hosts.
+// Whether a variable describes the local host, and so must not be sent to other hosts.
 bool stays_on_its_host(std::string_view name);
 // Removes the variables that stay on this host, unless they were assigned before the command.
 Program for_another_host(Program program);

@@ -134,12 +134,19 @@ AgentLink::AgentLink(EventLoop& loop, Route route, LinkSettings settings, Handle
       settings_(std::move(settings)),
       handlers_(std::move(handlers)),
       start_deadline_(Deadline::after(settings_.start_limit)) {
-  start_timer_.set(start_deadline_.time(), [this] { on_start_timeout(); });
+  // If the scheduler's remote shell hangs, SSH has the other half of the time.
+  const auto for_ssh =
+      route_.falls_back_to_ssh ? start_deadline_.remaining() / 2 : Clock::duration();
+  start_timer_.set(start_deadline_.time() - for_ssh, [this] { on_start_timeout(); });
   start();
 }
 
 void AgentLink::cancel() {
   has_ended_ = true;
+  disconnect();
+}
+
+void AgentLink::disconnect() {
   start_timer_.cancel();
   end_timer_.cancel();
   channel_.reset();
@@ -184,7 +191,13 @@ void AgentLink::start() {
   if (route_.transport == Transport::kShell) {
     call_back_.emplace(*loop_, settings_.addresses,
                        [this](EncryptedSocket connection) { on_call(std::move(connection)); });
-    if (route_.is_mute) call_back_->leave_secret_in_file();
+    try {
+      if (route_.is_mute) call_back_->leave_secret_in_file();
+    } catch (const Error& error) {
+      if (!route_.falls_back_to_ssh) throw;
+      const StartFailure failure{.cause = error.what()};
+      return end_timer_.set(Clock::now(), [this, failure] { fall_back_to_ssh(failure); });
+    }
     std::ranges::copy(call_back_->agent_arguments(), std::back_inserter(request.agent_arguments));
     write_all(ours.get(), kStdinProbe);
   }
@@ -205,7 +218,7 @@ bool AgentLink::start_again() {
   std::random_device random;
   const std::chrono::milliseconds pause(random() % (kFirstRetryMilliseconds << retries_));
   if (retries_++ == kMaxRetries || pause >= time_for_a_step()) return false;
-  handlers_.on_note("sshd turned us away; trying again");
+  handlers_.on_note("sshd turned us away, or did not answer; trying again");
   process_status_.reset();
   output_.reset();
   end_timer_.set(Clock::now() + pause, [this] { start(); });
@@ -302,12 +315,16 @@ void AgentLink::on_process_exit(const ExitStatus& status) {
 }
 
 void AgentLink::on_start_timeout() {
-  if (has_greeted_) {
+  if (has_greeted_ && route_.falls_back_to_ssh) {
+    route_.falls_back_to_ssh = false;  // The remote shell works, so its agent gets all the time.
+    start_timer_.set(start_deadline_.time(), [this] { on_start_timeout(); });
+  } else if (has_greeted_) {
     fail_to_start(explain_unreachable_launcher(fmt::format("no answer from {}, port {}, in time",
                                                            fmt::join(settings_.addresses, ", "),
                                                            settings_.port)));
   } else {
-    fail_to_start(explain_silence(route_, settings_.start_limit, shell_output()));
+    const auto waited = settings_.start_limit / (route_.falls_back_to_ssh ? 2 : 1);
+    fail_to_start(explain_silence(route_, waited, shell_output()));
   }
 }
 
@@ -339,8 +356,23 @@ void AgentLink::end() {
 }
 
 void AgentLink::fail_to_start(const StartFailure& failure) {
+  if (route_.falls_back_to_ssh && !has_greeted_) return fall_back_to_ssh(failure);
   cancel();
   handlers_.on_start_failure(failure);
+}
+
+void AgentLink::fall_back_to_ssh(const StartFailure& failure) {
+  disconnect();
+  handlers_.on_fallback(fmt::format(
+      "'{}' failed: {}. Going on with SSH, whose processes the scheduler may not count or limit. "
+      "To use SSH at once, pass --rsh ssh",
+      route_.remote.shell, failure.cause));
+  route_ = {.transport = Transport::kSsh, .host = route_.host, .remote = route_.remote};
+  keys_.reset();
+  process_status_.reset();
+  has_called_back_ = false;
+  start_timer_.set(start_deadline_.time(), [this] { on_start_timeout(); });
+  end_timer_.set(Clock::now(), [this] { start(); });
 }
 
 std::string AgentLink::explain_loss() const {

@@ -96,6 +96,8 @@ class AgentLink {
  public:
   struct Handlers {
     std::function<void(const std::string& text)> on_note;  // For --verbose.
+    // The scheduler's remote shell has failed, and the link tries SSH next.
+    std::function<void(const std::string& warning)> on_fallback;
     // The agent has reached the rendezvous server, and takes orders from now on.
     std::function<void(const report::Ready&)> on_ready;
     // The agent did not get ready. No other handler runs after this.
@@ -122,6 +124,7 @@ class AgentLink {
 
  private:
   void start();
+  void disconnect();
   bool start_again();
   void on_hello(const Hello& hello);
   void on_call(EncryptedSocket connection);
@@ -137,6 +140,7 @@ class AgentLink {
   void end_when_settled();
   void end();
   void fail_to_start(const StartFailure& failure);
+  void fall_back_to_ssh(const StartFailure& failure);
   std::string explain_loss() const;
   std::string shell_output() const;
   Clock::duration time_for_a_step() const;

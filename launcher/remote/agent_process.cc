@@ -5,6 +5,7 @@
 #include <csignal>
 #include <utility>
 
+#include "common/overloaded.h"
 #include "common/thread.h"
 #include "launcher/agent/agent_main.h"
 #include "launcher/remote/ssh_login.h"
@@ -43,7 +44,7 @@ void AgentProcess::start(Ends ends) {
       start_local_agent(ends);
       break;
     case Transport::kSsh:
-      start_libssh2(login_command(script()), std::move(ends));
+      start_ssh(script(), std::move(ends));
       break;
     case Transport::kSrun:
       start_remote_shell(srun_command(route, script()), srun_environment(Environment::current()),
@@ -64,9 +65,8 @@ void AgentProcess::start_local_agent(const Ends& ends) {
                   .descriptor_limit = request_.descriptor_limit});
 }
 
-// The remote shell runs in its own session, so it gets no Ctrl-C and has no terminal to prompt on.
-// It ignores the signals that a scheduler sends to every process, or the ranks would lose their
-// time to save.
+// The remote shell ignores the signals that a scheduler sends to every process, or the ranks would
+// lose their time to save.
 void AgentProcess::start_remote_shell(const Words& words, Environment environment,
                                       const Ends& ends) {
   post_([this, words] { handlers_.on_note("running " + quote_words(words)); });
@@ -80,27 +80,33 @@ void AgentProcess::start_remote_shell(const Words& words, Environment environmen
                   .ignored_signals = {kRelayedSignals.begin(), kRelayedSignals.end()}});
 }
 
-// DNS, ssh-agent and libssh2's login all block, and the first two cannot be interrupted. So each
-// host gets a detached thread, which ends when we close our end of the stream.
-void AgentProcess::start_libssh2(const std::string& command, Ends ends) {
-  const auto conclude = [this](const SshOutcome& outcome, const Ends& unused) {
-    if (const auto* status = std::get_if<ExitStatus>(&outcome)) {
-      handlers_.on_exit(*status);
-    } else if (const auto* failure = std::get_if<StartFailure>(&outcome)) {
-      handlers_.on_failure(*failure);
-    } else {
-      const auto& fallback = std::get<NeedsSshProgram>(outcome);
-      handlers_.on_note("using the ssh program, because " + fallback.reason);
-      attempt([&] { start_remote_shell(fallback.command_line, Environment::current(), unused); });
-    }
+// ssh -G, DNS, ssh-agent and libssh2's login all block, and cannot be interrupted. So each host
+// gets a detached thread. With libssh2 it carries the connection, until we close our end of the
+// stream.
+void AgentProcess::start_ssh(const std::string& script, Ends ends) {
+  const auto run_ssh = [this, script](const std::string& settings, const Ends& theirs) {
+    const Words words =
+        ssh_login_command(request_.route, settings, request_.deadline.remaining(), script);
+    attempt([&] { start_remote_shell(words, Environment::current(), theirs); });
   };
-  auto log_in = [conclude, command, post = post_, request = request_,
+  const auto conclude = [this](const SshOutcome& outcome) {
+    std::visit(Overloaded{[this](const ExitStatus& status) { handlers_.on_exit(status); },
+                          [this](const StartFailure& failure) { handlers_.on_failure(failure); }},
+               outcome);
+  };
+  auto log_in = [run_ssh, conclude, script, post = post_, request = request_,
                  shared = std::make_shared<Ends>(std::move(ends))]() mutable {
-    SshOutcome outcome =
-        run_over_ssh(request.route, command, request.deadline, shared->stream, shared->errors);
-    post([conclude, result = std::move(outcome), kept = std::move(shared)] {
-      conclude(result, *kept);
-    });
+    SshOutcome outcome;
+    try {
+      const std::string settings = capture(ssh_command(request.route, {"-G"})).output;
+      return post([run_ssh, settings, kept = std::move(shared)] { run_ssh(settings, *kept); });
+    } catch (const StartError&) {
+      outcome = run_by_libssh2(request.route, login_command(script), request.deadline,
+                               shared->stream, shared->errors);
+    } catch (const Error& error) {
+      outcome = explain_local_limit(error.what());
+    }
+    post([conclude, outcome, kept = std::move(shared)] { conclude(outcome); });
   };
   start_thread("hvd-ssh", std::move(log_in)).detach();
 }
@@ -111,9 +117,7 @@ void AgentProcess::attempt(const Task& step) {
   } catch (const StartError& error) {
     post_([this, status = error.exit_status()] { handlers_.on_exit(status); });
   } catch (const std::exception& error) {
-    const StartFailure failure{Stage::kLogin, error.what(),
-                               "Check this machine's limits with ulimit -a"};
-    post_([this, failure] { handlers_.on_failure(failure); });
+    post_([this, failure = explain_local_limit(error.what())] { handlers_.on_failure(failure); });
   }
 }
 

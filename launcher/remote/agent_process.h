@@ -50,7 +50,7 @@ class AgentProcess {
   void start(Ends ends);
   void start_local_agent(const Ends& ends);
   void start_remote_shell(const Words& words, Environment environment, const Ends& ends);
-  void start_libssh2(const std::string& command, Ends ends);
+  void start_ssh(const std::string& script, Ends ends);
   // Runs `step`, and reports a failure to start its process through the handlers.
   void attempt(const Task& step);
 

@@ -31,8 +31,9 @@ constexpr auto kSrunVariables =
 // By these the schedulers' remote shells find their job, and wrappers of ssh and kubectl their
 // keys.
 constexpr auto kRemoteShellVariables = std::to_array<std::string_view>(
-    {"SLURM_*", "PBS_*", "LSB_*", "LSF_*", "SGE_*", "JOB_ID", "FLUX_URI", "OAR_*", "SSH_AUTH_SOCK",
-     "KRB5CCNAME", "KRB5_CONFIG", "KUBECONFIG", "KUBERNETES_SERVICE_*", "XDG_RUNTIME_DIR"});
+    {"SLURM_*", "PBS_*", "LSB_*", "LSF*", "LS_*", "__LSF_*", "EGO_*", "SGE_*", "JOB_ID", "FLUX_URI",
+     "OAR_*", "SSH_AUTH_SOCK", "KRB5CCNAME", "KRB5_CONFIG", "KUBECONFIG", "KUBERNETES_SERVICE_*",
+     "XDG_RUNTIME_DIR"});
 // These match the lists above, but hold a token, or the values of any variables.
 constexpr auto kPrivateVariables =
     std::to_array<std::string_view>({"SLURM_JWT", "SLURM_EXPORT_ENV", "SRUN_EXPORT_ENV"});
@@ -93,6 +94,29 @@ Words ssh_command(const Route& route, const Words& options) {
   return words;
 }
 
+// No ControlMaster, since killing ours would close the user's other sessions. No port forwarding,
+// since the ports would clash from the second host on.
+Words ssh_login_command(const Route& route, std::string_view settings, Clock::duration time_left,
+                        std::string_view script) {
+  Words options{"-T",
+                "-x",
+                "-oBatchMode=yes",
+                "-oControlMaster=no",
+                "-oClearAllForwardings=yes",
+                "-oRemoteCommand=none"};
+  if (settings.find("\nstricthostkeychecking ask\n") != std::string_view::npos) {
+    options.emplace_back("-oStrictHostKeyChecking=accept-new");
+  }
+  // An address that drops packets must leave time for the host's next one.
+  if (settings.find("\nconnecttimeout none\n") != std::string_view::npos) {
+    options.push_back(fmt::format("-oConnectTimeout={}",
+                                  std::chrono::ceil<std::chrono::seconds>(time_left / 2).count()));
+  }
+  Words words = ssh_command(route, options);
+  words.push_back(login_command(script));
+  return words;
+}
+
 // Some remote shells execute the command's words directly, and others join them for a shell. The
 // last three words work for both: when joined, they run "/bin/sh -c :", which does nothing, and
 // then the script.
@@ -129,7 +153,7 @@ Words srun_command(const Route& route, std::string_view script) {
               "--cpu-bind=none",
               "--mpi=none",
               "--export=ALL"};
-  if (!route.step_gpus.empty()) words.push_back("--gpus=" + route.step_gpus);
+  words.insert(words.end(), route.srun_options.begin(), route.srun_options.end());
   words.insert(words.end(), {"/bin/sh", "-c", std::string(script)});
   return words;
 }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/deadline.h"
 #include "common/environment.h"
 #include "launcher/remote/route.h"
 #include "launcher/system/text.h"
@@ -19,6 +20,11 @@ std::string login_command(std::string_view script);
 
 // "ssh", the `options`, and then the user's port, key, user name and host.
 Words ssh_command(const Route& route, const Words& options);
+
+// Runs `script` through the ssh program, without any prompt. `settings` is what ssh -G prints for
+// the host.
+Words ssh_login_command(const Route& route, std::string_view settings, Clock::duration time_left,
+                        std::string_view script);
 
 // srun and many remote shells send their whole environment to the other host in the clear. So they
 // get only the variables that they need, and those that HOROVOD_RSH_VARIABLES names. The ranks get

@@ -9,7 +9,6 @@
 #include <sstream>
 
 #include "common/environment.h"
-#include "net/secret.h"
 
 namespace hvd::launcher {
 namespace {
@@ -51,6 +50,23 @@ bool matches(std::string_view pattern, const std::string& name) {
     escaped += letter;
   }
   return ::fnmatch(escaped.c_str(), name.c_str(), 0) == 0;
+}
+
+std::string key_type(std::string_view key) {
+  // The key starts with a 32-bit big-endian length. No type has 256 bytes, so its last byte
+  // suffices.
+  if (key.size() < 4) return {};
+  return std::string(key.substr(4, static_cast<unsigned char>(key[3])));
+}
+
+// Parses "TYPE BASE64". The result is empty if that is no key.
+std::string parse_public_key(std::string_view line) {
+  std::istringstream words{std::string(line)};
+  std::string type;
+  std::string encoded;
+  words >> type >> encoded;
+  const std::string key = from_base64(encoded);
+  return key_type(key) == type ? key : "";
 }
 
 }  // namespace
@@ -101,10 +117,8 @@ std::vector<std::string> KnownHost::key_types() const {
   return types;
 }
 
-std::string KnownHost::line_for(std::string_view key, bool hash_name) const {
-  return fmt::format("{} {} {}\n",
-                     hash_name ? hashed_name(name_, random_text(SHA_DIGEST_LENGTH)) : name_,
-                     key_type(key), to_base64(key));
+std::string KnownHost::line_for(std::string_view key) const {
+  return fmt::format("{} {} {}\n", name_, key_type(key), to_base64(key));
 }
 
 bool KnownHost::is_named_by(std::string_view patterns) const {
@@ -118,22 +132,6 @@ bool KnownHost::is_named_by(std::string_view patterns) const {
     is_named = is_named || matches(pattern, name_);
   }
   return is_named;
-}
-
-std::string parse_public_key(std::string_view line) {
-  std::istringstream words{std::string(line)};
-  std::string type;
-  std::string encoded;
-  words >> type >> encoded;
-  const std::string key = from_base64(encoded);
-  return key_type(key) == type ? key : "";
-}
-
-std::string key_type(std::string_view key) {
-  // The key starts with a 32-bit big-endian length. No type has 256 bytes, so its last byte
-  // suffices.
-  if (key.size() < 4) return {};
-  return std::string(key.substr(4, static_cast<unsigned char>(key[3])));
 }
 
 }  // namespace hvd::launcher

@@ -30,7 +30,7 @@ class KnownHost {
   bool has_certificate_authority() const { return has_certificate_authority_; }
 
   // The line to add to known_hosts for `key`.
-  std::string line_for(std::string_view key, bool hash_name) const;
+  std::string line_for(std::string_view key) const;
 
  private:
   struct Entry {
@@ -45,10 +45,5 @@ class KnownHost {
   std::vector<Entry> revoked_;
   bool has_certificate_authority_ = false;
 };
-
-// The key in the line of a .pub file; empty if there is none.
-std::string parse_public_key(std::string_view line);
-// The type that a key's bytes begin with.
-std::string key_type(std::string_view key);
 
 }  // namespace hvd::launcher

@@ -3,9 +3,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <future>
+#include <set>
+#include <utility>
 
 #include "launcher/system/account.h"
+#include "launcher/system/process.h"
+#include "launcher/system/text.h"
 #include "net/interfaces.h"
 
 namespace hvd::launcher {
@@ -42,22 +47,24 @@ std::vector<bool> find_local_hosts(const Layout& layout, const Environment& envi
   return answers;
 }
 
-bool can_use_srun(const Options& options, const HostLayout& host) {
-  return options.scheduler == Scheduler::kSlurmJob && host.user.empty() &&
-         std::ranges::count(options.allocated_hosts, host.name, &Host::name) > 0;
-}
-
-// A step inherits the job's GPU request. That is wrong for an agent if it is a total for all nodes,
-// or the number for one task, so the agent's step asks for the node's GPUs explicitly.
-std::string step_gpus(const Options& options, const HostLayout& host,
-                      const Environment& environment) {
-  auto request = environment.text("SLURM_GPUS_PER_TASK");
-  if (!request) request = environment.text("SLURM_GPUS");
-  if (!request) return "";
-  const auto allocated = std::ranges::find(options.allocated_hosts, host.name, &Host::name);
-  const bool has_one_type = request->find(',') == std::string::npos;
-  const std::string type = has_one_type ? request->substr(0, request->rfind(':') + 1) : "";
-  return type + std::to_string(allocated->slots);
+// Unlike SSH, these start the agent inside the job's accounting and limits, and with its GPUs.
+// Returns nothing if the scheduler has no such program on the PATH.
+std::string scheduler_shell(Scheduler scheduler, const Environment& environment) {
+  constexpr auto kShells = std::to_array<std::pair<Scheduler, std::string_view>>(
+      {{Scheduler::kPbs, "pbs_tmrsh"},
+       {Scheduler::kPbs, "pbsdsh -h {host} --"},  // Torque has no pbs_tmrsh.
+       {Scheduler::kLsf, "blaunch"},
+       {Scheduler::kGridEngine, "qrsh -inherit -nostdin"}});
+  for (const auto& [owner, shell] : kShells) {
+    if (owner != scheduler) continue;
+    try {
+      find_program(std::string(split_words(shell).front()), environment);
+      return std::string(shell);
+    } catch (const StartError&) {
+      continue;
+    }
+  }
+  return "";
 }
 
 }  // namespace
@@ -71,7 +78,7 @@ std::string Route::describe() const {
     case Transport::kSrun:
       return "by srun";
     case Transport::kShell:
-      return fmt::format("by '{}'", remote.shell);
+      return fmt::format("by '{}'{}", remote.shell, falls_back_to_ssh ? ", or else by SSH" : "");
     case Transport::kSsh:
       break;
   }
@@ -81,21 +88,26 @@ std::string Route::describe() const {
 
 std::vector<Route> plan_routes(const Options& options, const Layout& layout,
                                const Environment& environment) {
-  const std::string shell = remote_shell(options, environment);
+  const std::string named_shell = remote_shell(options, environment);
+  const std::string own_shell = scheduler_shell(options.scheduler, environment);
   const std::vector<bool> is_local = find_local_hosts(layout, environment);
+  std::set<std::string_view> allocated;
+  for (const Host& host : options.allocated_hosts) allocated.insert(host.name);
   std::vector<Route> routes;
   for (const HostLayout& host : layout) {
     Route route{.host = host.name, .user = host.user, .remote = options.remote};
+    const bool is_allocated = host.user.empty() && allocated.contains(host.name);
     if (is_local[routes.size()]) {
       route.transport = Transport::kLocal;
-    } else if (!shell.empty()) {
+    } else if (!named_shell.empty() || (is_allocated && !own_shell.empty())) {
       route.transport = Transport::kShell;
-      route.remote.shell = shell;
-      route.is_mute =
-          options.scheduler == Scheduler::kPbs || shell.find("pbs_tmrsh") != std::string::npos;
-    } else if (can_use_srun(options, host)) {
+      route.remote.shell = named_shell.empty() ? own_shell : named_shell;
+      route.falls_back_to_ssh = named_shell.empty();
+      route.is_mute = options.scheduler == Scheduler::kPbs ||
+                      named_shell.find("pbs_tmrsh") != std::string::npos;
+    } else if (is_allocated && options.scheduler == Scheduler::kSlurmJob) {
       route.transport = Transport::kSrun;
-      route.step_gpus = step_gpus(options, host, environment);
+      route.srun_options = options.srun_options.at(host.name);
     } else {
       route.transport = Transport::kSsh;
     }

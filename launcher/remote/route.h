@@ -20,7 +20,9 @@ struct Route {
   RemoteOptions remote;  // For kShell, `shell` is filled in wherever it came from.
   // PBS sends a remote task's output to the job's log, so we cannot read the agent's stdout.
   bool is_mute = false;
-  std::string step_gpus;  // The value for srun's --gpus, if it needs one.
+  // The remote shell is the scheduler's, which the user did not choose and the site may not allow.
+  bool falls_back_to_ssh = false;
+  std::vector<std::string> srun_options;
 
   bool is_local() const { return transport == Transport::kLocal; }
   // "user@host", or the host alone.

@@ -1,5 +1,7 @@
-// Runs a command on a host through libssh2, as ssh would, or reports that the ssh program is
-// needed.
+// Runs a command on a host through libssh2, on a machine that has no ssh program.
+//
+// Where that program exists, libssh2 is never tried first. It knows fewer ways to log in, and sshd
+// locks out a client after a few failed logins.
 #pragma once
 
 #include <string>
@@ -7,23 +9,15 @@
 
 #include "common/deadline.h"
 #include "common/descriptor.h"
-#include "launcher/remote/commands.h"
 #include "launcher/remote/start_failure.h"
 
 namespace hvd::launcher {
 
-// libssh2 cannot log in. Nothing was started, and the descriptors are untouched.
-struct NeedsSshProgram {
-  std::string reason;
-  Words command_line;
-};
+using SshOutcome = std::variant<ExitStatus, StartFailure>;
 
-// A StartFailure is final: the host is unreachable, or its key is rejected.
-using SshOutcome = std::variant<ExitStatus, StartFailure, NeedsSshProgram>;
-
-// Blocks until the command has ended, or the other end of `stream` is closed. The deadline is for
-// logging in.
-SshOutcome run_over_ssh(const Route& route, const std::string& command, Deadline deadline,
-                        const Descriptor& stream, const Descriptor& errors);
+// Uses OpenSSH's default files, and reads no configuration. Blocks until the command has ended, or
+// the other end of `stream` is closed. The deadline is for logging in.
+SshOutcome run_by_libssh2(const Route& route, const std::string& command, Deadline deadline,
+                          const Descriptor& stream, const Descriptor& errors);
 
 }  // namespace hvd::launcher

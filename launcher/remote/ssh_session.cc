@@ -45,10 +45,10 @@ SshSession::~SshSession() {
 
 bool SshSession::can_use_rsa() { return ::libssh2_version(0x010b00) != nullptr; }
 
-void SshSession::restrict_to(int method, const std::string& algorithms) {
-  if (algorithms.empty()) return;
-  if (::libssh2_session_method_pref(session_.get(), method, algorithms.c_str()) != 0) {
-    fail("use any of " + algorithms);
+void SshSession::restrict_host_keys(const std::string& algorithms) {
+  if (::libssh2_session_method_pref(session_.get(), LIBSSH2_METHOD_HOSTKEY, algorithms.c_str()) !=
+      0) {
+    fail("use a type of key that the host is known by");
   }
 }
 
@@ -61,8 +61,7 @@ std::string SshSession::shake_hands() {
   return {key, size};
 }
 
-bool SshSession::offer_agent_keys(const std::string& user, const std::string& agent_socket,
-                                  const std::function<bool(std::string_view)>& is_suitable) {
+bool SshSession::offer_agent_keys(const std::string& user, const std::string& agent_socket) {
   LIBSSH2_AGENT* agent = ::libssh2_agent_init(session_.get());
   if (agent == nullptr) return false;
   const ScopeExit release([agent] { ::libssh2_agent_free(agent); });
@@ -72,7 +71,6 @@ bool SshSession::offer_agent_keys(const std::string& user, const std::string& ag
   }
   for (libssh2_agent_publickey* key = nullptr;
        ::libssh2_agent_get_identity(agent, &key, key) == 0;) {
-    if (!is_suitable({reinterpret_cast<const char*>(key->blob), key->blob_len})) continue;
     limit_to_deadline();
     if (::libssh2_agent_userauth(agent, user.c_str(), key) == 0) return true;
   }

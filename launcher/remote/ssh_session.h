@@ -27,15 +27,13 @@ class SshSession {
   // Before 1.11, libssh2 signs with RSA keys only by SHA-1, which servers refuse.
   static bool can_use_rsa();
 
-  // Allows only those of the comma-separated `algorithms` that libssh2 has. `method` is one of the
-  // LIBSSH2_METHOD constants. An empty list changes nothing.
-  void restrict_to(int method, const std::string& algorithms);
+  // Allows only those of the comma-separated `algorithms` that libssh2 has.
+  void restrict_host_keys(const std::string& algorithms);
   // Returns the host's key.
   std::string shake_hands();
 
   // Both return whether the host accepted a key.
-  bool offer_agent_keys(const std::string& user, const std::string& agent_socket,
-                        const std::function<bool(std::string_view key)>& is_suitable);
+  bool offer_agent_keys(const std::string& user, const std::string& agent_socket);
   bool offer_key_file(const std::string& user, const std::string& path);
 
   void execute(const std::string& command);

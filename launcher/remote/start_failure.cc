@@ -49,6 +49,10 @@ std::string ssh_remedy(const Route& route, std::string_view output) {
            "has a passphrase, load it with ssh-add";
   }
   if (mentions(output, "HAS CHANGED")) return changed_key_remedy(route.host);
+  if (mentions(output, "Could not resolve")) {
+    return "Check its spelling, or give it a HostName in ~/.ssh/config";
+  }
+  if (mentions(output, "connect to host")) return connection_remedy();
   return trial_remedy(route);
 }
 
@@ -75,7 +79,7 @@ bool was_turned_away(const Route& route, const ExitStatus& status, std::string_v
   constexpr std::array kLastingCauses{"open failed", "denied", "refused", "resolve",
                                       "verification"};
   return route.transport == Transport::kSsh && status.code == kSshFailure &&
-         mentions(output, "_exchange_identification") &&
+         (mentions(output, "_exchange_identification") || mentions(output, "timed out")) &&
          std::ranges::none_of(kLastingCauses, [&](const char* it) { return mentions(output, it); });
 }
 
@@ -83,7 +87,11 @@ StartFailure explain_early_end(const Route& route, const ExitStatus& status,
                                std::string_view output) {
   const std::string ending = status.describe() + cite_output(output);
   if (route.transport == Transport::kSsh && status.code == kSshFailure) {
-    return {Stage::kLogin, "ssh " + ending, ssh_remedy(route, output)};
+    if (!cite_output(output).empty())
+      return {Stage::kLogin, "ssh " + ending, ssh_remedy(route, output)};
+    return {Stage::kAgent,
+            "ssh " + ending + " and said nothing, as when the agent is killed by a signal",
+            fmt::format("{}. {}", trial_remedy(route), kInstallRemedy)};
   }
   const std::string cause = fmt::format("{} {}", name_of(route.transport), ending);
   if (route.is_local()) return {Stage::kAgent, cause, "Check this machine's limits with ulimit -a"};
@@ -117,6 +125,10 @@ StartFailure explain_other_version(std::string_view theirs, std::string_view our
 StartFailure explain_unreachable_launcher(std::string_view attempts) {
   return {Stage::kNetwork, fmt::format("it cannot reach horovodrun: {}", attempts),
           fmt::format("Check its routes to the host of horovodrun. {}", kFirewallAdvice)};
+}
+
+StartFailure explain_local_limit(const std::string& cause) {
+  return {Stage::kLogin, cause, "Check this machine's limits with ulimit -a"};
 }
 
 std::string connection_remedy() {

@@ -28,8 +28,9 @@ struct StartFailure {
 // Formats a remote shell's output to continue a cause, on one line. Empty if there was no output.
 std::string cite_output(std::string_view output);
 
-// Whether sshd closed the connection before its banner. It does that at random when more than 10
-// logins are in progress, which is common on a jump host, and temporary.
+// Whether sshd closed the connection before its banner, or did not answer in time. It closes them
+// at random when more than 10 logins are in progress, which is common on a jump host, and
+// temporary.
 bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output);
 
 // For a remote shell that printed `output` and exited before the agent's greeting.
@@ -39,6 +40,8 @@ StartFailure explain_silence(const Route& route, std::chrono::seconds limit,
                              std::string_view output);
 StartFailure explain_other_version(std::string_view theirs, std::string_view ours);
 StartFailure explain_unreachable_launcher(std::string_view attempts);
+// For a process, thread or descriptor that the launcher's own machine has refused.
+StartFailure explain_local_limit(const std::string& cause);
 
 // For a host that does not answer on its SSH port.
 std::string connection_remedy();

@@ -1,7 +1,9 @@
 #include "launcher/system/process.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,6 +17,7 @@
 #include <utility>
 
 #include "launcher/system/descriptors.h"
+#include "launcher/system/text.h"
 
 namespace hvd::launcher {
 namespace {
@@ -121,7 +124,7 @@ void reset_signals(const std::vector<int>& ignored) {
 // Runs between fork and exec, so it must not allocate. Returns only on failure, with errno set.
 void become_program(const SpawnRequest& request, pid_t parent, const std::vector<cpu_set_t>& mask,
                     char** arguments, char** variables) {
-  if (::setsid() < 0) return;
+  leave_process_group();
   if (request.dies_with_parent) {
     if (::prctl(PR_SET_PDEATHSIG, SIGKILL) != 0) return;
     if (::getppid() != parent) ::_exit(1);  // The parent died before prctl took effect.
@@ -153,6 +156,12 @@ std::optional<ExitStatus> collect(pid_t child, int flags) {
 StartError::StartError(const std::string& program, int code)
     : Error(ErrorKind::kSystem, explain(program, code)),
       status_(code == ENOENT ? kNotFoundStatus : kNotExecutableStatus) {}
+
+void leave_process_group() {
+  ::setpgid(0, 0);
+  const Descriptor terminal(::open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  if (terminal) ::ioctl(terminal.get(), TIOCNOTTY);
+}
 
 // This uses fork, since posix_spawn can set neither a parent-death signal nor a resource limit.
 pid_t spawn(const SpawnRequest& request) {
@@ -243,6 +252,14 @@ Captured capture(const std::vector<std::string>& command) {
   pipe.writer.close();
   std::string output = read_to_end(pipe.reader);
   return {wait_for(child), std::move(output)};
+}
+
+std::string run_command(const std::vector<std::string>& command) {
+  Captured result = capture(command);
+  if (result.status.is_success()) return std::move(result.output);
+  throw Error(ErrorKind::kSystem,
+              fmt::format("{} {}, and said {}", command.front(), result.status.describe(),
+                          excerpt(trim_blanks(result.output))));
 }
 
 }  // namespace hvd::launcher

@@ -66,8 +66,13 @@ class StartError : public Error {
   int status_;
 };
 
-// Returns once the program is running. It has a session of its own, no blocked signals, and ignores
-// only the requested ones.
+// Gives this process a group of its own and no controlling terminal, so that it gets no Ctrl-C and
+// cannot prompt. It stays in its session, by which PBS accounts for a job's processes and ends
+// them.
+void leave_process_group();
+
+// Returns once the program is running. It has left our process group, has no blocked signals, and
+// ignores only the requested ones.
 pid_t spawn(const SpawnRequest& request);
 
 // The file that spawn() would run. Throws a StartError if there is none.
@@ -96,5 +101,8 @@ struct Captured {
 
 // Throws a StartError if the program is missing.
 Captured capture(const std::vector<std::string>& command);
+
+// The real CommandRunner. Its error quotes what a failed program printed.
+std::string run_command(const std::vector<std::string>& command);
 
 }  // namespace hvd::launcher

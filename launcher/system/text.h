@@ -40,6 +40,10 @@ std::string format_table(const std::vector<std::vector<std::string>>& rows);
 
 using Words = std::vector<std::string>;
 
+// Returns the output of a short program, or throws if it fails. The planning code asks schedulers
+// only through a CommandRunner, so that tests can replace it.
+using CommandRunner = std::function<std::string(const Words& command)>;
+
 // Quotes a word so that sh, csh and fish all read it unchanged.
 std::string quote_word(std::string_view word);
 std::string quote_words(const Words& words);

@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 
+#include "common/printable.h"
 #include "common/rank_tally.h"
 #include "common/variables.h"
 
@@ -30,7 +31,7 @@ std::string describe(const std::vector<int>& ranks) { return RankTally::of(ranks
 std::string who_waits(const OpenOperation& open) {
   return fmt::format(
       "{} {} for {} in {}{}", describe(open.waiting), open.waiting.size() == 1 ? "waits" : "wait",
-      open.missing.empty() ? "NCCL" : describe(open.missing), open.wait.describe(),
+      open.missing.empty() ? "NCCL" : describe(open.missing), printable(open.wait.describe()),
       open.process_set > 0 ? fmt::format(" of process set {}", open.process_set) : "");
 }
 
@@ -75,7 +76,7 @@ std::string list_missing_ranks(const Operations& stalled, bool is_shutdown) {
   std::map<int, std::set<std::string>> owed;
   for (const OpenOperation& open : stalled) {
     const std::string name = open.wait.name.empty() ? open.wait.describe() : open.wait.name;
-    for (const int rank : open.missing) owed[rank].insert(name);
+    for (const int rank : open.missing) owed[rank].insert(printable(name));
   }
   std::string text = owed.empty() ? "" : "Missing ranks:\n";
   for (std::size_t count = 0; const auto& [rank, names] : owed) {

@@ -54,6 +54,10 @@ void WaitTable::declare_set(int id, std::vector<int> ranks) {
   sets_[id] = std::move(ranks);
 }
 
+void WaitTable::forget_set(int id, const std::vector<int>& ranks) {
+  if (const auto set = sets_.find(id); set != sets_.end() && set->second == ranks) sets_.erase(set);
+}
+
 void WaitTable::update(int rank, Activity activity) {
   Row& row = rows_[rank];
   if (activity == row.activity) return;

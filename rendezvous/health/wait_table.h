@@ -43,6 +43,8 @@ class WaitTable {
 
   // `ranks` are ranks of the job. Throws an Error of kind kProtocol if one is out of range.
   void declare_set(int id, std::vector<int> ranks);
+  // Does nothing if a set of other ranks has taken over the id.
+  void forget_set(int id, const std::vector<int>& ranks);
   void update(int rank, Activity activity);
   void remove(int rank);
   void advance(Clock::duration elapsed);

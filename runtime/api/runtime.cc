@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -94,6 +95,9 @@ bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& che
     point_to_point_.reset();
     session_.reset();
     return false;
+  } catch (const std::system_error& error) {  // From Asio, or from starting a thread.
+    const Error fault = system_error("connect to the other ranks", error.code().value());
+    throw session_ ? session_->await_root_cause(fault) : fault;
   }
 }
 

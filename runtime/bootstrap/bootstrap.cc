@@ -98,13 +98,14 @@ class Bootstrap::ServerFinder {
   ServerHandle arrange(const ForeignLaunch& launch) const {
     if (settings_->rendezvous) return by_variables(launch);
     std::string refusal;
-    if (launch.mpi != MpiFamily::kNone && !environment_->text(kDirectory)) {
+    if (launch.exchange != Exchange::kNone && !environment_->text(kDirectory)) {
       Broadcast broadcast;
       try {
         broadcast = broadcast_of(launch);
       } catch (const Error& error) {
         if (error.kind() != ErrorKind::kSystem) throw;
-        refusal = fmt::format("mpirun cannot pass the address on, since {}. ", error.what());
+        refusal =
+            fmt::format("{} cannot pass the address on, since {}. ", launch.launcher, error.what());
       }
       if (broadcast) return by_broadcast(broadcast, launch.is_on_one_host);
     }
@@ -113,8 +114,8 @@ class Bootstrap::ServerFinder {
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kSystem) throw;
       throw Error(ErrorKind::kSystem,
-                  fmt::format("the ranks that {} started cannot find each other: {}. {}{}",
-                              launch.launcher, error.what(), refusal, remedy()));
+                  fmt::format("the ranks that {} started cannot find each other: {}. {}{}. {}",
+                              launch.launcher, error.what(), refusal, remedy(), kAdviceToRunAlone));
     }
   }
 
@@ -144,8 +145,8 @@ class Bootstrap::ServerFinder {
   }
 
   Broadcast broadcast_of(const ForeignLaunch& launch) const {
-    if (launch.mpi == MpiFamily::kHydra) {
-      return hydra_broadcast(
+    if (launch.exchange == Exchange::kPmi) {
+      return pmi_broadcast(
           *environment_, launch.rank, launched_ranks(),
           {Deadline::after(settings_->start_limit.value_or(kDefaultStartLimit)), check_});
     }
@@ -271,7 +272,12 @@ Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& r
                 "them nor a communicator");
   }
   const bool has_horovodrun = environment.text(variables::kRank).has_value();
-  const auto launch = has_horovodrun ? std::nullopt : find_foreign_launch(environment);
+  std::optional<ForeignLaunch> launch;
+  try {
+    if (!has_horovodrun) launch = find_foreign_launch(environment);
+  } catch (const Error&) {
+    if (!request.communicator) throw;  // A communicator knows the ranks itself.
+  }
   if (!launch && !request.communicator) {
     narrow_to_subset(settings, request.ranks);
     return settings;

@@ -56,7 +56,7 @@ class Connection {
     const bool has_failed =
         answer.find(" rc=") != std::string::npos && answer.find(" rc=0 ") == std::string::npos;
     if (name == std::string::npos || has_failed) {
-      throw Error(ErrorKind::kSystem, fmt::format("mpirun answered '{}'", answer));
+      throw Error(ErrorKind::kSystem, fmt::format("the launcher answered '{}'", answer));
     }
     const std::size_t value = name + field.size() + 2;
     return answer.substr(value, answer.find(' ', value) - value);
@@ -67,7 +67,7 @@ class Connection {
     std::string line;
     while (!line.ends_with('\n')) {
       const std::string bytes = receive_some(socket_, 2 * kPieceBytes, wait_limit_);
-      if (bytes.empty()) throw Error(ErrorKind::kSystem, "mpirun has closed PMI_FD");
+      if (bytes.empty()) throw Error(ErrorKind::kSystem, "the launcher has closed PMI_FD");
       line += bytes;
     }
     line.pop_back();
@@ -82,18 +82,18 @@ class Connection {
 // program's own MPI_Finalize does that too, and closes the socket. A failing exit aborts the job,
 // as MPI_Abort would.
 void finalize_pmi_at_exit(int fd) {
-  static const int hydra_fd = fd;
+  static const int pmi_fd = fd;
   static const ino_t own_socket = identify_socket(fd);
   static const pid_t owner = ::getpid();
   const auto finalize = [](int status, void* /*context*/) {
     try {
-      if (::getpid() != owner || identify_socket(hydra_fd) != own_socket) return;
-      const Connection hydra(hydra_fd, {Deadline::after(kFinalizeLimit)});
+      if (::getpid() != owner || identify_socket(pmi_fd) != own_socket) return;
+      const Connection pmi(pmi_fd, {Deadline::after(kFinalizeLimit)});
       if (status == 0) {
-        hydra.ask("cmd=finalize");
+        pmi.ask("cmd=finalize");
       } else {
         static_cast<void>(std::fflush(nullptr));  // The abort kills this process too.
-        hydra.tell(fmt::format("cmd=abort exitcode={}", status));
+        pmi.tell(fmt::format("cmd=abort exitcode={}", status));
       }
     } catch (const Error&) {
       // mpirun reports the failure.
@@ -102,27 +102,27 @@ void finalize_pmi_at_exit(int fd) {
   [[maybe_unused]] static const int once = ::on_exit(finalize, nullptr);
 }
 
-// The values of one broadcast in Hydra's store. Others can get them after the next barrier.
+// The values of one broadcast in the launcher's store. Others can get them after the next barrier.
 class Store {
  public:
-  Store(const Connection& hydra, std::string prefix) : hydra_(&hydra), prefix_(std::move(prefix)) {}
+  Store(const Connection& pmi, std::string prefix) : pmi_(&pmi), prefix_(std::move(prefix)) {}
 
   void put(std::string_view topic, int rank, std::string_view bytes) const {
     for (std::size_t start = 0; start < bytes.size(); start += kPieceBytes) {
       const auto piece = std::as_bytes(std::span(bytes.data(), bytes.size()))
                              .subspan(start, std::min(kPieceBytes, bytes.size() - start));
-      hydra_->ask(fmt::format("cmd=put {}-{}-{}-{} value={:02x}", prefix_, topic, rank, start,
-                              fmt::join(piece, "")));
+      pmi_->ask(fmt::format("cmd=put {}-{}-{}-{} value={:02x}", prefix_, topic, rank, start,
+                            fmt::join(piece, "")));
     }
   }
 
   std::string get(std::string_view topic, int rank, std::size_t size) const {
     std::string digits;
     for (std::size_t start = 0; start < size; start += kPieceBytes) {
-      digits +=
-          hydra_->ask(fmt::format("cmd=get {}-{}-{}-{}", prefix_, topic, rank, start), "value");
+      digits += pmi_->ask(fmt::format("cmd=get {}-{}-{}-{}", prefix_, topic, rank, start), "value");
     }
-    if (digits.size() != 2 * size) throw Error(ErrorKind::kSystem, "mpirun cut a value short");
+    if (digits.size() != 2 * size)
+      throw Error(ErrorKind::kSystem, "the launcher cut a value short");
     std::string bytes(size, '\0');
     for (std::size_t index = 0; index < size; ++index) {
       unsigned value = 0;
@@ -134,37 +134,37 @@ class Store {
 
   void barrier() const {
     try {
-      hydra_->ask("cmd=barrier_in");
+      pmi_->ask("cmd=barrier_in");
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kTransport) throw;
       throw Error(ErrorKind::kJobFailed,
-                  fmt::format("timed out waiting for every rank that mpirun started to call init; "
-                              "it does not say which have not. To wait longer, raise {}",
+                  fmt::format("timed out waiting for every rank of the launch to call init; "
+                              "PMI does not say which have not. To wait longer, raise {}",
                               variables::kStartTimeout));
     }
   }
 
  private:
-  const Connection* hydra_;
+  const Connection* pmi_;
   std::string prefix_;
 };
 
 }  // namespace
 
-Broadcast hydra_broadcast(const Environment& environment, int rank, const std::vector<int>& members,
-                          const WaitLimit& wait_limit) {
+Broadcast pmi_broadcast(const Environment& environment, int rank, const std::vector<int>& members,
+                        const WaitLimit& wait_limit) {
   const auto fd = static_cast<int>(environment.integer("PMI_FD", 0, INT_MAX).value_or(-1));
   if (identify_socket(fd) == 0) throw Error(ErrorKind::kSystem, "PMI_FD names no open socket");
-  const auto hydra = std::make_shared<Connection>(fd, wait_limit);
-  hydra->ask("cmd=init pmi_version=1 pmi_subversion=1");
+  const auto pmi = std::make_shared<Connection>(fd, wait_limit);
+  pmi->ask("cmd=init pmi_version=1 pmi_subversion=1");
   finalize_pmi_at_exit(fd);
-  const std::string name = hydra->ask("cmd=get_my_kvsname", "kvsname");
+  const std::string name = pmi->ask("cmd=get_my_kvsname", "kvsname");
 
   // Hydra copies every value to every host. So the bytes are there once, and only their short
   // password is encrypted for each rank.
   return [=](std::string& bytes) {
     static int broadcasts = 0;  // A key can be set only once, so all ranks number the broadcasts.
-    const Store store(*hydra, fmt::format("kvsname={} key=hvd-{}", name, ++broadcasts));
+    const Store store(*pmi, fmt::format("kvsname={} key=hvd-{}", name, ++broadcasts));
     const KeyPair keys = KeyPair::generate();
     const std::string public_key = keys.public_key();
     const auto shared_with = [&](int other) {

@@ -1,4 +1,4 @@
-// Broadcasts the rendezvous address among ranks that an mpirun has started.
+// Broadcasts the rendezvous address among ranks that an mpirun or Flux has started.
 //
 // MPI and its launchers send in the clear, and the address holds the job's secret. So each rank
 // sends a one-time public key, and gets the bytes encrypted for that key.
@@ -13,16 +13,17 @@
 
 namespace hvd {
 
-// Broadcasts through the key-value store of Hydra, the mpirun of MPICH and its relatives.
+// Broadcasts through the key-value store of Flux, or of Hydra, the mpirun of MPICH and its
+// relatives.
 //
 // This uses version 1 of the PMI wire protocol. Using MPI itself would mean finding its library,
 // and MPICH before 4.2 may hang in MPI_Finalize after a message between hosts.
 //
 // A broadcast among `members`, from the first of them, which waits for every rank of the launch.
-// The program may use MPI before or after. Throws an Error of kind kSystem if Hydra is not
+// The program may use MPI before or after. Throws an Error of kind kSystem if PMI is not
 // connected.
-Broadcast hydra_broadcast(const Environment& environment, int rank, const std::vector<int>& members,
-                          const WaitLimit& wait_limit);
+Broadcast pmi_broadcast(const Environment& environment, int rank, const std::vector<int>& members,
+                        const WaitLimit& wait_limit);
 
 // Broadcasts through Open MPI. Its library is loaded at run time, so nothing links to it.
 // A broadcast among `members`, which are ranks of MPI_COMM_WORLD. If the program has not

@@ -25,7 +25,7 @@ T required(std::optional<T> value, std::string_view name) {
   throw Error(ErrorKind::kInvalidArgument,
               fmt::format("{} is not set, though other variables make this process a rank of a "
                           "job. Start it with horovodrun and keep its HOROVOD_ variables, or "
-                          "unset them all to run alone",
+                          "keep only HOROVOD_RANK=0 to run alone",
                           name));
 }
 

@@ -114,6 +114,10 @@ void ProcessSets::check_new(const std::vector<int>& ranks) {
   }
 }
 
+Group ProcessSets::group_of(const ProcessSet& set) const {
+  return everybody_.subgroup(std::to_string(set.serial), set.members.ranks);
+}
+
 std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
                                                  const InterruptCheck& check) {
   auto set = std::make_shared<ProcessSet>(
@@ -126,8 +130,8 @@ std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
   if (session == nullptr) {
     choice.backend = make_solo_backend();
   } else {
-    choice = choose_backend(everybody_.subgroup(std::to_string(set->serial), set->members.ranks),
-                            settings_.tuning.allow_shared_memory, merge_messages, check);
+    choice =
+        choose_backend(group_of(*set), settings_.tuning.allow_shared_memory, merge_messages, check);
     if (id != 0 && set->members.own_index() == 0) session->declare_set(id, set->members.ranks);
     settings_.log_verbose(set->members.own_index() == 0,
                           fmt::format("CPU tensors{} go through {}{}{}",
@@ -169,6 +173,9 @@ void ProcessSets::remove(int id) {
     gpu_->drain();
     gpu_->communicators().close(id);
     gpu_->watchdog().forget(id);
+  }
+  if (everybody_.session != nullptr && set->members.own_index() == 0) {
+    everybody_.session->forget_set({{id, set->members.ranks}, group_of(*set).name + "/"});
   }
   free_ids_.push_back(id);
   const std::scoped_lock lock(mutex_);

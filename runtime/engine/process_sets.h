@@ -53,6 +53,7 @@ class ProcessSets {
 
  private:
   std::shared_ptr<ProcessSet> connect(int id, std::vector<int> ranks, const InterruptCheck& check);
+  Group group_of(const ProcessSet& set) const;
   void check_new(const std::vector<int>& ranks);
   void register_set(const std::shared_ptr<const ProcessSet>& set);
   std::vector<std::shared_ptr<const ProcessSet>> members_only();

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "common/printable.h"
 #include "runtime/negotiation/operation.h"
 
 namespace hvd {
@@ -91,7 +92,7 @@ bool finds_in_tensors(Explanation& explanation) {
 
 void find_first_difference(Explanation& explanation) {
   const auto kind = [](const Description& d) { return std::string(name_of(d.kind)); };
-  const auto scope = [](const Description& d) { return fmt::format("'{}'", d.scope); };
+  const auto scope = [](const Description& d) { return fmt::format("'{}'", printable(d.scope)); };
   const auto op = [](const Description& d) { return std::string(name_of(d.op)); };
   const auto factors = [](const Description& d) {
     return fmt::format("{} and {}", d.prescale, d.postscale);

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "common/printable.h"
 #include "common/wire.h"
 
 namespace hvd {
@@ -84,8 +85,8 @@ Collective kind_in(std::string_view encoded) {
 
 std::string label_of(const Description& description, std::uint64_t sequence) {
   if (description.name.empty()) return fmt::format("unnamed operation {}", sequence);
-  if (description.scope.empty()) return fmt::format("'{}'", description.name);
-  return fmt::format("'{}.{}'", description.scope, description.name);
+  if (description.scope.empty()) return fmt::format("'{}'", printable(description.name));
+  return fmt::format("'{}.{}'", printable(description.scope), printable(description.name));
 }
 
 }  // namespace hvd

@@ -6,6 +6,17 @@ from lab.host import wait_until
 REPORT = ["sh", "-c", "echo $HOROVOD_RANK/$HOROVOD_SIZE $(hostname)"]
 
 
+def run_batch_job(host, asked, options, command):
+    """Return the output of horovodrun, once the job has freed its nodes."""
+    host.write("slots.sh", f'#!/bin/sh\nhorovodrun {options} "$@" >slots.log 2>&1\n')
+    job = host.check(
+        "sbatch", "--parsable", "-o", "/dev/null", *asked.split(), "slots.sh", *command
+    )
+    # sbatch --wait takes seconds to notice.
+    wait_until(lambda: not host.check("squeue", "--noheader", "--jobs", job.strip()), "the job")
+    return host.path("slots.log").read_text()
+
+
 def assert_placed(output, hosts):
     names = hosts.split()
     expected = [f"[{n}]<stdout>:{n}/{len(names)} {name}" for n, name in enumerate(names)]
@@ -20,21 +31,13 @@ def assert_placed(output, hosts):
         ("-N2 --gpus-per-node=3", "-np 4", "h1 h1 h1 h2"),
         ("-N2 -n3 --gpus-per-task=2", "", "h1 h1 h1 h1 h2 h2"),
         ("-N2 --gpus=5", "", "h1 h1 h1 h1 h2"),  # Slurm gives 4 and 1, not 3 and 2.
+        ("-w h1 --gpus=1 : -w h2 -n2", "", "h1 h2 h2"),
         ("-N2", "-np 5", "h1 h1 h1 h2 h2"),
         ("-N2 -n4", "-H h2:3", "h2 h2 h2"),
     ],
 )
 def test_a_batch_script_gets_the_slots_of_its_allocation(slurm_nodes, asked, options, hosts):
-    h1 = slurm_nodes[0]
-    h1.write(
-        "slots.sh",
-        f'#!/bin/sh\nhorovodrun {options} "$@" >slots.part 2>&1\nmv slots.part slots.log\n',
-    )
-    log = h1.path("slots.log")
-    log.unlink(missing_ok=True)
-    h1.check("sbatch", *asked.split(), "-o", "/dev/null", "slots.sh", *REPORT)
-    wait_until(log.exists, "the job")  # sbatch --wait takes seconds to notice.
-    assert_placed(log.read_text(), hosts)
+    assert_placed(run_batch_job(slurm_nodes[0], asked, options, REPORT), hosts)
 
 
 @pytest.mark.parametrize(

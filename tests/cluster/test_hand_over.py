@@ -22,12 +22,14 @@ def with_mpirun(request, two_strangers):
 def test_mpirun_forms_one_job_despite_stale_variables(two_strangers, with_mpirun):
     stale = {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "1", "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1"}
     words = ["a b", "$HOME;*", "it's"]
-    names = ["INHERITED", "ASSIGNED", "HOROVOD_CACHE_CAPACITY"]
+    names = ["INHERITED", "ASSIGNED", "HOROVOD_CACHE_CAPACITY", "BASH_FUNC_module%%"]
     body = f"init(); answer([*map(os.environ.get, {names}), *sys.argv[1:]])"
     line = f"horovodrun --mpi -np 3 -H {USER}@h1:1,{USER}@h2:4 -p 22 --cache-capacity 7 ASSIGNED=2"
-    variables = {**with_mpirun, **stale, "INHERITED": "x 'y'"}
+    variables = {**with_mpirun, **stale, "INHERITED": "x 'y'", names[-1]: "() { :\n}"}
     output = two_strangers[0].check(*line.split(), *program(body), *words, variables=variables)
-    assert answers(output) == one_job("h1", "h2", "h2", note=["x 'y'", "2", "7", *words])
+    assert answers(output) == one_job(
+        "h1", "h2", "h2", note=["x 'y'", "2", "7", "() { :\n}", *words]
+    )
 
 
 def test_the_ssh_port_reaches_mpirun(two_strangers, with_mpirun):

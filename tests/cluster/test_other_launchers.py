@@ -1,6 +1,7 @@
-"""srun, mpirun and torchrun form one job without horovodrun."""
+"""srun, mpirun, torchrun, Flux and PALS form one job without horovodrun."""
 
 import stat
+import struct
 import sys
 
 import pytest
@@ -193,6 +194,43 @@ def test_the_workers_of_torchrun_are_one_job(two_hosts):
         output = h1.check(*torchrun, "--node_rank=0", "--nproc_per_node=2", "worker.py")
         output += second.communicate()[0].decode()
     assert answers(output) == one_job("h1", "h1", "h2")
+
+
+def run_on_both(hosts, variables_of):
+    with hosts[1].started(*program(), variables=variables_of(1)) as second:
+        return (
+            hosts[0].check(*program(), variables=variables_of(0)) + second.communicate()[0].decode()
+        )
+
+
+def test_the_tasks_of_flux_find_each_other_through_its_pmi(two_strangers):
+    """Hydra stands in for Flux's shell, which speaks the same protocol."""
+    as_flux = """
+        exec env -u MPI_LOCALNRANKS FLUX_TASK_RANK=$PMI_RANK FLUX_JOB_SIZE=3 FLUX_JOB_NNODES=2 "$@"
+    """
+    output = two_strangers[0].check(*MPIRUNS["MPICH"], "sh", "-c", as_flux, "sh", *program(REJOIN))
+    assert answers(output) == sorted(one_job("h1", "h1", "h2") * 3)
+
+
+@pytest.mark.parametrize(
+    ("rank", "variables"),
+    [
+        (
+            "FLUX_TASK_RANK",
+            {"FLUX_JOB_SIZE": "2", "FLUX_JOB_ID_PATH": "/\u0192D2e73NP/\u0192DCB6RV"},
+        ),
+        ("PALS_RANKID", {"PALS_APID": "7f3a", "PALS_LOCAL_SIZE": "1", "PMI_SIZE": "2"}),
+        ("PALS_RANKID", {"PALS_APID": "7f3b", "PALS_LOCAL_SIZE": "1", "PALS_APINFO": "apinfo"}),
+        ("RANK", {"WORLD_SIZE": "2", "HOROVOD_RENDEZVOUS_DIR": "meeting"}),
+    ],
+)
+def test_tasks_with_the_variables_of_other_launchers_find_each_other(two_hosts, rank, variables):
+    # The header of pals.h: a version, a size, and then the tables of profiles, commands and ranks.
+    apinfo = struct.pack("iN" + "NNi" * 4, 5, 999, 40, 0, 4, 12, 0, 1, 12, 0, 2, 68, 0, 7)
+    two_hosts[0].path("apinfo").write_bytes(apinfo)
+    two_hosts[0].path("apinfo").chmod(0o644)
+    output = run_on_both(two_hosts, lambda number: {**variables, rank: str(number)})
+    assert answers(output) == one_job("h1", "h2")
 
 
 def test_the_address_file_is_the_owners_alone_and_a_stale_one_misleads_nobody(two_hosts):

@@ -13,6 +13,7 @@ from exec_service import KUBECTL, KUBEXEC, PBS_TMRSH, exec_service
 from lab import HOME, Cluster
 from lab.host import HANG_GUARD, wait_until
 from lab.slurm import start_slurm
+from lab.ssh import remove_ssh_program
 from launcher_harness import hear, process_field, python, shell
 from rank_report import answers, one_job, program
 
@@ -75,8 +76,8 @@ def way(request):
     name, options, variables = request.param, [], {}
     with Cluster(2, sshd="ssh" in name, shared_home=not name.startswith("kub")) as cluster:
         h1 = cluster.hosts[0]
-        if name == "ssh":
-            h1.write(".ssh/config", "ForwardAgent yes")
+        if name == "libssh2":
+            remove_ssh_program(h1)
         elif name == "srun":
             start_slurm(cluster.hosts)
             variables = allocate(h1)
@@ -171,7 +172,7 @@ def test_ctrl_c_kills_what_ignores_it_and_frees_the_port(by_ssh):
         _, port = hear(launcher, 4)[0][1].split()
         os.killpg(by_ssh.hosts[0].pid_of(launcher), signal.SIGINT)
         assert launcher.wait(HANG_GUARD) == 1
-    assert {process.name for process in by_ssh.processes()} <= {"sshd"}
+    assert {process.name for process in by_ssh.processes()} <= {"sshd", "sshd-session"}
     assert f":{port} " not in by_ssh.hosts[0].check("ss", "--listening", "--tcp", "--numeric")
 
 
@@ -219,7 +220,7 @@ def test_a_remote_rank_gets_our_variables_on_top_of_its_own_but_not_our_gpus(by_
     show = python("say(*(os.environ.get(name, '-') for name in sys.argv[1:]))")
     output = by_ssh.run(*show, *names, variables=ours).stdout
     assert "[0]<stdout>:ours 3 () { :; } - - -\n" in output
-    assert "[3]<stdout>:ours - - theirs - -\n" in output
+    assert "[3]<stdout>:ours - () { :; } theirs - -\n" in output
     output = by_ssh.run("CUDA_VISIBLE_DEVICES=1", "printenv", "CUDA_VISIBLE_DEVICES").stdout
     assert "[3]<stdout>:1\n" in output
 

@@ -5,11 +5,9 @@ import sys
 
 import pytest
 from lab import HOME, USER, Cluster
-from lab.ssh import start_sshd
+from lab.ssh import remove_ssh_program, start_sshd
 from launcher_harness import HOROVODRUN
 from rank_report import answers, one_job, program
-
-FALLBACK = "using the ssh program, because "
 
 
 @pytest.fixture
@@ -18,16 +16,21 @@ def hosts():
         yield cluster.hosts
 
 
+@pytest.fixture(params=["ssh", "libssh2"])
+def client(request, hosts):
+    if request.param == "libssh2":
+        remove_ssh_program(hosts[0])
+    return request.param
+
+
 def launch(host, *options, to="h2", **how):
     return host.run("horovodrun", "--verbose", "-np", 1, "-H", to, *options, "hostname", **how)
 
 
 def way_in(result):
-    """Why the ssh program was used, or else "libssh2"."""
     assert result.returncode == 0, result.stderr
     assert "[0]<stdout>:h2\n" in result.stdout
-    reason = re.search(f"{FALLBACK}(.*)", result.stdout)
-    return reason[1] if reason else "libssh2"
+    return "ssh" if "running ssh " in result.stdout else "libssh2"
 
 
 def refusal(result):
@@ -69,115 +72,115 @@ def test_aliases_have_their_own_port_user_and_key():
         h1.write(".ssh/config", config)
         output = h1.check("horovodrun", "--verbose", "-np", 2, "-H", "a:1,b:1", *program())
     assert answers(output) == one_job("h1", "h2")
-    assert FALLBACK not in output
 
 
-@pytest.mark.parametrize("config", ["", "ForwardAgent yes"], ids=["libssh2", "program"])
-def test_port_key_and_user_come_from_the_command_line(hosts, config):
+def test_port_key_and_user_come_from_the_command_line(hosts, client):
     h1, h2 = hosts
     h2.administer(f"grep ^{USER}: /etc/passwd | sed s/{USER}/other/ >>/etc/passwd")
     start_sshd(h2, 2202, ["AllowUsers=other"])
     replace_user_key(h1, "my key", "ecdsa")
-    h1.write(".ssh/config", config)
-    way = way_in(launch(h1, "-p", 2202, "-i", "my key", to="other@h2"))
-    assert way == ("ForwardAgent is set" if config else "libssh2")
+    assert way_in(launch(h1, "-p", 2202, "-i", "my key", to="other@h2")) == client
 
 
-def test_an_rsa_key_works_whichever_libssh2_is_installed(hosts):
-    replace_user_key(hosts[0], ".ssh/id_rsa", "rsa")
-    assert way_in(launch(hosts[0])) in ("libssh2", "libssh2 before 1.11 cannot use RSA keys")
+def test_a_key_that_only_ssh_can_use_costs_no_failed_login(hosts):
+    h1, h2 = hosts
+    h1.write(".ssh/authorized_keys", "cert-authority " + new_key(h1, "authority"))
+    h1.check("ssh-keygen", "-s", "authority", "-I", "me", "-n", USER, ".ssh/id_ed25519.pub")
+    assert way_in(launch(h1)) == "ssh"
+    assert "[preauth]" not in h2.path("/run/lab/sshd-22.log").read_text()
 
 
-def test_a_key_with_a_passphrase_works_through_ssh_agent_and_is_never_asked_for(hosts):
+def test_variables_that_the_configuration_sends_reach_the_login(hosts):
+    h1, h2 = hosts
+    start_sshd(h2, 2202, ["AcceptEnv=SITE_*"])
+    h1.write(".ssh/config", "Port 2202\nSetEnv SITE_SET=1\nSendEnv SITE_SENT")
+    agent = f'echo "$SITE_SET $SITE_SENT" >seen; exec {HOROVODRUN}'
+    way_in(launch(h1, "--agent-command", agent, variables={"SITE_SENT": "2"}))
+    assert h2.path("seen").read_text() == "1 2\n"
+
+
+def test_a_key_with_a_passphrase_works_through_ssh_agent_and_is_never_asked_for(hosts, client):
     h1 = hosts[0]
     replace_user_key(h1, ".ssh/id_ed25519")
     agent = {"SSH_AUTH_SOCK": "/tmp/agent"}
     h1.check("sh", "-c", "ssh-agent -a /tmp/agent >/dev/null && ssh-add", variables=agent)
     h1.check("ssh-keygen", "-p", "-N", "open sesame", "-f", ".ssh/id_ed25519")
-    assert way_in(launch(h1, variables=agent)) == "libssh2"
-    assert re.search("on h2: .*Permission denied.*ssh-add", refusal(launch(h1)))
+    assert way_in(launch(h1, variables=agent)) == client
+    words = {"ssh": "Permission denied.*ssh-add", "libssh2": "no key that.*Install OpenSSH"}
+    assert re.search(f"on h2: .*{words[client]}", refusal(launch(h1)))
 
 
-def test_a_jump_host_is_left_to_the_ssh_program(hosts):
+def test_a_host_behind_a_jump_host_is_reached(hosts):
     h1, h2 = hosts
     start_sshd(h2, 2202, ["ListenAddress=127.0.0.1"])
     h1.write(".ssh/config", "Host inner\nHostName 127.0.0.1\nPort 2202\nProxyJump h2\n")
-    assert way_in(launch(h1, to="inner")) == "ProxyJump is set"
+    assert way_in(launch(h1, to="inner")) == "ssh"
 
 
 def test_logins_that_a_busy_jump_host_turns_away_are_repeated(hosts):
     h1, h2 = hosts
     start_sshd(h2, 2202, ["MaxStartups=2"])
-    config = "Host n*\nHostName h2\nProxyJump h2:2202\nHost *\nKexAlgorithms curve25519-sha256\n"
+    config = "Host n*\nHostName h2\nProxyJump h2:2202\n"
     h1.write(".ssh/config", config)
     assert h1.check("horovodrun", "-np", 4, "-H", "n[1-4]", "hostname").count(":h2\n") == 4
 
 
-def test_a_server_whose_algorithms_libssh2_lacks_is_left_to_the_ssh_program(hosts):
+def test_without_the_ssh_program_a_server_that_needs_it_is_explained(hosts):
     start_sshd(hosts[1], 2202, ["KexAlgorithms=sntrup761x25519-sha512@openssh.com"])
-    assert "cannot agree with the host" in way_in(launch(hosts[0], "-p", 2202))
-
-
-def test_no_ssh_program_is_needed(hosts):
-    hosts[0].administer("mount --bind /dev/null /usr/bin/ssh")
-    assert way_in(launch(hosts[0])) == "libssh2"
+    assert way_in(launch(hosts[0], "-p", 2202)) == "ssh"
+    remove_ssh_program(hosts[0])
+    assert re.search("cannot agree.*Install OpenSSH", refusal(launch(hosts[0], "-p", 2202)))
 
 
 def test_a_hashed_entry_is_found_among_bad_lines_and_picks_the_type_of_key(hosts):
     h1, h2 = hosts
     h2.administer("ssh-keygen -q -t ecdsa -N '' -f /etc/ssh/second_key")
     start_sshd(h2, 2202, ["HostKey=/etc/ssh/second_key"])
-    h1.write(".ssh/known_hosts", f"[h2]:2202 {host_key(h2)}")
+    h1.write(".ssh/known_hosts", "[h2]:2202 " + h2.path("/etc/ssh/second_key.pub").read_text())
     h1.check("ssh-keygen", "-H")
     h1.write(".ssh/known_hosts", "nonsense\n" + h1.path(".ssh/known_hosts").read_text())
-    h1.write(".ssh/config", "StrictHostKeyChecking yes\nHostKeyAlgorithms ^ecdsa-sha2-nistp256")
+    remove_ssh_program(h1)
     assert way_in(launch(h1, "-p", 2202)) == "libssh2"
 
 
-@pytest.mark.parametrize("config", ["", "ForwardAgent yes\n"], ids=["libssh2", "program"])
-def test_an_unknown_host_is_accepted_and_remembered_unless_checking_is_strict(hosts, config):
+def test_an_unknown_host_is_accepted_and_remembered(hosts, client):
     h1 = hosts[0]
     h1.write(".ssh/known_hosts", "")
-    h1.write(".ssh/config", config + "StrictHostKeyChecking yes")
-    assert re.search("StrictHostKeyChecking|strict checking", refusal(launch(h1)))
-    h1.write(".ssh/config", config)
     way_in(launch(h1))
     assert host_key(hosts[1]).strip() in h1.check("ssh-keygen", "-F", "h2")
 
 
-def test_a_changed_or_revoked_host_key_is_refused_with_no_second_try(hosts):
+def test_an_unknown_host_is_refused_if_checking_is_strict(hosts):
+    hosts[0].write(".ssh/known_hosts", "")
+    hosts[0].write(".ssh/config", "StrictHostKeyChecking yes")
+    assert "strict checking" in refusal(launch(hosts[0]))
+
+
+def test_a_changed_or_revoked_host_key_is_refused(hosts, client):
     h1, h2 = hosts
     for entries, words in [
-        (f"h2 {new_key(h1, 'old')}", "differs from the one in .*known_hosts:1.*ssh-keygen -R h2"),
-        (f"h2 {host_key(h2)}@revoked * {host_key(h2)}", "is revoked in .*known_hosts:2"),
+        (f"h2 {new_key(h1, 'old')}", "known_hosts:1.*ssh-keygen -R h2"),
+        (f"h2 {host_key(h2)}@revoked * {host_key(h2)}", "revoked"),
     ]:
         h1.write(".ssh/known_hosts", entries)
-        result = launch(h1)
-        assert re.search(f"on h2: its host key {words}", refusal(result))
-        assert FALLBACK not in result.stdout
+        assert re.search(f"on h2: .*{words}", refusal(launch(h1)))
     assert "Accepted" not in h2.path("/run/lab/sshd-22.log").read_text()
 
 
-def test_known_hosts_that_only_ssh_can_find_still_refuse_a_changed_key(hosts):
+def test_a_host_that_is_not_there_is_named_with_a_remedy(hosts, client):
     h1 = hosts[0]
-    h1.write("project_hosts", f"h2 {new_key(h1, 'old')}")
-    h1.write(".ssh/config", "UserKnownHostsFile ~/.ssh/none project_hosts")
-    result = launch(h1)
-    assert FALLBACK in result.stdout
-    assert "ssh-keygen" in refusal(result)
+    assert re.search("on h9: .* resolve .*h9.*spelling", refusal(launch(h1, to="h9")))
+    assert re.search("on h2: .*23.*refused.*sshd", refusal(launch(h1, "-p", 23)))
 
 
-def test_the_ssh_program_refuses_a_changed_key_too(hosts):
+def test_an_address_that_drops_packets_leaves_time_for_the_next(hosts, client):
     h1 = hosts[0]
-    h1.write(".ssh/known_hosts", f"h2 {new_key(h1, 'old')}")
-    h1.write(".ssh/config", "ForwardAgent yes")
-    assert "ssh-keygen -R h2" in refusal(launch(h1))
-
-
-def test_a_host_that_is_not_there_is_named_with_a_remedy(two_hosts):
-    h1 = two_hosts[0]
-    assert re.search("on h9: cannot resolve 'h9'.*spelling", refusal(launch(h1, to="h9")))
-    assert re.search("on h2: .*10.77.0.2:23 .*refused.*sshd", refusal(launch(h1, "-p", 23)))
+    h1.administer("""
+        ip neighbour add 10.77.0.3 lladdr 02:00:00:00:00:03 dev eth0
+        sed -i '1i 10.77.0.3 h2' /etc/hosts
+        echo multi on >/etc/host.conf
+    """)
+    assert way_in(launch(h1, "--start-timeout", 8)) == client
 
 
 def test_a_login_that_hangs_is_given_up_with_what_it_said(hosts):
@@ -186,9 +189,9 @@ def test_a_login_that_hangs_is_given_up_with_what_it_said(hosts):
     assert re.search("on h2: no agent answered within 3 s.*file server.*--start-timeout", last)
 
 
-def test_login_scripts_may_print_and_leave_processes_behind(hosts):
+def test_login_scripts_may_print_and_leave_processes_behind(hosts, client):
     hosts[1].write(".bashrc", "seq 100000; printf 'no newline'; echo hello >&2; sleep 300 &")
-    assert way_in(launch(hosts[0])) == "libssh2"
+    assert way_in(launch(hosts[0])) == client
 
 
 def test_the_login_shell_need_only_run_one_plain_command(hosts):
@@ -197,7 +200,7 @@ def test_the_login_shell_need_only_run_one_plain_command(hosts):
         f"#!{sys.executable} -S\nimport os, shlex, sys\n"
         "_, *words = shlex.split(sys.argv[2])\nos.execv(words[0], words)\n",
     )
-    assert way_in(launch(hosts[0], "--agent-command", f"A=1; true && {HOROVODRUN}")) == "libssh2"
+    assert way_in(launch(hosts[0], "--agent-command", f"A=1; true && {HOROVODRUN}")) == "ssh"
 
 
 def test_an_install_may_have_an_odd_path_or_lie_elsewhere(hosts):
@@ -218,12 +221,12 @@ def test_an_install_may_have_an_odd_path_or_lie_elsewhere(hosts):
     [
         ("echo hvd-agent-hello 0.0.1/1; cat", "its agent is version 0.0.1/1, but this .* is 0.28"),
         ("echo unrecognized arguments >&2; exit 2", "status 2, and said: .unrecognized arguments"),
-        ("kill -KILL $$", "killed by signal 9"),
+        ("kill -KILL $$", "killed by (a signal|signal 9)"),
     ],
 )
-def test_something_else_in_the_place_of_the_agent_is_explained(two_hosts, script, words):
-    two_hosts[1].write("/tmp/impostor", f"#!/bin/sh\n{script}\n", 0o755)
-    last = refusal(launch(two_hosts[0], "--agent-command", "exec /tmp/impostor"))
+def test_something_else_in_the_place_of_the_agent_is_explained(hosts, client, script, words):
+    hosts[1].write("/tmp/impostor", f"#!/bin/sh\n{script}\n", 0o755)
+    last = refusal(launch(hosts[0], "--agent-command", "exec /tmp/impostor"))
     assert re.search(f"on h2: .*{words}.*--agent-command", last)
 
 

@@ -45,6 +45,7 @@ hvd_add_fuzzer(frames
   launcher/agent/protocol.cc net/frame.cc net/handshake.cc net/key_pair.cc net/openssl.cc
   net/secret.cc net/tls.cc rendezvous/messages.cc)
 hvd_add_fuzzer(hosts
-  launcher/plan/allocation.cc launcher/plan/hostfile.cc launcher/plan/hosts.cc launcher/plan/lsf.cc
-  launcher/plan/pbs.cc launcher/plan/slurm.cc launcher/system/text.cc)
+  launcher/plan/allocation.cc launcher/plan/grid_engine.cc launcher/plan/hostfile.cc
+  launcher/plan/hosts.cc launcher/plan/lsf.cc launcher/plan/pbs.cc launcher/plan/slurm.cc
+  launcher/system/text.cc)
 hvd_add_fuzzer(known_hosts launcher/remote/known_hosts.cc net/openssl.cc net/secret.cc)

@@ -92,7 +92,8 @@ void try_ranges(std::string_view pattern) {
   }
 }
 
-// The input is lines of NAME=VALUE, an empty line, and then the content of every file.
+// The input is lines of NAME=VALUE, an empty line, and then the content of every file
+// and the output of every command.
 void try_schedulers(Cutter text) {
   Environment environment;
   for (std::string_view line = text.line(); !line.empty(); line = text.line()) {
@@ -106,9 +107,11 @@ void try_schedulers(Cutter text) {
     require(!allocation || !allocation->hosts.empty(), "an allocation has hosts");
   };
   const launcher::FileReader read = reader_of(text.rest());
-  try_scheduler([&] { return launcher::find_slurm_allocation(environment); });
+  const launcher::CommandRunner run = [&](const launcher::Words&) { return read("", 0); };
+  try_scheduler([&] { return launcher::find_slurm_allocation(environment, run); });
   try_scheduler([&] { return launcher::find_pbs_allocation(environment, read); });
-  try_scheduler([&] { return launcher::find_lsf_allocation(environment, read); });
+  try_scheduler([&] { return launcher::find_lsf_allocation(environment, read, run); });
+  try_scheduler([&] { return launcher::find_grid_engine_allocation(environment, read); });
 }
 
 }  // namespace
@@ -118,7 +121,8 @@ void try_input(std::string_view input) {
   const std::string_view parser = cutter.line();
   const std::string_view text = cutter.rest();
   if (parser == "list") try_parser([&] { return launcher::parse_host_list(text); });
-  if (parser == "discovery") try_parser([&] { return launcher::parse_discovered_hosts(text, 2); });
+  if (parser == "discovery")
+    try_parser([&] { return launcher::parse_discovered_hosts(text, 2).hosts; });
   if (parser == "ranges") try_ranges(text);
   if (parser == "hostfile") try_hostfile(text);
   if (parser == "scheduler") try_schedulers(cutter);

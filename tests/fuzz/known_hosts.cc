@@ -38,11 +38,9 @@ void try_for_host(const std::string& name, std::string_view text) {
               by_line.has_certificate_authority() == host.has_certificate_authority(),
           "no line changes the meaning of another");
 
-  for (const bool is_hashed : {false, true}) {
-    require(after(file + host.line_for(kListedKey, is_hashed)).judge(kListedKey).standing ==
-                (standing == KeyStanding::kRevoked ? standing : KeyStanding::kKnown),
-            "a line that we add makes its key known, unless that is revoked");
-  }
+  require(after(file + host.line_for(kListedKey)).judge(kListedKey).standing ==
+              (standing == KeyStanding::kRevoked ? standing : KeyStanding::kKnown),
+          "a line that we add makes its key known, unless that is revoked");
   const std::string revocation = "@revoked * " + kListedLine + '\n';
   for (const std::string& revoking : {revocation + file, file + revocation}) {
     require(after(revoking).judge(kListedKey).standing == KeyStanding::kRevoked,
@@ -55,11 +53,6 @@ void try_for_host(const std::string& name, std::string_view text) {
 void try_input(std::string_view input) {
   try_for_host("node1", input);
   try_for_host("[node1]:2222", input);
-  const std::string key = launcher::parse_public_key(input);
-  if (key.empty()) return;
-  KnownHost host("node1");
-  host.read(host.line_for(key, false), "file");
-  require(host.judge(key).standing == KeyStanding::kKnown, "a public key survives a round trip");
 }
 
 }  // namespace hvd::fuzz

@@ -21,7 +21,9 @@ inline Options parse(const std::string& line, const Variables& variables = {},
     if (!files.contains(path)) throw input_error("cannot read " + path);
     return files.at(path);
   };
-  return parse_command_line(Words(words.begin(), words.end()), Environment(variables), read);
+  // A command prints the file that is named by its words.
+  const auto run = [&](const Words& command) { return read(quote_words(command), 0); };
+  return parse_command_line(Words(words.begin(), words.end()), Environment(variables), read, run);
 }
 
 }  // namespace hvd::launcher

@@ -205,6 +205,21 @@ TEST_CASE_METHOD(RendezvousFixture, "everybody hears the first failure, and noth
   CHECK(rendezvous().first_to_leave() == 2);
 }
 
+TEST_CASE_METHOD(RendezvousFixture, "a failure names a rank that is out of descriptors") {
+  join_all();
+  rendezvous().receive(1, Heartbeat{.lacks_descriptors = true});
+  rendezvous().receive(2, ReportFailure{"got no answer"});
+  CHECK_THAT(messages_to(0), Contains("rank 1 on n has run out of file descriptors"));
+}
+
+TEST_CASE_METHOD(RendezvousFixture, "the keys of a removed process set are forgotten") {
+  join_all();
+  for (const char* key : {"w/1/a", "w/1/b", "w/10/a"}) rendezvous().receive(0, Put{key, "x"});
+  rendezvous().receive(0, ForgetSet{{1, {0, 1}}, "w/1/"});
+  for (const char* key : {"w/1/a", "w/1/b", "w/10/a"}) rendezvous().receive(1, Get{key});
+  CHECK(messages_to(1) == "w/10/a=x");
+}
+
 TEST_CASE_METHOD(RendezvousFixture, "a failure after a departure is passed on too") {
   join_all();
   rendezvous().receive(1, Leave{"7"});

@@ -15,6 +15,7 @@ from lab import Cluster
 from lab.host import HANG_GUARD, wait_until
 from lab.network import cut, delayed_link, mend, unplug
 from lab.slurm import start_slurm
+from lab.ssh import remove_ssh_program
 from rank_report import answers, one_job, program
 
 LIMIT = 9
@@ -38,8 +39,8 @@ def running(way, command, limit=LIMIT, hosts="h1,h2", delay=0):
         if delay:
             stack.enter_context(delayed_link(h1, h2, delay))
         launcher = ["horovodrun", "-np", 2, "-H", hosts]
-        if way == "ssh":
-            h1.write(".ssh/config", "ForwardAgent yes")
+        if way == "libssh2":
+            remove_ssh_program(h1)
         elif way == "srun":
             start_slurm([h1, h2])
             launcher = ["salloc", "--quiet", "-N2", *launcher]
@@ -93,7 +94,7 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("way", "kind", "hosts", "delay", "limit"),
     [
-        ("libssh2", "both ways", "h1,h2", 0.025, LIMIT),
+        ("ssh", "both ways", "h1,h2", 0.025, LIMIT),
         ("srun", "both ways", "h1,h2", 0, LIMIT),
         ("call back", "inward", "h1,h2", 0, LIMIT),
         ("no launcher", "outward", "h1,h2", 0, LIMIT),
@@ -118,7 +119,7 @@ def test_a_cut_2_seconds_shorter_than_the_limit_is_survived(way, kind, hosts, de
 
 @pytest.mark.parametrize(
     ("way", "has_left"),
-    [("libssh2", False), ("libssh2", True), slow("srun", True), slow("call back", True)],
+    [("ssh", False), ("libssh2", True), slow("srun", True), slow("call back", True)],
 )
 def test_ranks_that_finish_during_a_cut_have_not_failed(way, has_left):
     body = WAITS.replace("init()", "init(); shutdown()") if has_left else WAITS
@@ -130,7 +131,7 @@ def test_ranks_that_finish_during_a_cut_have_not_failed(way, has_left):
 
 @pytest.mark.parametrize("excess", [1, slow(-0.25), slow(0), slow(0.25), slow(0.5)])
 def test_a_longer_cut_is_blamed_on_the_link_even_if_that_is_mended(excess):
-    with running("libssh2", JOINS_AGAIN, limit=4) as (h1, h2, [launcher]):
+    with running("ssh", JOINS_AGAIN, limit=4) as (h1, h2, [launcher]):
         with outage(h1, h2, 4 + excess):
             pass
         time.sleep(2)

@@ -2,7 +2,7 @@
 # The first process of a host's namespaces. When its input closes it exits, and the kernel then ends
 # every other process of the host.
 set -euo pipefail
-name=$1 state=$2 checkout=$3 daemons=$4 home=$5
+name=$1 state=$2 checkout=$3 home=$4 software=("${@:5}")
 
 bind() { mkdir -p "$2" && mount --no-canonicalize --rbind "$1" "$2"; }
 hide() { mount -t tmpfs -o "mode=$2" tmpfs "$1"; }
@@ -17,7 +17,8 @@ ip link set lo up
 mount -t sysfs sysfs /sys
 bind "/proc/self/fd/$cgroup_fd" /sys/fs/cgroup
 for folder in bin sbin; do
-  mount -t overlay -o "lowerdir=$daemons/usr/$folder:/usr/$folder" overlay "/usr/$folder"
+  layers=$(printf "%s/$folder:" "${software[@]}" /usr)
+  mount -t overlay -o "lowerdir=${layers%:}" overlay "/usr/$folder"
 done
 
 for folder in /run /home; do hide "$folder" 755; done

@@ -24,6 +24,7 @@ class Cluster(contextlib.ExitStack):
         wired: Join them by `eth0`. Otherwise the first `connect` gives them those addresses.
         sshd: Run one on port 22 of each.
         shared_home: Whether the user's home is one directory, or a copy on each.
+        software: Folders whose bin and sbin replace or add to the system's programs.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Cluster(contextlib.ExitStack):
         wired: bool = True,
         sshd: bool = True,
         shared_home: bool = True,
+        software: Sequence[Path] = (),
     ) -> None:
         super().__init__()
         if os.geteuid() != 0:
@@ -47,7 +49,7 @@ class Cluster(contextlib.ExitStack):
             undo.callback(self._switches.shut_down)
             self.hosts = []
             for name in addresses:
-                self.hosts.append(Host(name, state, shared_home))
+                self.hosts.append(Host(name, state, shared_home, software))
                 undo.callback(self.hosts[-1].shut_down)
             for host in self.hosts:
                 host.await_boot()

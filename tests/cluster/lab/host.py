@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 DAEMONS = Path(sys.prefix) / "cluster-daemons"
@@ -40,14 +40,14 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
 class Host:
     """It has its own network, processes, host name, /etc, /home, /run and /tmp."""
 
-    def __init__(self, name: str, state: Path, shared_home: bool) -> None:
+    def __init__(self, name: str, state: Path, shared_home: bool, software: Sequence[Path]) -> None:
         self.name = name
         self.pid = 0  # Of its first process.
         boot = Path(__file__).with_name("boot_host.sh")
         home = "shared" if shared_home else "private"
         unshare = ["unshare", *_NAMESPACES, "--kill-child", "--mount-proc"]
         self._keeper = subprocess.Popen(
-            [*unshare, "bash", boot, name, state, CHECKOUT, DAEMONS, home],
+            [*unshare, "bash", boot, name, state, CHECKOUT, home, *software, DAEMONS / "usr"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={"PATH": _SYSTEM_PATH},

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import secrets
+import subprocess
+from pathlib import Path
 from typing import Sequence
 
 from lab.host import Host, wait_until
+from lab.software import cached, debian_root
 
 _CONFIG = """\
 ClusterName=lab
@@ -20,29 +23,67 @@ TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=100
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 SlurmdParameters=config_overrides
 ReturnToService=2
 GresTypes=gpu
-NodeName={nodes} CPUs={cpus} Gres=gpu:{gpus}
+NodeName={nodes} CPUs={cpus} RealMemory=64000 Gres=gpu:a100:{gpus}
 PartitionName=all Nodes=ALL Default=YES
 """
 
+# Slurm's programs and plug-ins load their libraries from the root, and still see the host's files.
+_RELOCATE = """
+    mkdir -p "$folder"/{bin,sbin}
+    libraries=$root/usr/lib/$(uname -m)-linux-gnu
+    for package in slurm-client slurmctld slurmd; do
+      for file in $(chroot "$root" dpkg --listfiles $package | grep -E '^/usr/s?bin/'); do
+        cp "$root$file" "$root/tmp/program"
+        loader=$(chroot "$root" patchelf --print-interpreter /tmp/program 2>/dev/null) || continue
+        chroot "$root" patchelf --set-interpreter "$libraries/${loader##*/}" \\
+          --force-rpath --set-rpath "$libraries/slurm-wlm:$libraries" /tmp/program
+        file=${file%-wlm}
+        mv "$root/tmp/program" "$folder${file#/usr}"
+      done
+    done
+    cp -rL "$libraries/slurm-wlm" "$root/tmp/plugins"
+    chroot "$root" sh -c 'patchelf --remove-rpath /tmp/plugins/*.so'
+    mv "$root/tmp/plugins" "$folder/plugins"
+"""
 
-def start_slurm(hosts: Sequence[Host], cpus: int = 32, gpus: int = 4) -> None:
-    """Each node claims these CPUs and GPUs, whatever the machine has. A GPU is an empty device."""
+
+def slurm_of_debian(suite: str) -> Path:
+    """Return the Slurm of another release of Debian, as `software` for a Cluster."""
+    root = debian_root(f"slurm-{suite}", suite, "slurmctld", "slurmd", "slurm-client", "patchelf")
+
+    def relocate(folder: Path) -> None:
+        script = f"root={root} folder={folder}\n{_RELOCATE}"
+        subprocess.run(["bash", "-euc", script], check=True)
+
+    return cached(f"slurm-{suite}-programs", _RELOCATE, relocate)
+
+
+def start_slurm(
+    hosts: Sequence[Host], cpus: int = 32, gpus: int = 4, software: Path | None = None
+) -> None:
+    """Each node claims these CPUs and GPUs, whatever the machine has. A GPU is an empty device.
+
+    `software` is the result of `slurm_of_debian`, if the cluster was given one.
+    """
     nodes = ",".join(host.name for host in hosts)
     config = _CONFIG.format(controller=hosts[0].name, nodes=nodes, cpus=cpus, gpus=gpus)
+    config += f"PluginDir={software}/plugins" if software else ""
+    # Version 2 of cgroups would want systemd, and Debian 12's Slurm cannot do without any.
+    cgroups = "disabled" if software else "cgroup/v1"
     key = secrets.token_hex(32)
     for host in hosts:
         host.administer(f"""
             mkdir -p /etc/slurm /run/munge /run/slurm/{{state,spool}}
             cat >/etc/slurm/slurm.conf <<<'{config}'
-            # Version 2 would want systemd.
-            echo CgroupPlugin=cgroup/v1 >/etc/slurm/cgroup.conf
+            cat >/etc/slurm/cgroup.conf <<<CgroupPlugin={cgroups}
             for gpu in $(seq 0 {gpus - 1}); do mknod /run/slurm/gpu$gpu c 1 3; done
-            echo 'Name=gpu File=/run/slurm/gpu[0-{gpus - 1}]' >/etc/slurm/gres.conf
+            echo 'Name=gpu Type=a100 File=/run/slurm/gpu[0-{gpus - 1}]' >/etc/slurm/gres.conf
             cd /run/munge
             (umask 077; echo {key} >key)
             munged --force --key-file=$PWD/key --log-file=$PWD/log --seed-file=$PWD/seed

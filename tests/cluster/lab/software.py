@@ -56,3 +56,14 @@ def debian_root(name: str, suite: str, *packages: str) -> Path:
         subprocess.run(apt, check=True, env=environment, stdout=subprocess.DEVNULL)
 
     return cached(name, " ".join([suite, *packages]), install)
+
+
+def unpacked_packages(name: str, *packages: str) -> Path:
+    """Return a folder with the files of these Debian packages, which are not installed."""
+
+    def unpack(folder: Path) -> None:
+        folder.mkdir()
+        script = 'apt-get download -qq "$@"; for f in *.deb; do dpkg-deb -x $f .; rm $f; done'
+        subprocess.run(["sh", "-ec", script, "sh", *packages], cwd=folder, check=True)
+
+    return cached(name, " ".join(packages), unpack)

@@ -15,6 +15,7 @@ UsePAM no
 PasswordAuthentication no
 KbdInteractiveAuthentication no
 PidFile none
+KexAlgorithms curve25519-sha256
 """
 
 
@@ -33,8 +34,13 @@ def start_sshd(host: Host, port: int = 22, options: Sequence[str] = ()) -> None:
     """`options` are settings of sshd_config, such as "Ciphers=aes256-ctr"."""
     log = f"/run/lab/sshd-{port}.log"
     settings = " ".join(f"-o {shlex.quote(option)}" for option in options)
-    host.administer(f"/usr/sbin/sshd -p {port} -E {log} {settings}")
+    host.administer(f"/usr/sbin/sshd -f /etc/ssh/sshd_config -p {port} -E {log} {settings}")
     wait_until(lambda: "Server listening" in host.path(log).read_text(), f"sshd on {host.name}")
+
+
+def remove_ssh_program(host: Host) -> None:
+    """Make horovodrun on this host log in through libssh2."""
+    host.administer("mount --bind /dev/null /usr/bin/ssh")
 
 
 def _generate(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 #include <catch2/catch.hpp>
 
+#include "launcher/plan/hostfile.h"
 #include "parsing.h"
 
 namespace hvd::launcher {
@@ -23,14 +24,29 @@ std::string repeated(const std::string& text, int count) {
   return result;
 }
 
-TEST_CASE("hostfiles are read as people and programs write them") {
-  const std::string text = GENERATE(
-      "a slots=2\nb slots=1\n", "\xef\xbb\xbf# hosts\r\n\r\na\tslots=2 # big\r\nb", "a\nb\na\n",
-      "a:2\rb:1\r", "a slots = 2 max_slots=8\n  b  \n", "a max-slots=2\nb", "a 2\nb 1", "a:2, b",
-      "head slots=0\na SLOTS=2\nb", "a\xc2\xa0slots=2\nb", "a:2 max_slots=4\nb");
+TEST_CASE(
+    "hostfiles and the output of discovery scripts are read as people and programs write them") {
+  const std::string text =
+      GENERATE("a slots=2\nb slots=1\n", "\xef\xbb\xbf# hosts\r\n\r\na\tslots=2 # big\r\nb",
+               "a:2\nb\nn[1-3]:0\n", "a:2\rb:1\r", "a slots = 2 max_slots=8\n  b  \n",
+               "a max-slots=2\nb", "a 2\nb 1", "a:2, b", "head slots=0\na SLOTS=2\nb",
+               "a\xc2\xa0slots=2\nb", "a:2 max_slots=4\nb");
   const Options options = with_hostfile(text);
   CHECK(options.hosts == Hosts{{"a", 2}, {"b", 1}});
   CHECK(options.warnings.empty());
+  CHECK(parse_discovered_hosts(text, 1).hosts == options.hosts);
+}
+
+TEST_CASE("a repeated host adds up in a hostfile, and counts once in a discovery script") {
+  CHECK(with_hostfile("a\nb\na\n").hosts == Hosts{{"a", 2}, {"b", 1}});
+  CHECK(parse_discovered_hosts("b:2\r\n\n a \nb:1\nc:0\n[::1]\nn[1-2]:3 # gpu\n2:2\n", 4).hosts ==
+        Hosts{{"b", 2}, {"a", 4}, {"::1", 4}, {"n1", 3}, {"n2", 3}, {"2", 2}});
+}
+
+TEST_CASE("a discovery script may list nothing, but no rubbish") {
+  CHECK(parse_discovered_hosts("", 1).hosts.empty());
+  const std::string rubbish = GENERATE("error: no route", "<html>", "a:x", "-oProxy:1", "a:-1");
+  CHECK_THROWS_WITH(parse_discovered_hosts("a:2\n" + rubbish, 1), Contains("its output:2: "));
 }
 
 TEST_CASE("a file in another encoding than UTF-8 is refused, with the line that shows it") {
@@ -77,6 +93,8 @@ TEST_CASE("a hostfile that is empty, binary or endless is refused") {
   CHECK_THROWS_WITH(with_hostfile("# nothing\n"), Contains("names no host"));
   CHECK_THROWS_WITH(with_hostfile(std::string("a\0b", 3)), Contains("is not UTF-8 text"));
   CHECK_THROWS_WITH(with_hostfile(repeated("n[1-65536]\n", 100)), Contains("hosts:17: "));
+  const std::string drained = repeated("n[1-65536]:0\n", 300'000);
+  CHECK_THROWS_WITH(parse_discovered_hosts(drained, 1), Contains("its output:17: "));
 }
 
 TEST_CASE("every key of a config file sets its variable") {
@@ -172,6 +190,11 @@ TEST_CASE("a bad config file is refused with its line") {
       {"params: *nothing", "anchor"},
       {"a: " + repeated("[", 1000) + repeated("]", 1000), "limit of 32 levels"},
       {"a: [&x 1" + repeated(", *x", 1001) + "]", "limit of 1000 aliases"},
+      {"{params: {cache_capacity: 1}, params: {}}", "'params' is on line 2 too"},
+      {"params: {cache_capacity: 1, cache_capacity: 2}", "'cache_capacity' is on line 2 too"},
+      {"a: [&x " + repeated("x", 200'000) + repeated(", *x", 999) + "]", "limit of 1024 KiB"},
+      {"{? " + repeated("x", 200'000) + " : {a, b, c, d, e, f}}", "limit of 1024 KiB"},
+      {"a: [" + repeated("1,", 100'000) + "]", "limit of 10000 values"},
       {"params: &x {<<: *x}", "limit of 32 levels"},
   }));
   CHECK_THROWS_WITH(with_yaml("\n" + text), Contains("job.yaml:2: ") && Contains(cause));

@@ -96,7 +96,6 @@ def test_each_host_has_an_agent_whose_arguments_give_nothing_away():
         agents = hear_pids(launcher, 4)
         assert agents[0] == agents[1] != agents[2] == agents[3]
         assert process_field(agents[0], "Name") == "hvd-agent"
-        assert os.getsid(agents[0]) != os.getsid(launcher.pid)
         assert Path(f"/proc/{agents[0]}/cmdline").read_bytes() == b"hvd-agent\0--run-as-agent\0"
 
 

@@ -42,14 +42,14 @@ def recorded(result):
     [
         (
             OPEN_MPI,
-            "--allow-run-as-root --tag-output -np 3 -H a:2,b:1 -bind-to none -map-by slot "
-            "-mca pml ob1 -mca btl ^openib -mca plm_rsh_args '-p 22 -i key' "
+            "--allow-run-as-root --tag-output -np 3 -H a:2,b:1 --bind-to none --map-by slot "
+            "--mca pml ob1 --mca btl ^openib --mca plm_rsh_args '-p 22 -i key' "
             "-x HOROVOD_LIBRARY -x NCCL_IB_DISABLE -x PATH -x PYTHONUNBUFFERED",
         ),
         (
             "mpirun (IBM Spectrum MPI) 10.3",
-            "--allow-run-as-root --tag-output -np 3 -H a:2,b:1 -bind-to socket -map-by socket "
-            "-rank-by core -tcp -mca plm_rsh_args '-p 22 -i key' "
+            "--allow-run-as-root --tag-output -np 3 -H a:2,b:1 --bind-to socket --map-by socket "
+            "--rank-by core -tcp --mca plm_rsh_args '-p 22 -i key' "
             "-x HOROVOD_LIBRARY -x NCCL_IB_DISABLE -x PATH -x PYTHONUNBUFFERED",
         ),
         ("HYDRA build details:", "-l -np 3 -hosts a:2,b:1 -launcher ssh -bind-to none"),

@@ -137,6 +137,17 @@ def test_endless_input_that_nobody_reads_does_no_harm(command):
         assert run("-np", "1", *shell(command), stdin=endless).returncode == 0
 
 
+def test_a_rank_cannot_prompt_on_the_terminal():
+    master, terminal = pty.openpty()
+    command = ["setsid", "--ctty", HOROVODRUN, "-np", "1", *shell("read -r line </dev/tty")]
+    result = subprocess.run(
+        command, stdin=terminal, capture_output=True, timeout=HANG_GUARD, check=False
+    )
+    os.close(master)
+    os.close(terminal)
+    assert b"/dev/tty: No such device" in result.stderr
+
+
 def test_a_background_job_leaves_the_terminal_alone_until_it_is_in_the_foreground():
     script = """
         set -m

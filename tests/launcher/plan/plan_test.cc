@@ -97,5 +97,16 @@ TEST_CASE("the ranks of a host share its cores, unless the user chose a thread c
   CHECK(environment_with({}, {{"OMP_NUM_THREADS", "4,2"}}).text("OMP_NUM_THREADS") == "4,2");
 }
 
+TEST_CASE("the thread count that PBS sets is cut to a rank's share of the cores") {
+  const auto threads = [](const std::string& set, const std::string& by_pbs) {
+    return environment_with({}, {{"PBS_JOBID", "1"}, {"NCPUS", by_pbs}, {"OMP_NUM_THREADS", set}},
+                            32)
+        .text("OMP_NUM_THREADS");
+  };
+  CHECK(threads("32", "32") == "10");
+  CHECK(threads("4", "4") == "4");
+  CHECK(threads("16", "32") == "16");
+}
+
 }  // namespace
 }  // namespace hvd::launcher

@@ -223,15 +223,6 @@ TEST_CASE("the first success ends the job, with the status of that generation al
   CHECK(job.supervisor.outcome().status == code);
 }
 
-TEST_CASE("a discovery script's lines are read in order, and repeats count once") {
-  CHECK(parse_discovered_hosts("b:2\r\n\n a \nb:2\nc:0\n[::1]\nn[1-2]:3 # gpu\n2:2\n", 4) ==
-        Hosts{{"b", 2}, {"a", 4}, {"::1", 4}, {"n1", 3}, {"n2", 3}, {"2", 2}});
-  CHECK(parse_discovered_hosts("", 1).empty());
-  const std::string rubbish =
-      GENERATE("a:2\nerror: no route", "<html>", "a:x", "-oProxy:1", "a:-1");
-  CHECK_THROWS_WITH(parse_discovered_hosts(rubbish, 1), Contains("Invalid host input"));
-}
-
 TEST_CASE("of hosts that keep failing to connect, the newest is blacklisted, and no bystander") {
   const auto [named, left] = GENERATE(table<Workers, Workers>(
       {{{0, 1}, {0, 2}}, {{1, 0}, {0, 2}}, {{0, 0}, {1, 2}}, {{0}, {0, 1}}}));

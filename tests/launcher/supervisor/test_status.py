@@ -68,7 +68,7 @@ def test_the_table_has_a_line_for_each_rank_whatever_the_names_hold(straggling):
     _, head, *rows, summary = status_of(launcher).splitlines()
     assert head.split()[:4] == ["RANK", "HOST", "PID", "STATE"]
     assert [row.split()[2] for row in rows] == list(map(str, pids))
-    assert 'say "hi"??[2J' in rows[0]
+    assert r'say "hi"\x0a\x1b[2J' in rows[0]
     assert rows[0].endswith("for rank 2")
     assert summary.startswith("The others wait most for rank 2 on 127.0.0.1")
 

@@ -85,6 +85,12 @@ TEST_CASE_METHOD(Stalls, "a slow rank is named once a period, and is the one mos
   CHECK(table.rows()[1].awaited == seconds(0));
 }
 
+TEST_CASE_METHOD(Stalls, "a name cannot forge a line of the report, or redraw the terminal") {
+  table.update(1, {blocked_in({named("gr\u00f6\u00dfe\n2: [x]\x1b[2J\u009b")})});
+  const std::string shown = "gr\u00f6\u00dfe\\x0a2: [x]\\x1b[2J\\x9b";
+  CHECK_THAT(pass(60).at(0).text, Contains("'" + shown + "'") && Contains("0: [" + shown + "]"));
+}
+
 TEST_CASE_METHOD(Stalls, "nothing is reported where nobody is missing") {
   SECTION("in a long transfer") {
     for (const int rank : {0, 1, 2}) table.update(rank, {blocked_in({named("big")})});

@@ -46,6 +46,30 @@ TEST_CASE("a batch script and an interactive shell are no tasks") {
   CHECK_FALSE(find_foreign_launch(with(srun_task(0, 4), {{"SLURM_STEP_ID", "4294967290"}})));
 }
 
+TEST_CASE("what srun sets for MPI does not make its interactive shell a rank") {
+  const Variables shell{{"SLURM_PTY_PORT", "4000"},
+                        {"PMI_RANK", "0"},
+                        {"PMI_SIZE", "4"},
+                        {"PALS_RANKID", "0"},
+                        {"PMIX_RANK", "0"}};
+  CHECK_FALSE(find_foreign_launch(with(srun_task(0, 4), shell)));
+}
+
+TEST_CASE("one of several tasks never trains alone, unless it is told to") {
+  const Variables variables =
+      GENERATE(Variables{{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}},
+               Variables{{"RANK", "0"}, {"WORLD_SIZE", "2"}},
+               with(srun_task(0, 1), {{"RANK", "1"}, {"WORLD_SIZE", "2"}}).variables(),
+               Variables{{"JSM_NAMESPACE_RANK", "1"}, {"JSM_NAMESPACE_SIZE", "2"}},
+               Variables{{"MV2_COMM_WORLD_RANK", "1"}, {"MV2_COMM_WORLD_SIZE", "2"}},
+               Variables{{"FLUX_TASK_RANK", "0"}, {"FLUX_JOB_SIZE", "2"}, {"FLUX_JOB_ID", "f1"}},
+               Variables{{"PALS_RANKID", "0"}}, Variables{{"PMIX_RANK", "1"}},
+               Variables{{"ALPS_APP_PE", "3"}});
+  CHECK_THROWS_WITH(Bootstrap().prepare(with(variables, {{"HOME", "/dev/null"}}), {}),
+                    Contains("To run alone, set HOROVOD_RANK=0"));
+  CHECK(Bootstrap().prepare(with(variables, {{"HOROVOD_RANK", "0"}}), {}).size == 1);
+}
+
 TEST_CASE("half of a launcher's variables is an error, and not a job of one") {
   CHECK_THROWS_WITH(find_foreign_launch(with({{"OMPI_COMM_WORLD_SIZE", "4"}}, {})),
                     Contains("OMPI_COMM_WORLD_RANK is not set"));

@@ -104,7 +104,8 @@ class Launcher:
                 self._process.terminate()
 
     def _start(self, words: list[str], variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        # In its own session it gets a Ctrl-C only once, from us.
+        # In its own session it gets a Ctrl-C only once, from us. But PBS counts and ends only the
+        # processes of its batch job's session.
         return subprocess.Popen(
             [find_horovodrun(), *self.options, *words],
             env={**(os.environ if self.environment is None else self.environment), **variables},
@@ -112,7 +113,7 @@ class Launcher:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            start_new_session=True,
+            start_new_session=os.environ.get("PBS_ENVIRONMENT") != "PBS_BATCH",
         )
 
     def _relay_output(self, process: subprocess.Popen[bytes]) -> str:

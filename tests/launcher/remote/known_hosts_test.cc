@@ -1,18 +1,19 @@
 #include <catch2/catch.hpp>
 
 #include "launcher/remote/known_hosts.h"
-#include "launcher/remote/ssh_config.h"
 
 namespace hvd::launcher {
 namespace {
 
 using namespace std::string_literals;
-using Texts = std::vector<std::string>;
+
+// The name n1, hashed as by ssh-keygen -H.
+constexpr const char* kHashedName = "|1|MDEyMzQ1Njc4OWFiY2RlZmdoaWo=|+D/5W8phZ0M8jnj4Z5pwrNewFZo=";
 
 std::string key(const std::string& body) { return "\0\0\0\x0bssh-ed25519"s + body; }
 
 std::string entry(const std::string& patterns, const std::string& body) {
-  return patterns + KnownHost("").line_for(key(body), false);
+  return patterns + KnownHost("").line_for(key(body));
 }
 
 KeyStanding standing(const std::string& name, const std::string& file) {
@@ -25,13 +26,13 @@ TEST_CASE("a host is known by a name, a wildcard or a hash, in any case") {
   CHECK(standing("n1", entry("login,n1", "A")) == KeyStanding::kKnown);
   CHECK(standing("Node12.lan", entry("node??.*", "A")) == KeyStanding::kKnown);
   CHECK(standing("[n1]:2222", entry("[n*]:2222", "A")) == KeyStanding::kKnown);
-  CHECK(standing("n1", KnownHost("n1").line_for(key("A"), true)) == KeyStanding::kKnown);
+  CHECK(standing("n1", entry(kHashedName, "A")) == KeyStanding::kKnown);
 }
 
 TEST_CASE("a comment, a negation, another port or another hash says nothing of a host") {
-  const std::string file = entry("#n1,n1", "B") + entry("n*,!n1", "B") + entry("[n1]:2222", "B") +
-                           KnownHost("n2").line_for(key("B"), true);
+  const std::string file = entry("#n1,n1", "B") + entry("n*,!n1", "B") + entry("[n1]:2222", "B");
   CHECK(standing("n1", file) == KeyStanding::kUnknown);
+  CHECK(standing("n2", entry(kHashedName, "B")) == KeyStanding::kUnknown);
 }
 
 TEST_CASE("lines that make no sense hide no others") {
@@ -44,25 +45,6 @@ TEST_CASE("any matching entry vouches for a key, unless one revokes it") {
   CHECK(standing("n1", entry("n1", "B")) == KeyStanding::kChanged);
   CHECK(standing("n1", entry("n1", "B") + entry("n1", "A")) == KeyStanding::kKnown);
   CHECK(standing("n1", entry("n1", "A") + entry("@revoked *", "A")) == KeyStanding::kRevoked);
-}
-
-TEST_CASE("paths in the SSH settings are expanded, and may hold blanks") {
-  const SshConfig config(
-      "hostname n1\nuser bob\nport 2222\nidentityfile ~/.ssh/%r@%h\nidentityfile /keys/100%%\n"
-      "userknownhostsfile /my files/hosts ~/hosts2\n",
-      {"me", "/home/me"});
-  CHECK(config.identity_files() == Texts{"/home/me/.ssh/bob@n1", "/keys/100%"});
-  CHECK(config.known_hosts_files("userknownhostsfile") ==
-        Texts{"/my files/hosts", "/home/me/hosts2"});
-  CHECK(config.known_as() == "[n1]:2222");
-  CHECK_FALSE(config.obstacle());
-}
-
-TEST_CASE("IdentityAgent names the agent's socket, or turns it off") {
-  const Environment environment({{"SSH_AUTH_SOCK", "/usual"}, {"OTHER", "/other"}});
-  CHECK(SshConfig("", {}).agent_socket(environment) == "/usual");
-  CHECK(SshConfig("identityagent $OTHER", {}).agent_socket(environment) == "/other");
-  CHECK(SshConfig("identityagent none", {}).agent_socket(environment).empty());
 }
 
 }  // namespace
