@@ -94,21 +94,40 @@ std::string ssh_arguments(const RemoteOptions& remote, const Layout& layout) {
   return fmt::format("{}", fmt::join(words, " "));
 }
 
+bool has_hydra(MpiVendor vendor) {
+  return vendor == MpiVendor::kMpich || vendor == MpiVendor::kIntel;
+}
+
 Words binding_arguments(const Options& options, MpiVendor vendor) {
   if (!options.mpi.binding_arguments.empty()) {
     return split_shell_words("--binding-args", options.mpi.binding_arguments);
   }
   // Open MPI 5 takes these options only with two dashes.
-  const bool is_hydra = vendor == MpiVendor::kMpich || vendor == MpiVendor::kIntel;
+  const bool is_hydra = has_hydra(vendor);
   const std::string bind = is_hydra ? "-bind-to" : "--bind-to";
   const std::string map = is_hydra ? "-map-by" : "--map-by";
-  if (options.binding == Binding::kCore) return {bind, "core"};
-  if (options.binding == Binding::kNuma) return {bind, "numa", map, "numa"};
+  if (options.binding == Binding::kCore)
+    return is_hydra ? Words{bind, "core"} : Words{bind, "core", map, "slot"};
+  if (options.binding == Binding::kNuma) {
+    // With --oversubscribe, Open MPI 5 keeps to each host's count of ranks only if it maps by slot.
+    const bool must_map_by_slot =
+        vendor == MpiVendor::kOpenMpi && options.scheduler != Scheduler::kNone;
+    return {bind, "numa", map, must_map_by_slot ? "slot" : "numa"};
+  }
   if (!options.binding && vendor == MpiVendor::kIntel) return {};
   if (!options.binding && vendor == MpiVendor::kSpectrum) {
     return {bind, "socket", map, "socket", "--rank-by", "core"};
   }
   return is_hydra ? Words{bind, "none"} : Words{bind, "none", map, "slot"};
+}
+
+Words output_arguments(const std::string& directory, MpiVendor vendor) {
+  if (vendor != MpiVendor::kOpenMpi) return {"--output-filename", directory};
+  if (directory.find_first_of(",:") == std::string::npos) {
+    return {"--output", "dir=" + directory};
+  }
+  throw input_error(fmt::format(
+      "Open MPI 5 cannot write to {}; choose a directory without ',' and ':'", excerpt(directory)));
 }
 
 void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout,
@@ -128,7 +147,7 @@ void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout
   // Open MPI counts a scheduler's tasks as slots, and we may start more ranks.
   if (options.scheduler != Scheduler::kNone) run.add({"--oversubscribe"});
   run.add(binding_arguments(options, vendor));
-  if (vendor == MpiVendor::kOpenMpi) {
+  if (vendor != MpiVendor::kSpectrum) {
     set_default("pml", "ob1");
     set_default("btl", "^openib");
   } else if (options.mpi.use_tcp) {
@@ -143,7 +162,8 @@ void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout
   set_parameter("plm_rsh_args", ssh_arguments(options.remote, layout));
   set_parameter("btl_tcp_if_include",
                 Environment(options.exported).text(variables::kInterfaces).value_or(""));
-  if (!options.output_directory.empty()) run.add({"--output-filename", options.output_directory});
+  if (!options.output_directory.empty())
+    run.add(output_arguments(options.output_directory, vendor));
   for (const auto& [name, value] : run.environment.variables()) {
     if (!stays_on_its_host(name) || options.assigned.contains(name)) run.add({"-x", name});
   }
@@ -191,7 +211,11 @@ std::optional<MpiVendor> recognise_mpi(std::string_view version) {
   const auto says = [&](std::string_view mark) { return version.find(mark) != std::string::npos; };
   if (says("IBM Spectrum MPI")) return MpiVendor::kSpectrum;
   if (says("Intel(R) MPI")) return MpiVendor::kIntel;
-  if (says("Open MPI") || says("OpenRTE")) return MpiVendor::kOpenMpi;
+  for (const char* old :
+       {"OpenRTE", "(Open MPI) 1.", "(Open MPI) 2.", "(Open MPI) 3.", "(Open MPI) 4."}) {
+    if (says(old)) return MpiVendor::kOpenMpi4;
+  }
+  if (says("Open MPI")) return MpiVendor::kOpenMpi;
   if (says("MPICH") || says("HYDRA")) return MpiVendor::kMpich;
   return std::nullopt;
 }
@@ -201,10 +225,10 @@ Invocation plan_mpirun(MpiVendor vendor, const Options& options, const Environme
   const Layout layout = place_ranks(options.hosts, options.process_count);
   const Words extra = split_shell_words("--mpi-args", options.mpi.arguments);
   Invocation run{{"mpirun"}, foreign_environment(options, inherited)};
-  if (vendor == MpiVendor::kOpenMpi || vendor == MpiVendor::kSpectrum) {
-    add_open_mpi(vendor, options, layout, extra, run);
-  } else {
+  if (has_hydra(vendor)) {
     add_hydra(vendor, options, layout, run);
+  } else {
+    add_open_mpi(vendor, options, layout, extra, run);
   }
   run.add(extra);
   run.add(options.command);

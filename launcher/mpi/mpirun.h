@@ -29,7 +29,8 @@ Environment foreign_environment(const Options& options, const Environment& inher
 // Splits and expands the value of `option` as a shell would, but runs no command.
 std::vector<std::string> split_shell_words(std::string_view option, const std::string& text);
 
-enum class MpiVendor : std::uint8_t { kOpenMpi, kSpectrum, kMpich, kIntel };
+// kOpenMpi4 also stands for older versions, and kOpenMpi for those from 5 on.
+enum class MpiVendor : std::uint8_t { kOpenMpi4, kOpenMpi, kSpectrum, kMpich, kIntel };
 
 // `version` is the output of mpirun --version.
 std::optional<MpiVendor> recognise_mpi(std::string_view version);

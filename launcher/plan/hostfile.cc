@@ -101,10 +101,12 @@ Hostfile parse_lines(std::string_view bytes, std::string_view path, HostList hos
 }  // namespace
 
 void for_each_line(std::string_view bytes, std::string_view path, const LineReader& read) {
+  constexpr std::size_t kMaxLineBytes = std::size_t{4} << 20;
   std::istringstream text(plain_text(bytes, path));
   int number = 1;
   try {
     for (std::string line; std::getline(text, line); ++number) {
+      if (line.size() > kMaxLineBytes) throw input_error("it is longer than the limit of 4 MiB");
       if (!trim_blanks(line).empty()) read(trim_blanks(line), number);
     }
   } catch (const Error& error) {

@@ -214,11 +214,15 @@ void AgentLink::start() {
 }
 
 bool AgentLink::start_again() {
-  if (!process_status_ || !was_turned_away(route_, *process_status_, shell_output())) return false;
-  std::random_device random;
-  const std::chrono::milliseconds pause(random() % (kFirstRetryMilliseconds << retries_));
-  if (retries_++ == kMaxRetries || pause >= time_for_a_step()) return false;
-  handlers_.on_note("sshd turned us away, or did not answer; trying again");
+  if (!process_status_) return false;
+  std::chrono::milliseconds pause{};
+  if (!reword_refused_gpu_request(route_, shell_output())) {
+    if (!was_turned_away(route_, *process_status_, shell_output(), retries_)) return false;
+    pause =
+        std::chrono::milliseconds(std::random_device()() % (kFirstRetryMilliseconds << retries_));
+    if (retries_++ == kMaxRetries || pause >= time_for_a_step()) return false;
+    handlers_.on_note("sshd turned us away, or did not answer; trying again");
+  }
   process_status_.reset();
   output_.reset();
   end_timer_.set(Clock::now() + pause, [this] { start(); });

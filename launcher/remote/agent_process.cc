@@ -12,6 +12,27 @@
 #include "launcher/system/process.h"
 
 namespace hvd::launcher {
+namespace {
+
+struct SshProgram {
+  Environment environment = Environment::current();  // One in which it runs.
+  std::string settings;                              // What ssh -G prints for the host.
+};
+
+// Throws a StartError if there is no ssh program.
+SshProgram ask_ssh_program(const Route& route) {
+  SshProgram ssh;
+  Captured answer = capture(ssh_command(route, {"-G"}), ssh.environment);
+  // Many jobs have conda's libraries on this path, and the system's ssh rejects their OpenSSL.
+  if (!answer.status.is_success()) {
+    ssh.environment.unset("LD_LIBRARY_PATH");
+    answer = capture(ssh_command(route, {"-G"}), ssh.environment);
+  }
+  ssh.settings = answer.output;
+  return ssh;
+}
+
+}  // namespace
 
 AgentProcess::AgentProcess(EventLoop& loop, Request request, Ends ends, Handlers handlers)
     : request_(std::move(request)), handlers_(std::move(handlers)) {
@@ -84,10 +105,10 @@ void AgentProcess::start_remote_shell(const Words& words, Environment environmen
 // gets a detached thread. With libssh2 it carries the connection, until we close our end of the
 // stream.
 void AgentProcess::start_ssh(const std::string& script, Ends ends) {
-  const auto run_ssh = [this, script](const std::string& settings, const Ends& theirs) {
+  const auto run_ssh = [this, script](const SshProgram& ssh, const Ends& theirs) {
     const Words words =
-        ssh_login_command(request_.route, settings, request_.deadline.remaining(), script);
-    attempt([&] { start_remote_shell(words, Environment::current(), theirs); });
+        ssh_login_command(request_.route, ssh.settings, request_.deadline.remaining(), script);
+    attempt([&] { start_remote_shell(words, ssh.environment, theirs); });
   };
   const auto conclude = [this](const SshOutcome& outcome) {
     std::visit(Overloaded{[this](const ExitStatus& status) { handlers_.on_exit(status); },
@@ -98,8 +119,8 @@ void AgentProcess::start_ssh(const std::string& script, Ends ends) {
                  shared = std::make_shared<Ends>(std::move(ends))]() mutable {
     SshOutcome outcome;
     try {
-      const std::string settings = capture(ssh_command(request.route, {"-G"})).output;
-      return post([run_ssh, settings, kept = std::move(shared)] { run_ssh(settings, *kept); });
+      const SshProgram ssh = ask_ssh_program(request.route);
+      return post([run_ssh, ssh, kept = std::move(shared)] { run_ssh(ssh, *kept); });
     } catch (const StartError&) {
       outcome = run_by_libssh2(request.route, login_command(script), request.deadline,
                                shared->stream, shared->errors);

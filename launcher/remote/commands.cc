@@ -158,6 +158,17 @@ Words srun_command(const Route& route, std::string_view script) {
   return words;
 }
 
+bool reword_refused_gpu_request(Route& route, std::string_view output) {
+  constexpr std::string_view kGres = "--gres=gpu:";
+  if (output.find("Invalid generic resource") == std::string_view::npos) return false;
+  for (std::string& option : route.srun_options) {
+    if (!option.starts_with(kGres)) continue;
+    option.replace(0, kGres.size(), "--gpus=");
+    return true;
+  }
+  return false;
+}
+
 Environment srun_environment(const Environment& inherited) {
   Environment::Variables variables = minimal_variables(inherited, kSrunVariables);
   std::erase_if(variables, [](const auto& variable) {

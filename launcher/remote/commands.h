@@ -33,8 +33,11 @@ Words remote_shell_command(const Route& route, std::string_view script);
 Environment remote_shell_environment(const Route& route, const Environment& inherited);
 
 Words srun_command(const Route& route, std::string_view script);
-// It also lacks the variables that would make srun limit the agent to one task's share, or to this
-// node's GPUs.
+// Slurm 22.05 refuses a step's --gres if the job's GPUs are uneven, and needs --gpus, on
+// which 24.11 hangs. If srun's `output` is that refusal, this changes the route and returns true.
+bool reword_refused_gpu_request(Route& route, std::string_view output);
+// srun's environment also lacks the variables that would make srun limit the agent to one task's
+// share, or to this node's GPUs.
 Environment srun_environment(const Environment& inherited);
 
 }  // namespace hvd::launcher

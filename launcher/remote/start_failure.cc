@@ -74,13 +74,22 @@ std::string cite_output(std::string_view output) {
   return lines.empty() ? "" : fmt::format(", and said: \"{}\"", fmt::join(lines, " | "));
 }
 
-bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output) {
-  // A jump host that fails permanently prints the same message, after its own.
+bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output,
+                     int retries) {
+  // A jump host that fails permanently prints the same messages, after its own.
   constexpr std::array kLastingCauses{"open failed", "denied", "refused", "resolve",
                                       "verification"};
-  return route.transport == Transport::kSsh && status.code == kSshFailure &&
-         (mentions(output, "_exchange_identification") || mentions(output, "timed out")) &&
-         std::ranges::none_of(kLastingCauses, [&](const char* it) { return mentions(output, it); });
+  if (route.transport != Transport::kSsh || status.code != kSshFailure ||
+      std::ranges::any_of(kLastingCauses, [&](const char* it) { return mentions(output, it); })) {
+    return false;
+  }
+  if (mentions(output, "_exchange_identification") || mentions(output, "timed out")) return true;
+  // Newer clients say only that the connection was closed, and twice if a jump host closed it. Said
+  // once, it may also mean a failed login, and more than two of those would lock the user out.
+  const auto closures = std::ranges::count_if(split_at(output, '\n'), [](std::string_view line) {
+    return line.starts_with("Connection closed by") || line.starts_with("Connection reset by");
+  });
+  return closures > 1 || (closures == 1 && retries == 0);
 }
 
 StartFailure explain_early_end(const Route& route, const ExitStatus& status,

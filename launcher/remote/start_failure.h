@@ -31,7 +31,8 @@ std::string cite_output(std::string_view output);
 // Whether sshd closed the connection before its banner, or did not answer in time. It closes them
 // at random when more than 10 logins are in progress, which is common on a jump host, and
 // temporary.
-bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output);
+bool was_turned_away(const Route& route, const ExitStatus& status, std::string_view output,
+                     int retries);
 
 // For a remote shell that printed `output` and exited before the agent's greeting.
 StartFailure explain_early_end(const Route& route, const ExitStatus& status,

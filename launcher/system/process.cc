@@ -240,13 +240,13 @@ ExitStatus wait_for(pid_t child) { return collect(child, 0).value_or(ExitStatus{
 
 std::optional<ExitStatus> try_wait_for(pid_t child) { return collect(child, WNOHANG); }
 
-Captured capture(const std::vector<std::string>& command) {
+Captured capture(const std::vector<std::string>& command, const Environment& environment) {
   const Descriptor nothing = open_null_device();
   Pipe pipe = Pipe::open();
   const pid_t child =
       spawn({.program = command.front(),
              .arguments = command,
-             .environment = Environment::current(),
+             .environment = environment,
              .standard_descriptors = {nothing.get(), pipe.writer.get(), pipe.writer.get()},
              .dies_with_parent = true});
   pipe.writer.close();

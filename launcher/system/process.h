@@ -100,7 +100,8 @@ struct Captured {
 };
 
 // Throws a StartError if the program is missing.
-Captured capture(const std::vector<std::string>& command);
+Captured capture(const std::vector<std::string>& command,
+                 const Environment& environment = Environment::current());
 
 // The real CommandRunner. Its error quotes what a failed program printed.
 std::string run_command(const std::vector<std::string>& command);

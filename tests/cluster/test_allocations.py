@@ -31,6 +31,7 @@ def assert_placed(output, hosts):
         ("-N2 --gpus-per-node=3", "-np 4", "h1 h1 h1 h2"),
         ("-N2 -n3 --gpus-per-task=2", "", "h1 h1 h1 h1 h2 h2"),
         ("-N2 --gpus=5", "", "h1 h1 h1 h1 h2"),  # Slurm gives 4 and 1, not 3 and 2.
+        ("-N2 --gpus=6", "", "h1 h1 h1 h1 h2 h2"),
         ("-w h1 --gpus=1 : -w h2 -n2", "", "h1 h2 h2"),
         ("-N2", "-np 5", "h1 h1 h1 h2 h2"),
         ("-N2 -n4", "-H h2:3", "h2 h2 h2"),

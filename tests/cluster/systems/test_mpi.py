@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401 Imported tests run here with this module's fixtures.
 import pytest
+from lab import HOME
 from lab.software import conda_environment
 from rank_report import answers, one_job, program
 from test_hand_over import (
@@ -27,7 +28,11 @@ def name(request):
 def with_mpirun(name, two_strangers):
     """The variables that a site's module would set."""
     prefix = conda_environment(f"{name}-5", f"{name}=5")
-    path = two_strangers[0].command()["env"]["PATH"]
+    # Debian's ssh rejects conda's OpenSSL, and mpirun would pass it on.
+    for host in two_strangers:
+        host.check("mkdir", "-p", "bin")
+        host.write("bin/ssh", '#!/bin/sh\nunset LD_LIBRARY_PATH\nexec /usr/bin/ssh "$@"\n', 0o755)
+    path = f"{HOME}/bin:{two_strangers[0].command()['env']['PATH']}"
     return {
         "PATH": f"{prefix}/bin:{path}",
         "LD_LIBRARY_PATH": f"{prefix}/lib",
@@ -56,9 +61,23 @@ def test_mpi4py_sees_a_world_that_spans_hosts(two_strangers, name, with_mpirun, 
     assert answers(output) == one_job("h1", "h1", "h2", note=[VENDORS[name], [0, 1, 2]])
 
 
+@pytest.mark.parametrize("name", ["openmpi"])
+def test_output_that_goes_to_files_is_shown_too(two_strangers, with_mpirun):
+    line = "horovodrun --mpi -np 1 --output-filename shown echo both"
+    assert "0]<stdout>: both" in two_strangers[0].check(*line.split(), variables=with_mpirun)
+
+
+@pytest.mark.parametrize("name", ["openmpi"])
+def test_horovodrun_logs_in_despite_condas_libraries(two_strangers, with_mpirun):
+    variables = {"LD_LIBRARY_PATH": with_mpirun["LD_LIBRARY_PATH"]}
+    assert two_strangers[0].run("ssh", "-V", variables=variables).returncode != 0
+    output = two_strangers[0].check(*THREE, *program(), variables=variables)
+    assert answers(output) == one_job("h1", "h1", "h2")
+
+
 @pytest.mark.parametrize(
     "options",
-    ["--bind-to none", "--bind-to numa", "--log-with-timestamp", "--network-interfaces eth0"],
+    ["--bind-to core", "--bind-to numa", "--log-with-timestamp", "--network-interfaces eth0"],
 )
 def test_mpirun_takes_what_an_option_becomes(two_strangers, with_mpirun, options):
     lsf = {"LSB_JOBID": "7", "LSB_MCPU_HOSTS": "h1 1 h2 1"}

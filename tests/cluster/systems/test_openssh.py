@@ -4,6 +4,7 @@
 import pytest
 from lab import USER, Cluster
 from lab.software import cached, conda_environment
+from lab.ssh import start_sshd
 from rank_report import answers, one_job, program
 from test_ssh import (
     client,
@@ -23,11 +24,13 @@ from test_ssh import (
 
 PROGRAMS = {"server": ["sbin/sshd"], "server and client": ["sbin/sshd", "bin/ssh"]}
 
+# This build of sshd confines itself to that folder.
+ADD_VAR_EMPTY = "mkdir -p /run/var/empty; mount -t overlay -o lowerdir=/run/var:/var overlay /var"
+
 
 @pytest.fixture(params=PROGRAMS)
 def hosts(request):
     prefix = conda_environment("openssh-10", "openssh=10")
-    (prefix / "var/empty").mkdir(parents=True, exist_ok=True)
 
     def write_wrappers(folder):
         for part in "bin", "sbin":
@@ -37,7 +40,10 @@ def hosts(request):
             file.chmod(0o755)
 
     name = f"openssh-10-{len(PROGRAMS[request.param])}-programs"
-    with Cluster(2, software=[cached(name, str(prefix), write_wrappers)]) as cluster:
+    with Cluster(2, sshd=False, software=[cached(name, str(prefix), write_wrappers)]) as cluster:
+        for host in cluster.hosts:
+            host.administer(ADD_VAR_EMPTY)
+            start_sshd(host)
         yield cluster.hosts
 
 

@@ -74,7 +74,7 @@ def assert_a_rank_for_each_gpu(output, total):
         ("-N3 --gres=gpu:2 --cpus-per-gpu=2", 6),
         ("-N1 -n2 --gpus-per-task=2", 4),
         ("-N1 --gres=gpu:2 --mem=5000 : -N2 -n5 --gpus-per-task=1 --mem=100", 7),
-        ("-N1 --gpus=1 --mem=100 : -N1 --gres=gpu:3 --mem=5000 : -N1 --gpus-per-node=2", 6),
+        ("-N1 --gpus=1 --mem=100 : -N1 --gpus=3 --mem=5000 : -N1 --gpus=2", 6),
     ],
 )
 @pytest.mark.parametrize("submit", ["sbatch", "salloc"])

@@ -93,6 +93,7 @@ TEST_CASE("a hostfile that is empty, binary or endless is refused") {
   CHECK_THROWS_WITH(with_hostfile("# nothing\n"), Contains("names no host"));
   CHECK_THROWS_WITH(with_hostfile(std::string("a\0b", 3)), Contains("is not UTF-8 text"));
   CHECK_THROWS_WITH(with_hostfile(repeated("n[1-65536]\n", 100)), Contains("hosts:17: "));
+  CHECK_THROWS_WITH(with_hostfile(repeated("a,", 3 << 20)), Contains("limit of 4 MiB"));
   const std::string drained = repeated("n[1-65536]:0\n", 300'000);
   CHECK_THROWS_WITH(parse_discovered_hosts(drained, 1), Contains("its output:17: "));
 }
