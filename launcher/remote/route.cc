@@ -97,7 +97,11 @@ std::vector<Route> plan_routes(const Options& options, const Layout& layout,
   for (const HostLayout& host : layout) {
     Route route{.host = host.name, .user = host.user, .remote = options.remote};
     const bool is_allocated = host.user.empty() && allocated.contains(host.name);
-    if (is_local[routes.size()]) {
+    const bool can_use_srun = is_allocated && options.scheduler == Scheduler::kSlurmJob;
+    // The shell of salloc may be on one of the job's nodes, but it has none of the job's resources.
+    const bool needs_srun =
+        can_use_srun && named_shell.empty() && !environment.text("SLURMD_NODENAME");
+    if (is_local[routes.size()] && !needs_srun) {
       route.transport = Transport::kLocal;
     } else if (!named_shell.empty() || (is_allocated && !own_shell.empty())) {
       route.transport = Transport::kShell;
@@ -105,7 +109,7 @@ std::vector<Route> plan_routes(const Options& options, const Layout& layout,
       route.falls_back_to_ssh = named_shell.empty();
       route.is_mute = options.scheduler == Scheduler::kPbs ||
                       named_shell.find("pbs_tmrsh") != std::string::npos;
-    } else if (is_allocated && options.scheduler == Scheduler::kSlurmJob) {
+    } else if (can_use_srun) {
       route.transport = Transport::kSrun;
       route.srun_options = options.srun_options.at(host.name);
     } else {

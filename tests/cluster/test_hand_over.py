@@ -15,7 +15,7 @@ def with_mpirun(request, two_strangers):
     folder = f"{HOME}/{request.param}"
     h1.check("mkdir", "-p", folder)
     real = shutil.which(f"mpirun.{request.param}")
-    h1.write(f"{folder}/mpirun", f'#!/bin/sh\nexec {real} "$@"\n', 0o755)
+    h1.write(f"{folder}/mpirun", f'#!/bin/bash\nexec {real} "$@"\n', 0o755)
     return {"PATH": f"{folder}:{h1.command()['env']['PATH']}"}
 
 
@@ -25,10 +25,10 @@ def test_mpirun_forms_one_job_despite_stale_variables(two_strangers, with_mpirun
     names = ["INHERITED", "ASSIGNED", "HOROVOD_CACHE_CAPACITY", "BASH_FUNC_module%%"]
     body = f"init(); answer([*map(os.environ.get, {names}), *sys.argv[1:]])"
     line = f"horovodrun --mpi -np 3 -H {USER}@h1:1,{USER}@h2:4 -p 22 --cache-capacity 7 ASSIGNED=2"
-    variables = {**with_mpirun, **stale, "INHERITED": "x 'y'", names[-1]: "() { :\n}"}
+    variables = {**with_mpirun, **stale, "INHERITED": "x 'y'", names[-1]: "() {  :\n}"}
     output = two_strangers[0].check(*line.split(), *program(body), *words, variables=variables)
     assert answers(output) == one_job(
-        "h1", "h2", "h2", note=["x 'y'", "2", "7", "() { :\n}", *words]
+        "h1", "h2", "h2", note=["x 'y'", "2", "7", "() {  :\n}", *words]
     )
 
 

@@ -81,12 +81,10 @@ def assert_a_rank_for_each_gpu(output, total):
 def test_each_node_has_a_rank_for_each_of_its_gpus(three_nodes, submit, asked, total):
     h1 = three_nodes[0]
     if submit == "sbatch":
-        return assert_a_rank_for_each_gpu(run_batch_job(h1, asked, "", REPORTS_GPUS), total)
-    # The shell of salloc is not told its own GPUs, so its launcher must stay off the nodes.
-    found = answers(h1.check("salloc", *asked.split(), "horovodrun", *REPORTS_GPUS))
-    assert len(found) == total
-    assert all(it.local_size == len(it.note.split(",")) for it in found if it.host != "h1")
-    return None
+        output = run_batch_job(h1, asked, "", REPORTS_GPUS)
+    else:
+        output = h1.check("salloc", *asked.split(), "horovodrun", *REPORTS_GPUS)
+    assert_a_rank_for_each_gpu(output, total)
 
 
 def test_a_task_of_an_array_counts_only_its_own_gpus(three_nodes):

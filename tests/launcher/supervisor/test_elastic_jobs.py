@@ -44,7 +44,7 @@ def test_a_script_that_fails_hangs_or_prints_rubbish_ends_no_healthy_job(tmp_pat
         hear(launcher, 2)
         for text, words in [
             ("echo quota exceeded >&2; exit 3", b"exited with status 3: quota exceeded"),
-            ("echo localhost:1; echo 502 Bad Gateway", b"Invalid host input '502 Bad Gateway'"),
+            ("echo localhost:1; echo 502 Bad Gateway", b"its output:2: unexpected 'Bad'"),
             ("yes localhost", b"more than the limit of 4 MiB"),
             (f"echo $$ >>{tmp_path}/pids; exec sleep 300", b"did not end within 3 s"),
         ]:
