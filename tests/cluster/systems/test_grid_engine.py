@@ -22,7 +22,9 @@ def submit(host, asked, options="", body="init(); answer('SSH_CONNECTION' in os.
     """Return the job's id, and a function that returns its output so far."""
     name = f"job{next(NUMBERS)}"
     host.write(f"{name}.py", source(body))
-    host.write(f"{name}.sh", f"PATH=$SGE_O_PATH\nhorovodrun {options} python {name}.py\necho status $?\n")
+    host.write(
+        f"{name}.sh", f"PATH=$SGE_O_PATH\nhorovodrun {options} python {name}.py\necho status $?\n"
+    )
     qsub = f"qsub -terse -cwd -j y -o {name}.log {asked} {name}.sh"
     log = host.path(f"{name}.log")
     return host.check(*qsub.split()).strip(), lambda: log.read_text() if log.exists() else ""
