@@ -9,7 +9,7 @@ function(hvd_stop_if_missing)
   list(JOIN missing_packages " " packages)
   # CMake does not wrap a line that starts with a space.
   message(FATAL_ERROR
-    "Roundel cannot be built, since system packages are missing or too old. On Debian 12, run:\n"
+    "Roundel cannot be built, since system packages are missing or too old. On Debian, run:\n"
     "  sudo apt-get install ${packages}\n"
     "Elsewhere, install their equivalents, or use Roundel's wheel, which needs none of them.")
 endfunction()
@@ -45,6 +45,9 @@ hvd_find(libhwy-dev hwy)
 hvd_find(libspdlog-dev spdlog)
 hvd_find(libssl-dev OpenSSL 1.1.1 COMPONENTS Crypto SSL)
 hvd_find(libyaml-cpp-dev yaml-cpp 0.7)
+if(TARGET yaml-cpp::yaml-cpp) # Version 0.8.0 has renamed its target, but not in this variable.
+  set(YAML_CPP_LIBRARIES yaml-cpp::yaml-cpp)
+endif()
 hvd_find(nlohmann-json3-dev nlohmann_json)
 find_path(ASIO_INCLUDE_DIR asio/io_context.hpp)
 hvd_need(libasio-dev ASIO_INCLUDE_DIR)
