@@ -23,9 +23,7 @@ add_subdirectory(launcher)
 include(cmake/Install.cmake)
 
 if(SKBUILD)
-  add_subdirectory(bindings/python)
-  add_subdirectory(bindings/mxnet)
-  add_subdirectory(bindings/tensorflow)
+  add_subdirectory(bindings)
 endif()
 
 if(HVD_BUILD_TESTS)

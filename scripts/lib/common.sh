@@ -92,10 +92,12 @@ install_torch() {
   "$uv" pip install --quiet --python "$1" "$2"
 }
 
+find_conda() { command -v micromamba || command -v mamba || command -v conda; }
+
 # create_from_conda_forge <folder> <package>...: fails if no conda client is installed.
 create_from_conda_forge() {
   local conda
-  conda=$(command -v micromamba || command -v mamba || command -v conda) || return
+  conda=$(find_conda) || return
   say "Installing ${*:2} from conda-forge into $1"
   "$conda" create --quiet --yes --prefix "$1" --override-channels -c conda-forge "${@:2}"
 } >&2

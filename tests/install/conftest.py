@@ -1,17 +1,14 @@
 """The packages that all tests of installing share."""
 
 import pytest
-from installing import CHECKOUT, run
+from installing import build_wheel
 
 
 @pytest.fixture(scope="session")
-def dist(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("packages") / "dist"
-    run(CHECKOUT / "scripts/wheel", folder)
-    return folder
+def wheel(tmp_path_factory):
+    return build_wheel(tmp_path_factory.mktemp("packages") / "dist")
 
 
 @pytest.fixture(scope="session")
-def wheel(dist):
-    (only,) = dist.glob("*.whl")
-    return only
+def dist(wheel):
+    return wheel.parent

@@ -42,6 +42,12 @@ def in_scripts_shell(script, *arguments, **options):
     return run("bash", "-c", f'source "$0" && {script}', common, *arguments, **options)
 
 
+def build_wheel(folder, *options, **variables):
+    run(CHECKOUT / "scripts/wheel", *options, folder, variables=variables)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
 def assert_has_learnt(output):
     # Only rank 0 reports, so two jobs of one rank would report twice.
     (accuracy,) = re.findall(r"held-out images: ([\d.]+)%", output)

@@ -6,12 +6,13 @@ import shlex
 import zipfile
 
 import pytest
-from doc_snippets import snippets
-from installing import CHECKOUT, Environment, attempt, run
+from installing import CHECKOUT, Environment, run
 
-# Those of RHEL 9.
-SYSTEM_LIBRARIES = r"libc\.so\.6|libm\.so\.6|libgcc_s\.so\.1|libstdc\+\+\.so\.6|ld-linux.*"
-NEWEST = {"GLIBC": [2, 34], "GLIBCXX": [3, 4, 29], "CXXABI": [1, 3, 13]}
+pytestmark = pytest.mark.slow  # The wheel has a compiler of its own, so it needs a full build.
+
+# Those of RHEL 8, without its libstdc++.
+SYSTEM_LIBRARIES = r"(ld-linux.*|lib(c|dl|m|pthread|rt|gcc_s))\.so\.\d"
+NEWEST = {"GLIBC": [2, 28], "GCC": [7, 0, 0]}
 
 BOTH_GLOOS = """
 import os, sys
@@ -59,10 +60,10 @@ def installed(dist, tmp_path_factory):
 
 
 def test_its_tag_says_what_it_needs(wheel, binaries):
-    assert wheel.name.endswith(f"-cp38-abi3-manylinux_2_34_{platform.machine()}.whl")
+    assert wheel.name.endswith(f"-cp38-abi3-manylinux_2_28_{platform.machine()}.whl")
     for file in binaries:
         needs = run("readelf", "--version-info", file).partition("Version needs")[2]
-        for family, version in re.findall(r"Name: (GLIBC|GLIBCXX|CXXABI)_(\S+)", needs):
+        for family, version in re.findall(r"Name: (GLIBC|GCC)_(\S+)", needs):
             assert list(map(int, version.split("."))) <= NEWEST[family], file.name
 
 
@@ -72,19 +73,29 @@ def test_it_loads_only_its_own_libraries_and_the_runtimes(installed):
             assert re.fullmatch(SYSTEM_LIBRARIES, name) or path.startswith(str(installed.folder))
 
 
-def test_no_symbol_of_gloo_keeps_its_name(binaries):
-    tables = "".join(run("nm", "--dynamic", "--just-symbols", each) for each in binaries)
-    assert "roundel__ZN4gloo" in tables
-    assert not re.findall(r"^_ZN4gloo.*", tables, re.MULTILINE)
+def test_its_libraries_export_only_their_entry_points(binaries):
+    libraries = [each for each in binaries if ".so" in each.suffixes]
+    names = run("nm", "--dynamic", "--defined-only", "--just-symbols", *libraries).split()
+    others = {name for name in names if not name.lower().startswith("hvd_")}
+    assert others == {"PyInit__native"}
 
 
-def test_it_has_the_licences_of_what_it_bundles(unpacked, binaries):
+def test_the_launcher_lends_no_code_to_a_sites_pmix(binaries):
+    (launcher,) = [each for each in binaries if each.name == "horovodrun"]
+    exports = run("nm", "--dynamic", "--defined-only", launcher)
+    assert re.findall(r" [TW] (.*)", exports) == []
+
+
+def test_it_has_the_gpu_kernels(unpacked):
+    assert b".visible .entry" in unpacked.joinpath("horovod/libhvd.so.1").read_bytes()
+
+
+def test_it_has_the_licences_of_what_it_bundles(unpacked):
     (folder,) = unpacked.glob("*.dist-info/licenses/bundled")
-    packages = " ".join(each.name for each in folder.glob("*.txt"))
-    bundled = {each.name.partition("-roundel")[0] for each in binaries if "-roundel" in each.name}
-    assert "libgloo" in bundled
-    known_as = {"libcrypto": "libssl", "libz": "zlib"}
-    assert [name for name in bundled if known_as.get(name, name) not in packages] == []
+    listed = re.findall(r"^(\S+): \S+=", folder.joinpath("README.txt").read_text(), re.MULTILINE)
+    assert {"gloo", "openssl", "libssh2", "libasio-dev"} <= set(listed)
+    for name in listed:
+        assert "copyright" in folder.joinpath(f"{name}.txt").read_text().lower()
     assert "Apache License" in folder.joinpath("common-licenses/Apache-2.0").read_text()
 
 
@@ -105,7 +116,7 @@ def test_it_works_beside_pytorchs_gloo(installed, order):
 
 
 @pytest.mark.parametrize("option", ["--target", "--prefix"])
-def test_the_launcher_finds_its_libraries_in_other_layouts(installed, wheel, tmp_path, option):
+def test_the_launcher_runs_in_other_layouts(installed, wheel, tmp_path, option):
     installed.pip("install", "--no-deps", "--ignore-installed", option, tmp_path, wheel)
     (launcher,) = tmp_path.rglob("bin/horovodrun")
     assert run(launcher, "-np", "2", "echo", "hello").count("hello") == 2
@@ -116,22 +127,3 @@ def test_a_c_program_builds_against_it(installed, tmp_path):
     run("cc", CHECKOUT / "benchmarks/one_allreduce.c", "-o", tmp_path / "program", *options)
     assert f"{installed.site}/horovod/libhvd.so.1" in run("ldd", tmp_path / "program")
     run(installed.folder / "bin/horovodrun", "-np", "2", tmp_path / "program")
-
-
-def test_the_manuals_check_passes(installed):
-    (check,) = [each for each in snippets("install.md", "sh") if "--check-build" in each]
-    path = {"PATH": str(installed.python.parent)}
-    assert "[X] PyTorch" in run("/bin/sh", "-ec", check, variables=path)
-
-
-@pytest.mark.parametrize(
-    "record", ["horovod-0.28.1.dist-info", "horovod-0.28.1-py3.11.egg-info", "Horovod-0.28.1.egg"]
-)
-def test_the_original_beside_it_is_named(installed, tmp_path, record):
-    command = installed.python, "-W", "error", "-c", "import horovod"
-    variables = {"PYTHONPATH": str(tmp_path)}
-    assert run(*command, variables=variables) == ""
-    tmp_path.joinpath(record).mkdir()
-    complaint = attempt(*command, variables=variables).stdout
-    assert f"The original Horovod 0.28.1 is installed in {tmp_path}" in complaint
-    assert "pip uninstall horovod roundel" in complaint

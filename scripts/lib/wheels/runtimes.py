@@ -1,58 +1,42 @@
-"""Limits a binary to the symbol versions of RHEL 9's C and C++ runtimes."""
+"""Checks that a wheel's binaries need no more of a host than the wheel's tag promises."""
 
 from __future__ import annotations
 
-import io
-import struct
+import os
+import re
+import subprocess
 from pathlib import Path
-from typing import Any
+from typing import Iterator
 
-from elftools.elf.elffile import ELFFile
-from elftools.elf.hash import ELFHashTable
-
-NEWEST = {"GLIBC": (2, 34), "GLIBCXX": (3, 4, 29), "CXXABI": (1, 3, 13), "GCC": (7, 0, 0)}
-
-# GCC 12 gave condition_variable::wait a second version, which lets pthread_cancel through. We
-# cancel no thread, and every libstdc++ has the first.
-_EARLIER = {"_ZNSt18condition_variable4waitERSt11unique_lockISt5mutexE": "GLIBCXX_3.4.11"}
+_ALLOWED_LIBRARY = re.compile(r"(ld-linux.*|lib(c|dl|m|pthread|rt|gcc_s|hvd))\.so\.\d")
+_NEWEST_LIBGCC = "7.0.0"  # That of RHEL 8.
 
 
-def fit_to_oldest(file: Path) -> None:
-    """Patch the file to use earlier versions of symbols that are too new, or exit naming them."""
-    content = bytearray(file.read_bytes())
-    elf: Any = ELFFile(io.BytesIO(content))
-    needs = elf.get_section_by_name(".gnu.version_r")
-    if needs is None:
-        return
-    library_offset = needs["sh_offset"]
-    for library, versions in needs.iter_versions():
-        offset = library_offset + library["vn_aux"]
-        for version in versions:
-            if _is_too_new(version.name):
-                symbols = _symbols_of(elf, version["vna_other"])
-                earlier = {_EARLIER.get(symbol, "") for symbol in symbols}
-                if len(earlier) != 1 or "" in earlier:
-                    raise SystemExit(
-                        f"{file.name} needs {version.name} for {', '.join(symbols)}, which RHEL 9 "
-                        "lacks. Build the wheel on Debian 12"
-                    )
-                name = earlier.pop().encode()
-                assert len(name) == len(version.name)
-                start = needs.stringtable["sh_offset"] + version["vna_name"]
-                content[start : start + len(name)] = name
-                struct.pack_into("=I", content, offset, ELFHashTable.elf_hash(name))
-            offset += version["vna_next"]
-        library_offset += library["vn_next"]
-    file.write_bytes(content)
+def check(tree: Path, glibc: str) -> None:
+    """Exit if a binary in the unpacked wheel needs a newer glibc, or another system library."""
+    files = sorted(each for each in tree.rglob("*") if each.is_file())
+    faults = [
+        f"  {file.name} needs {need}"
+        for file in files
+        if file.read_bytes().startswith(b"\x7fELF")
+        for need in _excess_needs(file, {"GLIBC": glibc, "GCC": _NEWEST_LIBGCC})
+    ]
+    if faults:
+        raise SystemExit("\n".join([f"The wheel would not run with glibc {glibc} alone:", *faults]))
 
 
-def _is_too_new(version: str) -> bool:
-    family, _, number = version.partition("_")
-    if family not in NEWEST:
+def _excess_needs(file: Path, newest: dict[str, str]) -> Iterator[str]:
+    command = ["readelf", "--wide", "--dynamic", "--version-info", str(file)]
+    listing = subprocess.check_output(command, text=True, env={**os.environ, "LC_ALL": "C"})
+    for library in re.findall(r"Shared library: \[(.*)\]", listing):
+        if not _ALLOWED_LIBRARY.fullmatch(library):
+            yield library
+    for family, version in re.findall(r"Name: (GLIBC|GCC)_(\S+)", listing):
+        if not _is_at_most(version, newest[family]):
+            yield f"{family}_{version}"
+
+
+def _is_at_most(version: str, limit: str) -> bool:
+    if not version[0].isdigit():  # As in GLIBC_PRIVATE and GLIBC_ABI_DT_RELR.
         return False
-    return not number[0].isdigit() or tuple(map(int, number.split("."))) > NEWEST[family]
-
-
-def _symbols_of(elf: Any, version_index: int) -> list[str]:
-    symbols = elf.get_section_by_name(".gnu.version").iter_symbols()
-    return [symbol.name for symbol in symbols if symbol["ndx"] == version_index]
+    return list(map(int, version.split("."))) <= list(map(int, limit.split(".")))
