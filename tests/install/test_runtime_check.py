@@ -10,9 +10,9 @@ def check(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(CHECKOUT / "scripts/lib")
     from wheels import runtimes
 
-    def compile_and_check(source, glibc):
+    def compile_and_check(source, glibc, *options):
         tmp_path.joinpath("library.cc").write_text(source)
-        run("c++", "-shared", "-fPIC", "-o", "library.so", "library.cc", cwd=tmp_path)
+        run("c++", "-shared", "-fPIC", "-o", "library.so", "library.cc", *options, cwd=tmp_path)
         runtimes.check(tmp_path, glibc)
 
     return compile_and_check
@@ -23,6 +23,12 @@ def test_a_function_of_a_later_glibc_is_refused(check):
     check(source, "2.30")
     with pytest.raises(SystemExit, match=r"library\.so needs GLIBC_2\.30"):
         check(source, "2.28")
+
+
+def test_a_folder_of_the_build_in_the_run_path_is_refused(check):
+    check("int value;", "2.28", "-Wl,-rpath,$ORIGIN")
+    with pytest.raises(SystemExit, match=r"needs the run path \$ORIGIN:/build"):
+        check("int value;", "2.28", "-Wl,-rpath,$ORIGIN:/build")
 
 
 def test_the_systems_libstdcxx_is_refused(check):

@@ -13,7 +13,7 @@ _NEWEST_LIBGCC = "7.0.0"  # That of RHEL 8.
 
 
 def check(tree: Path, glibc: str) -> None:
-    """Exit if a binary in the unpacked wheel needs a newer glibc, or another system library."""
+    """Exit if a binary in the unpacked wheel needs a newer glibc, or another library or folder."""
     files = sorted(each for each in tree.rglob("*") if each.is_file())
     faults = [
         f"  {file.name} needs {need}"
@@ -31,6 +31,9 @@ def _excess_needs(file: Path, newest: dict[str, str]) -> Iterator[str]:
     for library in re.findall(r"Shared library: \[(.*)\]", listing):
         if not _ALLOWED_LIBRARY.fullmatch(library):
             yield library
+    for path in re.findall(r"Library r\w*path: \[(.*)\]", listing):
+        if path != "$ORIGIN":  # Whoever owns such a folder on a host could put libraries there.
+            yield f"the run path {path}"
     for family, version in re.findall(r"Name: (GLIBC|GCC)_(\S+)", listing):
         if not _is_at_most(version, newest[family]):
             yield f"{family}_{version}"

@@ -29,6 +29,10 @@ choose_compiler() {
     rm -rf "$gcc"
     create_from_conda_forge "$gcc" "gxx_impl_$platform=14" "sysroot_$platform=$glibc" ||
       die "GCC could not be installed from conda-forge"
+    # This GCC would put its own folder into the run path of every binary.
+    sed -i 's/%{!static:-rpath [^}]*}//' "$("${tools}gcc" -print-file-name=specs)"
+    # The emulator looks for libraries only in the sysroot.
+    cp "$("${tools}gcc" -print-file-name=libgcc_s.so.1)" "$("${tools}gcc" -print-sysroot)/lib64"
     touch "$gcc/complete"
   elif [[ $machine == "$(uname -m)" ]]; then
     glibc=$(getconf GNU_LIBC_VERSION | cut -d' ' -f2) tools=/usr/bin/
@@ -77,7 +81,7 @@ download() {
   for name in "${sources[@]}"; do
     dpkg-source --no-check --extract "$name"_*.dsc "$name" # apt has checked the hashes.
     cp "$name/debian/copyright" "$target/licences/$name.txt"
-    echo "$name: $name=$(dpkg-parsechangelog --file "$name/debian/changelog" --show-field Version)" \
+    echo "$name: $name=$(cd "$name" && dpkg-parsechangelog --show-field Version)" \
       >>"$target/licences/versions"
   done
 
