@@ -182,6 +182,7 @@ void Agent::obey(const order::Start& start) {
     add_torchrun_rank(environment, start.host, place);
     mpi_ ? mpi_->add_rank(place.rank, environment) : leave_mpi_alone(environment);
     for (const auto& [name, value] : program.assigned) environment.set(name, value);
+    add_container_variables(environment, program);
     start_rank(program, expects_more_ ? new_worker->worker : place.rank, std::move(environment),
                shares.at(start.first_share + place.local_rank));
   }

@@ -176,4 +176,21 @@ void add_torchrun_rank(Environment& environment, const HostLayout& host, const P
   environment.set("ROLE_WORLD_SIZE", size);
 }
 
+void add_container_variables(Environment& environment, const Program& program) {
+  const std::string& path = program.command.front();
+  const std::string name_of_program = path.substr(path.rfind('/') + 1);
+  if (name_of_program != "apptainer" && name_of_program != "singularity") return;
+  const Environment::Variables originals = environment.variables();
+  for (const auto& [name, value] : originals) {
+    const bool is_of_the_job = name.starts_with("HOROVOD_") || name.starts_with("PMI_") ||
+                               name.starts_with("PMIX_") || name.starts_with("OMPI_") ||
+                               name == kAddress || name == kPort || name == "PYTHONUNBUFFERED" ||
+                               std::ranges::count(kOfTheLayout, name) > 0;
+    // Apptainer evaluates these values with a shell, so it gets only those that a shell keeps.
+    if (!is_of_the_job || value.find_first_of("$`\\\"") != std::string::npos) continue;
+    set_default(environment, "APPTAINERENV_" + name, value);
+    set_default(environment, "SINGULARITYENV_" + name, value);
+  }
+}
+
 }  // namespace hvd::launcher

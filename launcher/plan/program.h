@@ -73,4 +73,8 @@ void add_torchrun_place(Program& program, const Options& options, const Torchrun
 // Runs in the agent. It also removes the variables of an outer launcher, even in an elastic job.
 void add_torchrun_rank(Environment& environment, const HostLayout& host, const Placement& place);
 
+// Runs last in the agent. If the command is Apptainer, tells it to pass on the job's variables even
+// with --cleanenv, where every rank would otherwise train alone.
+void add_container_variables(Environment& environment, const Program& program);
+
 }  // namespace hvd::launcher

@@ -91,6 +91,20 @@ TEST_CASE("an option beats the environment, and an assignment beats everything")
   CHECK(environment.text("HOROVOD_LOCAL_RANK") == "7");
 }
 
+TEST_CASE("Apptainer is told to pass on the job's variables, but none that a shell would change") {
+  const auto for_command = [](const std::string& command) {
+    Environment environment = environment_with({}, {{"HOROVOD_NOTE", "$(id)"}, {"TOKEN", "1"}});
+    add_container_variables(environment, {.command = {command, "exec"}});
+    return environment;
+  };
+  const Environment environment = for_command("/usr/bin/apptainer");
+  CHECK(environment.text("APPTAINERENV_HOROVOD_RANK") == "2");
+  CHECK_FALSE(environment.text("APPTAINERENV_HOROVOD_NOTE"));
+  CHECK_FALSE(environment.text("APPTAINERENV_TOKEN"));
+  CHECK(for_command("singularity").text("SINGULARITYENV_HOROVOD_SIZE") == "3");
+  CHECK_FALSE(for_command("python").text("APPTAINERENV_HOROVOD_RANK"));
+}
+
 TEST_CASE("the ranks of a host share its cores, unless the user chose a thread count") {
   CHECK(environment_with({}, {}, 32).text("OMP_NUM_THREADS") == "10");
   CHECK(environment_with({}, {}, 2).text("OMP_NUM_THREADS") == "1");
