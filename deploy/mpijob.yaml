@@ -15,10 +15,15 @@ spec:
       restartPolicy: Never
       template:
         spec:
-          securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            seccompProfile: {type: RuntimeDefault}
           containers:
             - name: launcher
               image: roundel:0.1.0-cpu
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               command:
                 - bash
                 - -c
@@ -33,10 +38,15 @@ spec:
       replicas: 2
       template:
         spec:
-          securityContext: {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            seccompProfile: {type: RuntimeDefault}
           containers:
             - name: worker
               image: roundel:0.1.0-cpu
+              securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               # The operator's key is also the host key. Its folder is writable for all.
               command: [/usr/sbin/sshd, -De, -p, "2222", -h, /home/horovod/.ssh/id_rsa,
                         -o, StrictModes=no, -o, PidFile=none, -o, UsePAM=no,

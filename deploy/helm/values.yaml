@@ -46,7 +46,14 @@ tolerations: []
 affinity: {}
 serviceAccountName: ""
 terminationGracePeriodSeconds: 30
+runtimeClassName: ""
+schedulerName: ""
+priorityClassName: ""
+# With the host's network, each pod needs a node of its own.
+hostNetwork: false
+podLabels: {}
 podAnnotations: {}
+# Any user id works. Where the cluster chooses the ids, as OpenShift does, set all three to null.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 1000

@@ -40,7 +40,7 @@ def test_every_image_that_is_named_is_a_stage_of_the_dockerfile_at_our_version()
 
 
 def test_the_manual_installs_the_chart_and_names_its_driver():
-    install, follow = snippets("guides/kubernetes.md", "sh")[1].splitlines()
+    install, *_, follow = snippets("guides/kubernetes.md", "sh")[1].splitlines()
     result = subprocess.run(
         ["bash", "-euc", install.replace("helm install", f"{HELM} template")],
         cwd=CHECKOUT,
@@ -72,6 +72,25 @@ def test_gpus_become_slots_and_every_pod_gets_the_resources_and_volumes():
         assert container(release, role)["resources"] == {"limits": {"nvidia.com/gpu": 4}}
         assert {"name": "data", "mountPath": "/data"} in container(release, role)["volumeMounts"]
         assert release.pod(role)["spec"]["volumes"][-1]["name"] == "data"
+
+
+def test_every_pod_gets_what_a_gpu_cluster_asks_for_and_by_default_none_of_it():
+    values = yaml.safe_load(snippets("guides/kubernetes.md", "yaml")[2])
+    labels = values.pop("podLabels")
+    values["hostNetwork"] = True
+    release, default = Release({**values, "podLabels": labels}), Release()
+    for role in ROLES:
+        assert values.items() <= release.pod(role)["spec"].items()
+        assert labels.items() <= release.pod(role)["metadata"]["labels"].items()
+        assert not values.keys() & default.pod(role)["spec"].keys()
+
+
+def test_the_chart_adds_no_account_to_a_passwd_that_the_user_mounts():
+    mount = {"name": "own", "mountPath": "/etc/passwd"}
+    release = Release({"volumeMounts": [mount]})
+    mounts = container(release, "worker")["volumeMounts"]
+    assert [each for each in mounts if each["mountPath"] == "/etc/passwd"] == [mount]
+    assert "initContainers" not in release.pod("worker")["spec"]
 
 
 def test_every_object_is_named_for_the_revision_since_a_job_cannot_be_changed():
@@ -110,6 +129,7 @@ def test_variables_stay_text_and_numbers_keep_their_digits():
 
 def test_a_value_that_may_be_absent_may_be_null():
     optional = ["slots", "env", "resources", "volumes", "podAnnotations", "securityContext"]
+    optional += ["envFrom", "hostNetwork", "podLabels", "runtimeClassName", "volumeMounts"]
     values = {**dict.fromkeys(optional), "ssh": {"privateKey": None}, "image": {"tag": None}}
     assert Release(values).file("hostfile") == Release().file("hostfile")
 
@@ -128,6 +148,9 @@ def test_a_value_that_may_be_absent_may_be_null():
         ("image: {repository: 'roundel:1'}", "image.repository"),
         ("image: {repository: roundel.}", "image.repository"),
         ("env: {DEBUG: on}", "DEBUG"),
+        ("hostNetwork: 'yes'", "hostNetwork"),
+        ("podLabels: {queue: 1}", "queue"),
+        ("podLabels: {roundel/run: mine}", "roundel/run, which the chart sets itself"),
         ("shmSize: 2GB", "shmSize"),
         ("ssh: {port: 22}", "ssh.port"),
         ("ssh: {privateKey: '-----BEGIN RSA PRIVATE KEY-----'}", "not the Base64 of a private"),

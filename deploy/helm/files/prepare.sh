@@ -16,7 +16,9 @@ die() {
 trap 'exit 143' TERM
 
 whoami &>/dev/null ||
-  die "SSH needs an account for user $UID, and the image has none. Change podSecurityContext.runAsUser"
+  die "SSH needs an account for user $UID, and the /etc/passwd of volumeMounts has none"
+# For a user whom the image does not know, the container runtime may have set HOME to /.
+[[ ! -d $state/home || ${HOME:-/} != / ]] || export HOME=$state/home
 
 # SSH needs a key that only its owner can read, with Unix line endings and a final newline.
 (umask 077 && tr -d '\r' </horovod/keys/private >$state/key && echo >>$state/key)

@@ -11,7 +11,8 @@ data:
   # The command is a file, since Kubernetes rewrites $$ and $(NAME) in a container's arguments.
   command: {{ include "roundel.text" .Values.driver.command }}
   hostfile: |
-    {{ $run }}-driver slots={{ $slots }}
+    {{- /* On the host's network, a pod has the name of its node. */}}
+    {{ if .Values.hostNetwork }}localhost{{ else }}{{ $run }}-driver{{ end }} slots={{ $slots }}
     {{- range until (int .Values.worker.number) }}
     {{ $run }}-worker-{{ . }}.{{ $run }} slots={{ $slots }}
     {{- end }}
@@ -34,8 +35,9 @@ data:
     Subsystem sftp /usr/lib/openssh/sftp-server
     # Kubernetes makes the key's folder writable for all.
     StrictModes no
-    # A driver whose node is lost closes no connection.
-    ClientAliveInterval 30
+    # A driver whose node is lost closes no connection. Debian 12's sshd waits twice as long as
+    # these say, which makes five and a half minutes.
+    ClientAliveInterval 15
     ClientAliveCountMax 10
   {{- range $path, $_ := .Files.Glob "files/*.sh" }}
   {{ base $path }}: |
