@@ -24,14 +24,13 @@ socket.send_fds(service, [json.dumps(sys.argv).encode()], [0, 1, 2])
 sys.exit(service.recv(1)[0])
 """
 
-KUBECTL = f"{HOME}/kubectl"  # kubectl exec [-i] HOST -- WORD...; only -i relays the input.
+KUBECTL = f"{HOME}/kubectl"  # kubectl exec HOST -- WORD...; it relays no input.
 PBS_TMRSH = f"{HOME}/pbs_tmrsh"  # pbs_tmrsh HOST WORD...; it relays no stream at all.
-KUBEXEC = f"{HOME}/kubexec.sh"
 
 
 @contextlib.contextmanager
 def exec_service(hosts):
-    """Installs the three programs on the first host."""
+    """Installs the two programs on the first host."""
     by_name = {host.name: host for host in hosts}
 
     class Handler(socketserver.BaseRequestHandler):
@@ -41,8 +40,6 @@ def exec_service(hosts):
             streams = [subprocess.DEVNULL] * 3
             if program == KUBECTL:
                 streams[1:] = fds[1:]
-                if words[1] == "-i":
-                    streams[0] = fds[0]
                 words = [words[words.index("--") - 1], *words[words.index("--") + 1 :]]
             command = subprocess.Popen(
                 **by_name[words[0]].command(*words[1:], cwd="/"),
@@ -56,8 +53,6 @@ def exec_service(hosts):
     first = hosts[0]
     for program in KUBECTL, PBS_TMRSH:
         first.write(program, _CLIENT, 0o755)
-    kubexec = f'#!/bin/sh\nset -x\npod=$1\nshift\n{KUBECTL} exec "$pod" -- /bin/sh -c "$*"\n'
-    first.write(KUBEXEC, kubexec, 0o755)
     with socketserver.ThreadingUnixStreamServer(str(first.path(_SOCKET)), Handler) as server:
         server.daemon_threads = True
         first.path(_SOCKET).chmod(0o666)

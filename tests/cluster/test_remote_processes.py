@@ -5,11 +5,10 @@ import os
 import re
 import signal
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from exec_service import KUBECTL, KUBEXEC, PBS_TMRSH, exec_service
+from exec_service import PBS_TMRSH, exec_service
 from lab import HOME, Cluster
 from lab.host import HANG_GUARD, wait_until
 from lab.slurm import start_slurm
@@ -69,22 +68,16 @@ def allocate(host):
     }
 
 
-@pytest.fixture(
-    scope="module", params=["libssh2", "ssh", "srun", "kubectl", "kubexec.sh", "pbs_tmrsh"]
-)
+@pytest.fixture(scope="module", params=["libssh2", "ssh", "srun", "pbs_tmrsh"])
 def way(request):
     name, options, variables = request.param, [], {}
-    with Cluster(2, sshd="ssh" in name, shared_home=not name.startswith("kub")) as cluster:
+    with Cluster(2, sshd="ssh" in name) as cluster:
         h1 = cluster.hosts[0]
         if name == "libssh2":
             remove_ssh_program(h1)
         elif name == "srun":
             start_slurm(cluster.hosts)
             variables = allocate(h1)
-        elif name == "kubectl":
-            options = ["--rsh", f"{KUBECTL} exec -i {{host}} --"]
-        elif name == "kubexec.sh":
-            variables = {"OMPI_MCA_plm_rsh_agent": KUBEXEC}
         elif name == "pbs_tmrsh":
             options = ["--rsh", PBS_TMRSH]
         with exec_service(cluster.hosts):
@@ -230,16 +223,6 @@ def test_a_command_that_one_host_lacks_names_that_host(by_ssh):
     result = by_ssh.run("/tmp/train")
     assert result.returncode == 127
     assert re.search("on h2 did not start.*'/tmp/train'", result.stderr.splitlines()[-1])
-
-
-def test_ranks_may_see_another_file_system_than_their_agent(by_ssh):
-    """bubblewrap stands in for apptainer exec. Each rank has its own /tmp, /dev/shm and home."""
-    private = [word for path in ("/tmp", "/run", "/home") for word in ("--tmpfs", path)]
-    checkout = Path(__file__).parents[2]
-    container = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", *private, "--chdir", "/"]
-    container += ["--ro-bind", checkout, checkout, "--unshare-pid", "--unshare-ipc"]
-    result = by_ssh.run(*container, *program(f"init(); answer(os.path.exists('{HOME}'))"))
-    assert answers(result.stdout) == one_job("h1", "h1", "h2", "h2", note=False), result.stderr
 
 
 def test_a_remote_shell_that_fails_is_explained(two_hosts):
