@@ -21,7 +21,8 @@ Environment foreign_environment(const Options& options, const Environment& inher
   for (const std::string_view name : std::initializer_list<std::string_view>{
            kRank, kSize, kHostname, kRendezvousAddress, kRendezvousPort, kSecret,
            "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE",
-           "TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}) {
+           "APPTAINERENV_HOROVOD_SIZE", "SINGULARITYENV_HOROVOD_SIZE", "TORCHELASTIC_RUN_ID",
+           "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}) {
     environment.unset(name);
   }
   environment.set("PYTHONUNBUFFERED", "1");

@@ -179,7 +179,7 @@ void add_torchrun_rank(Environment& environment, const HostLayout& host, const P
 void add_container_variables(Environment& environment, const Program& program) {
   const std::string& path = program.command.front();
   const std::string name_of_program = path.substr(path.rfind('/') + 1);
-  if (name_of_program != "apptainer" && name_of_program != "singularity") return;
+  const bool is_apptainer = name_of_program == "apptainer" || name_of_program == "singularity";
   const Environment::Variables originals = environment.variables();
   for (const auto& [name, value] : originals) {
     const bool is_of_the_job = name.starts_with("HOROVOD_") || name.starts_with("PMI_") ||
@@ -187,9 +187,15 @@ void add_container_variables(Environment& environment, const Program& program) {
                                name == kAddress || name == kPort || name == "PYTHONUNBUFFERED" ||
                                std::ranges::count(kOfTheLayout, name) > 0;
     // Apptainer evaluates these values with a shell, so it gets only those that a shell keeps.
-    if (!is_of_the_job || value.find_first_of("$`\\\"") != std::string::npos) continue;
-    set_default(environment, "APPTAINERENV_" + name, value);
-    set_default(environment, "SINGULARITYENV_" + name, value);
+    const bool is_passed =
+        is_apptainer && is_of_the_job && value.find_first_of("$`\\\"") == std::string::npos;
+    for (const std::string prefix : {"APPTAINERENV_", "SINGULARITYENV_"}) {
+      if (name == variables::kSize) {
+        environment.set(prefix + name, value);
+      } else if (is_passed) {
+        set_default(environment, prefix + name, value);
+      }
+    }
   }
 }
 

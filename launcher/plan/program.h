@@ -74,7 +74,9 @@ void add_torchrun_place(Program& program, const Options& options, const Torchrun
 void add_torchrun_rank(Environment& environment, const HostLayout& host, const Placement& place);
 
 // Runs last in the agent. If the command is Apptainer, tells it to pass on the job's variables even
-// with --cleanenv, where every rank would otherwise train alone.
+// with --cleanenv, where every rank would otherwise train alone. Any other command may be a wrapper
+// that changes those variables before it runs Apptainer. It passes on only the size, so that init
+// raises.
 void add_container_variables(Environment& environment, const Program& program);
 
 }  // namespace hvd::launcher

@@ -88,6 +88,14 @@ def test_a_clean_environment_keeps_what_the_job_needs_and_nothing_else(hosts, op
     assert "HOROVOD_" not in result.stderr  # Apptainer has nothing to say about them.
 
 
+def test_behind_a_wrapper_a_clean_environment_is_an_error_and_never_n_jobs(hosts):
+    wrapper = ["sh", "-c", 'apptainer exec --cleanenv image.sif python -c "$0"', source()]
+    variables = {"PATH": path_with_apptainer()}
+    result = hosts[0].run("horovodrun", "-np", 2, *wrapper, variables=variables)
+    assert (result.returncode, answers(result.stdout)) == (1, [])
+    assert "keep its HOROVOD_ variables" in result.stderr
+
+
 def test_without_the_hosts_network_the_job_fails_and_names_the_address(hosts):
     options = ["--net", "--network=none"]
     result = run(hosts, "python", "-c", source(), options=options, HOROVOD_GLOO_TIMEOUT_SECONDS="5")

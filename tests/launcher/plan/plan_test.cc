@@ -103,6 +103,7 @@ TEST_CASE("Apptainer is told to pass on the job's variables, but none that a she
   CHECK_FALSE(environment.text("APPTAINERENV_TOKEN"));
   CHECK(for_command("singularity").text("SINGULARITYENV_HOROVOD_SIZE") == "3");
   CHECK_FALSE(for_command("python").text("APPTAINERENV_HOROVOD_RANK"));
+  CHECK(for_command("python").text("APPTAINERENV_HOROVOD_SIZE") == "3");
 }
 
 TEST_CASE("the ranks of a host share its cores, unless the user chose a thread count") {
