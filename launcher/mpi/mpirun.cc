@@ -22,7 +22,7 @@ Environment foreign_environment(const Options& options, const Environment& inher
            kRank, kSize, kHostname, kRendezvousAddress, kRendezvousPort, kSecret,
            "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", "HOROVOD_CROSS_RANK", "HOROVOD_CROSS_SIZE",
            "APPTAINERENV_HOROVOD_SIZE", "SINGULARITYENV_HOROVOD_SIZE", "TORCHELASTIC_RUN_ID",
-           "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}) {
+           "RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"}) {
     environment.unset(name);
   }
   environment.set("PYTHONUNBUFFERED", "1");

@@ -93,6 +93,8 @@ void choose_hosts(Options& options, const Environment& environment, const FileRe
   options.scheduler = allocation.scheduler;
   options.allocated_hosts = allocation.hosts;
   options.srun_options = allocation.srun_options;
+  options.warnings.insert(options.warnings.end(), allocation.warnings.begin(),
+                          allocation.warnings.end());
   if (options.hosts.empty()) {
     if (allocation.scheduler == Scheduler::kSlurmTask) warn_of_copies(options, environment);
     options.hosts = allocation.hosts;

@@ -17,6 +17,7 @@ struct Allocation {
   Scheduler scheduler = Scheduler::kNone;
   std::vector<Host> hosts;  // A host has a slot for each GPU, or without GPUs for each task.
   SrunOptions srun_options;
+  std::vector<std::string> warnings;
 };
 
 // Each returns nothing outside its scheduler, and throws if the variables or files are malformed.

@@ -160,7 +160,7 @@ bool may_be_uneven(const Environment& environment) {
 // Gives each host the GPUs that the job has there. If scontrol cannot say, as in a container, the
 // request must.
 std::vector<Host> allocated_gpus(const Environment& environment, std::vector<Host> requested,
-                                 const CommandRunner& run) {
+                                 const CommandRunner& run, Words& warnings) {
   // A batch script on one node is told, and need not wait for the controller.
   if (requested.size() == 1 && requested[0].name == environment.text("SLURMD_NODENAME") &&
       environment.text("SLURM_GPUS_ON_NODE")) {
@@ -175,11 +175,13 @@ std::vector<Host> allocated_gpus(const Environment& environment, std::vector<Hos
     }
     return hosts;
   } catch (const Error& error) {
-    if (requested.size() == 1 || !may_be_uneven(environment)) return requested;
-    throw input_error(
-        fmt::format("only scontrol knows how Slurm has spread the GPUs, but: {}. Ask for "
-                    "--gpus-per-node instead",
-                    error.what()));
+    if (requested.size() > 1 && may_be_uneven(environment)) {
+      warnings.push_back(
+          fmt::format("guessing how Slurm has spread the GPUs, since scontrol does not say: {}. If "
+                      "the job fails, ask for --gpus-per-node",
+                      error.what()));
+    }
+    return requested;
   }
 }
 
@@ -194,7 +196,8 @@ void add_nodes(const Environment& environment, const Words& srun_options, const 
   std::vector<Host> hosts = list_nodes(environment);
   count_tasks(environment, hosts);
   const std::vector<Host> requested = requested_gpus(environment, hosts);
-  const std::vector<Host> allocated = allocated_gpus(environment, requested, run);
+  const std::vector<Host> allocated =
+      allocated_gpus(environment, requested, run, allocation.warnings);
   // With --exclusive, a job has more GPUs than it asked for.
   const bool is_request_met = std::ranges::equal(requested, allocated, [](auto& asked, auto& got) {
     return asked.slots > 0 && asked.slots <= got.slots;
@@ -217,13 +220,23 @@ void add_nodes(const Environment& environment, const Words& srun_options, const 
 }
 
 // The variables of one part of a heterogeneous job, under the names that a plain job has.
-Environment part_of(const Environment& environment, std::int64_t part) {
+Environment part_of(const Environment& environment, std::size_t part) {
   const std::string suffix = fmt::format("_HET_GROUP_{}", part);
   Environment own;
   for (const auto& [name, value] : environment.variables()) {
     if (name.ends_with(suffix)) own.set(name.substr(0, name.size() - suffix.size()), value);
   }
   return own;
+}
+
+// Empty for a plain job. One that a heterogeneous job has submitted inherits that job's variables.
+std::vector<Environment> own_parts(const Environment& environment) {
+  std::vector<Environment> parts;
+  while (!list_nodes(part_of(environment, parts.size())).empty()) {
+    parts.push_back(part_of(environment, parts.size()));
+  }
+  if (std::ranges::count(parts, job_id(environment), job_id) == 0) parts.clear();
+  return parts;
 }
 
 int slots_of_task(const Environment& environment) {
@@ -236,17 +249,17 @@ int slots_of_task(const Environment& environment) {
 std::optional<Allocation> find_slurm_allocation(const Environment& environment,
                                                 const CommandRunner& run) {
   if (job_id(environment).empty()) return std::nullopt;
-  const bool is_heterogeneous = !list_nodes(part_of(environment, 0)).empty();
+  const std::vector<Environment> parts = own_parts(environment);
   // An SSH login that Slurm has adopted into a job has its id, but not its nodes.
-  if (!is_heterogeneous && list_nodes(environment).empty()) return std::nullopt;
+  if (parts.empty() && list_nodes(environment).empty()) return std::nullopt;
   if (is_task(environment)) {  // Slurm's name for the node may not resolve.
     return Allocation{.scheduler = Scheduler::kSlurmTask,
                       .hosts = {{.name = "localhost", .slots = slots_of_task(environment)}}};
   }
   Allocation allocation{Scheduler::kSlurmJob};
-  if (!is_heterogeneous) add_nodes(environment, {}, run, allocation);
-  for (int part = 0; !list_nodes(part_of(environment, part)).empty(); ++part) {
-    add_nodes(part_of(environment, part), {fmt::format("--het-group={}", part)}, run, allocation);
+  if (parts.empty()) add_nodes(environment, {}, run, allocation);
+  for (std::size_t part = 0; part < parts.size(); ++part) {
+    add_nodes(parts[part], {fmt::format("--het-group={}", part)}, run, allocation);
   }
   if (allocation.hosts.empty()) throw input_error("SLURM_TASKS_PER_NODE gives no node a task");
   return allocation;

@@ -103,6 +103,8 @@ std::vector<Route> plan_routes(const Options& options, const Layout& layout,
         can_use_srun && named_shell.empty() && !environment.text("SLURMD_NODENAME");
     if (is_local[routes.size()] && !needs_srun) {
       route.transport = Transport::kLocal;
+    } else if (named_shell == "ssh") {
+      route.transport = Transport::kSsh;
     } else if (!named_shell.empty() || (is_allocated && !own_shell.empty())) {
       route.transport = Transport::kShell;
       route.remote.shell = named_shell.empty() ? own_shell : named_shell;

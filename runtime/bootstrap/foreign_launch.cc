@@ -25,7 +25,6 @@ struct Convention {
   std::string_view host_count;
   Exchange exchange = Exchange::kNone;
   std::vector<std::string_view> identity;
-  bool is_also_set_by_srun = false;
 };
 
 // The innermost launchers come first. The last ones name no job, so their ranks must be told how to
@@ -74,8 +73,7 @@ std::vector<Convention> conventions() {
        .rank = "PALS_RANKID",
        .size = "PMI_SIZE",
        .local_size = "PALS_LOCAL_SIZE",
-       .identity = {"PALS_APID"},
-       .is_also_set_by_srun = true},
+       .identity = {"PALS_APID"}},
       {.launcher = "jsrun",
        .mark = "JSM_NAMESPACE_RANK",
        .rank = "JSM_NAMESPACE_RANK",
@@ -87,8 +85,7 @@ std::vector<Convention> conventions() {
       {.launcher = "a launcher that sets PMI_RANK",
        .mark = "PMI_RANK",
        .rank = "PMI_RANK",
-       .size = "PMI_SIZE",
-       .is_also_set_by_srun = true},
+       .size = "PMI_SIZE"},
   };
 }
 
@@ -162,33 +159,47 @@ ForeignLaunch read_launch(const Environment& environment, const Convention& conv
   return launch;
 }
 
-std::optional<ForeignLaunch> find_known_launch(const Environment& environment) {
+// Whether the variables are no launch: those of an interactive shell, or those that srun's plug-ins
+// for MPI set beside its own.
+bool is_left_by_srun(const Environment& environment, const Convention& convention) {
+  const std::string step = fmt::format("{}.{}", environment.text("SLURM_JOB_ID").value_or(""),
+                                       environment.text("SLURM_STEP_ID").value_or(""));
+  if (convention.mark == "PALS_RANKID") return environment.text("PALS_APID") == step;
   const bool is_shell =
       environment.text("SLURM_STEP_NUM_TASKS") && is_interactive_step(environment);
+  return is_shell && (convention.launcher == "srun" ||
+                      (convention.mark == "PMI_RANK" && environment.text("PMI_RANK") == "0"));
+}
+
+// A single task of srun may have run any other launcher, so the search goes on past it.
+bool is_single_task(const ForeignLaunch& launch) {
+  return launch.launcher == "srun" && launch.size == 1;
+}
+
+std::optional<ForeignLaunch> find_known_launch(const Environment& environment) {
+  std::optional<ForeignLaunch> launch;
   for (const Convention& convention : conventions()) {
-    if (!environment.text(convention.mark)) continue;
-    const bool describes_the_shell =
-        convention.launcher == "srun" ||
-        (convention.is_also_set_by_srun && environment.text(convention.rank) == "0");
-    if (is_shell && describes_the_shell) continue;
-    return read_launch(
+    if (!environment.text(convention.mark) || is_left_by_srun(environment, convention)) continue;
+    launch = read_launch(
         convention.mark == "PALS_RANKID" ? with_size_from_pals(environment) : environment,
         convention);
+    if (!is_single_task(*launch)) break;
   }
-  return std::nullopt;
+  return launch;
 }
 
 }  // namespace
 
 std::optional<ForeignLaunch> find_foreign_launch(const Environment& environment) {
   std::optional<ForeignLaunch> launch = find_known_launch(environment);
-  if (launch && launch->size > 1) return launch;
-  // A single task may have run a launcher of its own.
-  if (environment.text("RANK") && parse_integer(environment.text("WORLD_SIZE").value_or("")) > 1) {
+  // Each task may have started several processes, as DeepSpeed's launcher does.
+  const auto world_size = parse_integer(environment.text("WORLD_SIZE").value_or(""));
+  if (environment.text("RANK") && world_size > (launch ? launch->size : 1)) {
     return read_launch(environment, like_torchrun());
   }
+  if (launch && !is_single_task(*launch)) return launch;
   for (const std::string_view name : kBareRanks) {
-    if (launch || parse_integer(environment.text(name).value_or("")) <= 0) continue;
+    if (parse_integer(environment.text(name).value_or("")) <= 0) continue;
     throw Error(ErrorKind::kInvalidArgument,
                 fmt::format("{} says that this process is one of several, but not of how many. "
                             "Start the job with horovodrun, or set RANK and WORLD_SIZE. {}",

@@ -65,6 +65,12 @@ def test_if_it_fails_or_hangs_the_job_goes_on_with_ssh(hosts, name, script, caus
     assert not list(hosts[0].path(HOME).glob(".horovod-call-*"))
 
 
+def test_asking_for_ssh_keeps_its_options(hosts):
+    variables = as_job(hosts[0], "pbs_tmrsh", STAND_INS["pbs_tmrsh"])
+    result = hosts[0].run("horovodrun", "--rsh", "ssh", "-p", 23, "true", variables=variables)
+    assert re.search("on h2: .*port 23.*refused", result.stderr)
+
+
 def test_if_ssh_fails_too_both_causes_are_named(hosts):
     variables = as_job(hosts[0], "blaunch", "echo not allocated >&2; exit 1")
     result = hosts[0].run("horovodrun", "-p", 23, "true", variables=variables)

@@ -213,7 +213,7 @@ def test_an_install_may_have_an_odd_path_or_lie_elsewhere(hosts):
     way_in(h1.run(*command, "--agent-command", HOROVODRUN, "hostname"))
     h2.check("install", "-D", HOROVODRUN, odd)
     way_in(h1.run(*command, "hostname"))
-    way_in(h1.run(*command, "--rsh", "ssh", "hostname"))
+    way_in(h1.run(*command, "--rsh", "ssh -x", "hostname"))
 
 
 @pytest.mark.parametrize(

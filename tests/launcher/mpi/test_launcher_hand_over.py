@@ -65,6 +65,7 @@ def test_each_mpirun_gets_its_own_command_line(launch, version, expected):
 @pytest.mark.parametrize("version", [OPEN_MPI, INTEL])
 def test_variables_travel_by_name_and_stale_ones_not_at_all(launch, version):
     stale = {"HOROVOD_RANK": "3", "HOROVOD_SECRET": "old", "HOROVOD_GLOO_RENDEZVOUS_ADDR": "old"}
+    stale.update(RANK="1", WORLD_SIZE="2")
     result = launch(version, "--mpi -np 1 LR=hush-1 train", TOKEN="hush-2", **stale)
     arguments, variables, _ = recorded(result)
     assert "hush" not in str(arguments)

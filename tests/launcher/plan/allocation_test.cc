@@ -54,13 +54,26 @@ TEST_CASE("scontrol says how the GPUs are spread, and a step asks for all of its
   CHECK(options.srun_options == SrunOptions{{"h1", {"--gres=gpu:4"}}, {"h2", {"--gres=gpu:1"}}});
 }
 
+TEST_CASE("without scontrol an uneven request is spread as it implies, with a warning") {
+  const Options options = parse("-np 4 train", slurm({{"SLURM_GPUS_PER_TASK", "1"}}));
+  CHECK(options.hosts == Hosts{{"h1", 2}, {"h2", 2}});
+  CHECK_THAT(options.warnings.at(0), Contains("scontrol"));
+}
+
+TEST_CASE("a job that a heterogeneous one has submitted keeps to its own nodes") {
+  const Variables parent{{"SLURM_JOB_ID_HET_GROUP_0", "6"},
+                         {"SLURM_JOB_NODELIST_HET_GROUP_0", "a"}};
+  CHECK(parse("train", slurm(parent)).hosts == Hosts{{"h1", 2}, {"h2", 2}});
+}
+
 TEST_CASE("GPUs that no variable mentions count, and other resources do not") {
   CHECK(parse("train", slurm({}), scontrol("gpu:3(IDX:0-2)", "gpu:3(IDX:1-3)")).process_count == 6);
   CHECK(parse("train", slurm({}), scontrol("gpumem(CNT:9)", "")).process_count == 4);
 }
 
 TEST_CASE("every part of a heterogeneous job gives its nodes") {
-  const Options options = parse("train", slurm({{"SLURM_JOB_NODELIST_HET_GROUP_0", "a"},
+  const Options options = parse("train", slurm({{"SLURM_JOB_ID_HET_GROUP_0", "7"},
+                                                {"SLURM_JOB_NODELIST_HET_GROUP_0", "a"},
                                                 {"SLURM_TASKS_PER_NODE_HET_GROUP_0", "3"},
                                                 {"SLURM_JOB_NODELIST_HET_GROUP_1", "b,c"},
                                                 {"SLURM_GPUS_PER_NODE_HET_GROUP_1", "2"}}));
@@ -104,8 +117,9 @@ TEST_CASE("an allocation that makes no sense is named, and stops only a job that
   const auto [variables, cause] = GENERATE(table<Variables, std::string>({
       {slurm({{"SLURM_TASKS_PER_NODE", "2(x"}}), "SLURM_TASKS_PER_NODE: "},
       {slurm({{"SLURM_JOB_NODELIST", "-oX"}}), "SLURM_JOB_NODELIST: "},
-      {slurm({{"SLURM_GPUS", "5"}}), "only scontrol knows"},
-      {slurm({{"SLURM_JOB_NODELIST_HET_GROUP_0", "a"}, {"SLURM_JOB_NODELIST_HET_GROUP_1", "a"}}),
+      {slurm({{"SLURM_JOB_ID_HET_GROUP_0", "7"},
+              {"SLURM_JOB_NODELIST_HET_GROUP_0", "a"},
+              {"SLURM_JOB_NODELIST_HET_GROUP_1", "a"}}),
        "a is in two parts"},
       {{{"PE_HOSTFILE", "gone"}}, "cannot read gone"},
       {{{"PBS_NODEFILE", "gone"}}, "cannot read gone"},

@@ -40,6 +40,14 @@ TEST_CASE("the innermost launcher says which rank this is") {
   CHECK(Bootstrap().prepare(Environment(variables), {}).size == 1);
 }
 
+TEST_CASE("a launcher that each task of srun runs gives the rank and the size") {
+  const auto launch =
+      find_foreign_launch(with(srun_task(1, 2), {{"RANK", "3"}, {"WORLD_SIZE", "4"}}));
+  CHECK((launch->rank == 3 && launch->size == 4));
+  CHECK(find_foreign_launch(with(srun_task(1, 2), {{"RANK", "0"}, {"WORLD_SIZE", "2"}}))->rank ==
+        1);
+}
+
 TEST_CASE("a batch script and an interactive shell are no tasks") {
   CHECK_FALSE(find_foreign_launch(Environment({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}})));
   CHECK_FALSE(find_foreign_launch(with(srun_task(0, 4), {{"SLURM_PTY_PORT", "4000"}})));
@@ -47,11 +55,8 @@ TEST_CASE("a batch script and an interactive shell are no tasks") {
 }
 
 TEST_CASE("what srun sets for MPI does not make its interactive shell a rank") {
-  const Variables shell{{"SLURM_PTY_PORT", "4000"},
-                        {"PMI_RANK", "0"},
-                        {"PMI_SIZE", "4"},
-                        {"PALS_RANKID", "0"},
-                        {"PMIX_RANK", "0"}};
+  const Variables shell{{"SLURM_PTY_PORT", "4000"}, {"PMI_RANK", "0"},    {"PMI_SIZE", "4"},
+                        {"PALS_RANKID", "0"},       {"PALS_APID", "7.0"}, {"PMIX_RANK", "0"}};
   CHECK_FALSE(find_foreign_launch(with(srun_task(0, 4), shell)));
 }
 
@@ -59,7 +64,9 @@ TEST_CASE("one of several tasks never trains alone, unless it is told to") {
   const Variables variables =
       GENERATE(Variables{{"PMI_RANK", "0"}, {"PMI_SIZE", "2"}},
                Variables{{"RANK", "0"}, {"WORLD_SIZE", "2"}},
-               with(srun_task(0, 1), {{"RANK", "1"}, {"WORLD_SIZE", "2"}}).variables(),
+               with(srun_task(0, 2), {{"RANK", "1"}, {"WORLD_SIZE", "4"}}).variables(),
+               with(srun_task(0, 1), {{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}}).variables(),
+               with(srun_task(0, 1), {{"PMIX_RANK", "1"}}).variables(),
                Variables{{"JSM_NAMESPACE_RANK", "1"}, {"JSM_NAMESPACE_SIZE", "2"}},
                Variables{{"MV2_COMM_WORLD_RANK", "1"}, {"MV2_COMM_WORLD_SIZE", "2"}},
                Variables{{"FLUX_TASK_RANK", "0"}, {"FLUX_JOB_SIZE", "2"}, {"FLUX_JOB_ID", "f1"}},
