@@ -101,17 +101,17 @@ std::vector<Route> plan_routes(const Options& options, const Layout& layout,
     // The shell of salloc may be on one of the job's nodes, but it has none of the job's resources.
     const bool needs_srun =
         can_use_srun && named_shell.empty() && !environment.text("SLURMD_NODENAME");
+    const bool has_shell =
+        named_shell.empty() ? is_allocated && !own_shell.empty() : named_shell != "ssh";
     if (is_local[routes.size()] && !needs_srun) {
       route.transport = Transport::kLocal;
-    } else if (named_shell == "ssh") {
-      route.transport = Transport::kSsh;
-    } else if (!named_shell.empty() || (is_allocated && !own_shell.empty())) {
+    } else if (has_shell) {
       route.transport = Transport::kShell;
       route.remote.shell = named_shell.empty() ? own_shell : named_shell;
       route.falls_back_to_ssh = named_shell.empty();
       route.is_mute = options.scheduler == Scheduler::kPbs ||
                       named_shell.find("pbs_tmrsh") != std::string::npos;
-    } else if (can_use_srun) {
+    } else if (can_use_srun && named_shell.empty()) {
       route.transport = Transport::kSrun;
       route.srun_options = options.srun_options.at(host.name);
     } else {
