@@ -212,20 +212,20 @@ def start_savers(space):
     eventually(lambda: log.exists() and log.read_text().count("training") == 3, "the ranks")
     (driver,) = space.pods(DRIVER)
 
-    def set_finalizers(*names):
-        patch = json.dumps({"metadata": {"finalizers": names}})
-        space.check(
-            "kubectl", "patch", "pod", driver["metadata"]["name"], "--type=merge", "-p", patch
-        )
+    def patch_driver(metadata):
+        patch = json.dumps({"metadata": metadata})
+        space.check("kubectl", "patch", "pod", driver["metadata"]["name"], "--patch", patch)
 
-    # A finalizer keeps the driver's status after its pod has been deleted.
-    set_finalizers(*driver["metadata"]["finalizers"], "roundel.test/keep")
+    # A finalizer keeps the driver's status after its pod has been deleted. The Job's own finalizer
+    # must stay, because a Job that has not counted its failed pod starts another.
+    ours = ["roundel.test/keep"]
+    patch_driver({"finalizers": ours})
 
     def check():
         assert space.statuses(DRIVER) == [143]
         assert log.read_text().count("saved after 1") == 3, log.read_text()
         assert "went on" not in log.read_text()
-        set_finalizers()
+        patch_driver({"$deleteFromPrimitiveList/finalizers": ours})
 
     return check
 
