@@ -85,6 +85,8 @@ class DialAttempt::State : public std::enable_shared_from_this<State> {
 
   void on_connected(asio::error_code error) {
     if (error && !credentials_) throw Error(ErrorKind::kSystem, error.message());
+    // The listener accepted us and has dropped us already, perhaps because we were suspended.
+    if (error == asio::error::connection_reset) return redial();
     if (error) throw system_error("connect", error.value());
     // A Unix socket whose backlog is full fails with EAGAIN, which Asio reports as success.
     const auto peer = Endpoint::peer_of(socket_.native_handle());

@@ -14,6 +14,8 @@
 #include <thread>
 
 #include "net/blocking_io.h"
+#include "net/dial_attempt.h"
+#include "net/link_health.h"
 #include "net/listener.h"
 
 namespace hvd {
@@ -47,6 +49,29 @@ TEST_CASE("a listener that closes while a connection is half open is noticed") {
 }
 
 WaitLimit a_while() { return {Deadline::after(20s)}; }
+
+TEST_CASE("a caller that is dropped before it has seen its connect succeed dials again") {
+  const Secret secret = Secret::generate();
+  Descriptor place = Endpoint::loopback().listen();
+  asio::io_context loop(1);
+  DialAttempt::Result result;
+  const DialAttempt attempt(loop, Endpoint::of(place), secret, AfterHandshake::kClear,
+                            [&](DialAttempt::Result outcome) {
+                              result = std::move(outcome);
+                              loop.stop();
+                            });
+  loop.run_one();  // The caller connects, and then stands still, as it would after Ctrl-Z.
+
+  await_socket(place, POLLIN, a_while());
+  Descriptor accepted(::accept(place.get(), nullptr, nullptr));
+  reset_on_close(accepted.get());  // As a listener does when a handshake takes too long.
+  accepted.close();
+
+  const AuthenticatingListener listener(loop, std::move(place), secret, Log(), [](Descriptor) {});
+  loop.run_for(20s);
+  INFO((result.error ? result.error->what() : ""));
+  CHECK(result.socket);
+}
 
 // Listens at `place`, and passes the bytes of one connection on to `target` and back.
 std::jthread start_relay(const Descriptor& place, const Endpoint& target) {
