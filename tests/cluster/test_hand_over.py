@@ -61,7 +61,9 @@ def test_mpirun_keeps_the_output_and_gives_the_exit_status(two_strangers, with_m
     h1 = two_strangers[0]
     h1.check("rm", "-rf", "logs")
     line = "horovodrun --mpi -np 1 --output-filename logs sh -c"
-    assert h1.run(*line.split(), "echo kept; exit 7", variables=with_mpirun).returncode == 7
+    # The rank waits for its line, since Open MPI 5 can exit before it has written the last one.
+    script = "echo kept; for _ in $(seq 200); do grep -qrs kept logs && exit 7; sleep 0.1; done"
+    assert h1.run(*line.split(), script, variables=with_mpirun).returncode == 7
     assert any("kept" in path.read_text() for path in h1.path("logs").rglob("*stdout"))
 
 
