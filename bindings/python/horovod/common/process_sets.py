@@ -11,6 +11,7 @@ from horovod.common.layout import rank, size
 from horovod.common.membership import is_communicator
 
 _INT32_LIMIT = 2**31
+_DUPLICATE = "duplicate process set"  # These words of the error are part of Horovod's interface.
 
 
 class ProcessSet:
@@ -102,12 +103,15 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     """Register a process set, and return it. All ranks of the job call this, in the same order.
 
     Args:
-        process_set: A `ProcessSet`, or the ranks of its members.
+        process_set: A `ProcessSet`, or the ranks of its members. For ranks that form a registered
+            set already, the result is that set.
 
     Raises:
-        ValueError: On all ranks, if the set exists or is invalid, or the ranks' arguments differ.
+        ValueError: On all ranks, if the set is invalid, the ranks' arguments differ, or a
+            `ProcessSet` has the members of a registered one.
     """
     size()
+    may_exist = not isinstance(process_set, ProcessSet)
     if not isinstance(process_set, ProcessSet):
         process_set = ProcessSet(process_set)
     if process_set.ranks is None:
@@ -118,7 +122,14 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     _await_all_ranks()
     # Clamp to int32. The clamped rank is still invalid, so all ranks get the same error.
     ranks = (min(max(rank, -_INT32_LIMIT), _INT32_LIMIT - 1) for rank in process_set.ranks)
-    register(process_set, _native.add_process_set(array("i", ranks).tobytes()))
+    try:
+        identifier = _native.add_process_set(array("i", ranks).tobytes())
+    except ValueError as error:
+        # The library reports a duplicate only once all ranks have asked for the same members.
+        if may_exist and _DUPLICATE in str(error):
+            return next(each for each in _registered.values() if each.ranks == process_set.ranks)
+        raise
+    register(process_set, identifier)
     return process_set
 
 

@@ -159,8 +159,10 @@ class TestRegistration:
     def test_a_bad_addition_fails_on_every_rank_and_the_job_goes_on(self):
         with registered([0, 1]):
             for ranks, cause in [
-                ([1, 0], "duplicate process set"),
-                (range(4), "duplicate process set"),
+                (hvd.ProcessSet([1, 0]), "duplicate process set"),
+                (hvd.ProcessSet(range(4)), "duplicate process set"),
+                ([0, 1] if hvd.rank() == 2 else [0, 2], r"same changes.*\[0, 1\] on rank 2"),
+                ([0, 1] if hvd.rank() == 2 else range(4), r"same changes.*\[0, 1\] on rank 2"),
                 ([], "invalid"),
                 ([-1], "invalid"),
                 ([2**70], "invalid"),
@@ -169,6 +171,15 @@ class TestRegistration:
                 with pytest.raises(ValueError, match=cause):
                     hvd.add_process_set(ranks)
         assert sum_of_ranks() == 6
+
+    def test_the_ranks_of_a_registered_set_give_that_set(self):
+        with registered([0, 3]) as (pair,):
+            assert hvd.add_process_set([3, 0]) is pair
+            assert hvd.add_process_set(range(4)) is hvd.global_process_set
+            if pair.included():
+                assert sum_of_ranks(pair) == 3
+        with registered([0, 3]) as (successor,):
+            assert successor is not pair
 
     def test_removal_fails_an_operation_that_a_member_never_started_and_later_ones(self):
         with registered([0, 2]) as (pair,):
