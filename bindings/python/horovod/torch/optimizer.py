@@ -78,7 +78,7 @@ def DistributedOptimizer(  # noqa: N802
     groups: int | Sequence[Sequence[Tensor]] | None = None,
     sparse_as_dense: bool = False,
     process_set: ProcessSet = global_process_set,
-) -> _DistributedMixin:
+) -> _DistributedOptimizer:
     """Wrap an optimizer so that it steps with the gradients of all ranks.
 
     The gradients are reduced during backward, and are final when the last `backward()` of a step
@@ -197,7 +197,7 @@ class _Wrapping:
 
 def distribute(
     optimizer: Optimizer, names: dict[Tensor, str], reduction: Reduction, passes: int
-) -> _DistributedMixin:
+) -> _DistributedOptimizer:
     """Return an instance of a new subclass that shares the `__dict__` of `optimizer`.
 
     So code that holds the original, such as a scheduler, sees the same groups and state, even after
@@ -213,9 +213,9 @@ def distribute(
         "sparse_as_dense": reduction.sparse_as_dense,
         "process_set": reduction.process_set,
     }
-    bases = (_DistributedMixin,) if base is Optimizer else (_DistributedMixin, base)
+    bases = (_DistributedOptimizer,) if base is Optimizer else (_DistributedOptimizer, base)
     subclass: Any = type(base.__name__, bases, members)
-    distributed = cast(_DistributedMixin, object.__new__(subclass))
+    distributed = cast(_DistributedOptimizer, object.__new__(subclass))
     distributed.__dict__ = vars(optimizer)
     vars(optimizer).pop(_ASSIGNED_STEP, None)
     # A class lives until the next garbage collection, but the hooks must be removed with the
@@ -238,11 +238,12 @@ class _Step(property):
 
     hooked = True  # Otherwise PyTorch would run its step hooks here as well as in the base class.
 
-    def __call__(self, optimizer: _DistributedMixin, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, optimizer: _DistributedOptimizer, *args: Any, **kwargs: Any) -> Any:
         return optimizer._horovod_step(*args, **kwargs)
 
 
-class _DistributedMixin(Optimizer):
+# Ludwig imports this class by Horovod's name for it.
+class _DistributedOptimizer(Optimizer):
     """The methods that `DistributedOptimizer` adds to the optimizer's class, or overrides."""
 
     is_distributed = True
@@ -322,7 +323,7 @@ class _DistributedMixin(Optimizer):
     step = _Step(
         lambda self: (
             vars(self).get(_ASSIGNED_STEP)
-            or types.MethodType(_DistributedMixin._horovod_step, self)
+            or types.MethodType(_DistributedOptimizer._horovod_step, self)
         ),
         lambda self, step: vars(self).update({_ASSIGNED_STEP: step}),
         lambda self: vars(self).pop(_ASSIGNED_STEP),
@@ -365,7 +366,7 @@ def _rebuild(
     names: dict[Tensor, str],
     reduction: Reduction,
     passes: int,
-) -> _DistributedMixin:
+) -> _DistributedOptimizer:
     if is_global:  # Use the global set of the current job, whose size may differ.
         reduction = reduction._replace(process_set=global_process_set)
     return distribute(original, names, reduction, passes)

@@ -21,6 +21,7 @@ from sample_models import (
 from torch import nn, optim
 
 import horovod.torch as hvd
+from horovod.torch.optimizer import _DistributedOptimizer
 
 pytestmark = pytest.mark.usefixtures("on_every_rank")
 
@@ -134,3 +135,9 @@ def test_horovods_modules_hold_the_public_names():
     assert hvd.compression.NoneCompressor is hvd.Compression.none
     assert hvd.compression.FP16Compressor is hvd.Compression.fp16
     assert hvd.compression.Compressor in hvd.Compression.bf16.__mro__
+
+
+def test_only_a_wrapper_is_an_instance_of_the_class_that_ludwig_imports():
+    original = optim.SGD(make_model().parameters(), lr=0.1)
+    assert isinstance(hvd.DistributedOptimizer(original), _DistributedOptimizer)
+    assert not isinstance(original, _DistributedOptimizer)
