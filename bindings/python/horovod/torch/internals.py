@@ -34,7 +34,7 @@ def _find(holder: object, name: str, since: str = "0", before: Any = None) -> An
 _HAS_ACCUMULATION_HOOKS = is_pytorch_at_least("2.1")
 _queue_callback = _find(_find(torch.autograd.Variable, "_execution_engine"), "queue_callback")
 _current_node = _find(torch._C, "_current_autograd_node", "2.1", lambda: None)
-_count_users = _find(torch._C, "_storage_Use_Count", "2.1" if torch.version.cuda else "2.7")
+_count_users = _find(torch._C, "_storage_Use_Count", "2.1" if torch.version.cuda else "2.9")
 _version_of, _address_of = attrgetter("_version"), attrgetter("_cdata")
 _GradScaler: Any = _find(torch.amp, "GradScaler", "2.3") or torch.cuda.amp.GradScaler
 _unscale_gradients = _find(_GradScaler, "_unscale_grads_")
