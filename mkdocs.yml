@@ -54,6 +54,7 @@ nav:
       - guides/pytorch.md
       - guides/tensorflow.md
       - guides/keras.md
+      - guides/jax.md
       - guides/mxnet.md
       - guides/deepmd.md
       - guides/collectives.md
@@ -99,7 +100,9 @@ nav:
           - reference/python/torch.md
           - reference/python/tensorflow.md
           - reference/python/keras.md
+          - reference/python/jax.md
           - reference/python/mxnet.md
+          - reference/python/numpy.md
           - reference/python/run.md
           - reference/python/ray.md
           - reference/python/spark.md

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any, Iterable, Iterator, Sequence
 
-from horovod._keras import host_arrays, layer_state
+from horovod._keras import layer_state
 from horovod._keras.backends import backend
 from horovod._keras.layers import Path, attributes_of, is_variable, layers_of, name_of
 from horovod._keras.library import PACKAGES, is_keras_3, keras_of, package_of
@@ -15,6 +15,8 @@ from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.layout import rank
 from horovod.common.objects import allgather_object_in, broadcast_object
 from horovod.common.process_sets import ProcessSet, global_process_set
+from horovod.numpy.buffers import is_opaque
+from horovod.numpy.collectives import broadcast
 
 
 def optimizers_in(optimizer: Any) -> list[Any]:
@@ -145,8 +147,8 @@ def broadcast_variables(
         return
     for variable in variables:
         (value,) = backend.read([variable])
-        if host_arrays.has_supported_type(value) and _shape_of(variable) == value.shape:
-            value = host_arrays.broadcast(value, root_rank, "variable", process_set)
+        if not is_opaque(value) and _shape_of(variable) == value.shape:
+            value = broadcast(value, root_rank, "keras.variable", process_set)
         else:
             value = broadcast_object(value, root_rank, "keras.variable", process_set)
         if rank() != root_rank:

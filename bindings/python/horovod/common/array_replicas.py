@@ -1,4 +1,4 @@
-"""The replica check for TensorFlow and Keras, which reads the weights as NumPy arrays."""
+"""The replica check for TensorFlow, Keras and JAX, which reads the weights as NumPy arrays."""
 
 from __future__ import annotations
 
@@ -53,9 +53,9 @@ class ReplicaCheck:
         is_starting: Whether the first comparison is still to come.
     """
 
-    def __init__(self, process_set: ProcessSet) -> None:
+    def __init__(self, process_set: ProcessSet, how_to_broadcast: str = _HOW_TO_BROADCAST) -> None:
         self.process_set = process_set
-        self.monitor = ReplicaMonitor(process_set, _HOW_TO_BROADCAST, is_by_position=True)
+        self.monitor = ReplicaMonitor(process_set, how_to_broadcast, is_by_position=True)
         self.steps = 0
         self.is_starting = True
         self._first_sample: list[bytes] | None = None

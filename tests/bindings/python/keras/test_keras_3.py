@@ -102,8 +102,7 @@ def test_on_jax_a_compiled_loop_of_the_user_reduces_gradients_and_values():
     assert_close([*weights, loss], [*descend(), ((X[-1] @ kernel + bias - Y[-1]) ** 2).mean()])
     assert len(traces) == 1
     assert jax.jit(lambda value: hvd.broadcast(value, 1))(hvd.rank()) == 1
-    with pytest.raises(NotImplementedError, match="outside the compiled function"):
-        jax.jit(hvd.allgather)(X)
+    assert jax.jit(hvd.allgather)(np.int32([hvd.rank()])).tolist() == [0, 1]
 
 
 @pytest.mark.usefixtures("on_jax_keras")

@@ -6,6 +6,8 @@ import contextlib
 from abc import ABC, abstractmethod
 from typing import Any, Callable, ContextManager, Protocol, Sequence, TypeVar
 
+import numpy as np
+
 from horovod._keras.library import keras
 from horovod._keras.settings import Settings
 from horovod.common.process_sets import ProcessSet
@@ -159,3 +161,10 @@ class Backend(ABC):
     ) -> list[tuple[Any, Any]]:
         """Return the pairs of gradient and variable for `scale(loss)`."""
         raise NotImplementedError("_compute_gradients needs the TensorFlow backend of Keras")
+
+
+def has_64_bits(value: Any) -> bool:
+    """Return whether `value` is, or contains, a NumPy value that Keras would cast to 32 bits."""
+    if isinstance(value, (list, tuple)):
+        return any(map(has_64_bits, value))
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.name.endswith("64")

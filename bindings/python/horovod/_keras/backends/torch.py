@@ -9,8 +9,7 @@ import torch
 
 import horovod.torch as hvd
 from horovod._keras.backends.grouped_reducer import GroupedReducer
-from horovod._keras.backends.interface import Backend, Function, Reducer
-from horovod._keras.host_arrays import has_64_bits
+from horovod._keras.backends.interface import Backend, Function, Reducer, has_64_bits
 from horovod._keras.library import keras
 from horovod._keras.settings import Settings
 from horovod.torch import compiling

@@ -6,7 +6,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from horovod._keras import host_arrays, model_state
+from horovod._keras import model_state
 from horovod._keras.backends import backend
 from horovod._keras.callbacks.broadcast import BroadcastGlobalVariablesCallback
 from horovod._keras.layers import layers_of, name_of
@@ -16,6 +16,7 @@ from horovod.common.array_replicas import ReplicaCheck
 from horovod.common.layout import rank
 from horovod.common.process_sets import ProcessSet
 from horovod.common.reduce_ops import Sum
+from horovod.numpy.collectives import allreduce
 
 
 class Replica:
@@ -99,5 +100,5 @@ def exchange_rows(process_set: ProcessSet, occasion: str, *values: float) -> dic
     ranks = process_set.ranks or []
     table = np.zeros((len(ranks), 1 + len(values)))
     table[ranks.index(rank())] = 1, *values
-    (table,) = host_arrays.allreduce([table], f"fit: {occasion}", Sum, process_set=process_set)
+    table = allreduce(table, name=f"fit: {occasion}", op=Sum, process_set=process_set)
     return {each: row[1:] for each, row in zip(ranks, table) if row[0]}

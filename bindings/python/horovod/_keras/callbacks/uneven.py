@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from horovod._keras import host_arrays, model_state
+from horovod._keras import model_state
 from horovod._keras.backends import backend
 from horovod._keras.callbacks.base import Callback, Logs
 from horovod._keras.callbacks.replicas import Replica, exchange_rows
@@ -22,6 +22,7 @@ from horovod.common.layout import rank
 from horovod.common.process_sets import ProcessSet
 from horovod.common.reduce_ops import Sum
 from horovod.common.waiting import join_in, record_join
+from horovod.numpy.collectives import allreduce
 
 
 class _Progress(NamedTuple):
@@ -140,7 +141,7 @@ class UnevenBatches(Callback):
         for total in (each for one in self._accumulators for each in one.sums_without(local)):
             (own,) = self._replica.read([total])
             given, name = own if gives else np.zeros_like(own), f"sums after {self._executions}"
-            (taken,) = host_arrays.allreduce([given], name, Sum, process_set=process_set)
+            taken = allreduce(given, name=name, op=Sum, process_set=process_set)
             if gives or rank() == receiver:
                 backend.write([total], [np.zeros_like(own) if gives else own + taken])
         return True
