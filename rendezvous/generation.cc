@@ -7,6 +7,7 @@
 
 #include "common/error.h"
 #include "common/overloaded.h"
+#include "common/wire.h"
 
 namespace hvd {
 
@@ -47,6 +48,8 @@ namespace {
 constexpr std::size_t kMaxOpenPerWorker = 4;
 // Two heartbeat periods, so that every rank has reported since the last change.
 constexpr std::chrono::seconds kDeadlockAge{1};
+// A rank that sends no heartbeat for this long is judged by its last one.
+constexpr std::chrono::milliseconds kHeartbeatPatience{1500};
 
 Welcome compose_welcome(std::uint64_t number, const std::vector<JoiningWorker>& joiners) {
   Welcome welcome{.generation = number};
@@ -105,30 +108,32 @@ void Generation::note_return(int rank) {
 void Generation::serve(int rank, const RankMessage& message) {
   const int worker = members_[rank].worker;
   std::visit(
-      Overloaded{[&](const Put& put) { store_.put(put); },
-                 [&](const Get& get) { store_.get(rank, get); },
-                 [&](const Vote& vote) { store_.vote(rank, vote); },
-                 [&](const Heartbeat& beat) {
-                   waits_.update(rank, beat.activity);
-                   members_[rank].lacks_descriptors = beat.lacks_descriptors;
-                 },
-                 [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
-                 [&](const ForgetSet& removed) {
-                   waits_.forget_set(removed.set.id, removed.set.ranks);
-                   store_.erase(removed.key_prefix);
-                 },
-                 [&](const ReportInterruption& report) {
-                   callbacks_.report(server_event::Interrupted{worker, report.operation});
-                 },
-                 [&](const ReportState& report) {
-                   callbacks_.report(server_event::HoldsState{worker, report.has_committed});
-                 },
-                 [](const Stacks&) {},   // The server has forwarded it.
-                 [](const Warning&) {},  // As above.
-                 [](const TimeOut&) {},  // It was sent before the Welcome arrived.
-                 [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
-                 [](const AgentHello&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
-                 [&](const auto& ending) { this->on(rank, ending); }},
+      Overloaded{
+          [&](const Put& put) { store_.put(put); }, [&](const Get& get) { store_.get(rank, get); },
+          [&](const Vote& vote) { store_.vote(rank, vote); },
+          [&](const Heartbeat& beat) {
+            waits_.update(rank, beat.activity);
+            members_[rank].lacks_descriptors = beat.lacks_descriptors;
+            members_[rank].last_heartbeat = waits_.now();
+          },
+          [&](const AskMissing& asked) { questions_.push_back({rank, asked, waits_.now()}); },
+          [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
+          [&](const ForgetSet& removed) {
+            waits_.forget_set(removed.set.id, removed.set.ranks);
+            store_.erase(removed.key_prefix);
+          },
+          [&](const ReportInterruption& report) {
+            callbacks_.report(server_event::Interrupted{worker, report.operation});
+          },
+          [&](const ReportState& report) {
+            callbacks_.report(server_event::HoldsState{worker, report.has_committed});
+          },
+          [](const Stacks&) {},   // The server has forwarded it.
+          [](const Warning&) {},  // As above.
+          [](const TimeOut&) {},  // It was sent before the Welcome arrived.
+          [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
+          [](const AgentHello&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
+          [&](const auto& ending) { this->on(rank, ending); }},
       message);
 }
 
@@ -141,12 +146,29 @@ void Generation::broadcast(const ServerMessage& message) {
 void Generation::advance(Clock::duration elapsed) {
   if (has_failed_) return;
   waits_.advance(elapsed);
+  answer_questions();
   const auto report = inspector_.inspect(waits_);
   if (!report) return;
   const bool is_shutdown = !report->cause.empty();
   callbacks_.report(
       server_event::Notice{is_shutdown ? LogLevel::kError : LogLevel::kWarning, report->text});
   if (is_shutdown) fail(Fault::kStall, report->cause, report->culprits);
+}
+
+void Generation::answer_questions() {
+  std::erase_if(questions_, [this](const Question& question) {
+    const auto is_current = [&](const Member& member) {
+      return !member.connection || member.last_heartbeat > question.time;
+    };
+    const bool is_overdue = waits_.now() - question.time >= kHeartbeatPatience;
+    if (!is_overdue && !std::ranges::all_of(members_, is_current)) return false;
+    const auto& [answer_key, process_set, key] = question.asked;
+    if (const auto connection = members_[question.rank].connection) {
+      callbacks_.send(*connection,
+                      Value{answer_key, encode_record(waits_.find_missing(process_set, key))});
+    }
+    return true;
+  });
 }
 
 void Generation::add_to(WorkerStates& worker_states) const {

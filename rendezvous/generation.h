@@ -85,6 +85,12 @@ class Generation {
     std::optional<ConnectionId> connection;
     bool has_left = false;
     bool lacks_descriptors = false;
+    Clock::duration last_heartbeat{};
+  };
+  struct Question {
+    int rank = 0;
+    AskMissing asked;
+    Clock::duration time{};
   };
 
   void on(int rank, const Depart& departure);
@@ -92,6 +98,7 @@ class Generation {
   void on(int rank, const ReportFailure& report);
   void on(int rank, const ReportBrokenLink& report);
 
+  void answer_questions();
   void fail(Fault fault, std::string cause, const std::vector<int>& ranks);
   void disconnect(int rank);
   std::string describe(int rank) const { return describe_rank(rank, members_[rank].host); }
@@ -102,6 +109,7 @@ class Generation {
   Store store_;
   WaitTable waits_;
   StallInspector inspector_;
+  std::vector<Question> questions_;
   std::optional<int> first_to_leave_;
   std::optional<int> vanished_;
   std::set<std::string> progress_told_;

@@ -35,6 +35,7 @@ static auto fields_of(ReportInterruption& m) { return std::tie(m.operation); }
 static auto fields_of(ReportState& m) { return std::tie(m.has_committed); }
 static auto fields_of(Stacks& m) { return std::tie(m.text); }
 static auto fields_of(Warning& m) { return std::tie(m.topic, m.text); }
+static auto fields_of(AskMissing& m) { return std::tie(m.answer_key, m.process_set, m.key); }
 static auto fields_of(AgentHello& m) { return std::tie(m.host, m.silence_seconds); }
 static auto fields_of(Welcome& m) {
   return std::tie(m.generation, m.host_names, m.host_of_rank, m.rank, m.local_ranks);

@@ -98,6 +98,13 @@ struct Warning {
   std::string topic;
   std::string text;
 };
+// Asks which members of a process set have not started the operation with this key. Answered by a
+// Value with their ranks, once they have all sent a newer heartbeat or are overdue.
+struct AskMissing {
+  std::string answer_key;
+  int process_set = 0;
+  std::uint64_t key = 0;
+};
 // An agent's only message. The open connection then shows each end whether the other's host is up,
 // and the launcher when an outage has ended.
 struct AgentHello {
@@ -106,7 +113,7 @@ struct AgentHello {
 };
 using RankMessage = std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat,
                                  DeclareSet, ReportBrokenLink, ReportInterruption, ReportState,
-                                 Stacks, AgentHello, Depart, Warning, ForgetSet>;
+                                 Stacks, AgentHello, Depart, Warning, ForgetSet, AskMissing>;
 
 // ---- From the server ----
 

@@ -19,6 +19,7 @@ namespace {
 
 // A launcher that is stopped cannot acknowledge a Leave, and must not keep its ranks from exiting.
 constexpr std::chrono::seconds kLeaveAckLimit{5};
+constexpr std::chrono::seconds kAnswerLimit{5};
 
 Reached reach(const RendezvousAddress& address, const WaitLimit& wait_limit) {
   try {
@@ -176,6 +177,13 @@ void Session::report_failure(std::string cause) {
   send(ReportFailure{std::move(cause), unconnected_});
 }
 
+std::optional<Error> Session::fail_job(std::string cause) {
+  report_failure(std::move(cause));
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, kRootCauseWait, [this] { return failure_.has_value(); });
+  return failure_;
+}
+
 void Session::note_no_connection(int peer) {
   const std::scoped_lock lock(mutex_);
   unconnected_.push_back(peer);
@@ -203,6 +211,16 @@ void Session::report_interruption(std::string operation) {
 void Session::report_state(bool has_committed) {
   std::atomic<bool>& has_reported = has_committed ? has_reported_commit_ : has_reported_sync_;
   if (!has_reported.exchange(true)) send(ReportState{has_committed});
+}
+
+std::vector<int> Session::find_missing(int process_set, std::uint64_t key) {
+  std::unique_lock lock(mutex_);
+  const std::string answer_key = fmt::format("missing/{}", question_count_++);
+  send(AskMissing{answer_key, process_set, key});
+  changed_.wait_for(lock, kAnswerLimit,
+                    [&] { return values_.contains(answer_key) || failure_ || has_left_; });
+  const auto answer = values_.extract(answer_key);
+  return answer ? decode_record<std::vector<int>>(answer.mapped()) : std::vector<int>();
 }
 
 void Session::declare_set(int id, std::vector<int> ranks) {

@@ -89,6 +89,8 @@ class Session final : public KeyValueStore {
 
   // `cause` continues the sentence "rank 2 on node1 ...".
   void report_failure(std::string cause);
+  // Also waits a moment for the job's root cause, which may be an earlier one, and returns it.
+  std::optional<Error> fail_job(std::string cause);
   // Later failure reports include this peer, so that an elastic job knows which hosts to suspect.
   void note_no_connection(int peer);
   // Handles an error during set-up. If it may be the result of another rank's failure, waits for
@@ -100,6 +102,10 @@ class Session final : public KeyValueStore {
 
   bool has_launcher() const { return !address_.is_in_rank_zero; }
   void warn(const Warning& warning) { send(warning); }
+
+  // Asks the server which members of a process set have not started its operation with this key.
+  // That takes up to two seconds. Returns none if the server does not answer.
+  std::vector<int> find_missing(int process_set, std::uint64_t key);
 
   void declare_set(int id, std::vector<int> ranks);
   void forget_set(const ForgetSet& set) { send(set); }
@@ -154,6 +160,7 @@ class Session final : public KeyValueStore {
   std::optional<Error> failure_;
   HostsChanged hosts_changed_;
   std::vector<int> unconnected_;
+  std::uint64_t question_count_ = 0;
   bool has_left_ = false;
 
   // Held while watchers run, and never together with mutex_.

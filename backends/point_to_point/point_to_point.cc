@@ -60,6 +60,8 @@ void PointToPoint::submit(std::unique_ptr<Request> request) {
   if (terms.is_send && terms.peer == everybody_.rank) to_self = request->copy();
   Lock lock(mutex_);
   if (failure_) throw Error(*failure_);
+  request->posting = next_number_++;
+  if (!terms.senders.empty()) return post_receive_from_any(lock, std::move(request));
   Peer& peer = peer_for(terms.peer);
   if (!terms.is_send) return post_receive(lock, peer, std::move(request));
   if (!to_self) return post_send(peer, std::move(request));
@@ -74,6 +76,49 @@ void PointToPoint::post_receive(Lock& lock, Peer& peer, std::unique_ptr<Request>
   }
   if (peer.cannot_receive) throw Error(*peer.cannot_receive);
   peer.receive_queue.keep(std::move(receive));
+}
+
+// It connects to every sender, since only the end of a pipe tells that nothing more can come.
+void PointToPoint::post_receive_from_any(Lock& lock, std::unique_ptr<Request> receive) {
+  for (const int rank : receive->terms().senders) peer_for(rank).has_receives.notify_one();
+  if (failure_) throw Error(*failure_);
+  const std::string& tag = receive->terms().envelope.tag;
+  Peer* first = nullptr;
+  std::uint64_t first_arrival = next_number_;
+  for (auto& [rank, peer] : peers_) {
+    const BufferedMessage* message = peer.receive_queue.oldest_message(tag);
+    if (message == nullptr || message->arrival > first_arrival) continue;
+    first = &peer;
+    first_arrival = message->arrival;
+  }
+  if (first != nullptr) {
+    receive->note_sender(first->rank);
+    return post_receive(lock, *first, std::move(receive));
+  }
+  if (const auto cause = why_nobody_sends(*receive)) throw Error(*cause);
+  receives_from_any_.keep(std::move(receive));
+}
+
+// Returns nothing while some peer may still send to this receive from any peer.
+std::optional<Error> PointToPoint::why_nobody_sends(const Request& receive) const {
+  std::optional<Error> cause;
+  for (const int rank : receive.terms().senders) {
+    cause = peers_.at(rank).cannot_receive;
+    if (!cause || cause->kind() != ErrorKind::kShutDown) break;
+  }
+  return cause;
+}
+
+// A message goes to the matching receive that was posted first, whether it names the peer or not.
+std::unique_ptr<Request> PointToPoint::claim_receive(Peer& peer, const std::string& tag) {
+  const Request* from_any = receives_from_any_.oldest_receive(tag);
+  const Request* named = from_any == nullptr ? nullptr : peer.receive_queue.oldest_receive(tag);
+  if (from_any == nullptr || (named != nullptr && named->posting < from_any->posting)) {
+    return peer.receive_queue.claim_receive(tag);
+  }
+  std::unique_ptr<Request> receive = receives_from_any_.claim_receive(tag);
+  receive->note_sender(peer.rank);
+  return receive;
 }
 
 // A short message is written by the calling thread, which saves waking another.
@@ -93,6 +138,7 @@ void PointToPoint::post_send(Peer& peer, std::unique_ptr<Request> send) {
 void PointToPoint::inspect(const std::function<void(std::span<const Request* const>)>& look) {
   const Lock lock(mutex_);
   std::vector<const Request*> waiting;
+  for (const auto& receive : receives_from_any_.receives()) waiting.push_back(receive.get());
   for (const auto& [rank, peer] : peers_) {
     for (const auto& receive : peer.receive_queue.receives()) waiting.push_back(receive.get());
     if (peer.held_back == nullptr) continue;
@@ -128,6 +174,7 @@ void PointToPoint::stop() {
 // The first rank that sends or receives connects to the other, which then connects back.
 PointToPoint::Peer& PointToPoint::peer_for(int rank) {
   const auto [entry, is_new] = peers_.try_emplace(rank);
+  if (is_new) entry->second.rank = rank;
   if (!is_new || rank == everybody_.rank) return entry->second;
   entry->second.credit = options_.capacity;
   try {
@@ -211,7 +258,7 @@ void PointToPoint::read_message(Pipe& pipe, DeviceTransport* device, Peer& peer,
   auto sent = decode_record<Envelope>(text);
   Lock lock(mutex_);
   const auto claim = [&] {
-    claimed = peer.receive_queue.claim_receive(sent.tag);
+    claimed = claim_receive(peer, sent.tag);
     return claimed || failure_;
   };
   if (const auto patience = patience_for(sent); !claim() && patience.count() > 0) {
@@ -240,14 +287,21 @@ void PointToPoint::grant_credit(Pipe& pipe, Peer& peer) {
     return options_.capacity - std::min(options_.capacity, queue.buffered_bytes());
   };
   Lock lock(mutex_);
-  peer.has_receives.wait(lock, [&] { return room() > 0 || !queue.receives().empty() || failure_; });
+  peer.has_receives.wait(lock, [&] {
+    const auto may_match = [&](const auto& receive) {
+      return std::ranges::count(receive->terms().senders, peer.rank) > 0;
+    };
+    return room() > 0 || !queue.receives().empty() || failure_ ||
+           std::ranges::any_of(receives_from_any_.receives(), may_match);
+  });
   const std::uint64_t credit = room();
   lock.unlock();
   pipe.write(encode_record(credit), {});
 }
 
 void PointToPoint::deliver(Lock& lock, Peer& peer, BufferedMessage message) {
-  const std::unique_ptr<Request> receive = peer.receive_queue.claim_receive(message.envelope.tag);
+  const std::unique_ptr<Request> receive = claim_receive(peer, message.envelope.tag);
+  message.arrival = next_number_++;
   if (!receive) return peer.receive_queue.keep(std::move(message));
   open_and_finish(lock, std::move(message), *receive);
 }
@@ -388,6 +442,10 @@ void PointToPoint::cut_off(Peer& peer, const Error& cause, bool is_silent) {
   if (!peer.cannot_receive) peer.cannot_receive = cause;
   for (const auto& receive : peer.receive_queue.take_receives()) receive->finish(&cause);
   peer.has_receives.notify_one();
+  for (auto& receive : receives_from_any_.take_receives()) {
+    const std::optional<Error> error = failure_ ? failure_ : why_nobody_sends(*receive);
+    error ? receive->finish(&*error) : receives_from_any_.keep(std::move(receive));
+  }
 }
 
 void PointToPoint::fail(const Error& cause) {

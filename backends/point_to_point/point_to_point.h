@@ -58,6 +58,7 @@ class PointToPoint {
 
   // The thread that takes a request off these lists must finish it.
   struct Peer {
+    int rank = 0;
     Requests sends;
     std::condition_variable has_sends;
     Pipe* idle_pipe = nullptr;  // While its thread waits for sends, others may write to it.
@@ -72,6 +73,9 @@ class PointToPoint {
   };
 
   static void post_receive(Lock& lock, Peer& peer, std::unique_ptr<Request> receive);
+  void post_receive_from_any(Lock& lock, std::unique_ptr<Request> receive);
+  std::optional<Error> why_nobody_sends(const Request& receive) const;
+  std::unique_ptr<Request> claim_receive(Peer& peer, const std::string& tag);
   static void post_send(Peer& peer, std::unique_ptr<Request> send);
   Peer& peer_for(int rank);
   void give_up(const std::exception& fault);
@@ -84,7 +88,7 @@ class PointToPoint {
   void read_message(Pipe& pipe, DeviceTransport* device, Peer& peer,
                     std::unique_ptr<Request>& claimed);
   void grant_credit(Pipe& pipe, Peer& peer);
-  static void deliver(Lock& lock, Peer& peer, BufferedMessage message);
+  void deliver(Lock& lock, Peer& peer, BufferedMessage message);
   static void open_and_finish(Lock& lock, BufferedMessage message, Request& receive);
 
   void run_sender(int rank);
@@ -93,7 +97,7 @@ class PointToPoint {
   void write_message(Pipe& pipe, DeviceTransport* device, Peer& peer, Request& send);
 
   Error explain(Lock& lock, int rank, const std::exception& fault);
-  static void cut_off(Peer& peer, const Error& cause, bool is_silent);
+  void cut_off(Peer& peer, const Error& cause, bool is_silent);
   void fail(const Error& cause);
 
   Group everybody_;
@@ -105,6 +109,8 @@ class PointToPoint {
   std::unique_ptr<PipeConnector> shm_;
   std::unique_ptr<PipeConnector> tcp_;
   std::map<int, Peer> peers_;
+  ReceiveQueue receives_from_any_;  // It holds no messages.
+  std::uint64_t next_number_ = 0;   // For postings and arrivals.
   std::list<std::unique_ptr<Pipe>> pipes_;
   std::list<std::thread> threads_;  // No pipe or thread is added after a failure.
   std::optional<Error> failure_;

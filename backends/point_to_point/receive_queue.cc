@@ -32,6 +32,16 @@ std::optional<BufferedMessage> ReceiveQueue::claim_message(const std::string& ta
   return message;
 }
 
+const Request* ReceiveQueue::oldest_receive(const std::string& tag) const {
+  const auto found = receives_by_tag_.find(tag);
+  return found == receives_by_tag_.end() ? nullptr : found->second.front()->get();
+}
+
+const BufferedMessage* ReceiveQueue::oldest_message(const std::string& tag) const {
+  const auto found = messages_.find(tag);
+  return found == messages_.end() ? nullptr : &found->second.front();
+}
+
 void ReceiveQueue::keep(std::unique_ptr<Request> receive) {
   auto& places = receives_by_tag_[receive->terms().envelope.tag];
   places.push_back(receives_.insert(receives_.end(), std::move(receive)));

@@ -23,6 +23,10 @@ class ReceiveQueue {
   // Removes and returns the oldest buffered message with this tag, if any.
   std::optional<BufferedMessage> claim_message(const std::string& tag);
 
+  // These return what the two above would remove, or null.
+  const Request* oldest_receive(const std::string& tag) const;
+  const BufferedMessage* oldest_message(const std::string& tag) const;
+
   void keep(std::unique_ptr<Request> receive);
   void keep(BufferedMessage message);
 

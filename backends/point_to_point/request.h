@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "backends/interface/pipe.h"
 #include "common/error.h"
@@ -37,6 +38,7 @@ struct BufferedMessage {
   Envelope envelope;
   std::unique_ptr<std::byte[]> bytes;
   std::shared_ptr<void> on_device;  // Instead of `bytes`. It comes from a DeviceTransport.
+  std::uint64_t arrival = 0;        // Orders the messages of different peers.
 };
 
 class Request {
@@ -48,6 +50,9 @@ class Request {
     // These have the envelope's size. Only a DeviceTransport touches them if they are on a device.
     const std::byte* input = nullptr;
     std::byte* output = nullptr;
+    // If there are any, the receive takes a message from any peer, and ignores `peer`. It fails
+    // once none of these can send it one.
+    std::vector<int> senders;
   };
 
   explicit Request(Terms terms) : terms_(std::move(terms)) {}
@@ -60,6 +65,9 @@ class Request {
     return sent.format == terms_.envelope.format && sent.size == terms_.envelope.size;
   }
 
+  // Tells a receive from any peer whose message it gets. It runs under the mutex of PointToPoint.
+  virtual void note_sender(int /*peer*/) {}
+
   // These two may wait for a device. The first copies a send's message to the host.
   virtual BufferedMessage copy() const = 0;
   // Copies the message into a receive, or notes why that fails, as when it does not fit.
@@ -67,6 +75,8 @@ class Request {
 
   // The last call. It runs under the mutex of PointToPoint. `error` is null if the peer is well.
   virtual void finish(const Error* error) = 0;
+
+  std::uint64_t posting = 0;  // Orders the receives that wait in different queues.
 
  private:
   Terms terms_;

@@ -163,6 +163,17 @@ std::vector<OpenOperation> WaitTable::open_operations() const {
   return operations;
 }
 
+std::vector<int> WaitTable::find_missing(int process_set, std::uint64_t key) const {
+  OpenOperation operation{.wait = {.key = key}, .process_set = process_set};
+  for (int rank = 0; rank < std::ssize(rows_); ++rank) {
+    const QueueActivity* queue = rows_[rank].queue_of(operation);
+    if (queue != nullptr && std::ranges::count(queue->waits, key, &Wait::key) > 0) {
+      operation.waiting.push_back(rank);
+    }
+  }
+  return find_missing(operation);
+}
+
 std::vector<int> WaitTable::find_missing(const OpenOperation& operation) const {
   std::vector<int> missing;
   if (operation.process_set == kPairwise) {

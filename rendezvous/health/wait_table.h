@@ -56,6 +56,8 @@ class WaitTable {
   Clock::duration standstill() const;
   // The oldest first, and no more than a report could show.
   std::vector<OpenOperation> open_operations() const;
+  // The members of a process set that have not started its operation with this key.
+  std::vector<int> find_missing(int process_set, std::uint64_t key) const;
 
  private:
   // A process set, whether this is its GPU queue, and a ticket in that queue.

@@ -216,7 +216,7 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
     description.tensors.clear();
   if (call.kind == Collective::kJoin) {
     if (!description.name.empty()) reject("it takes no name");
-    operation.last_to_join = call.last_to_join;
+    operation.found_rank = call.found_rank;
   } else if (call.kind != Collective::kBarrier) {
     read_tensors(call, members, operation);
   }
@@ -227,7 +227,14 @@ void read_details(const Call& call, const hvd_options& options, const ProcessSet
   } else if (call.kind == Collective::kBroadcast) {
     description.root = read_member(call.root, "root", set);
   } else if (is_pairwise(call.kind)) {
-    description.root = read_member(call.root, "peer", set);
+    if (call.is_from_any_rank) {
+      if (members.size() == 1) reject("its process set has no other rank to receive from");
+      std::ranges::remove_copy(members.ranks, std::back_inserter(operation.senders),
+                               members.own_rank);
+      operation.found_rank = call.found_rank;
+    } else {
+      description.root = read_member(call.root, "peer", set);
+    }
     description.terms = std::to_string(set.serial);
   } else if (call.kind == Collective::kAlltoall && !description.tensors.front().shape.empty()) {
     const std::int64_t rows = description.tensors.front().shape.front();
@@ -297,7 +304,8 @@ void forget_description(Operation& operation) {
   operation.buffers.clear();
   operation.allocate = nullptr;
   operation.received_rows = nullptr;
-  operation.last_to_join = nullptr;
+  operation.found_rank = nullptr;
+  operation.senders.clear();
   operation.encoded.clear();
 }
 

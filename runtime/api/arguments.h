@@ -23,7 +23,8 @@ struct Call {
   std::int32_t root = 0;
   const std::int64_t* send_rows = nullptr;
   std::int64_t* received_rows = nullptr;
-  std::int32_t* last_to_join = nullptr;
+  std::int32_t* found_rank = nullptr;
+  bool is_from_any_rank = false;
 };
 
 // Both throw an Error of kind kInvalidArgument that names the fault.

@@ -2,6 +2,7 @@
 #include <hvd.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "common/environment.h"
 #include "common/variables.h"
@@ -103,6 +105,24 @@ T& required(T* pointer, const char* name) {
   return *pointer;
 }
 
+std::vector<int> read_members(const int32_t* ranks, size_t count) {
+  if (count > 0) required(ranks, "ranks");
+  if (count > kMaxRanks) {
+    throw Error(ErrorKind::kInvalidArgument,
+                "a process set has at most " + std::to_string(kMaxRanks) + " ranks");
+  }
+  return {ranks, ranks + count};
+}
+
+std::string read_text(const char* given, const char* name) {
+  std::string text(&required(given, name));
+  if (text.size() > HVD_MAX_NAME_BYTES) {
+    throw Error(ErrorKind::kInvalidArgument,
+                std::string(name) + " is longer than HVD_MAX_NAME_BYTES");
+  }
+  return text;
+}
+
 hvd_status launch(const Call& call, hvd_request* request) {
   return guarded([&] {
     if (request == nullptr) {
@@ -135,6 +155,13 @@ hvd_status hvd_init(const hvd_init_options* options) {
 
 hvd_status hvd_shutdown() {
   return hvd::guarded([] { Process::current().shut_down(); });
+}
+
+hvd_status hvd_abort(const char* cause) {
+  return hvd::guarded([&] {
+    const std::string text = hvd::read_text(cause, "the cause");
+    Process::current().runtime()->abort(text);
+  });
 }
 
 int hvd_is_initialized() {
@@ -193,12 +220,8 @@ hvd_status hvd_report_state(int32_t event) {
 
 hvd_status hvd_warn_once(const char* topic, const char* text) {
   return hvd::guarded([&] {
-    const std::string key(&hvd::required(topic, "topic"));
-    const std::string words(&hvd::required(text, "text"));
-    if (key.size() > HVD_MAX_NAME_BYTES || words.size() > HVD_MAX_NAME_BYTES) {
-      throw hvd::Error(hvd::ErrorKind::kInvalidArgument,
-                       "a warning's topic or text is longer than HVD_MAX_NAME_BYTES");
-    }
+    const std::string key = hvd::read_text(topic, "a warning's topic");
+    const std::string words = hvd::read_text(text, "a warning's text");
     Process::current().runtime()->warn_once(key, words);
   });
 }
@@ -206,12 +229,16 @@ hvd_status hvd_warn_once(const char* topic, const char* text) {
 hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set) {
   return hvd::guarded([&] {
     hvd_process_set& id = hvd::required(set, "set");
-    if (count > 0) hvd::required(ranks, "ranks");
-    if (count > hvd::kMaxRanks) {
-      throw hvd::Error(hvd::ErrorKind::kInvalidArgument,
-                       "a process set has at most " + std::to_string(hvd::kMaxRanks) + " ranks");
-    }
-    id = Process::current().runtime()->process_sets().add({ranks, ranks + count});
+    std::vector<int> members = hvd::read_members(ranks, count);
+    id = Process::current().runtime()->process_sets().add(std::move(members));
+  });
+}
+
+hvd_status hvd_add_process_set_among(const int32_t* ranks, size_t count, hvd_process_set* set) {
+  return hvd::guarded([&] {
+    hvd_process_set& id = hvd::required(set, "set");
+    std::vector<int> members = hvd::read_members(ranks, count);
+    id = Process::current().runtime()->process_sets().add_among_members(std::move(members));
   });
 }
 
@@ -375,7 +402,7 @@ hvd_status hvd_barrier(const hvd_options* options, hvd_request* request) {
 }
 
 hvd_status hvd_join(int32_t* last_rank, const hvd_options* options, hvd_request* request) {
-  return hvd::launch({.kind = Collective::kJoin, .options = options, .last_to_join = last_rank},
+  return hvd::launch({.kind = Collective::kJoin, .options = options, .found_rank = last_rank},
                      request);
 }
 
@@ -387,6 +414,17 @@ hvd_status hvd_send(const hvd_tensor* tensor, int32_t peer, const hvd_options* o
 hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
                     hvd_request* request) {
   return hvd::launch({Collective::kReceive, tensor, 1, options, peer}, request);
+}
+
+hvd_status hvd_recv_any(const hvd_tensor* tensor, int32_t* sender, const hvd_options* options,
+                        hvd_request* request) {
+  return hvd::launch({.kind = Collective::kReceive,
+                      .tensors = tensor,
+                      .count = 1,
+                      .options = options,
+                      .found_rank = sender,
+                      .is_from_any_rank = true},
+                     request);
 }
 
 hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {
@@ -409,5 +447,16 @@ hvd_status hvd_poll(hvd_request request, int* finished) {
   return hvd::guarded([&] {
     int& answer = hvd::required(finished, "finished");
     answer = Process::current().poll(request) ? 1 : 0;
+  });
+}
+
+hvd_status hvd_find_missing_ranks(hvd_request request, int32_t* ranks, size_t capacity,
+                                  size_t* count) {
+  return hvd::guarded([&] {
+    size_t& answer = hvd::required(count, "count");
+    if (capacity > 0) hvd::required(ranks, "ranks");
+    const std::vector<int> missing = Process::current().find_missing(request);
+    std::copy_n(missing.begin(), std::min(capacity, missing.size()), ranks);
+    answer = missing.size();
   });
 }

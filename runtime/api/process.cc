@@ -269,6 +269,19 @@ bool Process::poll(hvd_request id) {
   return request.queue->poll(request.operation) && await_gpu(request, Deadline::after({}));
 }
 
+std::vector<int> Process::find_missing(hvd_request id) {
+  Lock lock(mutex_);
+  const std::shared_ptr<Runtime> runtime = runtime_locked();
+  RequestPointer request = requests_.at(id);
+  lock.unlock();
+  std::vector<int> missing =
+      runtime->process_sets().find_missing(*request->queue, request->operation);
+  lock.lock();
+  if (request.use_count() > 1) request.reset();  // See end().
+  lock.unlock();
+  return missing;
+}
+
 std::shared_ptr<Runtime> Process::runtime() {
   const std::scoped_lock lock(mutex_);
   return runtime_locked();

@@ -62,6 +62,7 @@ class Process {
   // operation. Otherwise ends the request, and throws the operation's error.
   bool wait(hvd_request id, std::chrono::milliseconds timeout, std::string* demanded);
   bool poll(hvd_request id);
+  std::vector<int> find_missing(hvd_request id);
 
  private:
   using Lock = std::unique_lock<std::mutex>;

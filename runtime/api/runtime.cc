@@ -61,11 +61,7 @@ Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
   while (!try_to_connect(settings, check)) {
   }
   if (session_) {
-    watch_ = session_->watch([this](const GenerationEnd& ending) {
-      sets_->on_generation_end(ending);
-      point_to_point_->on_generation_end(ending);
-      gpu_->on_generation_end(ending);
-    });
+    watch_ = session_->watch([this](const GenerationEnd& ending) { on_generation_end(ending); });
     reporting_ = session_->health().report([this] {
       Activity activity = sets_->activity();
       activity.push_back(point_to_point_->activity());
@@ -164,6 +160,18 @@ void Runtime::warn_once(const std::string& topic, const std::string& text) {
 
 void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
   if (layout_.rank == 0) timeline_.start(path, marks_cycles);
+}
+
+void Runtime::on_generation_end(const GenerationEnd& ending) {
+  sets_->on_generation_end(ending);
+  point_to_point_->on_generation_end(ending);
+  gpu_->on_generation_end(ending);
+}
+
+void Runtime::abort(const std::string& cause) {
+  const Error own(ErrorKind::kJobFailed, "this rank " + cause);
+  // Another rank may have failed first, and all should name the same cause.
+  on_generation_end({session_ ? session_->fail_job(cause).value_or(own) : own});
 }
 
 void Runtime::shut_down() {

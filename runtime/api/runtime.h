@@ -58,6 +58,8 @@ class Runtime {
   void start_timeline(const std::string& path, bool marks_cycles);
   void stop_timeline() { timeline_.stop(); }
 
+  // Fails the job on every rank. `cause` continues the sentence "rank 2 on node1 ...".
+  void abort(const std::string& cause);
   // Leaves the job. Calls that other threads are blocked in then fail.
   void shut_down();
 
@@ -66,6 +68,7 @@ class Runtime {
   void join(const Settings& settings, const InterruptCheck& check);
   void connect(const Settings& settings, const InterruptCheck& check);
   std::string find_address(const Settings& settings, const InterruptCheck& check);
+  void on_generation_end(const GenerationEnd& ending);
   void pin_engine(const Settings& settings);
 
   Log log_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -20,14 +21,14 @@ Wait to_wait(Collective kind, std::string_view scope, std::string_view name,
   return {.kind = std::string(name_of(kind)), .name = std::move(full_name), .number = sequence};
 }
 
+}  // namespace
+
 // Every rank runs the same library, so the hash is the same on each.
 std::uint64_t key_of(const Operation& operation) {
   const std::hash<std::string> hash;
   return (hash(operation.description.scope) * 3) + hash(operation.description.name) +
          operation.sequence;
 }
-
-}  // namespace
 
 void OperationLog::note_finished(const Operation& operation) {
   const Description& description = operation.description;
@@ -58,7 +59,12 @@ QueueActivity OperationLog::activity(std::span<const Operation* const> pending) 
   const auto end = activity.is_cut ? listed.begin() + QueueActivity::kMaxWaits : listed.end();
   std::ranges::partial_sort(listed, end);
   for (const auto& [key, operation] : std::span(listed.begin(), end)) {
-    activity.waits.emplace_back(to_wait(*operation)).key = key;
+    Wait wait = to_wait(*operation);
+    wait.key = key;
+    if (operation->senders.empty()) activity.waits.push_back(wait);
+    for (const int sender : operation->senders | std::views::take(QueueActivity::kMaxWaits)) {
+      activity.waits.emplace_back(wait).peer = sender;
+    }
   }
 
   const std::uint64_t kept = std::min<std::uint64_t>(finished_, last_finished_.size());

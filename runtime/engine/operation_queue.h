@@ -76,6 +76,8 @@ class OperationLog {
   std::clock_t cpu_time_ = std::clock();
 };
 
+// Identifies the operation in the heartbeats of all ranks.
+std::uint64_t key_of(const Operation& operation);
 // Leaves the key unset.
 Wait to_wait(const Operation& operation);
 // "ALLREDUCE 'loss'"

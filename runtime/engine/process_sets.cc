@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "backends/choose.h"
@@ -19,6 +20,10 @@ struct SetProgress {
 static auto fields_of(SetProgress& it) { return std::tie(it.serial, it.rounds); }
 
 namespace {
+
+// Sets that only their members know of have ids and serials apart from the others.
+constexpr int kFirstIdAmongMembers = 1'000'000;
+constexpr std::uint64_t kFirstSerialAmongMembers = std::uint64_t{1} << 48;
 
 Error invalid(const std::string& message) { return {ErrorKind::kInvalidArgument, message}; }
 
@@ -61,7 +66,7 @@ void tell(const ProcessSet& set, const GenerationEnd& ending) {
 ProcessSets::ProcessSets(Group world, const Settings& settings, Timeline& timeline, GpuContext& gpu,
                          const InterruptCheck& check)
     : everybody_(std::move(world)), settings_(settings), timeline_(&timeline), gpu_(&gpu) {
-  world_ = connect(0, everybody_.members, check);
+  world_ = connect(0, 0, everybody_.members, check);
   register_set(world_);
 }
 
@@ -77,27 +82,70 @@ int ProcessSets::add(std::vector<int> ranks) {
   std::ranges::sort(ranks);
   // Agree before checking the list, so that a rank with a bad list leaves nobody waiting.
   agree(*world_, fmt::format("adding [{}]", fmt::join(ranks, ", ")));
-  check_new(ranks);
+  check_ranks(ranks);
+  if (const auto same = find_same(ranks, false)) {
+    throw invalid(fmt::format(
+        "cannot add a duplicate process set: the process set [{}] is a duplicate of set {}",
+        fmt::join(ranks, ", "), *same));
+  }
   const int id = free_ids_.empty() ? next_id_++ : free_ids_.front();
   if (!free_ids_.empty()) free_ids_.pop_front();
+  connect_or_fail_job(id, next_serial_++, std::move(ranks), [this] {
+    const std::scoped_lock lock(mutex_);
+    if (!endings_.empty()) throw Error(endings_.front().error);
+  });
+  agree(*world_, "having added a set");
+  return id;
+}
+
+int ProcessSets::add_among_members(std::vector<int> ranks) {
+  const std::scoped_lock change(change_mutex_);
+  std::ranges::sort(ranks);
+  check_ranks(ranks);
+  if (!std::ranges::binary_search(ranks, everybody_.rank)) {
+    throw invalid(fmt::format("rank {} is not a member of the process set [{}]", everybody_.rank,
+                              fmt::join(ranks, ", ")));
+  }
+  if (ranks == everybody_.members) return 0;
+  if (const auto same = find_same(ranks, true)) return *same;
+  const InterruptCheck check = [this, &ranks] {
+    const std::scoped_lock lock(mutex_);
+    for (const GenerationEnd& ending : endings_) {
+      const bool concerns_us = is_stopping_ || !ending.progress ||
+                               std::ranges::binary_search(ranks, ending.departed_rank);
+      if (concerns_us) throw Error(ending.error);
+    }
+  };
+  // The first member chooses an id that no other rank can choose, and the vote tells the others.
+  std::string proposal;
+  if (ranks.front() == everybody_.rank) {
+    proposal =
+        encode_record(kFirstIdAmongMembers + (sets_led_++ * everybody_.size()) + ranks.front());
+  }
+  const std::string key = fmt::format("set of/{}", fmt::join(ranks, ","));
+  const auto id = decode_record<std::int64_t>(
+      everybody_.session->vote(key, static_cast<int>(ranks.size()), proposal, check));
+  if (id > std::numeric_limits<int>::max()) throw invalid("the job has too many process sets");
+  connect_or_fail_job(static_cast<int>(id), kFirstSerialAmongMembers + id, ranks, check);
+  return static_cast<int>(id);
+}
+
+// A failure ends the job, since the other members may be waiting for us in any stage of their
+// set-up.
+void ProcessSets::connect_or_fail_job(int id, std::uint64_t serial, std::vector<int> ranks,
+                                      const InterruptCheck& check) {
   try {
-    register_set(connect(id, std::move(ranks), [this] {
-      const std::scoped_lock lock(mutex_);
-      if (!endings_.empty()) throw Error(endings_.front().error);
-    }));
+    register_set(connect(id, serial, std::move(ranks), check));
   } catch (const Error& error) {
-    // Fail the job, since the other members may be waiting for us in any stage of their set-up.
     if (everybody_.session != nullptr && error.kind() != ErrorKind::kShutDown) {
       everybody_.session->report_failure(
           fmt::format("could not add a process set: {}", error.what()));
     }
     throw;
   }
-  agree(*world_, "having added a set");
-  return id;
 }
 
-void ProcessSets::check_new(const std::vector<int>& ranks) {
+void ProcessSets::check_ranks(const std::vector<int>& ranks) const {
   const std::string list = fmt::format("the process set [{}]", fmt::join(ranks, ", "));
   if (ranks.empty() || ranks.front() < 0 || ranks.back() >= everybody_.size()) {
     throw invalid(fmt::format("{} is invalid: it must hold some of the ranks 0 to {}", list,
@@ -106,22 +154,25 @@ void ProcessSets::check_new(const std::vector<int>& ranks) {
   if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end()) {
     throw invalid(fmt::format("{} is invalid: it holds rank {} twice", list, *twice));
   }
+}
+
+std::optional<int> ProcessSets::find_same(const std::vector<int>& ranks, bool is_among_members) {
   const std::scoped_lock lock(mutex_);
   for (const auto& [id, set] : sets_) {
-    if (set->members.ranks != ranks) continue;
-    throw invalid(
-        fmt::format("cannot add a duplicate process set: {} is a duplicate of set {}", list, id));
+    if (set->members.ranks == ranks && (id >= kFirstIdAmongMembers) == is_among_members) return id;
   }
+  return std::nullopt;
 }
 
 Group ProcessSets::group_of(const ProcessSet& set) const {
   return everybody_.subgroup(std::to_string(set.serial), set.members.ranks);
 }
 
-std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::vector<int> ranks,
+std::shared_ptr<ProcessSet> ProcessSets::connect(int id, std::uint64_t serial,
+                                                 std::vector<int> ranks,
                                                  const InterruptCheck& check) {
-  auto set = std::make_shared<ProcessSet>(
-      ProcessSet{id, next_serial_++, {std::move(ranks), everybody_.rank, id}});
+  auto set =
+      std::make_shared<ProcessSet>(ProcessSet{id, serial, {std::move(ranks), everybody_.rank, id}});
   if (!set->members.own_index()) return set;
 
   Session* session = everybody_.session;
@@ -155,6 +206,7 @@ void ProcessSets::remove(int id) {
   const std::scoped_lock change(change_mutex_);
   agree(*world_, fmt::format("removing set {}", id));
   if (id == 0) throw invalid("the global process set cannot be removed");
+  if (id >= kFirstIdAmongMembers) throw invalid("a set that its members made cannot be removed");
   const std::shared_ptr<const ProcessSet> set = find(id);
   if (set->engine) {
     const Error removed = invalid(fmt::format("process set {} has been removed", id));
@@ -197,15 +249,25 @@ Activity ProcessSets::activity() {
   return activity;
 }
 
+std::vector<int> ProcessSets::find_missing(const OperationQueue& queue,
+                                           const Operation& operation) {
+  const auto set = set_of(queue);
+  const auto is_unmatched = [&] { return set && set->engine->is_unmatched(operation); };
+  if (everybody_.session == nullptr || !is_unmatched()) return {};
+  std::vector<int> missing = everybody_.session->find_missing(set->id, key_of(operation));
+  // If it has run meanwhile, the ranks that have finished it look as if they had not started it.
+  if (!is_unmatched()) return {};
+  std::erase(missing, everybody_.rank);
+  return missing;
+}
+
 std::string ProcessSets::find_demand_beside(const OperationQueue& queue,
                                             const Operation& operation) {
-  const auto sets = members_only();
-  const auto own =
-      std::ranges::find_if(sets, [&](const auto& set) { return set->engine.get() == &queue; });
-  if (own == sets.end() || !(*own)->engine->is_unmatched(operation)) return "";
-  for (const auto& set : sets) {
-    if (set == *own) continue;
-    std::string name = set->engine->find_demand_by((*own)->members.ranks);
+  const auto own = set_of(queue);
+  if (!own || !own->engine->is_unmatched(operation)) return "";
+  for (const auto& set : members_only()) {
+    if (set == own) continue;
+    std::string name = set->engine->find_demand_by(own->members.ranks);
     if (!name.empty()) return name;
   }
   return "";
@@ -213,6 +275,10 @@ std::string ProcessSets::find_demand_beside(const OperationQueue& queue,
 
 std::string ProcessSets::stop() {
   const Error cause(ErrorKind::kShutDown, "Horovod has been shut down on this rank");
+  {
+    const std::scoped_lock lock(mutex_);
+    is_stopping_ = true;
+  }
   // Stop the engines first, which ends an add() or remove() that another thread is blocked in.
   for (const auto& set : members_only()) set->engine->stop(cause);
   on_generation_end({cause, encode_record(std::vector<SetProgress>())});
@@ -234,6 +300,14 @@ std::vector<std::shared_ptr<const ProcessSet>> ProcessSets::members_only() {
     if (set->engine) sets.push_back(set);
   }
   return sets;
+}
+
+// Returns null for the queue of sends and receives.
+std::shared_ptr<const ProcessSet> ProcessSets::set_of(const OperationQueue& queue) {
+  for (const auto& set : members_only()) {
+    if (set->engine.get() == &queue) return set;
+  }
+  return nullptr;
 }
 
 }  // namespace hvd

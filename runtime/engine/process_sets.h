@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,8 +38,12 @@ class ProcessSets {
   // Every rank of the job makes these calls, in the same order. Then all succeed, or all throw.
   int add(std::vector<int> ranks);
   void remove(int id);
+  // Only the members make this call. The set lasts until stop(), and a repeated call returns it.
+  int add_among_members(std::vector<int> ranks);
 
   Activity activity();
+  // The ranks that have not started an operation of one of the engines. Blocks for a moment.
+  std::vector<int> find_missing(const OperationQueue& queue, const Operation& operation);
 
   // Returns the name of an on-demand operation in another set that keeps some rank from starting
   // `operation`, or "".
@@ -52,11 +57,16 @@ class ProcessSets {
   void close();
 
  private:
-  std::shared_ptr<ProcessSet> connect(int id, std::vector<int> ranks, const InterruptCheck& check);
+  std::shared_ptr<ProcessSet> connect(int id, std::uint64_t serial, std::vector<int> ranks,
+                                      const InterruptCheck& check);
+  void connect_or_fail_job(int id, std::uint64_t serial, std::vector<int> ranks,
+                           const InterruptCheck& check);
   Group group_of(const ProcessSet& set) const;
-  void check_new(const std::vector<int>& ranks);
+  void check_ranks(const std::vector<int>& ranks) const;
+  std::optional<int> find_same(const std::vector<int>& ranks, bool is_among_members);
   void register_set(const std::shared_ptr<const ProcessSet>& set);
   std::vector<std::shared_ptr<const ProcessSet>> members_only();
+  std::shared_ptr<const ProcessSet> set_of(const OperationQueue& queue);
 
   Group everybody_;
   Settings settings_;
@@ -64,14 +74,16 @@ class ProcessSets {
   GpuContext* gpu_;
   std::shared_ptr<const ProcessSet> world_;
 
-  std::mutex change_mutex_;  // Held throughout add() and remove(). Guards the next three members.
-  std::uint64_t next_serial_ = 0;
+  std::mutex change_mutex_;  // Held while a set is added or removed. Guards the next four members.
+  std::uint64_t next_serial_ = 1;
+  std::int64_t sets_led_ = 0;  // Those of add_among_members() in which we are the first rank.
   int next_id_ = 1;
   std::deque<int> free_ids_;
 
   std::mutex mutex_;  // Guards the members below.
   std::map<int, std::shared_ptr<const ProcessSet>> sets_;
   std::vector<GenerationEnd> endings_;  // Replayed to each set that is added later.
+  bool is_stopping_ = false;
 };
 
 }  // namespace hvd

@@ -21,7 +21,8 @@ Request::Terms terms_of(const Operation& operation) {
           .peer = own.root,
           .envelope = {encode(tag), encode(format), buffers.bytes, operation.gpu != nullptr},
           .input = buffers.input,
-          .output = buffers.output};
+          .output = buffers.output,
+          .senders = operation.senders};
 }
 
 std::string show_tensor(const TensorType& tensor) {
@@ -58,6 +59,11 @@ TensorRequest::TensorRequest(Operation& operation, int own_rank,
       operation_(&operation),
       own_rank_(own_rank),
       on_finish_(std::move(on_finish)) {}
+
+void TensorRequest::note_sender(int peer) {
+  operation_->description.root = peer;
+  if (operation_->found_rank != nullptr) *operation_->found_rank = peer;
+}
 
 BufferedMessage TensorRequest::copy() const {
   BufferedMessage message(terms().envelope);

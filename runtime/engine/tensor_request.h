@@ -23,6 +23,7 @@ class TensorRequest final : public Request {
 
   Operation& operation() const { return *operation_; }
 
+  void note_sender(int peer) override;
   BufferedMessage copy() const override;
   void deliver(const BufferedMessage& message) noexcept override;
   void finish(const Error* error) override { on_finish_(error); }

@@ -104,6 +104,14 @@ HVD_API hvd_status hvd_init(const hvd_init_options* options);
  * Errors: None of its own, even after the job has failed. */
 HVD_API hvd_status hvd_shutdown(void);
 
+/* Fails the job: on every rank, pending and later operations fail with HVD_ERROR_JOB_FAILED. No
+ * process is ended. `cause` continues the sentence "rank 2 on node1 ...", and is the message of
+ * those errors unless the job has failed before.
+ * Memory: The string is copied. Pending requests must still be waited for.
+ * Threads: Blocks for up to two seconds, until the other ranks have been told.
+ * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for a string over HVD_MAX_NAME_BYTES. */
+HVD_API hvd_status hvd_abort(const char* cause);
+
 /* Returns 1 between hvd_init and this process's own hvd_shutdown, and in a child that was forked
  * during that time. Otherwise returns 0.
  * Memory: Nothing is kept.
@@ -184,6 +192,17 @@ enum { HVD_GLOBAL_PROCESS_SET = 0 };
  * Errors: NOT_INITIALIZED, SHUT_DOWN, JOB_FAILED, and INVALID_ARGUMENT if the ranks differ between
  *   callers, are not in the job, or form a set already. */
 HVD_API hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_set* set);
+
+/* Like hvd_add_process_set, but only the members call it. The set is apart from any that
+ * hvd_add_process_set makes of the same ranks, and cannot be removed. A repeated call returns the
+ * same set at once. All ranks of the job give the global set.
+ * Memory: The set is the library's, until hvd_shutdown.
+ * Threads: Blocks until every member has called it. Ranks that share two such sets must create them
+ *   in the same order.
+ * Errors: NOT_INITIALIZED, SHUT_DOWN, JOB_FAILED, and INVALID_ARGUMENT if the ranks are not in the
+ *   job or do not include the caller. */
+HVD_API hvd_status hvd_add_process_set_among(const int32_t* ranks, size_t count,
+                                             hvd_process_set* set);
 
 /* Removes a process set. Every rank of the job must call it, member or not. An operation of the set
  * that not every member had started fails with HVD_ERROR_MISMATCH.
@@ -531,6 +550,16 @@ HVD_API hvd_status hvd_send(const hvd_tensor* tensor, int32_t peer, const hvd_op
 HVD_API hvd_status hvd_recv(const hvd_tensor* tensor, int32_t peer, const hvd_options* options,
                             hvd_request* request);
 
+/* Like hvd_recv, but takes the first matching message from any member of the set. `sender` is
+ * optional, and gets that member's rank in the job. A message that matches several receives goes
+ * to the one that was started first.
+ * Memory: The output and `sender` are borrowed until the operation has finished.
+ * Threads: Blocks if `request` is NULL.
+ * Errors: As hvd_recv, and INVALID_ARGUMENT in a set of one. SHUT_DOWN comes only when all other
+ *   members have left. */
+HVD_API hvd_status hvd_recv_any(const hvd_tensor* tensor, int32_t* sender,
+                                const hvd_options* options, hvd_request* request);
+
 /* Waits up to `timeout_ms`, or without limit if that is negative. Any status but HVD_PENDING is the
  * operation's outcome, and makes the request stale.
  * Memory: Unless it returns HVD_PENDING, it frees the request, and the operation's memory is no
@@ -558,6 +587,15 @@ HVD_API hvd_status hvd_wait_or_demand(hvd_request request, int64_t limit_ms, cha
  * Threads: Never blocks.
  * Errors: INVALID_ARGUMENT for a stale request. */
 HVD_API hvd_status hvd_poll(hvd_request request, int* finished);
+
+/* Sets `*count` to the number of ranks that have not started the request's collective, and writes
+ * up to `capacity` of them to `ranks`, as ranks of the job in ascending order. It finds none for a
+ * send or a receive, while the set transfers data, or if the launcher does not answer.
+ * Memory: The request stays valid. `ranks` is optional if `capacity` is 0.
+ * Threads: Blocks until the other ranks' next heartbeats, usually for half a second.
+ * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for a stale request. */
+HVD_API hvd_status hvd_find_missing_ranks(hvd_request request, int32_t* ranks, size_t capacity,
+                                          size_t* count);
 
 #ifdef __cplusplus
 }

@@ -219,7 +219,7 @@ void Negotiator::settle_with_joined_ranks() {
 
   if (joined_.count() < size_) return;
   if (own_join_ == nullptr) throw Error(ErrorKind::kProtocol, "a peer joined twice");
-  if (own_join_->last_to_join != nullptr) *own_join_->last_to_join = last_to_join_;
+  if (own_join_->found_rank != nullptr) *own_join_->found_rank = last_to_join_;
   decisions_.agreed.push_back(std::exchange(own_join_, nullptr));
   joined_ = {};
 }

@@ -101,7 +101,9 @@ struct Operation {
   std::shared_ptr<GpuUse> gpu;          // Set if the buffers are on a GPU.
   std::vector<std::int64_t> send_rows;  // For alltoall, one for each rank.
   std::int64_t* received_rows = nullptr;
-  std::int32_t* last_to_join = nullptr;  // For a join; it may be null.
+  // Gets the last rank to join, or the sender of a receive from any rank. It may be null.
+  std::int32_t* found_rank = nullptr;
+  std::vector<int> senders;  // The ranks that such a receive waits for.
   // The submitter waits for it immediately.
   bool is_blocking = false;
   bool is_on_demand = false;         // See HVD_ON_DEMAND.

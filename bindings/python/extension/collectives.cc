@@ -1,7 +1,10 @@
 #include "collectives.h"
 
+#include <algorithm>
+#include <chrono>
 #include <new>
 #include <span>
+#include <vector>
 
 #include "arguments.h"
 #include "errors.h"
@@ -173,11 +176,44 @@ Reference send(PyObject* arguments) { return pass_between_two<hvd_send>(argument
 
 Reference recv(PyObject* arguments) { return pass_between_two<hvd_recv>(arguments); }
 
+Reference recv_any(PyObject* arguments) {
+  Call call;
+  parse(arguments, "OOszi:recv_any", call);
+  return run(call, [&](TensorList tensors, hvd_request* request, Operation& operation) {
+    return hvd_recv_any(only(tensors), add_result<std::int32_t>(operation, 1), &call.options,
+                        request);
+  });
+}
+
 Reference poll(PyObject* handle) {
   return share(Operations::instance().is_finished(to_request(handle)) ? Py_True : Py_False);
 }
 
 Reference wait(PyObject* handle) { return Operations::instance().wait(to_request(handle)); }
+
+Reference wait_for(PyObject* arguments) {
+  PyObject* handle = nullptr;
+  double seconds = 0;
+  if (PyArg_ParseTuple(arguments, "Od:wait_for", &handle, &seconds) == 0) throw PythonError{};
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  return share(Operations::instance().wait_until(to_request(handle), deadline) ? Py_True
+                                                                               : Py_False);
+}
+
+Reference find_missing_ranks(PyObject* arguments) {
+  PyObject* handle = nullptr;
+  int members = 0;
+  if (PyArg_ParseTuple(arguments, "Oi:find_missing_ranks", &handle, &members) == 0)
+    throw PythonError{};
+  const hvd_request request = to_request(handle);
+  std::vector<std::int32_t> ranks(members);
+  std::size_t count = 0;
+  check(without_gil(
+      [&] { return hvd_find_missing_ranks(request, ranks.data(), ranks.size(), &count); }));
+  const auto bytes = std::min(count, ranks.size()) * sizeof(std::int32_t);
+  return own(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(ranks.data()),
+                                       static_cast<Py_ssize_t>(bytes)));
+}
 
 Reference collect(PyObject* handle) { return Operations::instance().collect(to_request(handle)); }
 

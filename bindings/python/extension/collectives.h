@@ -15,9 +15,12 @@ Reference barrier(PyObject* arguments);
 Reference join(PyObject* arguments);
 Reference send(PyObject* arguments);
 Reference recv(PyObject* arguments);
+Reference recv_any(PyObject* arguments);
 
 Reference poll(PyObject* handle);
 Reference wait(PyObject* handle);
+Reference wait_for(PyObject* arguments);
+Reference find_missing_ranks(PyObject* arguments);
 Reference collect(PyObject* handle);
 Reference release(PyObject* handle);
 Reference on_demand(PyObject* function);

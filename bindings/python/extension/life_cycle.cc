@@ -50,6 +50,14 @@ struct PythonCommunicator {
   }
 };
 
+template <auto Function>
+Reference add_set(PyObject* packed_ranks) {
+  const auto ranks = unpack<std::int32_t>(packed_ranks);
+  hvd_process_set id = 0;
+  check(without_gil([&] { return Function(ranks.data(), ranks.size(), &id); }));
+  return own(PyLong_FromLong(id));
+}
+
 }  // namespace
 
 Reference version() { return own(PyUnicode_FromString(hvd_version())); }
@@ -88,6 +96,13 @@ Reference shutdown() {
   return none();
 }
 
+Reference abort_job(PyObject* arguments) {
+  const char* cause = nullptr;
+  if (PyArg_ParseTuple(arguments, "s:abort", &cause) == 0) throw PythonError{};
+  check(without_gil([cause] { return hvd_abort(cause); }));
+  return none();
+}
+
 Reference is_initialized() { return share(hvd_is_initialized() != 0 ? Py_True : Py_False); }
 
 Reference layout() {
@@ -119,10 +134,11 @@ Reference warn_once(PyObject* arguments) {
 }
 
 Reference add_process_set(PyObject* packed_ranks) {
-  const auto ranks = unpack<std::int32_t>(packed_ranks);
-  hvd_process_set id = 0;
-  check(without_gil([&] { return hvd_add_process_set(ranks.data(), ranks.size(), &id); }));
-  return own(PyLong_FromLong(id));
+  return add_set<hvd_add_process_set>(packed_ranks);
+}
+
+Reference add_process_set_among(PyObject* packed_ranks) {
+  return add_set<hvd_add_process_set_among>(packed_ranks);
 }
 
 Reference remove_process_set(PyObject* arguments) {

@@ -8,6 +8,7 @@ namespace hvd::python {
 Reference version();
 Reference init(PyObject* arguments);
 Reference shutdown();
+Reference abort_job(PyObject* arguments);
 Reference is_initialized();
 Reference layout();
 
@@ -16,6 +17,7 @@ Reference report_state(PyObject* arguments);
 Reference warn_once(PyObject* arguments);
 
 Reference add_process_set(PyObject* packed_ranks);
+Reference add_process_set_among(PyObject* packed_ranks);
 Reference remove_process_set(PyObject* arguments);
 Reference start_timeline(PyObject* arguments);
 Reference stop_timeline();

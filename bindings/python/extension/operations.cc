@@ -1,5 +1,6 @@
 #include "operations.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -9,21 +10,31 @@ namespace hvd::python {
 namespace {
 
 // How long a Ctrl-C can go unnoticed.
-constexpr std::int64_t kWaitSliceMs = 100;
+constexpr std::chrono::milliseconds kWaitSlice{100};
 constexpr std::size_t kMostSpareEntries = 4096;
 
 // The package gives short names in ASCII to the operations that it can start on demand.
 using DemandedName = std::array<char, 256>;
 
-// Returns HVD_PENDING if it has put a name in `demanded`, or if a signal handler has raised an
-// exception.
-hvd_status wait_in_slices(hvd_request request, DemandedName& demanded, bool can_serve) {
+// Reads the clock only if there is a deadline.
+std::chrono::milliseconds next_slice(Deadline deadline) {
+  if (deadline == Deadline::max()) return kWaitSlice;
+  const auto left = std::clamp<Deadline::duration>(deadline - Clock::now(), {}, kWaitSlice);
+  return std::chrono::ceil<std::chrono::milliseconds>(left);
+}
+
+// Returns HVD_PENDING if it has put a name in `demanded`, if a signal handler has raised an
+// exception, or after the deadline.
+hvd_status wait_in_slices(hvd_request request, Deadline deadline, DemandedName& demanded,
+                          bool can_serve) {
   const std::size_t capacity = can_serve ? demanded.size() : 0;
   demanded[0] = '\0';
   for (;;) {
-    const hvd_status status = without_gil(
-        [&] { return hvd_wait_or_demand(request, kWaitSliceMs, demanded.data(), capacity); });
+    const std::int64_t slice = next_slice(deadline).count();
+    const hvd_status status =
+        without_gil([&] { return hvd_wait_or_demand(request, slice, demanded.data(), capacity); });
     if (status != HVD_PENDING || demanded[0] != '\0' || PyErr_CheckSignals() != 0) return status;
+    if (Clock::now() >= deadline) return status;
   }
 }
 
@@ -84,6 +95,11 @@ Reference Operations::wait(hvd_request request) {
   return outcome_of(finished.mapped());
 }
 
+bool Operations::wait_until(hvd_request request, Deadline deadline) {
+  const auto entry = await_outcome(request, deadline);
+  return entry == table_.end() || entry->second.status != HVD_PENDING;
+}
+
 Reference Operations::collect(hvd_request request) {
   auto entry = table_.find(request);
   if (entry == table_.end() || !entry->second.output) return none();
@@ -116,7 +132,7 @@ Operations::Table::node_type Operations::new_entry() {
   return entry;
 }
 
-Operations::Table::iterator Operations::await_outcome(hvd_request request) {
+Operations::Table::iterator Operations::await_outcome(hvd_request request, Deadline deadline) {
   for (;;) {
     const auto entry = table_.find(request);
     if (entry == table_.end()) return entry;
@@ -125,7 +141,7 @@ Operations::Table::iterator Operations::await_outcome(hvd_request request) {
     if (operation.status != HVD_PENDING) return entry;
     DemandedName demanded;
     operation.awaited = true;
-    operation.status = wait_in_slices(request, demanded, serve_demand_ != nullptr);
+    operation.status = wait_in_slices(request, deadline, demanded, serve_demand_ != nullptr);
     if (operation.status != HVD_PENDING) {
       operation.awaited = false;
       if (operation.status != HVD_OK) operation.error = explain(operation.status);
@@ -142,6 +158,7 @@ Operations::Table::iterator Operations::await_outcome(hvd_request request) {
       if (!has_handle) abandoned_.push_back(request);
       throw PythonError{};
     }
+    if (Clock::now() >= deadline) return table_.find(request);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <hvd.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -19,6 +20,10 @@
 #include "result.h"
 
 namespace hvd::python {
+
+using Clock = std::chrono::steady_clock;
+// It counts in floating point, so that no timeout overflows it.
+using Deadline = std::chrono::time_point<Clock, std::chrono::duration<double>>;
 
 struct Operation {
   // An hvd_allocator, whose context is the Operation.
@@ -63,6 +68,8 @@ class Operations {
   // results, GPU buffers), and returns the same again until release(). Returns None for an unknown
   // request. If a signal handler raises, the operation goes on.
   Reference wait(hvd_request request);
+  // Returns whether wait() would no longer block.
+  bool wait_until(hvd_request request, Deadline deadline);
   void release(hvd_request request);
   // Does wait() and release() for an operation with an `output`, and returns that. Returns None for
   // any other.
@@ -83,7 +90,8 @@ class Operations {
 
   Table::node_type new_entry();
   // Returns the end of the table if the request is unknown, or was released during the wait.
-  Table::iterator await_outcome(hvd_request request);
+  // After the deadline, it returns an operation that is still pending.
+  Table::iterator await_outcome(hvd_request request, Deadline deadline = Deadline::max());
   void release_abandoned();
 
   Table table_;

@@ -31,7 +31,7 @@ TEST_CASE("a joined rank adds nothing, counts for an average, and can join again
       if (rank == 2) expect(reduce(ReduceOp::kMax, -1) == -6, "maximum");
       std::int32_t last = -1;
       Exchange join(runtime, Collective::kJoin, "", {});
-      join.operation().last_to_join = &last;
+      join.operation().found_rank = &last;
       join.result();
       expect(last == 2, "the last to join");
       expect(sum(runtime, 1) == 3, "unnamed operations are out of step");
@@ -51,7 +51,7 @@ struct SimulatedRank {
                                     .tensors = {{DataType::kInt8, {name}}}};
       program.insert(program.begin() + random.below(program.size() + 1), {description});
     }
-    program.push_back({.description = {.kind = Collective::kJoin}, .last_to_join = &last_to_join});
+    program.push_back({.description = {.kind = Collective::kJoin}, .found_rank = &last_to_join});
   }
 
   std::string announce(Random& random) {
