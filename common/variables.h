@@ -32,6 +32,8 @@ inline constexpr std::string_view kStallWarning = "HOROVOD_STALL_CHECK_TIME_SECO
 inline constexpr std::string_view kStallShutdown = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS";
 inline constexpr std::string_view kLogLevel = "HOROVOD_LOG_LEVEL";
 inline constexpr std::string_view kLogHideTime = "HOROVOD_LOG_HIDE_TIME";
+// Set by --torch-backend. The Python package reads it when PyTorch is imported.
+inline constexpr std::string_view kTorchBackend = "HOROVOD_TORCH_BACKEND";
 // Set by --verbose: the runtime says which backend it chose, and why.
 inline constexpr std::string_view kVerbose = "HOROVOD_VERBOSE";
 

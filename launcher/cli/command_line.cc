@@ -225,6 +225,11 @@ void check_status_options(const SplitArguments& split, const Options& options) {
 void settle_elastic(Options& options) {
   ElasticOptions& elastic = options.elastic;
   if (!elastic.is_on()) return;
+  if (options.exported.contains(std::string(variables::kTorchBackend))) {
+    throw input_error(
+        "--torch-backend cannot be used in an elastic job, since the ranks of a torch.distributed "
+        "group cannot change");
+  }
   options.controller = Controller::kGloo;  // mpirun cannot replace a failed rank.
   options.exported.insert_or_assign("HOROVOD_ELASTIC", "1");
   elastic.min_count = elastic.min_count.value_or(options.process_count);

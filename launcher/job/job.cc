@@ -431,6 +431,14 @@ void Job::print_outcome() {
     console_.say(Stream::kStderr, lines[index]);
   }
   for (const auto& [topic, text] : warnings_) warn(LogLevel::kWarning, text);
+  if (supervisor_.outcome().status == 0 && !is_library_used_ && worker_table().worker_count() > 1 &&
+      plan_.options.exported.contains(std::string(variables::kTorchBackend))) {
+    warn(
+        LogLevel::kWarning,
+        "--torch-backend hvd had no effect. Either the script made no process group, and each rank "
+        "has worked alone, as Trainer does on CPUs without use_cpu=True. Or the script's Python "
+        "lacks Roundel or PyTorch 2.6, or TORCH_DEVICE_BACKEND_AUTOLOAD is 0");
+  }
   if (!lines.empty()) console_.say(Stream::kStderr, lines.back());
   has_printed_outcome_ = true;
 }

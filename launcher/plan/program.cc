@@ -157,8 +157,8 @@ void add_torchrun_place(Program& program, const Options& options, const Torchrun
 
 void add_torchrun_rank(Environment& environment, const HostLayout& host, const Placement& place) {
   if (!is_wanted(environment)) return;
-  // With these variables, PyTorch would look for torchrun's agent, and no rank would host the
-  // store.
+  // With an outer job's variables, PyTorch would look for torchrun's agent, and no rank would host
+  // the store.
   Environment::Variables kept = environment.variables();
   std::erase_if(kept, [](const auto& each) { return each.first.starts_with("TORCHELASTIC_"); });
   environment = Environment(std::move(kept));
@@ -174,6 +174,12 @@ void add_torchrun_rank(Environment& environment, const HostLayout& host, const P
   environment.set("ROLE_NAME", "default");
   environment.set("ROLE_RANK", std::to_string(place.rank));
   environment.set("ROLE_WORLD_SIZE", size);
+  // Lightning trusts the variables above only if this one is set. Otherwise it takes a batch job
+  // for srun's, and makes every rank rank 0.
+  environment.set("TORCHELASTIC_RUN_ID",
+                  "horovodrun-" + environment.text(variables::kRendezvousPort).value_or(""));
+  environment.set("TORCHELASTIC_RESTART_COUNT", "0");
+  environment.set("TORCHELASTIC_MAX_RESTARTS", "0");
 }
 
 void add_container_variables(Environment& environment, const Program& program) {

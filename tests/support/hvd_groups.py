@@ -1,11 +1,6 @@
 """The default group of torch.distributed on the ranks of a shared job."""
 
-import contextlib
-
 import torch.distributed as dist
-
-import horovod.torch as hvd
-from horovod.common import process_sets
 
 
 def join_world():
@@ -15,10 +10,12 @@ def join_world():
     return dist.get_rank(), dist.get_world_size()
 
 
-@contextlib.contextmanager
-def leaving_no_sets():
-    """Remove the process sets of subgroups, which would outlive the test in a shared job."""
-    yield
-    dist.barrier()
-    for identifier in list(process_sets.list_process_sets())[1:]:
-        hvd.remove_process_set(process_sets._registered[identifier])
+# These have other names before PyTorch 2.13.
+def all_gather_single(*arguments, **named):
+    function = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return function(*arguments, **named)
+
+
+def reduce_scatter_single(*arguments, **named):
+    function = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    return function(*arguments, **named)

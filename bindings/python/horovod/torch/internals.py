@@ -45,6 +45,7 @@ current_graph_task: Callable[[], object] = _find(torch._C, "_current_graph_task_
 current_raw_stream: Callable[[int], int] = (
     _find(torch._C, "_cuda_getCurrentRawStream") if torch.version.cuda else lambda device: 0
 )
+is_profiling: Callable[[], bool] = _find(torch.autograd, "_profiler_enabled")
 foreach_norm: Callable[[Sequence[Tensor]], Sequence[Tensor]] = _find(torch, "_foreach_norm")
 
 _ALLOCATOR_SYMBOLS = (

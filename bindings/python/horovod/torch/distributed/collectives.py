@@ -6,6 +6,7 @@ torch.distributed counts elements where the library counts rows, so tensors are 
 from __future__ import annotations
 
 import functools
+import sys
 from array import array
 from typing import Any, Sequence
 
@@ -109,7 +110,7 @@ def _reduce_spec(op: Any) -> tuple[int, float, float]:
     name = _name(op)
     if name not in _OPS:
         raise NotImplementedError(f"The backend 'hvd' has no ReduceOp.{name}")
-    return _OPS[name], float(op.factor) if name == "PREMUL_SUM" else 1.0, 1.0
+    return _OPS[name], float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0, 1.0
 
 
 def _fold(
@@ -147,12 +148,23 @@ def _allreduce_sparse(comm: Communicator, tensors: Sequence[Tensor], op: Any) ->
 
 def broadcast(comm: Communicator, tensor: Tensor, root: int) -> Call:
     """Overwrite the tensor with the root's."""
-    return _in_place(comm, _native.broadcast, tensor, root)
+    return _in_place(comm, _native.broadcast, tensor, job_rank(comm, root))
 
 
-def receive(comm: Communicator, tensor: Tensor, peer: int) -> Call:
-    """Overwrite the tensor with what the peer has sent."""
-    return _in_place(comm, _native.recv, tensor, peer)
+def receive(comm: Communicator, tensor: Tensor, peer: int | None) -> Call:
+    """Overwrite the tensor with what the peer has sent, or any rank. The result is the sender."""
+    if peer is None:
+        call = _in_place(comm, _native.recv_any, tensor)
+    else:
+        call = _in_place(comm, _native.recv, tensor, job_rank(comm, peer))
+
+    def finish(sender: Any = None) -> int:
+        call.finish()
+        if peer is None:
+            return comm.ranks.index(int.from_bytes(_native.to_bytes(sender), sys.byteorder))
+        return peer
+
+    return call._replace(finish=finish)
 
 
 def send(comm: Communicator, tensor: Tensor, peer: int) -> Call:
@@ -244,11 +256,11 @@ def job_rank(comm: Communicator, rank: int) -> int:
     return comm.ranks[rank]
 
 
-def _in_place(comm: Communicator, operation: Any, tensor: Tensor, rank: int) -> Call:
+def _in_place(comm: Communicator, operation: Any, tensor: Tensor, *details: int) -> Call:
     target = dense(tensor)
     elements = _flat(target)
     buffers = [describe(elements, elements)]
-    return comm.call(operation, buffers, lambda: write_back(tensor, target), job_rank(comm, rank))
+    return comm.call(operation, buffers, lambda: write_back(tensor, target), *details)
 
 
 def _apart(comm: Communicator, source: Tensor, target: Tensor) -> Tensor:

@@ -5,15 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+from datetime import timedelta
 from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from horovod import _native
 from horovod.common import layout
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.collectives.call import Call
-from horovod.torch.distributed.work import WaitThread, Work
+from horovod.torch.distributed.futures import FutureThread
+from horovod.torch.distributed.timeouts import Timeout
+from horovod.torch.distributed.work import Work
 from horovod.torch.streams import is_on_gpu
 
 _Item = TypeVar("_Item")
@@ -27,18 +32,30 @@ _NAME_COUNT = 256
 class Communicator:
     """One group. `ranks` are job ranks in the group's order; the process set's are ascending."""
 
-    def __init__(self, name: str, ranks: Sequence[int], process_set: ProcessSet) -> None:
-        self.ranks, self.process_set = list(ranks), process_set
+    def __init__(
+        self,
+        name: str,
+        ranks: Sequence[int],
+        process_set: ProcessSet,
+        timeout: timedelta,
+        work_type: type[Work],
+    ) -> None:
+        self.ranks, self.process_set, self.timeout = list(ranks), process_set, timeout
         self.rank, self.size = self.ranks.index(layout.rank()), len(ranks)
         self.is_ascending = self.ranks == sorted(ranks)
+        self.collective_count = 0
+        self.coalesced: list[Work] | None = None  # If it is a list, every new work is added.
         self._order = sorted(range(self.size), key=self.ranks.__getitem__)
         self._scope = f"torch.distributed.{name}"
-        self._numbers = itertools.count()
+        self._work_type = work_type
+        # Unfinished works by their ticket, which counts the program's calls.
+        self._tickets = itertools.count()
         self._collectives: dict[int, Work] = {}
-        self._message_numbers = itertools.count()
         self._messages: dict[int, Work] = {}
-        self._waiter = WaitThread()
+        self._ticket_of_name: dict[int, int] = {}
+        self._futures = FutureThread()
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._timed_out: Exception | None = None
 
     def in_set_order(self, items: Sequence[_Item]) -> list[_Item]:
         """Reorder a list with one entry per rank from the group's order to the process set's."""
@@ -53,14 +70,18 @@ class Communicator:
         return Call(operation, buffers, finish, "", None, self.process_set, details)
 
     def start(
-        self, prepare: Callable[[], Call], outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()
+        self,
+        timeout: Timeout,
+        prepare: Callable[[], Call],
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor] = (),
     ) -> Work:
         """Start the next collective. `prepare` runs on the stream that the operation will use."""
         tensors = [*outputs, *inputs]
         if all(each.is_cpu for each in tensors):
-            return self._start_next(prepare(), outputs, None)
+            return self._start_collective(timeout, prepare(), outputs, None)
         with self._on_side_stream(tensors) as sample:
-            return self._start_next(prepare(), outputs, sample)
+            return self._start_collective(timeout._replace(is_on_gpu=True), prepare(), outputs, sample)
 
     @contextlib.contextmanager
     def _on_side_stream(self, tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:
@@ -79,47 +100,60 @@ class Communicator:
         with torch.cuda.stream(stream):
             yield sample
 
-    def _start_next(self, call: Call, outputs: Sequence[Tensor], sample: Tensor | None) -> Work:
+    def _start_collective(
+        self, timeout: Timeout, call: Call, outputs: Sequence[Tensor], sample: Tensor | None
+    ) -> Work:
         for oldest in list(self._collectives.values())[:1]:
             oldest.is_completed()  # Frees it if it is done, in case nobody waits for it.
-        number = next(self._numbers) % _NAME_COUNT
-        if same_number := self._collectives.get(number):
-            same_number.complete()
-        on_end = functools.partial(self._collectives.pop, number, None)
-        work = Work(outputs, self._waiter.run_in_background, on_end)
-        work.start(call, self._scope, str(number), sample)
-        self._collectives[number] = work
-        return work
-
-    def start_message(self, call: Call, tensor: Tensor, tag: int) -> Work:
-        """Start a send or a recv. They match by their tag, and then by their order."""
-        number = next(self._message_numbers)
-        work = Work(
-            [tensor], _wait_on_own_thread, functools.partial(self._messages.pop, number, None)
+        ticket = next(self._tickets)
+        on_end = functools.partial(self._note_end, self._collectives, ticket)
+        work = self._collectives[ticket] = self._work_type(
+            outputs, sample, timeout, self._futures, on_end
         )
-        work.start(call, self._scope, f"tag {tag}", None if tensor.is_cpu else tensor)
-        self._messages[number] = work
-        if number % _NAME_COUNT == 0:
+        try:
+            work.start_in_turn(functools.partial(self._number_and_start, work, ticket, call))
+        except BaseException:
+            self._collectives.pop(ticket, None)
+            raise
+        return self._hand_out(work)
+
+    def _number_and_start(self, work: Work, ticket: int, call: Call) -> None:
+        if self._timed_out is not None:
+            # The missing ranks may have skipped that operation, and would pair the wrong ones.
+            raise dist.DistBackendError(f"This group is out of use. {self._timed_out}")
+        number = self.collective_count % _NAME_COUNT
+        if same_name := self._collectives.get(self._ticket_of_name.get(number, -1)):
+            same_name.complete()
+        self.collective_count += 1
+        self._ticket_of_name[number] = ticket
+        work.start(call._replace(scope=self._scope, name=str(number)))
+
+    def start_message(self, timeout: Timeout, call: Call, tensor: Tensor, tag: int) -> Work:
+        """Start a send or a recv. They match by their tag, and then by their order."""
+        ticket = next(self._tickets)
+        on_end = functools.partial(self._note_end, self._messages, ticket)
+        work = self._work_type([tensor], None if tensor.is_cpu else tensor, timeout, None, on_end)
+        work.start(call._replace(scope=self._scope, name=f"tag {tag}"))
+        self._messages[ticket] = work
+        if len(self._messages) % _NAME_COUNT == 0:
             for earlier in list(self._messages.values()):
                 earlier.is_completed()  # Frees it if it is done, in case nobody waits for it.
+        return self._hand_out(work)
+
+    def _hand_out(self, work: Work) -> Work:
+        if self.coalesced is not None:
+            self.coalesced.append(work)
         return work
 
-    def complete(self) -> None:
-        """Wait for the collectives that have been started."""
-        for work in list(self._collectives.values()):
-            work.complete()
+    def _note_end(self, works: dict[int, Work], ticket: int, timed_out: Exception | None) -> None:
+        works.pop(ticket, None)
+        self._timed_out = self._timed_out or timed_out
+
+    def barrier(self) -> Call:
+        """Prepare a barrier, whose end also completes the collectives that were started before."""
+        earlier = list(self._collectives.values())
+        return self.call(_native.barrier, [], lambda: [work.complete() for work in earlier])
 
     def close(self) -> None:
         """Stop the thread, without waiting for other ranks, which may have failed."""
-        self._waiter.stop()
-
-
-def _wait_on_own_thread(wait: Callable[[], None]) -> None:
-    """Wait on a thread of its own, since sends and receives can finish in any order."""
-    waiter = WaitThread()
-
-    def wait_and_stop() -> None:
-        wait()
-        waiter.stop()
-
-    waiter.run_in_background(wait_and_stop)
+        self._futures.stop()

@@ -1,10 +1,8 @@
-"""torch.distributed's `Work` for an operation in flight, and the thread that completes futures."""
+"""torch.distributed's `Work` for an operation in flight."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import queue
 import threading
 import time
 from datetime import timedelta
@@ -18,12 +16,12 @@ from horovod import _native
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.waiting import poll, synchronize
 from horovod.torch.collectives.call import Call
+from horovod.torch.distributed.futures import FutureThread
+from horovod.torch.distributed.timeouts import Timeout
+from horovod.torch.internals import is_profiling
 from horovod.torch.streams import ProducerStream
 
 _MAX_POLL_SECONDS = 0.005
-_DONE = object()
-# How long to wait for a running callback. A wait for a missing rank ends at Horovod's shutdown.
-_STOP_SECONDS = 1.0
 
 
 class Work(dist.Work):
@@ -32,40 +30,72 @@ class Work(dist.Work):
     def __init__(
         self,
         outputs: Sequence[Tensor],
-        run_in_background: Callable[[Callable[[], None]], None],
-        on_end: Callable[[], object],
+        sample: Tensor | None,
+        timeout: Timeout,
+        futures: FutureThread | None,
+        on_end: Callable[[Exception | None], object],
     ) -> None:
-        """`run_in_background` runs a wait on another thread."""
+        """Prepare for an operation on the current stream.
+
+        Args:
+            outputs: The tensors that it writes.
+            sample: One of its tensors, if they are on a GPU.
+            timeout: Counts from the start of a collective, and from each wait for a message.
+            futures: The group's thread. A message has none, since messages finish in any order.
+            on_end: Gets the error if the operation has timed out, and otherwise None.
+        """
         super().__init__()
-        self.source: int | None = None
-        self._outputs, self._run_in_background, self._on_end = (
-            list(outputs),
-            run_in_background,
-            on_end,
-        )
+        self._outputs, self._timeout, self._futures = list(outputs), timeout, futures
+        self._on_end = on_end
+        self._producer = None if sample is None else ProducerStream(sample)
         self._lock = threading.RLock()  # Reentrant, since signal handlers run during a wait.
         self._is_completing = False
+        self._deferral: threading.Event | None = None
+        self._started_at = 0.0
         self._handle: int | None = None
+        self._value: object = None
         self._error: Exception | None = None
         self._future: Any = None
-        self._producer: ProducerStream | None = None
+        self._profiled: Any = None
+        if is_profiling():
+            self._profiled = torch.profiler.record_function(f"hvd:{timeout.operation}").__enter__()
 
-    def start(self, call: Call, scope: str, name: str, sample: Tensor | None) -> None:
-        """Start `call` on the current stream. `sample` is one of its tensors, if on a GPU."""
+    def start(self, call: Call) -> None:
+        """Start the operation."""
+        finish = call.finish
+        self._started_at = time.monotonic()
+        # The tuple tells this result from the None of a handle that a shutdown has removed.
+        self._handle = call._replace(finish=lambda *results: (finish(*results),)).start()
 
-        def finish(*results: object) -> object:
-            call.finish(*results)
-            return _DONE
+    def start_in_turn(self, start: Callable[[], None]) -> None:
+        """Call `start` now, or after the callbacks of the group's pending futures."""
+        assert self._futures is not None
+        if self._futures.is_idle():
+            start()
+            return
+        deferral = self._deferral = threading.Event()
 
-        self._producer = None if sample is None else ProducerStream(sample)
-        self._handle = call._replace(finish=finish, scope=scope, name=name).start()
+        def start_later() -> None:
+            try:
+                start()
+            except Exception as error:
+                self._error = error
+                self._on_end(None)
+            deferral.set()
+
+        if not self._futures.defer(start_later):
+            self._deferral = None
+            start()
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
-        """Wait until the current stream may use the result. A timeout of zero means no limit."""
+        """Wait until the current stream may use the result. A timeout of zero means the group's."""
         if timeout:
             self._await_within(timeout.total_seconds())
         if not self.complete():
-            raise RuntimeError("A signal handler cannot wait for the operation that it interrupted")
+            raise RuntimeError(
+                "A signal handler cannot wait for the operation that it interrupted, nor a "
+                "future's callback for a collective that was started after it"
+            )
         if self._error is not None:
             raise self._error
         if self._producer is not None:
@@ -84,13 +114,9 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         """Return whether the operation has succeeded or failed, so that `wait` will not block."""
-        handle = self._handle
-        if handle is not None:
-            with contextlib.suppress(ValueError):  # Another thread has just consumed the handle.
-                if not poll(handle):
-                    return False
-            return self.complete()
-        return True
+        is_running = self._futures is not None and self._handle is not None
+        is_overdue = is_running and time.monotonic() > self._started_at + self._timeout.seconds
+        return (is_overdue or self._has_finished()) and self.complete()
 
     def is_success(self) -> bool:
         """Return whether the operation has not failed so far."""
@@ -106,10 +132,11 @@ class Work(dist.Work):
         return self._outputs
 
     def source_rank(self) -> int:
-        """Return the sender of what was received, as a rank of the group."""
-        if self.source is None:
+        """Wait, and return the sender of what was received, as a rank of the group."""
+        self.wait()
+        if not isinstance(self._value, int):
             raise ValueError("Only the work of a recv has a source rank")
-        return self.source
+        return self._value
 
     def get_future(self) -> Any:
         """Return a future of the outputs."""
@@ -127,19 +154,26 @@ class Work(dist.Work):
                 self.complete()
                 with self._own_stream():
                     ended.set_result(None)
+                if futures is not self._futures:
+                    futures.stop()
 
-            if self._handle is None:
+            futures = self._futures or FutureThread()
+            if self._handle is None and self._has_finished():
                 announce()
             else:
-                self._run_in_background(announce)
+                futures.complete(self._future, announce)
         return self._future
 
     def complete(self) -> bool:
         """Wait until the outputs are written, and keep any error for `wait`.
 
         Returns:
-            False, without waiting, if called from a signal handler that interrupted this method.
+            False, without waiting, if the operation can finish only after the caller has returned.
         """
+        if self._deferral is not None and not self._deferral.is_set():
+            if self._futures is not None and self._futures.is_current():
+                return False
+            self._deferral.wait()
         with self._lock:
             if self._is_completing:
                 return False
@@ -151,20 +185,34 @@ class Work(dist.Work):
                 self._is_completing = False
         return True
 
-    def _finish(self, handle: int) -> None:
-        # Wait separately, so that a signal handler's exception is not stored as the operation's
-        # error.
-        with contextlib.suppress(HorovodInternalError):
-            _native.wait(handle)
+    def _has_finished(self) -> bool:
+        if self._deferral is not None and not self._deferral.is_set():
+            return False
+        handle = self._handle
         try:
-            with self._own_stream():
-                if synchronize(handle) is not _DONE:
+            return handle is None or poll(handle)
+        except ValueError:  # Another thread has just consumed the handle.
+            return True
+
+    def _finish(self, handle: int) -> None:
+        # Wait outside the `try`, so that a signal handler's exception is not stored as the
+        # operation's error.
+        start = time.monotonic() if self._futures is None else self._started_at
+        self._error = timed_out = self._timeout.wait(handle, start)
+        if timed_out is None or self._timeout.has_tensors:
+            try:
+                with self._own_stream():
+                    outcome = synchronize(handle)
+                if outcome is None:
                     raise HorovodInternalError("Horovod was shut down during this operation")
-        except (RuntimeError, ValueError) as error:
-            self._error = error
-            _native.release(handle)
+                (self._value,) = outcome
+            except (RuntimeError, ValueError) as error:
+                self._error = timed_out or error
+                _native.release(handle)
         self._handle = None
-        self._on_end()
+        if self._profiled is not None:
+            self._profiled.__exit__(None, None, None)
+        self._on_end(timed_out)
 
     def _own_stream(self) -> ContextManager[object]:
         producer = self._producer
@@ -172,7 +220,7 @@ class Work(dist.Work):
 
     def _await_within(self, seconds: float) -> None:
         start = time.monotonic()
-        while not self.is_completed():
+        while not self._has_finished():
             waited = time.monotonic() - start
             if waited >= seconds:
                 raise dist.DistBackendError(
@@ -182,42 +230,17 @@ class Work(dist.Work):
             time.sleep(min(waited / 8, _MAX_POLL_SECONDS))
 
 
-class WaitThread:
-    """Runs waits in order, so that callbacks start operations in the same order on all ranks."""
+class CoalescedWork(dist.Work):
+    """The operations of one `_coalescing_manager` block."""
 
-    def __init__(self) -> None:
-        self._waits: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._lock = threading.Lock()
+    def __init__(self, parts: Sequence[Work]) -> None:
+        super().__init__()
+        self._parts = parts
 
-    def run_in_background(self, wait: Callable[[], None]) -> None:
-        """Run `wait` on the thread, which starts at the first call."""
-        if threading.current_thread() is self._thread:
-            wait()  # Run it now: a callback may wait for this future, which would deadlock.
-            return
-        with self._lock:
-            if self._thread is None:
-                self._waits = queue.SimpleQueue()
-                self._thread = threading.Thread(
-                    target=_serve, args=(self._waits,), name="hvd-futures", daemon=True
-                )
-                self._thread.start()
-                # Stop the thread before Python kills it at exit, which aborts the process if it is
-                # inside PyTorch.
-                atexit.register(self.stop)
-            self._waits.put(wait)
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        """Wait for every part."""
+        return all(part.wait(timeout) for part in self._parts)
 
-    def stop(self) -> None:
-        """Stop the thread after the waits that are queued."""
-        with self._lock:
-            thread, self._thread = self._thread, None
-            self._waits.put(None)
-        atexit.unregister(self.stop)
-        if thread is not None and thread is not threading.current_thread():
-            thread.join(_STOP_SECONDS)
-
-
-def _serve(waits: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    while (wait := waits.get()) is not None:
-        wait()
-        del wait  # Otherwise its tensors would live until the next wait.
+    def is_completed(self) -> bool:
+        """Return whether `wait` will not block."""
+        return all(part.is_completed() for part in self._parts)

@@ -8,13 +8,14 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from hvd_groups import join_world, leaving_no_sets
+from hvd_groups import all_gather_single, join_world, reduce_scatter_single
 from marks import since
+from registered_sets import registered
 from torch.distributed import ReduceOp
 
 import horovod.torch as hvd
 
-pytestmark = since(2, 16)
+pytestmark = since(2, 6)
 
 
 def of_rank(rank, *shape, dtype=torch.float32):
@@ -37,7 +38,7 @@ def check_reductions(group):
         (ReduceOp.BOR, torch.int16, torch.bitwise_or),
         (ReduceOp.BXOR, torch.int64, torch.bitwise_xor),
         (ReduceOp.AVG, torch.float32, torch.add),
-        (ReduceOp.PREMUL_SUM(1 / size), torch.float32, torch.add),
+        (dist._make_nccl_premul_sum(1 / size), torch.float32, torch.add),
     ]:
         inputs = [of_rank(each, size, 5, dtype=dtype) for each in range(size)]
         expected = functools.reduce(fold, inputs)
@@ -49,7 +50,7 @@ def check_reductions(group):
         dist.reduce(at_root, op=op, group=group, group_dst=size - 1)
         assert_same(at_root, expected if rank == size - 1 else inputs[rank])
         whole = inputs[rank].clone()
-        dist.reduce_scatter_single(whole[rank], whole.view(-1), op, group)
+        reduce_scatter_single(whole[rank], whole.view(-1), op, group)
         assert_same(whole[rank], expected[rank])
         uneven = torch.empty(rank, dtype=dtype)
         dist.reduce_scatter(uneven, [row[:n] for n, row in enumerate(inputs[rank])], op, group)
@@ -65,7 +66,7 @@ def check_transfers(group):
 
     whole = torch.empty(size * 2, 3)
     own = whole[2 * rank : 2 * rank + 2].copy_(parts[rank])
-    dist.all_gather_single(whole, own, group)
+    all_gather_single(whole, own, group)
     assert_same(whole, torch.cat(parts))
     uneven = [torch.empty(each, 2) for each in range(size)]
     dist.all_gather(uneven, of_rank(rank, rank, 2), group)
@@ -74,8 +75,10 @@ def check_transfers(group):
     rooms = [torch.empty(2, 3) for _ in range(size)] if rank == 0 else None
     dist.gather(parts[rank], rooms, group=group, group_dst=0)
     assert_same(rooms, parts if rank == 0 else None)
-    dist.gather_single(parts[rank], whole.zero_() if rank == 0 else None, group=group, group_dst=0)
-    assert_same(whole, torch.cat(parts))
+    if hasattr(dist, "gather_single"):
+        room = whole.zero_() if rank == 0 else None
+        dist.gather_single(parts[rank], room, group=group, group_dst=0)
+        assert_same(whole, torch.cat(parts))
     dist.scatter(own.zero_(), parts if rank == 0 else None, group=group, group_src=0)
     assert_same(own, parts[rank])
 
@@ -98,27 +101,67 @@ def test_every_collective_gives_what_one_process_computes(on_every_layout):
     join_world()
     check_reductions(dist.group.WORLD)
     check_transfers(dist.group.WORLD)
-    dist.monitored_barrier()
+    dist.group.WORLD.monitored_barrier(timedelta(hours=1))
 
 
-def test_subgroups_work_in_any_order_of_ranks(on_two_hosts):
+def check_subgroup(ranks, **options):
+    group = dist.new_group(ranks, **options)
+    if dist.get_rank() not in ranks:
+        assert group in (dist.GroupMember.NON_GROUP_MEMBER, None)
+        return
+    assert dist.get_process_group_ranks(group) == ranks
+    check_reductions(group)
+    check_transfers(group)
+    dist.destroy_process_group(group)
+
+
+def test_subgroups_work_beside_a_process_set_of_the_same_ranks(on_two_hosts):
+    join_world()
+    check_subgroup([0, 2, 3])
+    with registered([0, 2, 3], [1]):
+        check_subgroup([1])
+    check_subgroup([0, 2, 3])
+
+
+@since(2, 13)
+def test_the_ranks_of_a_subgroup_may_have_any_order(on_two_hosts):
+    join_world()
+    check_subgroup([3, 0, 2], sort_ranks=False)
+
+
+def test_members_make_their_groups_while_the_other_ranks_are_blocked(on_two_hosts):
     rank, _ = join_world()
-    with leaving_no_sets():
-        for ranks in ([0, 2, 3], [3, 0, 2], [1]):
-            group = dist.new_group(ranks, sort_ranks=False)
-            if rank in ranks:
-                assert dist.get_process_group_ranks(group) == ranks
-                check_reductions(group)
-                check_transfers(group)
-                dist.destroy_process_group(group)
-            else:
-                assert group == dist.GroupMember.NON_GROUP_MEMBER
-        if rank != 1:
-            check_transfers(dist.new_group([0, 2, 3], use_local_synchronization=True))
-        if rank < 2:
-            with pytest.raises(NotImplementedError, match="use_local_synchronization"):
-                dist.new_group([0, 1], use_local_synchronization=True)
-        check_transfers(dist.new_group())  # The ranks have made different numbers of groups.
+    if rank != 3:
+        for ranks in ([0, 1], [1, 2], [0, 1, 2], [0, 2]):
+            check_subgroup(ranks, use_local_synchronization=True)
+    hvd.barrier()
+    check_transfers(dist.new_group())  # The ranks have made different numbers of groups.
+
+
+@since(2, 16)
+def test_a_group_may_use_the_backend_for_one_device(on_two_ranks):
+    rank, _ = join_world()
+    group = dist.new_group(backend="cpu:gloo,cuda:hvd")
+    assert [group._get_backend(torch.device(d)).name() for d in ("cpu", "cuda")] == ["gloo", "hvd"]
+    total = torch.tensor([rank + 1])
+    dist.all_reduce(total, group=group)
+    assert total.item() == 3
+    dist.destroy_process_group(group)
+
+
+def test_a_group_has_the_short_forms_of_its_methods(on_two_ranks):
+    rank, _ = join_world()
+    world, own = dist.group.WORLD, torch.tensor([rank + 1])
+    rooms = [own.clone(), own.clone()]
+    world.allgather(rooms, own).wait()
+    assert [each.item() for each in rooms] == [1, 2]
+    world.allreduce(rooms[rank], op=ReduceOp.MAX).wait()
+    world.broadcast(own, root=1).wait()
+    assert rooms[rank].item() == own.item() == 2
+    world.allreduce([own]).wait()
+    world.reduce(own, 1, ReduceOp.PRODUCT).wait()
+    assert own.item() == [4, 16][rank]
+    world.barrier().wait()
 
 
 def test_a_subgroup_may_have_another_backend(on_two_ranks):
@@ -178,12 +221,45 @@ def test_messages_match_by_tag(on_every_rank):
     dist.send(of_rank(rank, 3), after)
     late.wait()
     assert_same(rooms, [of_rank(before, 3), of_rank(before + 10, 3)])
-    if size > 2:
-        with pytest.raises(NotImplementedError, match="any source"):
-            dist.recv(rooms[0])
+
+
+def test_recv_from_any_source_names_the_sender_and_keeps_each_ones_order(on_every_layout):
+    rank, size = join_world()
+    if rank == 1:
+        room, seen = torch.empty(2), {}
+        for _ in range(5 * (size - 1)):
+            sender = dist.recv(room, tag=7)
+            assert room[0] == sender
+            seen.setdefault(sender, []).append(room[1].item())
+        assert seen == {each: list(range(5)) for each in range(size) if each != 1}
     else:
-        dist.send(rooms[0], after)
-        assert dist.recv(rooms[1]) == before
+        for number in range(5):
+            dist.send(torch.tensor([rank, number]).float(), 1, tag=7)
+    dist.barrier()
+
+
+def test_recv_from_any_source_takes_only_its_groups_messages(on_two_hosts):
+    rank, _ = join_world()
+    group = dist.new_group([1, 2, 3])
+    room = torch.zeros(1)
+    if rank == 0:
+        dist.send(room + 10, 2)
+    dist.barrier()
+    if rank == 3:
+        dist.send(room + 30, 2, group)
+    if rank == 2:
+        assert (dist.recv(room, group=group), room.item()) == (3, 30)
+        assert (dist.recv(room), room.item()) == (0, 10)
+
+
+def test_a_block_of_coalesced_calls_ends_with_all_of_them(on_two_ranks):
+    rank, _ = join_world()
+    total, room = torch.ones(2), torch.zeros(1)
+    with dist._coalescing_manager(device=torch.device("cpu")):
+        dist.irecv(room, 1 - rank)
+        dist.isend(torch.tensor([rank + 1.0]), 1 - rank)
+        dist.all_reduce(total)
+    assert (total.tolist(), room.item()) == ([2, 2], 2 - rank)
 
 
 def test_work_can_be_polled_timed_and_awaited_by_many(on_two_ranks):
@@ -212,7 +288,7 @@ def test_a_signal_handler_may_use_the_group_and_raise_during_a_wait(on_two_ranks
     total = torch.ones(1)
 
     def handle(_, frame):
-        if frame.f_code.co_name != "_finish":
+        if not frame.f_code.co_filename.endswith("timeouts.py"):
             signal.setitimer(signal.ITIMER_REAL, 0.01)
             return
         with pytest.raises(RuntimeError, match="signal handler cannot wait"):
@@ -246,6 +322,36 @@ def test_a_callback_may_wait_for_another_future(on_two_ranks):
     assert first.then(again).wait()[0].item() == 4
 
 
+def test_callbacks_start_their_collectives_in_the_same_order_however_late_they_run(on_two_ranks):
+    rank, _ = join_world()
+
+    def again(future):
+        return dist.all_reduce(future.value()[0] + 1000, async_op=True).get_future().wait()
+
+    futures = []
+    for number in range(6):
+        future = dist.all_reduce(torch.tensor([number]), async_op=True).get_future()
+        if number % 2 == rank:
+            future.wait()  # So this rank runs the callback at once, and the other on its thread.
+        futures.append(future.then(again))
+    assert [each.wait()[0].item() for each in futures] == [4 * n + 2000 for n in range(6)]
+
+
+def test_a_callback_that_comes_too_late_for_a_collective_is_refused(on_two_ranks):
+    rank, _ = join_world()
+    if rank == 1:
+        hvd.barrier()
+    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+    second = dist.all_reduce(total := torch.ones(1), async_op=True)
+    if rank == 0:
+        late = future.then(lambda _: dist.all_reduce(torch.ones(1)))
+        hvd.barrier()
+        with pytest.raises(RuntimeError, match="Call `then` right after `get_future`"):
+            late.wait()
+    second.wait()
+    assert total.item() == 2
+
+
 def test_a_barrier_completes_more_dropped_work_than_there_are_names(on_two_ranks):
     join_world()
     table = torch.ones(2, 600)
@@ -255,16 +361,25 @@ def test_a_barrier_completes_more_dropped_work_than_there_are_names(on_two_ranks
     assert table.eq(2).all()
 
 
+def test_the_profiler_shows_each_operation_whichever_thread_ends_it(on_two_ranks):
+    join_world()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        dist.broadcast(torch.ones(1), 0)
+    names = sorted(each.name for each in profile.events() if each.name.startswith("hvd:"))
+    assert names == ["hvd:all_reduce", "hvd:broadcast"]
+
+
 def test_bad_input_is_an_error_and_the_group_goes_on(on_two_ranks):
     rank, _ = join_world()
     with pytest.raises(ValueError, match="2 x 3 elements"):
-        dist.all_gather_single(torch.empty(5), torch.ones(3))
+        all_gather_single(torch.empty(5), torch.ones(3))
     with pytest.raises(ValueError, match="2 equal parts"):
         dist.all_to_all_single(torch.empty(3), torch.ones(3))
     with pytest.raises(TypeError, match="BOR takes integers"):
         dist.all_reduce(torch.ones(3), ReduceOp.BOR)
     with pytest.raises(RuntimeError, match="shape"):
-        dist.all_gather_single(torch.empty(2 * rank + 2), torch.ones(rank + 1))
+        all_gather_single(torch.empty(2 * rank + 2), torch.ones(rank + 1))
     with pytest.raises(RuntimeError, match="shape"):
         dist.all_reduce(torch.ones(rank + 1), async_op=True).get_future().wait()
     check_transfers(dist.group.WORLD)

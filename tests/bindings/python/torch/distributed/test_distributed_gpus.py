@@ -4,12 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_double import holding
-from hvd_groups import join_world
-from marks import since, with_async_completion
+from hvd_groups import all_gather_single, join_world, reduce_scatter_single
+from marks import needs_simulated_cuda, with_async_completion
 from sample_models import batch_of, make_model, plain, train, trained_in_one_process
 from torch import nn
 
-pytestmark = [since(2, 16), pytest.mark.usefixtures("on_two_gpus")]
+pytestmark = [needs_simulated_cuda, pytest.mark.usefixtures("on_two_gpus")]
 
 
 @pytest.fixture(params=[False, True], ids=["blocking", "async_op"])
@@ -36,8 +36,8 @@ def test_results_reach_whichever_stream_waits():
         total = own.clone()
         works = [
             dist.all_reduce(total, async_op=True),
-            dist.all_gather_single(gathered, own, async_op=True),
-            dist.reduce_scatter_single(part, own, async_op=True),
+            all_gather_single(gathered, own, async_op=True),
+            reduce_scatter_single(part, own, async_op=True),
             dist.all_to_all_single(traded, own, async_op=True),
             dist.isend(own, 1) if rank == 0 else dist.irecv(received, 0),
         ]
@@ -97,12 +97,12 @@ def test_a_future_orders_its_callbacks_and_its_readers():
 def test_an_input_may_be_dropped_while_its_operation_is_queued():
     rank = join()
     own, other, gathered = torch.full((2,), 1.0 + rank, device="cuda"), *zeros(2, 4)
-    dist.all_gather_single(gathered, other)  # The communicator is made.
+    all_gather_single(gathered, other)  # The communicator is made.
     user = torch.cuda.Stream()
     user.wait_stream(torch.cuda.current_stream())
     with holding(user):
         with torch.cuda.stream(user):
-            dist.all_gather_single(gathered, own)
+            all_gather_single(gathered, own)
         del own
         for each in [torch.empty_like(other) for _ in range(64)]:
             each.copy_(other)

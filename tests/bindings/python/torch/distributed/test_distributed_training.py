@@ -1,15 +1,17 @@
 """DDP, FSDP2 and distributed checkpoints on the backend "hvd", against one process."""
 
 import functools
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
-from hvd_groups import join_world, leaving_no_sets
+from hvd_groups import join_world
 from marks import since
 from torch import nn
 
-pytestmark = since(2, 16)
+pytestmark = since(2, 6)
+needs_fsdp2_on_cpus = since(2, 7)
 BATCH = 12
 
 
@@ -68,15 +70,50 @@ def test_ddp_ends_with_the_weights_of_one_process(on_each_size):
         )
 
 
+def test_powersgd_with_many_buckets_gives_the_gradients_of_one_process(on_two_ranks):
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+    rank, _ = join_world()
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(6))).double()
+    batch = torch.randn(4, 64).double()
+    # The gradients of four samples have rank 4, which an approximation of rank 4 meets exactly.
+    expected = torch.autograd.grad(layers(batch).square().mean(), list(layers.parameters()))
+    model = nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=1e-3)
+    state = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    layers[2 + rank].weight.register_hook(lambda _: time.sleep(0.02))
+    for _ in range(5):
+        model.zero_grad()
+        model(batch[rank::2]).square().mean().backward()
+    assert len(state.q_memory_dict) == 6
+    torch.testing.assert_close([each.grad for each in layers.parameters()], list(expected))
+
+
+def test_ddp_divides_by_the_ranks_that_still_have_data(on_two_ranks):
+    rank, _ = join_world()
+    layer = nn.Sequential(nn.Linear(1, 1, bias=False), nn.BatchNorm1d(1).eval())
+    model = nn.parallel.DistributedDataParallel(layer)
+    gradients = []
+    layer[0].weight.data.fill_(1)
+    with model.join(divide_by_initial_world_size=False):
+        for _ in range(1 + rank):
+            model.zero_grad()
+            model(torch.tensor([[2.0 + 2 * rank]])).backward()
+            gradients.append(layer[0].weight.grad.item())
+    assert gradients == pytest.approx([3, 4][: 1 + rank], rel=1e-4)
+
+
+@needs_fsdp2_on_cpus
 def test_fsdp2_ends_with_the_weights_of_one_process(on_each_size):
     _, size = join_world()
     assert_trains_like_one_process(shard(new_model(), size))
 
 
+@needs_fsdp2_on_cpus
 def test_fsdp2_shards_within_hosts_and_copies_between_them(on_two_hosts):
     join_world()
-    with leaving_no_sets():
-        assert_trains_like_one_process(shard(new_model(), 2, 2))
+    assert_trains_like_one_process(shard(new_model(), 2, 2))
 
 
 def test_a_failed_allreduce_is_an_error_in_ddps_backward(on_two_ranks):
@@ -112,6 +149,7 @@ def train_from_checkpoint(folder, steps):
     torch.testing.assert_close(losses, expected[steps.start :])
 
 
+@needs_fsdp2_on_cpus
 def test_a_checkpoint_of_4_ranks_resumes_on_3_with_the_same_losses(shared_job, tmp_path):
     shared_job((2, 2), "shm").call(functools.partial(train_from_checkpoint, tmp_path, range(3)))
     shared_job((3,), "shm").call(functools.partial(train_from_checkpoint, tmp_path, range(3, 7)))
