@@ -18,7 +18,10 @@ import pytest
 import ray
 from doc_snippets import snippets
 from lab.host import CHECKOUT, wait_until
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
 from ray_cluster import (
     CLIENT_ADDRESS,
     GPUS,
@@ -40,6 +43,8 @@ from horovod.ray import (
     ray_logger,
 )
 from horovod.ray.coordinator import CoordinatorClient
+from horovod.ray.runner import Coordinator
+from horovod.ray.utils import detect_nics, nics_to_env_var
 from horovod.runner import RankError
 
 SLOW_SECONDS = 500  # Starting many interpreters takes long on a busy machine.
@@ -76,6 +81,30 @@ def started(*start_arguments, settings=None, variables=None, **arguments):
         yield executor
     finally:
         executor.shutdown()
+
+
+@contextlib.contextmanager
+def started_as_by_ray_train(addresses, nics=None):
+    """Actors on the nodes with these addresses, by rank. Ray Train itself needs more packages."""
+    settings, nodes = SimpleNamespace(nics=nics, timeout_s=SLOW_SECONDS), node_ids()
+    actors, coordinator = [], Coordinator(settings)
+    try:
+        for rank, address in enumerate(addresses):
+            strategy = NodeAffinitySchedulingStrategy(nodes[address], soft=False)
+            actors.append(ray.remote(scheduling_strategy=strategy)(BaseHorovodWorker).remote())
+            coordinator.register(HOST_NAME, nodes[address], rank)
+        for rank, variables in coordinator.finalize_registration().items():
+            ray.get(actors[rank].update_env_vars.remote(variables))
+        assert coordinator.hostnames == [HOST_NAME] * len(set(addresses))
+        shared = coordinator.establish_rendezvous()
+        assert len(shared["HOROVOD_SECRET"]) >= 32
+        shared.update(nics_to_env_var(detect_nics(settings, coordinator.hostnames)))
+        ray.get([each.update_env_vars.remote(shared) for each in actors])
+        yield lambda function: [each.execute.remote(lambda _: function()) for each in actors]
+    finally:
+        for each in actors:
+            ray.kill(each)
+        del coordinator  # This ends its job.
 
 
 def listing(find):
@@ -233,6 +262,32 @@ def test_an_exception_is_raised_while_the_other_ranks_wait(on_one_node):
 
     with started(num_workers=2) as executor, pytest.raises(KeyError, match="no such digit"):
         executor.run(work)
+
+
+def test_a_dead_worker_of_ray_train_is_named_to_its_peer(on_one_node):
+    def work():
+        if join().rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        gather(None)
+
+    with started_as_by_ray_train([HEAD, HEAD]) as submit:
+        survivor, victim = submit(work)
+        with pytest.raises(ray.exceptions.RayActorError):
+            ray.get(victim)
+        with pytest.raises(HorovodInternalError, match="rank 1"):
+            ray.get(survivor)
+
+
+def test_ray_trains_coordinator_says_why_it_cannot_start(on_one_node):
+    coordinator = Coordinator(SimpleNamespace(nics=None, timeout_s=0.001))
+    with pytest.raises(RuntimeError, match="call finalize_registration"):
+        coordinator.establish_rendezvous()
+    coordinator.register(HOST_NAME, node_ids()[HEAD], 1)
+    with pytest.raises(ValueError, match=r"every rank from 0 up, and not only \[1\]"):
+        coordinator.finalize_registration()
+    coordinator.register(HOST_NAME, node_ids()[HEAD], 0)
+    with pytest.raises(TimeoutError, match=f"waiting for the nodes {node_ids()[HEAD]}"):
+        coordinator.finalize_registration()
 
 
 def test_a_failed_start_leaves_nothing(on_one_node):
@@ -440,6 +495,16 @@ def test_workers_that_fill_more_than_a_node_are_ranked_by_node(on_two_nodes):
     with started(num_workers=3) as executor:
         local_ranks = [each[0] for each in executor.run(layout)]
     assert local_ranks in ([0, 1, 0], [0, 0, 1])
+
+
+def test_the_workers_of_ray_train_keep_ranks_that_alternate_between_nodes(on_two_nodes):
+    with started_as_by_ray_train([SECOND, HEAD, SECOND], nics={"eth0"}) as submit:
+        assert ray.get(submit(lambda: (join().rank(), os.environ["RANK"]))) == [
+            (rank, str(rank)) for rank in range(3)
+        ]
+        everybody = [0, 1, 2]
+        assert ray.get(submit(layout)) == [(0, 2, everybody), (0, 2, everybody), (1, 1, everybody)]
+        assert ray.get(submit(lambda: os.environ["NCCL_SOCKET_IFNAME"])) == ["eth0"] * 3
 
 
 def test_the_elastic_example_outlives_a_killed_worker(on_two_nodes):

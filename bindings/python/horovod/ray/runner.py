@@ -18,9 +18,12 @@ from horovod.ray.settings import (
     check_variables,
 )
 from horovod.ray.static_job import GroupShape, StaticJob, gather
+from horovod.ray.train_job import TrainJob
 from horovod.ray.worker import Setup
 
 Result = TypeVar("Result")
+
+Coordinator = TrainJob  # Ray Train imports it from here, by this name.
 
 
 class RayExecutor:

@@ -54,7 +54,8 @@ class StaticJob:
             self._coordinator.close(is_orderly=self._has_all_ranks)
 
     def _give_ranks(self, nodes: list[list[tuple[Any, Location]]], setup: Setup) -> None:
-        arrivals = iter(self._launch({node[0][1].node: len(node) for node in nodes}, setup))
+        slots = {node[0][1].node: len(node) for node in nodes}
+        arrivals = iter(launch_proxies(self._coordinator, slots, setup.variables, self._seconds))
         self._has_all_ranks = True
         orders = {}
         for node in nodes:
@@ -64,31 +65,34 @@ class StaticJob:
                 actor.update_env_vars.remote(setup.variables_for(arrival.variables, neighbours))
         self._coordinator.call("tell", orders)
 
-    def _launch(self, slots: dict[str, int], setup: Setup) -> list[ProxyStarted]:
-        """Start horovodrun, and return its proxies by rank."""
-        deadline = time.monotonic() + self._seconds
-        count = len(self.workers)
-        arrivals: list[ProxyStarted] = []
-        absent = self._coordinator.call("offer", slots, self._seconds)
-        if not absent:
-            self._coordinator.call("launch", [f"--num-proc={count}"], setup.variables, False)
-        while len(arrivals) < count:
-            left = 0.0 if absent else max(0.0, deadline - time.monotonic())
-            events = self._coordinator.call("poll", left)
-            if not events:
-                late = f"the nodes {', '.join(absent)}" if absent else "horovodrun's ranks"
-                raise TimeoutError(
-                    f"Timed out after {self._seconds:g} s, waiting for {late}. Every node must "
-                    "reach the driver's on any port. If it is only slow, raise timeout_s"
-                )
-            for event in events:
-                if isinstance(event, ProxyStarted):
-                    arrivals.append(event)
-                elif isinstance(event, Unreachable):
-                    raise RankError(event.message)
-                elif isinstance(event, JobEnded):
-                    raise RankError(f"the job could not start:\n{event.last_errors.rstrip()}")
-        return sorted(arrivals, key=lambda each: int(each.variables["HOROVOD_RANK"]))
+
+def launch_proxies(
+    coordinator: CoordinatorClient, slots: dict[str, int], variables: dict[str, str], seconds: float
+) -> list[ProxyStarted]:
+    """Start horovodrun with so many ranks on each node, and return its proxies by rank."""
+    deadline = time.monotonic() + seconds
+    count = sum(slots.values())
+    arrivals: list[ProxyStarted] = []
+    absent = coordinator.call("offer", slots, seconds)
+    if not absent:
+        coordinator.call("launch", [f"--num-proc={count}"], variables, False)
+    while len(arrivals) < count:
+        left = 0.0 if absent else max(0.0, deadline - time.monotonic())
+        events = coordinator.call("poll", left)
+        if not events:
+            late = f"the nodes {', '.join(absent)}" if absent else "horovodrun's ranks"
+            raise TimeoutError(
+                f"Timed out after {seconds:g} s, waiting for {late}. Every node must "
+                "reach the driver's on any port. If it is only slow, raise timeout_s"
+            )
+        for event in events:
+            if isinstance(event, ProxyStarted):
+                arrivals.append(event)
+            elif isinstance(event, Unreachable):
+                raise RankError(event.message)
+            elif isinstance(event, JobEnded):
+                raise RankError(f"the job could not start:\n{event.last_errors.rstrip()}")
+    return sorted(arrivals, key=lambda each: int(each.variables["HOROVOD_RANK"]))
 
 
 def gather(references: list[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import pytest
 from own_job import run_without_launcher
 
 from horovod.common import util
+from horovod.runner.common.util import secret, timeout
 from horovod.runner.common.util.env import get_env_rank_and_size
 from horovod.runner.util.threads import in_thread
 
@@ -81,3 +82,17 @@ def test_the_first_launcher_with_a_pair_of_variables_gives_the_rank(monkeypatch)
             get_env_rank_and_size()
         os.environ[f"{prefix}_SIZE"] = "9"
         assert get_env_rank_and_size() == (rank, 9)
+
+
+def test_each_secret_key_is_new():
+    keys = {secret.make_secret_key() for _ in range(3)}
+    assert [len(each) for each in keys] == [32] * 3
+
+
+def test_a_timeout_names_the_activity_once_its_time_is_over():
+    running, over = (timeout.Timeout(each, message="no {activity} yet") for each in (600, 0))
+    running.check_time_out_for("ranks")
+    assert 500 < running.remaining() <= 600
+    assert (running.timed_out(), over.timed_out(), over.remaining()) == (False, True, 0)
+    with pytest.raises(TimeoutError, match="no ranks yet"):
+        over.check_time_out_for("ranks")
