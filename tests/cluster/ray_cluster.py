@@ -10,7 +10,7 @@ import signal
 import time
 
 from driver_process import DriverProcess, job_processes
-from lab import Cluster
+from lab import HOME, Cluster
 from lab.host import wait_until
 from lab.network import address_of
 
@@ -29,19 +29,25 @@ VARIABLES = {
     "OMP_NUM_THREADS": "1",  # The nodes claim more CPUs than the machine may have.
     "CUDA_VISIBLE_DEVICES": ",".join(GPUS),
 }
+_SCRIPT_SECONDS = 600
 _NODE = ["--num-cpus=2", f"--num-gpus={len(GPUS)}", "--object-store-memory=80000000"]
 
 
 class RayCluster(contextlib.ExitStack):
-    """Each node has two CPUs. The second is there only on request."""
+    """Each node has two CPUs. The second is there only on request.
 
-    def __init__(self):
+    The host name leads to loopback, as on Debian, unless `resolves_to_own_address`. A driver on Ray
+    2.3 needs that, because it tells the other nodes the address of its host name.
+    """
+
+    def __init__(self, resolves_to_own_address=False):
         super().__init__()
         self._has_second = False
         with contextlib.ExitStack() as undo:
             self.hosts = undo.enter_context(Cluster(2, sshd=False)).hosts
-            for host in self.hosts:
-                host.administer(f"hostname {HOST_NAME}; echo 127.0.1.1 {HOST_NAME} >>/etc/hosts")
+            for host, own in zip(self.hosts, (HEAD, SECOND)):
+                address = own if resolves_to_own_address else "127.0.1.1"
+                host.administer(f"hostname {HOST_NAME}; echo {address} {HOST_NAME} >>/etc/hosts")
             head = ["--head", "--include-dashboard=false", "--ray-client-server-port=10001"]
             self._start_node(self.hosts[0], HEAD, *head)
             self.driver = DriverProcess(self.hosts[0], variables=VARIABLES)
@@ -62,6 +68,18 @@ class RayCluster(contextlib.ExitStack):
         for process in self.hosts[1].processes():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
+
+    def run_script(self, source, *launcher):
+        """Runs a program of its own in a new folder. Returns that folder, and all the output."""
+        head, name = self.hosts[0], secrets.token_hex(4)
+        head.check("mkdir", name)
+        head.write(f"{name}/train.py", source)
+        options = {"cwd": f"{HOME}/{name}", "variables": VARIABLES}
+        with head.started(*launcher, "python", "train.py", **options) as program:
+            output = b"".join(program.communicate(timeout=_SCRIPT_SECONDS)).decode()
+        assert program.returncode == 0, output
+        self.await_idle()
+        return head.path(name), output
 
     def await_idle(self):
         """Fails if a job has left a process, an actor or a placement group."""
