@@ -57,6 +57,7 @@ nav:
       - guides/jax.md
       - guides/mxnet.md
       - guides/deepmd.md
+      - guides/training-tools.md
       - guides/collectives.md
       - guides/shared-memory.md
       - guides/gpu.md

@@ -23,6 +23,7 @@ import one_host
 import plot
 import sharding
 import targets
+import trainer
 import wide
 from jobs import JULIA, MPICH, ONECCL, OPEN_MPI, Job, Results
 from report import print_table
@@ -33,6 +34,7 @@ PARTS = (
     "python",
     "julia",
     "training",
+    "trainer",
     "keras",
     "growth",
     "crowded",
@@ -98,6 +100,7 @@ def measure(args: argparse.Namespace) -> Results:
             "python": lambda samples: one_host.from_python(samples, args.horovod),
             "julia": one_host.from_julia,
             "training": one_host.with_pytorch,
+            "trainer": trainer.jobs,
             "keras": lambda samples: one_host.training(samples, "keras"),
             "growth": one_host.growth,
             "crowded": one_host.crowded,
@@ -128,7 +131,7 @@ def describe_machine() -> str:
 
 
 def list_versions(horovod: Path | None) -> dict[str, str]:
-    versions = {name: version(name) for name in ("roundel", "torch", "mpi4py")}
+    versions = {name: version(name) for name in ("roundel", "torch", "transformers", "mpi4py")}
     versions.update(
         keras=version("keras"), tensorflow=version(packages_distributions()["tensorflow"][0])
     )

@@ -10,6 +10,7 @@ import cases
 import links
 import one_bit
 import sharding
+import trainer
 from cases import KIB, MIB, sized
 from jobs import DEFAULT, Results
 from report import Row, describe_times
@@ -203,5 +204,6 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     for case, backend in (("shm", "shared memory"), ("tcp", "TCP")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
+    yield from trainer.judge(results)
     yield from sharding.judge(results)
     yield from one_bit.judge(results)

@@ -27,7 +27,10 @@ void Store::vote(int rank, const Vote& request) {
   Entry& entry = entries_[request.key];
   entry.readers.push_back(rank);
   if (entry.value.empty()) entry.value = request.objection;
-  if (++entry.votes == request.quorum) publish(request.key, entry);
+  if (++entry.votes == 1) ++open_votes_;
+  if (entry.votes != request.quorum) return;
+  --open_votes_;
+  publish(request.key, entry);
 }
 
 void Store::erase(std::string_view key_prefix) {
@@ -110,7 +113,10 @@ void Generation::serve(int rank, const RankMessage& message) {
   std::visit(
       Overloaded{
           [&](const Put& put) { store_.put(put); }, [&](const Get& get) { store_.get(rank, get); },
-          [&](const Vote& vote) { store_.vote(rank, vote); },
+          [&](const Vote& vote) {
+            store_.vote(rank, vote);
+            tell_departures_to_voters();
+          },
           [&](const Heartbeat& beat) {
             waits_.update(rank, beat.activity);
             members_[rank].lacks_descriptors = beat.lacks_descriptors;
@@ -213,9 +219,17 @@ void Generation::rank_lost(int rank, Fault fault, const std::string& how) {
 
 void Generation::on(int rank, const Depart& departure) {
   if (!std::exchange(has_ended_, true)) first_to_leave_ = first_to_leave_.value_or(rank);
-  if (!has_failed_ && progress_told_.insert(departure.progress).second) {
-    broadcast(PeerLeft{rank, departure.progress});
-  }
+  if (has_failed_) return;
+  const PeerLeft left{rank, departure.progress};
+  if (progress_told_.insert(departure.progress).second) return broadcast(left);
+  untold_departures_.push_back(left);
+  tell_departures_to_voters();
+}
+
+// Ranks that vote on a new process set must know of every departure, since it may be a member's.
+void Generation::tell_departures_to_voters() {
+  if (!store_.has_open_vote()) return;
+  for (const PeerLeft& left : std::exchange(untold_departures_, {})) broadcast(left);
 }
 
 void Generation::on(int rank, const Leave& leave) {

@@ -29,6 +29,7 @@ class Store {
   void get(int rank, const Get& request);
   void vote(int rank, const Vote& request);
   void erase(std::string_view key_prefix);
+  bool has_open_vote() const { return open_votes_ > 0; }
 
  private:
   struct Entry {
@@ -42,6 +43,7 @@ class Store {
 
   Reply reply_;
   std::map<std::string, Entry, std::less<>> entries_;
+  int open_votes_ = 0;
 };
 
 struct JoiningWorker {
@@ -99,6 +101,7 @@ class Generation {
   void on(int rank, const ReportBrokenLink& report);
 
   void answer_questions();
+  void tell_departures_to_voters();
   void fail(Fault fault, std::string cause, const std::vector<int>& ranks);
   void disconnect(int rank);
   std::string describe(int rank) const { return describe_rank(rank, members_[rank].host); }
@@ -113,6 +116,7 @@ class Generation {
   std::optional<int> first_to_leave_;
   std::optional<int> vanished_;
   std::set<std::string> progress_told_;
+  std::vector<PeerLeft> untold_departures_;
   bool has_ended_ = false;
   bool has_failed_ = false;
 };

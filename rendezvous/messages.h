@@ -130,7 +130,8 @@ struct Value {
   std::string key;
   std::string value;
 };
-// The first departure ends the generation. Later ones are sent only if their progress differs.
+// The first departure ends the generation. Later ones are sent only if their progress differs, or
+// a vote is open.
 struct PeerLeft {
   int rank = 0;
   std::string progress;

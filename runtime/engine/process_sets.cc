@@ -204,9 +204,10 @@ void ProcessSets::register_set(const std::shared_ptr<const ProcessSet>& set) {
 
 void ProcessSets::remove(int id) {
   const std::scoped_lock change(change_mutex_);
+  if (id >= kFirstIdAmongMembers && find(id))
+    throw invalid("a set that its members made cannot be removed");
   agree(*world_, fmt::format("removing set {}", id));
   if (id == 0) throw invalid("the global process set cannot be removed");
-  if (id >= kFirstIdAmongMembers) throw invalid("a set that its members made cannot be removed");
   const std::shared_ptr<const ProcessSet> set = find(id);
   if (set->engine) {
     const Error removed = invalid(fmt::format("process set {} has been removed", id));

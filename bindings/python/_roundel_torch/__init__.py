@@ -56,7 +56,7 @@ def _replace_other_backends() -> None:
     def make_ours(size: int, rank: int, ranks: Any, backend: str, *rest: Any, **named: Any) -> Any:
         if not {each.split(":")[-1] for each in backend.split(",")} <= _REPLACED:
             return make_group(size, rank, ranks, backend, *rest, **named)
-        # A process that this rank starts later cannot be the same rank again, and keeps its backend.
+        # A process that this rank starts later cannot be the same rank again, so it keeps Gloo.
         os.environ.pop(_VARIABLE, None)
         group, store = make_group(size, rank, ranks, NAME, *rest, **named)
         if store is not None:

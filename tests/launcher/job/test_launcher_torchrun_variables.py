@@ -10,6 +10,7 @@ OF_AN_OUTER_JOB = {
     "WORLD_SIZE": "8",
     "MASTER_ADDR": "outer.invalid",
     "MASTER_PORT": "1",
+    "TORCHELASTIC_RUN_ID": "outer",
     "TORCHELASTIC_USE_AGENT_STORE": "True",
 }
 
@@ -26,6 +27,8 @@ def test_ranks_get_the_variables_of_torchrun_and_none_of_an_outer_job():
     assert address == "127.0.0.1"
     assert port != "1"
     assert "TORCHELASTIC_USE_AGENT_STORE" not in ranks[0]
+    (run_id,) = {rank["TORCHELASTIC_RUN_ID"] for rank in ranks}
+    assert run_id.startswith("horovodrun-")
 
 
 def test_the_port_is_reserved_for_a_server_that_asks_for_it():
@@ -51,7 +54,9 @@ def test_the_users_own_address_and_port_stay():
 
 def test_they_can_be_turned_off():
     (rank,) = environments(count=1, env={**os.environ, "HOROVOD_TORCHRUN_VARIABLES": "0"})
-    assert not {"RANK", "WORLD_SIZE", "MASTER_PORT", "GROUP_RANK"} & set(rank)
+    assert not {"RANK", "WORLD_SIZE", "MASTER_PORT", "GROUP_RANK", "TORCHELASTIC_RUN_ID"} & set(
+        rank
+    )
 
 
 def test_an_elastic_job_has_no_numbers_that_could_go_stale():

@@ -186,6 +186,10 @@ static void null_pointers_and_unknown_values_are_refused(void) {
   CHECK_INVALID(hvd_add_process_set(NULL, 1, &set), "ranks is NULL");
   CHECK_INVALID(hvd_add_process_set(&number, 1, NULL), "set is NULL");
   CHECK_INVALID(hvd_add_process_set(&number, SIZE_MAX, &set), "at most");
+  CHECK_INVALID(hvd_add_process_set_among(NULL, 1, &set), "ranks is NULL");
+  CHECK_INVALID(hvd_abort(NULL), "cause is NULL");
+  CHECK_INVALID(hvd_find_missing_ranks(1, NULL, 0, NULL), "count is NULL");
+  CHECK_INVALID(hvd_recv_any(NULL, NULL, NULL, NULL), "no tensor");
   CHECK_INVALID(hvd_remove_process_set(-1), "does not exist");
   CHECK_INVALID(hvd_get_place_in_set(0, NULL, &number), "position is NULL");
   CHECK_INVALID(hvd_get_place_in_set(0, &number, NULL), "size is NULL");
@@ -229,6 +233,8 @@ static void a_set_a_message_and_a_join_work_from_c(void) {
   const int64_t one = 1;
   const int32_t last = size - 1;
   int32_t value = rank;
+  const int32_t own = rank;
+  int32_t sender = -1;
   int32_t last_to_join = -1;
   const hvd_tensor tensor = vector_of(&value, &value, &one);
   hvd_options options = HVD_OPTIONS_INIT;
@@ -238,6 +244,15 @@ static void a_set_a_message_and_a_join_work_from_c(void) {
   CHECK_INVALID(hvd_send(&tensor, size, NULL, NULL), "invalid peer rank");
   CHECK(hvd_join(&last_to_join, NULL, NULL) == HVD_OK && last_to_join >= 0 && last_to_join < size);
   if (size == 1) return;
+
+  value = rank;
+  CHECK(hvd_send(&tensor, (rank + 1) % size, NULL, NULL) == HVD_OK);
+  CHECK(hvd_recv_any(&tensor, &sender, NULL, NULL) == HVD_OK);
+  CHECK(sender == (rank + last) % size && value == sender);
+  CHECK(hvd_add_process_set_among(&own, 1, &options.process_set) == HVD_OK);
+  CHECK(hvd_barrier(&options, NULL) == HVD_OK);
+  CHECK_INVALID(hvd_recv_any(&tensor, NULL, &options, NULL), "no other rank");
+  CHECK_INVALID(hvd_remove_process_set(options.process_set), "cannot be removed");
 
   CHECK(hvd_add_process_set(&last, 1, &options.process_set) == HVD_OK && options.process_set == 1);
   if (rank == last) {

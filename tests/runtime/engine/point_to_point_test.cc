@@ -16,6 +16,17 @@ class Message : public Exchange {
   }
 };
 
+class FromAny : public Message {
+ public:
+  FromAny(Runtime& runtime, std::vector<int> senders)
+      : Message(runtime, Collective::kReceive, 0, "", {0}) {
+    operation().senders = std::move(senders);
+    operation().found_rank = &sender;
+  }
+
+  std::int32_t sender = -1;
+};
+
 void send(Runtime& runtime, int to, Values values, const std::string& name = "") {
   Message(runtime, Collective::kSend, to, name, std::move(values)).result();
 }
@@ -49,6 +60,43 @@ TEST_CASE("messages match by name, and equal names by order, whichever end comes
     receive_is_posted.count_down();
     expect(receive(runtime, 0, 1, "even") == Values{4} && early.result() == Values{2}, "named");
     expect(receive(runtime, 0, 1) == Values{1} && receive(runtime, 0, 1) == Values{3}, "unnamed");
+  }));
+}
+
+TEST_CASE("a message goes to the earliest receive, whether that names its sender or not") {
+  std::latch are_posted(1);
+  CHECK_NOTHROW(run_job(3, any_backend(), [&](Runtime& runtime, int rank) {
+    if (rank == 2) {
+      are_posted.wait();
+      for (const int value : {1, 2, 3}) send(runtime, 0, {value});
+    } else if (rank == 0) {
+      Message first(runtime, Collective::kReceive, 2, "", {0});
+      FromAny second(runtime, {1, 2});
+      Message third(runtime, Collective::kReceive, 2, "", {0});
+      for (Message* each : std::initializer_list<Message*>{&first, &second, &third}) each->start();
+      are_posted.count_down();
+      expect(first.result() == Values{1} && second.result() == Values{2} &&
+                 third.result() == Values{3} && second.sender == 2,
+             "the order");
+    }
+  }));
+}
+
+TEST_CASE("a receive from any rank takes the oldest message, and fails once all senders are gone") {
+  CHECK_NOTHROW(run_job(3, any_backend(), [&](Runtime& runtime, int rank) {
+    if (rank != 0) {
+      if (rank == 1) receive(runtime, 0, 1, "go");
+      send(runtime, 0, {rank});
+      return send(runtime, 0, {0}, "sent");
+    }
+    receive(runtime, 2, 1, "sent");
+    send(runtime, 1, {0}, "go");
+    receive(runtime, 1, 1, "sent");
+    for (const int sender : {2, 1}) {
+      FromAny message(runtime, {1, 2});
+      expect(message.result() == Values{sender} && message.sender == sender, "the oldest");
+    }
+    expect_error([&] { FromAny(runtime, {1, 2}).result(); }, ErrorKind::kShutDown, "has left");
   }));
 }
 

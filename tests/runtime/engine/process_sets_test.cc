@@ -66,6 +66,59 @@ TEST_CASE("a bad change is refused on every rank, even if only one asked for it"
   }));
 }
 
+TEST_CASE("members make overlapping sets after another rank has left") {
+  std::latch has_left(1);
+  CHECK_NOTHROW(run_job(4, any_backend(), [&](Runtime& runtime, int rank) {
+    ProcessSets& sets = runtime.process_sets();
+    const int by_all = sets.add({0, 1});
+    if (rank == 3) {
+      expect_error([&] { sets.add_among_members({0, 1}); }, ErrorKind::kInvalidArgument,
+                   "not a member");
+      runtime.shut_down();
+      return has_left.count_down();
+    }
+    has_left.wait();
+    for (const std::vector<int>& pair : {std::vector{1, 0}, {1, 2}, {0, 2}}) {
+      if (std::ranges::count(pair, rank) == 0) continue;
+      const int id = sets.add_among_members(pair);
+      expect(id != by_all && sets.add_among_members(pair) == id, "its id");
+      expect(sum_in(runtime, id, rank) == pair[0] + pair[1], "the pair's sum");
+    }
+    expect(sum_in(runtime, sets.add_among_members({0, 1, 2}), 1) == 3, "the sum of three");
+  }));
+}
+
+TEST_CASE("a member that leaves instead of making its set keeps nobody waiting") {
+  CHECK_NOTHROW(run_job(3, {}, [](Runtime& runtime, int rank) {
+    if (rank == 0) return;
+    // Rank 2 leaves second, with the same progress as rank 0.
+    expect_error([&] { sum(runtime, 1); }, ErrorKind::kShutDown, "rank 0");
+    if (rank == 2) return;
+    expect_error([&] { runtime.process_sets().add_among_members({1, 2}); }, ErrorKind::kShutDown,
+                 "rank 2");
+  }));
+}
+
+TEST_CASE("a rank learns who is missing from its operation, and can fail the job for it") {
+  std::latch has_started(1);
+  std::latch has_failed(1);
+  CHECK_NOTHROW(run_job(4, any_backend(), [&](Runtime& runtime, int rank) {
+    Exchange exchange(runtime, Collective::kAllreduce, "late", {1});
+    if (rank == 0 || rank == 2) exchange.start();
+    if (rank == 2) has_started.count_down();
+    if (rank == 0) {
+      has_started.wait();
+      expect(runtime.process_sets().find_missing(runtime.engine(), exchange.operation()) ==
+                 std::vector{1, 3},
+             "who is missing");
+      runtime.abort("gave up");
+      has_failed.count_down();
+    }
+    has_failed.wait();
+    expect_error([&] { exchange.result(); }, ErrorKind::kJobFailed, "gave up");
+  }));
+}
+
 TEST_CASE("a rank that leaves instead of adding a set keeps nobody waiting") {
   CHECK_NOTHROW(run_job(3, any_backend(), [](Runtime& runtime, int rank) {
     if (rank == 2) return;

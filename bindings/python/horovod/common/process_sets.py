@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, Sequence
 
 from horovod import _native
 from horovod.common.exceptions import PermanentHorovodInternalError
@@ -86,6 +86,8 @@ global_process_set = ProcessSet([])
 global_process_set.process_set_id = 0
 
 _registered: dict[int, ProcessSet] = {0: global_process_set}
+# The sets of `add_set_among`. They are kept apart, since the ranks do not all know the same ones.
+_among_members: dict[int, ProcessSet] = {0: global_process_set}
 
 # Functions to call with each set that has just been registered.
 registration_hooks: list[Callable[[ProcessSet], None]] = []
@@ -133,6 +135,13 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
     return process_set
 
 
+def add_set_among(ranks: Sequence[int]) -> ProcessSet:
+    """Return the set of these ranks, which only they call this for. It lasts until shutdown."""
+    process_set = ProcessSet(ranks)
+    process_set.process_set_id = _native.add_process_set_among(array("i", ranks).tobytes())
+    return _among_members.setdefault(process_set.process_set_id, process_set)
+
+
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a process set. All ranks of the job call this, in the same order.
 
@@ -154,8 +163,9 @@ def id_of(process_set: ProcessSet) -> int:
     """Return the id of a registered set, or raise ValueError."""
     if process_set is global_process_set:
         return 0
-    identifier = getattr(process_set, "process_set_id", None)
-    if identifier is None or getattr(_registered.get(identifier), "ranks", 0) != process_set.ranks:
+    identifier: Any = getattr(process_set, "process_set_id", None)
+    known = _registered.get(identifier) or _among_members.get(identifier)
+    if identifier is None or getattr(known, "ranks", 0) != process_set.ranks:
         raise ValueError(
             f"{process_set!r} does not exist, or has not been registered; "
             "pass it to init(process_sets=...) or add_process_set on every rank"
@@ -187,8 +197,9 @@ def list_process_sets() -> dict[int, list[int]]:
 
 def forget_process_sets() -> None:
     """Unregister all but the global set, as a shutdown does."""
-    for identifier in list(_registered)[1:]:
-        _registered.pop(identifier).process_set_id = None
+    for sets in _registered, _among_members:
+        for identifier in list(sets)[1:]:
+            sets.pop(identifier).process_set_id = None
 
 
 def _await_all_ranks() -> None:

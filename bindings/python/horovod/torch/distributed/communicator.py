@@ -81,7 +81,9 @@ class Communicator:
         if all(each.is_cpu for each in tensors):
             return self._start_collective(timeout, prepare(), outputs, None)
         with self._on_side_stream(tensors) as sample:
-            return self._start_collective(timeout._replace(is_on_gpu=True), prepare(), outputs, sample)
+            return self._start_collective(
+                timeout._replace(is_on_gpu=True), prepare(), outputs, sample
+            )
 
     @contextlib.contextmanager
     def _on_side_stream(self, tensors: Sequence[Tensor]) -> Iterator[Tensor | None]:

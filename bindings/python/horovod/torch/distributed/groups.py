@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from horovod.common import layout
 from horovod.common.life_cycle import init, is_initialized
-from horovod.common.process_sets import ProcessSet, global_process_set, register
+from horovod.common.process_sets import add_set_among
 from horovod.torch import compiling
 from horovod.torch.distributed import NAME
 from horovod.torch.distributed.backend import Backend
@@ -52,16 +52,6 @@ def create_group(request: Any) -> Backend | OldGroup:
         return OldGroup(request.store, Communicator(*arguments, OldWork))
     backend = _backends[request.process_group] = Backend(Communicator(*arguments, Work))
     return backend
-
-
-def add_set_among(ranks):
-    from array import array
-    from horovod import _native
-    identifier = _native.add_process_set_among(array("i", ranks).tobytes())
-    if not identifier:
-        return global_process_set
-    register(made := ProcessSet(ranks), identifier)
-    return made
 
 
 def _await_members(ranks: list[int], timeout: timedelta) -> None:

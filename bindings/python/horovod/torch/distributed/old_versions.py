@@ -23,6 +23,7 @@ from horovod.torch.distributed.backend import Operations
 from horovod.torch.distributed.communicator import Communicator
 from horovod.torch.distributed.work import Work
 
+_ProcessGroup: Any = dist.ProcessGroup  # Its annotations describe a later release.
 _SUM = dist.ReduceOp(dist.ReduceOp.SUM)
 _NO_TIMEOUT = timedelta(milliseconds=-1)
 _held_by_cpp: list[OldWork] = []
@@ -38,6 +39,7 @@ class OldWork(Work):
                 with contextlib.suppress(ValueError):  # Another thread has just removed it.
                     _held_by_cpp.remove(work)
 
+    # These two take globals as defaults, since those may be gone when Python exits.
     def __del__(self, held: list[OldWork] = _held_by_cpp) -> None:
         if self._is_held_by_cpp():
             held.append(self)
@@ -81,7 +83,7 @@ def _with_overloads(method: Callable[..., Work], count: int) -> Callable[..., Wo
     return call
 
 
-class OldGroup(Operations, dist.ProcessGroup):
+class OldGroup(Operations, _ProcessGroup):  # type: ignore[misc]
     """A group that is its own backend, for every device."""
 
     supports_splitting = supports_coalescing = False
@@ -89,7 +91,7 @@ class OldGroup(Operations, dist.ProcessGroup):
 
     def __init__(self, store: Any, comm: Communicator) -> None:
         # The constructor that takes a store cannot make a Python subclass in every release.
-        dist.ProcessGroup.__init__(self, comm.rank, comm.size)
+        _ProcessGroup.__init__(self, comm.rank, comm.size)
         self._comm, self._store = comm, store
         self._name = self._description = ""
         self._set_default_backend(self.BackendType.CUSTOM)

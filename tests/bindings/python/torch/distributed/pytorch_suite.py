@@ -6,6 +6,8 @@ They ask for Gloo, and get our backend as they would under `--torch-backend hvd`
 import multiprocessing
 import unittest
 
+import torch
+import torch.distributed as dist
 from torch.testing._internal.distributed import distributed_test
 
 # These expect Gloo's own name or sentences.
@@ -27,6 +29,10 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
         super().setUp()
         # Forking spares each rank of each test the import of PyTorch.
         self._start_processes(multiprocessing.get_context("fork").Process)
+
+    def run_test(self, *arguments):
+        assert dist.group.WORLD._get_backend(torch.device("cpu")).name() == "hvd"
+        super().run_test(*arguments)
 
 
 if __name__ == "__main__":
