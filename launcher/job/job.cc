@@ -436,8 +436,8 @@ void Job::print_outcome() {
     warn(
         LogLevel::kWarning,
         "--torch-backend hvd had no effect. Either the script made no process group, and each rank "
-        "has worked alone, as Trainer does on CPUs without use_cpu=True. Or the script's Python "
-        "lacks Roundel or PyTorch 2.6, or TORCH_DEVICE_BACKEND_AUTOLOAD is 0");
+        "has worked alone. Or the script's Python lacks Roundel or PyTorch 2.6, or "
+        "TORCH_DEVICE_BACKEND_AUTOLOAD is 0");
   }
   if (!lines.empty()) console_.say(Stream::kStderr, lines.back());
   has_printed_outcome_ = true;

@@ -6,6 +6,7 @@ which it imports only when the first group is made.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import os
 from typing import Any
@@ -57,8 +58,12 @@ def _replace_other_backends() -> None:
         if not {each.split(":")[-1] for each in backend.split(",")} <= _REPLACED:
             return make_group(size, rank, ranks, backend, *rest, **named)
         # A process that this rank starts later cannot be the same rank again, so it keeps Gloo.
-        os.environ.pop(_VARIABLE, None)
+        is_first = os.environ.pop(_VARIABLE, None) is not None
         group, store = make_group(size, rank, ranks, NAME, *rest, **named)
+        if is_first and size > 1:
+            from horovod.torch.distributed.groups import warn_if_unused
+
+            atexit.register(warn_if_unused)
         if store is not None:
             # Scripts branch on `get_backend()`, and often refuse a name that they do not know.
             c10d._world.pg_map[group] = backend, store

@@ -139,4 +139,4 @@ def test_without_its_setting_each_rank_trains_alone_and_the_launcher_warns(host,
         source = changed(source, setting, "")
     output, ranks = run_recipe(host, source, COMMANDS["locally"].format(FLAG))
     assert WARNING in output
-    assert [(rank["backend"], len(samples_of(rank))) for rank in ranks] == [(None, SAMPLES)] * 2
+    assert [len(samples_of(rank)) for rank in ranks] == [SAMPLES] * 2

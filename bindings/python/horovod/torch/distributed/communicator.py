@@ -32,6 +32,8 @@ _NAME_COUNT = 256
 class Communicator:
     """One group. `ranks` are job ranks in the group's order; the process set's are ascending."""
 
+    has_carried_tensors = False  # Of any group.
+
     def __init__(
         self,
         name: str,
@@ -117,7 +119,7 @@ class Communicator:
         except BaseException:
             self._collectives.pop(ticket, None)
             raise
-        return self._hand_out(work)
+        return self._hand_out(work, timeout)
 
     def _number_and_start(self, work: Work, ticket: int, call: Call) -> None:
         if self._timed_out is not None:
@@ -140,9 +142,11 @@ class Communicator:
         if len(self._messages) % _NAME_COUNT == 0:
             for earlier in list(self._messages.values()):
                 earlier.is_completed()  # Frees it if it is done, in case nobody waits for it.
-        return self._hand_out(work)
+        return self._hand_out(work, timeout)
 
-    def _hand_out(self, work: Work) -> Work:
+    def _hand_out(self, work: Work, timeout: Timeout) -> Work:
+        if timeout.has_tensors and not Communicator.has_carried_tensors:
+            Communicator.has_carried_tensors = True
         if self.coalesced is not None:
             self.coalesced.append(work)
         return work

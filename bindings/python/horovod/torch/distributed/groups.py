@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import hashlib
 import os
+import sys
 import time
 import weakref
 from datetime import timedelta
@@ -13,6 +14,7 @@ from typing import Any, Sequence
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from horovod import _native
 from horovod.common import layout
 from horovod.common.life_cycle import init, is_initialized
 from horovod.common.process_sets import add_set_among
@@ -52,6 +54,18 @@ def create_group(request: Any) -> Backend | OldGroup:
         return OldGroup(request.store, Communicator(*arguments, OldWork))
     backend = _backends[request.process_group] = Backend(Communicator(*arguments, Work))
     return backend
+
+
+def warn_if_unused() -> None:
+    """Warn at exit if no group has carried a tensor. Accelerate makes one even to train alone."""
+    has_crashed = hasattr(sys, "last_value")
+    if is_initialized() and not Communicator.has_carried_tensors and not has_crashed:
+        _native.warn_once(
+            "unused groups",
+            f"--torch-backend {NAME} had no effect: rank {layout.rank()} has exchanged no tensor "
+            "through torch.distributed, so it may have trained alone. On CPUs, Trainer needs "
+            "use_cpu=True, and Accelerator needs cpu=True",
+        )
 
 
 def _await_members(ranks: list[int], timeout: timedelta) -> None:

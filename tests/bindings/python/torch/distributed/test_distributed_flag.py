@@ -3,6 +3,7 @@
 import sys
 import textwrap
 
+import pytest
 from launcher_harness import run
 from marks import since
 from own_job import clean_environment
@@ -62,8 +63,13 @@ def test_without_the_flag_nothing_is_replaced_or_loaded():
     """)
 
 
-def test_a_job_that_never_made_a_group_gets_a_warning():
-    assert WARNING in run_script("", *FLAG).stderr
+@pytest.mark.parametrize(
+    "source",
+    ["", "import torch.distributed as d; d.init_process_group(); d.barrier()"],
+    ids=["no group", "only a barrier"],
+)
+def test_a_job_whose_ranks_exchanged_nothing_gets_a_warning(source):
+    assert WARNING in run_script(source, *FLAG).stderr
 
 
 def test_an_elastic_job_refuses_the_flag():
