@@ -79,6 +79,7 @@ def _await_members(ranks: list[int], timeout: timedelta) -> None:
         if waited >= timeout.total_seconds() and (
             missing := [rank for rank in ranks if not store.check([f"{prefix}{rank}"])]
         ):
+            store.delete_key(f"{prefix}{layout.rank()}")  # So that a late member times out too.
             cause = describe_timeout("new_group", timeout.total_seconds(), missing)
             raise dist.DistBackendError(f"This rank {cause}")
         time.sleep(min(waited / 8, _MAX_POLL_SECONDS))

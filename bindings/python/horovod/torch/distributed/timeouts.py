@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from array import array
 from typing import NamedTuple, Sequence
@@ -10,6 +11,7 @@ import torch.distributed as dist
 
 from horovod import _native
 from horovod.common import layout
+from horovod.common.exceptions import HorovodInternalError
 
 _MAX_RANKS_SHOWN = 32
 # How often to look again for missing ranks, while an overdue operation seems to have them all.
@@ -34,13 +36,17 @@ class Timeout(NamedTuple):
         """
         seconds = start + self.seconds - time.monotonic()
         while not _native.wait_for(handle, seconds):
-            missing = self.peers or array("i", _native.find_missing_ranks(handle, layout.size()))
-            # A slow transfer goes on, since the library notices a dead link. NCCL may simply hang.
-            if (missing or self.is_on_gpu) and not _native.poll(handle):
-                cause = describe_timeout(self.operation, self.seconds, missing)
-                if self.has_tensors:
-                    _native.abort(cause)
-                return dist.DistBackendError(f"This rank {cause}")
+            # After a shutdown by another thread, the next wait returns at once.
+            with contextlib.suppress(ValueError, HorovodInternalError):
+                missing = self.peers or array(
+                    "i", _native.find_missing_ranks(handle, layout.size())
+                )
+                # A slow transfer goes on, since the library notices a dead link. NCCL may hang.
+                if (missing or self.is_on_gpu) and not _native.poll(handle):
+                    cause = describe_timeout(self.operation, self.seconds, missing)
+                    if self.has_tensors:
+                        _native.abort(cause)
+                    return dist.DistBackendError(f"This rank {cause}")
             seconds = _RECHECK_SECONDS
         return None
 

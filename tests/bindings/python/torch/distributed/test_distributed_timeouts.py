@@ -60,10 +60,12 @@ def test_a_monitored_barrier_has_a_timeout_of_its_own(on_two_hosts):
 
 def test_new_group_names_the_member_that_never_calls_it(on_two_hosts):
     rank, _ = join_world()
-    if rank == 1:
-        with pytest.raises(RuntimeError, match=r"new_group: .* for rank 3$"):
-            dist.new_group([1, 3], timeout=SHORT, use_local_synchronization=True)
-    dist.barrier()
+    # No other test makes a group of these two.
+    for caller, absent in (0, 3), (3, 0):
+        if rank == caller:
+            with pytest.raises(RuntimeError, match=rf"new_group: .* for rank {absent}$"):
+                dist.new_group([0, 3], timeout=SHORT, use_local_synchronization=True)
+        dist.barrier()
 
 
 def test_an_operation_that_finished_in_time_may_be_waited_for_at_any_time(on_two_ranks):
