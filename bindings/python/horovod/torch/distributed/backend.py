@@ -134,10 +134,10 @@ class Operations:
         return self._start(name, opts, [output], [source], *how)
 
     def barrier(self, opts: Any) -> Work:
-        return self._start("barrier", opts, [], [], Communicator.barrier)
+        return self._start("barrier", opts, [], [], collectives.barrier)
 
     def monitored_barrier(self, opts: Any, _wait_all_ranks: bool) -> None:
-        self._start("monitored_barrier", opts, [], [], Communicator.barrier).wait()
+        self._start("monitored_barrier", opts, [], [], collectives.barrier).wait()
 
     def send(self, tensors: _Tensors, peer: int, tag: int) -> Work:
         call = collectives.send(self._comm, _only(tensors), peer)

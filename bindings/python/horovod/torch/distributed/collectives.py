@@ -151,6 +151,11 @@ def broadcast(comm: Communicator, tensor: Tensor, root: int) -> Call:
     return _in_place(comm, _native.broadcast, tensor, job_rank(comm, root))
 
 
+def barrier(comm: Communicator) -> Call:
+    """Wait for every rank."""
+    return comm.call(_native.barrier, [], lambda: None)
+
+
 def receive(comm: Communicator, tensor: Tensor, peer: int | None) -> Call:
     """Overwrite the tensor with what the peer has sent, or any rank. The result is the sender."""
     if peer is None:

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from horovod import _native
 from horovod.common import layout
 from horovod.common.process_sets import ProcessSet
 from horovod.torch.collectives.call import Call
@@ -50,11 +49,10 @@ class Communicator:
         self._order = sorted(range(self.size), key=self.ranks.__getitem__)
         self._scope = f"torch.distributed.{name}"
         self._work_type = work_type
-        # Unfinished works by their ticket, which counts the program's calls.
-        self._tickets = itertools.count()
+        # The unfinished works by their numbers, oldest first.
         self._collectives: dict[int, Work] = {}
         self._messages: dict[int, Work] = {}
-        self._ticket_of_name: dict[int, int] = {}
+        self._message_numbers = itertools.count()
         self._futures = FutureThread()
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
         self._timed_out: Exception | None = None
@@ -109,37 +107,39 @@ class Communicator:
     ) -> Work:
         for oldest in list(self._collectives.values())[:1]:
             oldest.is_completed()  # Frees it if it is done, in case nobody waits for it.
-        ticket = next(self._tickets)
-        on_end = functools.partial(self._note_end, self._collectives, ticket)
-        work = self._collectives[ticket] = self._work_type(
-            outputs, sample, timeout, self._futures, on_end
-        )
-        try:
-            work.start_in_turn(functools.partial(self._number_and_start, work, ticket, call))
-        except BaseException:
-            self._collectives.pop(ticket, None)
-            raise
+        work = self._work_type(outputs, sample, timeout, self._futures)
+        work.start_in_turn(functools.partial(self._number_and_start, work, call))
         return self._hand_out(work, timeout)
 
-    def _number_and_start(self, work: Work, ticket: int, call: Call) -> None:
+    def _number_and_start(self, work: Work, call: Call) -> None:
         if self._timed_out is not None:
             # The missing ranks may have skipped that operation, and would pair the wrong ones.
             raise dist.DistBackendError(f"This group is out of use. {self._timed_out}")
-        number = self.collective_count % _NAME_COUNT
-        if same_name := self._collectives.get(self._ticket_of_name.get(number, -1)):
+        number = self.collective_count
+        if same_name := self._collectives.get(number - _NAME_COUNT):
             same_name.complete()
         self.collective_count += 1
-        self._ticket_of_name[number] = ticket
-        work.start(call._replace(scope=self._scope, name=str(number)))
+
+        def finish(*results: object) -> None:
+            # As on NCCL, waiting for one collective writes the outputs of all the earlier ones.
+            for earlier_number, earlier in list(self._collectives.items()):
+                if earlier_number >= number:
+                    break
+                earlier.complete()
+            call.finish(*results)
+
+        named = call._replace(finish=finish, scope=self._scope, name=str(number % _NAME_COUNT))
+        work.start(named, functools.partial(self._note_end, self._collectives, number))
+        self._collectives[number] = work
 
     def start_message(self, timeout: Timeout, call: Call, tensor: Tensor, tag: int) -> Work:
         """Start a send or a recv. They match by their tag, and then by their order."""
-        ticket = next(self._tickets)
-        on_end = functools.partial(self._note_end, self._messages, ticket)
-        work = self._work_type([tensor], None if tensor.is_cpu else tensor, timeout, None, on_end)
-        work.start(call._replace(scope=self._scope, name=f"tag {tag}"))
-        self._messages[ticket] = work
-        if len(self._messages) % _NAME_COUNT == 0:
+        number = next(self._message_numbers)
+        work = self._work_type([tensor], None if tensor.is_cpu else tensor, timeout, None)
+        named = call._replace(scope=self._scope, name=f"tag {tag}")
+        work.start(named, functools.partial(self._note_end, self._messages, number))
+        self._messages[number] = work
+        if number % _NAME_COUNT == 0:
             for earlier in list(self._messages.values()):
                 earlier.is_completed()  # Frees it if it is done, in case nobody waits for it.
         return self._hand_out(work, timeout)
@@ -151,14 +151,9 @@ class Communicator:
             self.coalesced.append(work)
         return work
 
-    def _note_end(self, works: dict[int, Work], ticket: int, timed_out: Exception | None) -> None:
-        works.pop(ticket, None)
+    def _note_end(self, works: dict[int, Work], number: int, timed_out: Exception | None) -> None:
+        works.pop(number, None)
         self._timed_out = self._timed_out or timed_out
-
-    def barrier(self) -> Call:
-        """Prepare a barrier, whose end also completes the collectives that were started before."""
-        earlier = list(self._collectives.values())
-        return self.call(_native.barrier, [], lambda: [work.complete() for work in earlier])
 
     def close(self) -> None:
         """Stop the thread, without waiting for other ranks, which may have failed."""

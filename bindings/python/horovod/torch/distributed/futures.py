@@ -7,15 +7,20 @@ collective that the program starts while futures are pending is queued behind th
 
 from __future__ import annotations
 
-import atexit
+import contextlib
 import queue
 import threading
-from typing import Any, Callable
+import time
+from typing import Any, Callable, Iterator
+
+from horovod.common.life_cycle import shutdown
 
 # How long to wait for a running callback. A wait for a missing rank ends at Horovod's shutdown.
 _STOP_SECONDS = 1.0
+_THREAD_NAME = "hvd-futures"
 
 _Task = Callable[[], None]
+_running: set[FutureThread] = set()
 
 
 class FutureThread:
@@ -29,6 +34,7 @@ class FutureThread:
         # The pending futures that no later collective has been queued behind.
         self._newest_futures: set[Any] = set()
         self._is_callback_late = False
+        self._callbacks_began: float | None = None
 
     def is_current(self) -> bool:
         """Return whether the caller is this thread."""
@@ -40,8 +46,9 @@ class FutureThread:
 
     def complete(self, future: Any, task: _Task) -> None:
         """Run `task`, which completes `future`."""
-        if self.is_current():
-            task()  # Run it now: a callback may wait for this future, which would deadlock.
+        if threading.current_thread().name == _THREAD_NAME:
+            # A callback of any group may wait for this future, and hold up what it needs.
+            task()
             return
 
         def run() -> None:
@@ -53,6 +60,21 @@ class FutureThread:
         with self._lock:
             self._newest_futures.add(future)
             self._submit(run)
+
+    @contextlib.contextmanager
+    def running_callbacks(self) -> Iterator[None]:
+        """Time the callbacks that the caller runs, if it is this thread."""
+        is_outermost = self.is_current() and self._callbacks_began is None
+        if is_outermost:
+            self._callbacks_began = time.monotonic()
+        yield
+        if is_outermost:
+            self._callbacks_began = None
+
+    def seconds_in_callbacks(self) -> float:
+        """Return for how long this thread has been running the callbacks of one future."""
+        began = self._callbacks_began
+        return 0 if began is None else time.monotonic() - began
 
     def defer(self, start: _Task) -> bool:
         """Queue the start of a collective and return True, unless the caller may start it now."""
@@ -77,7 +99,6 @@ class FutureThread:
         with self._lock:
             thread = self._thread
             self._tasks.put(None)
-        atexit.unregister(self.stop)
         if thread is not None and not self.is_current():
             thread.join(_STOP_SECONDS)
 
@@ -89,11 +110,9 @@ class FutureThread:
     def _submit(self, task: _Task) -> None:
         if self._thread is None:
             self._tasks = queue.SimpleQueue()
-            self._thread = threading.Thread(target=self._serve, name="hvd-futures", daemon=True)
+            self._thread = threading.Thread(target=self._serve, name=_THREAD_NAME, daemon=True)
             self._thread.start()
-            # Stop the thread before Python kills it at exit, which aborts the process if it is
-            # inside PyTorch.
-            atexit.register(self.stop)
+            _running.add(self)
         self._unfinished += 1
         self._tasks.put(task)
 
@@ -108,5 +127,16 @@ class FutureThread:
                     self._tasks.put(None)  # Tasks have come since `stop`.
                 elif task is None:
                     self._thread = None
+                    _running.discard(self)
                     return
             del task  # Otherwise its tensors would live until the next task.
+
+
+def stop_threads() -> None:
+    """Call it at exit. Python would kill the threads, which aborts the process inside PyTorch."""
+    for each in list(_running):
+        each.stop()
+    if _running:
+        shutdown()  # This fails the operations that they still wait for.
+    for each in list(_running):
+        each.stop()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import hashlib
 import os
@@ -16,12 +17,13 @@ from torch.distributed import distributed_c10d as c10d
 
 from horovod import _native
 from horovod.common import layout
-from horovod.common.life_cycle import init, is_initialized
+from horovod.common.life_cycle import init, is_initialized, shutdown
 from horovod.common.process_sets import add_set_among
 from horovod.torch import compiling
 from horovod.torch.distributed import NAME
 from horovod.torch.distributed.backend import Backend
 from horovod.torch.distributed.communicator import Communicator
+from horovod.torch.distributed.futures import stop_threads
 from horovod.torch.distributed.old_versions import OldGroup, OldWork
 from horovod.torch.distributed.rendezvous import external_group
 from horovod.torch.distributed.timeouts import describe_timeout
@@ -34,6 +36,7 @@ _MAX_POLL_SECONDS = 0.1
 _groups_made: collections.Counter[frozenset[int]] = collections.Counter()
 # PyTorch's group keeps only the C++ half of its backend alive.
 _backends: weakref.WeakKeyDictionary[Any, Backend] = weakref.WeakKeyDictionary()
+_has_initialized = False  # Whether a group, and not the script, has called `init`.
 
 
 def create_group(request: Any) -> Backend | OldGroup:
@@ -42,6 +45,8 @@ def create_group(request: Any) -> Backend | OldGroup:
     if ranks:
         _join_job(request.store, *_place_in_world(ranks))
     else:
+        if _has_initialized:
+            shutdown()  # A later default group may have other ranks, or follow a failure.
         _join_job(request.store, request.group_rank, request.group_size)
         ranks = range(layout.size())
     members = frozenset(ranks)
@@ -96,10 +101,16 @@ def _place_in_world(ranks: Sequence[int]) -> tuple[int, int]:
 
 def _join_job(store: Any, rank: int, size: int) -> None:
     """Initialize Horovod with this rank and size, unless the script has initialized it."""
+    global _has_initialized  # noqa: PLW0603
     if not is_initialized():
+        _has_initialized = True
+        _groups_made.clear()
         launched = os.environ.get("HOROVOD_RANK"), os.environ.get("HOROVOD_SIZE")
         # Prefer the launcher's rendezvous server, since the launcher monitors only its own ranks.
         init(None if launched == (str(rank), str(size)) else external_group(store, rank, size))
+    # Handlers run in reverse, so this one comes before Horovod's own shutdown.
+    atexit.unregister(stop_threads)
+    atexit.register(stop_threads)
     if (layout.rank(), layout.size()) != (rank, size):
         raise ValueError(
             f"This process is rank {rank} of {size} to torch.distributed, but rank {layout.rank()} "

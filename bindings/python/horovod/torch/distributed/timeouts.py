@@ -16,6 +16,8 @@ from horovod.common.exceptions import HorovodInternalError
 _MAX_RANKS_SHOWN = 32
 # How often to look again for missing ranks, while an overdue operation seems to have them all.
 _RECHECK_SECONDS = 1.0
+# An operation within the callback should time out first, since it can name the missing ranks.
+_CALLBACK_MARGIN_SECONDS = 3.0
 
 
 class Timeout(NamedTuple):
@@ -49,6 +51,17 @@ class Timeout(NamedTuple):
                     return dist.DistBackendError(f"This rank {cause}")
             seconds = _RECHECK_SECONDS
         return None
+
+    def check_callback(self, seconds: float) -> dist.DistBackendError | None:
+        """Fail the job if the operation is queued behind a callback that has run for too long."""
+        if seconds < self.seconds + _CALLBACK_MARGIN_SECONDS:
+            return None
+        cause = (
+            f"timed out in torch.distributed's {self.operation}: it is queued behind a future's "
+            f"callback that has not returned within the timeout of {self.seconds:g} s"
+        )
+        _native.abort(cause)
+        return dist.DistBackendError(f"This rank {cause}")
 
 
 def describe_timeout(operation: str, seconds: float, missing: Sequence[int]) -> str:

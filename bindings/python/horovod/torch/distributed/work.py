@@ -22,6 +22,7 @@ from horovod.torch.internals import is_profiling
 from horovod.torch.streams import ProducerStream
 
 _MAX_POLL_SECONDS = 0.005
+_CHECK_SECONDS = 1.0
 
 
 class Work(dist.Work):
@@ -33,7 +34,6 @@ class Work(dist.Work):
         sample: Tensor | None,
         timeout: Timeout,
         futures: FutureThread | None,
-        on_end: Callable[[Exception | None], object],
     ) -> None:
         """Prepare for an operation on the current stream.
 
@@ -42,11 +42,9 @@ class Work(dist.Work):
             sample: One of its tensors, if they are on a GPU.
             timeout: Counts from the start of a collective, and from each wait for a message.
             futures: The group's thread. A message has none, since messages finish in any order.
-            on_end: Gets the error if the operation has timed out, and otherwise None.
         """
         super().__init__()
         self._outputs, self._timeout, self._futures = list(outputs), timeout, futures
-        self._on_end = on_end
         self._producer = None if sample is None else ProducerStream(sample)
         self._lock = threading.RLock()  # Reentrant, since signal handlers run during a wait.
         self._is_completing = False
@@ -60,9 +58,9 @@ class Work(dist.Work):
         if is_profiling():
             self._profiled = torch.profiler.record_function(f"hvd:{timeout.operation}").__enter__()
 
-    def start(self, call: Call) -> None:
-        """Start the operation."""
-        finish = call.finish
+    def start(self, call: Call, on_end: Callable[[Exception | None], object]) -> None:
+        """Start the operation. `on_end` will get the error if it times out, and otherwise None."""
+        finish, self._on_end = call.finish, on_end
         self._started_at = time.monotonic()
         # The tuple tells this result from the None of a handle that a shutdown has removed.
         self._handle = call._replace(finish=lambda *results: (finish(*results),)).start()
@@ -79,8 +77,7 @@ class Work(dist.Work):
             try:
                 start()
             except Exception as error:
-                self._error = error
-                self._on_end(None)
+                self._error = self._error or error
             deferral.set()
 
         if not self._futures.defer(start_later):
@@ -152,7 +149,7 @@ class Work(dist.Work):
 
             def announce() -> None:
                 self.complete()
-                with self._own_stream():
+                with self._own_stream(), futures.running_callbacks():
                     ended.set_result(None)
                 if futures is not self._futures:
                     futures.stop()
@@ -171,9 +168,13 @@ class Work(dist.Work):
             False, without waiting, if the operation can finish only after the caller has returned.
         """
         if self._deferral is not None and not self._deferral.is_set():
-            if self._futures is not None and self._futures.is_current():
+            assert self._futures is not None
+            if self._futures.is_current():
                 return False
-            self._deferral.wait()
+            while not self._deferral.wait(_CHECK_SECONDS):
+                if error := self._timeout.check_callback(self._futures.seconds_in_callbacks()):
+                    self._error = error
+                    return True
         with self._lock:
             if self._is_completing:
                 return False

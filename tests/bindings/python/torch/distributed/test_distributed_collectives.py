@@ -352,6 +352,30 @@ def test_a_callback_that_comes_too_late_for_a_collective_is_refused(on_two_ranks
     assert total.item() == 2
 
 
+def test_a_callback_may_wait_for_a_chain_through_another_group(on_two_ranks):
+    join_world()
+    inner, outer = dist.new_group(), dist.new_group()
+
+    def last(future):
+        dist.all_reduce(future.value()[0], group=inner)
+        return future.value()
+
+    def second(future):
+        work = dist.all_reduce(future.value()[0], group=outer, async_op=True)
+        return work.get_future().then(last).wait()
+
+    first = dist.all_reduce(torch.ones(1), group=inner, async_op=True).get_future()
+    assert first.then(second).wait()[0].item() == 8
+
+
+def test_waiting_for_the_last_collective_writes_the_outputs_of_all(on_two_ranks):
+    rank, _ = join_world()
+    table = torch.zeros(4, 2, 1)
+    works = [dist.all_gather(list(row), torch.tensor([rank + 1.0]), async_op=True) for row in table]
+    works[-1].wait()
+    assert table.flatten().tolist() == [1, 2] * 4
+
+
 def test_a_barrier_completes_more_dropped_work_than_there_are_names(on_two_ranks):
     join_world()
     table = torch.ones(2, 600)

@@ -49,6 +49,24 @@ def test_every_usual_backend_is_replaced_and_keeps_its_name():
     assert WARNING not in result.stderr
 
 
+def test_a_default_group_of_another_size_may_follow(tmp_path):
+    run_script(
+        f"""
+        import os, torch, torch.distributed as dist
+
+        rank = int(os.environ["RANK"])
+        for turn, size in enumerate([2, 1, 2]):
+            if rank < size:
+                store = dist.FileStore(f"{tmp_path}/{{turn}}", size)
+                dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+                dist.all_reduce(total := torch.ones(1))
+                assert total.item() == size
+                dist.destroy_process_group()
+        """,
+        *FLAG,
+    )
+
+
 def test_without_the_flag_nothing_is_replaced_or_loaded():
     run_script("""
         import sys, torch, torch.distributed as dist

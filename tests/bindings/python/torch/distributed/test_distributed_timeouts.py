@@ -132,3 +132,42 @@ def test_a_late_rank_gets_the_error_and_touches_no_tensor(tmp_path, call, name):
         assert own.item() == 1
     """)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_callback_that_never_returns_is_named():
+    result = run_job("""
+        import threading, pytest, torch, torch.distributed as dist, horovod.torch as hvd
+        from datetime import timedelta
+
+        dist.init_process_group("hvd")
+        if dist.get_rank() == 0:
+            released = threading.Event()
+            first = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            first.then(lambda _: released.wait())
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.1))
+        hvd.barrier()
+        with pytest.raises(RuntimeError, match="queued behind a future's callback"):
+            if dist.get_rank() == 1:
+                dist.all_reduce(torch.ones(1))
+                hvd.barrier()
+            dist.all_reduce(torch.ones(1))
+        if dist.get_rank() == 0:
+            released.set()
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_rank_may_exit_while_a_future_with_a_callback_is_pending():
+    result = run_job("""
+        import time, pytest, torch, torch.distributed as dist, horovod.torch as hvd
+
+        dist.init_process_group("hvd")
+        if dist.get_rank() == 0:
+            future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+            future.then(lambda _: (time.sleep(0.2), print("called back")))
+        else:
+            with pytest.raises(RuntimeError, match="shut down"):
+                hvd.barrier()
+    """)
+    assert result.returncode == 0, result.stderr
+    assert "called back" in result.stdout
