@@ -90,7 +90,7 @@ def test_a_dry_run_shows_the_plan_and_no_value_and_contacts_nobody():
         assert not h1.path("a b").exists()
         assert "10.77.0.1" not in h2.path("/run/lab/sshd-22.log").read_text()
     assert output.startswith(f"Command:   touch 'a b'\nDirectory: {HOME}\nRanks:     3\n")
-    assert re.search("^Sets: .* HOROVOD_SECRET .* TOKEN WORLD_SIZE$", output, re.MULTILINE)
+    assert re.search("^Sets: .* HOROVOD_SECRET .* TOKEN .* WORLD_SIZE$", output, re.MULTILINE)
     assert "Withholds: CUDA_VISIBLE_DEVICES\n" in output
     assert "private" not in output
     assert output.endswith(

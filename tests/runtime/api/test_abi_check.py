@@ -75,7 +75,7 @@ def test_an_addition_passes_once_it_is_recorded_and_must_then_stay(tmp_path, rec
 
 
 def test_a_library_without_debug_information_does_not_pass_unseen(tmp_path, record):
-    assert "no debug information for hvd_add" in check(tmp_path, record, debug="-g0").stderr
+    assert "no debug information for hvd_abort" in check(tmp_path, record, debug="-g0").stderr
 
 
 def test_every_function_documents_memory_threads_and_errors():
