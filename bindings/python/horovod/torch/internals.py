@@ -35,6 +35,8 @@ _HAS_ACCUMULATION_HOOKS = is_pytorch_at_least("2.1")
 _queue_callback = _find(_find(torch.autograd.Variable, "_execution_engine"), "queue_callback")
 _current_node = _find(torch._C, "_current_autograd_node", "2.1", lambda: None)
 _count_users = _find(torch._C, "_storage_Use_Count", "2.1" if torch.version.cuda else "2.9")
+_is_profiling = _find(torch.autograd, "_profiler_enabled")
+_end_with_future = _find(torch.profiler.record_function, "_call_end_callbacks_on_future")
 _version_of, _address_of = attrgetter("_version"), attrgetter("_cdata")
 _GradScaler: Any = _find(torch.amp, "GradScaler", "2.3") or torch.cuda.amp.GradScaler
 _unscale_gradients = _find(_GradScaler, "_unscale_grads_")
@@ -45,7 +47,6 @@ current_graph_task: Callable[[], object] = _find(torch._C, "_current_graph_task_
 current_raw_stream: Callable[[int], int] = (
     _find(torch._C, "_cuda_getCurrentRawStream") if torch.version.cuda else lambda device: 0
 )
-is_profiling: Callable[[], bool] = _find(torch.autograd, "_profiler_enabled")
 foreach_norm: Callable[[Sequence[Tensor]], Sequence[Tensor]] = _find(torch, "_foreach_norm")
 
 _ALLOCATOR_SYMBOLS = (
@@ -59,6 +60,16 @@ _ALLOCATOR_SYMBOLS = (
 def is_in_backward() -> bool:
     """Return False if this thread is certainly in no backward pass."""
     return current_graph_task() != -1
+
+
+def begin_profiler_event(name: str) -> Any:
+    """Return a future that any thread may complete to end the event, or None without a profiler."""
+    if not _is_profiling():
+        return None
+    end: Any = torch.futures.Future()
+    with torch.profiler.record_function(name) as event:
+        _end_with_future(event, end)
+    return end
 
 
 def versions_of(tensors: Sequence[Tensor | None]) -> list[int]:

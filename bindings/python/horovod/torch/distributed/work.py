@@ -18,7 +18,7 @@ from horovod.common.waiting import poll, synchronize
 from horovod.torch.collectives.call import Call
 from horovod.torch.distributed.futures import FutureThread
 from horovod.torch.distributed.timeouts import Timeout
-from horovod.torch.internals import is_profiling
+from horovod.torch.internals import begin_profiler_event
 from horovod.torch.streams import ProducerStream
 
 _MAX_POLL_SECONDS = 0.005
@@ -54,9 +54,7 @@ class Work(dist.Work):
         self._value: object = None
         self._error: Exception | None = None
         self._future: Any = None
-        self._profiled: Any = None
-        if is_profiling():
-            self._profiled = torch.profiler.record_function(f"hvd:{timeout.operation}").__enter__()
+        self._profiled = begin_profiler_event(f"hvd:{timeout.operation}")
 
     def start(self, call: Call, on_end: Callable[[Exception | None], object]) -> None:
         """Start the operation. `on_end` will get the error if it times out, and otherwise None."""
@@ -212,7 +210,7 @@ class Work(dist.Work):
                 _native.release(handle)
         self._handle = None
         if self._profiled is not None:
-            self._profiled.__exit__(None, None, None)
+            self._profiled.set_result(None)
         self._on_end(timed_out)
 
     def _own_stream(self) -> ContextManager[object]:
