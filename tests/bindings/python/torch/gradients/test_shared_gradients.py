@@ -142,7 +142,8 @@ class TestOnOneHost:
             assert_same(model[0].weight.grad, alone[0].weight.grad)
 
     @since(2, 1)
-    @pytest.mark.parametrize("stage", [0, 2])
+    # PyTorch 2.6 still holds a gradient during its hook, so the last of a bucket is copied.
+    @pytest.mark.parametrize("stage", [pytest.param(0, marks=since(2, 16)), 2])
     def test_backward_takes_no_new_pages_for_gradients(self, stage):
         width, layers = 3000, 3  # malloc always maps blocks of this size anew.
         model = nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(layers)))
