@@ -95,6 +95,9 @@ class OldGroup(Operations, _ProcessGroup):  # type: ignore[misc]
         self._comm, self._store = comm, store
         self._name = self._description = ""
         self._set_default_backend(self.BackendType.CUSTOM)
+        # PyTorch 2.15 would attach its flight recorder, which needs a backend in C++.
+        exempt: set[str] = getattr(dist.distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+        exempt.add(NAME)
 
     # The base class would keep these in its backends.
     def getRank(self) -> int:

@@ -11,7 +11,7 @@ from marks import since
 from torch import nn
 
 pytestmark = since(2, 6)
-needs_fsdp2_on_cpus = since(2, 7)
+needs_fsdp2_on_cpus = since(2, 8)
 BATCH = 12
 
 
