@@ -103,7 +103,8 @@ TEST_CASE("a rank learns who is missing from its operation, and can fail the job
   std::latch has_started(1);
   std::latch has_failed(1);
   CHECK_NOTHROW(run_job(4, any_backend(), [&](Runtime& runtime, int rank) {
-    Exchange exchange(runtime, Collective::kAllreduce, "late", {1});
+    // A small one sends its data along when it starts, so a late rank might still finish it.
+    Exchange exchange(runtime, Collective::kAllreduce, "late", Values(100000, 1));
     if (rank == 0 || rank == 2) exchange.start();
     if (rank == 2) has_started.count_down();
     if (rank == 0) {

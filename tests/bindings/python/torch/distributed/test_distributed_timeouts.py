@@ -118,7 +118,8 @@ def test_a_late_rank_gets_the_error_and_touches_no_tensor(tmp_path, call, name):
             work.wait()
 
         dist.init_process_group("hvd")
-        group, own = dist.new_group(timeout=timedelta(seconds=0.2)), torch.ones(1)
+        group = dist.new_group(timeout=timedelta(seconds=0.2))
+        own = torch.ones(100_000)  # A small one is copied at the start, and might still be summed.
         expected = "timed out in torch.distributed's {name}: .* 0.2 s .* for rank 1"
         if dist.get_rank() == 0:
             with pytest.raises(dist.DistBackendError, match=expected):
@@ -129,7 +130,7 @@ def test_a_late_rank_gets_the_error_and_touches_no_tensor(tmp_path, call, name):
                 time.sleep(0.01)
             with pytest.raises(RuntimeError, match="rank 0 on .* " + expected):
                 dist.all_reduce(own, group=group)
-        assert own.item() == 1
+        assert own.eq(1).all()
     """)
     assert result.returncode == 0, result.stderr
 
