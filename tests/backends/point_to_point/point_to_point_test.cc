@@ -13,7 +13,8 @@
 namespace hvd::testing {
 namespace {
 
-// Its future gives the text that was sent or received.
+// Its future gives the text that was sent or received, or that of the error. ThreadSanitizer cannot
+// see the reference count of an exception that two threads share.
 class TextRequest final : public Request {
  public:
   TextRequest(bool is_send, int peer, std::string tag, std::unique_ptr<std::string> text)
@@ -35,8 +36,7 @@ class TextRequest final : public Request {
     text_->assign(reinterpret_cast<const char*>(message.bytes.get()), message.envelope.size);
   }
   void finish(const Error* error) override {
-    if (error == nullptr) return outcome_.set_value(*text_);
-    outcome_.set_exception(std::make_exception_ptr(*error));
+    outcome_.set_value(error == nullptr ? *text_ : error->what());
   }
 
  private:
@@ -108,7 +108,7 @@ TEST_CASE("messages go through shared memory where that is possible and allowed,
   {
     TwoRanks ranks({.allow_shared_memory = way != "turned off"},
                    way == "two hosts" ? "other" : "localhost");
-    ranks.send("tag", "text").get();
+    CHECK(ranks.send("tag", "text").get() == "text");
     CHECK(ranks.receive("tag", 4).get() == "text");
     CHECK(has_mapped_a_pipe() == (way == "usual"));
   }
@@ -123,7 +123,7 @@ TEST_CASE("20,000 receives in reverse order each get their message, whichever en
     for (int each = 0; each < kCount; ++each)
       ranks.send(std::to_string(each), std::to_string(-each));
     ranks.send("end", "");
-    ranks.receive("end", 0).get();
+    CHECK(ranks.receive("end", 0).get().empty());
   };
   if (sends_first) send_all();
   std::vector<std::future<std::string>> received(kCount);
@@ -140,8 +140,8 @@ TEST_CASE("20,000 receives in reverse order each get their message, whichever en
 
 TEST_CASE("sends beyond the receiver's capacity are held back, and are listed meanwhile") {
   TwoRanks ranks({.allow_shared_memory = GENERATE(true, false), .capacity = 10});
-  ranks.send("a", "123456").get();
-  ranks.send("b", "789012").get();
+  CHECK(ranks.send("a", "123456").get() == "123456");
+  CHECK(ranks.send("b", "789012").get() == "789012");
   CHECK(ranks.held_back().empty());
   auto third = ranks.send("c", "3");
   auto fourth = ranks.send("d", "4");
@@ -159,8 +159,8 @@ TEST_CASE("sends beyond the receiver's capacity are held back, and are listed me
   }
   SECTION("until the job fails") {
     ranks.fail();
-    CHECK_THROWS_WITH(third.get(), "the job has failed");
-    CHECK_THROWS_WITH(fourth.get(), "the job has failed");
+    CHECK(third.get() == "the job has failed");
+    CHECK(fourth.get() == "the job has failed");
   }
   CHECK(ranks.held_back().empty());
 }
