@@ -10,19 +10,27 @@ namespace {
 using kernels::Format;
 using kernels::PackArguments;
 
-// A plain copy may take the widest unit that every address and size allows.
-std::pair<Format, std::size_t> choose_unit(const InputSpans& tensors, const std::byte* flat,
-                                           const Conversion& conversion) {
-  if (!conversion.is_copy()) {
-    const std::size_t parts = is_complex(conversion.type) ? 2 : 1;
-    return {format_of(conversion.type), size_of(conversion.type) / parts};
-  }
+struct Unit {
+  Format format;
+  std::size_t bytes;
+  bool is_vectorized = false;
+};
+
+// Copies and plain floats take the widest unit that every address and size allows.
+Unit choose_unit(const InputSpans& tensors, const std::byte* flat, const Conversion& conversion) {
   cuda::Address bits = address_of(flat);
   tensors.for_each({0, tensors.size()}, [&](const std::byte* data, Range part) {
     bits |= address_of(data) | part.size;
   });
-  if (bits % 16 == 0) return {Format::kSixteenBytes, 16};
-  return bits % 4 == 0 ? std::pair(Format::kUint32, 4) : std::pair(Format::kUint8, 1);
+  const DataType type = conversion.type;
+  if (conversion.is_copy()) {
+    if (bits % 16 == 0) return {Format::kSixteenBytes, 16};
+    return bits % 4 == 0 ? Unit{Format::kUint32, 4} : Unit{Format::kUint8, 1};
+  }
+  if (bits % 16 == 0 && is_real_float(type) && conversion.encoding == kernels::Encoding::kPlain) {
+    return {format_of(type), 16, true};
+  }
+  return {format_of(type), size_of(type) / (is_complex(type) ? 2 : 1)};
 }
 
 }  // namespace
@@ -68,18 +76,19 @@ void Packer::unpack(const std::byte* flat, const OutputSpans& tensors,
 
 void Packer::launch(const InputSpans& tensors, const std::byte* flat, const Conversion& conversion,
                     bool is_unpack) const {
-  const auto unit = choose_unit(tensors, flat, conversion);
-  const std::size_t width = unit.second;
+  const Unit unit = choose_unit(tensors, flat, conversion);
+  const std::size_t width = unit.bytes;
   PackArguments batch{.flat = address_of(flat),
                       .flags = address_of(conversion.flags),
                       .first_element = conversion.first_element,
                       .factor = conversion.factor,
                       .headroom = conversion.headroom,
                       .divisor = conversion.divisor,
-                      .format = unit.first,
+                      .format = unit.format,
                       .encoding = conversion.encoding,
                       .accumulator = conversion.accumulator,
-                      .is_unpack = is_unpack};
+                      .is_unpack = is_unpack,
+                      .is_vectorized = unit.is_vectorized};
   std::uint32_t elements = 0;
   const auto flush = [&] {
     constexpr std::uint32_t kPerBlock = PackArguments::kElementsPerBlock;

@@ -139,6 +139,19 @@ cuda::Stream library_stream_of(Gpu& gpu) {
   return own != nullptr && &own->gpu() == &gpu ? own->handle() : gpu.public_stream();
 }
 
+hvd_status wait_for(Process::Waiter waiter, hvd_request request, std::int64_t limit_ms, char* name,
+                    std::size_t capacity) {
+  bool is_finished = true;
+  const hvd_status status = guarded([&] {
+    if (capacity > 0) required(name, "name") = '\0';
+    std::string demanded;
+    is_finished = Process::current().wait(waiter, request, std::chrono::milliseconds(limit_ms),
+                                          capacity > 0 ? &demanded : nullptr);
+    if (capacity > 0) name[demanded.copy(name, capacity - 1)] = '\0';
+  });
+  return is_finished ? status : HVD_PENDING;
+}
+
 }  // namespace
 }  // namespace hvd
 
@@ -432,15 +445,11 @@ hvd_status hvd_wait(hvd_request request, int64_t timeout_ms) {
 }
 
 hvd_status hvd_wait_or_demand(hvd_request request, int64_t limit_ms, char* name, size_t capacity) {
-  bool is_finished = true;
-  const hvd_status status = hvd::guarded([&] {
-    if (capacity > 0) hvd::required(name, "name") = '\0';
-    std::string demanded;
-    is_finished = Process::current().wait(request, std::chrono::milliseconds(limit_ms),
-                                          capacity > 0 ? &demanded : nullptr);
-    if (capacity > 0) name[demanded.copy(name, capacity - 1)] = '\0';
-  });
-  return is_finished ? status : HVD_PENDING;
+  return hvd::wait_for(Process::Waiter::kHost, request, limit_ms, name, capacity);
+}
+
+hvd_status hvd_wait_on_stream(hvd_request request, int64_t limit_ms, char* name, size_t capacity) {
+  return hvd::wait_for(Process::Waiter::kStream, request, limit_ms, name, capacity);
 }
 
 hvd_status hvd_poll(hvd_request request, int* finished) {

@@ -184,14 +184,17 @@ RequestPointer Process::prepare_locked(const Call& call) {
   return request;
 }
 
-bool Process::await_gpu(const CallerRequest& request, Deadline deadline) {
+bool Process::await_gpu(const CallerRequest& request, Deadline deadline, Waiter waiter) {
   if (!request.gpu) return true;
   // CUDA and NCCL may have been loaded since init, and we must shut down before their exit handlers
   // run.
   [[maybe_unused]] static const int once = std::atexit([] {
     if (!LibraryCall::is_on_this_thread()) current().shut_down();
   });
-  return request.operation.error || request.gpu->await(*request.operation.gpu, deadline);
+  if (request.operation.error) return true;
+  if (waiter == Waiter::kHost) return request.gpu->await(*request.operation.gpu, deadline);
+  request.operation.gpu->hold_back_caller();
+  return true;
 }
 
 // Every owner of a reusable request drops its reference under the mutex, so that the last owner can
@@ -238,9 +241,12 @@ hvd_request Process::start(const Call& call) {
   return id;
 }
 
-bool Process::wait(hvd_request id, std::chrono::milliseconds timeout, std::string* demanded) {
+bool Process::wait(Waiter waiter, hvd_request id, std::chrono::milliseconds timeout,
+                   std::string* demanded) {
+  const bool is_host = waiter == Waiter::kHost;
   Lock lock(mutex_);
-  if (const CallerRequest& found = *requests_.at(id); !found.gpu && found.operation.is_released()) {
+  if (const CallerRequest& found = *requests_.at(id);
+      is_host && !found.gpu && found.operation.is_released()) {
     end(requests_.remove(id), lock);
     return true;
   }
@@ -248,19 +254,19 @@ bool Process::wait(hvd_request id, std::chrono::milliseconds timeout, std::strin
   lock.unlock();
   const Deadline deadline = deadline_after(timeout);
   const bool is_finished = request->queue->wait_or_demand(request->operation, deadline, demanded) &&
-                           await_gpu(*request, deadline);
+                           await_gpu(*request, deadline, waiter);
   lock.lock();
-  if (is_finished) {
+  if (is_finished && (is_host || request->operation.error)) {
     requests_.remove(id);
     end(std::move(request), lock);
     return true;
   }
-  if (demanded != nullptr && demanded->empty() && runtime_) {
+  if (!is_finished && demanded != nullptr && demanded->empty() && runtime_) {
     *demanded = runtime_->process_sets().find_demand_beside(*request->queue, request->operation);
   }
   if (request.use_count() > 1) request.reset();
   lock.unlock();
-  return false;
+  return is_finished;
 }
 
 bool Process::poll(hvd_request id) {

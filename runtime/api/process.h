@@ -58,9 +58,13 @@ class Process {
   // Blocks until the operation has finished, and throws its error.
   void run(const Call& call);
   hvd_request start(const Call& call);
+  // Who waits for a GPU to run an operation that has been queued.
+  enum class Waiter : std::uint8_t { kHost, kStream };
   // Returns false after the timeout, or when it has set `demanded` to the name of an on-demand
-  // operation. Otherwise ends the request, and throws the operation's error.
-  bool wait(hvd_request id, std::chrono::milliseconds timeout, std::string* demanded);
+  // operation. Otherwise it throws the operation's error, and ends the request. But a request that
+  // a stream waits for ends only with an error.
+  bool wait(Waiter waiter, hvd_request id, std::chrono::milliseconds timeout,
+            std::string* demanded);
   bool poll(hvd_request id);
   std::vector<int> find_missing(hvd_request id);
 
@@ -69,7 +73,8 @@ class Process {
 
   RequestPointer prepare_locked(const Call& call);
   // Unless completion is asynchronous, the GPU must have run the operation too.
-  static bool await_gpu(const CallerRequest& request, Deadline deadline);
+  static bool await_gpu(const CallerRequest& request, Deadline deadline,
+                        Waiter waiter = Waiter::kHost);
   // Releases a finished request, and throws its operation's error.
   void end(RequestPointer request, Lock& lock);
   static Process*& instance();

@@ -582,6 +582,15 @@ HVD_API hvd_status hvd_wait(hvd_request request, int64_t timeout_ms);
 HVD_API hvd_status hvd_wait_or_demand(hvd_request request, int64_t limit_ms, char* name,
                                       size_t capacity);
 
+/* Like hvd_wait_or_demand, but an operation on CUDA tensors only has to be queued. Their stream
+ * then waits for it, while the host can go on. After HVD_OK the request stays valid, and only a
+ * later hvd_wait tells whether the output is: before that, queue no work that cannot be undone.
+ * Memory: After HVD_OK, the buffers are in use until the stream reaches this point.
+ * Threads: As hvd_wait.
+ * Errors: As hvd_wait. An error makes the request stale. */
+HVD_API hvd_status hvd_wait_on_stream(hvd_request request, int64_t limit_ms, char* name,
+                                      size_t capacity);
+
 /* Sets `*finished` to 1 if the operation has succeeded or failed, else 0.
  * Memory: The request stays valid, and must still be waited for.
  * Threads: Never blocks.

@@ -25,6 +25,8 @@ PARTS = {
         part("sharded-1", "training.sharded_at_stage_1", 25),
         part("sharded-2", "training.sharded_at_stage_2", 30),
         part("ddp-on-hvd", "training.ddp_on_hvd", 30),
+        part("fsdp2-on-hvd", "training.fsdp2_on_hvd", 30),
+        part("sync-batch-norm", "training.sync_batch_norm", 30),
         part("compile", "training.compiled", 100),
         part("mnist", "training.mnist", 60),
         part("stream-order", "stress.stream_order", 40),
@@ -42,7 +44,7 @@ PARTS = {
         part("elastic", "failures.elastic_recovery", 90),
         part("peak-memory", "speed.peak_memory", 50),
         part("host-time", "speed.host_time", 40),
-        part("step-time", "speed.step_time", 60),
+        part("step-time", "speed.step_time", 90),
         part("tensorflow", "tensorflow_ops.check_all", 120),
     )
 }
@@ -60,6 +62,7 @@ OWN_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS=32"
 GRACE = "--grace-period=20"
 STALLS = "--stall-check-warning-time-seconds=3", "--stall-check-shutdown-time-seconds=12"
 ELASTIC = "--min-np=2", "--host-discovery-script=echo localhost:3"
+ELASTIC_ALONE = "--min-np=1", "--host-discovery-script=echo localhost:1"
 TWO_HOSTS = "--hosts=localhost:1,127.0.0.1:1"
 
 
@@ -94,8 +97,9 @@ def list_jobs(gpus):
         "forbids": (NO_KERNELS,),
     }
     basics = "conformance training mixed-precision compression float16-average nan channels-last"
+    basics += " sync-batch-norm"
     return [
-        job(size, f"{basics} sharded-1 sharded-2 ddp-on-hvd full-gpu"),
+        job(size, f"{basics} sharded-1 sharded-2 ddp-on-hvd fsdp2-on-hvd full-gpu"),
         job(size, "stream-order allocator training", ASYNC, label=", async"),
         job(2, "mnist conformance kill", TWO_HOSTS, GRACE, **as_hosts),
         # Memory is measured first, while Roundel has not yet kept any for later use.
@@ -106,8 +110,10 @@ def list_jobs(gpus):
         job(2, "hung-kernel", GRACE, *STALLS),
         job(2, "compile"),
         job(1, "conformance", name="1 rank", expects=()),
+        job(1, "step-time", *ELASTIC_ALONE, name="1 rank"),
         job(2, "tensorflow", start=START_TENSORFLOW),
         job(size, "step-time", ASYNC, label=", async", is_optional=True),
+        job(1, "step-time", *ELASTIC_ALONE, ASYNC, name="1 rank, async", is_optional=True),
     ]
 
 

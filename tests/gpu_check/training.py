@@ -1,6 +1,7 @@
 """Parts that train on the GPUs, and compare with one process that gets all ranks' rows."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -28,9 +29,9 @@ def make_perceptron():
     return nn.Sequential(*layers, nn.Linear(WIDTH, OUTPUTS))
 
 
-def make_convolutions():
-    layers = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 16, 3), nn.Tanh(), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(16 * 4 * 4, OUTPUTS))
+def make_convolutions(norm=nn.Identity):
+    layers = nn.Conv2d(3, 8, 3, bias=False), norm(8), nn.Tanh(), nn.Conv2d(8, 16, 3), nn.Tanh()
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 4 * 4, OUTPUTS))
 
 
 def make_sgd(model):
@@ -81,7 +82,8 @@ class Training:
             optimizer.step()
         checksum = 0
         for name, weights in self.model.state_dict().items():
-            actual, expected = weights.cpu().contiguous(), reference.state_dict()[name]
+            whole = weights.full_tensor() if hasattr(weights, "full_tensor") else weights
+            actual, expected = whole.cpu().contiguous(), reference.state_dict()[name].double()
             error = (actual - expected).norm() / (expected - initial.state_dict()[name]).norm()
             print(f"{name} is off by {error:.1e} of its change")
             assert error < tolerance, f"{name} is off by {error:.1e} of its change"
@@ -122,7 +124,7 @@ def channels_last():
     training.run(
         training.distribute(), lambda x: model(x.contiguous(memory_format=torch.channels_last))
     )
-    gradient = model[2].weight.grad
+    gradient = model[3].weight.grad
     assert gradient.is_contiguous(memory_format=torch.channels_last), "a gradient lost its layout"
 
 
@@ -137,7 +139,15 @@ def sharded_at_stage_2():
         training.run(training.distribute(hvd.ShardedOptimizer, stage=2, offload=offload))
 
 
-def ddp_on_hvd():
+def sync_batch_norm():
+    """The reference has PyTorch's own layer, which sees the whole batch."""
+    training = Training(functools.partial(make_convolutions, nn.BatchNorm2d), row_shape=(3, 8, 8))
+    training.model[1] = hvd.SyncBatchNorm(8).cuda()
+    training.run(training.distribute())
+
+
+@contextlib.contextmanager
+def group_on_hvd():
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(process_group("hvd"))
@@ -145,17 +155,38 @@ def ddp_on_hvd():
             if "needs PyTorch" in str(error):
                 raise LeftOutError(error) from None
             raise
+        yield
+
+
+def ddp_on_hvd():
+    with group_on_hvd():
         training = Training()
         ddp = nn.parallel.DistributedDataParallel(training.model)
         training.run(make_sgd(ddp), ddp)
+
+
+def fsdp2_on_hvd():
+    with group_on_hvd():
+        from torch.distributed.fsdp import fully_shard
+
+        training = Training()
+        model = training.model
+        hvd.broadcast_parameters(model.state_dict(), root_rank=0)
+        mesh = torch.distributed.init_device_mesh("cuda", (hvd.size(),))
+        for each in model[0], model[2], model:
+            fully_shard(each, mesh=mesh)
+        training.run(make_sgd(model))
 
 
 def compiled():
     backend = "aot_eager" if IS_REHEARSAL else "inductor"
     if IS_REHEARSAL:
         note("Inductor is left out, since its kernels need a real GPU. The backend is aot_eager")
-    training = Training()
-    training.run(training.distribute(), torch.compile(training.model, backend=backend))
+    # The second mode replays CUDA graphs, whose gradients are in memory that each step reuses.
+    for mode in [None] if IS_REHEARSAL else [None, "reduce-overhead"]:
+        training = Training()
+        forward = torch.compile(training.model, backend=backend, mode=mode)
+        training.run(training.distribute(), forward)
 
     @torch.compile(backend=backend)
     def with_allreduce(values):

@@ -39,9 +39,10 @@ enum class Encoding : std::uint8_t {
   kFlags,
 };
 
-struct alignas(16) SixteenBytes {
-  std::uint64_t low;
-  std::uint64_t high;
+// Neighbouring elements that one instruction loads or stores.
+template <typename Element>
+struct alignas(16) Vector {
+  Element elements[16 / sizeof(Element)];  // NOLINT(modernize-avoid-c-arrays): see below.
 };
 
 // Passed by value, so that a launch needs no upload. Kernel arguments are limited to 4 KiB.
@@ -62,6 +63,7 @@ struct PackArguments {
   Encoding encoding = Encoding::kPlain;
   Accumulator accumulator = Accumulator::kNone;
   bool is_unpack = false;
+  bool is_vectorized = false;  // Only for plain floats. An element is then a whole Vector.
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code has no standard library.
   std::uint64_t tensors[kMaxTensors] = {};
   std::uint32_t ends[kMaxTensors] = {};  // Where each tensor ends in the flat buffer, in elements.
@@ -128,6 +130,13 @@ HVD_KERNEL_INLINE void pack_integers(const PackArguments& batch, Thread thread) 
 // `Key` is the integer that is as wide as the element is in float32 or float64.
 template <typename Element, typename Key, typename Scale>
 HVD_KERNEL_INLINE void pack_floats(const PackArguments& batch, Thread thread, Scale scale) {
+  if (batch.is_vectorized) {
+    return pack_as<Vector<Element>>(batch, thread, [=](Vector<Element> vector) {
+#pragma GCC unroll 8
+      for (Element& element : vector.elements) element = scale(element);
+      return vector;
+    });
+  }
   if (batch.encoding == Encoding::kPlain) return pack_as<Element>(batch, thread, scale);
   using Wide = decltype(widen(Element{}));
   const bool is_key = batch.encoding != Encoding::kFloat32;
@@ -197,7 +206,7 @@ HVD_KERNEL_INLINE void pack(const PackArguments& batch, Thread thread) {
     case Format::kFloat64:
       return pack_floats<double, std::int64_t>(batch, thread, real);
     case Format::kSixteenBytes:
-      return pack_as<SixteenBytes>(batch, thread, [](SixteenBytes bytes) { return bytes; });
+      return pack_as<Vector<std::uint64_t>>(batch, thread, [](auto bytes) { return bytes; });
   }
 }
 

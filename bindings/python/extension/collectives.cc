@@ -191,6 +191,11 @@ Reference poll(PyObject* handle) {
 
 Reference wait(PyObject* handle) { return Operations::instance().wait(to_request(handle)); }
 
+Reference wait_on_stream(PyObject* handle) {
+  Operations::instance().wait_on_stream(to_request(handle));
+  return none();
+}
+
 Reference wait_for(PyObject* arguments) {
   PyObject* handle = nullptr;
   double seconds = 0;

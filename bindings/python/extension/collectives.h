@@ -19,6 +19,7 @@ Reference recv_any(PyObject* arguments);
 
 Reference poll(PyObject* handle);
 Reference wait(PyObject* handle);
+Reference wait_on_stream(PyObject* handle);
 Reference wait_for(PyObject* arguments);
 Reference find_missing_ranks(PyObject* arguments);
 Reference collect(PyObject* handle);

@@ -81,6 +81,7 @@ PyMethodDef methods[] = {
     {"recv_any", entry<recv_any>, METH_VARARGS},
     {"poll", entry<poll>, METH_O},
     {"wait", entry<wait>, METH_O},
+    {"wait_on_stream", entry<wait_on_stream>, METH_O},
     {"wait_for", entry<wait_for>, METH_VARARGS},
     {"find_missing_ranks", entry<find_missing_ranks>, METH_VARARGS},
     {"collect", entry<collect>, METH_O},

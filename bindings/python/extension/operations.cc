@@ -26,13 +26,14 @@ std::chrono::milliseconds next_slice(Deadline deadline) {
 // Returns HVD_PENDING if it has put a name in `demanded`, if a signal handler has raised an
 // exception, or after the deadline.
 hvd_status wait_in_slices(hvd_request request, Deadline deadline, DemandedName& demanded,
-                          bool can_serve) {
+                          bool can_serve, bool is_on_stream) {
+  const auto wait = is_on_stream ? hvd_wait_on_stream : hvd_wait_or_demand;
   const std::size_t capacity = can_serve ? demanded.size() : 0;
   demanded[0] = '\0';
   for (;;) {
     const std::int64_t slice = next_slice(deadline).count();
     const hvd_status status =
-        without_gil([&] { return hvd_wait_or_demand(request, slice, demanded.data(), capacity); });
+        without_gil([&] { return wait(request, slice, demanded.data(), capacity); });
     if (status != HVD_PENDING || demanded[0] != '\0' || PyErr_CheckSignals() != 0) return status;
     if (Clock::now() >= deadline) return status;
   }
@@ -95,6 +96,16 @@ Reference Operations::wait(hvd_request request) {
   return outcome_of(finished.mapped());
 }
 
+void Operations::wait_on_stream(hvd_request request) {
+  const auto entry = await_outcome(request, Deadline::max(), /*is_on_stream=*/true);
+  if (entry == table_.end()) return;
+  Operation& operation = entry->second;
+  if (operation.status != HVD_PENDING && operation.status != HVD_OK) {
+    raise_internal_error(operation.status, operation.error.c_str());
+  }
+  const Reference dropped = std::exchange(operation.buffers, own(PyTuple_New(0)));
+}
+
 bool Operations::wait_until(hvd_request request, Deadline deadline) {
   const auto entry = await_outcome(request, deadline);
   return entry == table_.end() || entry->second.status != HVD_PENDING;
@@ -132,7 +143,8 @@ Operations::Table::node_type Operations::new_entry() {
   return entry;
 }
 
-Operations::Table::iterator Operations::await_outcome(hvd_request request, Deadline deadline) {
+Operations::Table::iterator Operations::await_outcome(hvd_request request, Deadline deadline,
+                                                      bool is_on_stream) {
   for (;;) {
     const auto entry = table_.find(request);
     if (entry == table_.end()) return entry;
@@ -141,10 +153,15 @@ Operations::Table::iterator Operations::await_outcome(hvd_request request, Deadl
     if (operation.status != HVD_PENDING) return entry;
     DemandedName demanded;
     operation.awaited = true;
-    operation.status = wait_in_slices(request, deadline, demanded, serve_demand_ != nullptr);
+    operation.status =
+        wait_in_slices(request, deadline, demanded, serve_demand_ != nullptr, is_on_stream);
     if (operation.status != HVD_PENDING) {
       operation.awaited = false;
-      if (operation.status != HVD_OK) operation.error = explain(operation.status);
+      if (operation.status != HVD_OK) {
+        operation.error = explain(operation.status);
+      } else if (is_on_stream) {
+        operation.status = HVD_PENDING;
+      }
       return table_.find(request);  // Another thread may have made the table grow.
     }
     // The function that serves a demand may wait for this very handle, and release it.

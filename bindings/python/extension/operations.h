@@ -68,6 +68,9 @@ class Operations {
   // results, GPU buffers), and returns the same again until release(). Returns None for an unknown
   // request. If a signal handler raises, the operation goes on.
   Reference wait(hvd_request request);
+  // Lets the stream of a GPU operation wait for it, and drops the buffers. It raises what wait()
+  // would. Otherwise a later wait() tells whether the output is valid, and returns no buffers.
+  void wait_on_stream(hvd_request request);
   // Returns whether wait() would no longer block.
   bool wait_until(hvd_request request, Deadline deadline);
   void release(hvd_request request);
@@ -90,8 +93,9 @@ class Operations {
 
   Table::node_type new_entry();
   // Returns the end of the table if the request is unknown, or was released during the wait.
-  // After the deadline, it returns an operation that is still pending.
-  Table::iterator await_outcome(hvd_request request, Deadline deadline = Deadline::max());
+  // After the deadline, or once a stream waits, it returns an operation that is still pending.
+  Table::iterator await_outcome(hvd_request request, Deadline deadline = Deadline::max(),
+                                bool is_on_stream = false);
   void release_abandoned();
 
   Table table_;

@@ -51,7 +51,7 @@ void launch_pack(Stream& stream, unsigned blocks, const void* arguments) {
   const std::uint32_t total = batch.ends[batch.tensor_count - 1];
   require(total <= Batch::kMaxElements && total <= std::uint64_t{blocks} * Batch::kElementsPerBlock,
           blocks, " blocks do not cover ", total, " elements");
-  const std::size_t size = size_of(batch.format);
+  const std::size_t size = batch.is_vectorized ? 16 : size_of(batch.format);
   const bool is_search = batch.encoding == Encoding::kFlags;
   const bool has_flags = is_search || batch.encoding == Encoding::kScaledIfFlagged;
   const bool is_widened = batch.format == Format::kInt16 || batch.format == Format::kUint16 ||

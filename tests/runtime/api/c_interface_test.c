@@ -315,7 +315,9 @@ static void a_wait_names_the_operation_that_it_cannot_end_without(void) {
     CHECK(strcmp(name, "grad") == 0 && hvd_barrier(&demanded, NULL) == HVD_OK);
   }
   CHECK_INVALID(hvd_wait_or_demand(request, -1, NULL, 1), "name is NULL");
+  CHECK(hvd_wait_on_stream(request, -1, name, sizeof(name)) == HVD_OK);
   CHECK(hvd_wait_or_demand(request, -1, name, sizeof(name)) == HVD_OK && name[0] == '\0');
+  CHECK_INVALID(hvd_wait_on_stream(request, -1, NULL, 0), "stale");
 }
 
 static void a_rank_knows_its_place_in_a_set(void) {

@@ -164,11 +164,15 @@ class StepProtocol:
         self.rounds += 1
         return Header(name, handle, values, len(flags))
 
-    def wait(self, handle: int) -> None:
-        """Wait for an operation. Meanwhile, other optimizers may send headers on demand."""
+    def wait(self, handle: int) -> bool:
+        """Wait for an operation. Meanwhile, other optimizers may send headers on demand.
+
+        Returns:
+            False if the handle is unknown, as after a shutdown.
+        """
         was_waiting, self.is_waiting = self.is_waiting, True
         try:
-            _native.wait(handle)
+            return _native.wait(handle) is not None
         finally:
             self.is_waiting = was_waiting
 

@@ -12,6 +12,9 @@ while it is blocked in another collective.
 Usually a step has one round. If a rank may still run a pass over other parameters, or got the
 result too late to clip it, `step` runs further rounds until all ranks have reached `step`.
 
+On a GPU, `backward` returns once its stream waits for the results. The host waits for them only in
+`synchronize` or `step`, so that no weight changes after a failure.
+
 The buckets are derived from the headers of earlier rounds, so they are the same on every rank.
 """
 
@@ -40,7 +43,13 @@ from horovod.torch.gradients.record import (
     is_placeholder,
     layout_of,
 )
-from horovod.torch.gradients.transfer import DenseTransfer, Reduction, reduce_sparse
+from horovod.torch.gradients.transfer import (
+    SHUT_DOWN,
+    DenseTransfer,
+    QueuedOnGpus,
+    Reduction,
+    reduce_sparse,
+)
 from horovod.torch.gradients.watcher import GradientWatcher, Overflows, intercept_clipping
 from horovod.torch.internals import after_backward, count_accumulation_hooks, current_raw_stream
 
@@ -52,7 +61,7 @@ _transfer_of = attrgetter("transfer")
 # pass in the low bits.
 _ARRIVAL_BITS = 32
 # The size of a bucket. For smaller ones, starting an operation costs more than the overlap gains.
-_BYTES_ON_CPU, _BYTES_ON_GPU = 256 << 10, 8 << 20
+_BYTES_ON_CPU, _BYTES_ON_GPU = 256 << 10, 24 << 20
 # A parameter is removed from its bucket after this many rounds without a gradient, since it delays
 # the rest of the bucket.
 _MAX_ABSENT_ROUNDS = 8
@@ -81,6 +90,7 @@ class GradientReducer(GradientWatcher):
         self._repeats: dict[GradientRecord, Tensor] = {}
         # An error from a reduction in backward is raised by the next step, where scripts expect it.
         self._error: Exception | None = None
+        self._queued = QueuedOnGpus(self._protocol)
         self._begin_step()
 
     @property
@@ -110,6 +120,9 @@ class GradientReducer(GradientWatcher):
             self._finish_round()
             if self._is_final or not (self._flags and (is_stepping or self._flags.may_go_on)):
                 break
+        if (failure := self._queued.wait()) is not None:
+            self._forget_gradients()
+            self._error = self._error or failure
         self._raise_error()
         if self._refusal is not None:
             raise PermanentHorovodInternalError(self._refusal)
@@ -150,9 +163,7 @@ class GradientReducer(GradientWatcher):
     def _on_shutdown(self) -> None:
         if self._round is not None or self._is_adding or self._is_last_pass:
             self.abandon()
-            self._error = HorovodInternalError(
-                "Horovod has been shut down since backward, so the gradients were not reduced"
-            )
+            self._error = HorovodInternalError(SHUT_DOWN)
 
     def _begin_step(self) -> None:
         self._protocol.rounds = 0
@@ -167,6 +178,7 @@ class GradientReducer(GradientWatcher):
         return Edits(counts_any_write=self.reduction.op != Average)
 
     def _forget_gradients(self) -> None:
+        self._queued.wait()
         if self._has_marks:
             self._has_marks = False
             for record in self.records:
@@ -382,7 +394,7 @@ class GradientReducer(GradientWatcher):
                 continue
             own.is_busy = True
             try:
-                self._end_round(own, *own.conclude(self.reduction, self._edits.local))
+                self._end_round(own, *own.conclude(self.reduction, self._edits.local, self._queued))
             except (HorovodInternalError, NotImplementedError) as error:
                 self._close_round()
                 self._forget_gradients()
@@ -483,7 +495,7 @@ class _Round:
         self.header = protocol.send(flags, codes, situation)
 
     def conclude(
-        self, reduction: Reduction, own_edit: GradientRecord | None
+        self, reduction: Reduction, own_edit: GradientRecord | None, queued: QueuedOnGpus
     ) -> tuple[_Flags, str | None]:
         """Finish the round, and store the results in `.grad`. It can be repeated after an
         interrupt.
@@ -504,7 +516,7 @@ class _Round:
                 codes = dict(zip(self._buckets.records, agreement.codes))
                 layouts = self._send_rest(codes, flags, reduction)
             for transfer in (transfers := self._transfers()):
-                transfer.wait()
+                transfer.wait(queued)
             for transfer in transfers if refusal is None else ():
                 transfer.store(layouts)
         except (HorovodInternalError, NotImplementedError) as error:
@@ -513,7 +525,7 @@ class _Round:
             if self._agreement or not isinstance(error, PermanentHorovodInternalError):
                 for transfer in self._transfers():
                     with _IGNORING_FAILURE:
-                        transfer.wait()
+                        transfer.wait(queued)
             raise
         return flags, refusal
 

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from horovod import _native
+from horovod.common.exceptions import HorovodInternalError
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.reduce_ops import Average, Sum
-from horovod.common.steps import SCOPE
+from horovod.common.steps import SCOPE, StepProtocol
 from horovod.common.waiting import synchronize
 from horovod.torch import gpu_memory
 from horovod.torch.buffers import DTYPES, dense
@@ -31,6 +32,7 @@ from horovod.torch.gradients.record import (
 from horovod.torch.internals import current_raw_stream, have_own_memory, values_of, versions_of
 from horovod.torch.streams import ProducerStream
 
+SHUT_DOWN = "Horovod has been shut down since backward, so the gradients were not reduced"
 _REAL_TYPES = {dtype for dtype in DTYPES if not dtype.is_complex}
 _shared_of, _layout_of = attrgetter("shared"), attrgetter("layout")
 _is_channels_last = attrgetter("is_channels_last")
@@ -44,6 +46,27 @@ class Reduction(NamedTuple):
     predivide_factor: float
     sparse_as_dense: bool
     process_set: ProcessSet
+
+
+class QueuedOnGpus:
+    """The allreduces that only a stream waits for. A failure may yet make their results invalid."""
+
+    def __init__(self, protocol: StepProtocol) -> None:
+        self.handles: set[int] = set()
+        self._protocol = protocol
+
+    def wait(self) -> HorovodInternalError | None:
+        """Wait until the GPUs have run them. Return why the results are invalid, if they are."""
+        failure = None
+        for handle in sorted(self.handles):
+            try:
+                if not self._protocol.wait(handle):
+                    raise HorovodInternalError(SHUT_DOWN)
+            except HorovodInternalError as error:
+                failure = failure or error
+            self.handles.discard(handle)
+            _native.release(handle)
+        return failure
 
 
 class DenseTransfer:
@@ -144,11 +167,15 @@ class DenseTransfer:
         handle = _native.allreduce(buffers, tuple, SCOPE, *details)
         self._operations.append((handle, producer, tensors))
 
-    def wait(self) -> None:
-        """Wait until the library no longer writes to the gradients. It may be called again."""
+    def wait(self, queued: QueuedOnGpus) -> None:
+        """Wait for the results. On a GPU only the current stream waits. It may be called again."""
         for handle, producer, members in self._operations:
             try:
-                if _native.wait(handle) is not None and producer is not None:
+                if producer is None:
+                    _native.wait(handle)
+                else:
+                    _native.wait_on_stream(handle)
+                    queued.handles.add(handle)
                     producer.sync_current_stream(*members)
             finally:
                 _native.release(handle)

@@ -15,7 +15,7 @@ pytestmark = needs_simulated_cuda
 PRELUDE = """\
 import torch
 import horovod.torch as hvd
-from gpu_double import count, double
+from gpu_double import double
 
 hvd.init()
 torch.cuda.set_device(rank())
@@ -69,22 +69,16 @@ def test_a_step_that_was_aborted_raises_before_it_changes_a_weight(tmp_path):
         weight = torch.nn.Parameter(torch.zeros(3, device="cuda"))
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        import threading
-
-        def kill_after(launches):
-            while count("nccl_launches") == launches:
-                time.sleep(0.01)
-            barrier()
-            if rank() == 1:
-                os.kill(os.getpid(), signal.SIGKILL)
 
         try:
             for step in range(3):
                 optimizer.zero_grad()
-                if step == 2:
-                    double.set_option(b"kernels_hang", 1)
-                    threading.Thread(target=kill_after, args=[count("nccl_launches")]).start()
+                double.set_option(b"kernels_hang", step == 2)
                 (weight * (1 + 2 * rank())).sum().backward()
+                barrier()  # Backward returns although NCCL hangs.
+                if (step, rank()) == (2, 1):
+                    time.sleep(0.2)
+                    os.kill(os.getpid(), signal.SIGKILL)
                 optimizer.step()
                 if rank() == 0:
                     torch.save(weight.cpu(), "{tmp_path}/regular")
@@ -97,6 +91,31 @@ def test_a_step_that_was_aborted_raises_before_it_changes_a_weight(tmp_path):
     assert re.search("HorovodInternalError: rank 1 .*killed", result.stderr), result.stderr
     for name in "regular", "emergency":
         assert torch.load(tmp_path / name).tolist() == [-4, -4, -4]
+
+
+def test_gradients_that_a_shutdown_has_left_unconfirmed_are_not_applied():
+    arguments, environment = job(
+        """
+        weight = torch.nn.Parameter(torch.zeros(1, device="cuda"))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], 1))
+        for drops_them in False, True:
+            weight.sum().backward()
+            hvd.shutdown()
+            hvd.init()
+            if drops_them:
+                weight.grad = None
+                (weight * (1 + 2 * rank())).sum().backward()
+            try:
+                optimizer.step()
+            except hvd.HorovodInternalError as error:
+                print(error)
+            print(weight.tolist())
+        """
+    )
+    result = run(*arguments, env=environment, text=True)
+    lines = re.findall(r"^\[0\]<stdout>:(.*)", result.stdout, re.MULTILINE)
+    assert lines[1:] == ["[0.0]", "[-2.0]"], result.stdout + result.stderr
+    assert "shut down since backward" in lines[0]
 
 
 def test_a_hung_kernel_shows_in_the_status_and_the_report_and_ends_the_job():
