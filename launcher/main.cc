@@ -23,6 +23,7 @@
 #include "launcher/job/discovery.h"
 #include "launcher/job/job.h"
 #include "launcher/job/launch_plan.h"
+#include "launcher/job/resume_folder.h"
 #include "launcher/mpi/hand_over.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/own_library.h"
@@ -105,7 +106,7 @@ int dispatch(const std::vector<std::string>& arguments) {
     if (arguments[0] == kConnectArgument) return connect_for_parent(rest);
   }
 
-  const Options options = parse_command_line(arguments, Environment::current());
+  Options options = parse_command_line(arguments, Environment::current());
   for (const std::string& warning : options.warnings) complain(warning.c_str());
   if (options.mode == Mode::kRun || options.mode == Mode::kCheckHosts ||
       options.mode == Mode::kDryRun) {
@@ -132,6 +133,7 @@ int dispatch(const std::vector<std::string>& arguments) {
     case Mode::kStatus:
       return report_on_jobs(options.status);
     case Mode::kRun:
+      if (!options.resume_directory.empty()) claim_resume_folder(options);
       if (options.controller != Controller::kGloo) hand_over(options);
       break;
   }

@@ -261,6 +261,19 @@ std::vector<OptionSpec> elastic_options() {
        .help = "Try a blacklisted host again after this many seconds, and later each time. "
                "Default: never.",
        .store = set_cooldown},
+      {.names = {"--resume-dir"},
+       .value = TextValue{},
+       .placeholder = "DIR",
+       .help = "Keep the last commit of hvd.elastic.run in this folder, which all hosts share, and "
+               "resume from it. The job need not be elastic.",
+       .store = set_text<&Options::resume_directory>,
+       .is_ours = true},
+      {.names = {"--resume-interval"},
+       .value = IntegerValue{0, kMaxInt},
+       .placeholder = "SECONDS",
+       .help = "How often to write it, beside on SIGTERM and at the end. Default: 180.",
+       .exports = {"HOROVOD_RESUME_INTERVAL"},
+       .is_ours = true},
   };
 }
 

@@ -85,6 +85,7 @@ struct Options {
   bool timestamps = false;
   std::string output_directory;
 
+  std::string resume_directory;
   ElasticOptions elastic;
   StatusOptions status;
   RemoteOptions remote;

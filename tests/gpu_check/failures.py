@@ -1,10 +1,11 @@
-"""Parts in which one rank dies or hangs while the NCCL kernels of the others wait for it."""
+"""Parts in which one rank dies or hangs while others' NCCL kernels wait for it, and recovery."""
 
 import os
 import re
 import signal
 import threading
 import time
+from pathlib import Path
 
 import torch
 
@@ -85,3 +86,30 @@ def elastic_recovery():
     train(hvd.elastic.TorchState(model, optimizer, step=0))
     assert hvd.rank() > 0 or len(sizes) > 1, "the job was never reset"
     note(f"The job had {', then '.join(map(str, sizes))} ranks")
+
+
+def resume():
+    """A second state loads what the first has written, as a restarted script's would."""
+    folder = Path(os.environ["HOROVOD_RESUME_DIR"])
+
+    @hvd.elastic.run
+    def train(state, training, steps):
+        began = state.step
+        for state.step in range(began + 1, steps + 1):
+            state.optimizer.zero_grad()
+            training.loss(state.step - 1).backward()
+            state.optimizer.step()
+            hold(0.05)  # The snapshot is late, and the thread that writes it must wait.
+            state.commit()
+        return began
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for first_run, wrap in (0, hvd.DistributedOptimizer), (2, hvd.ShardedOptimizer):
+            for steps, expected_start in (3, 0), (6, 3):
+                training = Training()
+                state = hvd.elastic.TorchState(training.model, training.distribute(wrap), step=0)
+                assert train(state, training, steps) == expected_start
+                hvd.barrier()
+                if hvd.rank() == 0 and expected_start == 0:
+                    (folder / f"run-{first_run}").rename(folder / f"run-{first_run + 1}")
+            training.verify(range(6))

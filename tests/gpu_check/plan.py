@@ -42,6 +42,7 @@ PARTS = {
             expects=("WARNING: One or more tensors", "on the GPU", "the job stalled for"),
         ),
         part("elastic", "failures.elastic_recovery", 90),
+        part("resume", "failures.resume", 40),
         part("peak-memory", "speed.peak_memory", 50),
         part("host-time", "speed.host_time", 40),
         part("step-time", "speed.step_time", 90),
@@ -63,6 +64,7 @@ GRACE = "--grace-period=20"
 STALLS = "--stall-check-warning-time-seconds=3", "--stall-check-shutdown-time-seconds=12"
 ELASTIC = "--min-np=2", "--host-discovery-script=echo localhost:3"
 ELASTIC_ALONE = "--min-np=1", "--host-discovery-script=echo localhost:1"
+RESUME = "--resume-dir={scratch}/resume"
 TWO_HOSTS = "--hosts=localhost:1,127.0.0.1:1"
 
 
@@ -108,6 +110,7 @@ def list_jobs(gpus):
         job(2, "conformance mnist stream-order allocator", **staged),
         job(3, "elastic", *ELASTIC, label=", elastic"),
         job(2, "hung-kernel", GRACE, *STALLS),
+        job(2, "resume", RESUME, label=", resume"),
         job(2, "compile"),
         job(1, "conformance", name="1 rank", expects=()),
         job(1, "step-time", *ELASTIC_ALONE, name="1 rank"),

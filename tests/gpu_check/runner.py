@@ -33,7 +33,7 @@ class Job(NamedTuple):
     size: int
     start: Part  # It joins the job, and is reported only if it fails.
     parts: tuple
-    launcher_words: tuple = ()  # Options, and then NAME=VALUE words.
+    launcher_words: tuple = ()  # Options, and then NAME=VALUE words. {scratch} is a new folder.
     rank_options: tuple = ()
     expects: tuple = ()  # Phrases that the output must have, and must not have.
     forbids: tuple = ()
@@ -99,7 +99,8 @@ class Launch:
         job = self.job
         scratch = tempfile.mkdtemp(dir=self.runner.scratch)
         command = [
-            *(self.runner.launcher, f"-np={job.size}", *job.launcher_words),
+            *(self.runner.launcher, f"-np={job.size}"),
+            *(each.replace("{scratch}", scratch) for each in job.launcher_words),
             *(f"GPU_CHECK_SCRATCH={scratch}", sys.executable, "-m", "gpu_check.rank"),
             *(*job.rank_options, *(part.function for part in (job.start, *job.parts))),
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 from horovod._keras import layer_state, model_state
@@ -9,7 +10,7 @@ from horovod._keras.backends import backend as _backend
 from horovod._keras.layers import is_variable
 from horovod._keras.optimizer import internals
 from horovod._keras.optimizer.mixin import distribution_of
-from horovod.common.elastic import ObjectState
+from horovod.common.elastic import ObjectState, check_shapes
 from horovod.common.layout import rank
 from horovod.common.objects import broadcast_object
 
@@ -67,6 +68,39 @@ class TensorFlowKerasState(ObjectState):
         values, layers = _backend.read(variables), layer_state.read(self.model)
         super()._take_snapshot()
         self._saved_variables, self._saved_layers = (variables, values), layers
+
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), "kind": "KerasState"}
+
+    def _saved(self) -> Any:
+        given = self._prepare_optimizers()
+        local = model_state.local_variables_of(model_state.optimizers_of(self.model, given))
+        if local or any(map(_backend.is_sharded, model_state.weights_of(self.model))):
+            raise ValueError(
+                "--resume-dir stores rank 0's variables only, and this model has local variables "
+                "or dynamic embeddings, which differ between ranks"
+            )
+        return {
+            "values": super()._saved(),
+            "slots": model_state.find_slots(self.model, given),
+            "variables": self._lasting_variables()[1],
+            "layers": self._saved_layers,
+        }
+
+    def _load(self, saved: Any, folder: Path) -> None:
+        model_state.build_slots(self.model, self._prepare_optimizers(), saved["slots"])
+        self._take_snapshot()
+        variables, _ = self._lasting_variables()
+        check_shapes(saved["variables"], variables)
+        super()._load(saved["values"], folder)
+        self._saved_variables = variables, saved["variables"]
+        self._saved_layers = saved["layers"]
+
+    def _lasting_variables(self) -> tuple[list[Any], list[Any]]:
+        """Return the saved variables and their values, without metrics, which `fit` creates."""
+        transient = set(map(id, model_state.transient_variables_of(self.model)))
+        pairs = [pair for pair in zip(*self._saved_variables) if id(pair[0]) not in transient]
+        return [variable for variable, _ in pairs], [value for _, value in pairs]
 
     def _receive_values(self) -> None:
         given = self._prepare_optimizers()

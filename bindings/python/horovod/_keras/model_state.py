@@ -84,6 +84,22 @@ def variables_of(weights: Sequence[Any], optimizers: Sequence[Any]) -> list[Any]
     return _without(itertools.filterfalse(backend.is_sharded, listed), ())
 
 
+def find_slots(model: Any, more: Sequence[Any]) -> dict[Path, list[int]]:
+    """Return, for each optimizer, the positions of the weights that it has slots for."""
+    weights = weights_of(model)
+    return {
+        path: internals.built_for(each, weights) for path, each in _walk_optimizers(model, more)
+    }
+
+
+def build_slots(model: Any, more: Sequence[Any], slots: dict[Path, list[int]]) -> None:
+    """Create the slots of a result of `find_slots`, as far as the model has those weights."""
+    weights = weights_of(model)
+    for path, optimizer in _walk_optimizers(model, more):
+        if slots.get(path) and max(slots[path]) < len(weights):
+            internals.build(optimizer, [weights[each] for each in slots[path]])
+
+
 def broadcast_model(
     model: Any,
     root_rank: int,
@@ -117,7 +133,7 @@ def broadcast_model(
     complaint = layer_state.broadcast(model, root_rank, local, process_set)
     weights = weights_of(model)
     shared = _build_alike(model, optimizers, weights, root_rank, process_set)
-    own = [*local, *_transient_variables_of(model)]
+    own = [*local, *transient_variables_of(model)]
     own += [slot for each in shared for slot in internals.slots_of(each, local)]
     own += [total for each in _accumulators_of(shared) for total in each.sums]
     listed = _without([*variables_of(weights, shared), *variables], own)
@@ -199,7 +215,7 @@ def _accumulators_of(optimizers: Iterable[Any]) -> list[Any]:
     return [each.accumulator for each in distributions if each.accumulator is not None]
 
 
-def _transient_variables_of(model: Any) -> list[Any]:
+def transient_variables_of(model: Any) -> list[Any]:
     """Return the variables that depend on this rank's last batches: metrics and RNN states."""
     recurrent = [each for each in layers_of(model).values() if hasattr(each, "cell")]
     states = [

@@ -7,10 +7,21 @@ import contextlib
 import copy
 import functools
 import pickle
-from typing import TYPE_CHECKING, Any, Callable, ContextManager, Iterable, TypeVar
+from pathlib import Path
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ContextManager,
+    Iterable,
+    Iterator,
+    Sequence,
+    TypeVar,
+)
 
 from horovod import _native
 from horovod.common.agreement import on_any_rank
+from horovod.common.durable import File, Writer
 from horovod.common.exceptions import (
     HorovodInternalError,
     HostsUpdatedInterrupt,
@@ -18,7 +29,8 @@ from horovod.common.exceptions import (
 )
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.life_cycle import is_elastic, is_initialized
-from horovod.common.pickling import dumps
+from horovod.common.pickling import Pickler, dumps
+from horovod.common.resume import Export, Resumer
 from horovod.data.prefetcher import invalidate_prefetched
 
 __all__ = ["HorovodInternalError", "HostsUpdatedInterrupt", "ObjectState", "State", "run_fn"]
@@ -28,6 +40,7 @@ _Result = TypeVar("_Result")
 # The values are those of hvd.h.
 _HOSTS_REMOVED, _HOSTS_ADDED = 1, 2
 _STATE_SYNCED, _STATE_COMMITTED = 1, 2
+_STATE_FILE = "state.pickle"
 
 
 class State:
@@ -39,6 +52,8 @@ class State:
         bcast_object: A function that returns rank 0's argument on every rank.
         get_rank: A function that returns this process's rank.
     """
+
+    _resumer: Resumer | None = None  # Set inside `run`, in a job with --resume-dir.
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -53,15 +68,19 @@ class State:
         have saved.
         """
         confirm_gpu_results()
-        # Make sure that all peers are alive. One that aborted its GPU kernel may have sent garbage
-        # to ours before its failure was reported here.
-        on_any_rank("results are sound", True)
-        self.save()
-        try:
-            self.check_host_updates()
-        except HostsUpdatedInterrupt:
-            _report(_STATE_COMMITTED)
-            raise
+        resumer = self._resumer
+        with resumer.committing() if resumer else contextlib.nullcontext():
+            # Make sure that all peers are alive. One that aborted its GPU kernel may have sent
+            # garbage to ours before its failure was reported here.
+            votes = on_any_rank("results are sound", *(resumer.votes() if resumer else [True]))
+            self.save()
+            if resumer:
+                resumer.after_save(*votes)
+            try:
+                self.check_host_updates()
+            except HostsUpdatedInterrupt:
+                _report(_STATE_COMMITTED)
+                raise
         _report(_STATE_COMMITTED)
 
     def check_host_updates(self) -> None:
@@ -121,6 +140,43 @@ class State:
     def reset(self) -> None:
         """Adapt to a new rank and size. By default there is nothing to do."""
 
+    def export_snapshot(self) -> Any:
+        """Return a picklable copy of what a subclass's own `save` has kept, for --resume-dir."""
+
+    def import_snapshot(self, exported: Any) -> None:
+        """Take a result of `export_snapshot` as the snapshot. A call of `restore` follows."""
+
+    def _export(self, is_root: bool) -> Export:
+        """Return the files that hold this rank's part of the snapshot."""
+        if not is_root:
+            return Export({})
+        record = {**self._identity(), "saved": self._saved(), "exported": self.export_snapshot()}
+        write: Writer = lambda stream: Pickler(stream).dump(record)  # noqa: E731
+        return Export({_STATE_FILE: write})
+
+    def _import(self, is_root: bool, folder: Path, files: Sequence[File]) -> None:
+        """Load what `_export` has written, or raise. A sync follows."""
+        if not is_root:
+            return
+        with (folder / _STATE_FILE).open("rb") as stream:
+            record = pickle.load(stream)
+        for key, own in self._identity().items():
+            if record[key] != own:
+                raise ValueError(f"its state has the {key} {record[key]}, but this one has {own}")
+        self._load(record["saved"], folder)
+        self.import_snapshot(record["exported"])
+        self.restore()
+
+    def _identity(self) -> dict[str, Any]:
+        """Return what a stored state must have in common with this one."""
+        return {"kind": "State", "names": []}
+
+    def _saved(self) -> Any:
+        """Return the snapshot of Roundel's own classes. Nothing in it may change afterwards."""
+
+    def _load(self, saved: Any, folder: Path) -> None:
+        """Take a result of `_saved` as the snapshot, or raise if it is of another model."""
+
     def _send_local_state(self, are_hosts_leaving: bool) -> bool:
         """Back up state that only this rank has, before any rank leaves. Return whether it did."""
         return False
@@ -167,6 +223,15 @@ class ObjectState(State):
     def _take_snapshot(self) -> None:
         self._saved_state = _copy_of(self._values())
 
+    def _identity(self) -> dict[str, Any]:
+        return {"kind": "ObjectState", "names": sorted(self._saved_state)}
+
+    def _saved(self) -> Any:
+        return self._saved_state
+
+    def _load(self, saved: Any, folder: Path) -> None:
+        self._saved_state = saved
+
     def _receive_values(self) -> None:
         self._adopt(self._bcast_object(self._values()))
 
@@ -201,19 +266,29 @@ def run_fn(
     """
 
     @functools.wraps(func)
-    def run_to_the_end(state: State, *args: Any, **kwargs: Any) -> _Result:
+    def run(state: State, *args: Any, **kwargs: Any) -> _Result:
+        with _resuming(state) as resumer:
+            return run_to_the_end(state, resumer, lambda: func(state, *args, **kwargs))
+
+    def run_to_the_end(
+        state: State, resumer: Resumer | None, call: Callable[[], _Result]
+    ) -> _Result:
         needs_sync, was_reset = True, False
         while True:
             try:
                 with translating():
                     if was_reset:
                         state.on_reset()
+                    if resumer:
+                        resumer.before_sync()
                     # The ranks may disagree: one got an error where another got the interrupt, or
                     # one is new. If any needs to sync, all do.
                     if on_any_rank("sync", needs_sync)[0]:
                         state.sync()
+                    if resumer:
+                        resumer.after_sync()
                     _report(_STATE_SYNCED)
-                    result = func(state, *args, **kwargs)
+                    result = call()
                     confirm_gpu_results()
                     return result
             except PermanentHorovodInternalError:
@@ -228,7 +303,30 @@ def run_fn(
             was_reset = True
             invalidate_prefetched()
 
-    return run_to_the_end
+    return run
+
+
+@contextlib.contextmanager
+def _resuming(state: State) -> Iterator[Resumer | None]:
+    """Give the state a Resumer, if the job has --resume-dir and no outer call has done so."""
+    if not Resumer.is_wanted() or state._resumer is not None:
+        yield None
+        return
+
+    def is_own(method: str) -> bool:
+        return not getattr(type(state), method).__module__.startswith("horovod.")
+
+    if is_own("save") and is_own("restore") and not is_own("export_snapshot"):
+        raise TypeError(
+            f"{type(state).__name__} has its own save and restore, so --resume-dir cannot tell "
+            "where it keeps its snapshot. Define export_snapshot and import_snapshot too"
+        )
+    state._resumer = Resumer(state)
+    try:
+        with state._resumer.running():
+            yield state._resumer
+    finally:
+        del state._resumer
 
 
 def _recover(state: State, reset: Callable[[], object], error: HorovodInternalError) -> bool:
@@ -243,6 +341,21 @@ def _recover(state: State, reset: Callable[[], object], error: HorovodInternalEr
             raise
         return False
     return True
+
+
+def check_shapes(stored: Sequence[Any], variables: Sequence[Any]) -> None:
+    """Raise ValueError unless these stored arrays fit the variables of TensorFlow or Keras."""
+    other = "it is the state of another model"
+    if len(stored) != len(variables):
+        raise ValueError(f"{other}, with {len(stored)} variables in place of {len(variables)}")
+    for array, variable in zip(stored, variables):
+        shape = tuple(getattr(array, "shape", ()))
+        fits = getattr(variable.shape, "is_compatible_with", variable.shape.__eq__)
+        if not fits(shape):
+            raise ValueError(
+                f"{other}, where '{variable.name}' has the shape {shape} in place of "
+                f"{variable.shape}"
+            )
 
 
 def _report(event: int) -> None:

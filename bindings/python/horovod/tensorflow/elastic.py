@@ -16,11 +16,12 @@ from __future__ import annotations
 
 import contextlib
 import re
+from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, TypeVar
 
 import tensorflow as tf
 
-from horovod.common.elastic import ObjectState, State, run_fn
+from horovod.common.elastic import ObjectState, State, check_shapes, run_fn
 from horovod.common.exceptions import HorovodInternalError
 from horovod.common.layout import rank
 from horovod.common.life_cycle import rejoin
@@ -91,6 +92,21 @@ class TensorFlowState(ObjectState):
             values = self.session.run(variables)
         super()._take_snapshot()
         self._saved_variables = list(zip(variables, values))
+
+    def _identity(self) -> dict[str, Any]:
+        return {**super()._identity(), "kind": "TensorFlowState"}
+
+    def _saved(self) -> Any:
+        return {
+            "values": super()._saved(),
+            "variables": [each for _, each in self._saved_variables],
+        }
+
+    def _load(self, saved: Any, folder: Path) -> None:
+        variables = list(map(unwrap, self.variables))
+        check_shapes(saved["variables"], variables)
+        super()._load(saved["values"], folder)
+        self._saved_variables = list(zip(variables, saved["variables"]))
 
     def _receive_values(self) -> None:
         if self._broadcast is None:

@@ -78,7 +78,7 @@ def copy_state(value: Any, references: References | None = None) -> Any:
     except RuntimeError:  # PyTorch cannot deep-copy a tensor with autograd history, such as a loss.
         data, tensors = pack(value, references)
         copies = [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
-        return _Unpickler(data, copies, references, _gpu_of(tensors)).load()
+        return unpack(data, copies, references, gpu_of(tensors))
 
 
 def _clones_in(value: object, references: References) -> dict[int, Tensor]:
@@ -128,7 +128,7 @@ def broadcast_state(
             paths = {id(each): path for path, each in own.items()}
             message = data, [(paths.get(id(each)), _meta_of(each)) for each in tensors]
     data, metas = broadcast_object(message, root_rank, name)
-    gpu = _gpu_of([*near, *own.values(), *references.objects.values()])
+    gpu = gpu_of([*near, *own.values(), *references.objects.values()])
     if is_root:
         tensors = [dense(each.detach()) for each in tensors]
     else:
@@ -139,7 +139,7 @@ def broadcast_state(
     broadcast_tensors(((f"{name}.{at}", each) for at, each in enumerate(tensors)), root_rank)
     with _failing_together(name):
         if load is not None:
-            load(state if is_root else _Unpickler(data, tensors, references, gpu).load())
+            load(state if is_root else unpack(data, tensors, references, gpu))
 
 
 def broadcast_tensors(named: Iterable[tuple[str, Tensor]], root_rank: int) -> None:
@@ -165,6 +165,11 @@ def pack(
     pickler = _Pickler(file, references, through_host)
     pickler.dump(value)
     return file.getvalue(), pickler.tensors
+
+
+def unpack(data: bytes, tensors: list[Tensor], references: References, gpu: str) -> Any:
+    """Undo `pack`. What was on a GPU, and is not among `tensors`, arrives on `gpu`."""
+    return _Unpickler(data, tensors, references, gpu).load()
 
 
 class _Pickler(Pickler):
@@ -232,7 +237,8 @@ def _receive_buffer(meta: _TensorMeta, own: Tensor | None, gpu: str) -> Tensor:
     return target.requires_grad_(meta.requires_grad)
 
 
-def _gpu_of(values: Iterable[object]) -> str:
+def gpu_of(values: Iterable[object]) -> str:
+    """Return the device of the first tensor that is on a GPU."""
     on_gpus = (each for each in values if isinstance(each, Tensor) and each.is_cuda)
     return next((str(each.device) for each in on_gpus), "cuda")  # "cuda" is the current device.
 

@@ -11,7 +11,7 @@ from horovod.torch.optimizer_state import (
     read_optimizer,
     share_optimizer_state,
 )
-from horovod.torch.state_transfer import broadcast_state, copy_state
+from horovod.torch.state_transfer import References, broadcast_state, copy_state
 
 
 class StateHandler:
@@ -39,6 +39,21 @@ class StateHandler:
         """Handle another object from now on, and save it."""
         self.value = value
         self.save()
+
+    def _export(self, references: References) -> dict[str, Any]:
+        """Return the attributes that hold the snapshot. They do not change afterwards."""
+        # Our own `_snapshot` is only ever replaced. A subclass may update its attributes in place.
+        is_ours = type(self).save is StateDictHandler.save
+        return {
+            name: each if is_ours and name == "_snapshot" else copy_state(each, references)
+            for name, each in vars(self).items()
+            if name != "value"
+        }
+
+    def _import(self, attributes: dict[str, Any]) -> None:
+        """Load a result of `_export` into the object."""
+        vars(self).update(attributes)
+        self.restore()
 
 
 class StateDictHandler(StateHandler):

@@ -7,11 +7,13 @@ reshards the state of rank 0's snapshot, from whichever ranks hold its pieces.
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from torch import Tensor
 
 from horovod.common.agreement import on_any_rank
+from horovod.common.durable import File, Writer
 from horovod.common.exceptions import PermanentHorovodInternalError
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import local_rank, rank, size
@@ -19,9 +21,11 @@ from horovod.common.life_cycle import is_elastic
 from horovod.common.objects import allgather_object, broadcast_object
 from horovod.common.process_sets import global_process_set
 from horovod.torch.elastic.handler import StateHandler
+from horovod.torch.sharding.checkpoint import source_of, write_piece
 from horovod.torch.sharding.pieces import Piece, Place, copy_to_host, cut, join, sources
 from horovod.torch.sharding.shards import Shards, Source, Version
 from horovod.torch.sharding.transfer import broadcast_shards, exchange_bytes, pack, unpack
+from horovod.torch.state_transfer import References
 
 
 class _Key(NamedTuple):
@@ -109,6 +113,32 @@ class ShardedOptimizerHandler(StateHandler):
             broadcast_shards(self._shards, min(self._shards.process_set.ranks or [0]))
         else:
             self._shards.adopt({**self._reshard(key), "groups": groups}, key.version)
+
+    def export_piece(self, number: int) -> dict[str, Writer]:
+        """Return the file of this rank's piece of the snapshot. `number` names the optimizer."""
+        if self._shards.process_set.ranks != global_process_set.ranks:
+            raise ValueError(
+                "With --resume-dir, a ShardedOptimizer must use the global process set"
+            )
+        key, position, groups, _ = self._snapshot
+        packed = self._held[key][position]
+
+        def write(stream: Any) -> None:
+            piece: Piece = unpack(packed)
+            write_piece({**piece, "groups": groups}, stream)
+
+        return {f"shard-{number}-{position}-of-{key.size}.pt": write}
+
+    def import_pieces(self, number: int, folder: Path, files: Sequence[File]) -> None:
+        """Load this rank's piece from the files that all former ranks have exported."""
+        own = [each for each in files if each.name.startswith(f"shard-{number}-")]
+        self._shards.load(source_of(folder, own, self._shards.describe()["shapes"]))
+
+    def _export(self, references: References) -> dict[str, Any]:
+        return {}
+
+    def _import(self, attributes: dict[str, Any]) -> None:
+        """Do nothing, since every rank calls `import_pieces`."""
 
     @property
     def _shards(self) -> Shards:

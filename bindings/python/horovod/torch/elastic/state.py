@@ -7,16 +7,21 @@ import copy
 import functools
 import operator
 import warnings
-from typing import Any, Callable, Iterable, Tuple
+import weakref
+from pathlib import Path as Folder
+from typing import Any, Callable, Iterable, Sequence, Tuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from horovod.common.durable import File
 from horovod.common.elastic import ObjectState
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import rank
 from horovod.common.objects import allgather_object, broadcast_object
+from horovod.common.resume import Export
+from horovod.torch.elastic import stored
 from horovod.torch.elastic.handler import (
     ModelStateHandler,
     OptimizerStateHandler,
@@ -28,7 +33,6 @@ from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
 from horovod.torch.gradients.record import drop_gradients
 from horovod.torch.internals import forget_unscaling
-from horovod.torch.optimizer_state import optimizers_in, parameters_of
 from horovod.torch.sharding.optimizer import ShardedBase
 from horovod.torch.state_transfer import (
     Path,
@@ -102,6 +106,8 @@ class TorchState(ObjectState):
         self._local = _LocalValues()
         self._adopt(values)
         self._take_snapshot()
+        # A restarted script makes these objects itself. --resume-dir must store later ones whole.
+        self._first_handlers = weakref.WeakSet(self._handlers.values())
 
     def save(self) -> None:
         """Take a snapshot. With a ShardedOptimizer, every rank must call it."""
@@ -200,13 +206,56 @@ class TorchState(ObjectState):
                 load = None if match else match.extend
                 broadcast_state(match.copy, load, 0, _NAME, references=references)
             self._handler_of(match[0]).sync()
-            _add_parts(references, index, match[0])
+            stored.add_parts(references, index, match[0])
         return references
 
     def _send_local_state(self, are_hosts_leaving: bool) -> bool:
         for handler in self._sharded_handlers():
             handler.replicate(is_settled=True, to_every_host=are_hosts_leaving)
         return bool(self._sharded_handlers())
+
+    def _identity(self) -> dict[str, Any]:
+        return {"kind": "TorchState", "names": sorted(self._keywords)}
+
+    def _saved(self) -> None:
+        """Return nothing, since the snapshot has a file of its own."""
+
+    def _export(self, is_root: bool) -> Export:
+        writers = super()._export(is_root).writers
+        sharded = self._sharded_handlers()
+        for number, each in enumerate(sharded):
+            writers.update(each.export_piece(number))
+        if not is_root:
+            return Export(writers, bool(sharded))
+        saved, references = dict(self._saved_state), References()
+        references.add("state", self)
+        self._local.add_to(references)
+        entries, handlers = [], []
+        for index, (value, paths) in enumerate(self._stateful_in(saved)):
+            handlers.append(self._handler_of(value))
+            is_new = handlers[-1] not in self._first_handlers
+            whole = stored.pack_whole(value, references) if is_new else None
+            entries.append(stored.entry_of(value, paths, whole))
+            stored.add_parts(references, index, value)
+        snapshots = [each._export(references) for each in handlers]
+        writers[stored.FILE] = stored.writer_of(entries, (saved, snapshots), references)
+        return Export(writers, bool(sharded))
+
+    def _import(self, is_root: bool, folder: Folder, files: Sequence[File]) -> None:
+        super()._import(is_root, folder, files)
+        for number, handler in enumerate(self._sharded_handlers()):
+            handler.import_pieces(number, folder, files)
+
+    def _load(self, saved: None, folder: Folder) -> None:
+        present, references = self._values(), References()
+        references.add("state", self)
+        self._local.attempt(copy_state, present, self._references_in(present))
+        objects, (values, snapshots) = stored.load(folder, self._stateful_in(present), references)
+        for value, snapshot in zip(objects, snapshots):
+            self._handler_of(value)._import(snapshot)
+        _keep_own(values, present, self._local.paths_in(present))
+        self._adopt(values)
+        self._take_snapshot()
 
     def _stateful_in(self, values: dict[str, Any]) -> list[tuple[Any, set[str]]]:
         """Return the objects that are updated in place, and their paths, in a fixed order."""
@@ -226,7 +275,7 @@ class TorchState(ObjectState):
         references = References()
         references.add("state", self)
         for index, (value, _) in enumerate(self._stateful_in(values)):
-            _add_parts(references, index, value)
+            stored.add_parts(references, index, value)
         return references
 
     def _handler_class(self, value: object) -> Callable[[Any], StateHandler] | None:
@@ -253,18 +302,6 @@ class TorchState(ObjectState):
         return [each for each in handlers if isinstance(each, ShardedOptimizerHandler)]
 
 
-def _add_parts(references: References, index: int, value: object) -> None:
-    """Add an object that is updated in place, and its parts, so that they are never copied."""
-    parts: list[tuple[object, object]] = [("", value)]
-    if isinstance(value, nn.Module):
-        parts += [*value.named_modules(), *value.named_parameters(), *value.named_buffers()]
-    elif isinstance(value, Optimizer):
-        inner = [value._shards.engine.optimizer] if isinstance(value, ShardedBase) else []
-        parts += enumerate([*parameters_of(value), *optimizers_in(value), *inner])
-    for name, part in parts:
-        references.add((index, name), part)
-
-
 def _reset_transient_state(value: Any) -> None:
     """Reset what no state dict holds: a sampler's share, gradients, or a GradScaler's step."""
     if isinstance(value, ElasticSampler):
@@ -287,13 +324,17 @@ class _LocalValues:
 
     def attempt(self, copier: _Copier, values: dict[str, Any], references: References) -> Any:
         """Return `copier(values, references)`, after adding what it fails on to `references`."""
-        for key, value in self._by_id.items():
-            references.add(("local", key), value)
+        self.add_to(references)
         with contextlib.suppress(Exception):
             return copier(values, references)
         for name, value in values.items():
             self._isolate(copier, value, (name,), references, {id(values)})
         return copier(values, references)
+
+    def add_to(self, references: References) -> None:
+        """Let copies refer to the local values that are known so far."""
+        for key, value in self._by_id.items():
+            references.add(("local", key), value)
 
     def paths_in(self, values: dict[str, Any]) -> list[Path]:
         """Return the paths of the local values."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import io
 import json
@@ -19,6 +18,7 @@ from typing import Any, Callable, Iterator, NamedTuple, TypeVar, Union
 
 import torch
 
+from horovod.common.durable import File, find_wrong_size, flush_folder, write_durably
 from horovod.torch.internals import is_pytorch_at_least
 from horovod.torch.sharding.pieces import (
     WHOLE,
@@ -50,16 +50,10 @@ _being_saved: set[Path] = set()
 _Result = TypeVar("_Result")
 
 
-class _File(NamedTuple):
-    name: str
-    bytes: int
-    crc32: int
-
-
 class _Manifest(NamedTuple):
     optimizer: str
     shapes: list[list[int]]
-    files: list[_File]
+    files: list[File]
 
 
 class _FolderScan(NamedTuple):
@@ -132,20 +126,32 @@ def open_source(path: Folder, kind: str | None = None) -> Source:
             f"{folder} holds the state of {manifest.optimizer}, but this optimizer is {kind}"
         )
     for file in manifest.files:
-        if not (folder / file.name).is_file():
-            raise _damage(folder, f"{file.name} is missing")
-        if (found := (folder / file.name).stat().st_size) != file.bytes:
-            raise _damage(folder, f"{file.name} has {found} bytes instead of {file.bytes}")
+        if (finding := find_wrong_size(folder, file)) is not None:
+            raise _damage(folder, finding)
+    return source_of(folder, manifest.files, manifest.shapes)
+
+
+def source_of(folder: Path, files: list[File], shapes: list[list[int]]) -> Source:
+    """Return a source that reads these results of `write_piece`, which are in rank order."""
 
     def read(place: Place) -> Piece:
-        size = len(manifest.files)
-        needed = sources(place, size, manifest.shapes)
-        # Copy each part, so that only one file is in memory at a time.
-        return join(
-            [copy_to_host(cut(_read_piece(folder, manifest, each), place)) for each in needed]
+        pieces = (
+            _read_piece(folder, files, shapes, at) for at in sources(place, len(files), shapes)
         )
+        # Copy each part, so that only one file is in memory at a time.
+        return join([copy_to_host(cut(each, place)) for each in pieces])
 
-    return Source(read, manifest.files[0].name)
+    return Source(read, f"{files[0].name} {files[0].crc32}")
+
+
+def write_piece(piece: Piece, stream: Any) -> None:
+    """Write a piece whose tensors are CPU copies."""
+    piece = _without_foreign_numbers(piece)
+    # Try loading the options now, so that one that cannot be loaded fails the save and not the
+    # restart.
+    outline = map_values(piece, lambda index, key, value: None if is_shard(value) else value)
+    _deserialize(bytes(serialize(outline)))
+    torch.save(piece, stream)
 
 
 def read_sharded_checkpoint(path: Folder) -> dict[str, Any]:
@@ -178,7 +184,7 @@ def _listed_in(folder: Path) -> set[str] | None:
         return set()
     try:
         names = {each.name for each in _read_manifest(folder).files}
-        _flush(folder)  # Until the flush, a power cut could bring back the previous manifest.
+        flush_folder(folder)  # Until the flush, a power cut could bring back the previous manifest.
     except (OSError, ValueError):
         return None
     return names
@@ -197,18 +203,6 @@ def _reclaim(folder: Path, listed: list[set[str] | None]) -> None:
                     os.unlink(folder / name)
 
 
-def _flush(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some file systems cannot flush a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(descriptor)
-
-
 def _without_foreign_numbers(value: Any) -> Any:
     """Convert NumPy numbers, which a scheduler may leave in the options and loading refuses."""
     if isinstance(value, dict):
@@ -222,29 +216,16 @@ def _deserialize(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=_CAN_REFUSE_CODE)
 
 
-def _write_piece(path: Path, shards: Shards) -> _File:
-    piece = _without_foreign_numbers(copy_to_host(shards.describe()))
-    # Try loading the options now, so that one that cannot be loaded fails the save and not the
-    # restart.
-    outline = map_values(piece, lambda index, key, value: None if is_shard(value) else value)
-    _deserialize(bytes(serialize(outline)))
-    data = serialize(piece)
+def _write_piece(path: Path, shards: Shards) -> File:
     path.parent.mkdir(parents=True, exist_ok=True)
-    _write_durably(path, data)
-    return _File(path.name, len(data), zlib.crc32(data))
+    return write_durably(path, functools.partial(write_piece, copy_to_host(shards.describe())))
 
 
-def _write_durably(path: Path, data: bytes | memoryview) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _write_manifest(path: Path, shards: Shards, files: list[_File]) -> None:
+def _write_manifest(path: Path, shards: Shards, files: list[File]) -> None:
     shapes = [list(each.shape) for each in shards.parameters()]
     record = {"format": _FORMAT, "version": _VERSION, "optimizer": shards.kind, "shapes": shapes}
-    _write_durably(path, json.dumps({**record, "files": [f._asdict() for f in files]}).encode())
+    text = json.dumps({**record, "files": [f._asdict() for f in files]})
+    write_durably(path, lambda stream: stream.write(text.encode()))
 
 
 def _publish(draft: Path, own_piece: str) -> set[str] | None:
@@ -281,7 +262,7 @@ def _read_manifest(folder: Path) -> _Manifest:
             f"version {_VERSION}; use a newer one"
         )
     try:
-        files = [_File(**each) for each in record["files"]]
+        files = [File(**each) for each in record["files"]]
         shapes = [list(map(int, shape)) for shape in record["shapes"]]
         if files and all(_PIECE_NAME.fullmatch(each.name) for each in files):
             return _Manifest(record["optimizer"], shapes, files)
@@ -290,13 +271,13 @@ def _read_manifest(folder: Path) -> _Manifest:
     raise _damage(folder, f"{_MANIFEST} is incomplete")
 
 
-def _read_piece(folder: Path, manifest: _Manifest, position: int) -> Piece:
-    file = manifest.files[position]
+def _read_piece(folder: Path, files: list[File], shapes: list[list[int]], position: int) -> Piece:
+    file = files[position]
     data = (folder / file.name).read_bytes()
     if zlib.crc32(data) != file.crc32:
         raise _damage(folder, f"{file.name} does not have its checksum")
     piece: Piece = _deserialize(data)
-    if piece["place"] != (position, len(manifest.files)) or piece["shapes"] != manifest.shapes:
+    if piece["place"] != (position, len(files)) or piece["shapes"] != shapes:
         raise _damage(folder, f"{file.name} is not the piece that {_MANIFEST} lists")
     piece.setdefault("extras", {})
     return piece
