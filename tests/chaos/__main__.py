@@ -2,7 +2,8 @@
 
 A job fails on a hang, a wrong result, a wrong blame, or a process or segment that is left. An
 elastic one also fails if it loses a committed step, or does not see each sample once. An outage of
-a link that is 2 s shorter than the silence limit must be survived without a message.
+a link that is 2 s shorter than the silence limit must be survived without a message. A job
+that is preempted must resume from its folder, and after SIGTERM must have lost no commit.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from fault_injection.job import Job
 from tests.chaos.delays import Delay, summarise
 from tests.chaos.elastic_job import ElasticRun
 from tests.chaos.plan import draw_plan
+from tests.chaos.preemption import run_preempted
 from tests.chaos.static_job import run_static
 
 # Several jobs may be importing PyTorch at once.
@@ -30,6 +32,9 @@ def run_job(seed: int) -> list[Delay]:
         {"patience": _TORCH_PATIENCE} if "fault_injection.torch_worker" in plan.workers else {}
     )
     with Job(plan.layout, **patience) as job:
+        if plan.resume_interval is not None:
+            run_preempted(job, plan)
+            return []
         if not plan.is_elastic:
             return run_static(job, plan)
         ElasticRun(job).run(plan)

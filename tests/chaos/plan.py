@@ -15,6 +15,13 @@ LINK_FAULTS = ("link down", "cut outward", "cut inward", "cut both ways")
 # within as many of its end.
 MARGIN = 2
 
+PREEMPTIONS = [
+    f"{name} to {receivers}"
+    for name in ("SIGTERM", "SIGTERM", "SIGKILL")
+    for receivers in ("the launcher", "every process")
+]
+
+_PREEMPTED_SEEDS = 5  # One seed in so many. It is odd, so that each kind of job gets its turn.
 _OUTAGE_SHARE = 0.4  # Of the jobs on several hosts.
 # TCP retransmits after 0.2, 0.6, 1.4, 3, 6.2 and 12.6 s, so it alone would lose 7 s out of 9.
 _OUTAGE_LIMITS = [SILENCE_LIMIT, SILENCE_LIMIT, SILENCE_LIMIT, 4, 6, 9]
@@ -26,8 +33,10 @@ _HOST_FAULTS = [*AGENT_FAULTS, *AGENT_FAULTS, *HOST_FAULTS]
 
 
 class Injection(NamedTuple):
-    what: str  # A fault, a cut between peers, or a suspension.
-    slot: int  # The victim is the worker that is now in this rank's initial slot.
+    what: str  # A fault, a cut between peers, a suspension, or a preemption.
+    # The victim is the worker that is now in this rank's initial slot. For a preemption, this is
+    # the size of the job.
+    slot: int
     # "start-up", "training", or "reset", which begins when the previous fault is noticed.
     moment: str
     delay: float
@@ -35,6 +44,7 @@ class Injection(NamedTuple):
 
     def __str__(self) -> str:
         victim = "" if self.what in (*PEER_CUTS, *SUSPENSIONS) else f" slot {self.slot}"
+        victim = f" at size {self.slot}," if self.what in PREEMPTIONS else victim
         length = "" if self.seconds is None else f" for {self.seconds:.2f} s,"
         return f"{self.what}{victim}{length} {self.delay:.2f} s into {self.moment}"
 
@@ -45,6 +55,7 @@ class Plan(NamedTuple):
     workers: list[str]
     injections: list[Injection]
     silence_limit: int = SILENCE_LIMIT
+    resume_interval: int | None = None  # Set for a job that is preempted.
 
     def is_survived(self, injection: Injection) -> bool:
         """Whether it is an outage that the job must outlast without a word."""
@@ -60,6 +71,9 @@ class Plan(NamedTuple):
 def draw_plan(seed: int) -> Plan:
     """Any four seeds in a row have a static and an elastic job, on one host and on three."""
     draw = random.Random(seed)
+    if seed % _PREEMPTED_SEEDS == 0:
+        layout = "h2:2,h1:1,h3:1" if seed % 2 else "h1:4"
+        return _draw_preemptions(draw, layout, is_elastic=seed // 2 % 2 == 1)
     if seed % 2:
         # h2 and h3 are neighbours in these orders, and so have a connection.
         hosts = draw.choice([("h2", "h3", "h1"), ("h3", "h2", "h1"), ("h1", "h2", "h3")])
@@ -117,6 +131,21 @@ def _draw_elastic(draw: random.Random, layout: str) -> Plan:
             "elastic_worker", steps_per_commit=steps_per_commit, reset_pause=pause
         )
     return Plan(True, layout, workers, injections)
+
+
+def _draw_preemptions(draw: random.Random, layout: str, is_elastic: bool) -> Plan:
+    """Without a pause, a worker spends much of its time inside `commit`."""
+    module = "torch_worker" if draw.random() < _TORCH_SHARE else "elastic_worker"
+    workers = worker_command(
+        module,
+        steps_per_commit=draw.choice([1, 1, 3]),
+        pause=draw.choice([0, 0, 0.02]),
+        is_sharded=draw.random() < 0.7,
+    )
+    injections = [
+        _time(draw, draw.choice(PREEMPTIONS), draw.randint(1, 4), "training") for _ in range(3)
+    ]
+    return Plan(is_elastic, layout, workers, injections, resume_interval=draw.choice([0, 180]))
 
 
 def _draw_outages(draw: random.Random, layout: str, is_elastic: bool) -> Plan:

@@ -4,9 +4,12 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --time=04:00:00
 #SBATCH --output=train-%j.log
-# Two minutes before the time limit, every rank gets SIGUSR1 and may save a checkpoint.
-#SBATCH --signal=B:USR1@120
+# Start again after a preemption or a failure of a node, and keep the log.
+#SBATCH --requeue
+#SBATCH --open-mode=append
+# End two minutes before the time limit, which leaves time to write the state.
+#SBATCH --signal=B:TERM@120
 
 # One rank for each GPU. Without GPUs, ask for --ntasks-per-node instead: one rank for each task.
 # With exec, the batch script's signals go to horovodrun.
-exec horovodrun python train.py "$@"
+exec horovodrun --resume-dir "resume-$SLURM_JOB_NAME" python train.py "$@"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import Callable
 
 from fault_injection.job import Entry, Job
 from fault_injection.training import SAMPLES
@@ -12,6 +13,11 @@ def finish_and_audit(job: Job) -> None:
     job.tell_to_finish()
     status = job.await_end()
     assert status == 0, f"the status is {status}"
+    audit(job)
+
+
+def audit(job: Job, may_be_lost: Callable[[float], bool] = lambda _time: False) -> None:
+    """`may_be_lost` excuses a commit, given its time."""
     results = [(each["tokens"], each["epochs"], each["weight"]) for each in job.notes("done")]
     assert results, "no worker finished"
     assert all(result == results[0] for result in results), "the workers' results differ"
@@ -19,7 +25,8 @@ def finish_and_audit(job: Job) -> None:
 
     for commit in job.notes("committed"):
         step = commit["step"]
-        assert tokens[step : step + 1] == [commit["token"]], f"committed step {step} was lost"
+        has_lasted = tokens[step : step + 1] == [commit["token"]]
+        assert has_lasted or may_be_lost(commit["time"]), f"committed step {step} was lost"
 
     shares: dict[tuple[int, int], list[Entry]] = defaultdict(list)
     for share in job.notes("step"):

@@ -10,19 +10,38 @@ import json
 import random
 import sys
 import time
-from typing import Iterator
+from pathlib import Path
+from typing import Iterator, Sequence
 
 from fault_injection.exits import install_exit_signals
 from fault_injection.journal import note
 from fault_injection.operations import total
 from fault_injection.training import BATCH, SAMPLES, Learner, train
+from horovod.common.durable import File
 from horovod.common.elastic import ObjectState, run_fn
 from horovod.common.layout import rank, size
 from horovod.common.life_cycle import init, shutdown
 from horovod.common.objects import broadcast_object
+from horovod.common.resume import Export
 
 
-def main(steps_per_commit: int = 1, pause: float = 0.02, reset_pause: float = 0) -> None:
+class ShardedState(ObjectState):
+    """Under --resume-dir every rank writes a part, as with a ShardedOptimizer."""
+
+    def _export(self, is_root: bool) -> Export:
+        own = json.dumps(self.tokens).encode()
+        writers = {f"tokens-{rank()}": lambda stream: stream.write(own)}
+        return Export({**super()._export(is_root).writers, **writers}, is_sharded=True)
+
+    def _import(self, is_root: bool, folder: Path, files: Sequence[File]) -> None:
+        super()._import(is_root, folder, files)
+        for part in folder.glob("tokens-*") if is_root else ():
+            assert json.loads(part.read_text()) == self.tokens, "the parts are of different commits"
+
+
+def main(
+    steps_per_commit: int = 1, pause: float = 0.02, reset_pause: float = 0, is_sharded: bool = False
+) -> None:
     """`reset_pause` makes a reset last, so that a fault can fall into it."""
 
     def batches() -> Iterator[list[int]]:
@@ -49,7 +68,9 @@ def main(steps_per_commit: int = 1, pause: float = 0.02, reset_pause: float = 0)
     install_exit_signals()
     note("started")
     init()
-    state = ObjectState(broadcast_object, rank, epoch=0, tokens=[], used=0, weight=0)
+    state = (ShardedState if is_sharded else ObjectState)(
+        broadcast_object, rank, epoch=0, tokens=[], used=0, weight=0
+    )
     learner = Learner(batches, learn, begin_epoch, lambda: state.weight)
     run_fn(train, reset)(state, learner, steps_per_commit, pause)
 

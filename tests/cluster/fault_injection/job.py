@@ -63,6 +63,7 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self.layout = layout
         self.ranks = hosts_of_ranks(layout)
+        self.launch_times: list[float] = []
         self._patience = patience
         self._entries: list[Entry] = []
         self._programs: list[subprocess.Popen[bytes]] = []
@@ -80,12 +81,16 @@ class Job(contextlib.ExitStack):
             undo.push(self._show_log)
             self.push(undo.pop_all())
 
-    def launch(self, command: Sequence[str], *options: object, **streams: Any) -> None:
+    def launch(
+        self, command: Sequence[str], *options: object, size: int | None = None, **streams: Any
+    ) -> None:
+        """The default `size` fills the layout."""
+        self.launch_times.append(time.monotonic())
         limit = ("--gloo-timeout-seconds", SILENCE_LIMIT)
         hosts = ("-H", self.layout)
         if "--min-np" in options and "," not in self.layout:  # -H would need two hosts.
             hosts = ("--host-discovery-script", f"echo {self.layout}")
-        launcher = ["horovodrun", "-np", len(self.ranks), *hosts, *limit, *options]
+        launcher = ["horovodrun", "-np", size or len(self.ranks), *hosts, *limit, *options]
         self.start("h1", [*launcher, *command], **streams)
 
     def start(
@@ -150,7 +155,7 @@ class Job(contextlib.ExitStack):
         return None
 
     def launcher_pid(self) -> int:
-        return Host.pid_of(self._programs[0])
+        return Host.pid_of(self._launcher)
 
     def resume_launcher(self) -> None:
         """Resume as `fg` does. nsenter stops when its child does, so it needs the signal too."""
@@ -170,7 +175,7 @@ class Job(contextlib.ExitStack):
             self.await_clean(name)
             assert list(host.path("/dev/shm").iterdir()) == [], f"a segment is left on {name}"
         assert self.notes("wrong result") == []
-        return self._programs[0].returncode
+        return self._launcher.returncode
 
     def await_clean(self, host: str) -> None:
         self.await_that(lambda: not self.processes(host), f"the last process on {host} to end")
@@ -185,6 +190,11 @@ class Job(contextlib.ExitStack):
         """The launcher's own messages."""
         own = "horovodrun: "
         return [line[len(own) :] for line in self.log() if line.startswith(own)]
+
+    @property
+    def _launcher(self) -> subprocess.Popen[bytes]:
+        """That of the latest `launch`, or else the first program."""
+        return self._programs[max(len(self.launch_times) - 1, 0)]
 
     def _show_log(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, (AssertionError, TimeoutError)):

@@ -14,7 +14,7 @@ from fault_injection.journal import note
 from fault_injection.training import BATCH, SAMPLES, Learner, train
 
 
-def main(steps_per_commit: int = 1, pause: float = 0.02) -> None:
+def main(steps_per_commit: int = 1, pause: float = 0.02, is_sharded: bool = False) -> None:
     install_exit_signals()
     note("started")
     # Only now, so that a fault can fall into these seconds.
@@ -34,7 +34,8 @@ def main(steps_per_commit: int = 1, pause: float = 0.02) -> None:
     hvd.init()
     model = torch.nn.Linear(1, 1, bias=False, dtype=torch.float64)
     torch.nn.init.zeros_(model.weight)
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1), op=hvd.Sum)
+    wrap = hvd.ShardedOptimizer if is_sharded else hvd.DistributedOptimizer
+    optimizer = wrap(torch.optim.SGD(model.parameters(), lr=1), op=hvd.Sum)
     sampler = hvd.elastic.ElasticSampler(range(SAMPLES))
     state = hvd.elastic.TorchState(model, optimizer, sampler=sampler, epoch=0, tokens=[])
     state.register_reset_callbacks([lambda: note("reset")])

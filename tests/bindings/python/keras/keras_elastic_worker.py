@@ -14,7 +14,7 @@ class InjectFailure(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if (state.epoch, batch, hvd.rank()) == (1, 3, 1) and is_first_time("death"):
             os.kill(os.getpid(), signal.SIGKILL)
-        if (state.epoch, batch) == (2, 1):
+        if (state.epoch, batch) == (2, 1) and "NEVER_GROWS" not in os.environ:
             resize(state, RANKS)
 
 
