@@ -8,6 +8,7 @@ import sys
 import pytest
 from lab import CHECKOUT, Cluster
 from lab.host import wait_until
+from lab.slurm import start_slurm
 from rank_report import source
 
 TRAINING = CHECKOUT / "tests/bindings/python/torch/elastic/resumed_training.py"
@@ -25,30 +26,39 @@ COUNTING = source("""
 """)
 
 
-def test_the_manuals_job_is_requeued_three_times_and_ends_as_one_process_would(slurm_nodes):
-    h1 = slurm_nodes[0]
+@pytest.fixture
+def h1():
+    """The login node of a Slurm with four nodes."""
+    with Cluster(4, sshd=False) as cluster:
+        start_slurm(cluster.hosts)
+        yield cluster.hosts[0]
+
+
+def test_the_manuals_job_is_requeued_three_times_and_ends_as_one_process_would(h1):
     variables = {"SHARDED": "1", "LOADERS": "1", "WAITS": "1", "OMP_NUM_THREADS": "1"}
     h1.write("stop", "2")
-    h1.write(
-        "train.py", f"import os; os.environ['STOP'] = open('stop').read()\n{TRAINING.read_text()}"
-    )
+    reading = "import os; os.environ['STOP'] = open('stop').read()\n"
+    h1.write("train.py", reading + TRAINING.read_text())
     script = CHECKOUT / "docs/guides/jobs/train.slurm"
-    submit = "sbatch", "--parsable", "--job-name=requeued", "--gpus-per-node=1", script
-    job = h1.check(*submit, variables=variables).strip()
+    job = h1.check("sbatch", "--parsable", "--gpus-per-node=1", script, variables=variables).strip()
     log = h1.path(f"train-{job}.log")
 
     def state():
-        return h1.check(
-            "squeue", "--noheader", f"--jobs={job}", "--states=all", "--format=%T"
-        ).strip()
+        return h1.check("squeue", "-h", f"--jobs={job}", "--states=all", "--format=%T").strip()
 
-    for count, (nodes, gpus, stop) in enumerate([(1, 3, "5"), (2, 2, "9"), (1, 1, "")], start=1):
-        wait_until(lambda: log.exists() and log.read_text().count("stopping") == count, "a stop")  # noqa: B023
+    def await_stop(count):
+        wait_until(lambda: log.exists() and log.read_text().count("stopping") == count, "a stop")
+
+    for count, (nodes, stop) in enumerate([(3, "5"), (4, "9"), (1, "")], start=1):
+        await_stop(count)
         h1.administer(f"scontrol requeuehold {job}")
         wait_until(lambda: state() == "PENDING", "the requeue")
         h1.write("stop", stop)
+        # Slurm refuses to start a job in the second in which it has revoked its credential.
         h1.administer(f"""
-            scontrol update JobId={job} NumNodes={nodes}-{nodes} TresPerNode=gres:gpu:{gpus}
+            scontrol update JobId={job} NumNodes={nodes}-{nodes} \
+                NumCPUs={32 * nodes} NumTasks={nodes}
+            sleep 1
             scontrol release {job}
             scontrol update JobId={job} StartTime=now
         """)
@@ -60,7 +70,7 @@ def test_the_manuals_job_is_requeued_three_times_and_ends_as_one_process_would(s
     # The script itself checks that it has used each sample once in each epoch.
     *starts, weights = map(ast.literal_eval, re.findall(r":told (.*)", text))
     assert starts == [0, 2, 5, 9]
-    assert weights == pytest.approx(runpy.run_path(TRAINING)["in_one_process"](), abs=1e-9)
+    assert weights == pytest.approx(runpy.run_path(str(TRAINING))["in_one_process"](), abs=1e-9)
 
 
 def test_a_folder_that_the_hosts_do_not_share_is_refused(two_strangers):
