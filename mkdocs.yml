@@ -63,6 +63,7 @@ nav:
       - guides/gpu.md
       - guides/gpu-check.md
       - guides/elastic.md
+      - guides/resuming.md
   - Scaling up:
       - guides/scaling.md
       - guides/sharding.md

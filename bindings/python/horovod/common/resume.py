@@ -70,7 +70,6 @@ class _Write:
     part: int
     writers: dict[str, Writer]
     is_final: bool = True  # The job is ending, so the ranks have not agreed on this write.
-    is_queued: bool = False
     has_ended: bool = False
     has_failed: bool = False
 
@@ -86,6 +85,7 @@ class Resumer:
         self._due = 0.0
         self._position: _Position | None = None  # Set once the ranks have synchronized.
         self._agreed: _Position
+        self._is_starting = True
         self._last: _Write | None = None
         self._last_queued: _Write | None = None
         self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
@@ -123,16 +123,17 @@ class Resumer:
         """Agree on where commits go, and at the start of the job load the newest."""
         self._on_every_rank(f"--resume-dir cannot use {self._root}", self._check_owner)
         run, position = broadcast_object((_next_run, self._position), name=_NAME)
+        self._is_starting = position is None
         run, number = position[:2] if position else (run, self._resume(self._folder_of(run)))
         self._agreed = _Position(run, number, broadcast_object(secrets.token_hex(4), name=_NAME))
 
     def after_sync(self) -> None:
         """After a reset, take the snapshot as the last commit, now in the new ranks' parts."""
         global _next_run  # noqa: PLW0603
-        was_running, self._position = self._position is not None, self._agreed
+        self._position = self._agreed
         _next_run = self._position.run + 1
         self._note_snapshot()
-        if not was_running:
+        if self._is_starting:
             self._last = None  # It is on the disk already, or is the script's initial state.
 
     def votes(self) -> tuple[bool, bool, bool]:
@@ -161,7 +162,9 @@ class Resumer:
         self._note_snapshot()
         if is_due and not is_busy:
             self._due = time.monotonic() + self._interval
-            self._start_write(is_final=False)
+            if self._last is not None:
+                self._last.is_final = False
+            self._start_write()
 
     # ---- Loading ----
 
@@ -258,33 +261,38 @@ class Resumer:
         commit = StoredCommit.new(self._folder_of(run), number, token, parts)
         self._last = _Write(commit, rank(), writers) if rank() < parts else None
 
-    def _start_write(self, is_final: bool = True) -> None:
+    def _start_write(self) -> _Write | None:
+        """Queue the last commit. A signal handler may interrupt this, and queue it too."""
         last = self._last
         if last is not None and last.has_failed:
             last = self._last = _Write(last.commit, last.part, last.writers)
-        if last is not None and not last.is_queued:
-            last.is_final, last.is_queued, self._last_queued = is_final, True, last
+        if last is not None:
             self._queue.put(last)
+            self._last_queued = last
+        return last
 
     def _write_last_commit(self) -> None:
         """Wait until it is written. This polls, since a signal handler must take no lock."""
         if os.getpid() != self._process:  # A forked child has no thread that writes.
             return
-        self._start_write()
-        interruption = None
-        while self._last_queued is not None and not self._last_queued.has_ended:
+        write, interruption = self._start_write() or self._last_queued, None
+        while write is not None and not write.has_ended:
             try:
                 time.sleep(_POLL_SECONDS)
             except Exception as error:  # A data loader raises if its workers got the signal too.
                 interruption = error
+        with contextlib.suppress(OSError):
+            if write is not None and not write.has_failed and write.commit.is_complete():
+                _say(f"Wrote {write.commit.folder}")
         if interruption is not None:
             raise interruption
 
     def _write_in_background(self) -> None:
         while (write := self._queue.get()) is not None:
             try:
-                self._write(write)
-                write.writers = {}  # They hold the snapshot.
+                if not write.has_ended:
+                    self._write(write)
+                    write.writers = {}  # They hold the snapshot.
             except Exception as error:
                 write.has_failed = True
                 _say(
@@ -301,8 +309,6 @@ class Resumer:
         if write.part == 0:
             make_room_for(commit, are_others_writing=write.is_final)
         commit.write_part(write.part, write.writers)
-        if write.is_final and commit.is_complete():
-            _say(f"Wrote {commit.folder}")
 
     # ---- SIGTERM ----
 

@@ -286,3 +286,30 @@ def test_a_full_disk_costs_neither_the_job_nor_the_last_good_commit(folder):
     assert it.returncode == 0, errors
     assert re.search("WARNING: Cannot write .*File too large", errors)
     assert told(succeed(folder)) == [3]
+
+
+def test_a_worker_that_has_just_joined_writes_its_part(folder):
+    source = """
+        from horovod.common.resume import Export
+
+        class Sharded(ObjectState):
+            def _export(self, is_root):
+                return Export(super()._export(is_root).writers, is_sharded=True)
+
+        @elastic
+        def train(state):
+            while state.count < 3:
+                state.count += 1
+                state.commit()
+            resize(state, 2, "localhost:2")
+
+        init()
+        train(Sharded(broadcast_object, rank, count=0))
+    """
+    hosts = folder.with_name("hosts")
+    hosts.write_text("localhost:1")
+    succeed(folder, "--min-np=1", f"--host-discovery-script=cat {hosts}", source=source, ranks=1)
+    assert sorted(path.name for path in commits(folder)[-1].glob("part-*")) == [
+        "part-0.json",
+        "part-1.json",
+    ]

@@ -9,7 +9,7 @@ import operator
 import warnings
 import weakref
 from pathlib import Path as Folder
-from typing import Any, Callable, Iterable, Sequence, Tuple
+from typing import Any, Callable, Iterable, Mapping, Sequence, Tuple
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from horovod.common.elastic import ObjectState
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import rank
 from horovod.common.objects import allgather_object, broadcast_object
-from horovod.common.resume import Export
+from horovod.common.resume import Export, Resumer
 from horovod.torch.elastic import stored
 from horovod.torch.elastic.handler import (
     ModelStateHandler,
@@ -107,7 +107,9 @@ class TorchState(ObjectState):
         self._adopt(values)
         self._take_snapshot()
         # A restarted script makes these objects itself. --resume-dir must store later ones whole.
-        self._first_handlers = weakref.WeakSet(self._handlers.values())
+        self._first_handlers: Mapping[int, StateHandler] = (
+            weakref.WeakValueDictionary(self._handlers) if Resumer.is_wanted() else {}
+        )
 
     def save(self) -> None:
         """Take a snapshot. With a ShardedOptimizer, every rank must call it."""
@@ -233,7 +235,7 @@ class TorchState(ObjectState):
         entries, handlers = [], []
         for index, (value, paths) in enumerate(self._stateful_in(saved)):
             handlers.append(self._handler_of(value))
-            is_new = handlers[-1] not in self._first_handlers
+            is_new = handlers[-1] is not self._first_handlers.get(id(value))
             whole = stored.pack_whole(value, references) if is_new else None
             entries.append(stored.entry_of(value, paths, whole))
             stored.add_parts(references, index, value)
