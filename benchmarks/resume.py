@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Iterator
 
-from jobs import DEFAULT, Job, Results
-from one_host import horovodrun, python, run_here
+from jobs import DEFAULT, Job, Results, run_here
+from one_host import horovodrun, python
 from report import Row
 
 PART = "resume"

@@ -104,6 +104,7 @@ class TorchState(ObjectState):
         self._registry: list[_Entry] = [(ShardedBase, ShardedOptimizerHandler), *_registry]
         self._handlers: dict[int, StateHandler] = {}  # By the id of the object.
         self._local = _LocalValues()
+        self._saved_references: References | None = None  # Those of the snapshot, for --resume-dir.
         self._adopt(values)
         self._take_snapshot()
         # A restarted script makes these objects itself. --resume-dir must store later ones whole.
@@ -154,7 +155,7 @@ class TorchState(ObjectState):
             self._handlers[id(value)].set_value(value)
         else:
             self._handler_of(value).save()
-        self._saved_state[name] = value
+        self._saved_state[name], self._saved_references = value, None
 
     def _values(self) -> dict[str, Any]:
         later = [name for name in vars(self) if name[0] != "_" and not hasattr(type(self), name)]
@@ -162,13 +163,14 @@ class TorchState(ObjectState):
 
     def _take_snapshot(self) -> None:
         values = self._values()
-        saved = self._local.attempt(copy_state, values, self._references_in(values))
+        references = self._references_in(values)
+        saved = self._local.attempt(copy_state, values, references)
         stateful = [value for value, _ in self._stateful_in(values)]
         for value in stateful:
             if id(value) in self._handlers:  # A new handler saves when it is created.
                 self._handlers[id(value)].save()
         self._handlers = {id(value): self._handler_of(value) for value in stateful}
-        self._saved_state = saved
+        self._saved_state, self._saved_references = saved, references
         self._local.forget_all_but(values)
 
     def _receive_values(self) -> None:
@@ -229,16 +231,16 @@ class TorchState(ObjectState):
             writers.update(each.export_piece(number))
         if not is_root:
             return Export(writers, bool(sharded))
-        saved, references = dict(self._saved_state), References()
-        references.add("state", self)
+        saved, entries, handlers = dict(self._saved_state), [], []
+        references = self._saved_references or self._references_in(saved)
         self._local.add_to(references)
-        entries, handlers = [], []
         for index, (value, paths) in enumerate(self._stateful_in(saved)):
             handlers.append(self._handler_of(value))
-            is_new = handlers[-1] is not self._first_handlers.get(id(value))
-            whole = stored.pack_whole(value, references) if is_new else None
+            is_first = handlers[-1] is self._first_handlers.get(id(value))
+            whole = (
+                None if is_first else stored.pack_whole(value, self._references_in(saved, index))
+            )
             entries.append(stored.entry_of(value, paths, whole))
-            stored.add_parts(references, index, value)
         snapshots = [each._export(references) for each in handlers]
         writers[stored.FILE] = stored.writer_of(entries, (saved, snapshots), references)
         return Export(writers, bool(sharded))
@@ -273,10 +275,11 @@ class TorchState(ObjectState):
 
         return sorted(found.values(), key=order)
 
-    def _references_in(self, values: dict[str, Any]) -> References:
+    def _references_in(self, values: dict[str, Any], count: int | None = None) -> References:
+        """Return references to the objects that are updated in place, or to the first `count`."""
         references = References()
         references.add("state", self)
-        for index, (value, _) in enumerate(self._stateful_in(values)):
+        for index, (value, _) in enumerate(self._stateful_in(values)[:count]):
             stored.add_parts(references, index, value)
         return references
 
