@@ -69,6 +69,8 @@ struct ElasticOptions {
 // For --status.
 struct StatusOptions {
   std::optional<int> pid;
+  std::string job;
+  bool watches = false;
   bool as_json = false;
   bool with_stacks = false;
 };
@@ -83,6 +85,7 @@ struct Options {
   SrunOptions srun_options;
   bool verbose = false;
   bool timestamps = false;
+  int stdin_rank = 0;
   std::string output_directory;
 
   ElasticOptions elastic;
