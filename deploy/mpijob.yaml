@@ -51,6 +51,20 @@ spec:
               command: [/usr/sbin/sshd, -De, -p, "2222", -h, /home/horovod/.ssh/id_rsa,
                         -o, StrictModes=no, -o, PidFile=none, -o, UsePAM=no,
                         -o, AuthenticationMethods=publickey]
+              # When sshd exits, the pod's ranks are killed. So first tell horovodrun through its
+              # agent that the job must end, and wait until the ranks have saved and exited.
+              lifecycle:
+                preStop:
+                  exec:
+                    command:
+                      - bash
+                      - -c
+                      - |
+                        keepers=$(grep -lx hvd-keeper /proc/[0-9]*/comm | cut -d / -f 3)
+                        for keeper in $keepers; do kill -TERM "$keeper"; done
+                        for keeper in $keepers; do
+                          while grep -qsv ') Z' "/proc/$keeper/stat"; do sleep 0.1; done
+                        done
               volumeMounts:
                 - {name: shm, mountPath: /dev/shm}
           volumes:

@@ -45,6 +45,7 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 serviceAccountName: ""
+# How long the ranks get to save a checkpoint when a pod is evicted or deleted.
 terminationGracePeriodSeconds: 30
 runtimeClassName: ""
 schedulerName: ""

@@ -1,6 +1,7 @@
 #include "launcher/agent/agent.h"
 
 #include <poll.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -28,12 +29,13 @@ namespace hvd::launcher {
 // The agent waits a little longer than the limit, so that the ranks raise their errors before it
 // kills them.
 LauncherWatch::LauncherWatch(EventLoop& loop, Reached server, const order::Connect& connect,
-                             Task on_loss)
+                             Task on_loss, Task on_close)
     : silence_limit_(connect.silence_seconds),
       channel_(loop.context(), std::move(server), Secret(connect.secret), silence_limit_,
                kMaxRendezvousFrame,
                {.on_frame = [](std::string_view /*frame*/) {},
-                .on_close = [](const std::string& /*reason*/) {}}),
+                .on_close =
+                    [closed = std::move(on_close)](const std::string& /*reason*/) { closed(); }}),
       ping_timeout_(loop.context(), silence_limit_ + kHeartbeatPeriod,
                     [this, lose = std::move(on_loss)] {
                       if (is_broken()) lose();
@@ -77,6 +79,8 @@ namespace {
 // For this long after a scheduler's signal, the same signal from the launcher counts as a
 // duplicate.
 constexpr std::chrono::seconds kSchedulerSignalMemory{3};
+// A scheduler's signal may reach this host this much later than it has ended the launcher.
+constexpr std::chrono::seconds kLateSignalWait{1};
 
 }  // namespace
 
@@ -86,7 +90,7 @@ Agent::Agent(Descriptor orders, Descriptor reports, std::optional<Tls> tls)
       launcher_(loop_.context(), std::move(orders), std::move(reports), std::move(tls),
                 kMaxAgentFrame,
                 {.on_frame = [this](std::string_view frame) { on_frame(frame); },
-                 .on_close = [this](const std::string& /*reason*/) { loop_.stop(); },
+                 .on_close = [this](const std::string& /*reason*/) { on_launcher_lost(); },
                  .on_drained =
                      [this] {
                        if (has_finished_ && !launcher_watch_) loop_.stop();
@@ -141,7 +145,9 @@ void Agent::obey(const order::Connect& connect) {
         dial_encrypted(connect.addresses, connect.port, Secret(connect.secret), wait_limit);
     report_ready(server.endpoint.host(), Endpoint::of(server.connection.socket).host());
     if (!connect.is_same_machine) {
-      launcher_watch_.emplace(loop_, std::move(server), connect, [this] { loop_.stop(); });
+      launcher_watch_.emplace(
+          loop_, std::move(server), connect, [this] { on_launcher_lost(); },
+          [this] { on_server_closed(); });
     }
   } catch (const Error& error) {
     send(report::Ready{.error = error.what()});
@@ -159,6 +165,8 @@ void Agent::obey(const order::Start& start) {
     throw Error(ErrorKind::kProtocol, "the order to start makes no sense");
   }
   is_scheduled_ = start.is_scheduled;
+  input_worker_ = start.input_worker;
+  preemption_grace_ = std::chrono::seconds(start.preemption_seconds);
   expects_more_ = !start.new_workers.empty();
   oom_.look();
   Program program = on_this_host(start.program, own_environment_);
@@ -191,6 +199,7 @@ void Agent::obey(const order::Start& start) {
 
 void Agent::obey(const order::Retire& /*order*/) {
   expects_more_ = false;
+  group_kills_.clear();
   collect_children();
 }
 
@@ -207,6 +216,9 @@ void Agent::obey(const order::Signal& order) {
 }
 
 void Agent::obey(const order::KillAll& /*order*/) {
+  collect_children();
+  if (has_started_ && running_.empty() && !list_descendants().empty())
+    send(report::LeftoversKilled{});
   is_killing_ = true;
   expects_more_ = false;
   collect_children();
@@ -223,8 +235,25 @@ void Agent::obey(const order::Ping& ping) {
   report::Pong pong{ping.serial};
   for (const auto& [worker, pid] : running_) {
     if (is_stopped(pid)) pong.stopped_workers.push_back(worker);
+    if (is_scheduled_ && !pong.handles_sigterm)
+      pong.handles_sigterm = handles_signal(pid, SIGTERM).value_or(false);
   }
+  if (ping.seeks_debuggers) pong.held_workers = find_held_workers();
   send(pong);
+}
+
+// The process that has called init may be a descendant of the rank, as under a wrapper or gdb.
+std::vector<int> Agent::find_held_workers() const {
+  std::map<pid_t, int> worker_of;
+  for (const auto& [worker, pid] : running_) worker_of.emplace(pid, worker);
+  std::set<int> held;
+  for (const ProcessEntry& process : list_descendants()) {
+    if (const auto parent = worker_of.find(process.parent); parent != worker_of.end())
+      worker_of.emplace(process.pid, parent->second);
+    if (process.is_held_by_debugger && worker_of.contains(process.pid))
+      held.insert(worker_of.at(process.pid));
+  }
+  return {held.begin(), held.end()};
 }
 
 void Agent::obey(const order::MpiRelease& release) {
@@ -235,18 +264,58 @@ void Agent::obey(const order::Goodbye& /*order*/) { loop_.stop(); }
 
 void Agent::on_signal(int signal) {
   if (signal == SIGCHLD && has_started_) collect_children();
+  if (has_lost_launcher_ && ::getppid() != keeper_) loop_.stop();
   for (std::size_t index = 0; index < kRelayedSignals.size(); ++index) {
-    if (signal == keeper_signal(index)) send(report::Signalled{kRelayedSignals[index]});
+    if (signal == keeper_signal(index)) on_keeper_signal(kRelayedSignals[index]);
     if (signal != kRelayedSignals[index] || !is_scheduled_) continue;
     SchedulerSignal& sweep = scheduler_signals_[signal] = {Clock::now()};
     for (const auto& [worker, pid] : running_) sweep.workers.insert(worker);
+    has_signalled_orphans_ |= signal == SIGTERM || signal == SIGINT;
   }
+}
+
+void Agent::on_keeper_signal(int signal) {
+  send(report::Signalled{signal});
+  if (preemption_signal_ != 0 || (signal != SIGINT && signal != SIGTERM)) return;
+  preemption_signal_ = signal;
+  preempted_at_ = Clock::now();
+  group_kills_.clear();
+  if (has_lost_launcher_) return outlive_launcher();
+  if (has_server_closed_) on_launcher_lost();
 }
 
 bool Agent::has_scheduler_signalled(int worker, int signal) {
   const auto found = scheduler_signals_.find(signal);
   return found != scheduler_signals_.end() && found->second.workers.erase(worker) > 0 &&
          Clock::now() < found->second.time + kSchedulerSignalMemory;
+}
+
+// The ranks die with the launcher, unless the scheduler is ending the job and will kill them
+// itself. It may kill the launcher first, or a remote shell may die of its signal.
+void Agent::on_launcher_lost() {
+  if (!is_scheduled_ || has_finished_ || is_killing_) return loop_.stop();
+  if (std::exchange(has_lost_launcher_, true)) return;
+  output_.lift_limit();  // Nobody will grant credit, and a rank must not block in a write.
+  if (preemption_signal_ != 0) return outlive_launcher();
+  exit_timer_.set(Clock::now() + kLateSignalWait, [this] { loop_.stop(); });
+}
+
+// When Slurm kills srun, it leaves our standard input open.
+void Agent::on_server_closed() {
+  has_server_closed_ = true;
+  if (preemption_signal_ != 0) on_launcher_lost();
+}
+
+void Agent::outlive_launcher() {
+  // The scheduler's SIGKILL may reach only the keeper, which is its task.
+  ::prctl(PR_SET_PDEATHSIG, SIGCHLD);
+  if (::getppid() != keeper_) return loop_.stop();
+  exit_timer_.set(preempted_at_ + preemption_grace_, [this] { loop_.stop(); });
+  for (const auto& [worker, pid] : running_) {
+    if (!dismissed_groups_.contains(pid))
+      obey(order::Signal{worker, preemption_signal_, /*to_group=*/true});
+  }
+  obey(order::Retire{});
 }
 
 // The interrupt check for waits that block the loop. The launcher sends no orders during those, so
@@ -270,6 +339,7 @@ void Agent::start_rank(const Program& program, int worker, Environment environme
                .dies_with_parent = true,
                .cpus = std::move(cpus)});
     running_.emplace(worker, pid);
+    dismissed_groups_.erase(pid);  // An earlier worker may have had this id.
     output_.add({worker, Stream::kStdout}, std::move(out.reader));
     output_.add({worker, Stream::kStderr}, std::move(err.reader));
     send(report::Started{worker, pid});
@@ -279,7 +349,7 @@ void Agent::start_rank(const Program& program, int worker, Environment environme
 }
 
 Descriptor Agent::open_input_for(int worker) {
-  if (worker != 0) return open_null_device();
+  if (worker != input_worker_) return open_null_device();
   Pipe pipe = Pipe::open();
   input_.emplace(loop_, std::move(pipe.writer), [this] { send(report::InputTaken{}); });
   return std::move(pipe.reader);
@@ -295,7 +365,9 @@ void Agent::collect_children() {
     finish("");
   } else if (is_killing_) {
     kill_descendants();
-  } else if (running_.empty() && !std::exchange(has_terminated_orphans_, true)) {
+  } else if (running_.empty() && may_be_signalled_) {
+    orphan_timer_.set(Clock::now() + kLateSignalWait, [this] { terminate_orphans(); });
+  } else if (running_.empty()) {
     terminate_orphans();
   }
 }
@@ -314,14 +386,24 @@ void Agent::on_exit(pid_t pid, const ExitStatus& status) {
     exited.status.is_out_of_memory = oom_.has_just_killed();
   }
   send(exited);
-  // The elastic job goes on, so kill the failed rank's children: they hold memory that its
-  // replacement needs.
-  if (expects_more_ && !status.is_success() && !dismissed_groups_.erase(pid)) ::kill(-pid, SIGKILL);
+  may_be_signalled_ |= is_scheduled_ && (status.signal == SIGTERM || status.signal == SIGINT);
+  if (expects_more_ && !status.is_success() && !dismissed_groups_.contains(pid))
+    kill_children_of_failed_rank(pid);
+}
+
+// The elastic job goes on, and they hold memory that the rank's replacement needs. But the rank may
+// have been a wrapper script that died of a scheduler's signal, which has yet to reach us.
+void Agent::kill_children_of_failed_rank(pid_t group) {
+  const auto kill = [group] { ::kill(-group, SIGKILL); };
+  if (!is_scheduled_) return kill();
+  if (preemption_signal_ != 0) return;
+  group_kills_.try_emplace(group, loop_).first->second.set(Clock::now() + kLateSignalWait, kill);
 }
 
 // Processes that the ranks left behind get a SIGTERM too. One may be the real program, still saving
 // its state after its wrapper script died.
 void Agent::terminate_orphans() {
+  if (std::exchange(has_signalled_orphans_, true)) return;
   for (const ProcessEntry& orphan : list_descendants()) {
     if (dismissed_groups_.contains(orphan.group)) continue;
     ::kill(orphan.pid, SIGTERM);
@@ -351,11 +433,11 @@ void Agent::finish(std::string error) {
   output_.close_all();
   send(report::Finished{std::move(error)});
   has_finished_ = true;
-  if (launcher_.queued_bytes() == 0 && !launcher_watch_) loop_.stop();
+  if (has_lost_launcher_ || (launcher_.queued_bytes() == 0 && !launcher_watch_)) loop_.stop();
 }
 
 void Agent::send(const Report& report) {
-  if (!has_finished_) launcher_.send(encode(report));
+  if (!has_finished_ && !has_lost_launcher_) launcher_.send(encode(report));
 }
 
 }  // namespace hvd::launcher

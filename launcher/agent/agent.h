@@ -3,6 +3,7 @@
 
 #include <sys/resource.h>
 #include <sys/types.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdint>
@@ -31,8 +32,10 @@ namespace hvd::launcher {
 // and stays silent long after an outage has ended.
 class LauncherWatch {
  public:
-  // `server` is the rendezvous server. A launcher that is merely stopped is not a loss.
-  LauncherWatch(EventLoop& loop, Reached server, const order::Connect& connect, Task on_loss);
+  // `server` is the rendezvous server. A launcher that is merely stopped is not a loss. `on_close`
+  // runs when the connection ends, as it also does at the end of every job.
+  LauncherWatch(EventLoop& loop, Reached server, const order::Connect& connect, Task on_loss,
+                Task on_close);
 
   // Call it whenever an order has come.
   void hear() { ping_timeout_.hear(); }
@@ -58,7 +61,7 @@ class OomWatch {
   std::optional<Clock::time_point> last_kill_;
 };
 
-// The agent makes no decisions and has no timers: those are the supervisor's. Its process must be a
+// While the launcher lives, the decisions are its supervisor's. The agent's process must be a
 // single-threaded subreaper whose only children are those that the agent starts.
 class Agent {
  public:
@@ -92,6 +95,12 @@ class Agent {
 
   void on_signal(int signal);
   bool has_scheduler_signalled(int worker, int signal);
+  void on_keeper_signal(int signal);
+  void on_launcher_lost();
+  void on_server_closed();
+  void outlive_launcher();
+  std::vector<int> find_held_workers() const;
+  void kill_children_of_failed_rank(pid_t group);
   void require_launcher() const;
   void start_rank(const Program& program, int worker, Environment environment, Cpus cpus);
   Descriptor open_input_for(int worker);
@@ -120,10 +129,21 @@ class Agent {
   std::set<pid_t> dismissed_groups_;  // Process groups that were already told to exit.
   std::map<int, int> abort_codes_;    // By worker, of those that have called MPI_Abort.
   std::map<int, SchedulerSignal> scheduler_signals_;  // By signal.
+  std::map<pid_t, Timer> group_kills_;                // By process group.
+  Clock::time_point preempted_at_;
+  int preemption_signal_ = 0;  // The first signal to the keeper that ends the job.
+  std::chrono::seconds preemption_grace_{};
+  Timer exit_timer_{loop_};
+  Timer orphan_timer_{loop_};
+  pid_t keeper_ = ::getppid();
+  int input_worker_ = 0;
+  bool has_lost_launcher_ = false;
+  bool has_server_closed_ = false;
+  bool may_be_signalled_ = false;  // A rank has died of a signal that may be the scheduler's.
   bool is_scheduled_ = false;
   bool has_started_ = false;
   bool expects_more_ = false;
-  bool has_terminated_orphans_ = false;
+  bool has_signalled_orphans_ = false;
   bool is_killing_ = false;
   bool has_finished_ = false;
 };

@@ -58,7 +58,7 @@ auto fields_of(Connect& it) {
 auto fields_of(NewWorker& it) { return std::tie(it.worker, it.local_rank); }
 auto fields_of(Start& it) {
   return std::tie(it.program, it.host, it.binding, it.share_count, it.first_share, it.is_scheduled,
-                  it.new_workers, it.mpi_world);
+                  it.new_workers, it.mpi_world, it.input_worker, it.preemption_seconds);
 }
 auto fields_of(Inspect& it) {
   return std::tie(it.program, it.host_name, it.position, it.host_count, it.address, it.port,
@@ -67,7 +67,7 @@ auto fields_of(Inspect& it) {
 auto fields_of(Signal& it) { return std::tie(it.worker, it.signal, it.to_group); }
 auto fields_of(Input& it) { return std::tie(it.bytes); }
 auto fields_of(Credit& it) { return std::tie(it.stream, it.bytes); }
-auto fields_of(Ping& it) { return std::tie(it.serial); }
+auto fields_of(Ping& it) { return std::tie(it.serial, it.seeks_debuggers); }
 auto fields_of(MpiRelease& it) { return std::tie(it.data); }
 }  // namespace order
 
@@ -77,7 +77,9 @@ auto fields_of(Started& it) { return std::tie(it.worker, it.pid); }
 auto fields_of(Output& it) { return std::tie(it.worker, it.stream, it.bytes); }
 auto fields_of(Exited& it) { return std::tie(it.worker, it.status); }
 auto fields_of(Signalled& it) { return std::tie(it.signal); }
-auto fields_of(Pong& it) { return std::tie(it.serial, it.stopped_workers); }
+auto fields_of(Pong& it) {
+  return std::tie(it.serial, it.stopped_workers, it.held_workers, it.handles_sigterm);
+}
 auto fields_of(Inspected& it) {
   return std::tie(it.directory_error, it.command_path, it.command_error);
 }

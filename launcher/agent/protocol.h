@@ -58,6 +58,9 @@ struct Start {
   // In an elastic job only these of the host's ranks start, and the agent stays until Retire.
   std::vector<NewWorker> new_workers;
   MpiWorld mpi_world;
+  int input_worker = 0;  // The worker that gets the launcher's standard input.
+  // How long the ranks may outlive the launcher once a scheduler has told their host to end.
+  int preemption_seconds = 0;
 };
 // No more ranks will start.
 struct Retire {};
@@ -79,7 +82,7 @@ struct Signal {
 };
 // SIGKILL for every process of the job.
 struct KillAll {};
-// Standard input for rank 0. Empty `bytes` mean EOF.
+// Standard input for Start's `input_worker`. Empty `bytes` mean EOF.
 struct Input {
   std::string bytes;
 };
@@ -90,6 +93,7 @@ struct Credit {
 // The answer shows that the agent is alive, and has carried out all earlier orders.
 struct Ping {
   std::uint64_t serial = 0;
+  bool seeks_debuggers = false;  // This reads all of /proc, so it is set only if a rank is silent.
 };
 // Every rank has entered the MPI fence. `data` is the concatenated data of all MpiFences.
 struct MpiRelease {
@@ -119,7 +123,7 @@ struct Output {
   Stream stream = Stream::kStdout;
   std::string bytes;
 };
-// The last Input has been written to rank 0's pipe, so the launcher may send the next.
+// The last Input has been written to the rank's pipe, so the launcher may send the next.
 struct InputTaken {};
 // Sent after all output that the rank itself wrote.
 struct Exited {
@@ -133,7 +137,11 @@ struct Signalled {
 struct Pong {
   std::uint64_t serial = 0;
   std::vector<int> stopped_workers;  // Those that a signal has stopped.
+  std::vector<int> held_workers;     // Those of which a debugger has stopped a process.
+  bool handles_sigterm = false;      // Whether any rank does.
 };
+// KillAll found no rank, but processes that the ranks had left behind.
+struct LeftoversKilled {};
 // These two answer Inspect.
 struct Inspected {
   std::string directory_error;
@@ -183,7 +191,8 @@ using Order = std::variant<order::Start, order::Signal, order::KillAll, order::I
 using Report = std::variant<report::Started, report::Output, report::InputTaken, report::Exited,
                             report::Finished, report::Ready, report::Signalled, report::Inspected,
                             report::Measured, report::Pong, report::MpiEntered, report::MpiFence,
-                            report::MpiFinalized, report::MpiAborted, report::MpiFailed>;
+                            report::MpiFinalized, report::MpiAborted, report::MpiFailed,
+                            report::LeftoversKilled>;
 
 std::string encode(const Order& order);
 std::string encode(const Report& report);

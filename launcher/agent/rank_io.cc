@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <limits>
 
 namespace hvd::launcher {
 
@@ -15,7 +16,7 @@ void OutputRelay::add(Source source, Descriptor pipe) {
   await(source);
 }
 
-void OutputRelay::grant(Stream stream, int bytes) {
+void OutputRelay::grant(Stream stream, std::int64_t bytes) {
   credit_[stream] += bytes;
   std::deque<Source>& starved = starved_[stream];
   while (credit_[stream] > 0 && !starved.empty()) {
@@ -23,6 +24,10 @@ void OutputRelay::grant(Stream stream, int bytes) {
     starved.pop_front();
     pump(next);
   }
+}
+
+void OutputRelay::lift_limit() {
+  for (const Stream stream : kStreams) grant(stream, std::numeric_limits<std::int64_t>::max() / 2);
 }
 
 void OutputRelay::drain(int worker) {

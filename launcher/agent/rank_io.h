@@ -21,7 +21,8 @@ class OutputRelay {
   OutputRelay(EventLoop& loop, std::function<void(report::Output)> send);
 
   void add(Source source, Descriptor pipe);
-  void grant(Stream stream, int bytes);
+  void grant(Stream stream, std::int64_t bytes);
+  void lift_limit();
 
   // Sends what the worker's pipes hold now, even without credit. A pipe holds little, and the
   // report of an exit must neither wait for a slow reader nor overtake the rank's last output.
@@ -45,7 +46,7 @@ class OutputRelay {
   std::string buffer_ = std::string(kChunkBytes, '\0');
 };
 
-// Forwards the launcher's standard input to rank 0's pipe.
+// Forwards the launcher's standard input to one rank's pipe.
 class InputFeed {
  public:
   // `on_taken` runs when all bytes have been written to the pipe. It stops once the rank closes the

@@ -8,10 +8,12 @@
 
 namespace hvd::launcher {
 
-AgentConnections::AgentConnections(EventLoop& loop, const LaunchPlan& plan, LinkSettings settings,
+AgentConnections::AgentConnections(EventLoop& loop, const LaunchPlan& plan,
+                                   std::chrono::seconds preemption_grace, LinkSettings settings,
                                    Handlers handlers)
     : loop_(&loop),
       plan_(&plan),
+      preemption_grace_(preemption_grace),
       settings_(std::move(settings)),
       handlers_(std::move(handlers)),
       has_torchrun_variables_(
@@ -80,6 +82,8 @@ void AgentConnections::send_starts(int host) {
         start.layout, plan_->program_for(agent.route, address, settings_.port, settings_.secret));
     order.program.variables[std::string(variables::kSize)] = std::to_string(start.job_size);
     order.new_workers = std::move(start.new_workers);
+    order.input_worker = plan_->options.stdin_rank;
+    order.preemption_seconds = static_cast<int>(preemption_grace_.count());
     if (has_torchrun_variables_) add_torchrun_variables(host, order.program);
     agent.link->send(order);
   }

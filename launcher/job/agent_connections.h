@@ -2,6 +2,7 @@
 // WorkerTable.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <memory>
@@ -26,8 +27,8 @@ class AgentConnections {
     std::function<void(int host, const std::string& error)> on_end;
   };
 
-  AgentConnections(EventLoop& loop, const LaunchPlan& plan, LinkSettings settings,
-                   Handlers handlers);
+  AgentConnections(EventLoop& loop, const LaunchPlan& plan, std::chrono::seconds preemption_grace,
+                   LinkSettings settings, Handlers handlers);
 
   void add_routes(const std::vector<Route>& routes);
   // Also starts the host's agent, if it has none yet.
@@ -60,6 +61,7 @@ class AgentConnections {
 
   EventLoop* loop_;
   const LaunchPlan* plan_;
+  std::chrono::seconds preemption_grace_;
   LinkSettings settings_;
   Handlers handlers_;
   bool has_warned_ = false;

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <condition_variable>
@@ -29,6 +30,7 @@
 #include "launcher/job/status_server.h"
 #include "launcher/output/console.h"
 #include "launcher/output/last_lines.h"
+#include "launcher/plan/grace_period.h"
 #include "launcher/supervisor/supervisor.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/event_loop.h"
@@ -56,10 +58,12 @@ ElasticRules rules_for(const LaunchPlan& plan) {
 }
 
 // Throws if an environment variable is invalid.
-Supervisor supervisor_for(const LaunchPlan& plan) {
-  Timeouts timeouts{.grace = plan.options.grace_period};
+Supervisor supervisor_for(const LaunchPlan& plan, const GracePeriods& grace) {
+  Timeouts timeouts{
+      .grace = grace.usual, .preemption = grace.after_preemption, .warning = grace.after_warning};
   // A suspected rank must still get its SIGTERM before the SIGKILL.
-  timeouts.suspect = std::min(timeouts.suspect, timeouts.notice + timeouts.grace * 4 / 5);
+  timeouts.suspect =
+      std::min(timeouts.suspect, timeouts.notice + Clock::duration(timeouts.grace) * 4 / 5);
   if (plan.options.elastic.is_on()) return {rules_for(plan), timeouts};
   return Supervisor(plan.layout, timeouts);
 }
@@ -139,6 +143,12 @@ InputReader::InputReader(EventLoop& loop, std::function<void(const std::string&)
 
 void InputReader::read_more() { demand_->raise(); }
 
+bool has_debugger_prompt(std::string_view output) {
+  return std::ranges::any_of(std::array{"\n(Pdb) ", "\nipdb> "}, [output](std::string_view prompt) {
+    return output.starts_with(prompt.substr(1)) || output.find(prompt) != std::string_view::npos;
+  });
+}
+
 // How long an interrupted launcher still waits for its output to be read.
 constexpr std::chrono::seconds kLastOutputWait{2};
 
@@ -156,9 +166,14 @@ class Job {
   void on(const report::Output& output);
   void on(const report::InputTaken& taken);
   void on(const report::Exited& exited);
+  void on_pong(int host, const report::Pong& pong);
+  void on_interrupt(int signal);
+  void on_input(const std::string& bytes);
+  void send_input();
   void on_event(const ServerEvent& event);
   void on_warning(const Warning& warning);
   void on_rank_frozen(int worker, const std::string& how);
+  void on_rank_held(int worker);
   void on_host_lost(const event::AgentEnded& loss);
   void report_ranks_lost(int host, const std::string& how);
   void on_console_progress(Stream stream, int error);
@@ -173,7 +188,9 @@ class Job {
   const WorkerTable& worker_table() const { return supervisor_.worker_table(); }
 
   LaunchPlan plan_;
-  Supervisor supervisor_ = supervisor_for(plan_);
+  GracePeriods grace_ =
+      resolve_grace_periods(plan_.options, plan_.inherited, reads_controlling_terminal());
+  Supervisor supervisor_ = supervisor_for(plan_, grace_);
   rlimit agent_descriptor_limit_ = raise_descriptor_limit();
   Secret secret_ = Secret::generate();
 
@@ -192,6 +209,9 @@ class Job {
 
   std::map<int, LastLines> last_errors_;         // By running worker.
   std::map<std::string, std::string> warnings_;  // The ranks' first warning on each topic.
+  std::optional<order::Input> unsent_input_;
+  bool has_input_worker_started_ = false;
+  bool dies_with_batch_shell_ = dies_with_batch_shell(plan_.options, plan_.inherited);
   bool is_library_used_ = false;
   bool was_interrupted_ = false;
   bool has_lost_output_ = false;
@@ -206,7 +226,7 @@ Job::Job(LaunchPlan plan)
                                             : std::optional(worker_table().worker_count()),
               plan_.log, [this](const ServerEvent& event) { on_event(event); }),
       connections_(
-          loop_, plan_,
+          loop_, plan_, grace_.after_preemption,
           {plan_.server_addresses(), server_.port(), secret_.text(), plan_.start_limit,
            agent_descriptor_limit_, plan_.silence_limit},
           {.on_note = [this](const std::string& text) { log_verbose(text); },
@@ -224,17 +244,15 @@ Job::Job(LaunchPlan plan)
                }}),
       watchdog_(loop_, plan_.silence_limit, worker_table(), connections_, server_,
                 {[this](const event::AgentEnded& loss) { on_host_lost(loss); },
-                 [this](int worker, const std::string& how) { on_rank_frozen(worker, how); }}),
-      signals_(loop_, plan_.options.scheduler != Scheduler::kNone, worker_table(), connections_,
-               watchdog_,
-               [this](int signal) {
-                 was_interrupted_ = true;
-                 supervise(event::Interrupted{signal});
-               }),
+                 [this](int worker, const std::string& how) { on_rank_frozen(worker, how); },
+                 [this](int worker) { on_rank_held(worker); }}),
+      signals_(
+          loop_, plan_.options.scheduler != Scheduler::kNone, worker_table(), connections_,
+          watchdog_, [this](int signal) { on_interrupt(signal); },
+          [this] { supervise(event::Warned{}); }),
       console_(loop_, plan_.options,
                [this](Stream stream, int error) { on_console_progress(stream, error); }),
-      input_(loop_,
-             [this](const std::string& bytes) { connections_.send(0, order::Input{bytes}); }),
+      input_(loop_, [this](const std::string& bytes) { on_input(bytes); }),
       status_(loop_, plan_.options.command, worker_table(), server_,
               [this](int worker) { return watchdog_.is_stopped(worker); }),
       mpi_(loop_, worker_table(), {plan_.stall_warning, plan_.stall_shutdown},
@@ -280,7 +298,10 @@ void Job::discover_hosts() {
 void Job::on_report(int host, const Report& report) {
   std::visit(
       Overloaded{[&](const report::Signalled& copy) { signals_.add_copy(copy.signal, host); },
-                 [&](const report::Pong& pong) { watchdog_.hear(host, pong); },
+                 [&](const report::Pong& pong) { on_pong(host, pong); },
+                 [&](const report::LeftoversKilled& /*killed*/) {
+                   supervise(event::LeftoversKilled{host});
+                 },
                  [&](const auto& message) {
                    if constexpr (requires { message.worker; }) {
                      if (message.worker >= worker_table().worker_count() ||
@@ -299,6 +320,9 @@ void Job::on(const report::Started& started) {
   status_.note_pid(started.worker, started.pid);
   log_verbose(
       fmt::format("{} is process {}", worker_table().describe(started.worker), started.pid));
+  if (started.worker != plan_.options.stdin_rank) return;
+  has_input_worker_started_ = true;
+  send_input();
 }
 
 void Job::on(const report::Output& output) {
@@ -306,6 +330,12 @@ void Job::on(const report::Output& output) {
   console_.relay({output.worker, output.stream, worker.first_rank}, output.bytes);
   if (output.stream == Stream::kStderr && worker_table().is_running(output.worker)) {
     last_errors_[output.worker].add(output.bytes);
+  }
+  if (output.worker != plan_.options.stdin_rank && has_debugger_prompt(output.bytes)) {
+    on_warning({"debugger without input",
+                fmt::format("{} has entered a debugger, but gets no input. Pass --stdin {}, and "
+                            "call breakpoint() on that rank alone",
+                            worker_table().describe(output.worker), worker.first_rank)});
   }
   if (console_.has_room(output.stream)) connections_.renew_credit(worker.host, output.stream);
 }
@@ -326,6 +356,33 @@ void Job::on(const report::Exited& exited) {
   last_errors_.erase(worker);
 }
 
+void Job::on_pong(int host, const report::Pong& pong) {
+  if (pong.handles_sigterm && std::exchange(dies_with_batch_shell_, false)) {
+    warn(LogLevel::kWarning,
+         "a rank handles SIGTERM, but the batch script does not. When Slurm ends the job, it may "
+         "then kill this host's ranks before they can save. Write 'exec horovodrun' in the script");
+  }
+  watchdog_.hear(host, pong);
+}
+
+void Job::on_interrupt(int signal) {
+  was_interrupted_ = true;
+  supervise(event::Interrupted{signal, std::ranges::count(grace_.preemption_signals, signal) > 0});
+}
+
+void Job::on_input(const std::string& bytes) {
+  console_.note_input(bytes);
+  unsent_input_ = order::Input{bytes};
+  send_input();
+}
+
+// An agent drops the input that comes before its rank has started.
+void Job::send_input() {
+  if (!has_input_worker_started_ || !unsent_input_) return;
+  connections_.send(worker_table()[plan_.options.stdin_rank].host, *unsent_input_);
+  unsent_input_.reset();
+}
+
 void Job::on_event(const ServerEvent& event) {
   std::visit(
       Overloaded{
@@ -344,6 +401,11 @@ void Job::on_warning(const Warning& warning) {
 void Job::on_rank_frozen(int worker, const std::string& how) {
   server_.rank_exited(worker, worker_table().host_name_of(worker), how);
   supervise(event::RankFroze{worker, how, last_errors_[worker].lines()});
+}
+
+void Job::on_rank_held(int worker) {
+  warn(LogLevel::kWarning, fmt::format("{} is held by a debugger, so the job waits for it",
+                                       worker_table().describe(worker)));
 }
 
 void Job::on_host_lost(const event::AgentEnded& loss) {
@@ -393,10 +455,7 @@ void Job::perform(const Action& action) {
   std::visit(
       Overloaded{
           [this](const action::StartRanks& start) { connections_.start_ranks(start); },
-          [this](const action::EndRank& end) {
-            connections_.send_or_cancel(worker_table()[end.worker].host,
-                                        order::Signal{end.worker, end.signal, /*to_group=*/true});
-          },
+          [this](const action::EndRank& end) { signals_.end_rank(end); },
           [this](const action::RetireHost& retire) {
             connections_.send_or_cancel(retire.host, order::Retire{});
           },

@@ -23,6 +23,7 @@ void SignalMerger::add(int signal, int witness) {
 
   hurry(signal);
   round.start = now;
+  delay_end_ = now + delay_;
   round.witnesses = {witness};
   round.is_delayed = true;
   if (delay_ == Clock::duration::zero()) {
@@ -60,14 +61,29 @@ std::vector<int> signals_to_watch() {
 
 JobSignals::JobSignals(EventLoop& loop, bool is_scheduled, const WorkerTable& worker_table,
                        AgentConnections& agents, Watchdog& watchdog,
-                       std::function<void(int signal)> on_interrupt)
+                       std::function<void(int signal)> on_interrupt, Task on_warning)
     : worker_table_(&worker_table),
       connections_(&agents),
       watchdog_(&watchdog),
       on_interrupt_(std::move(on_interrupt)),
+      on_warning_(std::move(on_warning)),
       merger_(loop, is_scheduled ? kSchedulerSignalDelay : Clock::duration::zero(),
               [this](int signal) { act_on(signal); }),
-      watch_(loop, signals_to_watch(), [this](int signal) { on_signal(signal); }) {}
+      watch_(loop, signals_to_watch(), [this](int signal) { on_signal(signal); }),
+      end_timer_(loop) {}
+
+void JobSignals::end_rank(const action::EndRank& end) {
+  unsent_ends_.push_back(end);
+  if (Clock::now() >= merger_.delay_end()) return send_ends();
+  end_timer_.set(merger_.delay_end(), [this] { send_ends(); });
+}
+
+void JobSignals::send_ends() {
+  for (const action::EndRank& end : std::exchange(unsent_ends_, {})) {
+    connections_->send_or_cancel((*worker_table_)[end.worker].host,
+                                 order::Signal{end.worker, end.signal, /*to_group=*/true});
+  }
+}
 
 void JobSignals::on_signal(int signal) {
   if (signal == SIGCHLD) {
@@ -84,6 +100,7 @@ void JobSignals::act_on(int signal) {
   // Send these to the rank alone. They would kill its children, such as data loaders, which do not
   // expect them.
   signal_ranks(signal, /*to_group=*/false);
+  on_warning_();
 }
 
 void JobSignals::suspend() {

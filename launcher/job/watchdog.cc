@@ -14,7 +14,7 @@ constexpr std::chrono::seconds kResumeTime{2};
 }  // namespace
 
 Watchdog::Watchdog(EventLoop& loop, std::chrono::seconds limit, const WorkerTable& worker_table,
-                   AgentConnections& agents, const Server& server, Handlers handlers)
+                   AgentConnections& agents, Server& server, Handlers handlers)
     : limit_(limit),
       worker_table_(&worker_table),
       connections_(&agents),
@@ -33,6 +33,11 @@ void Watchdog::hear(int host, const report::Pong& pong) {
     } else {
       stopped_for_.erase(worker);
     }
+    // A tracer such as strace stops a process too, but it still answers.
+    if (std::ranges::count(pong.held_workers, worker) > 0 && server_->is_silent(worker)) {
+      server_->excuse(worker);
+      if (ever_held_.insert(worker).second) handlers_.on_rank_held(worker);
+    }
   }
   const auto awaited = awaited_serials_.find(host);
   if (awaited == awaited_serials_.end() || pong.serial < awaited->second) return;
@@ -48,9 +53,8 @@ void Watchdog::explain(const server_event::Silent& silent) {
   if (!is_stopped(silent.worker) && Clock::now() < long_outage_ends_[host] + kResumeTime) {
     return lose(host, /*blames_link=*/true);
   }
-  const std::string_view why = is_stopped(silent.worker)
-                                   ? "it has been stopped by a signal"
-                                   : "it is frozen or held by a debugger, though its host answers";
+  const std::string_view why = is_stopped(silent.worker) ? "it has been stopped by a signal"
+                                                         : "it is frozen, though its host answers";
   handlers_.on_rank_frozen(silent.worker,
                            fmt::format("has not answered for {} s: {}", silent.seconds, why));
 }
@@ -122,7 +126,11 @@ bool Watchdog::has_stopped_calling(int host) const {
   return !contact || Clock::now() - contact->last_heard >= limit_;
 }
 
-void Watchdog::ping(int host) { connections_->send(host, order::Ping{++last_serial_}); }
+void Watchdog::ping(int host) {
+  const bool has_silent_rank = std::ranges::any_of(
+      worker_table_->running_on(host), [this](int worker) { return server_->is_silent(worker); });
+  connections_->send(host, order::Ping{++last_serial_, /*seeks_debuggers=*/has_silent_rank});
+}
 
 // A rank sends no heartbeats before init or after shutdown, so only its agent can see that it is
 // stopped.

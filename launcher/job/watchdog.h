@@ -21,10 +21,12 @@ class Watchdog {
     std::function<void(const event::AgentEnded& loss)> on_host_lost;
     // `how` continues the sentence "rank 2 on node1 ...".
     std::function<void(int worker, const std::string& how)> on_rank_frozen;
+    // A debugger has stopped the rank, which is waited for. This runs once for each worker.
+    std::function<void(int worker)> on_rank_held;
   };
 
   Watchdog(EventLoop& loop, std::chrono::seconds limit, const WorkerTable& worker_table,
-           AgentConnections& agents, const Server& server, Handlers handlers);
+           AgentConnections& agents, Server& server, Handlers handlers);
 
   void hear(int host, const report::Pong& pong);
   void explain(const server_event::Silent& silent);
@@ -49,7 +51,7 @@ class Watchdog {
   std::chrono::seconds limit_;
   const WorkerTable* worker_table_;
   AgentConnections* connections_;
-  const Server* server_;
+  Server* server_;
   Handlers handlers_;
   Timer timer_;
   AwakeClock clock_;
@@ -60,6 +62,7 @@ class Watchdog {
   std::map<int, Clock::time_point> long_outage_ends_;
   // By worker: how long it was stopped while others waited.
   std::map<int, Clock::duration> stopped_for_;
+  std::set<int> ever_held_;
 
   std::uint64_t last_serial_ = 0;
   std::map<int, std::uint64_t> awaited_serials_;  // By host.

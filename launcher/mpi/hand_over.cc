@@ -52,6 +52,7 @@ Invocation plan_jsrun(const Options& options, const Environment& inherited,
                     "before it",
                     excerpt(options.command.front())));
   }
+  if (options.stdin_rank != 0) throw input_error("--stdin does not go with --jsrun; drop --jsrun");
   Invocation run{{"jsrun"}, foreign_environment(options, inherited)};
   if (options.mpi.binding_arguments.empty()) {
     run.add({"--erf_input", rank_file_path});

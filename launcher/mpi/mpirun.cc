@@ -159,6 +159,7 @@ void add_open_mpi(MpiVendor vendor, const Options& options, const Layout& layout
     set_default("plm_rsh_num_concurrent", std::to_string(layout.size()));
   }
   if (options.timestamps) run.add({"--timestamp-output"});
+  if (options.stdin_rank != 0) run.add({"--stdin", std::to_string(options.stdin_rank)});
   set_parameter("plm_rsh_agent", options.remote.shell);
   set_parameter("plm_rsh_args", ssh_arguments(options.remote, layout));
   set_parameter("btl_tcp_if_include",
@@ -183,6 +184,9 @@ std::string ranks_per_host(const Layout& layout) {
 
 // Hydra forwards the whole environment by default.
 void add_hydra(MpiVendor vendor, const Options& options, const Layout& layout, Invocation& run) {
+  if (options.stdin_rank != 0) {
+    throw input_error("with --mpi, --stdin needs Open MPI; drop --mpi, since the job needs none");
+  }
   const std::string ssh = ssh_arguments(options.remote, layout);
   const std::string& shell = options.remote.shell;
   run.add({"-l", "-np", std::to_string(options.process_count)});

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/stat.h>
+#include <termios.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -99,6 +100,8 @@ void RankFiles::relay(Source source, std::string_view bytes, std::string_view st
 namespace {
 
 constexpr std::size_t kMaxBacklog = std::size_t{1} << 20;
+// An unfinished line counts as a prompt after this pause. Python's print() takes several writes.
+constexpr std::chrono::milliseconds kPromptPause{50};
 
 // Unfinished lines share a budget, so that a large job cannot exhaust the launcher's memory.
 std::size_t hold_limit_for(int rank_count) {
@@ -120,10 +123,11 @@ Console::Sink::Sink(EventLoop& loop, Stream stream, int rank_count,
                     const ProgressHandler& on_progress)
     : merger(hold_limit_for(rank_count)),
       writer(loop, stream == Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO,
-             [stream, on_progress](int error) { on_progress(stream, error); }) {}
+             [stream, on_progress](int error) { on_progress(stream, error); }),
+      is_terminal(::isatty(stream == Stream::kStdout ? STDOUT_FILENO : STDERR_FILENO) == 1) {}
 
 Console::Console(EventLoop& loop, const Options& options, const ProgressHandler& on_progress)
-    : timestamps_(options.timestamps) {
+    : timestamps_(options.timestamps), input_worker_(options.stdin_rank), prompt_timer_(loop) {
   const int rank_count = options.process_count;
   sinks_[Stream::kStdout] = std::make_shared<Sink>(loop, Stream::kStdout, rank_count, on_progress);
   // On a terminal or after 2>&1 the streams share one writer, or their lines would interleave.
@@ -152,6 +156,37 @@ void Console::relay(Source source, std::string_view bytes) {
   Sink& sink = *sinks_[source.stream];
   sink.writer.write(sink.merger.add(source, bytes, time));
   if (files_) files_->relay(source, bytes, time);
+  if (!may_prompt(source) || !sink.merger.holds_text_of(source)) return;
+  if (prompts_.empty()) prompt_timer_.set(Clock::now() + kPromptPause, [this] { show_prompts(); });
+  prompts_[source] = Clock::now();
+}
+
+// A log should have only whole lines, so there only a rank that can get an answer may prompt.
+bool Console::may_prompt(Source source) const {
+  return sinks_[source.stream]->is_terminal || source.worker == input_worker_;
+}
+
+void Console::show_prompts() {
+  const Clock::time_point now = Clock::now();
+  std::erase_if(prompts_, [&](const auto& prompt) {
+    const auto& [source, last_write] = prompt;
+    // Without room, the rest of the line is probably waiting for credit.
+    if (now < last_write + kPromptPause || !has_room(source.stream)) return false;
+    Sink& sink = *sinks_[source.stream];
+    if (may_prompt(source)) sink.writer.write(sink.merger.show(source, stamp()));
+    return true;
+  });
+  if (!prompts_.empty()) prompt_timer_.set(now + kPromptPause, [this] { show_prompts(); });
+}
+
+void Console::note_input(std::string_view bytes) {
+  if (bytes.empty()) input_worker_.reset();
+  termios terminal{};
+  const bool was_echoed = bytes.ends_with('\n') && ::tcgetattr(STDIN_FILENO, &terminal) == 0 &&
+                          (terminal.c_lflag & ECHO) != 0;
+  for (const auto& sink : sinks_.values) {
+    if (was_echoed && sink->is_terminal) sink->merger.note_echo();
+  }
 }
 
 void Console::flush(int worker, int rank) {

@@ -6,6 +6,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -47,6 +48,8 @@ class Console {
   Console(EventLoop& loop, const Options& options, const ProgressHandler& on_progress);
 
   void relay(Source source, std::string_view bytes);
+  // Call it with all that is read from the launcher's standard input. Empty `bytes` mean EOF.
+  void note_input(std::string_view bytes);
   // Writes the rank's unfinished lines.
   void flush(int worker, int rank);
   // Writes a message of the launcher itself, and a newline.
@@ -62,12 +65,19 @@ class Console {
 
     LineMerger merger;
     Writer writer;
+    bool is_terminal;
   };
 
   void open_files(EventLoop& loop, const Options& options, const ProgressHandler& on_progress);
+  bool may_prompt(Source source) const;
+  void show_prompts();
   std::string stamp() const;
 
   bool timestamps_;
+  std::optional<int> input_worker_;  // Until the input ends.
+  // When each source that may be prompting last wrote.
+  std::map<Source, Clock::time_point> prompts_;
+  Timer prompt_timer_;
   PerStream<std::shared_ptr<Sink>> sinks_;
   std::unique_ptr<RankFiles> files_;  // Null without --output-filename.
   bool has_named_lost_file_ = false;

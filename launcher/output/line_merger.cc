@@ -26,22 +26,53 @@ std::size_t first_line_length(std::string_view bytes) {
 
 std::string LineMerger::add(Source source, std::string_view bytes, std::string_view stamp) {
   const std::string tag = tag_for(source, stamp);
-  std::string& held = held_[source];
+  Line& line = unfinished_[source];
   std::string merged;
   while (const std::size_t length = first_line_length(bytes)) {
-    if (!held.empty()) emit(source, tag, std::exchange(held, {}), merged);
-    emit(source, tag, bytes.substr(0, length), merged);
+    const std::string_view piece = bytes.substr(0, length);
     bytes.remove_prefix(length);
+    // An interrupted bar that is about to be redrawn need not start again.
+    const bool is_stale =
+        piece == "\r" && line.shown > 0 && line.shown == line.text.size() && !is_showing(source);
+    if (line.text.empty()) {
+      emit(source, tag, piece, piece.back() == '\r', merged);
+    } else if (!is_stale) {
+      line.text += piece;
+      line.is_bar = piece.back() == '\r';
+      show(source, tag, line, merged);
+    }
+    line = {.is_bar = piece.back() == '\r'};
   }
-  held += bytes;
-  if (held.size() > hold_limit_) emit(source, tag, std::exchange(held, {}), merged);
+  line.text += bytes;
+  const bool is_too_long = line.text.size() > hold_limit_;
+  if (line.is_bar || is_too_long) show(source, tag, line, merged);
+  if (is_too_long) line = {};
   return merged;
 }
 
-std::string LineMerger::flush(Source source, std::string_view stamp) {
+std::string LineMerger::show(Source source, std::string_view stamp) {
   std::string merged;
-  const auto held = held_.extract(source);
-  if (held && !held.mapped().empty()) emit(source, tag_for(source, stamp), held.mapped(), merged);
+  if (holds_text_of(source)) show(source, tag_for(source, stamp), unfinished_.at(source), merged);
+  return merged;
+}
+
+bool LineMerger::holds_text_of(Source source) const {
+  const auto found = unfinished_.find(source);
+  return found != unfinished_.end() && found->second.shown < found->second.text.size();
+}
+
+void LineMerger::note_echo() {
+  const std::optional<Source> source = std::exchange(last_source_, std::nullopt);
+  last_byte_ = '\n';
+  const auto found = source ? unfinished_.find(*source) : unfinished_.end();
+  if (found != unfinished_.end())
+    found->second.text.erase(0, std::exchange(found->second.shown, 0));
+}
+
+std::string LineMerger::flush(Source source, std::string_view stamp) {
+  std::string merged = show(source, stamp);
+  unfinished_.erase(source);
+  is_showing_bar_ &= last_source_ != source;  // Its last state stays on the screen.
   return merged;
 }
 
@@ -50,17 +81,30 @@ std::string LineMerger::announce(std::string_view text) {
   return fmt::format("{}{}\n", std::exchange(last_byte_, '\n') == '\n' ? "" : "\n", text);
 }
 
-void LineMerger::emit(Source source, std::string_view tag, std::string_view piece,
+bool LineMerger::is_showing(Source source) const {
+  return last_source_ == source && !ends_line(last_byte_);
+}
+
+void LineMerger::show(Source source, std::string_view tag, Line& line, std::string& merged) {
+  if (line.shown == line.text.size()) return;
+  const std::size_t start = is_showing(source) ? line.shown : 0;
+  emit(source, tag, std::string_view(line.text).substr(start), line.is_bar, merged);
+  line.shown = line.text.size();
+}
+
+void LineMerger::emit(Source source, std::string_view tag, std::string_view piece, bool is_bar,
                       std::string& merged) {
   const bool is_mid_line = !ends_line(last_byte_);
   const bool completes_crlf = last_byte_ == '\r' && piece == "\n";
   if (last_source_ != source || !(is_mid_line || completes_crlf)) {
-    if (is_mid_line) merged += '\n';
+    // The bars of several ranks overwrite each other, or every update would scroll the screen.
+    if (is_mid_line) merged += is_showing_bar_ && is_bar ? '\r' : '\n';
     merged += tag;
   }
   merged += piece;
   last_source_ = source;
   last_byte_ = piece.back();
+  is_showing_bar_ = is_bar;
 }
 
 }  // namespace hvd::launcher

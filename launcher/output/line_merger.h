@@ -39,7 +39,8 @@ struct Source {
 };
 
 // A line ends at \n, \r or \r\n, and is buffered until then, so that ranks never mix within a line.
-// The merger adds only tags, and a newline where another source interrupts an unfinished line.
+// Text that follows a lone \r is a progress bar, and is shown at once. If another source interrupts
+// a line of which a part was shown, the line starts again in full.
 // Every method returns the bytes to write next. `stamp` precedes each tag.
 class LineMerger {
  public:
@@ -47,18 +48,33 @@ class LineMerger {
   explicit LineMerger(std::size_t hold_limit) : hold_limit_(hold_limit) {}
 
   std::string add(Source source, std::string_view bytes, std::string_view stamp);
+  // Shows an unfinished line, such as a prompt.
+  std::string show(Source source, std::string_view stamp);
+  bool holds_text_of(Source source) const;
+  // Call it when the terminal has echoed a typed line, which ends the line that was showing.
+  void note_echo();
   // Returns the unfinished line of a source that has ended.
   std::string flush(Source source, std::string_view stamp);
   // Formats a message of the launcher itself: untagged, on a line of its own.
   std::string announce(std::string_view text);
 
  private:
-  void emit(Source source, std::string_view tag, std::string_view piece, std::string& merged);
+  struct Line {
+    std::string text;
+    std::size_t shown = 0;  // How much of the text has been written.
+    bool is_bar = false;
+  };
+
+  bool is_showing(Source source) const;
+  void show(Source source, std::string_view tag, Line& line, std::string& merged);
+  void emit(Source source, std::string_view tag, std::string_view piece, bool is_bar,
+            std::string& merged);
 
   std::size_t hold_limit_;
-  std::map<Source, std::string> held_;
+  std::map<Source, Line> unfinished_;
   std::optional<Source> last_source_;
   char last_byte_ = '\n';
+  bool is_showing_bar_ = false;
 };
 
 }  // namespace hvd::launcher

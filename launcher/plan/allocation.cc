@@ -80,6 +80,15 @@ int default_process_count(const Options& options) {
       "the hosts have {} slots, more than the limit of {} ranks; give -np", slots, kMaxRanks));
 }
 
+void check_stdin_rank(const Options& options) {
+  const ElasticOptions& elastic = options.elastic;
+  const int most = elastic.is_on() ? elastic.max_count.value_or(kMaxRanks) : kMaxRanks;
+  const int count = std::min(options.process_count, most);
+  if (options.stdin_rank < std::max(count, 1)) return;
+  throw input_error(fmt::format("--stdin {} names no rank: the last that the job starts with is {}",
+                                options.stdin_rank, count - 1));
+}
+
 }  // namespace
 
 void choose_hosts(Options& options, const Environment& environment, const FileReader& read,
@@ -101,6 +110,7 @@ void choose_hosts(Options& options, const Environment& environment, const FileRe
     scale_slots_to(options.hosts, options.process_count);
   }
   if (options.process_count == 0) options.process_count = default_process_count(options);
+  check_stdin_rank(options);
   if (!options.elastic.discovery_script.empty()) options.hosts.clear();
 }
 

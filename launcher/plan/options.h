@@ -91,8 +91,8 @@ struct Options {
   ElasticOptions elastic;
   StatusOptions status;
   RemoteOptions remote;
-  std::optional<Binding> binding;  // The default depends on OMP_PROC_BIND.
-  std::chrono::seconds grace_period{5};
+  std::optional<Binding> binding;                    // The default depends on OMP_PROC_BIND.
+  std::optional<std::chrono::seconds> grace_period;  // See resolve_grace_periods().
 
   Environment::Variables exported;  // The variables that options set for the ranks.
   Environment::Variables assigned;  // NAME=value words before the command.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 
 #include "launcher/supervisor/failure_analyzer.h"
@@ -34,6 +35,9 @@ class ElasticDriver {
   std::optional<Time> next_deadline() const;
   // Whether we told the worker to leave, so that its exit is no failure.
   bool was_dismissed(int worker) const;
+  const std::set<int>& killed_after_dismissal() const {
+    return slot_filler_.killed_after_dismissal();
+  }
 
  private:
   // Null unless the worker is running and was not told to leave.

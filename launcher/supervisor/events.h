@@ -53,6 +53,13 @@ struct Aborted {
 // The launcher was told to end the job.
 struct Interrupted {
   int signal = 0;
+  bool is_preemption = false;  // A scheduler sent the signal, and will send SIGKILL itself.
+};
+// The ranks have got SIGUSR1 or SIGUSR2, by which schedulers warn of the job's end.
+struct Warned {};
+// KillHost found only processes that the ranks had left behind.
+struct LeftoversKilled {
+  int host = 0;
 };
 // Nobody reads the launcher's output any more.
 struct OutputClosed {};
@@ -120,9 +127,9 @@ struct TellOfChange {
 using Event =
     std::variant<event::RankExited, event::RankFroze, event::AgentEnded, event::StartFailed,
                  event::LibraryUsed, event::HostsListed, event::Aborted, event::Interrupted,
-                 event::OutputClosed, event::TimePassed, server_event::Arrived,
-                 server_event::Withdrew, server_event::Formed, server_event::Failed,
-                 server_event::Interrupted, server_event::HoldsState>;
+                 event::Warned, event::LeftoversKilled, event::OutputClosed, event::TimePassed,
+                 server_event::Arrived, server_event::Withdrew, server_event::Formed,
+                 server_event::Failed, server_event::Interrupted, server_event::HoldsState>;
 using Action =
     std::variant<action::StartRanks, action::EndRank, action::RetireHost, action::KillHost,
                  action::Announce, action::Form, action::Dismiss, action::TellOfChange>;

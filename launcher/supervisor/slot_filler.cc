@@ -70,9 +70,18 @@ void SlotFiller::reconcile(bool may_start, Time now) {
   }
   std::erase_if(kill_times_, [&](const auto& due) {
     const auto& [worker, time] = due;
-    if (workers_.contains(worker) && time <= now)
-      actions_->emplace_back(action::EndRank{worker, SIGKILL});
-    return !workers_.contains(worker) || time <= now;
+    if (!workers_.contains(worker)) return true;
+    if (now < time) return false;
+    actions_->emplace_back(action::EndRank{worker, SIGKILL});
+    if (time > workers_.at(worker).since) {
+      killed_after_dismissal_.insert(worker);
+      actions_->push_back(remark(fmt::format(
+          "killed {}, which had not exited {} s after its dismissal. To allow more time, raise "
+          "--grace-period",
+          worker_table_->describe(worker),
+          std::chrono::round<std::chrono::seconds>(grace_).count())));
+    }
+    return true;
   });
   if (may_start) fill(slots, now);
   retire_idle_agents(slots);

@@ -92,6 +92,7 @@ class SlotFiller {
   std::map<int, ElasticWorker>& workers() { return workers_; }
   const std::map<int, ElasticWorker>& workers() const { return workers_; }
   const std::vector<Host>& listed() const { return listed_; }
+  const std::set<int>& killed_after_dismissal() const { return killed_after_dismissal_; }
   bool is_banned(const std::string& host) const { return blacklist_.contains(host); }
   // The slots of the listed hosts that are not blacklisted.
   std::int64_t usable_slots() const;
@@ -116,7 +117,8 @@ class SlotFiller {
   std::map<std::string, int> agents_;     // By host name.
   std::map<int, ElasticWorker> workers_;  // By worker.
   std::map<int, Time> kill_times_;        // By worker.
-  std::map<Slot, int> failures_;          // Counted since the slot's last commit.
+  std::set<int> killed_after_dismissal_;
+  std::map<Slot, int> failures_;  // Counted since the slot's last commit.
 };
 
 }  // namespace hvd::launcher

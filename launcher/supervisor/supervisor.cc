@@ -1,6 +1,6 @@
 #include "launcher/supervisor/supervisor.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <csignal>
@@ -44,7 +44,8 @@ Actions Supervisor::handle(const Event& event, Time now) {
 std::optional<Time> Supervisor::next_deadline() const {
   if (is_recovering()) return driver_->next_deadline();
   if (phase_ == Phase::kRunning || is_over()) return std::nullopt;
-  return std::min(suspect_deadline_.value_or(phase_deadline_), phase_deadline_);
+  return std::min({suspect_deadline_.value_or(phase_deadline_), reminder_.value_or(phase_deadline_),
+                   phase_deadline_});
 }
 
 JobOutcome Supervisor::outcome() const {
@@ -52,12 +53,39 @@ JobOutcome Supervisor::outcome() const {
   if (conclusion_) outcome.lines.push_back(own_line(*conclusion_));
   outcome.lines.insert(outcome.lines.begin(), remarks_.begin(), remarks_.end());
   if (outcome.status == 0 && !outcome.lines.empty()) outcome.status = kLauncherFailure;
+  const std::vector<std::string> kills = describe_kills();
+  // The cause stays last.
+  outcome.lines.insert(outcome.lines.end() - (outcome.lines.empty() ? 0 : 1), kills.begin(),
+                       kills.end());
   return outcome;
+}
+
+std::vector<std::string> Supervisor::describe_kills() const {
+  std::vector<std::string> lines;
+  if (driver_ && !driver_->killed_after_dismissal().empty()) {
+    lines.push_back(own_line(fmt::format(
+        "earlier, killed {} dismissed worker(s) that took too long to exit. To allow more time, "
+        "raise --grace-period",
+        driver_->killed_after_dismissal().size())));
+  }
+  if (!killed_workers_.empty()) {
+    lines.push_back(own_line(
+        fmt::format("killed {} {}", worker_table_.describe_ranks(killed_workers_), kill_reason_)));
+  }
+  if (!hosts_with_leftovers_.empty()) {
+    lines.push_back(own_line(fmt::format("killed the processes that ranks had left on {} {}",
+                                         fmt::join(hosts_with_leftovers_, ", "), kill_reason_)));
+  }
+  return lines;
 }
 
 void Supervisor::on(const event::RankExited& exit, Time now) {
   if (!worker_table_.is_running(exit.worker)) return;
   const bool is_ours = was_ended_by_us(exit);
+  if (phase_ == Phase::kKilling && exit.status.signal == SIGKILL && !frozen_.contains(exit.worker))
+    killed_workers_.insert(exit.worker);
+  // The launcher's own copy of the warning may still be on its way.
+  if (exit.status.signal == SIGUSR1 || exit.status.signal == SIGUSR2) on(event::Warned{}, now);
   if (!exit.status.is_success() && !is_ours) {
     actions_.emplace_back(action::Announce{fmt::format("Process {} exit with status code {}.",
                                                        worker_table_[exit.worker].first_rank,
@@ -86,7 +114,12 @@ void Supervisor::on(const event::RankExited& exit, Time now) {
 
 void Supervisor::on(const event::RankFroze& froze, Time now) {
   if (is_recovering()) return driver_->on(froze, now);
+  if (is_preempted_) return;  // It may only be swapping while it saves.
   if (!worker_table_.is_running(froze.worker) || !frozen_.insert(froze.worker).second) return;
+  if (driver_ || (analyzer_.has_cause() && analyzer_.suspect() != froze.worker)) {
+    actions_.push_back(remark(
+        fmt::format("killing {}, which {}", worker_table_.describe(froze.worker), froze.how)));
+  }
   if (!driver_) analyzer_.note(froze);
   actions_.emplace_back(action::EndRank{froze.worker, SIGKILL});
   give_notice(now);
@@ -128,7 +161,24 @@ void Supervisor::on(const event::Interrupted& interrupt, Time now) {
   drop_suspicion(interrupt.signal);
   end_for("ended the job on " + describe_signal(interrupt.signal), kLauncherFailure,
           interrupt.signal, now);
-  if (is_repeat && interrupt.signal == SIGINT) kill_everything(now);
+  if (interrupt.is_preemption) {
+    // The job may be ending already, if the signal reached a rank before it reached us.
+    if (!std::exchange(is_preempted_, true) && phase_ == Phase::kEnding &&
+        timeouts_.preemption > timeouts_.grace) {
+      wait_until(now + timeouts_.preemption, now);
+    }
+  } else if (is_repeat && interrupt.signal == SIGINT) {
+    kill_everything("on a repeated interrupt, before the --grace-period was over", now);
+  }
+}
+
+void Supervisor::on(const event::Warned& /*warned*/, Time now) {
+  warning_end_ = now + timeouts_.warning;
+  if (phase_ == Phase::kOnNotice && warning_end_ > phase_deadline_) wait_until(warning_end_, now);
+}
+
+void Supervisor::on(const event::LeftoversKilled& killed, Time /*now*/) {
+  hosts_with_leftovers_.insert(worker_table_.host_name(killed.host));
 }
 
 void Supervisor::on(const event::OutputClosed& /*closed*/, Time now) {
@@ -142,11 +192,16 @@ void Supervisor::on(const event::TimePassed& /*passed*/, Time now) {
   if (suspect_deadline_ && (now >= *suspect_deadline_ || (is_due && phase_ == Phase::kEnding))) {
     drop_suspicion(SIGTERM);
   }
+  if (reminder_ && now >= *reminder_ && !is_due) remind(now);
   if (!is_due) return;
   if (phase_ == Phase::kOnNotice) {
     begin_ending(SIGTERM, now);
   } else if (phase_ == Phase::kEnding) {
-    kill_everything(now);
+    const std::chrono::seconds grace = is_preempted_ ? timeouts_.preemption : timeouts_.grace;
+    kill_everything(fmt::format("after a grace period of {} s. To allow more time, as for a "
+                                "checkpoint, raise --grace-period",
+                                grace.count()),
+                    now);
   } else {
     abandon_hosts();
   }
@@ -199,15 +254,15 @@ void Supervisor::drop_suspicion(int signal) {
 
 void Supervisor::give_notice(Time now) {
   if (phase_ != Phase::kRunning) return;
-  if (!is_library_used_) return begin_ending(SIGTERM, now);
+  if (!is_library_used_ && now >= warning_end_) return begin_ending(SIGTERM, now);
   phase_ = Phase::kOnNotice;
-  phase_deadline_ = now + timeouts_.notice;
+  wait_until(std::max(now + timeouts_.notice, warning_end_), now);
 }
 
 void Supervisor::begin_ending(int signal, Time now) {
   if (phase_ >= Phase::kEnding) return;
   phase_ = Phase::kEnding;
-  phase_deadline_ = now + timeouts_.grace;
+  wait_until(now + timeouts_.grace, now);
   signals_sent_.insert(signal);
   for (const int worker : worker_table_.running()) {
     if (frozen_.contains(worker) || (suspect_deadline_ && analyzer_.suspect() == worker)) continue;
@@ -217,9 +272,28 @@ void Supervisor::begin_ending(int signal, Time now) {
   for (const int host : worker_table_.live_hosts()) actions_.emplace_back(action::RetireHost{host});
 }
 
-void Supervisor::kill_everything(Time now) {
+// A scheduler's SIGKILL leaves no time for last lines, so a long wait is announced while it lasts.
+void Supervisor::wait_until(Time deadline, Time now) {
+  phase_deadline_ = deadline;
+  const Time usual_end = now + std::max<Clock::duration>(timeouts_.grace, timeouts_.notice);
+  reminder_ = deadline > usual_end ? std::optional(usual_end) : std::nullopt;
+}
+
+void Supervisor::remind(Time now) {
+  reminder_.reset();
+  const std::set<int>& running = worker_table_.running();
+  actions_.push_back(remark(fmt::format(
+      "waiting for {} to exit, until the scheduler ends the job or {} s have passed. "
+      "--grace-period sets another limit",
+      running.empty() ? "the ranks' child processes" : worker_table_.describe_ranks(running),
+      std::chrono::round<std::chrono::seconds>(phase_deadline_ - now).count())));
+}
+
+void Supervisor::kill_everything(std::string when, Time now) {
   if (phase_ == Phase::kKilling) return;
   phase_ = Phase::kKilling;
+  kill_reason_ = std::move(when);
+  reminder_.reset();
   phase_deadline_ = now + timeouts_.kill;
   signals_sent_.insert(SIGKILL);
   for (const int host : worker_table_.live_hosts()) actions_.emplace_back(action::KillHost{host});

@@ -22,7 +22,11 @@ struct Timeouts {
   // The time from a failure to SIGTERM, in which the other ranks can handle their errors.
   Clock::duration notice = std::chrono::seconds(2);
   // The time from SIGTERM to SIGKILL.
-  Clock::duration grace = std::chrono::seconds(5);
+  std::chrono::seconds grace{5};
+  // It replaces `grace` once a scheduler is ending the job.
+  std::chrono::seconds preemption = grace;
+  // For this long after a scheduler's warning, a failure brings the other ranks no SIGTERM.
+  std::chrono::seconds warning{};
   // How long after a failure a suspected rank may take to exit by itself. Python can take seconds
   // to unload a framework.
   Clock::duration suspect = std::chrono::seconds(4);
@@ -61,6 +65,8 @@ class Supervisor {
   void on(const event::LibraryUsed& used, Time now);
   void on(const event::Aborted& aborted, Time now);
   void on(const event::Interrupted& interrupt, Time now);
+  void on(const event::Warned& warned, Time now);
+  void on(const event::LeftoversKilled& killed, Time now);
   void on(const event::OutputClosed& closed, Time now);
   void on(const event::TimePassed& passed, Time now);
   void on(const server_event::Formed& formed, Time now);
@@ -72,7 +78,10 @@ class Supervisor {
   void drop_suspicion(int signal);
   void give_notice(Time now);
   void begin_ending(int signal, Time now);
-  void kill_everything(Time now);
+  void wait_until(Time deadline, Time now);
+  void remind(Time now);
+  void kill_everything(std::string when, Time now);
+  std::vector<std::string> describe_kills() const;
   void abandon_hosts();
   bool was_ended_by_us(const event::RankExited& exit) const;
 
@@ -85,9 +94,16 @@ class Supervisor {
   Phase phase_ = Phase::kRunning;
   Time phase_deadline_;
   std::optional<Time> suspect_deadline_;
+  std::optional<Time> reminder_;  // When to say whom a long phase is waiting for.
+  Time warning_end_;
   std::set<int> signals_sent_;
   std::set<int> frozen_;  // Workers that we killed because they were frozen.
+  // Whom kill_everything() has hit, and the end of a sentence that says when and why.
+  std::set<int> killed_workers_;
+  std::set<std::string> hosts_with_leftovers_;
+  std::string kill_reason_;
   bool was_interrupted_ = false;
+  bool is_preempted_ = false;
   bool is_library_used_ = false;
   std::vector<std::string> remarks_;       // Problems that followed the root cause.
   std::optional<std::string> conclusion_;  // Why an elastic job could not go on.

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <sstream>
@@ -43,7 +44,20 @@ std::optional<ProcessEntry> parse_process_stat(std::string_view stat) {
   std::istringstream fields{std::string(stat.substr(name_end + 1))};
   char state = 0;
   if (!(fields >> state >> process.parent >> process.group)) return std::nullopt;
+  process.is_held_by_debugger = state == 't';
   return process;
+}
+
+std::optional<bool> handles_signal(pid_t pid, int signal) {
+  const std::string status = read_file_or_nothing("/proc/" + std::to_string(pid) + "/status");
+  for (const std::string_view label : {"\nSigIgn:", "\nSigCgt:"}) {
+    const std::size_t start = status.find(label);
+    if (start == std::string::npos) return std::nullopt;
+    std::uint64_t mask = 0;
+    std::istringstream(status.substr(start + label.size())) >> std::hex >> mask;
+    if ((mask >> (signal - 1)) % 2 == 1) return true;
+  }
+  return false;
 }
 
 void adopt_orphans() {

@@ -16,14 +16,19 @@ struct ProcessEntry {
   pid_t pid = 0;
   pid_t parent = 0;
   pid_t group = 0;
+  bool is_held_by_debugger = false;
 };
 
 // Reads the text of /proc/<pid>/stat.
 std::optional<ProcessEntry> parse_process_stat(std::string_view stat);
 
+// Whether the process catches or ignores the signal. Nothing if there is no such process.
+std::optional<bool> handles_signal(pid_t pid, int signal);
+
 // Makes this process a subreaper: orphaned descendants become its children, so that none escapes.
 void adopt_orphans();
 
+// A parent comes before its children.
 std::vector<ProcessEntry> list_descendants();
 
 // Reaps the children that have exited, without waiting. Returns whether any child is left.

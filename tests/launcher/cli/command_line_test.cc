@@ -106,7 +106,7 @@ TEST_CASE("the options for other hosts fill their fields") {
   CHECK(options.remote.shell == "r");
   CHECK(options.remote.agent_command == "a");
   CHECK(options.binding == Binding::kNuma);
-  CHECK(options.grace_period.count() == 20);
+  CHECK(options.grace_period == std::chrono::seconds(20));
   CHECK(options.output_directory == "out");
 }
 

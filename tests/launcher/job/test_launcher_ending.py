@@ -87,8 +87,17 @@ def test_processes_that_ignore_sigterm_are_killed_after_a_failure():
     with started("-np", "4", *TWO_HOSTS, *shell(STUBBORN_FAMILY)) as launcher:
         pids = hear_pids(launcher, 4)
         os.kill(pids[0], signal.SIGKILL)
-        assert finish(launcher)[0] == 137
+        status, _, errors = finish(launcher)
         assert survivors(pids) == []
+    assert status == 137
+    assert b"killed ranks 1-3 after a grace period of 5 s" in errors.splitlines()[-2]
+
+
+def test_a_killed_leftover_is_named_with_the_option_but_fails_no_job():
+    result = run("-np", "1", "--grace-period", "0", *shell("trap '' TERM; sleep 300 &"))
+    assert result.returncode == 0
+    assert "killed the processes that ranks had left on localhost" in last_line(result.stderr)
+    assert "raise --grace-period" in last_line(result.stderr)
 
 
 def test_what_successful_ranks_leave_behind_is_ended():

@@ -62,6 +62,13 @@ def test_each_mpirun_gets_its_own_command_line(launch, version, expected):
     assert arguments == [*shlex.split(expected), "-q", "r s", "train", "$x; *"]
 
 
+def test_only_open_mpi_can_give_the_input_to_another_rank(launch):
+    arguments, _, _ = recorded(launch(OPEN_MPI, "--mpi -np 2 --stdin 1 train"))
+    assert arguments[arguments.index("--stdin") + 1] == "1"
+    assert b"--stdin needs Open MPI" in launch(INTEL, "--mpi -np 2 --stdin 1 train").stderr
+    assert b"--stdin does not go with" in launch("", "--jsrun -np 2 --stdin 1 train", **LSF).stderr
+
+
 @pytest.mark.parametrize("version", [OPEN_MPI, INTEL])
 def test_variables_travel_by_name_and_stale_ones_not_at_all(launch, version):
     stale = {"HOROVOD_RANK": "3", "HOROVOD_SECRET": "old", "HOROVOD_GLOO_RENDEZVOUS_ADDR": "old"}

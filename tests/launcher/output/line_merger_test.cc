@@ -43,6 +43,31 @@ TEST_CASE("a line that is too long to hold is broken only if another rank cuts i
   CHECK(merger.add(kZero, "i\n", "") == "[0]<stdout>:i\n");
 }
 
+TEST_CASE("a prompt that another rank interrupts starts again in full") {
+  LineMerger merger(100);
+  merger.add(kZero, "(Pdb) ", "");
+  CHECK(merger.show(kZero, "") == "[0]<stdout>:(Pdb) ");
+  CHECK(merger.show(kZero, "").empty());
+  SECTION("but only then") { CHECK(merger.add(kZero, "42\n", "") == "42\n"); }
+  SECTION("after the other's line") {
+    CHECK(merger.add(kOne, "x\n", "") == "\n[1]<stderr>:x\n");
+    CHECK(merger.add(kZero, "42\n", "") == "[0]<stdout>:(Pdb) 42\n");
+  }
+  SECTION("and a typed line ends it") {
+    merger.note_echo();
+    CHECK(merger.add(kZero, "42\n", "") == "[0]<stdout>:42\n");
+  }
+}
+
+TEST_CASE("progress bars show at once, overwrite each other, and keep their last state") {
+  LineMerger merger(100);
+  CHECK(merger.add(kZero, "\r10%", "") == "[0]<stdout>:\r[0]<stdout>:10%");
+  CHECK(merger.add(kOne, "\r15%", "") == "\r[1]<stderr>:\r[1]<stderr>:15%");
+  CHECK(merger.add(kZero, "\r20%", "") == "\r[0]<stdout>:20%");
+  CHECK(merger.add(kOne, "\n", "") == "\n[1]<stderr>:15%\n");
+  CHECK(merger.add(kZero, "\n", "") == "[0]<stdout>:20%\n");
+}
+
 TEST_CASE("an announcement does not overwrite a progress bar") {
   LineMerger merger(100);
   CHECK(merger.announce("first") == "first\n");

@@ -16,7 +16,8 @@ using Workers = std::vector<int>;
 // Workers are numbered in the order in which they are started.
 class ElasticJob {
  public:
-  explicit ElasticJob(const ElasticRules& rules) : supervisor(rules, {}) {}
+  explicit ElasticJob(const ElasticRules& rules, Timeouts timeouts = {})
+      : supervisor(rules, timeouts) {}
 
   void tell(const Event& event) {
     const Actions more = supervisor.handle(event, now);
@@ -233,6 +234,20 @@ TEST_CASE("of hosts that keep failing to connect, the newest is blacklisted, and
     job.arrive({0, 1, 2});
     CHECK(job.formed() == (attempt < 3 ? Workers{0, 1, 2} : left));
   }
+}
+
+TEST_CASE("a dismissed worker that is killed is named, unless a scheduler's signal spares it") {
+  ElasticJob job({.start_count = 2}, {.preemption = std::chrono::hours(1)});
+  job.start({{"a", 1}, {"b", 1}});
+  job.list({{"a", 1}});
+  job.arrive({0, 1});
+  REQUIRE(job.take<action::Dismiss>().size() == 1);
+  const bool is_preempted = GENERATE(true, false);
+  if (is_preempted) job.tell(event::Interrupted{SIGTERM, /*is_preemption=*/true});
+  job.take<action::EndRank>();
+  job.pass(seconds(60));
+  CHECK(job.take<action::EndRank>().size() == (is_preempted ? 0 : 1));
+  CHECK_THAT(job.last_line(), Contains(is_preempted ? "SIGTERM" : "raise --grace-period"));
 }
 
 }  // namespace

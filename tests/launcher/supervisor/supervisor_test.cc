@@ -17,7 +17,10 @@ using Lines = std::vector<std::string>;
 // Ranks 0 and 1 on host a, and rank 2 on host b, with a clock that jumps.
 class ThreeRanks {
  public:
-  ThreeRanks() { tell(event::TimePassed{}); }
+  explicit ThreeRanks(Timeouts timeouts = {})
+      : supervisor(place_ranks({{"a", 2}, {"b", 1}}, 3), timeouts) {
+    tell(event::TimePassed{});
+  }
 
   Actions tell(const Event& event) { return supervisor.handle(event, now); }
   Actions exit(int rank, int code, std::optional<int> first_to_leave = std::nullopt) {
@@ -30,7 +33,7 @@ class ThreeRanks {
   int status() const { return supervisor.outcome().status; }
   std::string last_line() const { return supervisor.outcome().lines.back(); }
 
-  Supervisor supervisor{place_ranks({{"a", 2}, {"b", 1}}, 3)};
+  Supervisor supervisor;
   Time now;
 };
 
@@ -178,6 +181,52 @@ TEST_CASE_METHOD(ThreeRanks, "a cut link fails the job even if every rank then s
   for (const int rank : {0, 1, 2}) exit(rank, 0);
   CHECK(status() == 1);
   CHECK(last_line() == "horovodrun: the link is cut");
+}
+
+class ScheduledRanks : public ThreeRanks {
+ public:
+  ScheduledRanks()
+      : ThreeRanks({.preemption = std::chrono::hours(1), .warning = std::chrono::minutes(10)}) {}
+
+  // Lets time pass until the supervisor gives an order, and returns that.
+  Actions next_orders() {
+    for (;;) {
+      if (Actions orders = orders_in(reach_deadline()); !orders.empty()) return orders;
+    }
+  }
+};
+
+TEST_CASE_METHOD(ScheduledRanks, "nothing shortens the time that a scheduler's signal gives") {
+  const int signal = GENERATE(SIGTERM, SIGINT);
+  const bool fails_first = GENERATE(true, false);
+  if (fails_first) exit(0, 1);
+  tell(event::Interrupted{signal, /*is_preemption=*/true});
+  exit(0, 1);
+  CHECK(tell(event::Interrupted{signal, /*is_preemption=*/true}).empty());
+  CHECK(tell(event::RankFroze{1, "is frozen"}).empty());
+  CHECK(tell(event::OutputClosed{}).empty());
+  CHECK(tell(event::AgentEnded{1, "it crashed"}).empty());
+  CHECK(next_orders() == Actions{KillHost{0}});
+  CHECK(now.time_since_epoch() == std::chrono::hours(1));
+  tell(event::RankExited{1, {.signal = SIGKILL}});
+  CHECK_THAT(
+      supervisor.outcome().lines.end()[-2],
+      Contains("killed rank 1 after a grace period of 3600 s") && Contains("--grace-period"));
+}
+
+TEST_CASE_METHOD(ScheduledRanks, "a failure or Ctrl-C under a scheduler gets the usual time") {
+  tell(GENERATE(Event(event::Interrupted{SIGINT}), Event(event::RankExited{0, {.code = 1}})));
+  CHECK(next_orders() == Actions{KillHost{0}, KillHost{1}});
+  CHECK(now.time_since_epoch() == std::chrono::seconds(5));
+}
+
+TEST_CASE_METHOD(ScheduledRanks, "a rank that exits on a scheduler's warning ends nobody soon") {
+  const bool dies_of_it = GENERATE(true, false);
+  if (!dies_of_it) tell(event::Warned{});
+  const ExitStatus how = dies_of_it ? ExitStatus{.signal = SIGUSR1} : ExitStatus{.code = 1};
+  CHECK(orders_in(tell(event::RankExited{0, how})).empty());
+  CHECK(next_orders() == Actions{EndRank{1, SIGTERM}, EndRank{2, SIGTERM}});
+  CHECK(now.time_since_epoch() == std::chrono::minutes(10));
 }
 
 Event random_event(std::mt19937& random) {
