@@ -173,6 +173,8 @@ void Supervisor::on(const event::Interrupted& interrupt, Time now) {
 }
 
 void Supervisor::on(const event::Warned& /*warned*/, Time now) {
+  // A signal that asks for regular checkpoints must not keep a failed job alive for ever.
+  if (phase_ != Phase::kRunning && warning_end_ >= phase_deadline_) return;
   warning_end_ = now + timeouts_.warning;
   if (phase_ == Phase::kOnNotice && warning_end_ > phase_deadline_) wait_until(warning_end_, now);
 }

@@ -225,6 +225,8 @@ TEST_CASE_METHOD(ScheduledRanks, "a rank that exits on a scheduler's warning end
   if (!dies_of_it) tell(event::Warned{});
   const ExitStatus how = dies_of_it ? ExitStatus{.signal = SIGUSR1} : ExitStatus{.code = 1};
   CHECK(orders_in(tell(event::RankExited{0, how})).empty());
+  now += std::chrono::minutes(1);
+  tell(event::Warned{});  // Only the first counts.
   CHECK(next_orders() == Actions{EndRank{1, SIGTERM}, EndRank{2, SIGTERM}});
   CHECK(now.time_since_epoch() == std::chrono::minutes(10));
 }
