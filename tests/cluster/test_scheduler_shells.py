@@ -6,6 +6,7 @@ import re
 import pytest
 from exec_service import PBS_TMRSH, exec_service
 from lab import HOME, Cluster
+from lab.host import wait_until
 from launcher_harness import hear, shell
 from rank_report import answers, one_job, program
 
@@ -84,6 +85,9 @@ def test_every_process_stays_in_the_session_by_which_pbs_knows_its_job(hosts):
     with hosts[0].started(*command, variables=variables) as launcher:
         hear(launcher, 4)
         for host, first in zip(hosts, ["horovodrun", "hvd-keeper"]):
+            wait_until(
+                lambda on=host: [it.name for it in on.processes()].count("sleep") == 2, "exec"
+            )
             names = (first, "hvd-agent", "sleep")
             sessions = [os.getsid(it.pid) for it in host.processes() if it.name in names]
             assert sessions == sessions[:1] * 4
