@@ -69,6 +69,8 @@ struct ElasticOptions {
 // For --status.
 struct StatusOptions {
   std::optional<int> pid;
+  std::string job;
+  bool watches = false;
   bool as_json = false;
   bool with_stacks = false;
 };
@@ -83,14 +85,15 @@ struct Options {
   SrunOptions srun_options;
   bool verbose = false;
   bool timestamps = false;
+  int stdin_rank = 0;
   std::string output_directory;
 
   std::string resume_directory;
   ElasticOptions elastic;
   StatusOptions status;
   RemoteOptions remote;
-  std::optional<Binding> binding;  // The default depends on OMP_PROC_BIND.
-  std::chrono::seconds grace_period{5};
+  std::optional<Binding> binding;                    // The default depends on OMP_PROC_BIND.
+  std::optional<std::chrono::seconds> grace_period;  // See resolve_grace_periods().
 
   Environment::Variables exported;  // The variables that options set for the ranks.
   Environment::Variables assigned;  // NAME=value words before the command.
