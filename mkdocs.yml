@@ -80,6 +80,7 @@ nav:
   - Finding faults:
       - guides/troubleshooting.md
       - guides/hangs.md
+      - guides/debugging.md
       - guides/replicas.md
       - guides/timeline.md
   - Other languages:

@@ -49,6 +49,11 @@ class Server::State : public std::enable_shared_from_this<State> {
 
   bool has_had_ranks() const { return has_had_ranks_; }
 
+  void excuse(ConnectionId id) {
+    pings_.excuse(id);
+    stalls_resume_at_ = Clock::now() + 3 * kHeartbeatPeriod;
+  }
+
   Clock::duration silence_of_host(int host) const {
     const auto agent = agent_connections_.find(host);
     if (agent == agent_connections_.end()) return {};
@@ -167,7 +172,7 @@ class Server::State : public std::enable_shared_from_this<State> {
     const Clock::duration elapsed = pings_.has_answers() ? lap : Clock::duration{};
     for (const ConnectionId id : pings_.advance(elapsed)) send(id, Ping{});
     for (const ConnectionId id : pings_.expired()) give_up(id);
-    rendezvous_.advance(elapsed);
+    rendezvous_.advance(Clock::now() < stalls_resume_at_ ? Clock::duration{} : elapsed);
   }
 
   // Events are queued, so that the handler never runs inside a call from the server's owner.
@@ -205,6 +210,7 @@ class Server::State : public std::enable_shared_from_this<State> {
   RendezvousSet rendezvous_;
   PingTracker pings_;
   AwakeClock clock_;
+  Clock::time_point stalls_resume_at_;
   bool is_beating_ = false;
   bool has_had_ranks_ = false;
   asio::steady_timer exit_status_timer_;
@@ -244,6 +250,16 @@ bool Server::is_connected(int worker) const {
 bool Server::awaits(int worker) const { return state_->rendezvous().awaits(worker); }
 
 bool Server::hears_ranks() const { return state_->pings().has_answers(); }
+
+bool Server::is_silent(int worker) const {
+  const auto connection = state_->rendezvous().connection_of(worker);
+  return connection && state_->pings().silence_of(*connection) > Clock::duration{};
+}
+
+void Server::excuse(int worker) {
+  if (const auto connection = state_->rendezvous().connection_of(worker))
+    state_->excuse(*connection);
+}
 
 bool Server::has_had_ranks() const { return state_->has_had_ranks(); }
 

@@ -55,6 +55,11 @@ class Server {
   bool awaits(int worker) const;
   // Whether any rank has answered its latest ping.
   bool hears_ranks() const;
+  // Whether the worker is connected, and its answer to a ping is late.
+  bool is_silent(int worker) const;
+  // Call it at every heartbeat while a debugger holds the worker. Its silence so far does not
+  // count, and no stall grows older, since the worker's last report is out of date.
+  void excuse(int worker);
   // Whether any process has ever called init.
   bool has_had_ranks() const;
   // For how long the kernel of an agent's host has not answered. Zero while it does.

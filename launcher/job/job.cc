@@ -27,6 +27,7 @@
 #include "launcher/job/job_signals.h"
 #include "launcher/job/launch_plan.h"
 #include "launcher/job/mpi_exchange.h"
+#include "launcher/job/resume_folder.h"
 #include "launcher/job/status_server.h"
 #include "launcher/output/console.h"
 #include "launcher/output/last_lines.h"
@@ -497,6 +498,10 @@ void Job::print_outcome() {
         "--torch-backend hvd had no effect. Either the script made no process group, and each rank "
         "has worked alone. Or the script's Python lacks Roundel or PyTorch 2.6, or "
         "TORCH_DEVICE_BACKEND_AUTOLOAD is 0");
+  }
+  if (!plan_.options.resume_directory.empty() && !was_resume_folder_used(plan_.options)) {
+    warn(LogLevel::kWarning,
+         "--resume-dir had no effect, since the ranks reached no function with hvd.elastic.run");
   }
   if (!lines.empty()) console_.say(Stream::kStderr, lines.back());
   has_printed_outcome_ = true;

@@ -12,13 +12,16 @@ namespace hvd::launcher {
 GracePeriods resolve_grace_periods(const Options& options, const Environment& environment,
                                    bool has_terminal) {
   constexpr std::chrono::seconds kUsual{5};
+  // Whatever ends the job, the ranks then write their last commit.
+  constexpr std::chrono::seconds kWithResumeFolder = std::chrono::minutes(2);
   // A job cannot learn when its scheduler will send SIGKILL. This limit is meant to come later, and
   // only ends a job whose SIGTERM came from somebody else, such as kill(1).
   constexpr std::chrono::seconds kAfterPreemption = std::chrono::hours(1);
   // LSF warns ten minutes before its run limit kills a job. Slurm and Grid Engine default to one.
   constexpr std::chrono::seconds kAfterWarning = std::chrono::minutes(10);
 
-  GracePeriods periods{.usual = options.grace_period.value_or(kUsual)};
+  GracePeriods periods{.usual = options.grace_period.value_or(
+                           options.resume_directory.empty() ? kUsual : kWithResumeFolder)};
   periods.after_preemption =
       options.grace_period.value_or(std::max(periods.usual, kAfterPreemption));
   const bool is_scheduled = options.scheduler != Scheduler::kNone;

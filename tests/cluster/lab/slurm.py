@@ -18,7 +18,7 @@ StateSaveLocation=/run/slurm/state
 SlurmdSpoolDir=/run/slurm/spool
 SlurmctldLogFile=/run/slurm/slurmctld.log
 SlurmdLogFile=/run/slurm/slurmd.log
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/{tracking}
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
@@ -65,14 +65,20 @@ def slurm_of_debian(suite: str) -> Path:
 
 
 def start_slurm(
-    hosts: Sequence[Host], cpus: int = 32, gpus: int = 4, software: Path | None = None
+    hosts: Sequence[Host],
+    cpus: int = 32,
+    gpus: int = 4,
+    software: Path | None = None,
+    tracking: str = "linuxproc",
 ) -> None:
     """Each node claims these CPUs and GPUs, whatever the machine has. A GPU is an empty device.
 
     `software` is the result of `slurm_of_debian`, if the cluster was given one.
     """
     nodes = ",".join(host.name for host in hosts)
-    config = _CONFIG.format(controller=hosts[0].name, nodes=nodes, cpus=cpus, gpus=gpus)
+    config = _CONFIG.format(
+        controller=hosts[0].name, nodes=nodes, cpus=cpus, gpus=gpus, tracking=tracking
+    )
     config += f"PluginDir={software}/plugins" if software else ""
     # Version 2 of cgroups would want systemd, and Debian 12's Slurm cannot do without any.
     cgroups = "disabled" if software else "cgroup/v1"

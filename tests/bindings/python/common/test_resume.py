@@ -313,3 +313,32 @@ def test_a_worker_that_has_just_joined_writes_its_part(folder):
         "part-0.json",
         "part-1.json",
     ]
+
+
+def test_a_script_without_an_elastic_state_is_told_that_nothing_was_kept(folder):
+    assert b"--resume-dir had no effect" in succeed(folder, source="init()").stderr
+    assert b"had no effect" not in succeed(folder).stderr
+
+
+def test_a_write_may_take_longer_than_the_usual_grace_period(folder):
+    slow = """
+    import threading
+
+    class Slow:
+        def __reduce__(self):
+            time.sleep(6 if os.path.exists(FLAG) and threading.current_thread().daemon else 0)
+            return Slow, ()
+
+    FLAG = os.environ["JOB_FOLDER"] + "/slow"
+    init()
+    state = make_state(seen=[], padding=Slow())
+"""
+    source = COUNTING[: COUNTING.index("    init()")] + slow + "    train(state)"
+    with hanging(folder, 4, source=source) as launcher:
+        read_until(launcher.stdout.fileno(), b"hanging")
+        assert eventually(lambda: list(folder.glob("run-0/*/part-0.json")))
+        folder.with_name("slow").touch()
+        launcher.terminate()
+        launcher.terminate()
+        launcher.communicate(timeout=HANG_GUARD)
+    assert told(succeed(folder, "STEPS=4", source=source)) == [4]
