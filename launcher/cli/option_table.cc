@@ -114,8 +114,9 @@ std::vector<OptionSpec> placement_options() {
       {.names = {"--grace-period"},
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "SECONDS",
-       .help = "How long ranks get between being asked to end and SIGKILL. Default: 5, but all the "
-               "time that a scheduler or Kubernetes gives when it ends the job.",
+       .help = "How long ranks get between being asked to end and SIGKILL. Default: 5, or 120 with "
+               "--resume-dir, but all the time that a scheduler or Kubernetes gives when it ends "
+               "the job.",
        .store =
            [](Options& options, const std::string& value) {
              options.grace_period = std::chrono::seconds(std::stoi(value));
