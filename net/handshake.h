@@ -23,7 +23,7 @@
 namespace hvd {
 
 // The version of all messages between our processes, and of the layout of shared memory.
-inline constexpr std::uint8_t kProtocolVersion = 13;
+inline constexpr std::uint8_t kProtocolVersion = 14;
 
 // A greeting is "HVD!" and the protocol version. That never changes, so that any two versions can
 // tell that they differ.

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "common/log.h"
+#include "rendezvous/health/usage_table.h"
 #include "rendezvous/health/wait_table.h"
 #include "rendezvous/messages.h"
 
@@ -68,6 +69,7 @@ struct StacksReceived {
 struct Notice {
   LogLevel level = LogLevel::kWarning;
   std::string text;
+  std::string topic;  // If set, the server passes on only its first notice on this topic.
 };
 
 }  // namespace server_event
@@ -97,6 +99,7 @@ struct WorkerState {
   std::vector<std::string> last_finished;  // Oldest first.
   std::uint64_t pending_count = 0;
   std::vector<OpenOperation> open;  // The oldest few, with `waiting` left empty.
+  UsageTotals recent;
 };
 
 struct WorkerStates {

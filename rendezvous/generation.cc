@@ -53,6 +53,7 @@ constexpr std::size_t kMaxOpenPerWorker = 4;
 constexpr std::chrono::seconds kDeadlockAge{1};
 // A rank that sends no heartbeat for this long is judged by its last one.
 constexpr std::chrono::milliseconds kHeartbeatPatience{1500};
+constexpr std::chrono::seconds kStacksPatience{3};
 
 Welcome compose_welcome(std::uint64_t number, const std::vector<JoiningWorker>& joiners) {
   Welcome welcome{.generation = number};
@@ -83,7 +84,9 @@ Generation::Generation(std::uint64_t number, const std::vector<JoiningWorker>& j
         if (const auto connection = members_[rank].connection) callbacks_.send(*connection, value);
       }),
       waits_(static_cast<int>(joiners.size())),
-      inspector_(joiners.front().join.limits) {
+      inspector_(joiners.front().join.limits),
+      usage_(static_cast<int>(joiners.size()),
+             std::chrono::seconds(joiners.front().join.limits.stall_warning_seconds)) {
   ServerMessage welcome = compose_welcome(number, joiners);
   server_event::Formed formed;
   for (const auto& [connection, worker, join] : joiners) {
@@ -118,9 +121,9 @@ void Generation::serve(int rank, const RankMessage& message) {
             tell_departures_to_voters();
           },
           [&](const Heartbeat& beat) {
-            waits_.update(rank, beat.activity);
+            waits_.update(rank, beat.activity, beat.usage.is_idle);
+            usage_.add(rank, beat.usage);
             members_[rank].lacks_descriptors = beat.lacks_descriptors;
-            members_[rank].last_heartbeat = waits_.now();
           },
           [&](const AskMissing& asked) { questions_.push_back({rank, asked, waits_.now()}); },
           [&](const DeclareSet& set) { waits_.declare_set(set.id, set.ranks); },
@@ -134,8 +137,9 @@ void Generation::serve(int rank, const RankMessage& message) {
           [&](const ReportState& report) {
             callbacks_.report(server_event::HoldsState{worker, report.has_committed});
           },
-          [](const Stacks&) {},   // The server has forwarded it.
-          [](const Warning&) {},  // As above.
+          // The server handles these four itself.
+          [](const Warning&) {}, [](const ControlTimeline&) {}, [](const TimelineEvents&) {},
+          [](const ReadClock&) {},
           [](const TimeOut&) {},  // It was sent before the Welcome arrived.
           [](const Join&) { throw Error(ErrorKind::kProtocol, "it joined twice"); },
           [](const AgentHello&) { throw Error(ErrorKind::kProtocol, "it is no agent"); },
@@ -153,21 +157,62 @@ void Generation::advance(Clock::duration elapsed) {
   if (has_failed_) return;
   waits_.advance(elapsed);
   answer_questions();
-  const auto report = inspector_.inspect(waits_);
-  if (!report) return;
-  const bool is_shutdown = !report->cause.empty();
-  callbacks_.report(
-      server_event::Notice{is_shutdown ? LogLevel::kError : LogLevel::kWarning, report->text});
-  if (is_shutdown) fail(Fault::kStall, report->cause, report->culprits);
+  if (shutdown_) {
+    if (waits_.now() - shutdown_->time >= kStacksPatience) finish_shutdown();
+  } else if (auto report = inspector_.inspect(waits_); !report) {
+    report_straggler();
+  } else if (report->cause.empty()) {
+    callbacks_.report(server_event::Notice{LogLevel::kWarning, report->text});
+  } else {
+    begin_shutdown(std::move(*report));
+  }
+}
+
+// The stacks are taken first, since the failure ends every wait.
+void Generation::begin_shutdown(StallReport report) {
+  shutdown_ = Shutdown{std::move(report), waits_.now()};
+  for (const auto& [connection, rank] : rank_of_) {
+    shutdown_->awaited.insert(rank);
+    shutdown_->stacks[rank] = "none: it has not answered";
+  }
+  broadcast(AskStacks{});
+}
+
+void Generation::on(int rank, const Stacks& stacks) {
+  if (!shutdown_ || has_failed_) return;
+  shutdown_->stacks[rank] = stacks.text;
+  shutdown_->awaited.erase(rank);
+  if (shutdown_->awaited.empty()) finish_shutdown();
+}
+
+void Generation::finish_shutdown() {
+  const std::optional<Shutdown> shutdown = std::exchange(shutdown_, std::nullopt);
+  if (!shutdown) return;
+  std::string text = shutdown->report.text + '\n' + list_stacks(shutdown->stacks);
+  text.pop_back();
+  callbacks_.report(server_event::Notice{LogLevel::kError, std::move(text)});
+  fail(Fault::kStall, shutdown->report.cause, shutdown->report.culprits);
+}
+
+void Generation::report_straggler() {
+  const auto straggler = usage_.find_straggler(waits_);
+  if (!straggler) return;
+  callbacks_.report(server_event::Notice{
+      LogLevel::kWarning,
+      fmt::format("{} is a straggler: it has kept the other ranks waiting for {:.0f}% of the last "
+                  "{} s. `horovodrun --status` shows how each rank spends its time.",
+                  describe(straggler->rank), 100 * straggler->share,
+                  std::chrono::round<std::chrono::seconds>(straggler->span).count()),
+      fmt::format("straggler {}", members_[straggler->rank].worker)});
 }
 
 void Generation::answer_questions() {
   std::erase_if(questions_, [this](const Question& question) {
-    const auto is_current = [&](const Member& member) {
-      return !member.connection || member.last_heartbeat > question.time;
+    const auto is_current = [&](const WaitTable::Row& row) {
+      return row.has_left || row.last_heard > question.time;
     };
     const bool is_overdue = waits_.now() - question.time >= kHeartbeatPatience;
-    if (!is_overdue && !std::ranges::all_of(members_, is_current)) return false;
+    if (!is_overdue && !std::ranges::all_of(waits_.rows(), is_current)) return false;
     const auto& [answer_key, process_set, key] = question.asked;
     if (const auto connection = members_[question.rank].connection) {
       callbacks_.send(*connection,
@@ -183,7 +228,8 @@ void Generation::add_to(WorkerStates& worker_states) const {
     WorkerState entry{.stage = stage_of(row),
                       .awaited = row.awaited,
                       .finished_count = row.finished_count,
-                      .last_finished = {row.last_finished.begin(), row.last_finished.end()}};
+                      .last_finished = {row.last_finished.begin(), row.last_finished.end()},
+                      .recent = usage_.recent(rank)};
     for (const QueueActivity& queue : row.activity) entry.pending_count += queue.pending_count;
     // A worker that has left this generation may be in another.
     const auto [known, is_new] = worker_states.workers.try_emplace(members_[rank].worker, entry);

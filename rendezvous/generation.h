@@ -87,7 +87,13 @@ class Generation {
     std::optional<ConnectionId> connection;
     bool has_left = false;
     bool lacks_descriptors = false;
-    Clock::duration last_heartbeat{};
+  };
+  // A stall that ends the job, once the ranks have sent their stacks.
+  struct Shutdown {
+    StallReport report;
+    Clock::duration time{};
+    std::set<int> awaited;
+    std::map<int, std::string> stacks;  // By rank.
   };
   struct Question {
     int rank = 0;
@@ -99,8 +105,12 @@ class Generation {
   void on(int rank, const Leave& leave);
   void on(int rank, const ReportFailure& report);
   void on(int rank, const ReportBrokenLink& report);
+  void on(int rank, const Stacks& stacks);
 
   void answer_questions();
+  void begin_shutdown(StallReport report);
+  void finish_shutdown();
+  void report_straggler();
   void tell_departures_to_voters();
   void fail(Fault fault, std::string cause, const std::vector<int>& ranks);
   void disconnect(int rank);
@@ -112,6 +122,8 @@ class Generation {
   Store store_;
   WaitTable waits_;
   StallInspector inspector_;
+  UsageTable usage_;
+  std::optional<Shutdown> shutdown_;
   std::vector<Question> questions_;
   std::optional<int> first_to_leave_;
   std::optional<int> vanished_;

@@ -9,6 +9,7 @@
 
 #include "common/variables.h"
 #include "rendezvous/health/heartbeat.h"
+#include "rendezvous/timeline/writer.h"
 
 namespace hvd {
 
@@ -66,6 +67,7 @@ struct Leave {
 struct Heartbeat {
   Activity activity;
   bool lacks_descriptors = false;  // The rank cannot open another file or socket.
+  Usage usage;
 };
 // Sent by the first member of a new process set.
 struct DeclareSet {
@@ -111,9 +113,24 @@ struct AgentHello {
   int host = 0;
   int silence_seconds = 0;
 };
-using RankMessage = std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat,
-                                 DeclareSet, ReportBrokenLink, ReportInterruption, ReportState,
-                                 Stacks, AgentHello, Depart, Warning, ForgetSet, AskMissing>;
+// Answered by an empty Value, once the file is opened, closed or up to date.
+struct ControlTimeline {
+  std::string answer_key;
+  TimelineRequest request;
+};
+// Sent before a Heartbeat or a Leave, and in answer to a SetRecording.
+struct TimelineEvents {
+  TimelineBatch batch;
+  std::uint64_t serial = 0;  // Of the SetRecording that it answers, if any.
+};
+// Answered by a ClockReading.
+struct ReadClock {
+  std::uint64_t sent = 0;
+};
+using RankMessage =
+    std::variant<Join, TimeOut, Put, Get, Vote, ReportFailure, Leave, Heartbeat, DeclareSet,
+                 ReportBrokenLink, ReportInterruption, ReportState, Stacks, AgentHello, Depart,
+                 Warning, ForgetSet, AskMissing, ControlTimeline, TimelineEvents, ReadClock>;
 
 // ---- From the server ----
 
@@ -151,8 +168,18 @@ struct HostsChanged {
 struct Dismissed {
   std::string reason;
 };
+// Starts or stops the recording of timeline events.
+struct SetRecording {
+  bool is_on = false;
+  bool marks_cycles = false;
+  std::uint64_t serial = 0;  // Zero if the server waits for no answer.
+};
+struct ClockReading {
+  std::uint64_t sent = 0;  // Copied from the request.
+  std::uint64_t time = 0;
+};
 using ServerMessage = std::variant<Welcome, Value, PeerLeft, JobFailed, LeaveAck, Ping, AskStacks,
-                                   HostsChanged, Dismissed>;
+                                   HostsChanged, Dismissed, SetRecording, ClockReading>;
 
 std::string encode(const RankMessage& message);
 std::string encode(const ServerMessage& message);

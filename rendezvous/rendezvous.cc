@@ -35,7 +35,8 @@ void Rendezvous::receive(ConnectionId from, const RankMessage& message) {
   } else if (std::holds_alternative<ReportFailure>(message)) {
     // It has given up. If it were welcomed now, its Leave would look like a clean departure.
     withdraw(from);
-  } else if (!std::holds_alternative<Heartbeat>(message)) {
+  } else if (!std::holds_alternative<Heartbeat>(message) &&
+             !std::holds_alternative<Stacks>(message)) {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");
   }
 }

@@ -20,7 +20,8 @@ void PendingWorkers::receive(ConnectionId from, const RankMessage& message) {
     callbacks_.send(from, LeaveAck{});
   } else if (std::holds_alternative<ReportFailure>(message)) {
     withdraw(from);
-  } else if (!std::holds_alternative<Heartbeat>(message)) {
+  } else if (!std::holds_alternative<Heartbeat>(message) &&
+             !std::holds_alternative<Stacks>(message)) {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");
   }
 }

@@ -6,6 +6,8 @@
 #include <asio/post.hpp>
 #include <asio/steady_timer.hpp>
 #include <deque>
+#include <mutex>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -14,6 +16,7 @@
 #include "net/resumable_channel.h"
 #include "rendezvous/health/ping.h"
 #include "rendezvous/rendezvous_set.h"
+#include "rendezvous/timeline_collector.h"
 
 namespace hvd {
 namespace {
@@ -21,12 +24,34 @@ namespace {
 // A dying process closes its sockets a moment before its agent can learn its exit status.
 constexpr std::chrono::milliseconds kExitStatusGrace{500};
 
+// Posts tasks to the server's loop from other threads, which may outlive that loop.
+class Inbox {
+ public:
+  explicit Inbox(asio::io_context& loop) : loop_(&loop) {}
+
+  void post(std::function<void()> task) {
+    const std::scoped_lock lock(mutex_);
+    if (loop_ != nullptr) asio::post(*loop_, std::move(task));
+  }
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    loop_ = nullptr;
+  }
+  // Only for the loop's own thread, which is the one that closes.
+  bool is_open() const { return loop_ != nullptr; }
+
+ private:
+  std::mutex mutex_;
+  asio::io_context* loop_;
+};
+
 }  // namespace
 
 class Server::State : public std::enable_shared_from_this<State> {
  public:
   State(asio::io_context& loop, Descriptor listener, const Secret& secret,
-        std::optional<int> job_size, const Log& log, EventHandler on_event)
+        std::optional<int> job_size, const Log& log, EventHandler on_event,
+        std::shared_ptr<TimelineWriter> timeline)
       : loop_(&loop),
         log_(log),
         on_event_(std::move(on_event)),
@@ -34,10 +59,22 @@ class Server::State : public std::enable_shared_from_this<State> {
         rendezvous_(job_size,
                     {[this](ConnectionId to, const ServerMessage& message) { send(to, message); },
                      [this](ServerEvent event) { report(std::move(event)); }}),
+        inbox_(std::make_shared<Inbox>(loop)),
+        timeline_(
+            timeline ? std::move(timeline) : std::make_shared<TimelineWriter>(log),
+            [this](ConnectionId to, const ServerMessage& message) { send(to, message); },
+            [inbox = inbox_](std::function<void()> task) {
+              inbox->post([inbox, run = std::move(task)] {
+                if (inbox->is_open()) run();
+              });
+            }),
         exit_status_timer_(loop),
         heartbeat_timer_(loop),
         listener_(loop, std::move(listener), secret, log, kMaxRendezvousFrame,
                   [this](ResumableChannel member) { admit(std::move(member)); }) {}
+  State(const State&) = delete;
+  State& operator=(const State&) = delete;
+  ~State() { inbox_->close(); }
 
   std::uint16_t port() const { return port_; }
   RendezvousSet& rendezvous() { return rendezvous_; }
@@ -90,8 +127,16 @@ class Server::State : public std::enable_shared_from_this<State> {
       connection.channel.watch_while_idle(connection.silence_limit);
       agent_connections_[hello->host] = from;
     } else if (const auto* stacks = std::get_if<Stacks>(&message)) {
-      if (const auto worker = rendezvous_.worker_at(from))
+      if (const auto worker = rendezvous_.worker_at(from)) {
         report(server_event::StacksReceived{*worker, stacks->text});
+        rendezvous_.receive(from, message);
+      }
+    } else if (const auto* control = std::get_if<ControlTimeline>(&message)) {
+      timeline_.receive(from, *control);
+    } else if (const auto* events = std::get_if<TimelineEvents>(&message)) {
+      timeline_.receive(from, *events);
+    } else if (const auto* probe = std::get_if<ReadClock>(&message)) {
+      send(from, ClockReading{probe->sent, to_timestamp(Clock::now())});
     } else if (const auto* warning = std::get_if<Warning>(&message)) {
       report(*warning);
     } else {
@@ -106,12 +151,14 @@ class Server::State : public std::enable_shared_from_this<State> {
       const std::chrono::seconds limit(join->limits.silence_seconds);
       connections_.at(from).silence_limit = limit;
       pings_.watch(from, limit);
+      timeline_.note_join(from, *join);
       has_had_ranks_ = true;
       start_beating();
     } else if (std::holds_alternative<Heartbeat>(message)) {
       pings_.hear(from);
     } else if (std::holds_alternative<Leave>(message)) {
       pings_.forget(from);
+      timeline_.note_gone(from);
     } else if (const auto* link = std::get_if<ReportBrokenLink>(&message)) {
       const auto peer = rendezvous_.connection_of_peer(from, link->peer);
       if (peer && peer != from && pings_.is_overdue(*peer)) give_up(*peer);
@@ -126,6 +173,7 @@ class Server::State : public std::enable_shared_from_this<State> {
   }
 
   void forget(ConnectionId id) {
+    timeline_.note_gone(id);
     connections_.erase(id);
     pings_.forget(id);
     if (!rendezvous_.connection_lost(id)) return;
@@ -168,10 +216,17 @@ class Server::State : public std::enable_shared_from_this<State> {
     for (const ConnectionId id : pings_.advance(elapsed)) send(id, Ping{});
     for (const ConnectionId id : pings_.expired()) give_up(id);
     rendezvous_.advance(elapsed);
+    timeline_.advance(elapsed);
   }
 
   // Events are queued, so that the handler never runs inside a call from the server's owner.
   void report(ServerEvent event) {
+    if (const auto* formed = std::get_if<server_event::Formed>(&event)) {
+      timeline_.note_generation(static_cast<int>(formed->workers.size()));
+    }
+    const auto* notice = std::get_if<server_event::Notice>(&event);
+    if (notice != nullptr && !notice->topic.empty() && !topics_.insert(notice->topic).second)
+      return;
     if (!on_event_) return;
     if (events_.empty()) asio::post(*loop_, [task = guarded([] {})] { task({}); });
     events_.push_back(std::move(event));
@@ -203,6 +258,9 @@ class Server::State : public std::enable_shared_from_this<State> {
   std::unordered_map<int, ConnectionId> agent_connections_;  // By host.
   ConnectionId next_id_ = 0;
   RendezvousSet rendezvous_;
+  std::set<std::string> topics_;  // Of the notices so far.
+  std::shared_ptr<Inbox> inbox_;
+  TimelineCollector timeline_;
   PingTracker pings_;
   AwakeClock clock_;
   bool is_beating_ = false;
@@ -213,9 +271,10 @@ class Server::State : public std::enable_shared_from_this<State> {
 };
 
 Server::Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& secret,
-               std::optional<int> job_size, const Log& log, EventHandler on_event)
+               std::optional<int> job_size, const Log& log, EventHandler on_event,
+               std::shared_ptr<TimelineWriter> timeline)
     : state_(std::make_shared<State>(loop, endpoint.listen(), secret, job_size, log,
-                                     std::move(on_event))) {}
+                                     std::move(on_event), std::move(timeline))) {}
 
 Server::~Server() = default;
 

@@ -28,9 +28,10 @@ class Server {
   // Runs from the loop, never inside a call to the server, and must not block.
   using EventHandler = std::function<void(const ServerEvent& event)>;
 
-  // Without a size, the job is elastic.
+  // Without a size, the job is elastic. Pass a `timeline` if that must outlive the server.
   Server(asio::io_context& loop, const Endpoint& endpoint, const Secret& secret,
-         std::optional<int> job_size, const Log& log, EventHandler on_event = nullptr);
+         std::optional<int> job_size, const Log& log, EventHandler on_event = nullptr,
+         std::shared_ptr<TimelineWriter> timeline = nullptr);
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server();

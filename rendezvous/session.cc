@@ -20,6 +20,11 @@ namespace {
 // A launcher that is stopped cannot acknowledge a Leave, and must not keep its ranks from exiting.
 constexpr std::chrono::seconds kLeaveAckLimit{5};
 constexpr std::chrono::seconds kAnswerLimit{5};
+// A timeline's disk may hang, and must not stop the job.
+constexpr std::chrono::seconds kTimelineLimit{30};
+// Round trips that measure the clock offset: when a recording starts, and at each heartbeat.
+constexpr int kFirstClockReadings = 8;
+constexpr int kLaterClockReadings = 2;
 
 Reached reach(const RendezvousAddress& address, const WaitLimit& wait_limit) {
   try {
@@ -223,6 +228,16 @@ std::vector<int> Session::find_missing(int process_set, std::uint64_t key) {
   return answer ? decode_record<std::vector<int>>(answer.mapped()) : std::vector<int>();
 }
 
+void Session::control_timeline(const TimelineRequest& request) {
+  std::unique_lock lock(mutex_);
+  const std::string answer_key = fmt::format("timeline/{}", question_count_++);
+  asio::post(*loop_, [this] { send_events(); });
+  send(ControlTimeline{answer_key, request});
+  changed_.wait_for(lock, kTimelineLimit,
+                    [&] { return values_.contains(answer_key) || has_left_; });
+  values_.erase(answer_key);
+}
+
 void Session::declare_set(int id, std::vector<int> ranks) {
   send(DeclareSet{id, std::move(ranks)});
 }
@@ -236,6 +251,7 @@ void Session::announce_departure(std::string progress) { send(Depart{std::move(p
 
 void Session::leave(std::string progress) {
   if (!thread_.joinable()) return;
+  asio::post(*loop_, [this] { send_events(); });
   send(Leave{std::move(progress)});
   {
     std::unique_lock lock(mutex_);
@@ -267,6 +283,11 @@ void Session::send(const RankMessage& message) {
              });
 }
 
+// Only for the background thread.
+void Session::send_now(const RankMessage& message) {
+  if (channel_ && !has_sent_leave_) channel_->send(encode(message));
+}
+
 void Session::receive(ServerMessage message) {
   if (ping_timeout_) ping_timeout_->hear();
   const auto change = [this](const auto& action) {
@@ -289,7 +310,12 @@ void Session::receive(ServerMessage message) {
             has_heard_departure_ = true;
             end({departure_of(describe(left.rank)), std::move(left.progress), left.rank});
           },
-          [&](const JobFailed& failed) { end({Error(ErrorKind::kJobFailed, failed.cause)}); },
+          [&](const JobFailed& failed) {
+            send_events();  // The launcher may soon kill this rank.
+            end({Error(ErrorKind::kJobFailed, failed.cause)});
+          },
+          [&](const SetRecording& order) { set_recording(order); },
+          [&](const ClockReading& reading) { note_clock(reading); },
           [&](const Dismissed& dismissed) {
             end({Error(ErrorKind::kRemoved,
                        "this process has been removed from elastic job: " + dismissed.reason)});
@@ -299,8 +325,40 @@ void Session::receive(ServerMessage message) {
 }
 
 void Session::answer_ping() {
-  send(Heartbeat{health_.activity(), lacks_descriptors()});
+  // The next ping comes only after this heartbeat, so at most one batch is on its way.
+  send_events();
+  auto [activity, usage] = health_.sample();
+  send(Heartbeat{std::move(activity), lacks_descriptors(), std::move(usage)});
+  if (timeline_.is_on()) read_clock(kLaterClockReadings);
   if (const auto peer = health_.find_unreachable_peer()) send(ReportBrokenLink{*peer});
+}
+
+void Session::set_recording(const SetRecording& order) {
+  timeline_.set_recording(order.is_on, order.marks_cycles);
+  if (!order.is_on) return send_events(order.serial);
+  unanswered_order_ = order.serial;
+  read_clock(kFirstClockReadings);
+}
+
+void Session::read_clock(int count) {
+  if (clock_readings_due_ == 0) send_now(ReadClock{to_timestamp(Clock::now())});
+  clock_readings_due_ = std::max(clock_readings_due_, count);
+}
+
+void Session::note_clock(const ClockReading& reading) {
+  clock_offset_.add_sample(reading.sent, reading.time, to_timestamp(Clock::now()));
+  if (--clock_readings_due_ > 0) return send_now(ReadClock{to_timestamp(Clock::now())});
+  if (const auto serial = std::exchange(unanswered_order_, std::nullopt)) send_events(*serial);
+}
+
+// Only this thread changes the welcome, so it needs no lock.
+void Session::send_events(std::uint64_t serial) {
+  TimelineBatch batch;
+  if (clock_offset_.is_known()) {
+    batch = timeline_.take(welcome_.rank, static_cast<int>(welcome_.host_of_rank.size()));
+    batch.clock_offset = clock_offset_.value();
+  }
+  if (!batch.empty() || serial != 0) send_now(TimelineEvents{std::move(batch), serial});
 }
 
 void Session::answer_with_stacks() {

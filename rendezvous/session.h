@@ -21,6 +21,7 @@
 #include "rendezvous/health/heartbeat.h"
 #include "rendezvous/health/ping.h"
 #include "rendezvous/messages.h"
+#include "rendezvous/timeline/clock_offset.h"
 
 namespace hvd {
 
@@ -110,6 +111,10 @@ class Session final : public KeyValueStore {
   void declare_set(int id, std::vector<int> ranks);
   void forget_set(const ForgetSet& set) { send(set); }
   HealthMonitor& health() { return health_; }
+  // The server turns it on and off, and gets its events with each heartbeat.
+  TimelineBuffer& timeline() { return timeline_; }
+  // Blocks until the server has carried out the request, or is lost.
+  void control_timeline(const TimelineRequest& request);
   // All host changes that the launcher has announced since this generation formed.
   HostsChanged hosts_changed();
 
@@ -126,6 +131,11 @@ class Session final : public KeyValueStore {
   void after_arrived_messages(std::function<void()> action);
   void answer_ping();
   void answer_with_stacks();
+  void set_recording(const SetRecording& order);
+  void read_clock(int count);
+  void note_clock(const ClockReading& reading);
+  void send_events(std::uint64_t serial = 0);
+  void send_now(const RankMessage& message);
   void on_silence();
   void on_connection_end(const std::string& reason);
   void lose_server(const std::string& cause);
@@ -140,6 +150,7 @@ class Session final : public KeyValueStore {
   const std::chrono::seconds silence_limit_;
   const StackSource stack_source_;
   HealthMonitor health_;
+  TimelineBuffer timeline_;
   std::atomic<bool> has_reported_interruption_ = false;
   std::atomic<bool> has_reported_sync_ = false;
   std::atomic<bool> has_reported_commit_ = false;
@@ -151,6 +162,9 @@ class Session final : public KeyValueStore {
   std::optional<PingTimeout> ping_timeout_;
   bool has_heard_departure_ = false;
   bool has_sent_leave_ = false;
+  ClockOffset clock_offset_;
+  int clock_readings_due_ = 0;
+  std::optional<std::uint64_t> unanswered_order_;  // It waits for the first readings of the clock.
   std::thread thread_;
 
   std::mutex mutex_;

@@ -2,7 +2,7 @@ add_library(hvd_header INTERFACE)
 target_include_directories(hvd_header INTERFACE include)
 
 hvd_add_layer(runtime/negotiation USES hvd_backends_reduce)
-hvd_add_layer(runtime/timeline USES hvd_runtime_negotiation PRIVATE nlohmann_json::nlohmann_json)
+hvd_add_layer(runtime/timeline USES hvd_runtime_negotiation hvd_rendezvous)
 hvd_add_layer(runtime/bootstrap USES hvd_backends_interface PRIVATE ${CMAKE_DL_LIBS})
 hvd_add_layer(runtime/gpu USES hvd_runtime_bootstrap hvd_runtime_negotiation hvd_backends_gpu)
 hvd_add_layer(runtime/engine USES hvd_runtime_gpu hvd_runtime_timeline hvd_backends)

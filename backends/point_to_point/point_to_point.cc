@@ -264,6 +264,7 @@ void PointToPoint::read_message(Pipe& pipe, DeviceTransport* device, Peer& peer,
   if (const auto patience = patience_for(sent); !claim() && patience.count() > 0) {
     peer.has_receives.wait_for(lock, patience, claim);
   }
+  if (claimed) claimed->note_transfer();
   lock.unlock();
   std::optional<BufferedMessage> buffered;
   if (!sent.is_on_device || !device->receive(sent, claimed.get(), buffered)) {
@@ -309,6 +310,7 @@ void PointToPoint::deliver(Lock& lock, Peer& peer, BufferedMessage message) {
 // Runs without the mutex, since copying or freeing a message may wait for a GPU, and heartbeats
 // must not.
 void PointToPoint::open_and_finish(Lock& lock, BufferedMessage message, Request& receive) {
+  receive.note_transfer();
   lock.unlock();
   receive.deliver(BufferedMessage(std::move(message)));
   lock.lock();
@@ -395,6 +397,7 @@ void PointToPoint::write_message(Pipe& pipe, DeviceTransport* device, Peer& peer
     peer.credit = credit;
   }
   spend(peer.credit, envelope);
+  send.note_transfer();
   lock.unlock();
   if (!envelope.is_on_device) {
     return pipe.write(encode_record(envelope), {send.terms().input, envelope.size});

@@ -68,6 +68,10 @@ class Request {
   // Tells a receive from any peer whose message it gets. It runs under the mutex of PointToPoint.
   virtual void note_sender(int /*peer*/) {}
 
+  // Tells that the peer no longer holds the request up, and its bytes now move. A message that is
+  // copied at once may finish without this. It runs under that mutex too.
+  virtual void note_transfer() {}
+
   // These two may wait for a device. The first copies a send's message to the host.
   virtual BufferedMessage copy() const = 0;
   // Copies the message into a receive, or notes why that fails, as when it does not fit.

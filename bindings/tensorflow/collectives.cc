@@ -160,6 +160,7 @@ hvd_status step(Call& call) {
       call.allocate_output(static_cast<int>(call.count()), kInt32, {}, sizeof(std::int32_t)));
   StepState& state = call.node().step();
   const std::int64_t run_count = ++state.runs;
+  hvd_report_step(reinterpret_cast<std::uintptr_t>(&state));
   const auto header = std::make_shared<StepHeader>(state.layout, state.asks_for_check(run_count));
   call.epilogue = [header, members, run_count, &state, &call] {
     *members = header->members();

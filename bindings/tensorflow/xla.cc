@@ -101,6 +101,7 @@ void run_step(void* /*outputs_or_stream*/, void* /*buffers*/, const char* config
     std::string name;
     std::getline(text >> options.process_set >> layout >> std::ws, name);
     options.name = name.c_str();
+    hvd_report_step(std::hash<std::string>()(name));
     StepHeader header(layout, false);
     options.op = HVD_SUM;
     const hvd_status outcome = header.reduce({}, options, nullptr);

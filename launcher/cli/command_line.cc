@@ -214,11 +214,13 @@ void warn_of_missing_files(Options& options) {
 
 void check_status_options(const SplitArguments& split, const Options& options) {
   const StatusOptions& status = options.status;
-  if (options.mode != Mode::kStatus && (status.pid || status.as_json || status.with_stacks)) {
-    throw input_error("--pid, --json and --stacks go with --status");
+  if (options.mode != Mode::kStatus && (status.pid || !status.job.empty() || status.watches ||
+                                        status.as_json || status.with_stacks)) {
+    throw input_error("--job, --pid, --watch, --json and --stacks go with --status");
   }
   if (options.mode == Mode::kStatus && !split.command.empty()) {
-    throw input_error("--status takes no command; to pick one of several jobs, add --pid PID");
+    throw input_error(
+        "--status takes no command; to pick one of several jobs, add --job ID or --pid PID");
   }
 }
 

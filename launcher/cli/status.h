@@ -1,6 +1,8 @@
-// `horovodrun --status`: queries this user's launchers on this machine, and prints a table or JSON.
+// `horovodrun --status`: queries this user's launchers across the cluster, and prints a table or
+// JSON.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,5 +16,9 @@ struct StatusAnswer {
 };
 
 StatusAnswer ask_for_status(const StatusOptions& options);
+
+// Passes a new answer to `show` every two seconds, until a signal ends the process.
+[[noreturn]] void watch_status(const StatusOptions& options,
+                               const std::function<void(const std::string&)>& show);
 
 }  // namespace hvd::launcher

@@ -9,12 +9,12 @@
 #include "common/variables.h"
 #include "net/interfaces.h"
 #include "net/secret.h"
+#include "rendezvous/health/stall_limits.h"
 
 namespace hvd::launcher {
 namespace {
 
 constexpr int kDefaultStartSeconds = 30;
-constexpr int kDefaultStallSeconds = 60;
 constexpr std::size_t kWorldNameLength = 48;
 
 std::chrono::seconds seconds_in(const Environment& environment, std::string_view variable,
@@ -63,16 +63,6 @@ MpiWorld mpi_world_for(const Options& options, const Layout& layout,
   return world;
 }
 
-void read_stall_limits(const Environment& environment, LaunchPlan& plan) {
-  if (environment.toggle(variables::kNoStallCheck).value_or(false)) return;
-  constexpr int kMost = std::numeric_limits<int>::max();
-  const auto warning = environment.integer(variables::kStallWarning, 0, kMost);
-  const auto shutdown = environment.integer(variables::kStallShutdown, 0, kMost).value_or(0);
-  plan.stall_warning =
-      std::chrono::seconds(std::max<std::int64_t>(warning.value_or(kDefaultStallSeconds), 1));
-  if (shutdown >= warning.value_or(0)) plan.stall_shutdown = std::chrono::seconds(shutdown);
-}
-
 }  // namespace
 
 LaunchPlan LaunchPlan::make(const Options& options) {
@@ -92,7 +82,11 @@ LaunchPlan LaunchPlan::make(const Options& options) {
       .log = Log(log_level, !environment.toggle(variables::kLogHideTime).value_or(false))};
   plan.routes = plan_routes(options, plan.layout, inherited);
   plan.mpi_world = mpi_world_for(options, plan.layout, environment);
-  if (!plan.mpi_world.hosts.empty()) read_stall_limits(environment, plan);
+  if (!plan.mpi_world.hosts.empty()) {
+    const StallLimits limits = StallLimits::read(environment);
+    plan.stall_warning = limits.warning;
+    plan.stall_shutdown = limits.shutdown;
+  }
   return plan;
 }
 

@@ -10,9 +10,16 @@
 #include "common/wire.h"
 #include "launcher/system/descriptors.h"
 #include "launcher/system/text.h"
-#include "net/endpoint.h"
 #include "net/handshake.h"
-#include "net/secret.h"
+
+namespace hvd {
+
+static auto fields_of(UsageTotals& it) {
+  return std::tie(it.microseconds, it.waiting_microseconds, it.transfer_microseconds, it.steps,
+                  it.operations);
+}
+
+}  // namespace hvd
 
 namespace hvd::launcher {
 
@@ -21,10 +28,10 @@ static auto fields_of(WaitStatus& it) {
 }
 static auto fields_of(RankStatus& it) {
   return std::tie(it.rank, it.tag, it.host, it.pid, it.state, it.finished_count, it.last_finished,
-                  it.pending_count, it.waits, it.awaited_milliseconds, it.stacks);
+                  it.pending_count, it.waits, it.awaited_milliseconds, it.stacks, it.recent);
 }
 static auto fields_of(JobStatus& it) {
-  return std::tie(it.pid, it.command, it.milliseconds, it.ranks, it.deadlock);
+  return std::tie(it.identity, it.command, it.milliseconds, it.ranks, it.deadlock);
 }
 
 const RankStatus* JobStatus::most_awaited() const {
@@ -44,18 +51,18 @@ std::string name_prefix() {
 
 }  // namespace
 
-// The name is random, so that nobody can take it first.
-Descriptor listen_for_status_requests() {
-  return Endpoint::abstract(name_prefix() + random_text(16)).listen();
+// The token is random, so that nobody can take the name first.
+Endpoint status_socket_of(const std::string& token) {
+  return Endpoint::abstract(name_prefix() + token);
 }
 
-std::vector<std::string> list_status_sockets() {
+std::vector<std::string> list_local_tokens() {
   const std::string table = read_file_or_nothing("/proc/net/unix");
   const std::string mark = " @" + name_prefix();
   std::set<std::string> names;  // A set, since each open connection repeats its listener's name.
   for (const std::string_view line : split_at(table, '\n')) {
     const std::size_t found = line.find(mark);
-    if (found != std::string_view::npos) names.emplace(line.substr(found + 2));
+    if (found != std::string_view::npos) names.emplace(line.substr(found + mark.size()));
   }
   return {names.begin(), names.end()};
 }

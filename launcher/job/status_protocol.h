@@ -5,9 +5,11 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
 
-#include "common/descriptor.h"
+#include "net/endpoint.h"
+#include "rendezvous/health/usage_table.h"
 
 namespace hvd::launcher {
 
@@ -32,10 +34,22 @@ struct RankStatus {
   std::vector<WaitStatus> waits;
   std::uint64_t awaited_milliseconds = 0;
   std::string stacks;
+  UsageTotals recent;
 };
 
-struct JobStatus {
+// Tells a job from the user's others.
+struct JobIdentity {
+  std::string token;             // Random, and no secret.
+  std::vector<std::string> ids;  // What --job accepts. The first one is shown.
+  std::string host;              // Of its launcher.
   int pid = 0;
+};
+
+inline auto fields_of(JobIdentity& it) { return std::tie(it.token, it.ids, it.host, it.pid); }
+inline std::string id_of(const JobIdentity& job) { return job.ids.empty() ? "" : job.ids.front(); }
+
+struct JobStatus {
+  JobIdentity identity;
   std::vector<std::string> command;
   std::uint64_t milliseconds = 0;
   std::vector<RankStatus> ranks;
@@ -49,17 +63,15 @@ std::string encode(const JobStatus& status);
 // Throws an Error of kind kProtocol.
 JobStatus decode_job_status(std::string_view frame);
 
-std::string format_as_table(const JobStatus& status, bool with_stacks);
-std::string format_as_json(const std::vector<JobStatus>& jobs, bool with_stacks);
-
 // Each launcher listens on an abstract Unix socket. Any user can connect to such a socket or take
-// such a name, so each end asks the kernel for the other's user id.
+// such a name, so each end asks the kernel for the other's user id. For other hosts it also listens
+// on a TCP port, which status_registry.h describes.
 
 // The request is one frame, which is empty or holds this text.
 inline constexpr std::string_view kAskForStacks = "stacks";
 
-Descriptor listen_for_status_requests();
-// The socket names of this user's launchers, which other users could forge.
-std::vector<std::string> list_status_sockets();
+Endpoint status_socket_of(const std::string& token);
+// The tokens of this user's launchers on this host, which other users could forge.
+std::vector<std::string> list_local_tokens();
 
 }  // namespace hvd::launcher

@@ -1,11 +1,13 @@
 #include "launcher/job/status_server.h"
 
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
+#include "net/interfaces.h"
 #include "net/peer_identity.h"
 
 namespace hvd::launcher {
@@ -17,6 +19,7 @@ constexpr std::chrono::milliseconds kAcceptPause{2};
 // Longer than a busy host delays a heartbeat.
 constexpr std::chrono::seconds kShownSilence{2};
 constexpr std::size_t kMaxMissingRanks = 64;
+constexpr std::size_t kTokenLength = 16;
 
 std::uint64_t milliseconds(Clock::duration time) {
   return std::chrono::duration_cast<std::chrono::milliseconds>(time).count();
@@ -27,23 +30,75 @@ const char* name_of(WorkerState::Stage stage) {
   return kNames.at(static_cast<std::size_t>(stage));
 }
 
+// The ids by which a scheduler's own commands know the job, or else our process id.
+std::vector<std::string> ids_in(const Environment& environment) {
+  const auto array = environment.text("SLURM_ARRAY_JOB_ID");
+  const auto task = environment.text("SLURM_ARRAY_TASK_ID");
+  std::vector<std::string> ids;
+  if (array && task) ids = {*array + '_' + *task, *array};
+  for (const char* name : {"SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID", "LSB_JOBID"}) {
+    if (const auto id = environment.text(name)) ids.push_back(*id);
+  }
+  // PBS adds its server's name, which qstat abbreviates.
+  if (const auto id = environment.text("PBS_JOBID")) ids.push_back(id->substr(0, id->find('.')));
+  if (const auto id = environment.text("JOB_ID"); id && environment.text("SGE_JOB_SPOOL_DIR")) {
+    ids.push_back(*id);
+  }
+  if (ids.empty()) ids.push_back(std::to_string(::getpid()));
+  return ids;
+}
+
 }  // namespace
 
-StatusService::StatusService(EventLoop& loop, std::vector<std::string> command,
+StatusService::StatusService(EventLoop& loop, const LaunchPlan& plan,
                              const WorkerTable& worker_table, Server& server,
                              std::function<bool(int worker)> is_stopped)
     : loop_(&loop),
-      command_(std::move(command)),
+      identity_{random_text(kTokenLength), ids_in(plan.inherited), own_host_name(), ::getpid()},
+      command_(plan.options.command),
       worker_table_(&worker_table),
       server_(&server),
       is_stopped_(std::move(is_stopped)),
       listener_(
-          loop.context(), listen_for_status_requests(),
-          [this](Descriptor socket) { accept(std::move(socket)); }, [](const Error& /*error*/) {},
-          kAcceptPause) {}
+          loop.context(), status_socket_of(identity_.token).listen(),
+          [this](Descriptor socket) {
+            if (own_process_at(socket)) serve(std::move(socket));
+          },
+          [](const Error& /*error*/) {}, kAcceptPause) {
+  listen_for_other_hosts(plan);
+}
 
-void StatusService::accept(Descriptor socket) {
-  if (!own_process_at(socket)) return;
+// A job on a workstation opens no port to the network, unless the user has named a registry.
+void StatusService::listen_for_other_hosts(const LaunchPlan& plan) {
+  const Environment environment = user_environment(plan.options, plan.inherited);
+  const auto registry = Registry::find(environment);
+  const bool is_in_cluster = !plan.is_on_one_machine() ||
+                             plan.options.scheduler != Scheduler::kNone ||
+                             identity_.ids.front() != std::to_string(identity_.pid);
+  if (!registry || !(is_in_cluster || environment.text(kRegistryVariable))) return;
+
+  const Log log = plan.options.verbose ? Log(LogLevel::kInfo) : plan.log;
+  const auto on_error = [log](const Error& error) {
+    log.write(LogLevel::kInfo, fmt::format("--status will find this job only on {}: {}",
+                                           own_host_name(), error.what()));
+  };
+  try {
+    Descriptor socket = Endpoint::any().listen();
+    // This secret is not the job's, so whoever reads the entry can do no more than ask.
+    RegistryEntry entry{identity_, own_network_namespace(), list_addresses(),
+                        Endpoint::of(socket).port(), Secret::generate().text()};
+    remote_listener_.emplace(loop_->context(), std::move(socket), Secret(entry.secret), plan.log,
+                             EncryptedConnectionHandler([this](EncryptedSocket connection) {
+                               serve(std::move(connection));
+                             }));
+    publisher_.emplace(*registry, std::move(entry), on_error);
+  } catch (const Error& error) {
+    on_error(error);
+  }
+}
+
+template <typename Socket>
+void StatusService::serve(Socket socket) {
   const auto client = clients_.emplace(clients_.end(), *loop_);
   client->channel = std::make_unique<Channel>(
       loop_->context(), std::move(socket), kAskForStacks.size(),
@@ -73,7 +128,7 @@ void StatusService::answer(Client& client) const {
   client.timer.cancel();
   client.awaited_workers.clear();
   const WorkerStates worker_states = server_->worker_states();
-  JobStatus status{.pid = ::getpid(),
+  JobStatus status{.identity = identity_,
                    .command = command_,
                    .milliseconds = milliseconds(Clock::now() - start_),
                    .deadlock = worker_states.deadlock};
@@ -100,6 +155,7 @@ RankStatus StatusService::describe(int worker, const WorkerStates& worker_states
     rank.finished_count = seen.finished_count;
     rank.last_finished = seen.last_finished;
     rank.pending_count = seen.pending_count;
+    rank.recent = seen.recent;
     rank.awaited_milliseconds = milliseconds(seen.awaited);
     for (const OpenOperation& open : seen.open) {
       WaitStatus& wait = rank.waits.emplace_back(WaitStatus{

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace hvd {
@@ -21,6 +22,15 @@ Registration HealthMonitor::report(std::function<Activity()> source) {
           }};
 }
 
+Registration HealthMonitor::report_usage(std::function<Usage(bool)> source) {
+  const std::scoped_lock lock(source_mutex_);
+  usage_source_ = std::move(source);
+  return {this, [this](void*) {
+            const std::scoped_lock removal(source_mutex_);
+            usage_source_ = nullptr;
+          }};
+}
+
 Registration HealthMonitor::watch_link(std::function<std::chrono::milliseconds()> silence,
                                        int peer) {
   const std::scoped_lock lock(links_mutex_);
@@ -31,9 +41,12 @@ Registration HealthMonitor::watch_link(std::function<std::chrono::milliseconds()
           }};
 }
 
-Activity HealthMonitor::activity() {
+std::pair<Activity, Usage> HealthMonitor::sample() {
   const std::scoped_lock lock(source_mutex_);
-  return source_ ? source_() : Activity();
+  Activity activity = source_ ? source_() : Activity();
+  const bool is_at_standstill = std::exchange(last_activity_, activity) == activity &&
+                                std::ranges::any_of(activity, &QueueActivity::is_blocked);
+  return {std::move(activity), usage_source_ ? usage_source_(is_at_standstill) : Usage()};
 }
 
 std::optional<int> HealthMonitor::find_unreachable_peer() {

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "common/variables.h"
@@ -20,6 +21,7 @@ struct Limits {
   int silence_seconds = kDefaultSilenceSeconds;
   int stall_warning_seconds = 0;
   int stall_shutdown_seconds = 0;
+  int deadlock_shutdown_seconds = 0;
 };
 
 // An operation that the rank has started, and that has not finished.
@@ -65,12 +67,31 @@ struct QueueActivity {
   bool has_joined = false;
   std::uint64_t finished_count = 0;
   std::vector<std::string> last_finished;  // Oldest first.
+  bool is_transferring = false;
 
   bool operator==(const QueueActivity&) const = default;
 };
 
 // Empty until the rank has connected to its peers.
 using Activity = std::vector<QueueActivity>;
+
+// For how long the program was blocked in one queue: until other ranks came, and while data moved.
+struct QueueUsage {
+  bool is_pairwise = false;
+  int process_set = 0;
+  std::uint64_t waiting_microseconds = 0;
+  std::uint64_t transfer_microseconds = 0;
+  std::uint64_t operations = 0;  // How many have finished.
+};
+
+// What a rank has done since its last heartbeat.
+struct Usage {
+  std::uint64_t microseconds = 0;  // Zero until the rank has connected to its peers.
+  std::uint64_t steps = 0;
+  std::vector<QueueUsage> queues;
+  // The rank is blocked, and none of its threads is working or could go on by itself.
+  bool is_idle = false;
+};
 
 // Collects what a rank reports when it is pinged: its pending operations, and unreachable peers.
 
@@ -85,10 +106,13 @@ class HealthMonitor {
   // `source` must be quick. Do not destroy the registration while holding a lock that `source`
   // takes.
   Registration report(std::function<Activity()> source);
+  // Likewise. `is_at_standstill` tells that the rank is blocked as it was at the last heartbeat.
+  Registration report_usage(std::function<Usage(bool is_at_standstill)> source);
   // `silence` says for how long the link to `peer`, a rank of the job, has been down.
   Registration watch_link(std::function<std::chrono::milliseconds()> silence, int peer);
 
-  Activity activity();
+  // Call it once for each heartbeat.
+  std::pair<Activity, Usage> sample();
   std::optional<int> find_unreachable_peer();
 
  private:
@@ -101,6 +125,8 @@ class HealthMonitor {
 
   std::mutex source_mutex_;
   std::function<Activity()> source_;
+  std::function<Usage(bool)> usage_source_;
+  Activity last_activity_;
 
   std::mutex links_mutex_;
   std::list<Link> links_;

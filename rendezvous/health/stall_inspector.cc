@@ -156,13 +156,11 @@ std::string word_report(const WaitTable& table, const Operations& stalled, Clock
   } else if (!absent.empty()) {
     text += fmt::format("Alive, but busy with something else: {}. ", describe(absent));
   }
-  if (is_shutdown)
-    return text + fmt::format("Will shutdown, as {} asks.", variables::kStallShutdown);
-  return text + "`horovodrun --status --stacks` shows where each rank is.";
+  return text;
 }
 
-std::string word_cause(const Operations& stalled, Clock::duration time) {
-  std::string cause = fmt::format("the job stalled for {} s, and has been shut down: {}",
+std::string word_cause(std::string_view verb, const Operations& stalled, Clock::duration time) {
+  std::string cause = fmt::format("the job {} for {} s, and has been shut down: {}", verb,
                                   seconds_of(time), who_waits(stalled.front()));
   if (stalled.back().waiting == stalled.front().waiting) return cause;
   return fmt::format("{}, while {}", cause, who_waits(stalled.back()));
@@ -172,7 +170,8 @@ std::string word_cause(const Operations& stalled, Clock::duration time) {
 
 StallInspector::StallInspector(const Limits& limits)
     : warning_time_(std::chrono::seconds(limits.stall_warning_seconds)),
-      shutdown_time_(std::chrono::seconds(limits.stall_shutdown_seconds)) {}
+      shutdown_time_(std::chrono::seconds(limits.stall_shutdown_seconds)),
+      deadlock_time_(std::chrono::seconds(limits.deadlock_shutdown_seconds)) {}
 
 std::optional<StallReport> StallInspector::inspect(const WaitTable& table) {
   constexpr Clock::duration kNever{};
@@ -181,9 +180,19 @@ std::optional<StallReport> StallInspector::inspect(const WaitTable& table) {
     if (const Operations stalled = find_stalled(table, shutdown_time_); !stalled.empty()) {
       // The report also lists operations that have waited a little less.
       const Operations all = find_stalled(table, shutdown_time_ / 2);
-      return StallReport{word_report(table, all, shutdown_time_, true),
-                         word_cause(all, shutdown_time_), find_absent(table, stalled)};
+      return StallReport{word_report(table, all, shutdown_time_, true) +
+                             fmt::format("Will shutdown, as {} asks.", variables::kStallShutdown),
+                         word_cause("stalled", all, shutdown_time_), find_absent(table, stalled)};
     }
+  }
+  if (deadlock_time_ != kNever && table.idle_standstill() >= deadlock_time_ &&
+      !explain_deadlock(table, deadlock_time_).empty()) {
+    const Operations all = find_stalled(table, {});
+    return StallReport{word_report(table, all, deadlock_time_, true) +
+                           fmt::format("Will shutdown. To keep a deadlocked job, pass "
+                                       "--stall-check-shutdown-time-seconds 0, or set {}=0.",
+                                       variables::kStallShutdown),
+                       word_cause("was deadlocked", all, deadlock_time_)};
   }
   if (warning_time_ == kNever) return std::nullopt;
 
@@ -198,11 +207,21 @@ std::optional<StallReport> StallInspector::inspect(const WaitTable& table) {
   if (find_stalled(table, time).empty()) return std::nullopt;
   has_named_deadlock_ |= is_new_deadlock;
   next_warning_ = table.now() + warning_time_;
-  return StallReport{word_report(table, find_stalled(table, time / 2), time, false)};
+  std::string text = word_report(table, find_stalled(table, time / 2), time, false);
+  if (deadlock_time_ != kNever && !explain_deadlock(table, time / 2).empty()) {
+    text += fmt::format("The job will be ended once all its threads have been idle for {} s. ",
+                        seconds_of(deadlock_time_));
+  }
+  return StallReport{text + "`horovodrun --status --stacks` shows where each rank is."};
 }
 
 std::string explain_deadlock(const WaitTable& table, Clock::duration time) {
   if (table.standstill() < time || table.standstill() == Clock::duration{}) return "";
+  // A rank that has done its part of a long transfer looks as if it had never started it.
+  const auto is_transferring = [](const WaitTable::Row& row) {
+    return std::ranges::any_of(row.activity, &QueueActivity::is_transferring);
+  };
+  if (std::ranges::any_of(table.rows(), is_transferring)) return "";
   const Operations open = table.open_operations();
   const Operations stalled = find_stalled(table, {});
   // If no rank is missing, the operation is a long transfer, unless some rank's list was truncated.
@@ -216,6 +235,22 @@ std::string explain_deadlock(const WaitTable& table, Clock::duration time) {
   if (stalled.empty() || std::ranges::any_of(open, is_running)) return "";
   return "Every rank is blocked, and nothing can match: this is a deadlock. " +
          guess_cause(table, stalled);
+}
+
+std::string list_stacks(const std::map<int, std::string>& stacks) {
+  std::map<std::string_view, std::vector<int>> ranks_with;
+  for (const auto& [rank, own] : stacks) ranks_with[own].push_back(rank);
+  std::string text;
+  for (const auto& [rank, own] : stacks) {
+    const auto group = ranks_with.extract(own);
+    if (!group) continue;
+    text += fmt::format(
+        "\nStacks of {}:\n{}", describe(group.mapped()),
+        own.empty() ? "none: they come only from a live Python program, between init and shutdown"
+                    : own);
+    if (!text.ends_with('\n')) text += '\n';
+  }
+  return text;
 }
 
 }  // namespace hvd

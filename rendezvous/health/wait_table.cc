@@ -14,6 +14,8 @@ namespace {
 
 constexpr std::size_t kMaxOpenOperations = 64;
 constexpr int kPairwise = -1;
+// A rank that has been silent for longer may be stopped, as by a debugger.
+constexpr std::chrono::seconds kLongestIdleSilence{3};
 
 using QueueId = std::pair<int, bool>;
 
@@ -58,8 +60,10 @@ void WaitTable::forget_set(int id, const std::vector<int>& ranks) {
   if (const auto set = sets_.find(id); set != sets_.end() && set->second == ranks) sets_.erase(set);
 }
 
-void WaitTable::update(int rank, Activity activity) {
+void WaitTable::update(int rank, Activity activity, bool is_idle) {
   Row& row = rows_[rank];
+  row.is_idle = is_idle;
+  row.last_heard = now_;
   if (activity == row.activity) return;
   std::map<WaitId, Clock::duration> seen;
   for (const QueueActivity& queue : activity) {
@@ -103,9 +107,17 @@ void WaitTable::remove(int rank) {
 void WaitTable::advance(Clock::duration elapsed) {
   now_ += elapsed;
   add_awaited_time(elapsed);
+  const auto has_gpu_work = [](const QueueActivity& queue) {
+    return queue.is_on_gpu && !queue.waits.empty();
+  };
+  const auto may_go_on = [&](const Row& row) {
+    return !row.has_left && (!row.is_idle || now_ - row.last_heard > kLongestIdleSilence ||
+                             std::ranges::any_of(row.activity, has_gpu_work));
+  };
+  if (std::ranges::any_of(rows_, may_go_on)) last_busy_ = now_;
 }
 
-// Finds stragglers by sampling, which costs the operations themselves nothing.
+// This is sampled, so it also covers GPUs, sends and receives.
 void WaitTable::add_awaited_time(Clock::duration elapsed) {
   std::set<int> waiting_sets;
   std::set<int> awaited;
@@ -136,6 +148,14 @@ Clock::duration WaitTable::longest_wait() const {
 Clock::duration WaitTable::standstill() const {
   const auto is_still = [](const Row& row) { return row.has_left || row.is_blocked(); };
   return std::ranges::all_of(rows_, is_still) ? now_ - last_change_ : Clock::duration{};
+}
+
+Clock::duration WaitTable::idle_standstill() const {
+  Clock::duration confirmed = now_;
+  for (const Row& row : rows_) {
+    if (!row.has_left) confirmed = std::min(confirmed, row.last_heard);
+  }
+  return std::clamp(confirmed - last_busy_, Clock::duration{}, standstill());
 }
 
 std::vector<OpenOperation> WaitTable::open_operations() const {

@@ -33,6 +33,8 @@ class WaitTable {
     // How long this rank was seen working while a peer was seen waiting.
     Clock::duration awaited{};
     bool has_left = false;
+    bool is_idle = false;  // See Usage.
+    Clock::duration last_heard{};
 
     bool is_blocked() const;
     // This rank's entry for the queue that holds the operation, or null.
@@ -45,15 +47,18 @@ class WaitTable {
   void declare_set(int id, std::vector<int> ranks);
   // Does nothing if a set of other ranks has taken over the id.
   void forget_set(int id, const std::vector<int>& ranks);
-  void update(int rank, Activity activity);
+  void update(int rank, Activity activity, bool is_idle = false);
   void remove(int rank);
   void advance(Clock::duration elapsed);
 
   const std::vector<Row>& rows() const { return rows_; }
+  const std::map<int, std::vector<int>>& sets() const { return sets_; }
   Clock::duration now() const { return now_; }
   Clock::duration longest_wait() const;
   // How long all ranks have been blocked with no operation started or finished. Otherwise zero.
   Clock::duration standstill() const;
+  // For how much of that time every rank has also said that it is idle, and had no work on a GPU.
+  Clock::duration idle_standstill() const;
   // The oldest first, and no more than a report could show.
   std::vector<OpenOperation> open_operations() const;
   // The members of a process set that have not started its operation with this key.
@@ -73,6 +78,7 @@ class WaitTable {
   std::map<int, std::vector<int>> sets_;
   Clock::duration now_{};
   Clock::duration last_change_{};
+  Clock::duration last_busy_{};
 };
 
 }  // namespace hvd

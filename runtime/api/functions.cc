@@ -243,6 +243,7 @@ hvd_status hvd_add_process_set(const int32_t* ranks, size_t count, hvd_process_s
   return hvd::guarded([&] {
     hvd_process_set& id = hvd::required(set, "set");
     std::vector<int> members = hvd::read_members(ranks, count);
+    const hvd::ProgramMonitor::Waiting waiting(Process::current().program());
     id = Process::current().runtime()->process_sets().add(std::move(members));
   });
 }
@@ -256,7 +257,10 @@ hvd_status hvd_add_process_set_among(const int32_t* ranks, size_t count, hvd_pro
 }
 
 hvd_status hvd_remove_process_set(hvd_process_set set) {
-  return hvd::guarded([&] { Process::current().runtime()->process_sets().remove(set); });
+  return hvd::guarded([&] {
+    const hvd::ProgramMonitor::Waiting waiting(Process::current().program());
+    Process::current().runtime()->process_sets().remove(set);
+  });
 }
 
 hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t* size) {
@@ -267,6 +271,10 @@ hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, int32_t*
     *position = found->members.own_index().value_or(-1);
     *size = found->members.size();
   });
+}
+
+hvd_status hvd_report_step(uint64_t optimizer) {
+  return hvd::guarded([&] { Process::current().program().note_step(optimizer); });
 }
 
 hvd_status hvd_start_timeline(const char* path, int mark_cycles) {

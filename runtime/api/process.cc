@@ -111,10 +111,14 @@ void Process::install_hooks() {
 void Process::init(const JoinRequest& request) {
   const std::scoped_lock life_cycle(life_cycle_mutex_);
   if (is_initialized()) return;
+  program_.note_caller();
   std::shared_ptr<Runtime> runtime;
   {
     Settings settings = bootstrap_.prepare(Environment::current(), request);
     settings.stack_source = [this](auto answer) { stack_printer_->request(std::move(answer)); };
+    settings.sample_program = [this](Usage& usage, bool is_at_standstill) {
+      program_.sample(usage, is_at_standstill);
+    };
     settings.gpus = gpus_;
     settings.heap = heap_;
     const ScopeExit conclude([&] { bootstrap_.conclude(runtime != nullptr); });
@@ -218,6 +222,7 @@ void Process::end(RequestPointer request, Lock& lock) {
 }
 
 void Process::run(const Call& call) {
+  const ProgramMonitor::Waiting waiting(program_);
   Lock lock(mutex_);
   RequestPointer request = prepare_locked(call);
   lock.unlock();
@@ -228,6 +233,7 @@ void Process::run(const Call& call) {
 }
 
 hvd_request Process::start(const Call& call) {
+  program_.note_caller();
   const std::scoped_lock lock(mutex_);
   RequestPointer prepared = prepare_locked(call);
   CallerRequest& request = *prepared;
@@ -252,6 +258,7 @@ bool Process::wait(Waiter waiter, hvd_request id, std::chrono::milliseconds time
   }
   RequestPointer request = requests_.at(id);
   lock.unlock();
+  const ProgramMonitor::Waiting waiting(program_);
   const Deadline deadline = deadline_after(timeout);
   const bool is_finished = request->queue->wait_or_demand(request->operation, deadline, demanded) &&
                            await_gpu(*request, deadline, waiter);

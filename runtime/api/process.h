@@ -12,6 +12,7 @@
 
 #include "backends/shm/shared_heap.h"
 #include "runtime/api/arguments.h"
+#include "runtime/api/program_monitor.h"
 #include "runtime/api/requests.h"
 #include "runtime/api/runtime.h"
 #include "runtime/bootstrap/bootstrap.h"
@@ -54,6 +55,7 @@ class Process {
   SharedHeap& heap() { return *heap_; }
   Gpus& gpus() { return *gpus_; }
   StackPrinter& stack_printer() { return *stack_printer_; }
+  ProgramMonitor& program() { return program_; }
 
   // Blocks until the operation has finished, and throws its error.
   void run(const Call& call);
@@ -85,6 +87,7 @@ class Process {
   const std::shared_ptr<SharedHeap> heap_;
   const std::shared_ptr<Gpus> gpus_;
   const std::shared_ptr<StackPrinter> stack_printer_ = std::make_shared<StackPrinter>();
+  ProgramMonitor program_;
 
   std::mutex life_cycle_mutex_;  // Held throughout init and shutdown, which may take long.
   Bootstrap bootstrap_;          // Guarded by life_cycle_mutex_.

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <iterator>
 #include <numeric>
 #include <system_error>
@@ -49,29 +50,28 @@ Join join_message_of(const Settings& settings) {
           .shared_settings = std::move(shared),
           .members = settings.members,
           .limits = {count(settings.silence_limit), count(settings.stall_warning),
-                     count(settings.stall_shutdown)},
+                     count(settings.stall_shutdown), count(settings.deadlock_shutdown)},
           .is_elastic = settings.worker.has_value(),
           .local_rank = settings.local_rank};
 }
 
+// The rendezvous server opens the file, and may have another working directory.
+std::string absolute_path(const std::string& path) {
+  std::error_code error;
+  const std::string absolute = std::filesystem::absolute(path, error);
+  return error ? path : absolute;
+}
+
 }  // namespace
 
-Runtime::Runtime(const Settings& settings, const InterruptCheck& check)
-    : log_(settings.log()), timeline_(log_) {
+Runtime::Runtime(const Settings& settings, const InterruptCheck& check) : log_(settings.log()) {
   while (!try_to_connect(settings, check)) {
   }
   if (session_) {
     watch_ = session_->watch([this](const GenerationEnd& ending) { on_generation_end(ending); });
-    reporting_ = session_->health().report([this] {
-      Activity activity = sets_->activity();
-      activity.push_back(point_to_point_->activity());
-      std::ranges::move(gpu_->watchdog().activity(), std::back_inserter(activity));
-      return activity;
-    });
+    report_health(settings);
   }
   pin_engine(settings);
-  if (!settings.timeline_path.empty())
-    start_timeline(settings.timeline_path, settings.timeline_marks_cycles);
 }
 
 Runtime::~Runtime() { shut_down(); }
@@ -80,6 +80,7 @@ Runtime::~Runtime() { shut_down(); }
 // next.
 bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& check) {
   if (settings.rendezvous) join(settings, check);
+  prepare_timeline(settings);
   try {
     connect(settings, check);
     return true;
@@ -89,6 +90,7 @@ bool Runtime::try_to_connect(const Settings& settings, const InterruptCheck& che
     session_->report_interruption("init");
     if (!settings.worker || cause.kind() != ErrorKind::kJobFailed) throw Error(cause);
     point_to_point_.reset();
+    timeline_.reset();
     session_.reset();
     return false;
   } catch (const std::system_error& error) {  // From Asio, or from starting a thread.
@@ -121,8 +123,8 @@ void Runtime::connect(const Settings& settings, const InterruptCheck& check) {
                                                       settings.silence_limit, settings.log());
   }
   gpu_ = std::make_unique<GpuContext>(settings, layout_.rank, everybody.session);
-  point_to_point_.emplace(everybody, settings.tuning.allow_shared_memory, *gpu_);
-  sets_.emplace(everybody, settings, timeline_, *gpu_, check);
+  point_to_point_.emplace(everybody, settings.tuning.allow_shared_memory, *gpu_, *timeline_);
+  sets_.emplace(everybody, settings, *timeline_, *gpu_, check);
 }
 
 std::string Runtime::find_address(const Settings& settings, const InterruptCheck& check) {
@@ -133,6 +135,37 @@ std::string Runtime::find_address(const Settings& settings, const InterruptCheck
                        fmt::format("other hosts reach {} through {} ({})", settings.host,
                                    interface.name, interface.address));
   return interface.address;
+}
+
+// No rank gets through init without rank 0, so all record from their first operation.
+void Runtime::prepare_timeline(const Settings& settings) {
+  if (session_) {
+    timeline_.emplace(*session_);
+  } else {
+    timeline_.emplace(settings.timeline_writer ? settings.timeline_writer
+                                               : std::make_shared<TimelineWriter>(log_));
+  }
+  if (settings.timeline_path.empty()) return;
+  timeline_->control({TimelineRequest::Action::kStartOnce, absolute_path(settings.timeline_path),
+                      settings.timeline_marks_cycles});
+}
+
+void Runtime::report_health(const Settings& settings) {
+  reporting_ = session_->health().report([this] {
+    Activity activity = sets_->activity();
+    activity.push_back(point_to_point_->activity());
+    std::ranges::move(gpu_->watchdog().activity(), std::back_inserter(activity));
+    return activity;
+  });
+  usage_reporting_ = session_->health().report_usage(
+      [this, sample_program = settings.sample_program,
+       last = to_timestamp(Clock::now())](bool is_at_standstill) mutable {
+        const std::uint64_t now = to_timestamp(Clock::now());
+        Usage usage{.microseconds = now - std::exchange(last, now), .queues = sets_->usage()};
+        usage.queues.push_back(point_to_point_->usage());
+        if (sample_program) sample_program(usage, is_at_standstill);
+        return usage;
+      });
 }
 
 void Runtime::pin_engine(const Settings& settings) {
@@ -159,7 +192,7 @@ void Runtime::warn_once(const std::string& topic, const std::string& text) {
 }
 
 void Runtime::start_timeline(const std::string& path, bool marks_cycles) {
-  if (layout_.rank == 0) timeline_.start(path, marks_cycles);
+  timeline_->control({TimelineRequest::Action::kStart, absolute_path(path), marks_cycles});
 }
 
 void Runtime::on_generation_end(const GenerationEnd& ending) {
@@ -184,10 +217,11 @@ void Runtime::shut_down() {
   gpu_->drain();
   watch_.reset();
   reporting_.reset();
+  usage_reporting_.reset();
+  if (timeline_->is_on()) timeline_->control({TimelineRequest::Action::kFlush});
   if (session_) session_->leave(std::move(progress));
   sets_->close();
   gpu_->communicators().close(std::nullopt);
-  timeline_.stop();
 }
 
 }  // namespace hvd

@@ -54,9 +54,9 @@ class Runtime {
   // Warns through the launcher if there is one, and otherwise in the log.
   void warn_once(const std::string& topic, const std::string& text);
 
-  // Only rank 0 records.
+  // Rank 0's calls apply to all ranks, and those of the others do nothing.
   void start_timeline(const std::string& path, bool marks_cycles);
-  void stop_timeline() { timeline_.stop(); }
+  void stop_timeline() { timeline_->control({TimelineRequest::Action::kStop}); }
 
   // Fails the job on every rank. `cause` continues the sentence "rank 2 on node1 ...".
   void abort(const std::string& cause);
@@ -68,6 +68,8 @@ class Runtime {
   void join(const Settings& settings, const InterruptCheck& check);
   void connect(const Settings& settings, const InterruptCheck& check);
   std::string find_address(const Settings& settings, const InterruptCheck& check);
+  void prepare_timeline(const Settings& settings);
+  void report_health(const Settings& settings);
   void on_generation_end(const GenerationEnd& ending);
   void pin_engine(const Settings& settings);
 
@@ -75,13 +77,14 @@ class Runtime {
   std::mutex topics_mutex_;
   std::set<std::string> warned_topics_;
   RankLayout layout_;
-  Timeline timeline_;
   std::optional<Session> session_;
+  std::optional<Timeline> timeline_;
   std::unique_ptr<GpuContext> gpu_;
   std::optional<PointToPointQueue> point_to_point_;
   std::optional<ProcessSets> sets_;
   Session::Watch watch_;
   Registration reporting_;
+  Registration usage_reporting_;
 };
 
 }  // namespace hvd

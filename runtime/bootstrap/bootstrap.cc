@@ -45,9 +45,10 @@ Server::EventHandler notice_writer(const Log& log) {
 }  // namespace
 
 HostedServer::HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size,
-                           const Log& log)
+                           const Settings& settings)
     : loop_(std::make_unique<asio::io_context>(1)),
-      server_(*loop_, endpoint, secret, job_size, log, notice_writer(log)) {
+      server_(*loop_, endpoint, secret, job_size, settings.log(), notice_writer(settings.log()),
+              settings.timeline_writer) {
   make_room_for_connections(job_size);
   thread_ = start_thread("hvd-server", [this] { loop_->run(); });
 }
@@ -164,7 +165,7 @@ class Bootstrap::ServerFinder {
     }
     if (settings_->rank == 0) {
       handle.server = std::make_unique<HostedServer>(
-          Endpoint::any(handle.address.port), handle.address.secret, launch.size, settings_->log());
+          Endpoint::any(handle.address.port), handle.address.secret, launch.size, *settings_);
     } else {
       await_server([&] { return handle.address; }, "");
     }
@@ -206,7 +207,7 @@ class Bootstrap::ServerFinder {
     }
     handle.server =
         std::make_unique<HostedServer>(is_on_one_host ? Endpoint::loopback() : Endpoint::any(),
-                                       handle.address.secret, settings_->size, settings_->log());
+                                       handle.address.secret, settings_->size, *settings_);
     handle.address.port = handle.server->port();
     return handle;
   }
@@ -266,6 +267,8 @@ class Bootstrap::ServerFinder {
 Settings Bootstrap::prepare(const Environment& environment, const JoinRequest& request) {
   Settings settings = Settings::read(environment);
   settings.agreement = request.agreement;
+  if (!timeline_writer_) timeline_writer_ = std::make_shared<TimelineWriter>(settings.log());
+  settings.timeline_writer = timeline_writer_;
   if (settings.worker && (!request.ranks.empty() || request.communicator)) {
     throw Error(ErrorKind::kInvalidArgument,
                 "the launcher chooses the ranks of an elastic job, so init takes neither a list of "
@@ -319,6 +322,7 @@ void Bootstrap::serve_to_the_end() {
     if (handle.server) handle.server->serve_to_the_end();
   }
   if (communicator_server_.server) communicator_server_.server->serve_to_the_end();
+  if (timeline_writer_) timeline_writer_->flush();
 }
 
 void Bootstrap::conclude(bool has_joined) {

@@ -21,7 +21,8 @@ namespace hvd {
 // The rendezvous server of a job that has no horovodrun, on a thread of its rank 0.
 class HostedServer {
  public:
-  HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size, const Log& log);
+  HostedServer(const Endpoint& endpoint, const Secret& secret, int job_size,
+               const Settings& settings);
   HostedServer(const HostedServer&) = delete;
   HostedServer& operator=(const HostedServer&) = delete;
   ~HostedServer();
@@ -73,6 +74,7 @@ class Bootstrap {
   std::map<std::vector<int>, ServerHandle> servers_;  // By Settings::members.
   std::optional<std::vector<int>> untried_;
   ServerHandle communicator_server_;
+  std::shared_ptr<TimelineWriter> timeline_writer_;  // It outlives every init, and every server.
 };
 
 }  // namespace hvd

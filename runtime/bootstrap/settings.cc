@@ -8,6 +8,7 @@
 
 #include "common/variables.h"
 #include "net/port_range.h"
+#include "rendezvous/health/stall_limits.h"
 
 namespace hvd {
 namespace {
@@ -61,20 +62,12 @@ Tuning read_tuning(const Environment& environment) {
 }
 
 void read_stall_limits(const Environment& environment, Settings& settings) {
-  using namespace variables;
-  if (environment.toggle(kNoStallCheck).value_or(false)) {
-    settings.stall_warning = {};
-    return;
-  }
-  const auto warning = environment.integer(kStallWarning, 0, kMaxInt32);
-  const std::int64_t shutdown = environment.integer(kStallShutdown, 0, kMaxInt32).value_or(0);
-  if (warning) settings.stall_warning = std::chrono::seconds(std::max<std::int64_t>(*warning, 1));
-  if (shutdown == 0 || shutdown >= warning.value_or(0)) {
-    settings.stall_shutdown = std::chrono::seconds(shutdown);
-  } else if (settings.rank == 0) {
-    settings.log().write(LogLevel::kWarning,
-                         fmt::format("{}={} is ignored, since it is less than {}={}",
-                                     kStallShutdown, shutdown, kStallWarning, *warning));
+  const StallLimits limits = StallLimits::read(environment);
+  settings.stall_warning = limits.warning;
+  settings.stall_shutdown = limits.shutdown;
+  settings.deadlock_shutdown = limits.deadlock;
+  if (settings.rank == 0 && !limits.complaint.empty()) {
+    settings.log().write(LogLevel::kWarning, limits.complaint);
   }
 }
 

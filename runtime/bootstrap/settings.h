@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -56,6 +57,7 @@ struct Settings {
   std::chrono::seconds silence_limit{kDefaultSilenceSeconds};
   std::chrono::seconds stall_warning{60};  // Zero means never, here and below.
   std::chrono::seconds stall_shutdown{0};
+  std::chrono::seconds deadlock_shutdown{0};
   LogLevel log_level = LogLevel::kWarning;
   bool log_shows_time = true;
   bool is_verbose = false;
@@ -64,6 +66,8 @@ struct Settings {
 
   // These are owned by the Process, and are optional.
   Session::StackSource stack_source;
+  std::function<void(Usage& usage, bool is_at_standstill)> sample_program;
+  std::shared_ptr<TimelineWriter> timeline_writer;  // For a process without a launcher.
   std::shared_ptr<Gpus> gpus;
   std::shared_ptr<SharedHeap> heap;
 };

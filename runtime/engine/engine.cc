@@ -39,15 +39,16 @@ Engine::Engine(std::unique_ptr<Backend> backend, Membership members, const Tunin
       gather_time_(tuning.gather_time),
       session_(session),
       backend_(std::move(backend)),
-      round_runner_(*backend_, std::move(members), tuning, recorder, gpu),
+      round_runner_(*backend_, std::move(members), tuning, recorder, gpu, pending_.log().meter()),
       own_thread_(start_thread("hvd-engine", [this] { run_own_thread(); })) {}
 
 Engine::~Engine() { stop(Error(ErrorKind::kShutDown, "its process set is gone")); }
 
 RoundRunner::RoundRunner(Backend& backend, Membership members, const Tuning& tuning,
-                         const Recorder& recorder, GpuContext& gpu)
+                         const Recorder& recorder, GpuContext& gpu, TimeMeter& meter)
     : members_(std::move(members)),
       recorder_(recorder),
+      meter_(&meter),
       rounds_(&backend.rounds()),
       max_payload_(backend.traits().max_payload),
       negotiator_(members_.own_rank, members_.size(), tuning.cache_capacity),
@@ -78,6 +79,7 @@ void Engine::submit_locked(Operation& operation) {
     throw Error(*failure_);
   }
   pending_.add(operation);
+  if (round_runner_.recorder().is_on()) round_runner_.recorder().note_submitted(operation);
   if (std::exchange(driver_awaits_peer_, false)) backend_->rounds().wake();
   if (operation.is_blocking && callers_may_drive()) return;
   if (operation.notify != nullptr) return schedule_own_thread_now();
@@ -166,6 +168,7 @@ bool Engine::wait_locked(Lock& lock, const Operation& operation, Deadline deadli
   if (operation.is_finished) return true;
   operation.is_awaited = true;
   ++waiting_callers_;
+  pending_.log().meter().begin_block();
   for (bool waits = find_demand() == demands_.end(); waits; waits = goes_on()) {
     if (!callers_may_drive()) {
       schedule_own_thread_now();
@@ -188,6 +191,7 @@ bool Engine::wait_locked(Lock& lock, const Operation& operation, Deadline deadli
     *demanded = demand->name;
     std::erase(demand->blocked, &operation);  // So that waiting again does not return at once.
   }
+  pending_.log().meter().end_block();
   --waiting_callers_;
   schedule_own_thread();
   return operation.is_finished;
@@ -273,7 +277,7 @@ void PendingOperations::take_unannounced(std::vector<Operation*>& operations) {
 // ---- 3. A round tells every rank which operations all have submitted ----
 
 void RoundRunner::begin_round(std::span<Operation* const> operations, bool has_no_others) {
-  if (recorder_.is_on()) recorder_.note_announced(operations);
+  if (recorder_.is_on()) recorder_.note_round();
   InlinePayload payload = payload_for(operations);
   gpu_executor_->note_announced(operations);
   // A rank with GPU work uses the inline payload to say that it has reserved a launch. It never
@@ -310,9 +314,9 @@ const Decisions* RoundRunner::finish_round(Deadline deadline) {
   if (!has_payload || !executor_.finish_from_payload(*decisions.agreed.front(), round->payload)) {
     gpu_executor_->note_settled(decisions.agreed);
     gpu_executor_->note_settled(decisions.refused);
-    is_transferring_.store(true, std::memory_order_relaxed);
+    meter_->begin_transfer();
+    const ScopeExit end_transfer([this] { meter_->end_transfer(); });
     run(decisions.agreed, have_all_carried);
-    is_transferring_.store(false, std::memory_order_relaxed);
   }
   return &decisions;
 }
@@ -346,7 +350,7 @@ void PendingOperations::finish(Operation& operation) {
   all_.back()->place = operation.place;
   all_[operation.place] = all_.back();
   all_.pop_back();
-  if (!operation.error) log_.note_finished(operation);
+  log_.note_finished(operation, !operation.error);
   operation.mark_finished();
 }
 
@@ -412,6 +416,11 @@ bool Engine::pin(int core) {
 QueueActivity Engine::activity() {
   const Lock lock(mutex_);
   return pending_.activity();
+}
+
+QueueUsage Engine::usage() {
+  const Lock lock(mutex_);
+  return pending_.log().usage();
 }
 
 bool Engine::is_unmatched(const Operation& operation) {
@@ -492,6 +501,10 @@ void Engine::settle() {
     round_runner_.abandon_round();
     demands_.clear();
     is_listening_ = false;
+    if (const Recorder& recorder = round_runner_.recorder();
+        !pending_.empty() && recorder.is_on()) {
+      recorder.note_negotiated(pending_.all());
+    }
     pending_.fail_all(*failure_);
     own_thread_due_.reset();
     own_thread_scheduled_.notify_one();

@@ -7,7 +7,6 @@
 // pending and nobody waits. With nothing pending, nothing runs: there is no timer.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
@@ -53,6 +52,7 @@ class PendingOperations {
  public:
   std::size_t size() const { return all_.size(); }
   bool empty() const { return all_.empty(); }
+  std::span<Operation* const> all() const { return all_; }
   bool has_unannounced() const { return !unannounced_.empty(); }
   // Whether there is just one, and it moves few bytes whatever the other ranks do.
   bool is_one_small() const;
@@ -71,6 +71,7 @@ class PendingOperations {
   // The oldest operation that a caller waits for, or else the oldest of all. Null if there is none.
   const Operation* oldest_awaited() const;
   QueueActivity activity() { return log_.activity(all_); }
+  OperationLog& log() { return log_; }
 
  private:
   std::vector<Operation*> all_;
@@ -92,15 +93,16 @@ class GpuExecutor;
 class RoundRunner {
  public:
   RoundRunner(Backend& backend, Membership members, const Tuning& tuning, const Recorder& recorder,
-              GpuContext& gpu);
+              GpuContext& gpu, TimeMeter& meter);
   RoundRunner(const RoundRunner&) = delete;
   RoundRunner& operator=(const RoundRunner&) = delete;
   ~RoundRunner();
 
   bool is_in_round() const { return is_in_round_; }
 
-  // Any thread may call this one.
-  bool is_transferring() const { return is_transferring_.load(std::memory_order_relaxed); }
+  // Any thread may call these two.
+  bool is_transferring() const { return meter_->is_transferring(); }
+  const Recorder& recorder() const { return recorder_; }
 
   // Never waits. `has_no_others` tells that the rank has nothing else pending.
   void begin_round(std::span<Operation* const> operations, bool has_no_others);
@@ -119,13 +121,13 @@ class RoundRunner {
 
   Membership members_;
   Recorder recorder_;
+  TimeMeter* meter_;
   Rounds* rounds_;
   std::size_t max_payload_;
   Negotiator negotiator_;
   Executor executor_;
   std::unique_ptr<GpuExecutor> gpu_executor_;
   bool is_in_round_ = false;
-  std::atomic<bool> is_transferring_ = false;
   std::uint64_t round_number_ = 0;  // Counts from 1.
 };
 
@@ -144,6 +146,7 @@ class Engine final : public OperationQueue {
                       std::string* demanded) override;
   bool poll(const Operation& operation) override;
   QueueActivity activity();
+  QueueUsage usage();
 
   // Whether the operation is still waiting for other ranks to start it.
   bool is_unmatched(const Operation& operation);
@@ -203,13 +206,14 @@ class Engine final : public OperationQueue {
   const Clock::duration gather_time_;
   Session* const session_;
 
+  PendingOperations pending_;  // Guarded by the mutex. It comes first, since it holds the meter.
+
   // Only the driving thread uses these.
   std::unique_ptr<Backend> backend_;  // Others may wake or abort it, under the mutex.
   RoundRunner round_runner_;
   std::vector<Operation*> announcing_;
 
-  std::mutex mutex_;  // Guards the members below, and the operations' is_finished.
-  PendingOperations pending_;
+  std::mutex mutex_;             // Guards the members below, and the operations' is_finished.
   std::vector<Demand> demands_;  // As of the last round.
   bool is_listening_ = false;
   BatchTrigger gpu_trigger_;

@@ -30,7 +30,9 @@ std::uint64_t key_of(const Operation& operation) {
          operation.sequence;
 }
 
-void OperationLog::note_finished(const Operation& operation) {
+void OperationLog::note_finished(const Operation& operation, bool has_succeeded) {
+  if (operation.is_awaited_by_graph) meter_.end_block();
+  if (!has_succeeded) return;
   const Description& description = operation.description;
   Finished& entry = last_finished_[finished_++ % last_finished_.size()];
   entry.kind = description.kind;
@@ -40,7 +42,9 @@ void OperationLog::note_finished(const Operation& operation) {
 }
 
 QueueActivity OperationLog::activity(std::span<const Operation* const> pending) {
-  QueueActivity activity{.pending_count = pending.size(), .finished_count = finished_};
+  QueueActivity activity{.pending_count = pending.size(),
+                         .finished_count = finished_,
+                         .is_transferring = meter_.is_transferring()};
   const std::uint64_t last_old_ticket = std::exchange(submitted_at_last_report_, submitted_);
   const auto is_old = [&](const Operation* each) { return each->ticket <= last_old_ticket; };
   // Many short-lived operations must not hide the few that are stuck.
@@ -73,6 +77,12 @@ QueueActivity OperationLog::activity(std::span<const Operation* const> pending) 
     activity.last_finished.push_back(to_wait(kind, scope, name, sequence).describe());
   }
   return activity;
+}
+
+QueueUsage OperationLog::usage() {
+  QueueUsage usage = meter_.take();
+  usage.operations = finished_ - std::exchange(finished_at_last_usage_, finished_);
+  return usage;
 }
 
 bool OperationLog::sample_idleness() {

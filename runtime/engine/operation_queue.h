@@ -10,6 +10,7 @@
 
 #include "common/deadline.h"
 #include "rendezvous/health/heartbeat.h"
+#include "runtime/engine/time_meter.h"
 #include "runtime/negotiation/operation.h"
 
 namespace hvd {
@@ -51,11 +52,18 @@ class OperationQueue {
 // Summarizes one queue's operations for heartbeats. The queue's mutex guards it.
 class OperationLog {
  public:
-  // These two run for every operation, so they read no clock and rarely allocate.
-  void note_submitted(Operation& operation) { operation.ticket = ++submitted_; }
-  void note_finished(const Operation& operation);
+  // These two run for every operation, so they rarely allocate.
+  void note_submitted(Operation& operation) {
+    operation.ticket = ++submitted_;
+    if (operation.is_awaited_by_graph) meter_.begin_block();
+  }
+  // Also for an operation that has failed, or that was refused.
+  void note_finished(const Operation& operation, bool has_succeeded);
 
   QueueActivity activity(std::span<const Operation* const> pending);
+  // What has happened since the last call.
+  QueueUsage usage();
+  TimeMeter& meter() { return meter_; }
 
  private:
   struct Finished {
@@ -71,6 +79,8 @@ class OperationLog {
   std::uint64_t submitted_ = 0;
   std::uint64_t submitted_at_last_report_ = 0;
   std::uint64_t finished_ = 0;
+  std::uint64_t finished_at_last_usage_ = 0;
+  TimeMeter meter_;
   std::array<Finished, QueueActivity::kMaxFinished> last_finished_;  // A ring buffer.
   Clock::time_point sampled_at_ = Clock::now();
   std::clock_t cpu_time_ = std::clock();

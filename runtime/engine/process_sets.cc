@@ -250,6 +250,15 @@ Activity ProcessSets::activity() {
   return activity;
 }
 
+std::vector<QueueUsage> ProcessSets::usage() {
+  std::vector<QueueUsage> usage;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [id, set] : sets_) {
+    if (set->engine) usage.emplace_back(set->engine->usage()).process_set = id;
+  }
+  return usage;
+}
+
 std::vector<int> ProcessSets::find_missing(const OperationQueue& queue,
                                            const Operation& operation) {
   const auto set = set_of(queue);

@@ -42,6 +42,7 @@ class ProcessSets {
   int add_among_members(std::vector<int> ranks);
 
   Activity activity();
+  std::vector<QueueUsage> usage();
   // The ranks that have not started an operation of one of the engines. Blocks for a moment.
   std::vector<int> find_missing(const OperationQueue& queue, const Operation& operation);
 

@@ -53,12 +53,11 @@ void copy_message(const BufferedMessage& message, const Operation& receive) {
 
 }  // namespace
 
-TensorRequest::TensorRequest(Operation& operation, int own_rank,
-                             std::function<void(const Error*)> on_finish)
+TensorRequest::TensorRequest(Operation& operation, int own_rank, Observer& observer)
     : Request(terms_of(operation)),
       operation_(&operation),
       own_rank_(own_rank),
-      on_finish_(std::move(on_finish)) {}
+      observer_(&observer) {}
 
 void TensorRequest::note_sender(int peer) {
   operation_->description.root = peer;

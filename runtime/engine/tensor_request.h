@@ -1,7 +1,6 @@
 // A send or a receive of one tensor, on the host or on a GPU.
 #pragma once
 
-#include <functional>
 #include <memory>
 
 #include "backends/gpu/gpu_stream.h"
@@ -19,21 +18,32 @@ struct GpuMessage {
 // Its tag encodes a Description with the process set and name, and its format one with the tensor.
 class TensorRequest final : public Request {
  public:
-  TensorRequest(Operation& operation, int own_rank, std::function<void(const Error*)> on_finish);
+  // Both calls come under the mutex of PointToPoint.
+  class Observer {
+   public:
+    virtual void note_transfer(Operation& operation) = 0;
+    virtual void finish(Operation& operation, const Error* error) = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
+  TensorRequest(Operation& operation, int own_rank, Observer& observer);
 
   Operation& operation() const { return *operation_; }
 
   void note_sender(int peer) override;
+  void note_transfer() override { observer_->note_transfer(*operation_); }
   BufferedMessage copy() const override;
   void deliver(const BufferedMessage& message) noexcept override;
-  void finish(const Error* error) override { on_finish_(error); }
+  void finish(const Error* error) override { observer_->finish(*operation_, error); }
 
  private:
   Error explain_mismatch(const Envelope& sent) const;
 
   Operation* operation_;
   int own_rank_;
-  std::function<void(const Error*)> on_finish_;
+  Observer* observer_;
 };
 
 // Every request of the runtime is a TensorRequest.

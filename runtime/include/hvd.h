@@ -229,18 +229,26 @@ HVD_API hvd_status hvd_get_place_in_set(hvd_process_set set, int32_t* position, 
  * Errors: NOT_INITIALIZED, and INVALID_ARGUMENT for NULL, or a string over HVD_MAX_NAME_BYTES. */
 HVD_API hvd_status hvd_warn_once(const char* topic, const char* text);
 
-/* ---- Timeline ---- */
+/* ---- Status and timeline ---- */
 
-/* Rank 0 records its operations in `path`, as Chrome trace JSON; other ranks do nothing. If `path`
- * is already being written, the call does nothing.
+/* Counts a training step, for the steps a second that `horovodrun --status` shows. `optimizer` is
+ * any number that tells the program's optimizers apart. Those that take turns count as one.
+ * Memory: Nothing is kept.
+ * Threads: Never blocks.
+ * Errors: None of its own. */
+HVD_API hvd_status hvd_report_step(uint64_t optimizer);
+
+/* Records the operations of all ranks in `path`, as Chrome trace JSON, until hvd_stop_timeline.
+ * The recording outlasts hvd_shutdown and hvd_init. Only rank 0's call counts, and it does nothing
+ * if `path` is already being written. The file is on the host of horovodrun, or else of rank 0.
  * Memory: The path is copied.
- * Threads: Waits for no other rank.
+ * Threads: Blocks until the file is open. Waits for no other rank's program.
  * Errors: NOT_INITIALIZED. A file that cannot be written is logged, and is not an error. */
 HVD_API hvd_status hvd_start_timeline(const char* path, int mark_cycles);
 
-/* Completes and closes the file, if there is one. hvd_shutdown does so too.
+/* Completes and closes the file, if there is one. Only rank 0's call counts.
  * Memory: Nothing is kept.
- * Threads: Blocks until the file is written. Waits for no other rank.
+ * Threads: Blocks until the file is written. Waits for no other rank's program.
  * Errors: NOT_INITIALIZED. */
 HVD_API hvd_status hvd_stop_timeline(void);
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "common/data_type.h"
+#include "common/deadline.h"
 #include "common/error.h"
 
 namespace hvd {
@@ -121,6 +122,10 @@ struct Operation {
   std::uint64_t sequence = 0;       // Counts unnamed operations from 1; 0 for a named one.
   std::size_t place = 0;            // Its index among the pending operations.
   std::uint64_t ticket = 0;         // Its number among all operations of its queue.
+  // For a send or a receive: whether its bytes are moving, and its times if the timeline is on.
+  bool is_moving = false;
+  Clock::time_point submitted_at;
+  Clock::time_point moving_since;
   mutable bool is_awaited = false;
   bool is_stand_in = false;    // Made by the negotiator, and so not pending.
   bool has_stand_ins = false;  // Some rank is in join().

@@ -5,7 +5,6 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "runtime/negotiation/negotiator.h"
 #include "runtime/negotiation/operation.h"
@@ -27,10 +26,15 @@ class Recorder {
 
   bool is_on() const { return timeline_->is_on(); }
 
-  void note_announced(std::span<Operation* const> operations) const;
+  void note_submitted(const Operation& operation) const;
+  void note_round() const;
   // Before the negotiator concludes the round.
   void note_heard(const Negotiator& negotiator, std::span<const std::string_view> messages) const;
   void note_decisions(const Decisions& decisions) const;
+  // Ends the operations' negotiations, whether or not they have succeeded.
+  void note_negotiated(std::span<Operation* const> operations) const;
+  // For a send or a receive that has just ended.
+  void note_message(const Operation& operation, bool has_moved) const;
 
   template <typename Transfer>
   void record_transfer(std::span<const Piece> pieces, Transfer transfer) const {
@@ -41,11 +45,11 @@ class Recorder {
   }
 
  private:
+  void add_to_rows(TimelineEvent event, const Description& description,
+                   std::uint64_t sequence) const;
   void note_transfer(std::span<const Piece> pieces, Clock::time_point start) const;
   std::string row_of(const Description& description, std::uint64_t sequence,
                      std::size_t tensor) const;
-  // One row for each tensor, or a single row for an operation without tensors.
-  std::vector<std::string> rows_of(const Description& description, std::uint64_t sequence) const;
 
   Timeline* timeline_;
   int process_set_;

@@ -125,6 +125,11 @@ Reference report_state(PyObject* arguments) {
   return none();
 }
 
+Reference report_step(PyObject* optimizer) {
+  check(hvd_report_step(reinterpret_cast<std::uintptr_t>(optimizer)));
+  return none();
+}
+
 Reference warn_once(PyObject* arguments) {
   const char* topic = nullptr;
   const char* text = nullptr;

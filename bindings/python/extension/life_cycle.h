@@ -14,6 +14,7 @@ Reference layout();
 
 Reference host_updates();
 Reference report_state(PyObject* arguments);
+Reference report_step(PyObject* optimizer);
 Reference warn_once(PyObject* arguments);
 
 Reference add_process_set(PyObject* packed_ranks);

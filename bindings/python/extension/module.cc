@@ -57,6 +57,7 @@ PyMethodDef methods[] = {
     {"layout", entry<layout>, METH_NOARGS},
     {"host_updates", entry<host_updates>, METH_NOARGS},
     {"report_state", entry<report_state>, METH_VARARGS},
+    {"report_step", entry<report_step>, METH_O},
     {"warn_once", entry<warn_once>, METH_VARARGS},
     {"offer_stacks", entry<offer_stacks>, METH_VARARGS},
     {"withdraw_stacks", entry<withdraw_stacks>, METH_NOARGS},

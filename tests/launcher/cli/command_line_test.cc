@@ -182,6 +182,8 @@ TEST_CASE("bad usage gets an error that names the cause") {
       {"-np 2 --blacklist-cooldown-range 9 1 train", "1 <= MIN <= MAX <= 3600"},
       {"-np 2 --blacklist-cooldown-range 9 train", "two whole numbers"},
       {"-np 2 --json train", "go with --status"},
+      {"-np 2 --job 7 train", "go with --status"},
+      {"-np 2 --watch train", "go with --status"},
       {"--status 1234", "add --pid PID"},
       {"-np 2 --verbose=1 train", "--verbose takes no value"},
       {"-np 2 --cache-capacity -1 train", "--cache-capacity=-1 must be >= 0"},

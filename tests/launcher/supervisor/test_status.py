@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import re
 import signal
+import time
 
 import pytest
-from launcher_harness import TWO_HOSTS, eventually, hear_pids, run, shell, started
-from own_job import python
+from launcher_harness import TWO_HOSTS, eventually, hear_pids, read_until, run, shell, started
+from own_job import clean_environment, python
 
 # Rank 2 is the one that the others wait for.
 STRAGGLER = """
@@ -65,7 +67,7 @@ def test_json_gives_each_rank_and_whom_it_waits_for(straggling):
 def test_the_table_has_a_line_for_each_rank_whatever_the_names_hold(straggling):
     launcher, pids = straggling
     await_states(launcher, ["waiting", "waiting", "working"])
-    _, head, *rows, summary = status_of(launcher).splitlines()
+    _, _, head, *rows, summary = status_of(launcher).splitlines()
     assert head.split()[:4] == ["RANK", "HOST", "PID", "STATE"]
     assert [row.split()[2] for row in rows] == list(map(str, pids))
     assert r'say "hi"\x0a\x1b[2J' in rows[0]
@@ -117,3 +119,57 @@ def test_all_jobs_are_shown_unless_one_is_picked():
     result = run("--status", "--pid", str(os.getpid()))
     assert result.returncode == 1
     assert f"no job {os.getpid()}" in result.stderr.decode()
+
+
+def test_a_straggler_shows_in_the_shares_and_is_named_once():
+    program = python("""
+        from horovod import _native
+        init()
+        print(os.getpid())
+        while True:
+            time.sleep(0.1 * (rank() == 1))
+            barrier()
+            _native.report_step(None)
+    """)
+    with started("-np", "3", "--stall-check-warning-time-seconds", "3", *program) as launcher:
+        named = read_until(launcher.stderr.fileno(), rb"WARNING: (.*) is a straggler: .*\n")[1]
+        (job,) = json.loads(status_of(launcher, "--json"))["jobs"]
+        rates, head, *_ = status_of(launcher).splitlines()[-6:]
+        time.sleep(1.5)
+        launcher.terminate()
+        assert b"straggler" not in launcher.stderr.read()
+    assert named == b"rank 1 on localhost"
+    shares = [rank["time_shares"] for rank in job["ranks"]]
+    assert [max(each, key=each.get) for each in shares] == ["waiting", "computing", "waiting"]
+    assert [sum(each.values()) for each in shares] == pytest.approx([1, 1, 1])
+    assert 0 < job["steps_per_second"] < 11
+    assert job["steps_per_second"] == pytest.approx(job["operations_per_second"], rel=0.2)
+    assert re.fullmatch(r"[\d.]+ steps and [\d.]+ operations a second", rates)
+    assert head.split()[4:7] == ["COMPUTE", "WAIT", "TRANSFER"]
+
+
+def test_a_job_is_picked_by_the_id_of_its_scheduler(tmp_path):
+    def ids(wanted):
+        result = run("--status", "--json", "--job", wanted, env=environment)
+        return [job["id"] for job in json.loads(result.stdout)["jobs"]]
+
+    environment = clean_environment(HOROVOD_STATUS_DIR="none")
+    (tmp_path / "nodes").write_text("localhost\n")
+    in_pbs = {**environment, "PBS_JOBID": "41.server", "PBS_NODEFILE": str(tmp_path / "nodes")}
+    command = "-np", "1", *shell("echo $$; exec sleep 300")
+    with started(*command, env=in_pbs) as scheduled, started(*command, env=environment) as plain:
+        hear_pids(scheduled, 1), hear_pids(plain, 1)
+        assert ids("41") == ids("41.server") == ["41.server"]
+        assert ids(str(plain.pid)) == [str(plain.pid)]
+        assert ids("4") == []
+
+
+def test_watching_prints_one_answer_after_another_also_once_the_job_has_ended():
+    with started("-np", "1", *shell("echo $$; exec sleep 300")) as launcher:
+        hear_pids(launcher, 1)
+        with started("--status", "--watch", "--json", f"--pid={launcher.pid}") as watch:
+            assert len(json.loads(watch.stdout.readline())["jobs"]) == 1
+            launcher.kill()
+            assert eventually(lambda: json.loads(watch.stdout.readline()) == {"jobs": []})
+            watch.terminate()
+            assert watch.wait(60) == -signal.SIGTERM

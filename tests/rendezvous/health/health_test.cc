@@ -223,5 +223,49 @@ TEST_CASE_METHOD(Stalls, "a shutdown blames those who are missing and wait for n
              Contains("1!: [loss]\n2!: [loss, message]") && Contains("Will shutdown"));
 }
 
+// Three ranks that are blocked on different names, and send a heartbeat each second.
+class Deadlock : public Stalls {
+ protected:
+  Deadlock() {
+    inspector = StallInspector({.stall_warning_seconds = 60, .deadlock_shutdown_seconds = 600});
+    for (const int rank : {0, 1, 2})
+      activity.push_back({blocked_in({named(std::to_string(rank))})});
+  }
+
+  bool ends_within(int time) {
+    for (; time > 0; --time) {
+      for (const int rank : answering) table.update(rank, activity[rank], rank != working);
+      const auto reports = pass(1);
+      if (!reports.empty() && !reports[0].cause.empty()) return true;
+    }
+    return false;
+  }
+
+  std::vector<Activity> activity;
+  std::vector<int> answering{0, 1, 2};
+  int working = -1;
+};
+
+TEST_CASE_METHOD(Deadlock, "a deadlock ends the job after its limit") {
+  CHECK_FALSE(ends_within(599));
+  CHECK(ends_within(2));
+}
+
+TEST_CASE_METHOD(Deadlock, "whatever may still end a deadlock starts its time again") {
+  REQUIRE_FALSE(ends_within(590));
+  const std::vector<Activity> before = activity;
+  SECTION("another thread works") { working = 1; }
+  SECTION("a rank is stopped") { answering = {0, 2}; }
+  SECTION("a rank is not blocked") { activity[1][0].is_blocked = false; }
+  SECTION("a transfer runs") { activity[1][0].is_transferring = true; }
+  SECTION("a kernel runs") { activity[1].push_back(on_gpu(Wait::Stage::kQueued).back()); }
+  CHECK_FALSE(ends_within(2000));
+  activity = before;
+  answering = {0, 1, 2};
+  working = -1;
+  CHECK_FALSE(ends_within(599));
+  CHECK(ends_within(2));
+}
+
 }  // namespace
 }  // namespace hvd

@@ -47,6 +47,19 @@ TEST_CASE("a stall's shutdown time yields only to a warning time that was set") 
   CHECK((off.stall_warning == seconds(0) && off.stall_shutdown == seconds(0)));
 }
 
+TEST_CASE("a deadlock ends the job after ten minutes, unless the user has decided otherwise") {
+  using std::chrono::seconds;
+  const std::string shutdown = "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS";
+  const std::pair<std::string, std::string> own{"HOROVOD_DEADLOCK_SHUTDOWN_TIME_SECONDS", "7"};
+  CHECK(read({}).deadlock_shutdown == seconds(600));
+  CHECK(read({own}).deadlock_shutdown == seconds(7));
+  CHECK(read({{shutdown, "3600"}}).deadlock_shutdown == seconds(0));
+  CHECK(read({own, {shutdown, "3600"}}).deadlock_shutdown == seconds(7));
+  CHECK(read({own, {shutdown, "0"}}).deadlock_shutdown == seconds(0));
+  CHECK(read({own, {"HOROVOD_STALL_CHECK_DISABLE", "1"}}).deadlock_shutdown == seconds(0));
+  CHECK_THROWS_WITH(read({{own.first, "soon"}}), Catch::Contains(own.first));
+}
+
 TEST_CASE("in an elastic job a rank keeps its local rank, even beside an empty slot") {
   const std::vector hosts{0, 1, 1};
   const std::vector local_ranks{1, 0, 1};

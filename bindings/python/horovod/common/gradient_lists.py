@@ -10,6 +10,7 @@ from __future__ import annotations
 import zlib
 from typing import Mapping, Sequence
 
+from horovod import _native
 from horovod.common.process_sets import ProcessSet, id_of
 from horovod.common.steps import Agreement, Situation, StepProtocol
 
@@ -70,6 +71,7 @@ def agree_on_gradients(
     while (agreement := exchange.run(wants_check, codes, Situation.WAITING)).is_any_blocked:
         pass
     exchange.protocol.rounds = 0
+    _native.report_step(exchange)
     return list(agreement.codes), bool(agreement.flags[0])
 
 

@@ -145,6 +145,7 @@ class StepProtocol:
         """Count a step that this rank has taken."""
         self.applied += 1
         self.rounds = 0
+        _native.report_step(self)
 
     def send(self, flags: Sequence[object], codes: Sequence[int], situation: Situation) -> Header:
         """Start a header. Ranks that are blocked in another collective send theirs on demand."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from horovod import _native
 from horovod.common.array_replicas import ReplicaCheck
 from horovod.common.process_sets import place_in
 from horovod.jax.operations import Allreduce
@@ -53,6 +54,7 @@ class _Step(Allreduce):
         # A compiled step may outlast a change of workers, so this is decided as it runs.
         if place_in(self.match.process_set)[1] == 1 or not self.match.process_set.included():
             return arrays
+        _native.report_step(self.check)
         return super().run([*arrays[:-1], np.array(self.check.count_step(), np.float32)])
 
 

@@ -6,33 +6,36 @@ import time
 
 import pytest
 import torch
-from launcher_harness import eventually, lines_of
-from own_job import run_on_two_ranks, run_without_launcher
+from elastic_job import elastic_python, environment_in
+from launcher_harness import HANG_GUARD, eventually, lines_of, run, started
+from own_job import python, run_on_two_ranks, run_without_launcher
+from perfetto_reader import read_slices
 
 import horovod.torch as hvd
 
 
-def read_rows(path):
-    """The events of each row, by its name. Every span of a row has to be closed, in time order."""
+def read_rows(path, rank=0):
+    """One rank's events in each row, by its name. Every span has to be closed, in time order."""
     head, *events = json.loads(path.read_bytes())
-    started = head.pop("args")["start_time_since_epoch_in_micros"]
+    start = head.pop("args")["start_time_since_epoch_in_micros"]
     assert head == {"name": "process_name", "ph": "M", "pid": 0}
-    assert 0 <= time.time() - started / 1e6 < 24 * 3600
+    assert 0 <= time.time() - start / 1e6 < 24 * 3600
 
-    names, rows = {}, collections.defaultdict(list)
+    names, ranks, rows = {}, {}, collections.defaultdict(list)
     for event in events:
-        assert "tid" not in event
         if event.get("name") == "process_name":
-            assert event["pid"] == len(names) + 1
             names[event["pid"]] = event["args"]["name"]
-        elif event.get("name") == "process_sort_index":
-            assert event["args"] == {"sort_index": event["pid"]}
-        else:
-            rows[names[event["pid"]] if "pid" in event else None].append(event)
+        elif event.get("name") == "thread_name":
+            ranks[event["tid"]] = int(event["args"]["name"].split()[1])
+        elif "pid" not in event:
+            rows[None].append(event)
+        elif event["ph"] != "M" and ranks[event["tid"]] == rank:
+            rows[names[event["pid"]]].append(event)
     for row in rows.values():
         times, phases = [event["ts"] for event in row], [event["ph"] for event in row]
         assert times == sorted(times)
-        assert phases.count("B") == phases.count("E")
+        # Another rank may be in the next barrier when rank 0 stops the recording.
+        assert phases.count("B") == phases.count("E") or (rank > 0 and len(row) == 1)
     return rows
 
 
@@ -40,7 +43,9 @@ def record(path, work, **options):
     """Gives the rows on every rank, so that none leaves the others waiting when it fails."""
     hvd.barrier()
     hvd.start_timeline(str(path), **options)
+    hvd.barrier()
     work()
+    hvd.barrier()
     hvd.stop_timeline()
     hvd.barrier()
     return read_rows(path)
@@ -62,6 +67,8 @@ def test_an_operation_is_a_negotiation_and_then_a_transfer(tmp_path):
     ready = sorted((event["name"], event["dur"]) for event in row if event["ph"] == "X")
     assert ready == [(str(rank), 0) for rank in range(hvd.size())]
     assert row[-1]["args"] == {"dtype": "float32", "shape": "[3, 4]"}
+    own = read_rows(tmp_path / "trace", hvd.size() - 1)[f"allreduce.{tmp_path.name}"]
+    assert spans(own) == spans(row)
 
 
 @pytest.mark.usefixtures("on_two_ranks")
@@ -86,6 +93,16 @@ class TestRecording:
             "grouped_allreduce.x_1of2": "ALLREDUCE",
             "grouped_allreduce.x_2of2": "ALLREDUCE",
         }
+
+    def test_a_message_is_recorded_at_both_ends(self, tmp_path):
+        def work():
+            hvd.send(torch.ones(5), 1, name="x") if hvd.rank() == 0 else hvd.recv(torch.ones(5), 0, name="x")
+
+        sent = record(tmp_path / "trace", work)["send.x to rank 1"]
+        received = read_rows(tmp_path / "trace", 1)["recv.x from rank 0"]
+        assert spans(sent) == ["NEGOTIATE_SEND", "SEND"]
+        assert spans(received) == ["NEGOTIATE_RECV", "RECV"]
+        assert sent[-1]["args"] == received[-1]["args"] == {"dtype": "float32", "shape": "[5]"}
 
     def test_names_may_hold_any_characters(self, tmp_path):
         names = [
@@ -135,7 +152,7 @@ class TestRecording:
         hvd.stop_timeline()
 
 
-def test_the_variable_records_from_init_on_rank_0_alone_and_the_file_survives_a_kill(tmp_path):
+def test_the_variable_records_from_init_to_the_path_of_rank_0_and_the_file_survives_a_kill(tmp_path):
     (tmp_path / "0").write_text("stale" * 10_000)
     result = run_on_two_ranks(
         f"""
@@ -144,6 +161,8 @@ def test_the_variable_records_from_init_on_rank_0_alone_and_the_file_survives_a_
         for step in range(50):
             allgather_object(step, "x")
         if rank() == 0:
+            while open("{tmp_path}/0").read().count('"ALLGATHER"') < 100:
+                time.sleep(0.01)
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(60)
         """,
@@ -162,7 +181,7 @@ def test_a_file_that_cannot_be_written_is_only_logged(path):
     result = run_on_two_ranks(source, HOROVOD_TIMELINE=path)
     assert result.returncode == 0, result.stderr
     assert lines_of(result.stdout, 0) == [b"[0, 1]"]
-    assert [path.encode() in line for line in lines_of(result.stderr, 0, "stderr")] == [True] * 2
+    assert [path.encode() in line for line in result.stderr.splitlines()] == [True] * 2
 
 
 def test_it_needs_init_and_is_empty_without_operations(tmp_path):
@@ -182,3 +201,66 @@ def test_it_needs_init_and_is_empty_without_operations(tmp_path):
     )
     assert result.stdout.count("has not been initialized") == 2, result.stderr
     assert {path.name: json.loads(path.read_text()) for path in tmp_path.iterdir()} == {"trace": []}
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_new_init_goes_on_with_the_same_file(tmp_path, is_alone):
+    source = "for name in 'abc': init(); allgather_object(0, name); shutdown()"
+    runner = run_without_launcher if is_alone else run_on_two_ranks
+    result = runner(source, HOROVOD_TIMELINE=str(tmp_path / "trace"))
+    assert result.returncode == 0, result.stderr
+    for rank in range(1 if is_alone else 2):
+        rows = read_rows(tmp_path / "trace", rank)
+        assert [spans(rows[f"allgather_object.{name}"])[1] for name in "abc"] == ["ALLGATHER"] * 3
+
+
+def test_perfetto_shows_every_step_of_an_elastic_job_that_loses_rank_0(tmp_path):
+    program = elastic_python("""
+        @elastic
+        def train(state):
+            while state.step < 60:
+                if state.step == 30 and rank() == 0 and is_first_time("failure"):
+                    die()
+                allgather_object(0, "step")
+                state.step += 1
+                state.commit()
+
+        init()
+        train(make_state(step=0))
+    """)
+    options = "-np=2", "--min-np=1", "-H", "localhost:1,127.0.0.1:1", "--timeline-filename=trace"
+    result = run(*options, *program, env=environment_in(tmp_path), cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    slices = read_slices(tmp_path / "trace")
+    steps = collections.Counter(
+        each.rank
+        for each in slices
+        if (each.operation, each.name) == ("allgather_object.step", "ALLGATHER")
+    )
+    # The survivor repeats a step if the failure has cut its commit short.
+    assert steps["rank 1 on 127.0.0.1"] in (29, 30)
+    assert steps["rank 0 on 127.0.0.1"] in (30, 31)
+    assert [each.name for each in slices if each.rank is None] == ["INIT"]
+
+
+def test_ranks_drop_events_that_the_launcher_does_not_take_and_the_file_says_so(tmp_path):
+    source = f"""
+        from horovod import _native
+        def launcher(): return int(open("{tmp_path}/pid").read())
+
+        init()
+        os.kill(launcher(), signal.SIGSTOP)
+        for _ in range(10_000):
+            _native.barrier((), None, "", "x" * 500, 0)
+        os.kill(launcher(), signal.SIGCONT)
+    """
+    wrapper = "sh", "-c", f'echo $$ >{tmp_path}/pid; exec "$@"', "-"
+    options = "-np=1", f"--timeline-filename={tmp_path}/trace"
+    with started(*options, *python(source), wrapper=wrapper) as launcher:
+        _, errors = launcher.communicate(timeout=HANG_GUARD)
+    assert (launcher.returncode, errors.count(b"so it lacks some")) == (0, 1), errors
+    events = json.loads((tmp_path / "trace").read_bytes())
+    kept = sum(event["ph"] in "BEX" for event in events)
+    (dropped,) = (each["args"]["count"] for each in events if each.get("name") == "EVENTS_DROPPED")
+    assert kept + dropped == 3 * 10_000
+    assert kept * 500 < 5 * 2**20
