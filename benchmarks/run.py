@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Callable, Iterable
 
 import links
+import monitoring
 import one_bit
 import one_host
 import plot
@@ -40,6 +41,7 @@ PARTS = (
     "crowded",
     "wide",
     "idle",
+    "monitoring",
     "links",
     "overlap",
     "sharding",
@@ -106,6 +108,7 @@ def measure(args: argparse.Namespace) -> Results:
             "crowded": one_host.crowded,
             "wide": lambda samples: wide.jobs(),
             "idle": one_host.idle,
+            "monitoring": monitoring.jobs,
             "links": lambda samples: links.jobs(selection, samples, stack),
             "overlap": lambda samples: links.overlap(samples, stack),
             "sharding": sharding.jobs,

@@ -8,6 +8,7 @@ from typing import Iterator, NamedTuple
 
 import cases
 import links
+import monitoring
 import one_bit
 import sharding
 import trainer
@@ -204,6 +205,7 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     for case, backend in (("shm", "shared memory"), ("tcp", "TCP")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
+    yield from monitoring.judge(results)
     yield from trainer.judge(results)
     yield from sharding.judge(results)
     yield from one_bit.judge(results)

@@ -153,9 +153,12 @@ void Generation::broadcast(const ServerMessage& message) {
   }
 }
 
-void Generation::advance(Clock::duration elapsed) {
+void Generation::advance(Clock::duration elapsed, bool has_bystanders) {
   if (has_failed_) return;
   waits_.advance(elapsed);
+  // A rank that has shut down may still be saving the result.
+  const auto lives_on = [](const Member& member) { return member.has_left && !member.has_exited; };
+  if (has_bystanders || std::ranges::any_of(members_, lives_on)) waits_.note_bystander();
   answer_questions();
   if (shutdown_) {
     if (waits_.now() - shutdown_->time >= kStacksPatience) finish_shutdown();
@@ -259,6 +262,7 @@ void Generation::blame_vanished() {
 }
 
 void Generation::rank_lost(int rank, Fault fault, const std::string& how) {
+  members_[rank].has_exited |= fault == Fault::kGone;
   if (members_[rank].has_left) return;
   fail(fault, fmt::format("{} {}", describe(rank), how), {rank});
 }

@@ -70,7 +70,8 @@ class Generation {
   // Throws an Error of kind kProtocol for a message that a member may not send.
   void serve(int rank, const RankMessage& message);
   void broadcast(const ServerMessage& message);
-  void advance(Clock::duration elapsed);
+  // `has_bystanders` tells that the launch has live workers outside this generation.
+  void advance(Clock::duration elapsed, bool has_bystanders);
   void add_to(WorkerStates& worker_states) const;
 
   // Returns whether this is the first rank to disconnect without a Leave.
@@ -86,6 +87,7 @@ class Generation {
     int silence_seconds = 0;
     std::optional<ConnectionId> connection;
     bool has_left = false;
+    bool has_exited = false;
     bool lacks_descriptors = false;
   };
   // A stall that ends the job, once the ranks have sent their stacks.

@@ -41,8 +41,8 @@ void Rendezvous::receive(ConnectionId from, const RankMessage& message) {
   }
 }
 
-void Rendezvous::advance(Clock::duration elapsed) {
-  if (generation_) generation_->advance(elapsed);
+void Rendezvous::advance(Clock::duration elapsed, bool has_bystanders) {
+  if (generation_) generation_->advance(elapsed, has_bystanders);
   if (joiners_.empty()) {
     joiners_waited_ = {};
     return;

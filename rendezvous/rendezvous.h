@@ -24,7 +24,8 @@ class Rendezvous {
 
   // Throws an Error of kind kProtocol for a message that its sender may not send.
   void receive(ConnectionId from, const RankMessage& message);
-  void advance(Clock::duration elapsed);
+  // `has_bystanders` tells that the launch has live workers outside this group.
+  void advance(Clock::duration elapsed, bool has_bystanders = false);
 
   // Returns true if a member disconnected without a Leave. Its exit status would explain more, so
   // the caller waits a moment for rank_exited(), and then calls blame_vanished().

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "common/error.h"
@@ -106,7 +107,13 @@ std::shared_ptr<Rendezvous> RendezvousSet::rendezvous_for(const Workers& workers
 }
 
 void RendezvousSet::advance(Clock::duration elapsed) {
-  for (const auto& [workers, rendezvous] : by_workers_) rendezvous->advance(elapsed);
+  for (const auto& [workers, rendezvous] : by_workers_) {
+    std::set<int> accounted(workers.begin(), workers.end());
+    if (!workers.empty()) {
+      for (const Exit& exit : exits_) accounted.insert(exit.worker);
+    }
+    rendezvous->advance(elapsed, !workers.empty() && std::ssize(accounted) < size_.value_or(0));
+  }
 }
 
 bool RendezvousSet::connection_lost(ConnectionId connection) {

@@ -50,6 +50,8 @@ class WaitTable {
   void update(int rank, Activity activity, bool is_idle = false);
   void remove(int rank);
   void advance(Clock::duration elapsed);
+  // Tells that some process outside this table is alive, which must not be ended for a deadlock.
+  void note_bystander() { last_busy_ = now_; }
 
   const std::vector<Row>& rows() const { return rows_; }
   const std::map<int, std::vector<int>>& sets() const { return sets_; }

@@ -5,6 +5,7 @@ import signal
 import time
 
 from lab.host import wait_until
+from lab.network import limit_rate
 from rank_report import answers, one_job, program, source
 
 LIMIT = {"HOROVOD_DEADLOCK_SHUTDOWN_TIME_SECONDS": "2"}
@@ -38,19 +39,19 @@ def test_a_deadlocked_slurm_job_fails_with_the_stacks_of_both_nodes(slurm_nodes)
 def test_the_time_for_which_a_rank_is_stopped_does_not_count(two_hosts):
     h1, h2 = two_hosts
     body = DEADLOCK.replace("init()", "init(); print(flush=True)")
-    variables = {"HOROVOD_DEADLOCK_SHUTDOWN_TIME_SECONDS": "5"}
+    variables = {"HOROVOD_DEADLOCK_SHUTDOWN_TIME_SECONDS": "4"}
     command = "horovodrun", "-np", 2, "-H", "h1,h2", *program(body)
     with h1.started(*command, variables=variables) as launcher:
         launcher.stdout.readline()
         wait_until(lambda: "nothing can match" in h1.check("horovodrun", "--status"), "a deadlock")
         (rank,) = (each.pid for each in h2.processes() if each.name.startswith("python"))
         os.kill(rank, signal.SIGSTOP)
-        time.sleep(7)
+        time.sleep(5)
         has_ended = launcher.poll() is not None
         os.kill(rank, signal.SIGCONT)
         _, errors = launcher.communicate(timeout=60)
     assert not has_ended
-    assert b"the job was deadlocked for 5 s" in errors
+    assert b"the job was deadlocked for 4 s" in errors
 
 
 def test_a_long_message_is_no_deadlock(two_hosts):
@@ -67,7 +68,7 @@ def test_a_long_message_is_no_deadlock(two_hosts):
             _native.recv((short,), None, "", "short", 0, 0)
         answer()
     """
-    h1.administer("tc qdisc add dev eth0 root tbf rate 16mbit burst 32kb latency 50ms")
+    limit_rate(h1, "16mbit")
     try:
         variables = {"HOROVOD_DEADLOCK_SHUTDOWN_TIME_SECONDS": "3"}
         output = h1.check("horovodrun", "-np", 2, "-H", "h1,h2", *program(body), variables=variables)

@@ -10,6 +10,7 @@ import stat
 import pytest
 from lab import HOME, Cluster
 from lab.host import OTHER_UID, wait_until
+from lab.network import limit_rate
 from lab.slurm import start_slurm
 from rank_report import program, source
 
@@ -96,7 +97,7 @@ def test_slurm_jobs_are_found_picked_and_watched_from_the_login_node(hosts):
 
 def test_time_on_a_slow_link_counts_as_transfer(hosts):
     login, node, _ = hosts
-    node.administer("tc qdisc add dev eth0 root tbf rate 20mbit burst 32kb latency 50ms")
+    limit_rate(node, "20mbit")
     train = program("init()\nwhile True: sum_of_ranks(500_000)")
 
     def have_transferred():

@@ -18,7 +18,8 @@ TRAIN = f"""
         for _ in range({STEPS // 2}):
             time.sleep(0.1 * rank())
             sum_of_ranks()
-            (_native.send, _native.recv)[rank()]((message,), None, "send recv".split()[rank()], "x", 0, 1 - rank())
+            call = _native.recv if rank() else _native.send
+            call((message,), None, "message", "x", 0, 1 - rank())
         sum_of_ranks()
         shutdown()
 """
@@ -42,8 +43,8 @@ def test_all_ranks_are_on_one_clock_across_a_new_init():
     first, second = "rank 0 on h1", "rank 1 on h2"
     assert len(spans[None, "INIT"]) == 1
     assert len(spans[first, "ALLREDUCE"]) == len(spans[second, "ALLREDUCE"]) == STEPS + 2
-    assert [each.operation for each in spans[first, "SEND"]] == ["send.x to rank 1"] * STEPS
-    assert [each.operation for each in spans[second, "RECV"]] == ["recv.x from rank 0"] * STEPS
+    assert [each.operation for each in spans[first, "SEND"]] == ["message.x to rank 1"] * STEPS
+    assert [each.operation for each in spans[second, "RECV"]] == ["message.x from rank 0"] * STEPS
 
     # No effect precedes its cause, by more than a busy host can delay the reading of a clock.
     slack = 0.02

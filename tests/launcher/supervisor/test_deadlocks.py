@@ -107,10 +107,30 @@ SLOW_RANK = """
         time.sleep(0.1)
     barrier()
 """
+# Ranks 0 and 1 are deadlocked, but rank 2 has work of its own.
+BYSTANDER = """
+    init({arguments})
+    pair = {pair}
+    print(os.getpid())
+    if os.environ["HOROVOD_RANK"] == "2":
+        shutdown()
+        while not os.path.exists(os.environ["RELEASE"]):
+            time.sleep(0.1)
+    else:
+        allgather_object(0, name=str(rank()), process_set=pair)
+"""
+BYSTANDERS = {
+    "has shut down": BYSTANDER.format(arguments="", pair="add_process_set([0, 1])"),
+    "is in another job": BYSTANDER.format(
+        arguments="[2] if os.environ['HOROVOD_RANK'] == '2' else [0, 1]",
+        pair="sys.modules[ProcessSet.__module__].global_process_set",
+    ),
+}
 HEALTHY = {
     "a slow rank": SLOW_RANK,
     "a thread that computes": waits_on_two_threads("main", "compute()"),
     "a main thread that sleeps": waits_on_two_threads("other", "sleep()"),
+    "a thread that runs a program": waits_on_two_threads("main", "os.system('read line')"),
     "a thread at a prompt": waits_on_two_threads("main", "input()"),
 }
 KEPT = {
@@ -130,7 +150,10 @@ def spared(tmp_path_factory):
         jobs = {}
         for name, command in commands.items():
             jobs[name] = stack.enter_context(started("-np=2", *command, **options))
-            hear_pids(jobs[name], 2)
+        for name, source in BYSTANDERS.items():
+            jobs[name] = stack.enter_context(started("-np=3", *python(source), **options))
+        for name, job in jobs.items():
+            hear_pids(job, 3 if name in BYSTANDERS else 2)
         time.sleep(PATIENCE)
         outcomes = {name: job.poll() for name, job in jobs.items()}
         release.touch()
@@ -147,3 +170,10 @@ def test_a_job_that_can_go_on_is_waited_for(spared, name):
 @pytest.mark.parametrize("name", KEPT)
 def test_a_deadlocked_job_is_kept_for(spared, name):
     assert spared[1][name] is None
+
+
+@pytest.mark.parametrize("name", BYSTANDERS)
+def test_a_deadlock_ends_the_job_only_after_the_exit_of_a_rank_that(spared, name):
+    jobs, outcomes = spared
+    assert outcomes[name] is None
+    assert b"was deadlocked" in jobs[name].communicate(timeout=HANG_GUARD)[1]

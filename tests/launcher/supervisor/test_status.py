@@ -173,3 +173,35 @@ def test_watching_prints_one_answer_after_another_also_once_the_job_has_ended():
             assert eventually(lambda: json.loads(watch.stdout.readline()) == {"jobs": []})
             watch.terminate()
             assert watch.wait(60) == -signal.SIGTERM
+
+
+def test_two_optimizers_of_pytorch_that_take_turns_count_as_one_step():
+    program = python("""
+        import torch, horovod.torch as hvd
+        init()
+        weights = {name: torch.ones(1, requires_grad=True) for name in ("generator", "critic")}
+        optimizers = [
+            hvd.DistributedOptimizer(torch.optim.SGD([weight], 0.1), [(name, weight)])
+            for name, weight in weights.items()
+        ]
+        for _ in range(20):
+            for weight, optimizer in zip(weights.values(), optimizers):
+                optimizer.zero_grad()
+                weight.sum().backward()
+                optimizer.step()
+        allgather_object(0, name="last")
+        print(os.getpid())
+        time.sleep(300)
+    """)
+
+    def count_steps():
+        (job,) = json.loads(status_of(launcher, "--json"))["jobs"]
+        (rank,) = job["ranks"]
+        if not any("last" in name for name in rank["last_operations"]):
+            return None
+        return rank["finished_operations"] * job["steps_per_second"] / job["operations_per_second"]
+
+    with started("-np", "1", *program) as launcher:
+        hear_pids(launcher, 1)
+        assert eventually(count_steps)
+        assert count_steps() == pytest.approx(20)

@@ -96,10 +96,10 @@ class TestRecording:
 
     def test_a_message_is_recorded_at_both_ends(self, tmp_path):
         def work():
-            hvd.send(torch.ones(5), 1, name="x") if hvd.rank() == 0 else hvd.recv(torch.ones(5), 0, name="x")
+            (hvd.recv if hvd.rank() else hvd.send)(torch.ones(5), 1 - hvd.rank(), name="x")
 
-        sent = record(tmp_path / "trace", work)["send.x to rank 1"]
-        received = read_rows(tmp_path / "trace", 1)["recv.x from rank 0"]
+        sent = record(tmp_path / "trace", work)["message.x to rank 1"]
+        received = read_rows(tmp_path / "trace", 1)["message.x from rank 0"]
         assert spans(sent) == ["NEGOTIATE_SEND", "SEND"]
         assert spans(received) == ["NEGOTIATE_RECV", "RECV"]
         assert sent[-1]["args"] == received[-1]["args"] == {"dtype": "float32", "shape": "[5]"}
