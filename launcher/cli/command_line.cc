@@ -220,7 +220,7 @@ void check_status_options(const SplitArguments& split, const Options& options) {
   }
   if (options.mode == Mode::kStatus && !split.command.empty()) {
     throw input_error(
-        "--status takes no command; to pick one of several jobs, add --job ID or --pid PID");
+        "--status takes no command; to pick one of several jobs, add --pid PID or --job ID");
   }
 }
 

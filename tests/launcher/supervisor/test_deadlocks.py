@@ -109,6 +109,8 @@ SLOW_RANK = """
 """
 # Ranks 0 and 1 are deadlocked, but rank 2 has work of its own.
 BYSTANDER = """
+    from horovod.common.objects import allgather_object_in
+    from horovod.common.process_sets import global_process_set
     init({arguments})
     pair = {pair}
     print(os.getpid())
@@ -117,13 +119,13 @@ BYSTANDER = """
         while not os.path.exists(os.environ["RELEASE"]):
             time.sleep(0.1)
     else:
-        allgather_object(0, name=str(rank()), process_set=pair)
+        allgather_object_in(pair, 0, str(rank()))
 """
 BYSTANDERS = {
     "has shut down": BYSTANDER.format(arguments="", pair="add_process_set([0, 1])"),
     "is in another job": BYSTANDER.format(
         arguments="[2] if os.environ['HOROVOD_RANK'] == '2' else [0, 1]",
-        pair="sys.modules[ProcessSet.__module__].global_process_set",
+        pair="global_process_set",
     ),
 }
 HEALTHY = {
