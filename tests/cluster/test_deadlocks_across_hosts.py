@@ -71,7 +71,9 @@ def test_a_long_message_is_no_deadlock(two_hosts):
     limit_rate(h1, "16mbit")
     try:
         variables = {"HOROVOD_DEADLOCK_SHUTDOWN_TIME_SECONDS": "3"}
-        output = h1.check("horovodrun", "-np", 2, "-H", "h1,h2", *program(body), variables=variables)
+        output = h1.check(
+            "horovodrun", "-np", 2, "-H", "h1,h2", *program(body), variables=variables
+        )
     finally:
         h1.administer("tc qdisc del dev eth0 root")
     assert answers(output) == one_job("h1", "h2")

@@ -64,7 +64,7 @@ def _query(trace: bytes, *queries: str) -> list[QueryResultIterator]:
 
     results, result = [], protos.QueryResult()
     for answer in protos.TraceProcessorRpcStream.FromString(output).msg:
-        assert not (answer.fatal_error or answer.append_result.error or answer.query_result.error)
+        assert answer.fatal_error + answer.append_result.error + answer.query_result.error == ""
         result.MergeFrom(answer.query_result)
         if result.batch and result.batch[-1].is_last_batch:
             results.append(QueryResultIterator(result.column_names, result.batch))

@@ -1,4 +1,4 @@
-"""Records a job with a straggler, and draws its timeline for the manual. Run it with .venv's Python."""
+"""Records a job with a straggler, and draws its timeline for the manual."""
 
 import tempfile
 from pathlib import Path

@@ -30,7 +30,9 @@ def test_a_deadlock_ends_the_job_with_the_report_and_every_stack():
     result = run("-np", "3", *python(DEADLOCK), env=clean_environment(**LIMIT))
     assert result.returncode == 1
     report, first, others = result.stderr.decode().split("\nStacks of ")
-    assert "Missing ranks:\n0!: [allgather_object.gradient]\n1!: [allgather_object.metric]" in report
+    assert (
+        "Missing ranks:\n0!: [allgather_object.gradient]\n1!: [allgather_object.metric]" in report
+    )
     assert "this is a deadlock" in report
     assert "--stall-check-shutdown-time-seconds 0" in report
     assert first.startswith("rank 0:")

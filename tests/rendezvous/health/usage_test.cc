@@ -29,6 +29,7 @@ class FourRanks {
   }
   Ranks pass_waiting(int time, const std::vector<int>& percents, int operations = 1) {
     std::vector<std::vector<QueueUsage>> queues;
+    queues.reserve(percents.size());
     for (const int percent : percents) queues.push_back({waiting(percent, 0, operations)});
     return pass(time, queues);
   }

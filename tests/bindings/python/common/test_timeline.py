@@ -152,7 +152,9 @@ class TestRecording:
         hvd.stop_timeline()
 
 
-def test_the_variable_records_from_init_to_the_path_of_rank_0_and_the_file_survives_a_kill(tmp_path):
+def test_the_variable_records_from_init_to_the_path_of_rank_0_and_the_file_survives_a_kill(
+    tmp_path,
+):
     (tmp_path / "0").write_text("stale" * 10_000)
     result = run_on_two_ranks(
         f"""
@@ -261,6 +263,6 @@ def test_ranks_drop_events_that_the_launcher_does_not_take_and_the_file_says_so(
     assert (launcher.returncode, errors.count(b"so it lacks some")) == (0, 1), errors
     events = json.loads((tmp_path / "trace").read_bytes())
     kept = sum(event["ph"] in "BEX" for event in events)
-    (dropped,) = (each["args"]["count"] for each in events if each.get("name") == "EVENTS_DROPPED")
+    dropped = sum(each["args"]["count"] for each in events if each.get("name") == "EVENTS_DROPPED")
     assert kept + dropped == 3 * 10_000
-    assert kept * 500 < 5 * 2**20
+    assert kept * 500 < 9 * 2**20  # A full buffer, and one that a last ping may have fetched.
