@@ -18,9 +18,11 @@ from pathlib import Path
 from typing import Callable, Iterable
 
 import links
+import monitoring
 import one_bit
 import one_host
 import plot
+import resume
 import sharding
 import targets
 import trainer
@@ -40,6 +42,8 @@ PARTS = (
     "crowded",
     "wide",
     "idle",
+    "monitoring",
+    "resume",
     "links",
     "overlap",
     "sharding",
@@ -106,6 +110,8 @@ def measure(args: argparse.Namespace) -> Results:
             "crowded": one_host.crowded,
             "wide": lambda samples: wide.jobs(),
             "idle": one_host.idle,
+            "monitoring": monitoring.jobs,
+            "resume": resume.jobs,
             "links": lambda samples: links.jobs(selection, samples, stack),
             "overlap": lambda samples: links.overlap(samples, stack),
             "sharding": sharding.jobs,

@@ -8,7 +8,9 @@ from typing import Iterator, NamedTuple
 
 import cases
 import links
+import monitoring
 import one_bit
+import resume
 import sharding
 import trainer
 from cases import KIB, MIB, sized
@@ -204,6 +206,8 @@ def judge_bounds(results: Results) -> Iterator[Row]:
     for case, backend in (("shm", "shared memory"), ("tcp", "TCP")):
         if (share := median(f"idle {case}")) is not None:
             yield Row((f"Idle, {backend}", f"{share:.2%} of a core", "under 0.5%"), share < 0.005)
+    yield from monitoring.judge(results)
+    yield from resume.judge(results)
     yield from trainer.judge(results)
     yield from sharding.judge(results)
     yield from one_bit.judge(results)

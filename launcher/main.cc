@@ -77,6 +77,7 @@ int report_on_hosts(const LaunchPlan& plan) {
 }
 
 int report_on_jobs(const StatusOptions& options) {
+  if (options.watches) watch_status(options, show);
   const StatusAnswer answer = ask_for_status(options);
   show(answer.text);
   for (const std::string& trouble : answer.troubles) complain(trouble.c_str());

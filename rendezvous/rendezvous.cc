@@ -35,13 +35,14 @@ void Rendezvous::receive(ConnectionId from, const RankMessage& message) {
   } else if (std::holds_alternative<ReportFailure>(message)) {
     // It has given up. If it were welcomed now, its Leave would look like a clean departure.
     withdraw(from);
-  } else if (!std::holds_alternative<Heartbeat>(message)) {
+  } else if (!std::holds_alternative<Heartbeat>(message) &&
+             !std::holds_alternative<Stacks>(message)) {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");
   }
 }
 
-void Rendezvous::advance(Clock::duration elapsed) {
-  if (generation_) generation_->advance(elapsed);
+void Rendezvous::advance(Clock::duration elapsed, bool has_bystanders) {
+  if (generation_) generation_->advance(elapsed, has_bystanders);
   if (joiners_.empty()) {
     joiners_waited_ = {};
     return;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "common/error.h"
@@ -20,7 +21,8 @@ void PendingWorkers::receive(ConnectionId from, const RankMessage& message) {
     callbacks_.send(from, LeaveAck{});
   } else if (std::holds_alternative<ReportFailure>(message)) {
     withdraw(from);
-  } else if (!std::holds_alternative<Heartbeat>(message)) {
+  } else if (!std::holds_alternative<Heartbeat>(message) &&
+             !std::holds_alternative<Stacks>(message)) {
     throw Error(ErrorKind::kProtocol, "it used the store before it had joined");
   }
 }
@@ -105,7 +107,13 @@ std::shared_ptr<Rendezvous> RendezvousSet::rendezvous_for(const Workers& workers
 }
 
 void RendezvousSet::advance(Clock::duration elapsed) {
-  for (const auto& [workers, rendezvous] : by_workers_) rendezvous->advance(elapsed);
+  for (const auto& [workers, rendezvous] : by_workers_) {
+    std::set<int> accounted(workers.begin(), workers.end());
+    if (!workers.empty()) {
+      for (const Exit& exit : exits_) accounted.insert(exit.worker);
+    }
+    rendezvous->advance(elapsed, !workers.empty() && std::ssize(accounted) < size_.value_or(0));
+  }
 }
 
 bool RendezvousSet::connection_lost(ConnectionId connection) {

@@ -427,7 +427,7 @@ std::vector<OptionSpec> timeline_options() {
       {.names = {"--timeline-filename"},
        .value = TextValue{},
        .placeholder = "FILE",
-       .help = "Have rank 0 record its operations there, as Chrome trace JSON.",
+       .help = "Record the operations of all ranks there, as Chrome trace JSON.",
        .exports = {kTimeline},
        .config = {"timeline.filename"}},
       {.names = {"--timeline-mark-cycles"},
@@ -463,7 +463,8 @@ std::vector<OptionSpec> stall_options() {
       {.names = {"--stall-check-shutdown-time-seconds"},
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "SECONDS",
-       .help = "How long they may wait before the job is ended. Default: 0, for never.",
+       .help = "How long they may wait before the job is ended. 0 means never. By default only a "
+               "deadlock ends it, after 600.",
        .exports = {variables::kStallShutdown},
        .config = {"stall_check.shutdown_time_seconds"}},
   };
@@ -496,7 +497,7 @@ std::vector<OptionSpec> information_options() {
        .exclusive_label = kAction,
        .is_ours = true},
       {.names = {"--status"},
-       .help = "Show what each rank is doing, in your jobs that were started on this machine.",
+       .help = "Show what each rank is doing, in your jobs on this machine and across the cluster.",
        .store = set<&Options::mode, Mode::kStatus>,
        .exclusive_label = kAction,
        .is_ours = true},

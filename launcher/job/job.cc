@@ -254,7 +254,7 @@ Job::Job(LaunchPlan plan)
       console_(loop_, plan_.options,
                [this](Stream stream, int error) { on_console_progress(stream, error); }),
       input_(loop_, [this](const std::string& bytes) { on_input(bytes); }),
-      status_(loop_, plan_.options.command, worker_table(), server_,
+      status_(loop_, plan_, worker_table(), server_,
               [this](int worker) { return watchdog_.is_stopped(worker); }),
       mpi_(loop_, worker_table(), {plan_.stall_warning, plan_.stall_shutdown},
            {.on_release =
