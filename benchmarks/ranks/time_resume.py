@@ -38,7 +38,7 @@ def measure(state: Any, name: str, samples: int, batch: tuple[torch.Tensor, ...]
         return time.perf_counter() - start
 
     time_steps(5)
-    resumer._write_last_commit()
+    resumer._writer.write_and_wait()
     steps = hvd.broadcast_object(int(5 * _WINDOW_SECONDS / time_steps(5)) + 1)
 
     # The machine's speed drifts, so neighbours in time are compared, in alternating order.

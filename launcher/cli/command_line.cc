@@ -224,6 +224,18 @@ void check_status_options(const SplitArguments& split, const Options& options) {
   }
 }
 
+void check_resume_options(const Options& options) {
+  if (options.resume_directory.empty()) {
+    if (options.exported.contains("HOROVOD_RESUME_INTERVAL")) {
+      throw input_error("--resume-interval goes with --resume-dir");
+    }
+  } else if (options.controller != Controller::kGloo) {
+    throw input_error(
+        "--resume-dir does not work with --mpi or --jsrun, which kill the ranks before they have "
+        "written their state. Leave that option out: MPI_Init works without it");
+  }
+}
+
 void settle_elastic(Options& options) {
   ElasticOptions& elastic = options.elastic;
   if (!elastic.is_on()) return;
@@ -270,6 +282,7 @@ Options parse_command_line(std::span<const std::string> arguments, const Environ
   warn_of_missing_files(options);
   choose_hosts(options, environment, read, run);
   settle_elastic(options);
+  check_resume_options(options);
   if (options.command.empty() && (mode == Mode::kRun || mode == Mode::kDryRun)) {
     throw input_error("no command to run: write it last, as in horovodrun -np 4 python train.py");
   }

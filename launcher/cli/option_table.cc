@@ -273,7 +273,7 @@ std::vector<OptionSpec> elastic_options() {
       {.names = {"--resume-interval"},
        .value = IntegerValue{0, kMaxInt},
        .placeholder = "SECONDS",
-       .help = "How often to write it, beside on SIGTERM and at the end. Default: 180.",
+       .help = "How often to write it in the background. Default: 180.",
        .exports = {"HOROVOD_RESUME_INTERVAL"},
        .is_ours = true},
   };

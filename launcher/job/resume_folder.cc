@@ -39,7 +39,8 @@ void claim_resume_folder(Options& options) {
   std::error_code error;
   std::filesystem::create_directories(folder, error);
   if (error) throw refusal(error.value());
-  Descriptor file(::open((folder / "lock").c_str(), O_RDWR | O_CREAT | O_NOFOLLOW, 0666));
+  Descriptor file(
+      ::open((folder / "lock").c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666));
   if (!file) throw refusal(errno);
 
   // Where the file system has no locks, the ranks notice that the owner has changed.

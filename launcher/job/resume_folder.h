@@ -6,7 +6,7 @@
 
 namespace hvd::launcher {
 
-// Creates and locks the folder until this process ends, even across exec, and tells the ranks of it
+// Creates and locks the folder until this process ends, and tells the ranks of it
 // through `options`. Throws if another job has it.
 void claim_resume_folder(Options& options);
 

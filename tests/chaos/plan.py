@@ -17,7 +17,7 @@ MARGIN = 2
 
 PREEMPTIONS = [
     f"{name} to {receivers}"
-    for name in ("SIGTERM", "SIGTERM", "SIGKILL")
+    for name in ("SIGTERM", "SIGTERM", "SIGINT", "SIGKILL")
     for receivers in ("the launcher", "every process")
 ]
 

@@ -89,6 +89,7 @@ def small_disk():
 
 
 def count_on(host, **options):
+    host.administer("rm -f /tmp/disk/run-0/finished")
     command = "horovodrun", "-np", 1, "--resume-dir=/tmp/disk", sys.executable, "-c", COUNTING
     return host.run(*command, **options)
 
@@ -96,7 +97,7 @@ def count_on(host, **options):
 def test_a_full_disk_keeps_the_last_good_commit_and_says_so(small_disk):
     # There is room for two commits, and that is all it takes.
     assert [count_on(small_disk).stdout.split()[-1] for _ in range(3)] == ["0", "1", "2"]
-    small_disk.check("sh", "-c", "rm -r $(ls -d /tmp/disk/run-0/* | sort -V | head -1)")
+    small_disk.check("sh", "-c", "rm -r $(ls -d /tmp/disk/run-0/commit-* | sort -V | head -1)")
     small_disk.run("dd", "if=/dev/zero", "of=/tmp/disk/filler")
     full = count_on(small_disk)
     assert (full.returncode, full.stdout.split()[-1]) == (0, "3")

@@ -111,5 +111,6 @@ def resume():
                 assert train(state, training, steps) == expected_start
                 hvd.barrier()
                 if hvd.rank() == 0 and expected_start == 0:
+                    (folder / f"run-{first_run}/finished").unlink()
                     (folder / f"run-{first_run}").rename(folder / f"run-{first_run + 1}")
             training.verify(range(6))

@@ -12,4 +12,4 @@
 
 # One rank for each GPU. Without GPUs, ask for --ntasks-per-node instead: one rank for each task.
 # With exec, the batch script's signals go to horovodrun.
-exec horovodrun --resume-dir "resume-$SLURM_JOB_NAME" python train.py "$@"
+exec horovodrun --resume-dir "${RESUME_DIR:-resume-$SLURM_JOB_ID}" python train.py "$@"

@@ -72,7 +72,13 @@ class TensorFlowKerasState(ObjectState):
     def _identity(self) -> dict[str, Any]:
         return {**super()._identity(), "kind": "KerasState"}
 
-    def _saved(self) -> Any:
+    def _is_storable(self) -> bool:
+        """Return False between the passes of a step, when each rank has sums of its own."""
+        distributions = filter(None, map(distribution_of, self._prepare_optimizers()))
+        counters = {id(each.accumulator.counter) for each in distributions if each.accumulator}
+        return not any(value for each, value in zip(*self._saved_variables) if id(each) in counters)
+
+    def _begin_call(self) -> None:
         given = self._prepare_optimizers()
         local = model_state.local_variables_of(model_state.optimizers_of(self.model, given))
         if local or any(map(_backend.is_sharded, model_state.weights_of(self.model))):
@@ -80,9 +86,11 @@ class TensorFlowKerasState(ObjectState):
                 "--resume-dir stores rank 0's variables only, and this model has local variables "
                 "or dynamic embeddings, which differ between ranks"
             )
+
+    def _saved(self) -> Any:
         return {
             "values": super()._saved(),
-            "slots": model_state.find_slots(self.model, given),
+            "slots": model_state.find_slots(self.model, self._prepare_optimizers()),
             "variables": self._lasting_variables()[1],
             "layers": self._saved_layers,
         }

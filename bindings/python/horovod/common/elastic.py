@@ -17,6 +17,7 @@ from typing import (
     Iterator,
     Sequence,
     TypeVar,
+    cast,
 )
 
 from horovod import _native
@@ -54,6 +55,7 @@ class State:
     """
 
     _resumer: Resumer | None = None  # Set inside `run`, in a job with --resume-dir.
+    _is_loaded_by_all = False  # Otherwise rank 0 loads a stored commit, and `sync` spreads it.
 
     def __init__(self, bcast_object: Callable[..., Any], get_rank: Callable[[], int]) -> None:
         self._bcast_object = bcast_object
@@ -146,6 +148,21 @@ class State:
     def import_snapshot(self, exported: Any) -> None:
         """Take a result of `export_snapshot` as the snapshot. A call of `restore` follows."""
 
+    def _begin_call(self) -> None:
+        """Note that the script has made the state as it is now, and so would after a restart."""
+
+    def _end_call(self, resumer: Resumer, result: object) -> None:
+        """Commit what the function has left, so that a restart need not call it again."""
+        with contextlib.suppress(HorovodInternalError), resumer.committing():
+            on_any_rank("returning", True)
+            self.save()
+            resumer.after_last_save(result)
+            on_any_rank("returned", True)
+
+    def _is_storable(self) -> bool:
+        """Return False while the snapshot has values that only this rank has."""
+        return True
+
     def _export(self, is_root: bool) -> Export:
         """Return the files that hold this rank's part of the snapshot."""
         if not is_root:
@@ -156,7 +173,7 @@ class State:
 
     def _import(self, is_root: bool, folder: Path, files: Sequence[File]) -> None:
         """Load what `_export` has written, or raise. A sync follows."""
-        if not is_root:
+        if not (is_root or self._is_loaded_by_all):
             return
         with (folder / _STATE_FILE).open("rb") as stream:
             record = pickle.load(stream)
@@ -288,8 +305,12 @@ def run_fn(
                     if resumer:
                         resumer.after_sync()
                     _report(_STATE_SYNCED)
+                    if resumer and resumer.has_finished:
+                        return cast(_Result, resumer.load_result())
                     result = call()
                     confirm_gpu_results()
+                    if resumer:
+                        state._end_call(resumer, result)
                     return result
             except PermanentHorovodInternalError:
                 raise
@@ -316,11 +337,13 @@ def _resuming(state: State) -> Iterator[Resumer | None]:
     def is_own(method: str) -> bool:
         return not getattr(type(state), method).__module__.startswith("horovod.")
 
-    if is_own("save") and is_own("restore") and not is_own("export_snapshot"):
+    hooks = is_own("export_snapshot"), is_own("import_snapshot")
+    if not all(hooks) and (any(hooks) or (is_own("save") and is_own("restore"))):
         raise TypeError(
-            f"{type(state).__name__} has its own save and restore, so --resume-dir cannot tell "
-            "where it keeps its snapshot. Define export_snapshot and import_snapshot too"
+            f"--resume-dir cannot tell where {type(state).__name__} keeps the snapshot of its own "
+            "save and restore. Define export_snapshot and import_snapshot too"
         )
+    state._begin_call()
     state._resumer = Resumer(state)
     try:
         with state._resumer.running():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
@@ -76,8 +77,21 @@ class StoredCommit(NamedTuple):
                 raise DamageError(finding)
         return files
 
+    @property
+    def last_mark(self) -> Path:
+        """The file that names the commit with which the function has returned."""
+        return self.folder.with_name("finished")
+
+    def mark_as_last(self) -> None:
+        """Write that file. It counts only once the commit is complete."""
+        write_durably(self.last_mark, lambda stream: stream.write(self.folder.name.encode()))
+
+    def is_last(self) -> bool:
+        """Return whether the function has returned with this commit."""
+        return self.last_mark.exists() and self.last_mark.read_bytes() == self.folder.name.encode()
+
     def set_aside(self) -> None:
-        """Rename a damaged commit, so that it is neither used nor deleted."""
+        """Rename a faulty commit, so that it is neither used nor deleted."""
         self.folder.rename(self.folder.with_name(f"damaged-{self.folder.name}"))
 
     def _manifest_of(self, part: int) -> Path:
@@ -109,14 +123,24 @@ def list_commits(parent: Path) -> list[StoredCommit]:
     return sorted(commits, key=lambda each: each.number, reverse=True)
 
 
-def make_room_for(new: StoredCommit, are_others_writing: bool) -> None:
-    """Delete the earlier commits, except for the newest good one."""
+def is_locked_for_us(root: Path) -> bool:
+    """Return whether the lock file names this job. Some file systems enforce no locks."""
+    with contextlib.suppress(FileNotFoundError):
+        return (root / "lock").read_text(errors="replace") == os.environ.get("HOROVOD_RESUME_OWNER")
+    return False
+
+
+def delete_old_commits(parent: Path, below: float = math.inf, is_alone: bool = False) -> None:
+    """Delete the commits whose numbers are `below` this one, except for the newest good one.
+
+    Unless this writer `is_alone`, newer ones that are unfinished stay too.
+    """
     has_good_one = False
-    for each in list_commits(new.folder.parent):
+    for each in list_commits(parent):
         with contextlib.suppress(OSError, ValueError):  # What is in doubt stays.
-            if each.number >= new.number:
+            if each.number >= below:
                 continue
-            if has_good_one or not (are_others_writing or each.is_complete()):
+            if has_good_one or (is_alone and not each.is_complete()):
                 # Without its manifests, a folder that is half deleted does not look damaged.
                 for manifest in each.folder.glob("part-*.json"):
                     manifest.unlink()

@@ -50,7 +50,9 @@ def words(folder, *more, source=COUNTING, ranks=2):
     return f"-np={ranks}", f"--resume-dir={folder}", *more, *elastic_python(source)
 
 
-def job(folder, *more, **options):
+def job(folder, *more, trains_on=True, **options):
+    if trains_on:
+        (folder / "run-0/finished").unlink(missing_ok=True)
     return run(*words(folder, *more, **options), env=environment_in(folder.parent))
 
 
@@ -74,7 +76,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.glob("run-*/*/*")}
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_writes_the_last_commit_and_another_size_resumes_from_it(folder, number):
     with hanging(folder, 4) as launcher:
         read_until(launcher.stdout.fileno(), b"hanging")
@@ -88,8 +90,11 @@ def test_a_signal_writes_the_last_commit_and_another_size_resumes_from_it(folder
     assert f"Resuming from {folder}" in result.stderr.decode()
 
 
-def test_a_job_that_has_finished_has_nothing_left_to_do(folder):
-    assert [told(succeed(folder)) for _ in range(2)] == [[0], [6]]
+def test_a_function_that_has_returned_is_not_called_again_unless_the_user_says_so(folder):
+    assert told(succeed(folder)) == [0]
+    again = succeed(folder, trains_on=False)
+    assert told(again) == []
+    assert f"To train on, remove {folder}/run-0/finished" in again.stderr.decode()
     assert told(succeed(folder, "STEPS=8")) == [6]
 
 
@@ -156,7 +161,7 @@ def test_a_damaged_commit_is_named_and_the_one_before_is_used(folder, finding):
     DAMAGE[finding](commits(folder)[-1])
     result = succeed(folder)
     assert told(result) == [1]
-    assert re.search(f"WARNING: .*commit-7-.*{finding}", result.stderr.decode())
+    assert re.search(f"WARNING: .*commit-8-.*{finding}", result.stderr.decode())
     assert told(succeed(folder)) == [6]
 
 
@@ -207,7 +212,7 @@ def test_without_locks_the_first_job_stops_when_a_second_takes_the_folder(folder
 
 def test_a_folder_that_cannot_be_made_is_refused_before_any_rank_starts(tmp_path):
     (tmp_path / "file").touch()
-    result = job(tmp_path / "file" / "folder")
+    result = job(tmp_path / "file" / "folder", trains_on=False)
     assert (result.returncode, result.stdout) == (2, b"")
     assert b"cannot use the --resume-dir" in result.stderr
 
@@ -230,7 +235,7 @@ def test_each_call_of_a_function_resumes_from_its_own_commits(folder):
             total = add_up(make_state(count=0, total=total), phase)
     """
     assert told(job(folder, "STOP=1 2", source=source)) == [1, 2, 3, 13, 23]
-    assert told(succeed(folder, source=source)) == [33, 133, 233, 333]
+    assert told(succeed(folder, source=source, trains_on=False)) == [33, 133, 233, 333]
 
 
 OWN_STATE = """
@@ -258,11 +263,13 @@ OWN_STATE = """
 def test_a_state_of_the_scripts_own_class_says_where_its_snapshot_is(folder):
     refused = job(folder, source=OWN_STATE.format(""))
     assert b"Define export_snapshot and import_snapshot" in refused.stderr
+    half = job(folder, source=OWN_STATE.format("def export_snapshot(self): return self.kept"))
+    assert b"Define export_snapshot and import_snapshot" in half.stderr
     source = OWN_STATE.format(
         "def export_snapshot(self): return self.kept\n"
         "        def import_snapshot(self, exported): self.kept = exported"
     )
-    assert [told(succeed(folder, source=source)) for _ in range(2)] == [[0, 0], [5, 5]]
+    assert [told(succeed(folder, source=source)) for _ in range(2)] == [[0, 0], [6, 6]]
 
 
 def test_an_elastic_job_goes_on_writing_after_rank_0_has_died(folder):
@@ -280,6 +287,7 @@ def test_a_moved_folder_works(folder):
 def test_a_full_disk_costs_neither_the_job_nor_the_last_good_commit(folder):
     """A limit on the size of files fails a write as a full disk does. The cluster has real ones."""
     succeed(folder, "BYTES=100000", "STEPS=3")
+    (folder / "run-0/finished").unlink()
     command = words(folder, "--resume-interval=0")
     with started(*command, wrapper=["prlimit", "--fsize=50000"], env=environment_in(folder)) as it:
         errors = it.communicate(timeout=HANG_GUARD)[1].decode()
@@ -339,6 +347,67 @@ def test_a_write_may_take_longer_than_the_usual_grace_period(folder):
         assert eventually(lambda: list(folder.glob("run-0/*/part-0.json")))
         folder.with_name("slow").touch()
         launcher.terminate()
-        launcher.terminate()
         launcher.communicate(timeout=HANG_GUARD)
     assert told(succeed(folder, "STEPS=4", source=source)) == [4]
+
+
+def test_a_function_that_is_called_for_each_epoch_runs_each_once_and_returns_its_result(folder):
+    source = """
+        import argparse
+
+        @elastic
+        def one_epoch(state):
+            state.log.epochs += 1
+            state.commit()
+            tell("trains")
+            state.log.checks += 1
+            return state.log, state.log.epochs
+
+        init()
+        state = make_state(log=argparse.Namespace(epochs=0, checks=0))
+        for epoch in range(3):
+            log, result = one_epoch(state)
+            assert log is state.log
+            tell((result, log.checks))
+            if str(epoch) == os.environ.get("STOP"):
+                sys.exit(3)
+    """
+    job(folder, "STOP=1", source=source, ranks=1)
+    result = succeed(folder, source=source, ranks=1, trains_on=False)
+    assert told(result) == [(1, 1), (2, 2), "trains", (3, 3)]
+    assert [len(list(folder.glob(f"run-{call}/commit-*"))) for call in range(2)] == [1, 1]
+
+
+def test_a_rank_that_is_stuck_in_native_code_still_writes(folder):
+    # No signal interrupts this wait for a lock that the thread holds itself.
+    stuck = (
+        "import ctypes; c = ctypes.CDLL(None); m = ctypes.create_string_buffer(64); "
+        "c.pthread_mutex_lock(m); print('hanging', flush=True); c.pthread_mutex_lock(m)"
+    )
+    arguments = words(folder, "STOP=4", f"ACTION={stuck}", ranks=1)
+    with started(*arguments, env=environment_in(folder)) as launcher:
+        read_until(launcher.stdout.fileno(), b"hanging")
+        launcher.terminate()
+        assert eventually(lambda: list(folder.glob("run-0/commit-5-*/part-0.json")))
+    assert told(succeed(folder)) == [4]
+
+
+def test_commits_without_their_manifests_are_kept(folder):
+    succeed(folder)
+    for manifest in folder.glob("run-0/*/part-0.json"):
+        manifest.unlink()
+    result = succeed(folder)
+    assert (told(result), result.stderr.count(b"was not written to its end")) == ([0], 2)
+    assert len(list(folder.glob("run-0/damaged-*/state.pickle"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "refusal"),
+    [
+        (["--resume-interval=5"], b"--resume-interval goes with --resume-dir"),
+        (["--mpi", "--resume-dir=x"], b"--resume-dir does not work with --mpi"),
+    ],
+)
+def test_options_that_would_keep_nothing_are_refused(options, refusal):
+    result = run("-np=1", *options, "true")
+    assert (result.returncode, refusal in result.stderr) == (2, True)

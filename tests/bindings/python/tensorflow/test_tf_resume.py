@@ -26,6 +26,7 @@ SOURCE = """
 
 def test_the_variables_resume_and_those_of_another_shape_are_refused(tmp_path):
     def job(width):
+        (tmp_path / "run-0/finished").unlink(missing_ok=True)
         words = "-np=1", f"--resume-dir={tmp_path}", f"WIDTH={width}", *python(SOURCE)
         return run(*words, env=environment_in(tmp_path), timeout=4 * HANG_GUARD)
 

@@ -7,9 +7,8 @@ import copy
 import functools
 import operator
 import warnings
-import weakref
 from pathlib import Path as Folder
-from typing import Any, Callable, Iterable, Mapping, Sequence, Tuple
+from typing import Any, Callable, Iterable, Sequence, Tuple
 
 import torch
 from torch import nn
@@ -20,7 +19,7 @@ from horovod.common.elastic import ObjectState
 from horovod.common.gpus import confirm_gpu_results
 from horovod.common.layout import rank
 from horovod.common.objects import allgather_object, broadcast_object
-from horovod.common.resume import Export, Resumer
+from horovod.common.resume import Export
 from horovod.torch.elastic import stored
 from horovod.torch.elastic.handler import (
     ModelStateHandler,
@@ -29,6 +28,7 @@ from horovod.torch.elastic.handler import (
     StateDictHandler,
     StateHandler,
 )
+from horovod.torch.elastic.loose import LooseParameters
 from horovod.torch.elastic.sampler import ElasticSampler
 from horovod.torch.elastic.sharded import ShardedOptimizerHandler
 from horovod.torch.gradients.record import drop_gradients
@@ -94,6 +94,8 @@ class TorchState(ObjectState):
         **kwargs: Further values, such as the epoch, a sampler or a scheduler.
     """
 
+    _is_loaded_by_all = True  # A sync would not replace the objects that the script has made.
+
     def __init__(
         self, model: nn.Module | None = None, optimizer: Optimizer | None = None, **kwargs: Any
     ) -> None:
@@ -107,10 +109,6 @@ class TorchState(ObjectState):
         self._saved_references: References | None = None  # Those of the snapshot, for --resume-dir.
         self._adopt(values)
         self._take_snapshot()
-        # A restarted script makes these objects itself. --resume-dir must store later ones whole.
-        self._first_handlers: Mapping[int, StateHandler] = (
-            weakref.WeakValueDictionary(self._handlers) if Resumer.is_wanted() else {}
-        )
 
     def save(self) -> None:
         """Take a snapshot. With a ShardedOptimizer, every rank must call it."""
@@ -124,6 +122,7 @@ class TorchState(ObjectState):
         present, saved = self._values(), self._saved_state
         for value, _ in self._stateful_in(saved):
             self._handler_of(value).restore()
+        self._loose.restore()
         self._local.attempt(copy_state, present, self._references_in(present))
         restored = self._local.attempt(copy_state, saved, self._references_in(saved))
         _keep_own(restored, present, self._local.paths_in(present) + self._local.paths_in(saved))
@@ -170,6 +169,7 @@ class TorchState(ObjectState):
             if id(value) in self._handlers:  # A new handler saves when it is created.
                 self._handlers[id(value)].save()
         self._handlers = {id(value): self._handler_of(value) for value in stateful}
+        self._loose = LooseParameters(references)
         self._saved_state, self._saved_references = saved, references
         self._local.forget_all_but(values)
 
@@ -178,6 +178,7 @@ class TorchState(ObjectState):
         self._local.attempt(pack, values, self._references_in(values))
         local_paths = self._local.paths_in(values)
         references = self._sync_stateful(values)
+        LooseParameters.sync(references, _NAME)
         _refer_to_own(references, values, broadcast_object(local_paths, name=_NAME))
 
         def load(received: dict[str, Any]) -> None:
@@ -224,25 +225,23 @@ class TorchState(ObjectState):
     def _saved(self) -> None:
         """Return nothing, since the snapshot has a file of its own."""
 
+    def _begin_call(self) -> None:
+        self._catalog = stored.Catalog([value for value, _ in self._stateful_in(self._values())])
+
     def _export(self, is_root: bool) -> Export:
         writers = super()._export(is_root).writers
         sharded = self._sharded_handlers()
         for number, each in enumerate(sharded):
             writers.update(each.export_piece(number))
-        if not is_root:
-            return Export(writers, bool(sharded))
-        saved, entries, handlers = dict(self._saved_state), [], []
+        saved = dict(self._saved_state)
         references = self._saved_references or self._references_in(saved)
         self._local.add_to(references)
-        for index, (value, paths) in enumerate(self._stateful_in(saved)):
-            handlers.append(self._handler_of(value))
-            is_first = handlers[-1] is self._first_handlers.get(id(value))
-            whole = (
-                None if is_first else stored.pack_whole(value, self._references_in(saved, index))
-            )
-            entries.append(stored.entry_of(value, paths, whole))
-        snapshots = [each._export(references) for each in handlers]
-        writers[stored.FILE] = stored.writer_of(entries, (saved, snapshots), references)
+        stateful = self._stateful_in(saved)
+        entries = self._catalog.describe(stateful, references)  # On all ranks, since it may raise.
+        if is_root:
+            snapshots = [self._handler_of(value)._export(references) for value, _ in stateful]
+            contents = saved, snapshots, self._loose.export(references)
+            writers[stored.FILE] = stored.writer_of(entries, contents, references)
         return Export(writers, bool(sharded))
 
     def _import(self, is_root: bool, folder: Folder, files: Sequence[File]) -> None:
@@ -254,9 +253,11 @@ class TorchState(ObjectState):
         present, references = self._values(), References()
         references.add("state", self)
         self._local.attempt(copy_state, present, self._references_in(present))
-        objects, (values, snapshots) = stored.load(folder, self._stateful_in(present), references)
+        objects, contents = stored.load(folder, self._stateful_in(present), references)
+        values, snapshots, loose = contents
         for value, snapshot in zip(objects, snapshots):
             self._handler_of(value)._import(snapshot)
+        LooseParameters.load(loose, references)
         _keep_own(values, present, self._local.paths_in(present))
         self._adopt(values)
         self._take_snapshot()
@@ -275,11 +276,10 @@ class TorchState(ObjectState):
 
         return sorted(found.values(), key=order)
 
-    def _references_in(self, values: dict[str, Any], count: int | None = None) -> References:
-        """Return references to the objects that are updated in place, or to the first `count`."""
+    def _references_in(self, values: dict[str, Any]) -> References:
         references = References()
         references.add("state", self)
-        for index, (value, _) in enumerate(self._stateful_in(values)[:count]):
+        for index, (value, _) in enumerate(self._stateful_in(values)):
             stored.add_parts(references, index, value)
         return references
 

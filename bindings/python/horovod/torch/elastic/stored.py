@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Sequence, Set, Tuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
@@ -19,15 +19,57 @@ from horovod.torch.state_transfer import References, gpu_of, pack, unpack
 
 FILE = "torch.pt"
 
+# The objects of a state that are updated in place, each with its paths.
+Stateful = Sequence[Tuple[Any, Set[str]]]
 
-def entry_of(value: Any, paths: set[str], whole: Any) -> dict[str, Any]:
-    """Describe an object that is updated in place. `whole` is None, or from `pack_whole`."""
-    return {
-        "paths": sorted(paths),
-        "description": _describe(value),
-        "shapes": _shapes_in(value),
-        "whole": whole,
-    }
+
+class Catalog:
+    """Describes the objects of a state that are updated in place.
+
+    A restarted script makes those again that it had made before it called the function. Any that
+    it has added since are stored whole.
+    """
+
+    def __init__(self, first: Sequence[object]) -> None:
+        self._first = list(first)
+        self._key: object = None
+        self._objects: list[object] = []  # While they are alive, their ids in the key are unique.
+        self._entries: list[dict[str, Any]] = []
+
+    def describe(self, stateful: Stateful, references: References) -> list[dict[str, Any]]:
+        """Return an entry for each object. They are made anew only if the objects have changed."""
+        key = [(id(value), paths) for value, paths in stateful], list(references.objects)
+        if key != self._key:
+            earlier, entries = References(), []
+            earlier.add("state", references.objects["state"])
+            for index, (value, paths) in enumerate(stateful):
+                entries.append(self._entry_of(value, sorted(paths), earlier))
+                add_parts(earlier, index, value)
+            self._key, self._objects, self._entries = key, [each for each, _ in stateful], entries
+        return self._entries
+
+    def _entry_of(self, value: Any, paths: list[str], earlier: References) -> dict[str, Any]:
+        is_first = any(value is each for each in self._first)
+        try:
+            whole = None if is_first else pack(value, earlier)
+        except Exception as error:
+            raise ValueError(
+                f"--resume-dir cannot store {_label(paths[0])}, which training has put into the "
+                f"state, and which cannot be pickled: {error}. Make it before you call the function"
+            ) from error
+        groups = value.param_groups if isinstance(value, Optimizer) else []
+        return {
+            "paths": paths,
+            "description": _describe(value),
+            "shapes": _shapes_in(value),
+            "groups": [[earlier.name_of(each) for each in group["params"]] for group in groups],
+            "whole": whole,
+        }
+
+
+def _label(path: str) -> str:
+    """Return "state.nets" for the path "('nets', 0)"."""
+    return "state." + path.split("'")[1]
 
 
 def _describe(value: Any) -> str:
@@ -57,13 +99,6 @@ def add_parts(references: References, index: int, value: object) -> None:
         references.add((index, name), part)
 
 
-def pack_whole(value: object, earlier: References) -> Any:
-    """Return a pickle of an object that refers to the `earlier` ones, or None if there is none."""
-    with contextlib.suppress(Exception):
-        return pack(value, earlier)
-    return None
-
-
 def writer_of(
     objects: Sequence[dict[str, Any]], contents: object, references: References
 ) -> Writer:
@@ -77,12 +112,24 @@ def writer_of(
                 stack.enter_context(torch.cuda.device(gpu))
                 stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
                 torch.cuda.current_stream().wait_event(is_ready)
-            torch.save({"objects": objects, "contents": pack(contents, references)}, stream)
+            data, tensors = pack(contents, references)
+            torch.save({"objects": objects, "contents": (data, _of_one_type(tensors))}, stream)
 
     return write
 
 
-def load(folder: Path, own: Sequence[tuple[Any, set[str]]], references: References) -> Any:
+def _of_one_type(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy the tensors that view another's memory as another type, which `torch.save` refuses."""
+    types: dict[int, torch.dtype] = {}
+
+    def is_alike(tensor: Tensor) -> bool:
+        start = tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
+        return types.setdefault(start, tensor.dtype) == tensor.dtype
+
+    return [each if is_alike(each) else each.clone() for each in tensors]
+
+
+def load(folder: Path, own: Stateful, references: References) -> Any:
     """Return the stored objects as this process has them, and the contents.
 
     Args:
@@ -102,24 +149,32 @@ def load(folder: Path, own: Sequence[tuple[Any, set[str]]], references: Referenc
         return storage if "cpu" in (location, gpu) else storage.cuda(torch.device(gpu).index)
 
     stored = torch.load(folder / FILE, map_location=place, weights_only=False)
-    unmatched, objects = list(own), []
+    objects = []
     for index, entry in enumerate(stored["objects"]):
-        at_path = [each for each in unmatched if each[1] & set(entry["paths"])]
-        difference = _find_difference(entry, at_path[0][0]) if at_path else "nothing"
-        unmatched = [each for each in unmatched if not at_path or each is not at_path[0]]
-        if difference is None:
-            objects.append(at_path[0][0])
-        elif entry["whole"] is not None:
+        if entry["whole"] is not None:
             data, tensors = entry["whole"]
             objects.append(unpack(data, tensors, references, gpu))
         else:
-            raise ValueError(
-                f"it is the state of another model: at {entry['paths'][0]} it has "
-                f"{entry['description']}, and this script has {difference}"
-            )
+            at_path = (value for value, paths in own if paths & set(entry["paths"]))
+            objects.append(_adapt(next(at_path, None), entry, references))
         add_parts(references, index, objects[-1])
     data, tensors = stored["contents"]
     return objects, unpack(data, tensors, references, gpu)
+
+
+def _adapt(value: Any, entry: dict[str, Any], references: References) -> Any:
+    """Return the script's object, with the parameter groups that training had added to it."""
+    if isinstance(value, Optimizer) and _describe(value) == entry["description"]:
+        for names in entry["groups"][len(value.param_groups) :]:
+            parameters: list[Any] = [references.objects.get(each) for each in names]
+            if all(map(torch.is_tensor, parameters)):
+                value.add_param_group({"params": [each.requires_grad_() for each in parameters]})
+    if (difference := "nothing" if value is None else _find_difference(entry, value)) is not None:
+        raise ValueError(
+            f"it is the state of another model: as {_label(entry['paths'][0])} it has "
+            f"{entry['description']}, and this script has {difference}"
+        )
+    return value
 
 
 def _find_difference(entry: dict[str, Any], value: Any) -> str | None:

@@ -424,3 +424,14 @@ def test_an_optimizer_follows_its_process_set_across_a_reset():
     members.ranks = [1]  # As when the two processes trade ranks.
     work(object_state())
     assert_same_weights(model, trained_in_one_process(own_loss))
+
+
+@pytest.mark.usefixtures("on_two_ranks")
+def test_a_parameter_that_only_the_optimizer_has_is_synced_and_rolled_back():
+    model, scale = torch.nn.Linear(1, 1), torch.nn.Parameter(torch.tensor([1.0 + hvd.rank()]))
+    state = hvd.elastic.TorchState(model, torch.optim.SGD([*model.parameters(), scale], 0.1))
+    state.sync()
+    assert scale.item() == 1
+    scale.detach().add_(5)
+    state.restore()
+    assert scale.item() == 1
