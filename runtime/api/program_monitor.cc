@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <filesystem>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -47,6 +48,24 @@ double work_of(clockid_t clock, const std::string& io_file) {
   const double bytes = number_after(io, "rchar:") + number_after(io, "wchar:");
   return static_cast<double>(time.tv_sec) + (static_cast<double>(time.tv_nsec) / 1e9) +
          (bytes / kBytesPerSecondOfWork);
+}
+
+// The work of the live descendants of the process whose folder in /proc this is. A thread that
+// waits for a pool of processes, or for a program's output, looks like one that waits for nothing.
+double work_of_descendants(const std::string& process) {
+  double work = 0;
+  std::error_code error;
+  for (std::filesystem::directory_iterator task(process + "/task", error), end;
+       !error && task != end; task.increment(error)) {
+    std::istringstream children(read_proc_file(task->path() / "children"));
+    for (pid_t child = 0; children >> child;) {
+      const std::string folder = "/proc/" + std::to_string(child);
+      if (clockid_t clock{}; ::clock_getcpuclockid(child, &clock) == 0) {
+        work += work_of(clock, folder + "/io") + work_of_descendants(folder);
+      }
+    }
+  }
+  return work;
 }
 
 // The system call that a thread is blocked in.
@@ -122,8 +141,9 @@ void ProgramMonitor::sample(Usage& usage, bool is_at_standstill) {
 
 // The work of the calling thread, which sends the heartbeats, does not count.
 bool ProgramMonitor::is_process_resting() {
-  const Work now{Clock::now(), work_of(CLOCK_PROCESS_CPUTIME_ID, "/proc/self/io") -
-                                   work_of(CLOCK_THREAD_CPUTIME_ID, "/proc/thread-self/io")};
+  const double own = work_of(CLOCK_PROCESS_CPUTIME_ID, "/proc/self/io") -
+                     work_of(CLOCK_THREAD_CPUTIME_ID, "/proc/thread-self/io");
+  const Work now{Clock::now(), own + work_of_descendants("/proc/self")};
   const std::optional<Work> before = std::exchange(last_work_, now);
   if (!before) return false;
   const double allowed =

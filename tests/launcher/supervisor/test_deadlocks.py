@@ -83,6 +83,9 @@ def waits_on_two_threads(blocked, late):
         while not is_released(): sum(range(10_000))
     def sleep():
         while not is_released(): time.sleep(0.3)
+    def compute_in_a_pool():
+        import multiprocessing
+        with multiprocessing.get_context("fork").Pool(1) as pool: pool.apply(compute)
     def blocked(): allgather_object(0, name="second")
     def late():
         {late}
@@ -134,6 +137,7 @@ HEALTHY = {
     "a slow rank": SLOW_RANK,
     "a thread that computes": waits_on_two_threads("main", "compute()"),
     "a main thread that sleeps": waits_on_two_threads("other", "sleep()"),
+    "a pool of processes that computes": waits_on_two_threads("other", "compute_in_a_pool()"),
     "a thread that runs a program": waits_on_two_threads("main", "os.system('read line')"),
     "a thread at a prompt": waits_on_two_threads("main", "input()"),
 }
