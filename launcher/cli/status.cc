@@ -85,15 +85,16 @@ Finding ask_on_another_host(const Registry::File& file, const RegistryEntry& ent
     has_connected = true;
     return {ask(socket, &tls, options.with_stacks)};
   } catch (const Error& error) {
-    // Dialling gives up early only if the port is closed, or now belongs to another program.
-    if (!has_connected && (file.is_stale || !wait_limit.deadline.has_passed())) {
+    // A closed port proves nothing, since a firewall may reject the connection.
+    if (!has_connected && file.is_stale) {
       file.remove();
       return {};
     }
-    return {.trouble = fmt::format(
-                "cannot ask job {} on {}, which may be suspended, or its host down: {}. {}",
-                printable(id_of(entry.identity)), printable(entry.identity.host), error.what(),
-                kFirewallAdvice)};
+    return {
+        .trouble = fmt::format(
+            "cannot ask job {} on {}, which may be killed or suspended, or its host down: {}. {}",
+            printable(id_of(entry.identity)), printable(entry.identity.host), error.what(),
+            kFirewallAdvice)};
   }
 }
 

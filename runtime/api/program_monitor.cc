@@ -88,7 +88,6 @@ struct BlockedCall {
            arguments[3] == 0;
   }
   bool reads_standard_input() const { return number == SYS_read && arguments[0] == STDIN_FILENO; }
-  bool waits_for_a_child() const { return number == SYS_wait4 || number == SYS_waitid; }
 
   std::int64_t number = -1;
   std::array<std::uint64_t, 4> arguments{};
@@ -154,8 +153,7 @@ bool ProgramMonitor::is_process_resting() {
 }
 
 // A thread that has started operations before may start the missing one once it has slept, or read
-// its data. Any thread that reads standard input may be at a debugger's prompt, and one that waits
-// for a child process has that work for it.
+// its data. Any thread that reads standard input may be at a debugger's prompt.
 bool ProgramMonitor::are_threads_blocked() {
   bool are_blocked = true;
   bool has_found_itself = false;  // Otherwise /proc belongs to another PID namespace.
@@ -166,8 +164,7 @@ bool ProgramMonitor::are_threads_blocked() {
     has_found_itself |= id == own_thread_id();
     const auto caller = callers_.find(id);
     if (caller == callers_.end()) {
-      const BlockedCall call = BlockedCall::of(task->path());
-      are_blocked &= !call.reads_standard_input() && !call.waits_for_a_child();
+      are_blocked &= !BlockedCall::of(task->path()).reads_standard_input();
       continue;
     }
     // Python waits in short turns, so that it can handle signals in between.

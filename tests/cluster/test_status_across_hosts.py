@@ -144,14 +144,20 @@ def test_another_user_can_neither_see_nor_ask_nor_list_a_job(hosts):
         assert jobs_at(login) == []
 
 
-def test_the_entry_of_a_killed_job_is_removed_in_silence(hosts):
+def test_the_entry_of_a_killed_job_is_removed_once_it_is_known_to_be_dead(hosts):
     login, node, _ = hosts
     with listed_job(node) as living:
+        own = entries(login)
         for asking in login, node:
             with listed_job(node) as killed:
                 os.kill(node.pid_of(killed), signal.SIGKILL)
                 killed.wait()
             assert len(entries(login)) == 2
+            if asking is login:  # From there, a firewall that rejects looks the same.
+                assert "may be killed" in login.run("horovodrun", "--status").stderr
+                assert len(entries(login)) == 2
+                for entry in set(entries(login)) - set(own):
+                    os.utime(entry, (0, 0))
             result = asking.run("horovodrun", "--status")
             assert (result.returncode, result.stdout.count("Job "), result.stderr) == (0, 1, "")
             assert len(entries(login)) == 1

@@ -44,6 +44,17 @@ def test_a_deadlock_ends_the_job_with_the_report_and_every_stack():
     )
 
 
+def test_a_thread_that_waits_for_an_idle_program_keeps_no_deadlock_alive():
+    beside = """
+        import subprocess, threading
+        threading.Thread(target=subprocess.run, args=[["sleep", "1000"]], daemon=True).start()
+        init()
+        allgather_object(0, name=str(rank()))
+    """
+    result = run("-np", "2", *python(beside), env=clean_environment(**LIMIT))
+    assert "the job was deadlocked" in last_line(result.stderr)
+
+
 def test_the_report_tells_that_the_job_has_ten_minutes():
     options = "-np=2", "--stall-check-warning-time-seconds=2"
     with started(*options, *python(DEADLOCK), env=clean_environment()) as launcher:
@@ -138,7 +149,7 @@ HEALTHY = {
     "a thread that computes": waits_on_two_threads("main", "compute()"),
     "a main thread that sleeps": waits_on_two_threads("other", "sleep()"),
     "a pool of processes that computes": waits_on_two_threads("other", "compute_in_a_pool()"),
-    "a thread that runs a program": waits_on_two_threads("main", "os.system('read line')"),
+    "a main thread that runs a program": waits_on_two_threads("other", "os.system('read line')"),
     "a thread at a prompt": waits_on_two_threads("main", "input()"),
 }
 KEPT = {
