@@ -193,6 +193,8 @@ class StepProtocol:
             raise self._explain_other_parameters(header, error) from None
         finally:
             _native.release(header.handle)
+        # A wait for this header further up the stack is over too, so the next may be demanded.
+        self.is_waiting = False
         values = header.values
         # For each of the first five values, its largest and its smallest differ by this much.
         spreads = [(values[at] >> _RANK_BITS) + (values[at + 1] >> _RANK_BITS) for at in _PAIRS]

@@ -29,6 +29,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from horovod import _native
 from horovod.common.exceptions import HorovodInternalError, PermanentHorovodInternalError
 from horovod.common.reduce_ops import Average, Sum
 from horovod.common.steps import Agreement, OutOfStepError, Situation, StepProtocol
@@ -65,6 +66,7 @@ _BYTES_ON_CPU, _BYTES_ON_GPU = 256 << 10, 24 << 20
 # A parameter is removed from its bucket after this many rounds without a gradient, since it delays
 # the rest of the bucket.
 _MAX_ABSENT_ROUNDS = 8
+_POLL_SECONDS = 0.001
 _IGNORING_FAILURE = contextlib.suppress(HorovodInternalError)
 
 
@@ -346,10 +348,24 @@ class GradientReducer(GradientWatcher):
             for each in _in_round
             if each._round is not None and each._round.thread == threading.get_ident()
         }
-        for reducer in sorted(names, key=names.__getitem__):
+        in_order = sorted(names, key=names.__getitem__)
+        for index, reducer in enumerate(in_order, start=1):
+            reducer._await_header_beside(in_order[index:])
             reducer._finish_round()
         if isinstance(self._error, OutOfStepError):
             self._raise_error()
+
+    def _await_header_beside(self, later: list[GradientReducer]) -> None:
+        """Wait for the open round's header, and meanwhile send the gradients of `later` rounds.
+
+        A rank may be unable to send this header until it has got those gradients.
+        """
+        own = self._round
+        with _IGNORING_FAILURE:
+            while later and own and not _native.wait_for(own.header.handle, _POLL_SECONDS):
+                for each in later:
+                    if each._round is not None:
+                        each._round.send_if_ready(each.reduction, each._edits.local)
 
     def _start_round(
         self, situation: Situation, may_go_on: bool = False, is_stepping: bool = False
@@ -485,6 +501,7 @@ class _Round:
         self.is_busy = False  # A call further up the stack is in `conclude`.
         self._protocol, self._buckets = protocol, buckets
         self._agreement: Agreement | None = None
+        self._early_error: HorovodInternalError | NotImplementedError | None = None
         self._rest: DenseTransfer | None = None
         self._has_sent_all = buckets.have_sent_all()
         if self._has_sent_all:
@@ -505,16 +522,13 @@ class _Round:
                 there is a reason, nothing is stored.
         """
         try:
-            agreement = self._agreement = self._agreement or self._protocol.receive(self.header)
-            flags = _Flags(*agreement.flags)
-            self._buckets.agree(agreement, self.header.name, reduction)
-            if agreement.error is not None:
-                raise agreement.error
-            refusal = flags.find_refusal(own_edit)
-            layouts = {}
-            if refusal is None and not self._has_sent_all:
-                codes = dict(zip(self._buckets.records, agreement.codes))
-                layouts = self._send_rest(codes, flags, reduction)
+            if self._early_error is not None:
+                raise self._early_error
+            flags, refusal, layouts, sparse = self._send_dense(reduction, own_edit)
+            for record in sparse:
+                reduce_sparse(
+                    record, layouts[record], f"{self.header.name}, {record.name}", reduction
+                )
             for transfer in (transfers := self._transfers()):
                 transfer.wait(queued)
             for transfer in transfers if refusal is None else ():
@@ -529,10 +543,33 @@ class _Round:
             raise
         return flags, refusal
 
-    def _send_rest(
-        self, codes: dict[GradientRecord, int], flags: _Flags, reduction: Reduction
-    ) -> dict[GradientRecord, int]:
-        """Reduce the gradients that no bucket has sent. Return the layouts that are not DENSE."""
+    def send_if_ready(self, reduction: Reduction, own_edit: GradientRecord | None) -> None:
+        """If the header has arrived, start its dense transfers. `conclude` raises any error."""
+        if self._agreement or self._early_error or not _native.wait_for(self.header.handle, 0):
+            return
+        try:
+            self._send_dense(reduction, own_edit)
+        except (HorovodInternalError, NotImplementedError) as error:
+            self._early_error = error
+
+    def _send_dense(
+        self, reduction: Reduction, own_edit: GradientRecord | None
+    ) -> tuple[_Flags, str | None, dict[GradientRecord, int], list[GradientRecord]]:
+        """Read the header, and send the dense gradients that are left. It can be repeated.
+
+        Returns:
+            The results of `conclude`, the layouts that are not DENSE, and the records that are
+                left to be reduced as sparse.
+        """
+        agreement = self._agreement = self._agreement or self._protocol.receive(self.header)
+        flags = _Flags(*agreement.flags)
+        self._buckets.agree(agreement, self.header.name, reduction)
+        if agreement.error is not None:
+            raise agreement.error
+        refusal = flags.find_refusal(own_edit)
+        if refusal is not None or self._has_sent_all:
+            return flags, refusal, {}, []
+        codes = dict(zip(self._buckets.records, agreement.codes))
         # No rank ran a pass, so the script wrote them, perhaps via `.data`.
         if not flags.has_gradients:
             for record in codes:
@@ -556,9 +593,7 @@ class _Round:
         if arrivals:
             self._rest = DenseTransfer(list(arrivals), f"{name}, rest", reduction)
             self._buckets.note_late(arrivals)
-        for record, layout in sparse.items():
-            reduce_sparse(record, layout, f"{name}, {record.name}", reduction)
-        return layouts
+        return flags, None, layouts, list(sparse)
 
     def _transfers(self) -> list[DenseTransfer]:
         return list(filter(None, (*map(_transfer_of, self._buckets.all), self._rest)))

@@ -1,6 +1,9 @@
 """DistributedOptimizer, beside plain PyTorch in one process on the combined batches."""
 
+import random
+import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +27,7 @@ from sample_tensors import assert_same
 from torch import nn, optim
 
 import horovod.torch as hvd
+from horovod import _native
 
 pytestmark = pytest.mark.usefixtures("on_every_rank")
 
@@ -421,6 +425,25 @@ def test_two_optimizers_may_have_the_same_names(reach):
             optimizer.zero_grad()
     users = [sum(index in used_by(rank) for rank in range(hvd.size())) for index in range(2)]
     assert [each.item() for each in weights] == [-3 * users[0], -30 * users[1]]
+
+
+def test_ranks_that_each_reach_another_optimizer_finish_whatever_their_timing():
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(2)]
+    optimizers = [hvd.DistributedOptimizer(optim.SGD([each], 1), op=hvd.Sum) for each in weights]
+    draw, wait, steps = random.Random(hvd.rank()), _native.wait, 40
+
+    def wait_late(handle):
+        time.sleep(draw.choice([0, 0, 0.003]))
+        return wait(handle)
+
+    with mock.patch.object(_native, "wait", wait_late):
+        for _ in range(steps):
+            weights[hvd.rank() % 2].sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    users = [len(range(index, hvd.size(), 2)) for index in range(2)]
+    assert [each.item() for each in weights] == [-steps * each for each in users]
 
 
 def test_two_optimizers_may_take_turns_with_the_same_parameters():
