@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <filesystem>
+#include <sstream>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -49,6 +50,24 @@ double work_of(clockid_t clock, const std::string& io_file) {
          (bytes / kBytesPerSecondOfWork);
 }
 
+// The work of the live descendants of the process whose folder in /proc this is. A thread that
+// waits for a pool of processes, or for a program's output, looks like one that waits for nothing.
+double work_of_descendants(const std::string& process) {
+  double work = 0;
+  std::error_code error;
+  for (std::filesystem::directory_iterator task(process + "/task", error), end;
+       !error && task != end; task.increment(error)) {
+    std::istringstream children(read_proc_file(task->path() / "children"));
+    for (pid_t child = 0; children >> child;) {
+      const std::string folder = "/proc/" + std::to_string(child);
+      if (clockid_t clock{}; ::clock_getcpuclockid(child, &clock) == 0) {
+        work += work_of(clock, folder + "/io") + work_of_descendants(folder);
+      }
+    }
+  }
+  return work;
+}
+
 // The system call that a thread is blocked in.
 struct BlockedCall {
   static BlockedCall of(const std::string& task) {
@@ -69,7 +88,6 @@ struct BlockedCall {
            arguments[3] == 0;
   }
   bool reads_standard_input() const { return number == SYS_read && arguments[0] == STDIN_FILENO; }
-  bool waits_for_a_child() const { return number == SYS_wait4 || number == SYS_waitid; }
 
   std::int64_t number = -1;
   std::array<std::uint64_t, 4> arguments{};
@@ -122,8 +140,9 @@ void ProgramMonitor::sample(Usage& usage, bool is_at_standstill) {
 
 // The work of the calling thread, which sends the heartbeats, does not count.
 bool ProgramMonitor::is_process_resting() {
-  const Work now{Clock::now(), work_of(CLOCK_PROCESS_CPUTIME_ID, "/proc/self/io") -
-                                   work_of(CLOCK_THREAD_CPUTIME_ID, "/proc/thread-self/io")};
+  const double own = work_of(CLOCK_PROCESS_CPUTIME_ID, "/proc/self/io") -
+                     work_of(CLOCK_THREAD_CPUTIME_ID, "/proc/thread-self/io");
+  const Work now{Clock::now(), own + work_of_descendants("/proc/self")};
   const std::optional<Work> before = std::exchange(last_work_, now);
   if (!before) return false;
   const double allowed =
@@ -134,8 +153,7 @@ bool ProgramMonitor::is_process_resting() {
 }
 
 // A thread that has started operations before may start the missing one once it has slept, or read
-// its data. Any thread that reads standard input may be at a debugger's prompt, and one that waits
-// for a child process has that work for it.
+// its data. Any thread that reads standard input may be at a debugger's prompt.
 bool ProgramMonitor::are_threads_blocked() {
   bool are_blocked = true;
   bool has_found_itself = false;  // Otherwise /proc belongs to another PID namespace.
@@ -146,8 +164,7 @@ bool ProgramMonitor::are_threads_blocked() {
     has_found_itself |= id == own_thread_id();
     const auto caller = callers_.find(id);
     if (caller == callers_.end()) {
-      const BlockedCall call = BlockedCall::of(task->path());
-      are_blocked &= !call.reads_standard_input() && !call.waits_for_a_child();
+      are_blocked &= !BlockedCall::of(task->path()).reads_standard_input();
       continue;
     }
     // Python waits in short turns, so that it can handle signals in between.
