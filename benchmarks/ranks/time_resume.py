@@ -18,7 +18,8 @@ from torch import nn
 import horovod.torch as hvd
 
 _WINDOW_SECONDS = 2  # It must outlast a write.
-_PAIRS_PER_SAMPLE = 10
+_PAIRS_PER_SAMPLE = 3
+_SETTLING_STEPS = 2  # After a switch, until the snapshots reuse each other's memory again.
 
 
 @hvd.elastic.run
@@ -42,9 +43,12 @@ def measure(state: Any, name: str, samples: int, batch: tuple[torch.Tensor, ...]
     steps = hvd.broadcast_object(int(5 * _WINDOW_SECONDS / time_steps(5)) + 1)
 
     # The machine's speed drifts, so neighbours in time are compared, in alternating order.
-    shares, lost, short = [], [], max(steps // 50, 1)
+    shares, lost, short = [], [], max(steps // 20, 3)
     for sample in range(samples * _PAIRS_PER_SAMPLE):
-        seconds = {is_on: time_steps(short, is_on) for is_on in (sample % 2 == 0, sample % 2 == 1)}
+        seconds = {}
+        for is_on in sample % 2 == 0, sample % 2 == 1:
+            time_steps(_SETTLING_STEPS, is_on)
+            seconds[is_on] = time_steps(short, is_on)
         shares.append(seconds[True] / seconds[False] - 1)
     for sample in range(samples):
         for writes in sample % 2 == 0, sample % 2 == 1:
